@@ -1,0 +1,61 @@
+"""Schedules a plan's kernels, from tuning records where there are any, and builds the program."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import tvm
+from tvm import relax, s_tir
+
+from workbench.compiler.plan import Plan
+from workbench.compiler.program import KernelInfo, Manifest, Program, TensorSpec, pack_weights
+from workbench.errors import InputError, first_line
+from workbench.schedules import lowering
+from workbench.schedules.fallback import Unscheduled
+from workbench.schedules.kernel import Kernel
+from workbench.targets import Cpu
+
+
+def tir_pipeline(kernel: Kernel) -> str:
+    return "default" if isinstance(kernel, Unscheduled) else lowering.PIPELINE
+
+
+def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None) -> Program:
+    """`tuned` gives the schedules that replace the default ones, by kernel name."""
+    module, cpu, kernels, tuned = plan.module.clone(), Cpu.of(plan.target), {}, tuned or {}
+    for name, kernel in plan.kernels.items():
+        function = (tuned[name] if name in tuned else kernel.default(cpu)).mod["main"]
+        module[name] = function.without_attr("global_symbol")
+        kernels[name] = KernelInfo(
+            family=kernel.family,
+            schedule="tuned" if name in tuned else "default" if kernel.has_rule else "fallback",
+            flops=kernel.flops,
+            executed_flops=kernel.executed_flops,
+            bytes=sum(operand.size * tvm.DataType(operand.dtype).itemsize for operand in kernel.operands),
+            function=tvm.ir.save_json(function),
+        )
+    backend = relax.backend.cpu_generic.pipeline
+    passes = tvm.transform.Sequential(backend.dataflow_lower_passes(plan.target) + backend.finalize_passes(plan.target))
+    pipeline = next(map(tir_pipeline, plan.kernels.values()), "default")
+    try:
+        executable = tvm.compile(module, plan.target, relax_pipeline=passes, tir_pipeline=pipeline)
+    except RuntimeError as error:
+        raise InputError(f"model: TVM cannot generate code for it: {first_line(error)}") from error
+    parameters = list(plan.module["main"].params)
+    weights, layout = pack_weights(plan.weights)
+    manifest = Manifest(
+        target=str(plan.target),
+        pipeline=pipeline,
+        inputs=[_spec(variable.ty) for variable in parameters[: len(parameters) - len(layout)]],
+        weights=layout,
+        kernels=kernels,
+        sites=[(site.kernel, site.layers, site.shapes) for site in plan.sites],
+        in_order=plan.in_order,
+    )
+    return Program(executable.mod, manifest, weights)
+
+
+def _spec(kind: relax.TensorType) -> TensorSpec | None:
+    sizes = getattr(getattr(kind, "shape", None), "values", None)
+    if sizes is None:
+        return None
+    return TensorSpec(shape=[getattr(size, "value", None) for size in sizes], dtype=np.dtype(str(kind.dtype)).name)

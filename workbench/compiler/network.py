@@ -1,0 +1,65 @@
+"""What the compiler takes: a Relax module, values for its weights, and the names of its layers."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import tvm
+
+from workbench.errors import InputError
+
+
+@dataclass(frozen=True)
+class Network:
+    module: tvm.IRModule
+    # Keyed by the names of `main`'s variables. Parameters without a value stay inputs.
+    params: Mapping[str, np.ndarray] = field(default_factory=dict)
+    layers: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def inputs(self) -> list[Any]:
+        return [variable for variable in self.module["main"].params if variable.name not in self.params]
+
+    def bind(self, params: Mapping[str, Any]) -> "Network":
+        """Make these parameters constants. A name may be Relax's, or PyTorch's (`layer1.0.conv1.weight`)."""
+        variables, bound, given_as = list(self.module["main"].params), dict(self.params), {}
+        for name, value in params.items():
+            variable = _find(name, variables)
+            if (other := given_as.setdefault(variable.name, name)) != name:
+                raise InputError(f"params: {other!r} and {name!r} are ambiguous: both name {variable.name!r}")
+            bound[variable.name] = array = as_array(value)
+            shape = list(variable.ty.shape.values)
+            fits = len(shape) == array.ndim and all(
+                int(size) == given for size, given in zip(shape, array.shape, strict=True) if hasattr(size, "value")
+            )
+            if not fits or str(array.dtype) != str(variable.ty.dtype):
+                raise InputError(
+                    f"params: {name!r} must be {variable.ty.dtype} of shape {shape}, "
+                    f"got {array.dtype} of shape {list(array.shape)}"
+                )
+        return replace(self, params=bound)
+
+
+def as_array(value: Any) -> np.ndarray:
+    """A numpy array from numpy's, PyTorch's or TVM's."""
+    value = value.detach().cpu() if hasattr(value, "detach") else value
+    return np.asarray(value.numpy() if hasattr(value, "numpy") else value)
+
+
+def _find(name: str, variables: list[Any]) -> Any:
+    def plain(text: str) -> str:
+        return re.sub(r"\W", "_", text).lower()
+
+    # torch.export puts p_, b_ or c_ before a parameter, buffer or constant, and turns dots into underscores.
+    spellings = {prefix + plain(name) for prefix in ("", "p_", "b_", "c_")}
+    matches = [variable for variable in variables if variable.name == name]
+    matches = matches or [variable for variable in variables if plain(variable.name) in spellings]
+    if len(matches) > 1:
+        raise InputError(f"params: {name!r} is ambiguous: it fits {', '.join(each.name for each in matches)}")
+    if not matches:
+        nearest = difflib.get_close_matches(plain(name), [variable.name for variable in variables], cutoff=0)
+        raise InputError(f"params: the module has no parameter {name!r}; nearest: {', '.join(nearest)}")
+    return matches[0]

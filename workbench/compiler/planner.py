@@ -1,0 +1,189 @@
+"""Turns the graph into a list of kernel calls over flat storage."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from workbench.compiler.anchors import ANCHORS, Anchor
+from workbench.compiler.fusion import fuse
+from workbench.compiler.graph import VIEWS, Graph, Node
+from workbench.compiler.steps import Arguments, Step, describe_shapes, map_part, store_to
+from workbench.compiler.views import View
+from workbench.schedules.elementwise import Map
+from workbench.schedules.expressions import Apply, Formula, Gather, Result, accesses
+from workbench.targets import Cpu
+
+
+@dataclass(frozen=True)
+class Group:
+    """A seed and the element-wise operators fused after it."""
+
+    members: dict[Node, View]
+    order: Sequence[int]
+    arguments: Arguments
+    anchor: Anchor | None
+
+
+class Planner:
+    def __init__(self, graph: Graph, cpu: Cpu, storage_dtype: str, accumulator: str) -> None:
+        self.cpu, self.storage_dtype, self.accumulator = cpu, storage_dtype, accumulator
+        self.steps: list[Step] = []
+        self._views = {node: View.allocate(node.shape, node.dtype) for node in graph.inputs}
+        self.inputs = list(self._views.values())
+        self._users = graph.users()
+        self._assemblies: dict[Node, View] = {}
+        self._call_results: dict[Node, list[View]] = {}
+
+        position = {node: number for number, node in enumerate(graph.nodes())}
+        groups: dict[Node, Group] = {}
+        for node in position:
+            if node.op in VIEWS and node not in groups:
+                self._views[node] = self._derived_view(node)
+            elif node.op == "assemble":
+                self._assemble(node)
+            elif node.op == "call":
+                self._call(node)
+            elif node.op == "item":
+                self._views[node] = self._call_results[node.inputs[0]][node.attrs["index"]]
+            elif node.inputs:
+                if node not in groups:
+                    group = self._start_group(node, position, groups)
+                    groups |= dict.fromkeys(group.members, group)
+                if node is next(reversed(groups[node].members)):
+                    self._finish_group(groups[node])
+        self.outputs = [self._whole(node, node) for node in graph.outputs]
+
+    def view(self, node: Node) -> View:
+        if node not in self._views:
+            self._views[node] = View.of_constant(np.asarray(node.value))
+        return self._views[node]
+
+    def copy(self, parts: Sequence[tuple[View, View]], node: Node) -> None:
+        """Fill parts of one storage. Constants that fill all of it are copied now, not at run time."""
+        output = parts[0][1]
+        if node.op != "assemble" and all(source.storage.data is not None for source, _ in parts):
+            output.storage.data = np.empty(output.storage.size, output.storage.dtype)
+            for source, target in parts:
+                target.array()[...] = source.array()
+            return
+        arguments, pieces = Arguments(), []
+        for source, target in parts:
+            formula = arguments.load(source, target.order, source.storage.dtype)
+            store = store_to(target, target.order, formula)
+            pieces.append(map_part(store, int(np.prod(target.shape)), accesses(formula), self.cpu.lanes))
+        shapes = describe_shapes([parts[0][0].shape], node.shape if node.op == "assemble" else output.shape)
+        self.steps.append(arguments.step(Map(arguments.operands(output), tuple(pieces)), output, node.layers, shapes))
+
+    def rearranged(self, view: View, order: Sequence[int] | None, node: Node, dtype: str | None = None) -> View:
+        target = View.allocate(view.shape, dtype or view.storage.dtype, order)
+        self.copy([(view, target)], node)
+        return target
+
+    def _whole(self, source: Node, reader: Node) -> View:
+        view = self.view(source)
+        if view.is_whole and view.storage.dtype == source.dtype:
+            return view
+        return self.rearranged(view, None, reader, source.dtype)
+
+    def _derived_view(self, node: Node) -> View:
+        source = self.view(node.inputs[0])
+        if node.op == "permute":
+            return source.permute(node.attrs["axes"])
+        if node.op == "slice":
+            return source.slice(node.attrs["axis"], node.attrs["kept"])
+        if node.op == "broadcast":
+            return source.broadcast(node.shape)
+        return source.reshape(node.shape) or self._reshaped_copy(source, node)
+
+    def _reshaped_copy(self, source: View, node: Node) -> View:
+        """Copy for a reshape. An image's channels stay innermost, as after a channel shuffle."""
+        kept = 0
+        while kept < min(len(source.shape), len(node.shape)) - 1 and source.shape[-1 - kept] == node.shape[-1 - kept]:
+            kept += 1
+        rank = len(source.shape)
+        if kept and source.order[-1] < rank - kept and len(node.shape) == 4:
+            copied = self.rearranged(source, [0, *range(rank - kept, rank), *range(1, rank - kept)], node)
+            if view := copied.reshape(node.shape):
+                return view
+            source = copied
+        return replace(View.allocate(node.shape, ""), storage=self.rearranged(source, None, node).storage)
+
+    def _call(self, node: Node) -> None:
+        inputs = [self._whole(source, node) for source in node.inputs]
+        self._call_results[node] = outputs = [View.allocate(*result) for result in node.attrs["results"]]
+        shapes = describe_shapes([view.shape for view in inputs], outputs[0].shape)
+        self.steps.append(Step(node.attrs["kernel"], inputs, outputs, node.layers, shapes))
+
+    def _destination(self, node: Node, order: Sequence[int], dtype: str) -> View:
+        """Where to write `node`: straight into the concatenation or padded image that it is part of, if any."""
+        assembly = next((user for user in self._users[node] if user and user.op == "assemble"), None)
+        if assembly is None or None in self._users[node]:
+            return View.allocate(node.shape, dtype, order)
+        if assembly not in self._assemblies:
+            self._assemblies[assembly] = self._destination(assembly, order, dtype)
+        return self._assemblies[assembly].region(assembly.attrs["corners"][assembly.inputs.index(node)], node.shape)
+
+    def _assemble(self, node: Node) -> None:
+        sources = [self.view(source) for source in node.inputs]
+        if node not in self._assemblies:
+            largest = max(sources, key=lambda view: (view.storage.data is None, np.prod(view.shape)))
+            self._assemblies[node] = self._destination(node, largest.order, node.dtype)
+        self._views[node] = whole = self._assemblies[node]
+        targets = [whole.region(corner, view.shape) for corner, view in zip(node.attrs["corners"], sources, strict=True)]
+        missing = [(source, target) for source, target in zip(sources, targets, strict=True) if source != target]
+        if missing:
+            self.copy(missing, node)
+
+    def _start_group(self, seed: Node, position: dict[Node, int], taken: dict[Node, Group]) -> Group:
+        arguments = Arguments()
+        anchor = ANCHORS[seed.op](seed, self, arguments) if seed.op in ANCHORS else None
+        order = anchor.order if anchor else self._inherited_order(seed)
+        members = fuse(seed, View.allocate(seed.shape, seed.dtype, order), self._users, position, taken.keys())
+        return Group(members, order, arguments, anchor)
+
+    def _inherited_order(self, seed: Node) -> list[int]:
+        if seed.op == "take":
+            return self.view(seed.inputs[0]).order if len(seed.inputs[1].shape) == 1 else list(range(len(seed.shape)))
+        largest = max((source for source in seed.inputs if source.value is None), key=lambda source: source.size)
+        return self.view(largest).broadcast(seed.shape).order
+
+    def _finish_group(self, group: Group) -> None:
+        (seed, *_), last, arguments = group.members, next(reversed(group.members)), group.arguments
+        formulas: dict[Node, Formula] = {}
+        for node, view in group.members.items():
+            if node is seed and group.anchor:
+                formulas[node] = Result()
+            elif node.op == "take":
+                formulas[node] = self._gather(node, view.order, arguments)
+            elif node.op in VIEWS:
+                formulas[node] = formulas[node.inputs[0]]
+            else:
+                terms = [formulas.get(source) or self._load(source, view, arguments) for source in node.inputs]
+                formulas[node] = Apply(node.op, tuple(terms), node.dtype)
+        order = group.order if len(last.shape) == len(seed.shape) and group.members[last] == group.members[seed] else group.members[last].order
+        reduced = group.anchor and seed.op != "reduce" and last.dtype == "float32"
+        self._views[last] = output = self._destination(last, order, self.storage_dtype if reduced else last.dtype)
+        store, operands = store_to(output, order, formulas[last]), arguments.operands(output)
+        if group.anchor:
+            kernel = group.anchor.kernel(operands, store)
+        else:
+            kernel = Map(operands, (map_part(store, last.size, accesses(store.formula), self.cpu.lanes),))
+        layers = [layer for node in group.members for layer in node.layers]
+        shapes = describe_shapes([source.shape for source in seed.inputs], seed.shape)
+        self.steps.append(arguments.step(kernel, output, layers, shapes))
+
+    def _load(self, source: Node, within: View, arguments: Arguments) -> Formula:
+        if source.value is None:
+            view = self.view(source).broadcast(within.shape)
+        else:  # laid out in the order in which the kernel walks it
+            view = View.of_constant(np.broadcast_to(source.value, within.shape), within.order)
+        return arguments.load(view, within.order, source.dtype)
+
+    def _gather(self, node: Node, order: Sequence[int], arguments: Arguments) -> Formula:
+        (table, indices), axis = (self.view(source) for source in node.inputs), node.attrs["axis"]
+        before, after = table.strides[:axis], table.strides[axis + 1 :]
+        rows = replace(table, shape=node.shape, strides=(*before, *(0,) * len(indices.shape), *after))
+        spread = replace(indices, shape=node.shape, strides=(*(0,) * len(before), *indices.strides, *(0,) * len(after)))
+        index = arguments.load(spread, order, node.inputs[1].dtype)
+        return Gather(arguments.access(rows, order), node.dtype, index, table.shape[axis], table.strides[axis])

@@ -1,0 +1,176 @@
+"""Reads a Relax function into the graph. An operator without a rule becomes TVM's own TensorIR for it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax, tirx
+
+from workbench.compiler import graph
+from workbench.compiler.graph import Graph, Node
+from workbench.compiler.network import Network
+from workbench.compiler.operators import RULES, Call, softmax
+from workbench.errors import InputError
+from workbench.schedules.fallback import Fallback
+from workbench.targets import resolve_target
+
+MOST_ELEMENTS = 2**31 - 1  # kernels index with 32 bits
+
+
+class NotStatic(Exception):
+    """The function has control flow, empty tensors, or shapes that are only known at run time."""
+
+
+def read_graph(network: Network) -> Graph:
+    inputs = {variable.name: Node("input", [], *_tensor_type(variable.ty)) for variable in network.inputs}
+    known = inputs | {name: graph.constant(value) for name, value in network.params.items()}
+    function = network.module["main"]
+    result = _Reader(network.module, network.layers).read(function, [known[each.name] for each in function.params])
+    return Graph(list(inputs.values()), _flattened(result))
+
+
+def _flattened(value: Any) -> list[Node]:
+    if isinstance(value, list):
+        return [node for item in value for node in _flattened(item)]
+    if not isinstance(value, Node):
+        raise NotStatic("it returns something other than tensors")
+    return [value]
+
+
+def _tensor_type(kind: Any) -> tuple[graph.Shape, str]:
+    sizes = getattr(kind.shape, "values", None) if isinstance(kind, relax.TensorType) else None
+    if sizes is None or not all(isinstance(size, tirx.IntImm) for size in sizes):
+        raise NotStatic("a shape is only known at run time")
+    shape = tuple(int(size) for size in sizes)
+    if math.prod(shape) > MOST_ELEMENTS:
+        raise InputError(f"a tensor of shape {shape} is past the limit of {MOST_ELEMENTS:,} elements")
+    if not math.prod(shape):
+        raise NotStatic("a tensor is empty")
+    return shape, str(kind.dtype)
+
+
+def _result_types(kind: Any) -> list[tuple[graph.Shape, str]]:
+    return [_tensor_type(each) for each in (kind.fields if isinstance(kind, tvm.ir.TupleType) else [kind])]
+
+
+class _Reader:
+    def __init__(self, module: tvm.IRModule, layers: Mapping[str, str]) -> None:
+        self._module, self._layers = module, layers
+        self._values: dict[Any, Any] = {}
+
+    def read(self, function: relax.Function, arguments: list[Any], layer: str | None = None) -> Any:
+        self._values.update(zip(function.params, arguments, strict=True))
+        bindings = [binding for block in function.body.blocks for binding in block.bindings]
+        # Importers name the last binding of each source operator; its helpers come just before it.
+        layers, current = [], None
+        for binding in reversed(bindings):
+            current = self._layers.get(binding.var.name, current)
+            layers.append(layer or current or binding.var.name)
+        for binding, name in zip(bindings, reversed(layers), strict=True):
+            self._values[binding.var] = value = self._evaluate(binding.value, name)
+            _label(value, name)
+        return self._evaluate(function.body.body, "")
+
+    def _evaluate(self, expression: Any, layer: str) -> Any:
+        match expression:
+            case tvm.ir.Var() if expression in self._values:
+                return self._values[expression]
+            case tvm.ir.GenericConst() if hasattr(expression.value, "numpy"):
+                return graph.constant(expression.value.numpy())
+            case tirx.IntImm() | tirx.FloatImm():
+                return expression.value
+            case relax.ShapeExpr():
+                return tuple(self._evaluate(size, layer) for size in expression.values)
+            case tvm.ir.Tuple():
+                return [self._evaluate(item, layer) for item in expression.fields]
+            case tvm.ir.TupleGetItem():
+                return self._evaluate(expression.tuple_value, layer)[expression.index]
+            case tvm.ir.Call(op=tvm.ir.Op()):
+                return self._call(expression, layer)
+        raise NotStatic(f"it uses {type(expression).__name__}")
+
+    def _call(self, call: tvm.ir.Call, layer: str) -> Any:
+        name = call.op.name.removeprefix("relax.")
+        if name == "call_tir" and len(call.args) == 2:
+            return self._kernel(call, self._evaluate(call.args[1], layer))
+        results = _result_types(call.ty)
+        args = [self._evaluate(argument, layer) for argument in call.args]
+        if name == "where" and (masked := _masked_softmax(*args)):
+            return masked
+        if name in RULES and (value := RULES[name](Call(args, call.attrs, *results[0]))) is not None:
+            return value
+        return self._legalised(call, layer)
+
+    def _legalised(self, call: tvm.ir.Call, layer: str) -> Any:
+        variables: dict[Any, None] = {}
+
+        def collect(argument: Any) -> None:
+            if isinstance(argument, tvm.ir.Var):
+                variables[argument] = None
+            for item in argument.fields if isinstance(argument, tvm.ir.Tuple) else []:
+                collect(item)
+
+        collect(tvm.ir.Tuple(call.args))
+        fresh = {variable: relax.Var(f"x{number}", variable.ty) for number, variable in enumerate(variables)}
+
+        def renamed(argument: Any) -> Any:
+            if isinstance(argument, tvm.ir.Tuple):
+                return tvm.ir.Tuple([renamed(item) for item in argument.fields])
+            return fresh.get(argument, argument)
+
+        builder = relax.BlockBuilder()
+        with builder.function("main", list(fresh.values())):
+            builder.emit_func_output(tvm.ir.Call(call.op, [renamed(each) for each in call.args], call.attrs, call.ty_args))
+        with resolve_target():
+            module = relax.transform.LegalizeOps()(relax.backend.DispatchSortScan()(builder.get()))
+        function = module["main"]
+        if any(getattr(binding.value, "op", None) == call.op for block in function.body.blocks for binding in block.bindings):
+            raise NotStatic(f"TVM has no TensorIR for {call.op.name}")
+        return _Reader(module, {}).read(function, [self._values[variable] for variable in variables], layer)
+
+    def _kernel(self, call: tvm.ir.Call, inputs: list[Any]) -> Any:
+        if not all(isinstance(source, Node) for source in inputs):
+            raise NotStatic("a kernel takes a scalar argument")
+        name, results = call.args[0].name_hint, _result_types(call.ty)
+        kernel = Fallback.of(name, self._module[name])
+        if all(source.value is not None for source in inputs):
+            nodes = [graph.constant(array) for array in _run_now(kernel, inputs, results)]
+        else:
+            node = Node("call", inputs, (), "", {"kernel": kernel, "results": results})
+            nodes = [Node("item", [node], *result, {"index": index}) for index, result in enumerate(results)]
+        return nodes if isinstance(call.ty, tvm.ir.TupleType) else nodes[0]
+
+
+def _run_now(kernel: Fallback, inputs: list[Node], results: list[tuple[graph.Shape, str]]) -> list[np.ndarray]:
+    outputs = [tvm.runtime.empty(*result) for result in results]
+    arguments = [tvm.runtime.tensor(np.array(source.value, order="C")) for source in inputs]
+    tirx.build(kernel.workload(), "llvm")(*arguments, *outputs)
+    return [output.numpy() for output in outputs]
+
+
+def _label(value: Any, layer: str) -> None:
+    """Give `layer` to the nodes that were just made."""
+    stack = list(value) if isinstance(value, list) else [value]
+    while stack:
+        node = stack.pop()
+        if isinstance(node, Node) and node.inputs and not node.layers:
+            node.layers = (layer,)
+            stack.extend(node.inputs)
+
+
+def _masked_softmax(condition: Node, fill: Node, result: Node) -> Node | None:
+    """PyTorch's attention zeroes the rows that are all -inf with five more passes. Softmax can do it in none."""
+    if "softmax" not in result.attrs or not fill.equals(0):
+        return None
+    scores, axis = result.attrs["softmax"]
+    if condition.shape != graph.resized(scores.shape, axis % len(scores.shape), 1):
+        return None
+    trail = []
+    while condition.op in ("logical_not", "astype", "item", "call") and len(condition.inputs) == 1:
+        trail.append(condition.attrs["kernel"].name if condition.op == "call" else condition.op)
+        condition = condition.inputs[0]
+    reduced = [step for step in trail if step not in ("astype", "item")] == ["logical_not", "max", "logical_not"]
+    compared = condition.op == "equal" and condition.inputs[0] is scores and condition.inputs[1].equals(-math.inf)
+    return softmax(scores, axis, masked_rows_are_zero=True) if reduced and compared else None

@@ -1,0 +1,19 @@
+"""Failures that users can act on."""
+
+
+class InputError(ValueError):
+    """A parameter, file or model that cannot be used. The command line exits with 2."""
+
+
+class CheckError(RuntimeError):
+    """A program's output differs from its reference, or the reference proves nothing."""
+
+
+class RunError(RuntimeError):
+    """A run that produced no usable result. The command line exits with 1."""
+
+
+def first_line(error: BaseException | str) -> str:
+    """The cause of an error, short enough for a table cell."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return lines[0][:300] if lines else type(error).__name__

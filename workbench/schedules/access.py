@@ -1,0 +1,69 @@
+"""Strided addressing. Kernels take flat buffers, so reshapes, transposes and slices cost nothing."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+Dims = tuple[tuple[int, int], ...]  # (size, stride) pairs, outermost first
+Index = Any  # an int or a TIR integer expression
+
+
+def coalesce(dims: Iterable[tuple[int, int]]) -> Dims:
+    """The fewest dimensions that visit the same addresses in the same order."""
+    merged: list[tuple[int, int]] = []
+    for size, stride in dims:
+        if size == 1:
+            continue
+        if merged and merged[-1][1] == size * stride:
+            merged[-1] = (merged[-1][0] * size, stride)
+        else:
+            merged.append((size, stride))
+    return tuple(merged)
+
+
+def extent(dims: Dims) -> int:
+    return math.prod(size for size, _ in dims)
+
+
+def regroup(dims: Dims, extents: Sequence[int]) -> list[Dims] | None:
+    """Cut `dims` into one group per extent, or None where an extent straddles a dimension unevenly."""
+    remaining, groups = list(dims), []
+    for wanted in reversed(extents):
+        group: Dims = ()
+        while wanted > 1:
+            size, stride = remaining.pop()
+            taken = min(size, wanted)
+            if size % taken or wanted % taken:
+                return None
+            if taken < size:
+                remaining.append((size // taken, stride * taken))
+            group, wanted = ((taken, stride), *group), wanted // taken
+        groups.append(group)
+    return groups[::-1]
+
+
+def offset(dims: Dims, index: Index) -> Index:
+    """The address of the `index`th element."""
+    total = 0
+    for position, (size, stride) in enumerate(dims):
+        step = index // extent(dims[position + 1 :])
+        total += (step % size if position else step) * stride
+    return total
+
+
+@dataclass(frozen=True)
+class Access:
+    """A walk over one of a kernel's operands, in the order of the kernel's own iteration space."""
+
+    operand: int
+    dims: Dims
+    start: int = 0
+
+    def address(self, indices: Sequence[Index], extents: Sequence[int]) -> Index:
+        if (groups := regroup(self.dims, extents)) is not None:
+            return self.start + sum(offset(*pair) for pair in zip(groups, indices, strict=True))
+        flat = 0
+        for index, size in zip(indices, extents, strict=True):
+            flat = flat * size + index
+        return self.start + offset(self.dims, flat)

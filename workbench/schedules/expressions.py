@@ -1,0 +1,140 @@
+"""Element-wise formulas, as hashable data: the body of a map, or the epilogue of a larger kernel."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from tvm import tirx
+
+from workbench.schedules.access import Access, Index
+
+
+def _erf(x: np.ndarray) -> np.ndarray:
+    from scipy.special import erf  # slow to import, and workers never need it
+
+    return erf(x)
+
+
+class Operator(NamedTuple):
+    tir: Callable[..., Any]
+    numpy: Callable[..., Any]
+
+
+# Keyed by Relax's names for them.
+OPERATORS = {
+    "add": Operator(operator.add, np.add),
+    "subtract": Operator(operator.sub, np.subtract),
+    "multiply": Operator(operator.mul, np.multiply),
+    "divide": Operator(tirx.Div, np.divide),
+    "maximum": Operator(tirx.max, np.maximum),
+    "minimum": Operator(tirx.min, np.minimum),
+    "negative": Operator(operator.neg, np.negative),
+    "abs": Operator(tirx.abs, np.abs),
+    "sqrt": Operator(tirx.sqrt, np.sqrt),
+    "exp": Operator(tirx.exp, np.exp),
+    "tanh": Operator(tirx.tanh, np.tanh),
+    "erf": Operator(tirx.erf, _erf),
+    "sigmoid": Operator(tirx.sigmoid, lambda x: 1 / (1 + np.exp(-x))),
+    "where": Operator(tirx.Select, np.where),
+    "equal": Operator(tirx.EQ, np.equal),
+    "less": Operator(tirx.LT, np.less),
+    "less_equal": Operator(tirx.LE, np.less_equal),
+    "greater": Operator(tirx.GT, np.greater),
+    "greater_equal": Operator(tirx.GE, np.greater_equal),
+    "logical_not": Operator(tirx.Not, np.logical_not),
+    "astype": Operator(lambda x: x, lambda x: x),  # every result is cast to its own dtype
+}
+
+
+@dataclass(frozen=True)
+class Result:
+    """The value that the kernel's main computation produced at this position."""
+
+
+@dataclass(frozen=True)
+class Scalar:
+    value: float | int | bool
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Load:
+    access: Access
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Gather:
+    """A load that is also offset by `index` along an axis of `size` elements, `stride` apart."""
+
+    access: Access
+    dtype: str
+    index: "Formula"
+    size: int
+    stride: int
+
+
+@dataclass(frozen=True)
+class Apply:
+    operator: str
+    arguments: tuple["Formula", ...]
+    dtype: str
+
+
+Formula = Result | Scalar | Load | Gather | Apply
+
+
+def accesses(formula: Formula) -> list[Access]:
+    match formula:
+        case Load(access):
+            return [access]
+        case Gather(access, _, index):
+            return [access, *accesses(index)]
+        case Apply(_, arguments):
+            return [access for argument in arguments for access in accesses(argument)]
+    return []
+
+
+def cast(value: Any, dtype: str) -> Any:
+    return value if str(value.ty.dtype) == dtype else tirx.Cast(dtype, value)
+
+
+def evaluate(
+    formula: Formula, buffers: Sequence[Any], indices: Sequence[Index], extents: Sequence[int], result: Any = None
+) -> Any:
+    """The TIR expression for `formula` at one point of an iteration space."""
+
+    def visit(node: Formula) -> Any:
+        match node:
+            case Result():
+                return result
+            case Scalar(value, dtype):
+                return tirx.const(value, dtype)
+            case Load(access, dtype):
+                return cast(buffers[access.operand][access.address(indices, extents)], dtype)
+            case Gather(access, dtype, index, size, stride):
+                # Clamped, so that a bad token id cannot read outside the table.
+                row = cast(visit(index), "int32")
+                row = tirx.max(tirx.min(tirx.Select(row < 0, row + size, row), size - 1), 0)
+                return cast(buffers[access.operand][access.address(indices, extents) + row * stride], dtype)
+            case Apply(name, arguments, dtype):
+                return cast(OPERATORS[name].tir(*map(visit, arguments)), dtype)
+
+    return visit(formula)
+
+
+@dataclass(frozen=True)
+class Store:
+    """Writes `formula` to `target` at every point of an iteration space."""
+
+    formula: Formula
+    target: Access
+
+    def statement(
+        self, buffers: Sequence[Any], indices: Sequence[Index], extents: Sequence[int], result: Any = None
+    ) -> Any:
+        buffer = buffers[self.target.operand]
+        value = cast(evaluate(self.formula, buffers, indices, extents, result), str(buffer.dtype))
+        return tirx.BufferStore(buffer, value, [self.target.address(indices, extents)])
