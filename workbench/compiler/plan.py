@@ -94,10 +94,13 @@ def _emit(planner: Planner, target: tvm.target.Target) -> Plan:
     values: dict[Storage, Any] = {view.storage: variable(f"input{n}", view) for n, view in enumerate(planner.inputs)}
     values |= {each: variable(f"weight{n}", View(each, (each.size,), (1,))) for n, each in enumerate(constants)}
     builder, functions, sites = relax.BlockBuilder(), {}, []
+    namesakes: Counter[str] = Counter()
     with builder.function("main", list(values.values()), attrs={"num_input": len(planner.inputs)}):
         for step in planner.steps:
             if step.kernel not in functions:
                 name = f"{step.kernel.family}_{step.kernel.signature}"
+                namesakes[name] += 1
+                name += f"_{namesakes[name]}" if namesakes[name] > 1 else ""
                 functions[step.kernel] = builder.add_func(step.kernel.workload().without_attr("global_symbol"), name)
             function, inputs = functions[step.kernel], [shaped(view) for view in step.inputs]
             types = [tensor_type(view) for view in step.outputs]

@@ -94,10 +94,14 @@ class Program:
         return sum(self.manifest.kernels[kernel].flops for kernel, _, _ in self.manifest.sites)
 
     def __call__(self, *inputs: Any) -> Any:
+        outputs = self.run(*inputs)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def run(self, *inputs: Any) -> tuple[np.ndarray, ...]:
+        """Like calling the program, but always returns a tuple."""
         if self.threads > 1:
             use_threads(self.threads)
-        outputs = self.as_arrays(self._main(*self.arguments(inputs)))
-        return outputs[0] if len(outputs) == 1 else outputs
+        return self.as_arrays(self._main(*self.arguments(inputs)))
 
     def new_vm(self) -> relax.VirtualMachine:
         require_runnable(self.target)

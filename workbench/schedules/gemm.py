@@ -91,6 +91,8 @@ class Gemm(Kernel):
         )
         sch.reorder(row_blocks, column_blocks, column_tile, row_tile, row, vector)
         as_register_tile(sch, [row, vector, lane])
+        if cpu.threads > 1 and self.flops > 8 * PARALLEL_WORK:
+            sch.parallel(sch.fuse(batch, row_blocks, column_blocks))
         accumulate_in_registers(
             sch,
             row_tile,
@@ -98,8 +100,6 @@ class Gemm(Kernel):
             depth=[size for size, _ in self.depth] or [1],
             prefetch=self.operands[1].size * 4 > cpu.L2_BYTES // 2 and row_tiles > 1,
         )
-        if cpu.threads > 1 and self.flops > 8 * PARALLEL_WORK:
-            sch.parallel(sch.fuse(batch, row_blocks, column_blocks))
 
     def _blocks(self, tile: Tile, row_tiles: int, column_tiles: int, cpu: Cpu) -> tuple[int, int]:
         """Tiles per block. A block's rows stay in cache while the weights pass over them once."""

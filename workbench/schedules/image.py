@@ -19,9 +19,18 @@ class Image:
         y, x = y - self.padding[0], x - self.padding[1]
         return tirx.all(y >= 0, y < self.shape[1], x >= 0, x < self.shape[2])
 
-    def address(self, batch: Index, y: Index, x: Index, clamp: bool = False) -> Index:
+    def address(self, batch: Index, y: Index, x: Index) -> Index:
         """The first channel of a pixel, given in padded coordinates."""
-        y, x = y - self.padding[0], x - self.padding[1]
-        if clamp:
-            y, x = tirx.max(tirx.min(y, self.shape[1] - 1), 0), tirx.max(tirx.min(x, self.shape[2] - 1), 0)
-        return self.start + batch * self.strides[0] + y * self.strides[1] + x * self.strides[2]
+        return self._address(batch, y - self.padding[0], x - self.padding[1])
+
+    def pixel_or_zero(self, data: Any, batch: Index, y: Index, x: Index, channel: Index) -> Any:
+        """Loads the nearest pixel and masks it, which is cheaper than a branch."""
+        row = tirx.max(tirx.min(y - self.padding[0], self.shape[1] - 1), 0)
+        column = tirx.max(tirx.min(x - self.padding[1], self.shape[2] - 1), 0)
+        # Inside the Select, TVM would drop the clamps as redundant and then read out of bounds.
+        pixel = tirx.Var("pixel", "float32")
+        load = data[self._address(batch, row, column) + channel]
+        return tirx.Let(pixel, load, tirx.Select(self.inside(y, x), pixel, 0.0))
+
+    def _address(self, batch: Index, row: Index, column: Index) -> Index:
+        return self.start + batch * self.strides[0] + row * self.strides[1] + column * self.strides[2]

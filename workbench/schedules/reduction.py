@@ -79,6 +79,6 @@ class Reduction(Kernel):
         *tile, step = compute_locally(sch, "sums", column_tile, 4)
         sch.reorder(step, *tile)
         as_register_tile(sch, tile)
-        sch.decompose_reduction(sch.get_sblock("sums"), step)
         if cpu.threads > 1 and self.rows * self.depth * self.columns.size > PARALLEL_WORK:
             sch.parallel(sch.fuse(row_tile, column_tile))
+        sch.decompose_reduction(sch.get_sblock("sums"), step)

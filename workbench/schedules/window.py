@@ -115,7 +115,7 @@ class Window(Kernel):
         padded = sch.get_sblock("padded")
         sch.compute_at(padded, vector_blocks, preserve_unit_loops=True)
         sch.vectorize(sch.get_loops(padded)[-1])
-        sch.decompose_reduction(sch.get_sblock("sums"), i)
-        sch.annotate(vector, TILE, 1)
         if cpu.threads > 1 and self._work > PARALLEL_WORK:
             sch.parallel(sch.fuse(batch, y_blocks, x_blocks, vector_blocks))
+        sch.decompose_reduction(sch.get_sblock("sums"), i)
+        sch.annotate(vector, TILE, 1)

@@ -119,14 +119,8 @@ class Winograd(Kernel):
 
         def input_column(tile: Index, vector: Index, j: Index, i: Index, lane: Index) -> Any:
             batch, top, left = corner(tirx.min(tile, tiles - 1))
-            pixels = [
-                tirx.Select(  # a blend of an always-valid load is cheaper than a branch
-                    self.image.inside(top + y, left + j),
-                    data[self.image.address(batch, top + y, left + j, clamp=True) + channels.element(vector, lane)],
-                    0.0,
-                )
-                for y in range(down.size)
-            ]
+            channel = channels.element(vector, lane)
+            pixels = [self.image.pixel_or_zero(data, batch, top + y, left + j, channel) for y in range(down.size)]
             return transformed_input(down, i, pixels)
 
         def input_tile(tile: Index, i: Index, j: Index, vector: Index, lane: Index) -> Any:
@@ -194,6 +188,8 @@ class Winograd(Kernel):
         tile, vector, _, x, lane = sch.get_loops(sch.get_sblock("result"))
         block, *within = sch.split(tile, [None, block_size, height])
         output_loop = sch.fuse(*within)
+        if cpu.threads > 1:
+            sch.parallel(block if whole_blocks else output_loop)
         as_register_tile(sch, [x, lane])
         as_register_tile(sch, compute_locally(sch, "half_out", vector, 2))
 
@@ -203,6 +199,8 @@ class Winograd(Kernel):
         row_tile, row = sch.split(tile, [None, height])
         column_tile, vector = sch.split(vector, [None, width])
         sch.reorder(i, j, column_tile, row_tile, row, vector)
+        if not whole_blocks:
+            sch.parallel(sch.fuse(i, j))
         as_register_tile(sch, [row, vector, lane])
         accumulate_in_registers(
             sch, row_tile, outer_axes=2, depth=[self.channels.count, self.channels.lanes], prefetch=weight_bytes > cpu.L2_BYTES // 2
@@ -212,12 +210,11 @@ class Winograd(Kernel):
         sch.compute_at(inputs, block, preserve_unit_loops=True)
         input_loop, tile_i, tile_j, vector, lane = sch.get_loops(inputs)[-5:]
         sch.reorder(vector, tile_i, tile_j)
+        if not whole_blocks:
+            sch.parallel(input_loop)
         as_register_tile(sch, [tile_j, lane])
         as_register_tile(sch, compute_locally(sch, "half_in", vector, 2))
 
         for stage in (inputs, products):
             # An odd number of cache lines between positions spreads them over the cache's sets.
             sch.storage_align(stage, 0, axis=2, factor=32, offset=16)
-        if cpu.threads > 1:
-            for loop in [block] if whole_blocks else [input_loop, sch.fuse(i, j), output_loop]:
-                sch.parallel(loop)

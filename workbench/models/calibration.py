@@ -1,0 +1,46 @@
+"""Makes random weights behave like trained ones, so that a check can see every layer."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.conv import _ConvNd
+
+CALIBRATION_IMAGES = 4
+
+
+@torch.no_grad()
+def calibrate(network: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> None:
+    """Freshly initialised networks often output zero, ignore their input, or switch whole branches off."""
+    network.eval()
+    for name, parameter in network.named_parameters():
+        if parameter.abs().max() < 1e-3:  # a zero bias, a zeroed scale or a tiny layer scale
+            is_scale = parameter.squeeze().ndim == 1 and not name.endswith("bias")
+            parameter.uniform_(0.1, 0.5) if is_scale else parameter.normal_(std=0.02)
+    if not inputs[0].is_floating_point():
+        return
+
+    def set_statistics(norm: torch.nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
+        # A floor on the variance, and a mean that is only half removed, keep a deep random network from
+        # amplifying rounding errors chaotically, which trained ones do not.
+        values = arguments[0].transpose(0, 1).flatten(1)
+        norm.running_mean.copy_(values.mean(1) / 2)
+        variance = (values - norm.running_mean[:, None]).square().mean(1)
+        norm.running_var.copy_(variance + 0.1 * variance.mean())
+
+    def set_scale(layer: torch.nn.Module, _: tuple[torch.Tensor, ...], output: torch.Tensor) -> torch.Tensor:
+        scale = 1 / output.square().mean().sqrt().clamp(min=1e-12)
+        layer.weight *= scale
+        if layer.bias is not None:
+            layer.bias *= scale
+        return output * scale
+
+    modules = list(network.modules())
+    for layer in modules:
+        if isinstance(layer, _ConvNd) and layer.bias is not None:
+            layer.bias.normal_(std=0.1 * float(layer.weight.flatten(1).norm(dim=1).mean()))
+    hooks = [part.register_forward_pre_hook(set_statistics) for part in modules if isinstance(part, _BatchNorm) and part.track_running_stats]
+    hooks += [part.register_forward_hook(set_scale) for part in modules if isinstance(part, _ConvNd)]
+    network(*(torch.randn(CALIBRATION_IMAGES, *tensor.shape[1:]) for tensor in inputs))
+    for hook in hooks:
+        hook.remove()

@@ -1,0 +1,38 @@
+"""Finds a model from what the user wrote: a network's name, an operator, or a file."""
+
+from pathlib import Path
+
+import torch
+
+from workbench.errors import InputError, first_line
+from workbench.models.calibration import calibrate
+from workbench.models.files import SUFFIXES, Shapes, load_file
+from workbench.models.model import Model, from_module
+from workbench.models.networks import Options, build_network
+from workbench.models.operators import OPERATORS, build_operator
+
+DEFAULTS = Options()
+
+
+def load_model(name: str, options: Options = DEFAULTS, input_shapes: Shapes = (), seed: int = 0) -> Model:
+    if name.lower().endswith(SUFFIXES) or Path(name).is_file():
+        if (options.batch, options.input_size, options.pretrained) != (1, None, False):
+            raise InputError("batch, input_size and pretrained apply to named models; give a file's sizes in input_shapes")
+        return load_file(Path(name).expanduser(), input_shapes)
+    if input_shapes:
+        raise InputError("input_shapes: applies to model files; size a named model with batch, input_size or sequence_length")
+    name = "matmul:256x256x256" if name == "matmul" else name
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        if name.partition(":")[0] in OPERATORS:
+            if options.pretrained or options.input_size:
+                raise InputError(f"pretrained and input_size apply to networks, not to the operator {name}")
+            module, inputs = build_operator(name, options.batch)
+        else:
+            module, inputs = build_network(name, options)
+            try:
+                if not options.pretrained:
+                    calibrate(module, inputs)
+            except (RuntimeError, AssertionError, ValueError) as error:
+                raise InputError(f"input_size: {name} cannot take {list(inputs[0].shape)}: {first_line(error)}") from error
+    return from_module(name, module.eval(), inputs)
