@@ -1,0 +1,24 @@
+"""A research workbench on Apache TVM. The names in `__all__` are its public interface; see docs/python.md."""
+
+import importlib
+from typing import Any
+
+# Imported on first use: TVM and PyTorch take seconds, which a bad parameter or `--help` should not wait for.
+_HOMES = {
+    "compile": "api",
+    "load": "api",
+    "profile": "api",
+    "Run": "session",
+    "BayesianSearch": "search.strategies",
+    "RandomSearch": "search.strategies",
+    "CheckError": "errors",
+    "InputError": "errors",
+    "RunError": "errors",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'workbench' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"workbench.{_HOMES[name]}"), name)

@@ -47,3 +47,15 @@ def append_line(path: Path, line: str) -> None:
         file.write(line.encode() + b"\n")
         file.flush()
         os.fsync(file.fileno())
+
+
+def whole_lines(path: Path) -> tuple[list[str], str]:
+    """A file's finished lines, and whatever follows the last newline. A missing file has neither."""
+    content = path.read_bytes() if path.exists() else b""
+    *lines, rest = decoded(content).replace("\r\n", "\n").split("\n")
+    return lines, rest
+
+
+def decoded(content: bytes, errors: str = "replace") -> str:
+    """Text from UTF-8, or from UTF-16 with a byte order mark, as Windows tools save it."""
+    return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors)

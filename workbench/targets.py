@@ -39,11 +39,14 @@ class Cpu:
         return cls(4, 16, threads)
 
 
-def resolve_target(target: TargetLike = None, threads: int | None = None) -> Target:
+def resolve_target(target: TargetLike = None, threads: int | None = None, host: TargetLike = None) -> Target:
     """An LLVM target with its CPU and thread count spelled out, from `host`, a TVM tag, a dict or JSON."""
     config = _configuration(target)
     if config.get("kind") != "llvm":
         raise InputError(f"target: only CPU (llvm) targets are supported, got {config.get('kind')!r}")
+    # On a CPU the kernels are host code, and TVM would silently generate them for the host alone.
+    if (host := host or config.pop("host", None)) and describe(resolve_target(host, 1)) != describe(resolve_target(config, 1)):
+        raise InputError(f"host: a CPU target is its own host, so host must be empty or the same CPU, got {host}")
     if config.get("mcpu") == "native" or not {"mcpu", "mtriple"} & set(config):
         config["mcpu"] = codegen.llvm_get_system_cpu()
     config.setdefault("mtriple", codegen.llvm_get_system_triple())

@@ -7,7 +7,7 @@ import tvm
 from tvm import relax, s_tir
 
 from workbench.compiler.plan import Plan
-from workbench.compiler.program import KernelInfo, Manifest, Program, TensorSpec, pack_weights
+from workbench.compiler.program import Example, KernelInfo, Manifest, Program, TensorSpec, pack_weights
 from workbench.errors import InputError, first_line
 from workbench.schedules import lowering
 from workbench.schedules.fallback import Unscheduled
@@ -19,7 +19,7 @@ def tir_pipeline(kernel: Kernel) -> str:
     return "default" if isinstance(kernel, Unscheduled) else lowering.PIPELINE
 
 
-def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None) -> Program:
+def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None, example: Example | None = None) -> Program:
     """`tuned` gives the schedules that replace the default ones, by kernel name."""
     module, cpu, kernels, tuned = plan.module.clone(), Cpu.of(plan.target), {}, tuned or {}
     for name, kernel in plan.kernels.items():
@@ -51,7 +51,7 @@ def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None) -> Prog
         sites=[(site.kernel, site.layers, site.shapes) for site in plan.sites],
         in_order=plan.in_order,
     )
-    return Program(executable.mod, manifest, weights)
+    return Program(executable.mod, manifest, weights, example)
 
 
 def _spec(kind: relax.TensorType) -> TensorSpec | None:

@@ -35,6 +35,7 @@ class Site:
     kernel: str
     layers: tuple[str, ...]
     shapes: str
+    weight_operands: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,8 @@ def _emit(planner: Planner, target: tvm.target.Target) -> Plan:
             result = builder.emit(call)
             for number, view in enumerate(step.outputs):
                 values[view.storage] = builder.emit(result[number]) if len(types) > 1 else result
-            sites.append(Site(function.name_hint, step.layers, step.shapes))
+            weights = tuple(number for number, view in enumerate(step.inputs) if view.storage in constants)
+            sites.append(Site(function.name_hint, step.layers, step.shapes, weights))
         builder.emit_func_output([shaped(view) for view in planner.outputs])
     kernels = {function.name_hint: kernel for kernel, function in functions.items()}
     return Plan(builder.get(), target, kernels, sites, list(constants.values()), in_order=True)

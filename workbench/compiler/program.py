@@ -5,9 +5,10 @@ import json
 import os
 import subprocess
 import tempfile
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pydantic
@@ -22,7 +23,7 @@ from workbench.targets import require_runnable
 
 ALIGNMENT = 64
 HUGE_PAGE = 2 * 1024 * 1024
-MANIFEST, WEIGHTS, LIBRARY = "program.json", "weights.bin", "program.so"
+MANIFEST, WEIGHTS, LIBRARY, EXAMPLE = "program.json", "weights.bin", "program.so", "example.npz"
 # Where there is no linker, the VM's bytecode and the kernels' LLVM IR stand in for the library.
 BYTECODE, KERNELS = "program.vm", "kernels.ll"
 
@@ -55,6 +56,38 @@ class Manifest(pydantic.BaseModel):
     sites: list[tuple[str, tuple[str, ...], str]]  # kernel, layers, shapes
     in_order: bool
 
+    @property
+    def threads(self) -> int:
+        return int(json.loads(self.target)["num-cores"])
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(size * np.dtype(dtype).itemsize for _, size, dtype in self.weights)
+
+
+class Example(NamedTuple):
+    """Inputs with their reference outputs, kept so that a program can be checked wherever it is timed."""
+
+    inputs: tuple[np.ndarray, ...]
+    expected: tuple[np.ndarray, ...]
+    tolerance: float
+
+    def save(self, path: Path) -> None:
+        np.savez(path, *self.inputs, *self.expected, inputs=len(self.inputs), tolerance=self.tolerance)
+
+    @classmethod
+    def load(cls, path: Path) -> "Example":
+        with np.load(path) as stored:
+            arrays, count = tuple(stored[f"arr_{n}"] for n in range(len(stored) - 2)), int(stored["inputs"])
+            return cls(arrays[:count], arrays[count:], float(stored["tolerance"]))
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        return Manifest.model_validate_json((folder / MANIFEST).read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{folder} is not an exported program of format 1: {first_line(error)}") from error
+
 
 def aligned_bytes(size: int) -> np.ndarray:
     """numpy asks Linux for huge pages for large arrays, which spares the kernels many TLB misses."""
@@ -84,10 +117,11 @@ def use_threads(threads: int) -> None:
 class Program:
     """Takes numpy arrays and returns an array, or a tuple of them."""
 
-    def __init__(self, executable: tvm.runtime.Module, manifest: Manifest, weights: np.ndarray) -> None:
+    def __init__(self, executable: tvm.runtime.Module, manifest: Manifest, weights: np.ndarray, example: Example | None = None) -> None:
         self.executable, self.manifest, self._weights = executable, manifest, weights
         self.target = tvm.target.Target(json.loads(manifest.target))
-        self.threads = int(self.target.attrs["num-cores"])
+        self.threads = manifest.threads
+        self.example = example
 
     @property
     def flops(self) -> int:
@@ -137,6 +171,8 @@ class Program:
         with replacing_folder(folder) as draft:
             self._write_code(draft)
             self._weights.tofile(draft / WEIGHTS)
+            if self.example:
+                self.example.save(draft / EXAMPLE)
             (draft / MANIFEST).write_text(self.manifest.model_dump_json())
         return folder
 
@@ -144,15 +180,16 @@ class Program:
     def load(cls, folder: str | Path) -> "Program":
         """Open an exported program. It holds native code, so load only folders that you trust."""
         folder = Path(folder)
+        manifest = read_manifest(folder)
         try:
-            manifest = Manifest.model_validate_json((folder / MANIFEST).read_bytes())
             weights = aligned_bytes((folder / WEIGHTS).stat().st_size)
             with (folder / WEIGHTS).open("rb") as file:
                 file.readinto(weights.data)
             if any(start + size * np.dtype(dtype).itemsize > weights.size for start, size, dtype in manifest.weights):
                 raise ValueError(f"{WEIGHTS} is cut short")
-            return cls(_read_code(folder), manifest, weights)
-        except (OSError, ValueError, RuntimeError) as error:
+            example = Example.load(folder / EXAMPLE) if (folder / EXAMPLE).exists() else None
+            return cls(_read_code(folder), manifest, weights, example)
+        except (OSError, ValueError, RuntimeError, zipfile.BadZipFile) as error:
             raise InputError(f"{folder} is not a whole exported program: {first_line(error)}") from error
 
     @functools.cached_property

@@ -1,0 +1,5 @@
+# ResNet-50 in a few minutes on two cores.
+model: resnet50
+trials: 96
+strategies: [evolutionary, bayesian]
+peers: [pytorch, onnxruntime]

@@ -1,0 +1,2 @@
+model: resnet50
+against: [unbound, onnxruntime]

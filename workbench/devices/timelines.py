@@ -1,0 +1,131 @@
+"""Times every kernel call in its place in the model, through the VM's instrument hook."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from workbench.checking import Arrays, check, other_inputs
+from workbench.compiler.program import Manifest, Program, read_manifest, use_threads
+from workbench.devices.worker import START_SECONDS, Worker, WorkerError
+from workbench.errors import CheckError, RunError
+
+# Small models get more rounds, up to this long or this many.
+LEAST_SECONDS, MOST_ROUNDS = 1.0, 200
+
+
+@dataclass(frozen=True)
+class Timeline:
+    manifest: Manifest
+    kernels: list[str]  # in the order of their calls
+    shapes: list[list[tuple[int, ...]]]  # of each call's arguments
+    start_ms: np.ndarray  # by round and call
+    duration_ms: np.ndarray
+    end_to_end_ms: np.ndarray  # by round, without the instrument
+    activation_bytes: int
+    error: float
+
+    def kernel_ms(self, name: str) -> np.ndarray:
+        """The total over a kernel's calls, by round."""
+        return self.duration_ms[:, np.array(self.kernels) == name].sum(axis=1)
+
+
+def record_timelines(folders: Sequence[Path], rounds: int, plain: bool = True, inputs: Arrays | None = None) -> list[Timeline]:
+    """Checks exported programs on their examples, then profiles them in turns. `plain` adds uninstrumented runs."""
+    manifests = [read_manifest(folder) for folder in folders]
+    threads = max(manifest.threads for manifest in manifests)
+    with contextlib.closing(Worker(_Profiler, folders, threads=threads)) as worker:
+        try:
+            errors = worker.call("check", timeout=START_SECONDS)
+            found = worker.call("record", inputs, rounds, plain, timeout=4 * START_SECONDS)
+        except WorkerError as error:
+            raise (CheckError if error.cause == "wrong" else RunError)(str(error)) from error
+    return [Timeline(manifest, error=error, **each) for manifest, error, each in zip(manifests, errors, found, strict=True)]
+
+
+class _Probe:
+    def __init__(self, program: Program, inputs: Arrays) -> None:
+        self._program, self._arguments = program, program.arguments(inputs)
+        self._vms = program.new_vm(), program.new_vm()
+        self._plain, self._instrumented = (vm["main"] for vm in self._vms)
+        self._stamps: list[float] = []
+        self.rounds: list[np.ndarray] = []
+        self.end_to_end_ms: list[float] = []
+        self.census = self._take_census()
+        names, stamps, clock = frozenset(program.manifest.kernels), self._stamps, time.perf_counter
+
+        # CPU kernels return only when all their threads have finished, so there is nothing to synchronise.
+        def stamp(_function: Any, name: str, *_: Any) -> int:
+            if name in names:
+                stamps.append(clock())
+            return relax.VMInstrumentReturnKind.NO_OP
+
+        self._vms[1].set_instrument(stamp)
+
+    def _take_census(self) -> dict[str, Any]:
+        """One run that is not timed, to see the calls and the memory."""
+        kernels, shapes, blocks = [], [], dict[int, int]()
+
+        def note(_function: Any, name: str, before: bool, result: Any, *arguments: Any) -> int:
+            if before and name in self._program.manifest.kernels:
+                kernels.append(str(name))
+                shapes.append([tuple(each.shape) for each in arguments if hasattr(each, "shape")])
+            elif not before and name == "vm.builtin.alloc_tensor":
+                size = int(np.prod(result.shape)) * tvm.DataType(str(result.dtype)).itemsize
+                blocks[result.data_ptr()] = max(size, blocks.get(result.data_ptr(), 0))
+            return relax.VMInstrumentReturnKind.NO_OP
+
+        self._vms[1].set_instrument(note)
+        use_threads(self._program.threads)
+        self._instrumented(*self._arguments)
+        # The VM's pool returns nothing during a run, so its peak is all the distinct blocks that it handed out.
+        return {"kernels": kernels, "shapes": shapes, "activation_bytes": sum(blocks.values())}
+
+    def turn(self, plain: bool, warm_up: bool) -> None:
+        use_threads(self._program.threads)
+        if warm_up:
+            self._plain(*self._arguments)
+        self._stamps.clear()
+        self._instrumented(*self._arguments)
+        self.rounds.append(np.array(self._stamps).reshape(-1, 2) * 1e3)
+        if plain:
+            start = time.perf_counter()
+            self._plain(*self._arguments)
+            self.end_to_end_ms.append((time.perf_counter() - start) * 1e3)
+
+
+class _Profiler:
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self._programs = [Program.load(folder) for folder in folders]
+        use_threads(max(program.threads for program in self._programs))
+
+    def check(self) -> list[float]:
+        errors = []
+        for program in self._programs:
+            assert program.example
+            inputs, expected, tolerance = program.example
+            program.run(*other_inputs(inputs))  # leaves junk in every buffer that the VM reuses
+            errors.append(check(program.run(*inputs), expected, tolerance))
+        return errors
+
+    def record(self, inputs: Arrays | None, rounds: int, plain: bool) -> list[dict[str, Any]]:
+        probes = [_Probe(each, inputs or each.example.inputs) for each in self._programs if each.example]
+        done, order, started = 0, np.random.default_rng(0), time.perf_counter()
+        while done < rounds or (done < MOST_ROUNDS and time.perf_counter() - started < LEAST_SECONDS * len(probes)):
+            for number in order.permutation(len(probes)):
+                # Only weights that fit a cache can be pushed out of it by the other programs.
+                small = self._programs[number].manifest.weight_bytes < 64 * 1024 * 1024
+                probes[number].turn(plain, warm_up=small and len(probes) > 1)
+            done += 1
+        found = []
+        for probe in probes:
+            stamps = np.array(probe.rounds)
+            times = {"start_ms": stamps[:, :, 0] - stamps[:, :1, 0], "duration_ms": stamps[:, :, 1] - stamps[:, :, 0]}
+            found.append(probe.census | times | {"end_to_end_ms": np.array(probe.end_to_end_ms)})
+        return found

@@ -1,0 +1,58 @@
+"""Reads YAML and JSON parameter files. Values stay text until their declaration gives them a type."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from workbench.errors import InputError, first_line
+from workbench.files import decoded
+
+MOST_BYTES = 1024 * 1024
+MOST_DEPTH = 8
+
+
+def read_parameters(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+        if len(content) > MOST_BYTES:
+            raise InputError(f"{path}: a parameter file may have at most {MOST_BYTES:,} bytes")
+        text = decoded(content, errors="strict")
+        # YAML contains JSON, except that it forbids tabs between values.
+        text = text.replace("\t", " ") if path.suffix.lower() == ".json" else text
+        root = yaml.compose(text, yaml.BaseLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{path}, line {line}: {error.problem}") from error
+    except UnicodeError as error:
+        raise InputError(f"{path}: not UTF-8 or UTF-16 text; save it as UTF-8") from error
+    except (OSError, yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path}: {first_line(error)}") from error
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{path}, line {root.start_mark.line + 1}: expected lines of the form `name: value`")
+    return _value(root, path, set(), depth=0)
+
+
+def _value(node: yaml.Node, path: Path, seen: set[int], depth: int) -> Any:
+    place = f"{path}, line {node.start_mark.line + 1}"
+    if isinstance(node, yaml.ScalarNode):
+        # A nested mapping is a TVM target, which has no declaration here to give its values their types.
+        if depth > 1 and not node.style and re.fullmatch(r"true|false|0|[1-9][0-9]*", node.value):
+            return json.loads(node.value)
+        return None if not node.style and node.value in ("null", "~") else node.value
+    if id(node) in seen or depth > MOST_DEPTH:
+        raise InputError(f"{place}: aliases of lists or mappings, and nesting past {MOST_DEPTH} levels, are not allowed")
+    seen.add(id(node))
+    if isinstance(node, yaml.SequenceNode):
+        return [_value(item, path, seen, depth + 1) for item in node.value]
+    values = {}
+    for key, item in node.value:
+        if (name := str(key.value)) in values:
+            raise InputError(f"{path}, line {key.start_mark.line + 1}: {name!r} is given twice")
+        values[name] = _value(item, path, seen, depth + 1)
+    return values

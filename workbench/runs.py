@@ -1,0 +1,113 @@
+"""The run folder: its record in run.json, its lock, and its tables."""
+
+import datetime
+import json
+import re
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import filelock
+import pydantic
+
+from workbench import host
+from workbench.errors import InputError, first_line
+from workbench.files import write_atomically
+from workbench.parameters import NOTEBOOKS, RESUMABLE, Common
+
+FORMAT_VERSION = 1
+RECORD, LOCK, OUTPUTS = "run.json", ".lock", Path("outputs")
+LOCK_WAIT_SECONDS = 4  # the kernel of a killed run takes a moment to notice and exit
+
+
+class RunRecord(pydantic.BaseModel):
+    format_version: int = FORMAT_VERSION
+    notebook: str
+    status: Literal["running", "complete", "failed", "interrupted"] = "running"
+    started: str
+    parameters: dict[str, Any]
+    versions: dict[str, str]
+    machine: dict[str, Any]
+    target: str | None = None
+    threads: int | None = None
+    findings: list[str] = []
+    error: str | None = None
+
+
+def read_record(folder: Path) -> RunRecord:
+    try:
+        content = json.loads((folder / RECORD).read_bytes())
+        if content["format_version"] > FORMAT_VERSION:
+            raise InputError(f"it has format {content['format_version']}, from a newer workbench; upgrade to open it")
+        return RunRecord.model_validate(content)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{folder / RECORD} cannot be read: {first_line(error)}") from error
+
+
+def new_folder(notebook: str, parameters: Common) -> Path:
+    words = (notebook, Path(parameters.model).name, parameters.tag)
+    slug = "-".join(re.sub(r"\W+", "_", word, flags=re.ASCII).strip("_")[:40] for word in words if word)
+    return OUTPUTS / f"{datetime.datetime.now():%Y%m%d-%H%M%S}-{slug}-{uuid.uuid4().hex[:4]}"
+
+
+def in_use(folder: Path) -> bool:
+    try:
+        with filelock.FileLock(folder / LOCK, timeout=0):
+            return False
+    except filelock.Timeout:
+        return True
+
+
+def check_folder(folder: Path, notebook: str, parameters: Common) -> None:
+    """Refuse a folder that holds anything but an earlier attempt at the same run."""
+    if folder.is_file():
+        raise InputError(f"out: {folder} is a file")
+    if not (folder / RECORD).exists():
+        # papermill creates its own output notebook before the first cell runs.
+        if folder.exists() and any(not entry.name.startswith(".") and entry.suffix != ".ipynb" for entry in folder.iterdir()):
+            raise InputError(f"out: {folder} is not empty and is not a run folder")
+        return
+    earlier = read_record(folder)
+    if earlier.notebook != notebook:
+        raise InputError(f"out: {folder} holds a run of {earlier.notebook}, not of {notebook}")
+    before = NOTEBOOKS[notebook]().model_dump() | earlier.parameters
+    now = parameters.model_dump(exclude=RESUMABLE)
+    if changed := [f"{name} was {before[name]!r}, now {value!r}" for name, value in now.items() if before[name] != value]:
+        raise InputError(f"out: {folder} holds a run with other parameters ({'; '.join(changed)}); use a new folder")
+
+
+class RunFolder:
+    """An open run. It holds the folder's lock until `close`."""
+
+    def __init__(self, notebook: str, parameters: Common) -> None:
+        self.path = Path(parameters.out or new_folder(notebook, parameters)).expanduser().absolute()
+        check_folder(self.path, notebook, parameters)
+        self._lock = filelock.FileLock(self.path / LOCK, timeout=LOCK_WAIT_SECONDS)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise InputError(f"out: {self.path} is in use by another run") from None
+        except OSError as error:
+            raise InputError(f"out: cannot write to {self.path}: {error.strerror}") from error
+        check_folder(self.path, notebook, parameters)  # another run may have used it while this one waited
+        self.record = RunRecord(
+            notebook=notebook,
+            started=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            parameters=parameters.model_dump(exclude={"out"}),
+            versions=host.versions(),
+            machine=host.machine(),
+        )
+        self.update({})
+
+    def update(self, fields: Mapping[str, Any]) -> None:
+        self.record = self.record.model_copy(update=fields)
+        write_record(self.path, self.record)
+
+    def close(self) -> None:
+        self._lock.release()
+
+
+def write_record(folder: Path, record: RunRecord) -> None:
+    write_atomically(folder / RECORD, record.model_dump_json(indent=2) + "\n")

@@ -1,0 +1,1 @@
+"""Search strategies, the budget, and records that survive any interruption."""

@@ -1,0 +1,152 @@
+"""Bayesian optimisation over discrete knobs. It knows nothing of TVM."""
+
+import warnings
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from bayes_opt import SequentialDomainReductionTransformer, TargetSpace, acquisition
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.gaussian_process import GaussianProcessRegressor, kernels
+
+from workbench.parameters import BayesianOptions
+
+Point = tuple[int, ...]  # an option's index for each knob
+
+FIRST_RANDOM_POINTS = 8
+RANDOM_POOL = 384
+CLIMB_STEPS, NEIGHBOURS = 3, 24
+# Length scales are refitted whenever the observations have grown by this factor, on at most so many of them.
+REFIT_GROWTH, MOST_TO_FIT = 1.4, 64
+
+
+class Optimiser:
+    """Maximises a score such as throughput. Each knob is an array with a row of features for each option."""
+
+    def __init__(self, knobs: Sequence[np.ndarray], options: BayesianOptions, seed: int) -> None:
+        self._options, self._random = options, np.random.default_rng(seed)
+        self._sizes = np.array([len(knob) for knob in knobs])
+        self._knobs = [_scaled(knob) for knob in knobs]
+        self.observations: OrderedDict[Point, float | None] = OrderedDict()  # least recently used first
+        self._taken: set[Point] = set()
+        width = sum(knob.shape[1] for knob in self._knobs)
+        self._kernel = kernels.ConstantKernel(1.0, (0.1, 10)) * kernels.Matern(np.ones(width), (0.15, 6), nu=2.5)
+        self._kernel += kernels.WhiteKernel(0.02, (2e-3, 0.3))
+        self._told, self._next_refit = 0, 2.0 * FIRST_RANDOM_POINTS
+        self._whole = {f"x{number}": (0.0, 1.0) for number in range(width)}
+        self.bounds = np.array(list(self._whole.values())).reshape(-1, 2)
+        self._reduction = SequentialDomainReductionTransformer(minimum_window=0.3)
+        self._reduction.initialize(TargetSpace(None, self._whole))
+
+    def tell(self, point: Point, score: float | None) -> None:
+        """Record a measurement. None is a failure."""
+        self.exclude(point)
+        if score is None and not self._options.learn_from_failures:
+            return
+        if len(self.observations) >= self._options.log_limit:
+            self.observations.popitem(last=False) if self._options.lru else self.observations.clear()
+        self.observations[point] = score
+        self._told += 1
+
+    def exclude(self, point: Point) -> None:
+        self._taken.add(point)
+
+    def sample(self, count: int) -> list[Point]:
+        """Uniformly random points not yet taken; fewer only when the space runs out."""
+        if np.prod(self._sizes, dtype=float) <= 4 * (len(self._taken) + count):
+            everything = np.indices(self._sizes).reshape(len(self._sizes), -1).T
+            return self._fresh(self._random.permutation(everything))[:count]
+        found: dict[Point, None] = {}
+        while len(found) < count:
+            found |= dict.fromkeys(self._fresh(self._random.integers(self._sizes, size=(count, len(self._sizes)))))
+        return list(found)[:count]
+
+    def propose(self, count: int, among: Sequence[Point] | None = None) -> list[Point]:
+        """The most promising points not yet taken, from the whole space or only `among` these."""
+        pool = self.sample(RANDOM_POOL) if among is None else self._fresh(self._random.permutation(among))
+        scores = {point: score for point, score in self.observations.items() if score is not None}
+        enough = len(self.observations) >= min(FIRST_RANDOM_POINTS, self._options.log_limit)
+        if not pool or not scores or not enough:
+            return pool[:count]
+        self._fit()
+        promise = self._score(pool)
+        starts = _best(promise, count)
+        if among is not None:
+            return starts
+        leaders = _best(scores, (count + 1) // 2)
+        for leader in leaders:
+            self.observations.move_to_end(leader)
+        trails = self._climb([*leaders, *starts][:count], promise)
+        if self._options.heap:
+            return _best(promise, count)
+        chosen: list[Point] = []
+        for trail in trails:
+            chosen += _best({point: promise[point] for point in trail if point not in chosen}, 1)
+        return [*chosen, *(point for point in starts if point not in chosen)][:count]
+
+    def features(self, points: Iterable[Point]) -> np.ndarray:
+        indices = np.array(list(points))
+        return np.hstack([knob[indices[:, number]] for number, knob in enumerate(self._knobs)])
+
+    def _fit(self) -> None:
+        known = np.array([np.nan if score is None else score for score in self.observations.values()])
+        # Scores are shares of the best, so that xi means the same for any workload. A failure scores nothing.
+        features, shares = self.features(self.observations), np.nan_to_num(known / np.nanmax(known))
+        if self._told >= self._next_refit:
+            self._next_refit = min(self._told * REFIT_GROWTH, self._told + self._options.log_limit)
+            subset = self._random.permutation(len(shares))[:MOST_TO_FIT]
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", ConvergenceWarning)  # a knob without effect sits at its bound
+                fitted = GaussianProcessRegressor(self._kernel, normalize_y=True).fit(features[subset], shares[subset])
+            self._kernel = fitted.kernel_
+        self._model = GaussianProcessRegressor(self._kernel, optimizer=None, normalize_y=True).fit(features, shares)
+        if self._options.sdr:
+            space = TargetSpace(None, self._whole)
+            space.register(features[shares.argmax()], 1.0)
+            self.bounds = np.array(list(self._reduction.transform(space).values()))
+
+    def _score(self, points: Sequence[Point]) -> dict[Point, float]:
+        if not points:
+            return {}
+        options, features = self._options, self.features(points)
+        if options.acquisition == "ucb":
+            function = acquisition.UpperConfidenceBound(kappa=options.kappa)
+        else:
+            kind = acquisition.ExpectedImprovement if options.acquisition == "ei" else acquisition.ProbabilityOfImprovement
+            function = kind(xi=options.xi)
+            function.y_max = 1.0
+        promise = function.base_acq(*self._model.predict(features, return_std=True))
+        # Points outside the reduced domain rank below all those inside, the nearest first.
+        outside = np.maximum(np.maximum(self.bounds[:, 0] - features, features - self.bounds[:, 1]), 0).sum(axis=1)
+        return dict(zip(points, np.where(outside > 0, -1e6 - outside, promise).tolist(), strict=True))
+
+    def _climb(self, starts: list[Point], promise: dict[Point, float]) -> list[list[Point]]:
+        """Hill-climb the acquisition on real points, adding them to `promise`. Returns what each climb saw."""
+        trails = [[start] if start in promise else [] for start in starts]
+        for _ in range(CLIMB_STEPS):
+            for trail, start in zip(trails, starts, strict=True):
+                trail += self._neighbours(start)
+            promise |= self._score(list(dict.fromkeys(p for trail in trails for p in trail if p not in promise)))
+            starts = [max(trail, key=promise.__getitem__, default=start) for trail, start in zip(trails, starts, strict=True)]
+        return trails
+
+    def _neighbours(self, point: Point) -> list[Point]:
+        moved = np.tile(point, (NEIGHBOURS, 1))
+        chances = (self._sizes > 1) / (self._sizes > 1).sum()
+        for rows in (np.arange(NEIGHBOURS), np.arange(NEIGHBOURS // 4)):  # a quarter change two knobs
+            knobs = self._random.choice(len(point), len(rows), p=chances)
+            moved[rows, knobs] = self._random.integers(self._sizes[knobs])
+        return self._fresh(moved)
+
+    def _fresh(self, rows: np.ndarray) -> list[Point]:
+        return [point for point in dict.fromkeys(map(tuple, rows.tolist())) if point not in self._taken]
+
+
+def _best(scores: dict[Point, float], count: int) -> list[Point]:
+    return sorted(scores, key=scores.__getitem__, reverse=True)[:count]
+
+
+def _scaled(knob: np.ndarray) -> np.ndarray:
+    """Each feature from 0 to 1, without those that never change."""
+    span = np.ptp(knob, axis=0)
+    return (knob - knob.min(axis=0))[:, span > 0] / span[span > 0]

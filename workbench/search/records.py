@@ -1,0 +1,115 @@
+"""Tuning records, in MetaSchedule's JSON format."""
+
+import json
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import s_tir
+from tvm.s_tir import meta_schedule as ms
+
+from workbench.errors import InputError, first_line
+from workbench.files import whole_lines, write_atomically
+from workbench.search.strategies import FAILED_SECONDS, mean_seconds
+from workbench.search.tasks import Task
+from workbench.targets import describe
+
+WORKLOADS, RECORDS = "database_workload.json", "database_tuning_record.json"
+# In a run folder: every trial, and the schedules that then proved faster inside the model.
+ALL_TRIALS, WINNERS = "database", "best"
+
+
+@dataclass(frozen=True)
+class Record:
+    workload: int  # the structural hash of its module
+    target: str
+    seconds: float | None  # None for a failure
+    trace: str  # as JSON; replaying it is slow, and most are never replayed
+
+    def schedule(self, task: Task) -> s_tir.Schedule:
+        sch = s_tir.Schedule(task.module, seed=1, error_render_level="none")
+        try:
+            s_tir.schedule.Trace.apply_json_to_schedule(json.loads(self.trace), sch)
+        except (RuntimeError, ValueError, TypeError) as error:
+            raise InputError(f"records: a record for {task.name} does not replay: {first_line(error)}") from error
+        return sch
+
+
+def workload_line(task: Task) -> str:
+    return json.dumps(ms.database.Workload(task.module).as_json())
+
+
+def record_line(number: int, task: Task, sch: s_tir.Schedule, seconds: float | None) -> str:
+    """`number` is the line of the task's workload in the workload file."""
+    arguments = ms.arg_info.ArgInfo.from_entry_func(task.module, remove_preproc=False)
+    workload = ms.database.Workload(task.module)
+    record = ms.database.TuningRecord(sch.trace, workload, [seconds or FAILED_SECONDS], task.target, arguments)
+    return json.dumps([number, record.as_json()], separators=(",", ":"))
+
+
+def parse_record(line: str, workloads: list[int], targets: dict[str, str]) -> Record:
+    number, (trace, run_secs, target, _) = json.loads(line)
+    if (key := json.dumps(target)) not in targets:
+        targets[key] = describe(tvm.target.Target(target))
+    return Record(workloads[number], targets[key], mean_seconds(run_secs), json.dumps(trace))
+
+
+def write_records(folder: Path, entries: Iterable[tuple[Task, Record]]) -> None:
+    entries = list(entries)
+    lines = [record_line(n, task, record.schedule(task), record.seconds) for n, (task, record) in enumerate(entries)]
+    write_atomically(folder / WORKLOADS, "".join(workload_line(task) + "\n" for task, _ in entries))
+    write_atomically(folder / RECORDS, "".join(line + "\n" for line in lines))
+
+
+def read_records(path: str | Path, part: str = WINNERS) -> list[Record]:
+    """From a database folder, either of its files, or `part` of a run folder. A cut last line is passed over."""
+    path = Path(path).expanduser()
+    places = [path.parent] if path.is_file() and path.name in (WORKLOADS, RECORDS) else [path / part, path / ALL_TRIALS, path]
+    folder = next((place for place in places if (place / RECORDS).is_file()), None)
+    if folder is None or not (folder / WORKLOADS).is_file():
+        raise InputError(f"records: {path} is not a run folder or a folder with {WORKLOADS} and {RECORDS}")
+    targets: dict[str, str] = {}
+    workloads = _parsed(folder / WORKLOADS, lambda line: tvm_ffi.structural_hash(ms.database.Workload.from_json(json.loads(line)).mod))
+    return _parsed(folder / RECORDS, lambda line: parse_record(line, workloads, targets))
+
+
+def _parsed(path: Path, parse: Any) -> list[Any]:
+    lines, rest = whole_lines(path)
+    items = []
+    for number, line in enumerate([*lines, rest], start=1):
+        if not line.strip() or line.lstrip().startswith(("#", "//")):
+            continue
+        try:
+            items.append(parse(line))
+        except (ValueError, TypeError, LookupError, RuntimeError) as error:
+            if number <= len(lines):
+                raise InputError(f"records: {path}, line {number}, cannot be read: {first_line(error)}") from error
+    return items
+
+
+def records_for(tasks: Mapping[str, Task], records: list[Record], any_target: bool = False) -> dict[str, list[Record]]:
+    """Each task's records. MetaSchedule's own look-up would ignore the target."""
+    found = {name: [each for each in records if each.workload == task.identity] for name, task in tasks.items()}
+    ours = {name: [each for each in found[name] if any_target or each.target == describe(task.target)] for name, task in tasks.items()}
+    if records and not any(ours.values()):
+        others = sorted({each.target for matches in found.values() for each in matches})
+        reason = f"they were measured on {', '.join(others)}; set any_target to use them" if others else "they are for other kernels"
+        warnings.warn(f"None of the records apply: {reason}.", stacklevel=2)
+    return {name: matches for name, matches in ours.items() if matches}
+
+
+def fastest(records: Iterable[Record], count: int) -> list[Record]:
+    ranked = sorted((each for each in records if each.seconds), key=lambda each: each.seconds or 0)
+    distinct: dict[str, Record] = {}
+    for each in ranked:
+        distinct.setdefault(each.trace, each)
+    return list(distinct.values())[:count]
+
+
+def best_schedules(tasks: Mapping[str, Task], records: list[Record], any_target: bool = False) -> dict[str, s_tir.Schedule]:
+    matches = records_for(tasks, records, any_target)
+    return {name: best.schedule(tasks[name]) for name in matches for best in fastest(matches[name], 1)}

@@ -1,0 +1,130 @@
+"""MetaSchedule search strategies. They work in the workbench and in TVM's own `tune_tir`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+from threadpoolctl import ThreadpoolController
+from tvm import s_tir
+from tvm.ir.utils import derived_object
+from tvm.s_tir import meta_schedule as ms
+
+from workbench.parameters import BayesianOptions, validated
+from workbench.search.decisions import DecisionSpace
+from workbench.search.optimiser import Optimiser, Point
+
+FAILED_SECONDS = 1e10  # how MetaSchedule stores a failure
+MOST_REJECTED = 2000  # points in a row that TVM refuses, before a space counts as used up
+
+
+def mean_seconds(run_secs: Sequence[Any] | None) -> float | None:
+    seconds = float(np.mean([float(each) for each in run_secs])) if run_secs else FAILED_SECONDS
+    return seconds if 0 < seconds < FAILED_SECONDS else None
+
+
+def as_candidate(sch: s_tir.Schedule) -> ms.MeasureCandidate:
+    return ms.MeasureCandidate(sch, ms.arg_info.ArgInfo.from_entry_func(sch.mod, remove_preproc=True))
+
+
+class _PointSearch(ms.search_strategy.PySearchStrategy):
+    """Turns an optimiser's points into valid, distinct candidates, and tells it their measured times."""
+
+    options: BayesianOptions
+
+    def _points(self, count: int) -> list[Point]:
+        raise NotImplementedError
+
+    def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
+        self._context = context
+
+    def pre_tuning(
+        self,
+        max_trials: int,
+        num_trials_per_iter: int,
+        design_spaces: list[s_tir.Schedule],
+        database: ms.Database | None = None,
+        cost_model: ms.CostModel | None = None,
+    ) -> None:
+        self._remaining, self._batch = max_trials, num_trials_per_iter
+        self._space, self._programs = DecisionSpace(design_spaces), set[int]()
+        self._pools = ThreadpoolController()
+        self.optimiser = Optimiser(self._space.features(), self.options, int(self._context.rand_state))
+        for record in database.get_all_tuning_records() if database is not None else []:
+            if tvm_ffi.structural_equal(record.workload.mod, self._context.mod) and str(record.target) == str(self._context.target):
+                self._tell(record.trace, record.run_secs)
+
+    def post_tuning(self) -> None:
+        self._programs.clear()
+
+    def generate_measure_candidates(self) -> list[ms.MeasureCandidate] | None:
+        wanted, rejected = min(self._batch, self._remaining), 0
+        candidates: list[ms.MeasureCandidate] = []
+        # On matrices this small, BLAS threads only spin, and they go on spinning while a trial is timed.
+        with self._pools.limit(limits=1):
+            while len(candidates) < wanted and rejected < MOST_REJECTED and (points := self._points(wanted - len(candidates))):
+                for point in points:
+                    self.optimiser.exclude(point)
+                    sch = self._space.schedule(point, self._context)
+                    if sch is None or (program := tvm_ffi.structural_hash(sch.mod)) in self._programs:
+                        rejected += 1
+                        continue
+                    self._programs.add(program)
+                    candidates.append(as_candidate(sch))
+        self._remaining -= len(candidates)
+        return candidates or None  # an empty list would make TVM ask again forever
+
+    def notify_runner_results(self, measure_candidates: list[ms.MeasureCandidate], results: list[ms.runner.RunnerResult]) -> None:
+        for candidate, result in zip(measure_candidates, results, strict=True):
+            self._tell(candidate.sch.trace, None if result.error_msg else result.run_secs)
+
+    def _tell(self, trace: s_tir.schedule.Trace, run_secs: Sequence[Any] | None) -> None:
+        if (point := self._space.point(trace)) is not None:
+            seconds = mean_seconds(run_secs)
+            self.optimiser.tell(point, 1 / seconds if seconds else None)
+
+
+@derived_object
+class BayesianSearch(_PointSearch):
+    """A Gaussian process over measured times. Takes the fields of `BayesianOptions` as keywords."""
+
+    def __init__(self, **options: Any) -> None:
+        self.options = validated(BayesianOptions, options)
+
+    def _points(self, count: int) -> list[Point]:
+        return self.optimiser.propose(count)
+
+    def clone(self) -> ms.SearchStrategy:
+        return BayesianSearch(**self.options.model_dump())
+
+
+@derived_object
+class RandomSearch(_PointSearch):
+    """Uniform over the space, without repeats."""
+
+    options = BayesianOptions()
+
+    def _points(self, count: int) -> list[Point]:
+        return self.optimiser.sample(count)
+
+    def clone(self) -> ms.SearchStrategy:
+        return RandomSearch()
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """How to run a search: a MetaSchedule strategy, its candidates per round, and whether it needs XGBoost."""
+
+    name: str
+    create: Callable[[], ms.SearchStrategy]
+    batch: int = 16
+    uses_cost_model: bool = True
+
+
+def built_in(name: str, options: BayesianOptions, population: int) -> Strategy:
+    if name == "bayesian":
+        return Strategy(name, lambda: BayesianSearch(**options.model_dump()), batch=4, uses_cost_model=False)
+    if name == "random":
+        return Strategy(name, RandomSearch, uses_cost_model=False)
+    return Strategy(name, lambda: ms.search_strategy.EvolutionarySearch(population_size=population, init_min_unmeasured=min(50, population // 2)))

@@ -1,0 +1,103 @@
+"""A kernel as a MetaSchedule task: its workload, its design spaces, and a context for a strategy."""
+
+import functools
+import importlib
+import logging
+import random
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import s_tir
+from tvm.ir.utils import derived_object
+from tvm.s_tir import meta_schedule as ms
+
+from workbench.compiler.plan import Plan
+from workbench.schedules.fallback import Unscheduled
+from workbench.schedules.kernel import Kernel
+from workbench.search.decisions import DecisionSpace, sampled
+from workbench.targets import Cpu
+
+LOGGER = logging.getLogger("workbench.meta_schedule")
+LOGGER.propagate = False
+LOGGER.addHandler(logging.NullHandler())
+LOGGER.setLevel(logging.INFO)
+
+
+@derived_object
+class MutateChoice(ms.mutator.PyMutator):
+    """Changes one decision. TVM's mutators know only perfect tiles, and the workbench's tiles need not divide."""
+
+    def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
+        self._random = random.Random(int(context.rand_state))
+
+    def apply(self, trace: s_tir.schedule.Trace, _: Any) -> s_tir.schedule.Trace | None:
+        if not (instructions := sampled(trace)):
+            return None
+        instruction = self._random.choice(instructions)
+        count = len(instruction.attrs[0])
+        other = (int(trace.get_decision(instruction)) + self._random.randrange(1, count)) % count
+        return trace.with_decision(instruction, other, remove_postproc=True)
+
+    def clone(self) -> ms.Mutator:
+        return MutateChoice()
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    name: str
+    kernel: Kernel
+    target: tvm.target.Target
+    # The constant operands, and the size of all the model's weights: these decide how warm the caches are.
+    weight_operands: tuple[int, ...] = ()
+    model_weight_bytes: int = 0
+
+    @functools.cached_property
+    def module(self) -> tvm.IRModule:
+        return tvm.IRModule({"main": self.kernel.workload()})
+
+    @functools.cached_property
+    def identity(self) -> int:
+        return tvm_ffi.structural_hash(self.module)
+
+    @functools.cached_property
+    def design_spaces(self) -> list[s_tir.Schedule]:
+        if isinstance(self.kernel, Unscheduled):
+            return list(self.context(None, seed=1).generate_design_space())
+        return self.kernel.design_spaces(Cpu.of(self.target))
+
+    @functools.cached_property
+    def space_size(self) -> int:
+        return DecisionSpace(self.design_spaces).size
+
+    def default(self) -> s_tir.Schedule:
+        return self.kernel.default(Cpu.of(self.target))
+
+    def replay(self, trace: s_tir.schedule.Trace) -> s_tir.Schedule:
+        sch = s_tir.Schedule(self.module, seed=1, error_render_level="none")
+        trace.apply_to_schedule(sch, remove_postproc=False)
+        return sch
+
+    def context(self, strategy: ms.SearchStrategy | None, seed: int) -> ms.TuneContext:
+        """Skips `TuneContext.__init__`, which spends 30 s on importing intrinsics, mostly CUDA's."""
+        if isinstance(self.kernel, Unscheduled):
+            if Cpu.of(self.target).registers > 16:  # the stock rules for AVX-512 and ARM do use intrinsics
+                importlib.import_module("tvm.s_tir.tensor_intrin")
+            space = ms.space_generator.PostOrderApply()
+        else:
+            space = ms.space_generator.ScheduleFn(self._sketches, [], [], {MutateChoice(): 1.0})
+        log = ms.logging.get_logging_func(LOGGER)
+        one_thread = 1  # with more, the order of random draws and so the proposals would vary
+        context = ms._ffi_api.TuneContext(self.module, self.target, space, strategy, self.name, one_thread, seed, log)
+        ms._ffi_api.TuneContextInitialize(context)
+        return context
+
+    def _sketches(self, _: s_tir.Schedule) -> list[s_tir.Schedule]:
+        return self.design_spaces
+
+
+def extract_tasks(plan: Plan) -> dict[str, Task]:
+    weight_bytes = sum(array.nbytes for array in plan.weights)
+    operands = {site.kernel: site.weight_operands for site in plan.sites}
+    return {name: Task(name, kernel, plan.target, operands[name], weight_bytes) for name, kernel in plan.kernels.items()}

@@ -1,0 +1,145 @@
+"""Runs one strategy over a model's tasks, to an exact budget, from wherever an earlier attempt stopped."""
+
+import functools
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import tvm_ffi
+from tvm import s_tir
+from tvm.s_tir import meta_schedule as ms
+
+from workbench.compiler.build import tir_pipeline
+from workbench.devices.kernels import KernelTimer, Workload
+from workbench.search.budget import next_share
+from workbench.search.journal import Journal, Trial
+from workbench.search.records import Record
+from workbench.search.strategies import FAILED_SECONDS, Strategy, as_candidate
+from workbench.search.tasks import Task
+
+UNLIMITED = 2**30
+MOST_EMPTY_ROUNDS = 5
+
+
+@dataclass(frozen=True)
+class Budget:
+    trials: int
+    priorities: Mapping[str, float]  # of the tasks worth tuning
+    seconds: float | None = None
+    start_from_default: bool = True
+    earlier: Mapping[str, Sequence[Record]] = field(default_factory=dict)  # known, and not measured again
+
+
+def workload_of(task: Task) -> Workload:
+    return Workload(task.identity, task.module, str(task.target), tir_pipeline(task.kernel), task.weight_operands, task.model_weight_bytes)
+
+
+class _TaskSearch:
+    """One strategy's state for one task."""
+
+    def __init__(self, task: Task, strategy: Strategy, seed: int, cost_model: ms.CostModel | None) -> None:
+        self.task, self._cost_model = task, cost_model
+        self._database = ms.database.MemoryDatabase()
+        self._workload = self._database.commit_workload(task.module)
+        self._strategy = strategy.create()  # the context does not keep a Python strategy alive
+        self._context = task.context(self._strategy, seed)
+        self._context.pre_tuning(UNLIMITED, strategy.batch, task.design_spaces, self._database, cost_model)
+        self._programs: set[int] = set()
+        self._waiting: list[s_tir.Schedule] = []
+        self.best_ms: float | None = None
+
+    def offer(self, sch: s_tir.Schedule) -> None:
+        if self._is_new(sch):
+            self._waiting.append(sch)
+
+    def take(self, count: int) -> list[s_tir.Schedule]:
+        """Up to `count` programs that were never measured. Empty once the strategy has no more."""
+        for _ in range(MOST_EMPTY_ROUNDS):
+            if self._waiting or len(self._programs) > self.task.space_size:
+                break
+            if (candidates := self._context.generate_measure_candidates()) is None:
+                break
+            for candidate in candidates:
+                self.offer(candidate.sch)
+        taken, self._waiting = self._waiting[:count], self._waiting[count:]
+        return taken
+
+    def recall(self, records: Sequence[Record]) -> None:
+        known = [(record.schedule(self.task), record.seconds) for record in records]
+        self.learn([(sch, seconds) for sch, seconds in known if self._is_new(sch)])
+
+    def learn(self, measured: Sequence[tuple[s_tir.Schedule, float | None]]) -> None:
+        if not measured:
+            return
+        candidates = [as_candidate(sch) for sch, _ in measured]
+        results = [ms.runner.RunnerResult([seconds] if seconds else None, None if seconds else "failed") for _, seconds in measured]
+        for candidate, (sch, seconds) in zip(candidates, measured, strict=True):
+            if seconds:
+                self.best_ms = min(seconds * 1e3, self.best_ms or np.inf)
+            if self._cost_model is not None:  # strategies without one keep what they need themselves
+                record = ms.database.TuningRecord(sch.trace, self._workload, [seconds or FAILED_SECONDS], self.task.target, candidate.args_info)
+                self._database.commit_tuning_record(record)
+        if self._cost_model is not None:
+            self._cost_model.update(self._context, candidates, results)
+        self._context.notify_runner_results(candidates, results)
+
+    def _is_new(self, sch: s_tir.Schedule) -> bool:
+        known = len(self._programs)
+        self._programs.add(tvm_ffi.structural_hash(sch.mod))
+        return len(self._programs) > known
+
+
+def tune(
+    tasks: Mapping[str, Task],
+    strategy: Strategy,
+    budget: Budget,
+    timer: KernelTimer,
+    journal: Journal,
+    seed: int,
+    repeat: int = 0,
+    on_trial: Callable[[Trial], None] = lambda trial: None,
+) -> None:
+    """Ends early only when the time or every task's space runs out."""
+    done = journal.of(strategy.name, repeat)
+    spent, priorities = Counter(trial.task for trial, _ in done), dict(budget.priorities)
+    started = time.perf_counter() - (done[-1][0].elapsed_s if done else 0)
+    # A resumed search draws new numbers, or it would propose what it has measured already.
+    seeds = np.random.SeedSequence([seed, repeat, len(done)]).generate_state(len(tasks) + 1) % (2**31 - 2) + 1
+    np.random.seed(seeds[-1])  # XGBModel draws from numpy's global state until it is trained
+    # By default XGBModel predicts noise for its first 100 trials. Here it learns from the first batch on.
+    cost_model = ms.cost_model.XGBModel(num_warmup_samples=2, num_tuning_cores=1) if strategy.uses_cost_model else None
+
+    @functools.cache
+    def search_of(name: str) -> _TaskSearch:
+        search = _TaskSearch(tasks[name], strategy, int(seeds[list(tasks).index(name)]), cost_model)
+        search.recall([*(record for trial, record in done if trial.task == name), *budget.earlier.get(name, [])])
+        if budget.start_from_default:
+            search.offer(tasks[name].default())
+        return search
+
+    def has_time() -> bool:
+        return budget.seconds is None or time.perf_counter() - started < budget.seconds
+
+    search_s, idle_since = 0.0, time.perf_counter()
+    while priorities and spent.total() < budget.trials and has_time():
+        name, count = next_share(priorities, spent, budget.trials - spent.total())
+        search = search_of(name)
+        if not (batch := search.take(count)):
+            del priorities[name]
+            continue
+        search_s, measured = (time.perf_counter() - idle_since) / len(batch), []
+        outcomes = timer.measure(workload_of(search.task), [sch.mod for sch in batch], search.best_ms)
+        for sch, outcome in zip(batch, outcomes, strict=True):
+            spent[name] += 1
+            trial = Trial(
+                name, strategy.name, repeat, spent.total(), "failed" if outcome.cause else "ok", outcome.latency_ms,
+                time.perf_counter() - started, search_s, outcome.build_s, outcome.check_s, outcome.run_s, outcome.cause, outcome.comment
+            )
+            journal.add(trial, sch)
+            measured.append((sch, outcome.latency_ms and outcome.latency_ms / 1e3))
+            on_trial(trial)
+        idle_since = time.perf_counter()
+        if spent.total() < budget.trials:
+            search.learn(measured)

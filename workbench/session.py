@@ -1,0 +1,113 @@
+"""A notebook's side of a run: validates its parameters, saves what it shows, and writes the report."""
+
+import ast
+import io
+import time
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import nbformat
+from IPython import get_ipython
+from IPython.display import HTML, display
+
+from workbench.errors import InputError, first_line
+from workbench.files import write_atomically
+from workbench.parameters import NOTEBOOKS, nearest, validated
+from workbench.runs import OUTPUTS, RunFolder
+from workbench.shipped import notebook_path
+from workbench.transcript import Transcript
+from workbench.views import pages
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from workbench.views.theme import Plot
+
+PROGRESS_SECONDS = 5
+
+
+class Run:
+    _open: "Run | None" = None
+
+    def __init__(self, notebook: str, namespace: Mapping[str, Any]) -> None:
+        if notebook not in NOTEBOOKS:
+            raise InputError(f"unknown notebook {notebook!r}; the nearest is {nearest(notebook, list(NOTEBOOKS))!r}")
+        names = [*NOTEBOOKS[notebook].model_fields, *_injected_names(namespace)]
+        self.parameters: Any = validated(NOTEBOOKS[notebook], {name: namespace[name] for name in names if name in namespace})
+        if Run._open:  # its cell was run again in JupyterLab
+            Run._open._end({"status": "interrupted"})
+        self._folder = RunFolder(notebook, self.parameters)
+        self.folder = self._folder.path
+        self._last_progress, self._findings = 0.0, None
+        shell = get_ipython()
+        self._transcript = Transcript(shell, notebook_path(notebook), self._after_cell) if hasattr(shell, "kernel") else None
+        Run._open = self
+
+    def note(self, **fields: Any) -> None:
+        """Add to run.json."""
+        self._folder.update(fields)
+
+    def progress(self, text: str, always: bool = True) -> None:
+        if always or time.monotonic() - self._last_progress > PROGRESS_SECONDS:
+            self._last_progress = time.monotonic()
+            print(text, flush=True)
+
+    def save(self, name: str, table: "pd.DataFrame") -> None:
+        write_atomically(self.folder / f"{name}.csv", table.to_csv(index=False))
+
+    def show(self, table: "pd.DataFrame", save_as: str | None = None, rows: int | None = None) -> None:
+        if save_as:
+            self.save(save_as, table)
+        if not table.empty:
+            display(HTML(pages.table_html(table, rows)))
+
+    def show_code(self, title: str, code: str, folded: bool = True) -> None:
+        display(HTML(pages.code_html(title, code, folded)))
+
+    def plot(self, name: str, plot: "Plot | None") -> None:
+        """Show a figure, and save it with its data. None, for a plot with nothing to show, is passed over."""
+        if plot is not None:
+            image = io.BytesIO()
+            plot.figure.savefig(image, format="png")
+            write_atomically(self.folder / "figures" / f"{name}.png", image.getvalue())
+            self.save(f"figures/{name}", plot.data)
+            display(HTML(pages.image_html(image.getvalue(), plot.title)))
+
+    def finish(self, findings: Sequence[str]) -> None:
+        """Show the findings. The report is written, and the run marked complete, when this cell ends."""
+        display(HTML(pages.findings_html(findings)))
+        self._findings = list(findings)
+        if not self._transcript:
+            self._after_cell(None)
+
+    def _after_cell(self, error: BaseException | None) -> None:
+        if error is not None:  # the folder stays locked: in JupyterLab the user may mend the cell and go on
+            self._findings = None
+            self._publish({"status": "interrupted" if isinstance(error, KeyboardInterrupt) else "failed", "error": first_line(error)})
+        elif self._findings is not None:
+            self._end({"status": "complete", "error": None, "findings": self._findings})
+            print(f"Report: {self.folder / pages.REPORT}")
+
+    def _end(self, fields: dict[str, Any]) -> None:
+        try:
+            self._publish(fields)
+        finally:
+            if self._transcript:
+                self._transcript.stop()
+            self._folder.close()
+            Run._open = None
+
+    def _publish(self, fields: dict[str, Any]) -> None:
+        notebook = self._transcript.notebook() if self._transcript else nbformat.v4.new_notebook()
+        write_atomically(self.folder / "notebook.ipynb", nbformat.writes(notebook))
+        pages.write_report(self.folder, self._folder.record.model_copy(update=fields), notebook)
+        self._folder.update(fields)  # last, so that `complete` vouches for everything else
+        if self.folder.parent.name == OUTPUTS.name:
+            pages.write_index(self.folder.parent)
+
+
+def _injected_names(namespace: Mapping[str, Any]) -> list[str]:
+    """What papermill was given. It only warns of a misspelled name, and sets it anyway."""
+    cells = [cell for cell in namespace.get("In", []) if cell.startswith("# Parameters\n")]
+    statements = ast.parse(cells[-1]).body if cells else []
+    return [target.id for each in statements if isinstance(each, ast.Assign) for target in each.targets if isinstance(target, ast.Name)]

@@ -1,0 +1,1 @@
+"""One module for each notebook. Each returns tables, and none imports another."""

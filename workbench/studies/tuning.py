@@ -1,0 +1,219 @@
+"""The tuning study: search, keep what proves faster, and time the result beside other runtimes."""
+
+import contextlib
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from tvm.s_tir import meta_schedule as ms
+
+from workbench.compiler.build import build
+from workbench.compiler.plan import make_plan, make_stock_plan
+from workbench.devices import contenders
+from workbench.devices.kernels import KernelTimer
+from workbench.devices.race import race
+from workbench.devices.timelines import record_timelines
+from workbench.errors import InputError, RunError
+from workbench.files import write_atomically
+from workbench.parameters import BayesianOptions
+from workbench.profiles import Profile
+from workbench.results import Measurement, results_table
+from workbench.search import comparison
+from workbench.search.budget import priority
+from workbench.search.journal import Journal, Trial
+from workbench.search.records import ALL_TRIALS, WINNERS, Record, fastest, records_for, write_records
+from workbench.search.selection import select
+from workbench.search.strategies import Strategy, built_in
+from workbench.search.tasks import LOGGER, extract_tasks
+from workbench.search.tuner import Budget, tune
+from workbench.session import Run
+from workbench.statistics import time_ratio, verdict
+from workbench.studies.base import ModelStudy
+from workbench.targets import describe
+
+
+class TuningStudy(ModelStudy):
+    def __init__(self, run: Run) -> None:
+        """Imports the model, compiles it untuned, and times each of its kernels in place."""
+        super().__init__(run)
+        given, network = self.parameters, self.model.network
+        self.plan = make_stock_plan(network, self.target) if given.space == "stock" else make_plan(network, self.target, given.dtype)
+        self.tasks = extract_tasks(self.plan)
+        if not self.tasks:
+            raise InputError(f"model: {given.model} computes nothing that could be tuned")
+        self.journal = Journal(run.folder, self.tasks)
+        run.progress(f"Compiling {len(self.tasks)} kernels with their default schedules")
+        self._programs = {"untuned": self._build({}, self.scratch / "untuned")}
+        (timeline,) = record_timelines([self._programs["untuned"]], rounds=5, plain=False)
+        self.untuned = Profile(timeline, self.limits).operators.set_index("kernel")
+        self._earlier = records_for(self.tasks, self.read_records(ALL_TRIALS), given.any_target)
+        self._searches: list[tuple[str, int]] = []
+        self._winners: dict[str, Record] = {}
+
+    def schedule_text(self, task: str) -> str:
+        """The task's schedule as TVM's primitives. Each `sample_*` line is a decision that a search can change."""
+        return "\n".join(self.tasks[task].design_spaces[0].trace.as_python())
+
+    def search(self, extra_strategies: Mapping[str, Callable[[], ms.SearchStrategy]] | None = None) -> pd.DataFrame:
+        given, extra_strategies = self.parameters, extra_strategies or {}
+        options = BayesianOptions(**given.model_dump(include=set(BayesianOptions.model_fields)))
+        strategies = {name: built_in(name, options, given.population) for name in given.strategies}
+        if taken := set(extra_strategies) & {*strategies, *given.peers, "untuned", "tuned"}:
+            raise InputError(f"extra_strategies: the name {taken.pop()!r} is taken")
+        strategies |= {name: Strategy(name, create) for name, create in extra_strategies.items()}
+        if given.trials and not strategies:
+            raise InputError("strategies: name at least one, or set trials to 0")
+        priorities = {
+            name: priority(row.total_ms, row.executed_gflops, self.limits.peak_gflops)
+            for name, row in self.untuned.iterrows()
+            if self.tasks[name].space_size > 1
+        }
+        budget = Budget(given.trials, priorities, given.minutes and given.minutes * 60, given.start == "default", self._earlier)
+        self._searches = [(name, repeat) for repeat in range(given.repeats) for name in strategies]
+        with contextlib.closing(KernelTimer(self.threads, given.dtype, given.flush_cache)) as timer, self._logs():
+            for name, repeat in self._searches:
+                tune(self.tasks, strategies[name], budget, timer, self.journal, given.seed, repeat, self._report)
+        trials = self.journal.table()
+        if len(trials) and not (trials.status == "ok").any():
+            first = trials.iloc[0]
+            raise RunError(f"none of the {len(trials)} trials was valid. The first, of {first.task}: {first.comment}")
+        return trials
+
+    def compile_tuned(self) -> None:
+        """Writes `best/`, the schedules that beat the default in the model, and `library/`, the program."""
+        given = self.parameters
+        self.run.progress("Measuring the best candidates afresh, inside the model")
+        candidates = self._by_task(self.journal.entries)
+        for name, earlier in self._earlier.items():
+            candidates[name] += earlier
+        self._winners = select(self.plan, self.tasks, candidates, self._programs["untuned"], self.example, given.rounds)
+        write_records(self.run.folder / WINNERS, [(self.tasks[name], record) for name, record in self._winners.items()])
+        self._programs["tuned"] = self._build(self._winners, self.run.folder / "library")
+        if len(self._searches) > 1 and given.trials:
+            for number, search in enumerate(self._searches):
+                leaders = {name: best for name, found in self._by_task(self.journal.of(*search)).items() for best in fastest(found, 1)}
+                self._programs[self._variant(*search)] = self._build(leaders, self.scratch / f"search{number}")
+
+    def compare(self) -> pd.DataFrame:
+        """The results table: every variant checked against the reference, then timed in turns."""
+        given = self.parameters
+        self.run.progress(f"Timing {', '.join([*self._programs, *given.peers])}")
+        entrants = [contenders.exported(name, folder, given.dtype) for name, folder in self._programs.items()]
+        rows = race([*entrants, *map(self._peer, given.peers)], *self.example[:2], self.threads, given.rounds, given.flush_cache)
+        self.measurements = rows
+        table = results_table(rows.values(), self.model.name, describe(self.target), given.dtype, self.plan.flops)
+        table.loc[table.variant.isin(given.peers), "dtype"] = "float32"
+        self.run.save("results", table)
+        if failed := [rows[name] for name in ("untuned", "tuned") if rows[name].status != "ok"]:
+            raise RunError(f"the {failed[0].variant} program failed: {failed[0].comment}")
+        return table
+
+    def profile(self) -> Profile:
+        """The tuned program's profile, taken in turns with the untuned one's."""
+        folders = [self._programs[name] for name in ("untuned", "tuned")]
+        before, after = (Profile(each, self.limits) for each in record_timelines(folders, self.parameters.rounds))
+        self.untuned, self._tuned = (each.operators.set_index("kernel") for each in (before, after))
+        return after
+
+    def task_table(self) -> pd.DataFrame:
+        trials = self.journal.table()
+        table = self.untuned[["shapes", "calls", "total_ms"]].rename(columns={"total_ms": "untuned_ms"})
+        return table.assign(
+            tuned_ms=self._tuned.total_ms,
+            gflops=self._tuned.gflops,
+            schedule=self._tuned.schedule,
+            trials=trials.groupby("task").size().reindex(table.index, fill_value=0),
+            space=[self.tasks[name].space_size for name in table.index],
+        ).rename_axis("task").reset_index()
+
+    def curves(self) -> pd.DataFrame:
+        return comparison.curves(self.journal.table(), self.untuned, self.plan.flops)
+
+    def search_table(self) -> pd.DataFrame:
+        """Each search's time profile, and its program's latency as measured afresh."""
+        fresh = {search: self.measurements[self._variant(*search)].samples_ms for search in self._searches}
+        return comparison.searches(self.journal.table(), fresh)
+
+    def strategy_table(self) -> pd.DataFrame:
+        return comparison.strategies(self.search_table(), self.curves())
+
+    def failure_table(self) -> pd.DataFrame:
+        return comparison.failures(self.journal.table())
+
+    def findings(self) -> list[str]:
+        rows, given = self.measurements, self.parameters
+        tuned = rows["tuned"].samples_ms
+        latency, gflops = float(np.median(tuned)), self.plan.flops / np.median(tuned) / 1e6
+        timed = [name for name in given.peers if rows[name].status == "ok"]
+        ratios = {name: time_ratio(tuned, rows[name].samples_ms) for name in [*timed, "untuned"]}
+        against = {name: f"{ratio} times the time of {name}: {verdict(ratio)}" for name, ratio in ratios.items()}
+        rivals = sorted(timed, key=lambda name: -ratios[name].median)
+        headline = f"{self.model.name} runs in {latency:.3g} ms" + (f", {against[rivals[0]]}." if rivals else ".")
+        return [
+            headline + " Ratios give a median and its 95% interval.",
+            *(f"It takes {against[name]}." for name in rivals[1:]),
+            f"Tuning replaced {len(self._winners)} of {len(self.tasks)} schedules, and the result takes {against['untuned']}.",
+            f"It reaches {gflops:.3g} GFLOPS where the measured FMA peak is {self.limits.peak_gflops:.0f}. "
+            f"Its output is within {rows['tuned'].error:.1g} of the reference, as a share of the largest value.",
+            *self._search_findings(),
+            *(f"{name} {row.status}: {row.comment}" for name, row in rows.items() if row.status != "ok"),
+            *([f"The other runtimes ran in float32, not {given.dtype}."] if timed and given.dtype != "float32" else []),
+        ]
+
+    def _search_findings(self) -> Iterator[str]:
+        trials, given = self.journal.table(), self.parameters
+        yield from comparison.findings(self.strategy_table())
+        if untouched := [name for name in self.untuned.index if name not in set(trials.task)]:
+            share = self.untuned.share[untouched].sum()
+            yield f"{len(untouched)} tasks, with {share:.0%} of the time, got no trials; the table of tasks names them."
+        if failed := (trials.status != "ok").sum():
+            yield f"{failed} of {len(trials)} trials failed."
+        if (fewest := min((len(self.journal.of(*search)) for search in self._searches), default=0)) < given.trials:
+            timed_out = given.minutes and trials.elapsed_s.max() >= given.minutes * 60 * 0.9
+            reason = "its time ran out" if timed_out else "the space was exhausted: the strategy had no new program to propose"
+            yield f"A search ended early, after {fewest} of {given.trials} trials, because {reason}."
+        if self._earlier:
+            yield f"The search was seeded with {sum(map(len, self._earlier.values()))} earlier records."
+
+    def _variant(self, strategy: str, repeat: int) -> str:
+        if len(self._searches) == 1 or not self.parameters.trials:
+            return "tuned"
+        return f"{strategy} {repeat}" if self.parameters.repeats > 1 else strategy
+
+    @staticmethod
+    def _by_task(entries: list[tuple[Trial, Record]]) -> dict[str, list[Record]]:
+        found = defaultdict(list)
+        for trial, record in entries:
+            found[trial.task].append(record)
+        return found
+
+    def _build(self, records: Mapping[str, Record], folder: Path) -> Path:
+        schedules = {name: record.schedule(self.tasks[name]) for name, record in records.items()}
+        return build(self.plan, schedules, self.example).export(folder)
+
+    def _peer(self, name: str) -> contenders.Contender | Measurement:
+        if name != "stock_tvm":
+            return contenders.peer(name, self.model, self.threads, self.scratch)
+        return contenders.exported(name, build(make_stock_plan(self.model.network, self.target)).export(self.scratch / name))
+
+    def _report(self, trial: Trial) -> None:
+        total = self.parameters.trials
+        left = trial.elapsed_s / trial.trial * (total - trial.trial)
+        text = f"{trial.strategy} {trial.repeat}: trial {trial.trial} of {total}, {trial.task}, about {left:.0f} s left"
+        self.run.progress(text, always=trial.trial == total)
+        LOGGER.info("%s", trial)
+
+    @contextlib.contextmanager
+    def _logs(self) -> Iterator[None]:
+        (folder := self.run.folder / "logs").mkdir(exist_ok=True)
+        LOGGER.addHandler(handler := logging.FileHandler(folder / "meta_schedule.log"))
+        try:
+            with ms.Profiler() as profiler:
+                yield
+            write_atomically(folder / "search_profile.txt", profiler.table())
+        finally:
+            LOGGER.removeHandler(handler)
+            handler.close()

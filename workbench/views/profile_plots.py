@@ -1,0 +1,87 @@
+"""Plots of a profile."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.patches import Patch
+
+from workbench.views.theme import LIMIT, OTHERS, OURS, Plot, bar_height, colours, new_plot, plain_log_axis, short
+
+
+def _family_colours(table: pd.DataFrame, time: str) -> dict[str, str]:
+    return colours(table.groupby("family")[time].sum().sort_values(ascending=False).index)
+
+
+def _family_legend(plot: Plot, palette: dict[str, str], shown: pd.Series) -> None:
+    handles = [Patch(color=colour, label=family) for family, colour in palette.items() if family in set(shown) and colour != OTHERS]
+    plot.figure.legend(handles=handles, loc="outside lower right", ncols=4, frameon=False)
+
+
+def top_kernels(operators: pd.DataFrame, count: int = 12) -> Plot:
+    rows, palette = operators.nlargest(count, "total_ms")[::-1], _family_colours(operators, "total_ms")
+    plot, axes = new_plot("The slowest kernels", rows, bar_height(len(rows)) + 0.3)
+    names = [f"{kernel} ({calls}x)" for kernel, calls in zip(rows.kernel, rows.calls, strict=True)]
+    bars = axes.barh(names, rows.total_ms, color=rows.family.map(palette))
+    axes.bar_label(bars, [short(layer.partition(", ")[0], 30) for layer in rows.layer], padding=4, fontsize=8)
+    axes.set(xlabel="milliseconds over all calls, with the first layer served", xlim=(0, 1.35 * rows.total_ms.max()))
+    _family_legend(plot, palette, rows.family)
+    return plot
+
+
+def families(operators: pd.DataFrame) -> Plot:
+    rows = operators.groupby("family")[["total_ms", "share"]].sum().sort_values("total_ms").reset_index()
+    plot, axes = new_plot("Time by operator family", rows, bar_height(len(rows)))
+    bars = axes.barh(rows.family, rows.total_ms, color=rows.family.map(_family_colours(operators, "total_ms")))
+    axes.bar_label(bars, [f"{share:.1%}" for share in rows.share], padding=4)
+    axes.set(xlabel="milliseconds", xlim=(0, 1.12 * rows.total_ms.max()))
+    return plot
+
+
+def roofline(operators: pd.DataFrame, peak_gflops: float, bandwidth_gb_s: float) -> Plot | None:
+    rows = operators[operators.flops > 0]
+    if rows.empty:
+        return None
+    rows = rows.assign(intensity=rows.flops / rows.bytes, peak_gflops=peak_gflops, bandwidth_gb_s=bandwidth_gb_s)
+    plot, axes = new_plot("Roofline; a point's area is its share of the time", rows, 4.4)
+    ridge, palette = peak_gflops / bandwidth_gb_s, _family_colours(operators, "total_ms")
+    span = np.array([min(rows.intensity.min(), ridge) / 2, ridge, max(rows.intensity.max(), ridge) * 2])
+    roof = f"{bandwidth_gb_s:.0f} GB/s from memory, {peak_gflops:.0f} GFLOPS peak"
+    axes.plot(span, np.minimum(span * bandwidth_gb_s, peak_gflops), color=LIMIT, label=roof)
+    for above, marker in ((False, "o"), (True, "^")):
+        part = rows[rows.above_peak == above]
+        axes.scatter(part.intensity, part.gflops, 20 + 1200 * part.share, list(part.family.map(palette)), marker=marker, alpha=0.75)
+    if rows.above_peak.any():
+        axes.scatter([], [], marker="^", color=OTHERS, label="above the peak: Winograd saves multiplications")
+    axes.set(xscale="log", yscale="log", xlabel="FLOPs per byte of operands", ylabel="GFLOPS of the direct algorithm")
+    plain_log_axis(axes.xaxis)
+    plain_log_axis(axes.yaxis)
+    axes.yaxis.get_major_locator().set_params(subs=(1, 2, 5))
+    axes.margins(y=0.12)
+    axes.legend(frameon=False, loc="lower right")
+    _family_legend(plot, palette, rows.family)
+    return plot
+
+
+def timeline(calls: pd.DataFrame) -> Plot:
+    palette = _family_colours(calls, "median_ms")
+    plot, axes = new_plot("One inference, call by call", calls, bar_height(len(palette)))
+    for row, (family, colour) in enumerate(palette.items()):
+        ours = calls[calls.family == family]
+        axes.broken_barh(list(zip(ours.start_ms, ours.median_ms, strict=True)), (row - 0.4, 0.8), facecolor=colour, edgecolor=colour, lw=0.3)
+    axes.set_yticks(range(len(palette)), list(palette))
+    axes.invert_yaxis()
+    axes.set(xlabel="milliseconds from the first kernel")
+    return plot
+
+
+def difference(table: pd.DataFrame, count: int = 10) -> Plot | None:
+    """The layers where two variants differ most."""
+    rows = table.dropna(subset="difference_ms")
+    if rows.empty:
+        return None
+    rows, other = rows.loc[rows.difference_ms.abs().nlargest(count).index].sort_values("difference_ms"), rows.variant.iloc[0]
+    plot, axes = new_plot(f"Largest differences from {other}", rows, bar_height(len(rows)))
+    axes.barh(range(len(rows)), rows.difference_ms, color=[LIMIT if value > 0 else OURS for value in rows.difference_ms])
+    axes.set_yticks(range(len(rows)), [short(layer) for layer in rows.layer])
+    axes.axvline(0, color="black", lw=0.8)
+    axes.set(xlabel=f"milliseconds more than {other} (left of zero is faster)")
+    return plot

@@ -1,0 +1,65 @@
+"""Plots for the tuning notebook."""
+
+import numpy as np
+import pandas as pd
+
+from workbench.views.theme import LIMIT, OTHERS, OURS, Plot, bar_height, colours, new_plot
+
+PHASES = ["search", "build", "check", "run"]
+
+
+def latency(results: pd.DataFrame, peers: list[str]) -> Plot:
+    rows = results[results.status == "ok"].sort_values("median_ms", ascending=False)
+    plot, axes = new_plot("Latency, median and 95% interval", rows, bar_height(len(rows)))
+    spread = [rows.median_ms - rows.low_ms, rows.high_ms - rows.median_ms]
+    bars = axes.barh(rows.variant, rows.median_ms, xerr=spread, color=_sides(rows, peers))
+    axes.bar_label(bars, [f"{value:,.0f}" if value >= 1000 else f"{value:.3g}" for value in rows.median_ms], padding=4)
+    axes.set(xlabel="milliseconds (less is better)", xlim=(0, 1.12 * rows.high_ms.max()))
+    return plot
+
+
+def throughput(results: pd.DataFrame, peers: list[str], peak_gflops: float) -> Plot:
+    rows = results[results.status == "ok"].sort_values("gflops").assign(peak_gflops=peak_gflops)
+    plot, axes = new_plot("Throughput against the FMA peak", rows, bar_height(len(rows)) + 0.3)
+    axes.bar_label(axes.barh(rows.variant, rows.gflops, color=_sides(rows, peers)), fmt="%.3g", padding=4)
+    axes.axvline(peak_gflops, color=LIMIT, linestyle="--", label=f"FMA peak, {peak_gflops:.0f} GFLOPS")
+    axes.set(xlabel="GFLOPS of the direct algorithm (Winograd can pass the peak)")
+    axes.margins(x=0.1)
+    plot.figure.legend(loc="outside lower right", frameon=False)
+    return plot
+
+
+def _sides(rows: pd.DataFrame, peers: list[str]) -> list[str]:
+    return [OTHERS if variant in peers else OURS for variant in rows.variant]
+
+
+def convergence(curves: pd.DataFrame) -> Plot | None:
+    """The median over repeats, in a band from the worst to the best."""
+    if curves.empty:
+        return None
+    plot, panels = new_plot("Best so far, as the search saw it", curves, columns=2, sharey=True)
+    column = "gflops" if curves.gflops.max() > 0 else "latency_ms"
+    for strategy, colour in colours(curves.strategy).items():
+        ours = curves[curves.strategy == strategy]
+        for axes, progress in zip(panels, ("trial", "elapsed_s"), strict=True):
+            table = ours.pivot_table(column, progress, "repeat").ffill().dropna()
+            axes.step(table.index, table.median(axis=1), where="post", color=colour, label=strategy)
+            axes.fill_between(table.index, table.min(axis=1), table.max(axis=1), step="post", color=colour, alpha=0.18, lw=0)
+    panels[0].set(xlabel="trials", ylabel="GFLOPS over all kernels" if column == "gflops" else "milliseconds")
+    panels[1].set(xlabel="wall time, seconds")
+    panels[0].legend(frameon=False)
+    return plot
+
+
+def time_split(searches: pd.DataFrame) -> Plot | None:
+    if not searches.trials.sum():
+        return None
+    seconds = searches.groupby("strategy", sort=False)[[f"{phase}_s" for phase in PHASES]].mean()
+    plot, axes = new_plot("Where a search's time goes", seconds.reset_index(), bar_height(len(seconds)) + 0.5)
+    left = np.zeros(len(seconds))
+    for phase in PHASES:
+        axes.barh(seconds.index, seconds[f"{phase}_s"], left=left, label=phase)
+        left += seconds[f"{phase}_s"].to_numpy()
+    axes.set(xlabel="seconds")
+    plot.figure.legend(loc="outside lower right", ncols=len(PHASES), frameon=False)
+    return plot
