@@ -157,6 +157,21 @@ def _take(call: Call) -> Node | None:
     return graph.take(source, indices if isinstance(indices, Node) else constant(indices), int(call.attrs.axis))
 
 
+@rule("index_tensor", floats_only=False)
+def _index(call: Call) -> Node | None:
+    """Indices into the leading axes are one gather from those axes flattened."""
+    source, indices = call.args
+    if any(index.dtype not in ("int32", "int64") for index in indices):
+        return None
+    flat = constant(0, "int64")
+    for index, size in zip(indices, source.shape, strict=False):
+        index = apply("astype", index, dtype="int64")
+        index = apply("where", apply("less", index, 0, dtype="bool"), apply("add", index, size), index)
+        flat = apply("add", apply("multiply", flat, size), index)
+    rows = reshape(source, (math.prod(source.shape[: len(indices)]), *source.shape[len(indices) :]))
+    return reshape(graph.take(rows, flat, 0), call.shape)
+
+
 @rule("nn.pad", floats_only=False)
 def _pad(call: Call) -> Node | None:
     widths = ints(call.attrs.pad_width)

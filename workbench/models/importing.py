@@ -36,6 +36,10 @@ def import_program(program: torch.export.ExportedProgram) -> Network:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         program = program.run_decompositions()
+    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.cat.default):
+        # PyTorch lets an empty vector, such as an unused attention cache, join any tensor. Relax does not.
+        node.update_arg(0, [part for part in node.args[0] if part.meta["val"].numel()] or node.args[0])
+    program.graph.eliminate_dead_code()
     importer, layers = ExportedProgramImporter(), {}
     for node in program.graph.nodes:
         if node.op == "call_function" and node.target.__name__ not in importer.convert_map:

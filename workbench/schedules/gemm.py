@@ -106,10 +106,9 @@ class Gemm(Kernel):
         rows, depth = extent(self.rows), extent(self.depth)
         weight_bytes = 4 * depth * self.columns.size
         tile_bytes = 4 * tile.rows * min(depth, ceil_div(self.operands[0].size, rows))
-        shares = 1 if extent(self.batch) % cpu.threads == 0 else cpu.threads
-        if weight_bytes <= cpu.L2_BYTES // 2 and row_tiles >= 4 * shares:
+        if weight_bytes <= cpu.L2_BYTES // 2 and extent(self.batch) * row_tiles >= 16 * cpu.threads:
             # The weights stay in L2, so short blocks read and write the activations in order.
-            return even_block(row_tiles, min(cpu.L1_BYTES // 2 // tile_bytes, 4), shares), column_tiles
+            return even_block(row_tiles, min(cpu.L1_BYTES // 2 // tile_bytes, 4)), column_tiles
         if rows > self.columns.size:
-            return even_block(row_tiles, cpu.L2_BYTES // 2 // tile_bytes, shares), column_tiles
-        return even_block(row_tiles, cpu.L2_BYTES // tile_bytes), ceil_div(column_tiles, shares)
+            return even_block(row_tiles, cpu.L2_BYTES // 2 // tile_bytes, cpu.threads), 1
+        return even_block(row_tiles, cpu.L2_BYTES // tile_bytes), 1

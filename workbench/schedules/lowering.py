@@ -13,6 +13,7 @@ from tvm import s_tir, tirx
 from tvm.tirx import compilation_pipeline
 
 from workbench.schedules import maths
+from workbench.schedules.stealing import on_stack, steal_work
 
 PIPELINE = "workbench"
 
@@ -21,6 +22,7 @@ TILE = "workbench.tile"
 # On the loop over the tiles that share a panel of weights (operand 1): how many panels ahead to fetch.
 PREFETCH = "workbench.prefetch"
 CACHE_LINE = 64
+MOST_ON_STACK = 16_384  # elements
 
 
 def build(module: tvm.IRModule, target: tvm.target.Target) -> tvm.runtime.Module:
@@ -113,9 +115,13 @@ def _apply_hints(function: tirx.PrimFunc, _module: Any, _context: Any) -> tirx.P
         replacement = maths.FUNCTIONS.get(getattr(call.op, "name", "").rpartition(".")[2])
         return replacement(call.args[0]) if replacement and str(call.ty.dtype) == "float32" else call
 
-    return function.with_body(
-        tvm_ffi.structural_map(function.body, [(tirx.For, visit_loop), (tvm.ir.Call, visit_call)])
-    )
+    def visit_allocation(allocation: tirx.AllocBuffer) -> tirx.AllocBuffer:
+        (size,) = allocation.buffer.shape
+        small = allocation.buffer.scope() == "local" and isinstance(size, tirx.IntImm) and int(size) <= MOST_ON_STACK
+        return on_stack(allocation.buffer) if small else allocation
+
+    visitors = [(tirx.For, visit_loop), (tvm.ir.Call, visit_call), (tirx.AllocBuffer, visit_allocation)]
+    return function.with_body(tvm_ffi.structural_map(function.body, visitors))
 
 
 def _pipeline() -> tuple[Any, Any, Any]:
@@ -135,10 +141,8 @@ def _pipeline() -> tuple[Any, Any, Any]:
         _apply_hints,
         loops.NarrowDataType(32),
         loops.VectorizeLoop(True),
-        loops.StorageRewrite(),
+        steal_work,
         loops.UnrollLoop(),
-        loops.StmtSimplify(),
-        loops.RemoveNoOp(),
         loops.AnnotateEntryFunc(),
         loops.SplitHostDevice(),
         loops.MakePackedAPI(),
