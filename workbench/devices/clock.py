@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,3 +26,14 @@ def time_calls(call: Callable[[], Any], seconds: float, least: int, flush_cache:
         call()
         samples.append((time.perf_counter() - start) * 1e3)
     return samples
+
+
+def time_in_turns(calls: Sequence[Callable[[], Any]], seconds: float, least: int, flush_cache: bool = False) -> np.ndarray:
+    """Milliseconds by call and round. The order changes each round, so that no call always follows another."""
+    rounds, order = list[np.ndarray](), np.random.default_rng(0)
+    deadline = time.perf_counter() + seconds
+    while len(rounds) < least or time.perf_counter() < deadline:
+        rounds.append(np.empty(len(calls)))
+        for number in order.permutation(len(calls)):
+            (rounds[-1][number],) = time_calls(calls[number], 0, 1, flush_cache)
+    return np.array(rounds).T

@@ -13,7 +13,7 @@ import tvm_ffi
 
 from workbench.checking import TOLERANCES, check, require_informative
 from workbench.compiler.program import ALIGNMENT, aligned_bytes, use_threads
-from workbench.devices.clock import time_calls
+from workbench.devices.clock import time_calls, time_in_turns
 from workbench.devices.worker import START_SECONDS, Worker, WorkerError
 from workbench.host import usable_cpus
 from workbench.schedules import lowering  # noqa: F401  # registers the workbench's pipeline
@@ -22,7 +22,7 @@ MOST_WORKERS = 4
 BUILDS_PER_WORKER = 400  # LLVM's JIT keeps some memory from each build
 # A first call this many times slower than the best ends the trial, and one this close earns a longer look.
 HOPELESS, PROMISING = 1.5, 1.1
-QUICK_SECONDS, CAREFUL_SECONDS = 0.01, 0.04
+QUICK_SECONDS, CAREFUL_SECONDS = 0.015, 0.06
 MOST_RING_BYTES = 128 * 1024 * 1024
 
 
@@ -34,6 +34,9 @@ class Workload:
     pipeline: str
     weight_operands: tuple[int, ...] = ()
     model_weight_bytes: int = 0
+    # A good schedule that is timed in turns with every candidate. A shared machine's speed drifts by more than
+    # candidates differ, so a latency is the ratio to this one, times its latency when the search began.
+    yardstick: tvm.IRModule | None = None
 
 
 @dataclass
@@ -54,6 +57,7 @@ class KernelTimer:
         self._workers = [Worker(_Bench, threads, TOLERANCES[dtype], flush_cache, threads=threads) for _ in range(count)]
         self._loaded: dict[Worker, tuple[int | None, int]] = {}
         self._builds, self._timeout = 0, timeout
+        self._yardsticks: dict[int, float] = {}
         self._references: dict[int, list[np.ndarray]] = {}
 
     def close(self) -> None:
@@ -65,7 +69,7 @@ class KernelTimer:
             pairs = list(zip(self._workers, candidates[start : start + len(self._workers)], strict=False))
             for (worker, _), outcome in zip(pairs, self._build(workload, pairs), strict=True):
                 if not outcome.cause:
-                    self._time(worker, outcome, best_ms)
+                    self._time(worker, workload, outcome, best_ms)
                 if outcome.latency_ms:
                     best_ms = min(outcome.latency_ms, best_ms or np.inf)
                 yield outcome
@@ -100,12 +104,15 @@ class KernelTimer:
             outcome.build_s = (time.perf_counter() - started) / len(pairs)
         return outcomes
 
-    def _time(self, worker: Worker, outcome: Outcome, best_ms: float | None) -> None:
+    def _time(self, worker: Worker, workload: Workload, outcome: Outcome, best_ms: float | None) -> None:
         started = time.perf_counter()
         try:
             with worker.awake():
                 timeout = self._timeout + 20 * (best_ms or 0) / 1e3
-                outcome.latency_ms, outcome.run_s, outcome.comment = worker.call("measure", best_ms, timeout=timeout)
+                if workload.identity not in self._yardsticks:
+                    self._yardsticks[workload.identity] = worker.call("yardstick_ms", timeout=START_SECONDS)
+                measured = worker.call("measure", best_ms, self._yardsticks[workload.identity], timeout=timeout)
+                outcome.latency_ms, outcome.run_s, outcome.comment = measured
         except WorkerError as error:
             outcome.cause, outcome.comment = error.cause, str(error)
         outcome.check_s = time.perf_counter() - started - outcome.run_s
@@ -155,21 +162,34 @@ class _Bench:
         self._arrays, self._outputs = _operands(workload)
         self._tensors = [tvm.runtime.tensor(array) for array in self._arrays]
         self._ring = itertools.cycle(self._argument_ring())
+        self._yardstick: Callable[[], None] | None = None
+        if workload.yardstick is not None:
+            self.build(workload.yardstick)
+            self._check()
+            self._yardstick = self._caller()
 
     def build(self, module: tvm.IRModule) -> None:
         target = tvm.target.Target(json.loads(self._workload.target))
         self._kernel = tvm.tirx.build(module, target, pipeline=self._workload.pipeline)["main"]
 
-    def measure(self, best_ms: float | None) -> tuple[float, float, str]:
-        first_ms, started = self._check(), time.perf_counter()
+    def yardstick_ms(self) -> float:
+        return float(np.median(time_calls(self._yardstick, 5 * CAREFUL_SECONDS, 3, self._flush_cache))) if self._yardstick else 0.0
+
+    def measure(self, best_ms: float | None, yardstick_ms: float) -> tuple[float, float, str]:
+        latency, started = self._check(), time.perf_counter()
         call, best_ms = self._caller(), best_ms or np.inf
+
+        def timed(seconds: float, least: int) -> float:
+            if not self._yardstick:
+                return float(np.median(time_calls(call, seconds, least, self._flush_cache)))
+            ours, theirs = time_in_turns([call, self._yardstick], seconds, least, self._flush_cache)
+            return float(np.median(ours / theirs)) * yardstick_ms
+
         # The first call is cold, so one that looks hopeless gets a second unless it is slow by any measure.
-        latency = first_ms if first_ms > 10 * best_ms + 5 else time_calls(call, 0, 1, self._flush_cache)[0]
-        if latency > HOPELESS * best_ms + 0.2:
+        if latency > 10 * best_ms + 5 or (latency := timed(0, 1)) > HOPELESS * best_ms + 0.2:
             return latency, time.perf_counter() - started, "cut short"
-        latency = float(np.median(time_calls(call, QUICK_SECONDS, 3, self._flush_cache)))
-        if latency < PROMISING * best_ms:
-            latency = float(np.median(time_calls(call, CAREFUL_SECONDS, 3, self._flush_cache)))
+        if (latency := timed(QUICK_SECONDS, 3)) < PROMISING * best_ms:
+            latency = timed(CAREFUL_SECONDS, 5)
         return latency, time.perf_counter() - started, ""
 
     def compare(self, candidates: Sequence[tvm.IRModule], rounds: int) -> np.ndarray:
@@ -178,11 +198,7 @@ class _Bench:
             self.build(module)
             self._check()
             calls.append(self._caller())
-        times, order = np.empty((len(calls), rounds)), np.random.default_rng(0)
-        for turn in range(rounds):
-            for number in order.permutation(len(calls)):
-                times[number, turn] = np.median(time_calls(calls[number], QUICK_SECONDS / 2, 3, self._flush_cache))
-        return times
+        return time_in_turns(calls, 0, rounds, self._flush_cache)
 
     def _check(self) -> float:
         for number in self._outputs:

@@ -21,10 +21,10 @@ def calibrate(network: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> None:
         return
 
     def set_statistics(norm: torch.nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
-        # A floor on the variance, and a mean that is only half removed, keep a deep random network from
-        # amplifying rounding errors chaotically, which trained ones do not.
+        # Removing the true mean would make a deep random network amplify rounding errors, which trained ones
+        # do not. So the mean is small and random, and the variance has a floor.
         values = arguments[0].transpose(0, 1).flatten(1)
-        norm.running_mean.copy_(values.mean(1) / 2)
+        norm.running_mean.copy_(0.1 * values.std(1) * torch.randn(len(values)))
         variance = (values - norm.running_mean[:, None]).square().mean(1)
         norm.running_var.copy_(variance + 0.1 * variance.mean())
 

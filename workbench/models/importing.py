@@ -14,6 +14,7 @@ from tvm.relax.frontend.torch.exported_program_translator import ExportedProgram
 
 from workbench.compiler.network import Network, as_array
 from workbench.errors import InputError, first_line
+from workbench.models.importer_gaps import converters, decompositions
 
 WAY_OUT = "Replace it in the model, or try the other file format (.pt2 or .onnx), whose importer differs"
 
@@ -35,12 +36,10 @@ def export(module: torch.nn.Module, inputs: Sequence[Any]) -> torch.export.Expor
 def import_program(program: torch.export.ExportedProgram) -> Network:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
-        program = program.run_decompositions()
-    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.cat.default):
-        # PyTorch lets an empty vector, such as an unused attention cache, join any tensor. Relax does not.
-        node.update_arg(0, [part for part in node.args[0] if part.meta["val"].numel()] or node.args[0])
+        program = program.run_decompositions(decompositions())
     program.graph.eliminate_dead_code()
     importer, layers = ExportedProgramImporter(), {}
+    importer.update_convert_map(converters(importer))
     for node in program.graph.nodes:
         if node.op == "call_function" and node.target.__name__ not in importer.convert_map:
             raise InputError(f"model: layer {_layer(node)} uses {node.target}, which TVM cannot import. {WAY_OUT}.")

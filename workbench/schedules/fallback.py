@@ -55,8 +55,9 @@ class Fallback(Kernel):
         return self.function
 
     def schedule(self, sch: s_tir.Schedule, cpu: Cpu) -> None:
-        if not isinstance(self.function.body, s_tir.SBlockRealize):
-            return
+        body = self.function.body
+        if not isinstance(body, s_tir.SBlockRealize) or body.block.name_hint != "root":
+            return  # written as plain loops, or a call into TVM's runtime
         for block in sch.get_child_blocks(sch.get_sblock("root")):
             # TVM refuses a step that it cannot prove safe, and the block is then correct as it stands.
             with contextlib.suppress(s_tir.ScheduleError):

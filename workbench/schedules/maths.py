@@ -28,14 +28,14 @@ def _horner(coefficients: Sequence[float], x: Any) -> Any:
 
 
 def exp(argument: Any) -> Any:
-    """2^n * e^r. At the clamps the exponent's bits spell zero and infinity, and NaN passes through."""
+    """2^(n-1) * 2e^r. The lower clamp gives zero, the upper overflows to infinity, and NaN passes through."""
 
     def scaled(x: Any, n: Any) -> Any:
-        power = tirx.reinterpret("float32", (tirx.Cast("int32", n) + 127) << 23)
+        power = tirx.reinterpret("float32", (tirx.Cast("int32", n) + 126) << 23)
         remainder = n * (LN2_HIGH - math.log(2)) + (n * -LN2_HIGH + x)
-        return _let(remainder, lambda r: _horner(EXP_SERIES, r) * power)
+        return _let(remainder, lambda r: _horner(2 * EXP_SERIES, r) * power)
 
-    clamped = tirx.Min(tirx.const(89.0, "float32"), tirx.Max(tirx.const(-88.0, "float32"), argument))
+    clamped = tirx.Min(tirx.const(89.0, "float32"), tirx.Max(tirx.const(-87.5, "float32"), argument))
     return _let(clamped, lambda x: _let(tirx.floor(x * math.log2(math.e) + 0.5), lambda n: scaled(x, n)))
 
 

@@ -32,12 +32,12 @@ class Tile:
 
 
 def best_tile(rows: int, vectors: int, cpu: Cpu) -> Tile:
-    """The cheapest tile whose sums, weights and one broadcast value all stay in registers."""
+    """The cheapest tile whose sums, weights and data all stay in registers."""
     tiles = [
         Tile(height, width)
         for height in range(1, min(rows, 8) + 1)  # each row also takes an address register
         for width in range(1, min(vectors, MOST_VECTORS) + 1)
-        if height * width + (width if height > 1 else 1) + 1 <= cpu.registers
+        if height * width + (width if height > 1 else 1) + (2 * height if cpu.multiplies_by_lane else 1) <= cpu.registers
     ]
     return min(tiles, key=lambda tile: tile.cost(rows, vectors))
 

@@ -120,6 +120,7 @@ class Strategy:
     create: Callable[[], ms.SearchStrategy]
     batch: int = 16
     uses_cost_model: bool = True
+    threads: int = 1  # with more, the order of random draws varies, and a seed no longer reproduces a search
 
 
 def built_in(name: str, options: BayesianOptions, population: int) -> Strategy:
@@ -127,4 +128,6 @@ def built_in(name: str, options: BayesianOptions, population: int) -> Strategy:
         return Strategy(name, lambda: BayesianSearch(**options.model_dump()), batch=4, uses_cost_model=False)
     if name == "random":
         return Strategy(name, RandomSearch, uses_cost_model=False)
-    return Strategy(name, lambda: ms.search_strategy.EvolutionarySearch(population_size=population, init_min_unmeasured=min(50, population // 2)))
+    settings = {"population_size": population, "init_min_unmeasured": min(50, population // 2)}
+    # TVM measures 64 candidates a round from a population of 512.
+    return Strategy(name, lambda: ms.search_strategy.EvolutionarySearch(**settings), batch=max(16, population // 8))

@@ -13,7 +13,9 @@ from tvm import s_tir
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
+from workbench.compiler.build import tir_pipeline
 from workbench.compiler.plan import Plan
+from workbench.devices.kernels import Workload
 from workbench.schedules.fallback import Unscheduled
 from workbench.schedules.kernel import Kernel
 from workbench.search.decisions import DecisionSpace, sampled
@@ -71,15 +73,16 @@ class Task:
     def space_size(self) -> int:
         return DecisionSpace(self.design_spaces).size
 
+    @functools.cached_property
+    def workload(self) -> Workload:
+        yardstick = self.default().mod if self.kernel.has_rule else None
+        weights = self.weight_operands, self.model_weight_bytes
+        return Workload(self.identity, self.module, str(self.target), tir_pipeline(self.kernel), *weights, yardstick)
+
     def default(self) -> s_tir.Schedule:
         return self.kernel.default(Cpu.of(self.target))
 
-    def replay(self, trace: s_tir.schedule.Trace) -> s_tir.Schedule:
-        sch = s_tir.Schedule(self.module, seed=1, error_render_level="none")
-        trace.apply_to_schedule(sch, remove_postproc=False)
-        return sch
-
-    def context(self, strategy: ms.SearchStrategy | None, seed: int) -> ms.TuneContext:
+    def context(self, strategy: ms.SearchStrategy | None, seed: int, threads: int = 1) -> ms.TuneContext:
         """Skips `TuneContext.__init__`, which spends 30 s on importing intrinsics, mostly CUDA's."""
         if isinstance(self.kernel, Unscheduled):
             if Cpu.of(self.target).registers > 16:  # the stock rules for AVX-512 and ARM do use intrinsics
@@ -88,8 +91,7 @@ class Task:
         else:
             space = ms.space_generator.ScheduleFn(self._sketches, [], [], {MutateChoice(): 1.0})
         log = ms.logging.get_logging_func(LOGGER)
-        one_thread = 1  # with more, the order of random draws and so the proposals would vary
-        context = ms._ffi_api.TuneContext(self.module, self.target, space, strategy, self.name, one_thread, seed, log)
+        context = ms._ffi_api.TuneContext(self.module, self.target, space, strategy, self.name, threads, seed, log)
         ms._ffi_api.TuneContextInitialize(context)
         return context
 

@@ -11,8 +11,7 @@ import tvm_ffi
 from tvm import s_tir
 from tvm.s_tir import meta_schedule as ms
 
-from workbench.compiler.build import tir_pipeline
-from workbench.devices.kernels import KernelTimer, Workload
+from workbench.devices.kernels import KernelTimer
 from workbench.search.budget import next_share
 from workbench.search.journal import Journal, Trial
 from workbench.search.records import Record
@@ -32,10 +31,6 @@ class Budget:
     earlier: Mapping[str, Sequence[Record]] = field(default_factory=dict)  # known, and not measured again
 
 
-def workload_of(task: Task) -> Workload:
-    return Workload(task.identity, task.module, str(task.target), tir_pipeline(task.kernel), task.weight_operands, task.model_weight_bytes)
-
-
 class _TaskSearch:
     """One strategy's state for one task."""
 
@@ -44,7 +39,7 @@ class _TaskSearch:
         self._database = ms.database.MemoryDatabase()
         self._workload = self._database.commit_workload(task.module)
         self._strategy = strategy.create()  # the context does not keep a Python strategy alive
-        self._context = task.context(self._strategy, seed)
+        self._context = task.context(self._strategy, seed, strategy.threads)
         self._context.pre_tuning(UNLIMITED, strategy.batch, task.design_spaces, self._database, cost_model)
         self._programs: set[int] = set()
         self._waiting: list[s_tir.Schedule] = []
@@ -109,7 +104,7 @@ def tune(
     seeds = np.random.SeedSequence([seed, repeat, len(done)]).generate_state(len(tasks) + 1) % (2**31 - 2) + 1
     np.random.seed(seeds[-1])  # XGBModel draws from numpy's global state until it is trained
     # By default XGBModel predicts noise for its first 100 trials. Here it learns from the first batch on.
-    cost_model = ms.cost_model.XGBModel(num_warmup_samples=2, num_tuning_cores=1) if strategy.uses_cost_model else None
+    cost_model = ms.cost_model.XGBModel(num_warmup_samples=2, num_tuning_cores=strategy.threads) if strategy.uses_cost_model else None
 
     @functools.cache
     def search_of(name: str) -> _TaskSearch:
@@ -130,7 +125,7 @@ def tune(
             del priorities[name]
             continue
         search_s, measured = (time.perf_counter() - idle_since) / len(batch), []
-        outcomes = timer.measure(workload_of(search.task), [sch.mod for sch in batch], search.best_ms)
+        outcomes = timer.measure(search.task.workload, [sch.mod for sch in batch], search.best_ms)
         for sch, outcome in zip(batch, outcomes, strict=True):
             spent[name] += 1
             trial = Trial(

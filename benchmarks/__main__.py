@@ -1,0 +1,31 @@
+import argparse
+import importlib
+from pathlib import Path
+
+from workbench import host
+from workbench.errors import InputError
+
+BENCHMARKS = ("networks", "unseen", "pretrained", "profiler", "strategies", "throughput", "replay")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("names", nargs="*", help=f"Any of {', '.join(BENCHMARKS)}; all by default")
+    parser.add_argument("--out", type=Path, default=Path("outputs/bench"), help="Where the tables go")
+    parser.add_argument("--models", help="Comma-separated, in place of a benchmark's own list")
+    parser.add_argument("--minutes", type=float, default=0.5, help="Tuning time for each network and thread count")
+    parser.add_argument("--logs", type=Path, help="A folder of AutoTVM logs, for `replay`")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(BENCHMARKS):
+        parser.error(f"unknown benchmark {unknown.pop()}")
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    print(host.machine(), host.versions(), sep="\n")
+    for name in arguments.names or BENCHMARKS:
+        print(f"\n== {name}", flush=True)
+        try:
+            importlib.import_module(f"benchmarks.{name}").main(arguments)
+        except InputError as error:
+            print(f"{name} could not run: {error}")
+
+
+main()

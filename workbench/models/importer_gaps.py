@@ -1,0 +1,40 @@
+"""Fills gaps in TVM's PyTorch importer: operators that it lacks, and forms that it fails on."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from tvm import relax
+
+aten = torch.ops.aten
+
+
+def _group_norm(x: torch.Tensor, weight: Any, bias: Any, *sizes: Any) -> Any:
+    if weight is not None and bias is not None:
+        return NotImplemented
+    weight = x.new_ones(x.shape[1]) if weight is None else weight
+    return aten.native_group_norm(x, weight, x.new_zeros(x.shape[1]) if bias is None else bias, *sizes)
+
+
+def _cat(tensors: Sequence[torch.Tensor], dim: int = 0) -> Any:
+    """PyTorch lets an empty vector, such as an unused attention cache, join any tensor."""
+    filled = [tensor for tensor in tensors if tensor.numel()]
+    return torch.cat(filled, dim) if 0 < len(filled) < len(tensors) else NotImplemented
+
+
+def decompositions() -> Any:
+    table = torch.export.default_decompositions()
+    table[aten.native_group_norm.default], table[aten.cat.default] = _group_norm, _cat
+    return table
+
+
+def converters(importer: Any) -> dict[str, Callable[[torch.fx.Node], Any]]:
+    def extreme(operator: Callable[..., Any], node: torch.fx.Node) -> Any:
+        x, axes, keep = (*node.args, *([], False)[len(node.args) - 1 :])
+        return importer.block_builder.emit(operator(importer.env[x], list(axes) or None, keep))
+
+    return {
+        "amax.default": functools.partial(extreme, relax.op.max),
+        "amin.default": functools.partial(extreme, relax.op.min),
+    }
