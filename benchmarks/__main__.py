@@ -5,7 +5,7 @@ from pathlib import Path
 from workbench import host
 from workbench.errors import InputError
 
-BENCHMARKS = ("networks", "unseen", "pretrained", "profiler", "strategies", "throughput", "replay")
+BENCHMARKS = ("networks", "compiling", "unseen", "pretrained", "profiler", "strategies", "throughput", "replay")
 
 
 def main() -> None:
@@ -28,4 +28,5 @@ def main() -> None:
             print(f"{name} could not run: {error}")
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -64,8 +64,8 @@ class Declarations(pydantic.BaseModel):
 
 class BayesianOptions(Declarations):
     acquisition: Literal["ucb", "poi", "ei"] = Field("ucb", description="How `bayesian` scores a candidate")
-    kappa: Amount = Field(1.0, description="Exploration for `ucb`, in standard deviations")
-    xi: Amount = Field(0.01, description="Exploration for `poi` and `ei`, as a share of the best throughput")
+    kappa: Amount = Field(2.0, description="Exploration for `ucb`, in standard deviations")
+    xi: Amount = Field(0.01, description="Exploration for `poi` and `ei`, as a share of the best score")
     log_limit: Annotated[Count, Field(ge=2, le=5000)] = Field(250, description="Most observations kept; past it the optimiser starts empty")
     lru: bool = Field(False, description="At the limit, drop the least recently used observation instead")
     heap: bool = Field(False, description="Measure the best of all that was scored, not each climb's best")

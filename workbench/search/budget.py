@@ -2,6 +2,10 @@
 
 from collections.abc import Mapping
 
+import pandas as pd
+
+from workbench.search.tasks import Task
+
 # With fewer trials than this a search learns nothing, so small budgets go to few tasks.
 QUANTUM = 16
 LEAST_ROOM = 0.04
@@ -12,6 +16,15 @@ def priority(total_ms: float, executed_gflops: float, peak_gflops: float) -> flo
     room = 1 - executed_gflops / peak_gflops
     # Kernels that move data are far from the peak, but no schedule brings them near it.
     return total_ms * min(max(room, LEAST_ROOM), 0.5)
+
+
+def priorities(kernels: pd.DataFrame, tasks: Mapping[str, Task], peak_gflops: float) -> dict[str, float]:
+    """From a profile indexed by kernel. A task with only one program has nothing to tune."""
+    return {
+        name: priority(row.total_ms, row.executed_gflops, peak_gflops)
+        for name, row in kernels.iterrows()
+        if tasks[name].space_size > 1
+    }
 
 
 def next_share(priorities: Mapping[str, float], spent: Mapping[str, int], remaining: int) -> tuple[str, int]:

@@ -37,9 +37,9 @@ def _plain(decision: Any) -> Any:
 
 def _knob(instruction: s_tir.schedule.Instruction, decision: Any) -> Knob:
     if instruction.kind.name == "SampleCategorical":
-        values = [int(value) for value in instruction.attrs[0]]
-        shift = 1 - min(*values, 1)
-        return Knob(tuple(range(len(values))), tuple((math.log2(value + shift),) for value in values))
+        # Candidates are listed in order and already spaced by their effect, so their ranks serve as features.
+        ranks = range(len(instruction.attrs[0]))
+        return Knob(tuple(ranks), tuple((float(rank),) for rank in ranks))
     if instruction.kind.name == "SamplePerfectTile" and min(decision) > 0:
         innermost = int(instruction.attrs[1])
         tiles = [tile for tile in _factorisations(math.prod(decision), len(decision)) if innermost < 0 or tile[-1] <= innermost]

@@ -13,9 +13,13 @@ from workbench.parameters import BayesianOptions
 
 Point = tuple[int, ...]  # an option's index for each knob
 
-FIRST_RANDOM_POINTS = 8
+FIRST_RANDOM_POINTS = 12
 RANDOM_POOL = 384
+# Scores are raised to this power, so that the model spends its detail on the good ones.
+EMPHASIS = 3
 CLIMB_STEPS, NEIGHBOURS = 3, 24
+# Schedules have cliffs, such as running out of registers, that hide a better point right beside the best one.
+SCOUT_SHARE, SCOUT_KAPPA = 0.4, 5.0
 # Length scales are refitted whenever the observations have grown by this factor, on at most so many of them.
 REFIT_GROWTH, MOST_TO_FIT = 1.4, 64
 
@@ -25,14 +29,16 @@ class Optimiser:
 
     def __init__(self, knobs: Sequence[np.ndarray], options: BayesianOptions, seed: int) -> None:
         self._options, self._random = options, np.random.default_rng(seed)
+        self._acquisition = _acquisition(options)
         self._sizes = np.array([len(knob) for knob in knobs])
         self._knobs = [_scaled(knob) for knob in knobs]
         self.observations: OrderedDict[Point, float | None] = OrderedDict()  # least recently used first
         self._taken: set[Point] = set()
         width = sum(knob.shape[1] for knob in self._knobs)
-        self._kernel = kernels.ConstantKernel(1.0, (0.1, 10)) * kernels.Matern(np.ones(width), (0.15, 6), nu=2.5)
-        self._kernel += kernels.WhiteKernel(0.02, (2e-3, 0.3))
-        self._told, self._next_refit = 0, 2.0 * FIRST_RANDOM_POINTS
+        self._kernel = kernels.ConstantKernel(1.0, (0.1, 10)) * kernels.Matern(np.full(width, 0.6), (0.15, 6), nu=1.5)
+        self._kernel += kernels.WhiteKernel(0.05, (2e-3, 0.3))
+        self._prior = self._kernel
+        self._told, self._next_refit = 0, 16.0
         self._whole = {f"x{number}": (0.0, 1.0) for number in range(width)}
         self.bounds = np.array(list(self._whole.values())).reshape(-1, 2)
         self._reduction = SequentialDomainReductionTransformer(minimum_window=0.3)
@@ -79,8 +85,10 @@ class Optimiser:
         trails = self._climb([*leaders, *starts][:count], promise)
         if self._options.heap:
             return _best(promise, count)
-        chosen: list[Point] = []
-        for trail in trails:
+        nearby = [point for _ in range(CLIMB_STEPS) for point in self._neighbours(leaders[0])]
+        boldly = self._score(list(dict.fromkeys(nearby)), acquisition.UpperConfidenceBound(kappa=SCOUT_KAPPA))
+        chosen = _best(boldly, round(count * SCOUT_SHARE))
+        for trail in trails[::2] + trails[1::2]:
             chosen += _best({point: promise[point] for point in trail if point not in chosen}, 1)
         return [*chosen, *(point for point in starts if point not in chosen)][:count]
 
@@ -91,13 +99,13 @@ class Optimiser:
     def _fit(self) -> None:
         known = np.array([np.nan if score is None else score for score in self.observations.values()])
         # Scores are shares of the best, so that xi means the same for any workload. A failure scores nothing.
-        features, shares = self.features(self.observations), np.nan_to_num(known / np.nanmax(known))
+        features, shares = self.features(self.observations), np.nan_to_num(known / np.nanmax(known)) ** EMPHASIS
         if self._told >= self._next_refit:
             self._next_refit = min(self._told * REFIT_GROWTH, self._told + self._options.log_limit)
             subset = self._random.permutation(len(shares))[:MOST_TO_FIT]
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", ConvergenceWarning)  # a knob without effect sits at its bound
-                fitted = GaussianProcessRegressor(self._kernel, normalize_y=True).fit(features[subset], shares[subset])
+                fitted = GaussianProcessRegressor(self._prior, normalize_y=True).fit(features[subset], shares[subset])
             self._kernel = fitted.kernel_
         self._model = GaussianProcessRegressor(self._kernel, optimizer=None, normalize_y=True).fit(features, shares)
         if self._options.sdr:
@@ -105,16 +113,10 @@ class Optimiser:
             space.register(features[shares.argmax()], 1.0)
             self.bounds = np.array(list(self._reduction.transform(space).values()))
 
-    def _score(self, points: Sequence[Point]) -> dict[Point, float]:
+    def _score(self, points: Sequence[Point], function: acquisition.AcquisitionFunction | None = None) -> dict[Point, float]:
         if not points:
             return {}
-        options, features = self._options, self.features(points)
-        if options.acquisition == "ucb":
-            function = acquisition.UpperConfidenceBound(kappa=options.kappa)
-        else:
-            kind = acquisition.ExpectedImprovement if options.acquisition == "ei" else acquisition.ProbabilityOfImprovement
-            function = kind(xi=options.xi)
-            function.y_max = 1.0
+        function, features = function or self._acquisition, self.features(points)
         promise = function.base_acq(*self._model.predict(features, return_std=True))
         # Points outside the reduced domain rank below all those inside, the nearest first.
         outside = np.maximum(np.maximum(self.bounds[:, 0] - features, features - self.bounds[:, 1]), 0).sum(axis=1)
@@ -150,3 +152,11 @@ def _scaled(knob: np.ndarray) -> np.ndarray:
     """Each feature from 0 to 1, without those that never change."""
     span = np.ptp(knob, axis=0)
     return (knob - knob.min(axis=0))[:, span > 0] / span[span > 0]
+
+
+def _acquisition(options: BayesianOptions) -> acquisition.AcquisitionFunction:
+    if options.acquisition == "ucb":
+        return acquisition.UpperConfidenceBound(kappa=options.kappa)
+    function = (acquisition.ExpectedImprovement if options.acquisition == "ei" else acquisition.ProbabilityOfImprovement)(xi=options.xi)
+    function.y_max = 1.0  # scores are shares of the best
+    return function

@@ -22,7 +22,7 @@ from workbench.parameters import BayesianOptions
 from workbench.profiles import Profile
 from workbench.results import Measurement, results_table
 from workbench.search import comparison
-from workbench.search.budget import priority
+from workbench.search.budget import priorities
 from workbench.search.journal import Journal, Trial
 from workbench.search.records import ALL_TRIALS, WINNERS, Record, fastest, records_for, write_records
 from workbench.search.selection import select
@@ -66,12 +66,8 @@ class TuningStudy(ModelStudy):
         strategies |= {name: Strategy(name, create) for name, create in extra_strategies.items()}
         if given.trials and not strategies:
             raise InputError("strategies: name at least one, or set trials to 0")
-        priorities = {
-            name: priority(row.total_ms, row.executed_gflops, self.limits.peak_gflops)
-            for name, row in self.untuned.iterrows()
-            if self.tasks[name].space_size > 1
-        }
-        budget = Budget(given.trials, priorities, given.minutes and given.minutes * 60, given.start == "default", self._earlier)
+        shares = priorities(self.untuned, self.tasks, self.limits.peak_gflops)
+        budget = Budget(given.trials, shares, given.minutes and given.minutes * 60, given.start == "default", self._earlier)
         self._searches = [(name, repeat) for repeat in range(given.repeats) for name in strategies]
         with contextlib.closing(KernelTimer(self.threads, given.dtype, given.flush_cache)) as timer, self._logs():
             for name, repeat in self._searches:

@@ -1,0 +1,42 @@
+BIN := .venv/bin
+CREATED := .venv/.created
+READY := .venv/.ready
+CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool) 2>/dev/null)))
+PYTHON ?= python3
+# Notebooks run in this environment's kernel, whatever else is registered.
+export JUPYTER_PREFER_ENV_PATH := 1
+
+.PHONY: report test env lab lint bench
+
+report: $(READY)
+	$(BIN)/workbench report
+
+test: $(READY)
+	$(BIN)/pytest
+
+env: $(READY)
+
+lab: $(READY)
+	$(BIN)/jupyter lab --ip=127.0.0.1 notebooks
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy workbench
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks $(BENCH)
+
+$(CREATED): environment.yml
+ifneq ($(CONDA),)
+	rm -rf .venv
+	"$(CONDA)" env create --yes --quiet --prefix "$(CURDIR)/.venv" --file environment.yml
+else
+	$(PYTHON) -m venv --clear .venv
+endif
+	touch $@
+
+$(READY): $(CREATED) pyproject.toml
+	$(BIN)/python -m pip install --quiet --editable ".[peers,dev]"
+	$(BIN)/workbench doctor
+	touch $@

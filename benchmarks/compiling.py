@@ -1,0 +1,39 @@
+"""The time and peak memory of `workbench.compile`, from the torch module, in a fresh process on Linux."""
+
+import argparse
+import multiprocessing
+import os
+import re
+import tempfile
+import time
+from pathlib import Path
+
+import pandas as pd
+
+from benchmarks.common import models, publish
+from benchmarks.networks import NETWORKS
+from workbench.api import compile
+from workbench.models.calibration import calibrate
+from workbench.models.networks import Options, build_network
+
+OTHERS = ("multilayer_perceptron", "resnet18", "deeplabv3", "mobilenetv3_ssdlite")
+
+
+def measure(name: str) -> dict[str, object]:
+    module, inputs = build_network(name, Options())
+    calibrate(module, inputs)
+    row: dict[str, object] = {"network": name, "weights_gb": sum(each.nbytes for each in module.parameters()) / 1e9}
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["XDG_CACHE_HOME"] = cache
+        for attempt in ("compile", "cached"):
+            started = time.perf_counter()
+            compile(module, inputs)
+            row[f"{attempt}_s"] = time.perf_counter() - started
+    (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return row | {"peak_gb": int(kilobytes) * 1024 / 1e9}
+
+
+def main(arguments: argparse.Namespace) -> None:
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        rows = pool.map(measure, models(arguments, (*NETWORKS, *OTHERS)), chunksize=1)
+    publish(arguments, "compiling", pd.DataFrame(rows))

@@ -1,0 +1,97 @@
+"""Each network, untuned and tuned, beside the other runtimes: float32, batch 1, one thread and two."""
+
+import argparse
+import contextlib
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from scipy.stats import gmean
+
+from benchmarks.common import models, publish
+from workbench.checking import TOLERANCES
+from workbench.compiler.build import build
+from workbench.compiler.plan import Plan, make_plan
+from workbench.compiler.program import Example
+from workbench.devices import contenders
+from workbench.devices.kernels import KernelTimer
+from workbench.devices.limits import Limits, measure_limits
+from workbench.devices.race import race
+from workbench.devices.timelines import record_timelines
+from workbench.models.catalog import load_model
+from workbench.models.model import Model
+from workbench.parameters import BayesianOptions
+from workbench.profiles import Profile
+from workbench.search.budget import priorities
+from workbench.search.journal import Journal
+from workbench.search.selection import select
+from workbench.search.strategies import built_in
+from workbench.search.tasks import extract_tasks
+from workbench.search.tuner import UNLIMITED, Budget, tune
+from workbench.statistics import time_ratio
+from workbench.targets import resolve_target
+
+NETWORKS = ("resnet50", "mobilenetv1", "mobilenetv2", "inceptionv3", "vgg16", "bert", "gpt2")
+RIVALS = ("onnxruntime", "openvino")
+ROUNDS = 15
+
+
+def tuned_program(plan: Plan, untuned: Path, example: Example, limits: Limits, minutes: float, folder: Path) -> Path:
+    tasks = extract_tasks(plan)
+    (timeline,) = record_timelines([untuned], rounds=3, plain=False)
+    shares = priorities(Profile(timeline, limits).operators.set_index("kernel"), tasks, limits.peak_gflops)
+    journal, found = Journal(folder, tasks), defaultdict(list)
+    with contextlib.closing(KernelTimer(int(plan.target.attrs["num-cores"]))) as timer:
+        tune(tasks, built_in("bayesian", BayesianOptions(), 0), Budget(UNLIMITED, shares, minutes * 60), timer, journal, seed=0)
+    for trial, record in journal.entries:
+        found[trial.task].append(record)
+    winners = select(plan, tasks, found, untuned, example, rounds=9)
+    return build(plan, {name: record.schedule(tasks[name]) for name, record in winners.items()}).export(folder / "tuned")
+
+
+def measure(model: Model, threads: int, peers: Sequence[str], minutes: float, scratch: Path) -> dict[str, object]:
+    target, folder = resolve_target(threads=threads), scratch / str(threads)
+    example, limits = Example(model.inputs, model.expected, TOLERANCES["float32"]), measure_limits(target)
+    plan = make_plan(model.network, target)
+    programs = {"untuned": build(plan, example=example).export(folder / "untuned")}
+    row: dict[str, object] = {"network": model.name, "threads": threads}
+    if minutes:
+        started = time.perf_counter()
+        programs["tuned"] = tuned_program(plan, programs["untuned"], example, limits, minutes, folder)
+        row["tuning_s"] = time.perf_counter() - started
+    entrants = [*(contenders.exported(*entry) for entry in programs.items()), *(contenders.peer(name, model, threads, scratch) for name in peers)]
+    rows = race(entrants, model.inputs, model.expected, threads, ROUNDS)
+    for name, each in rows.items():
+        row[f"{name}_ms"] = np.median(each.samples_ms) if each.status == "ok" else np.nan
+        if each.status != "ok":
+            print(f"{model.name}, {threads} thread(s): {name} {each.status}: {each.comment}")
+    rivals = [rows[name].samples_ms for name in RIVALS if rows[name].status == "ok"]
+    for name in programs:
+        if rows[name].status == "ok" and rivals:
+            ratio = max((time_ratio(rows[name].samples_ms, rival) for rival in rivals), key=lambda ratio: ratio.median)
+            row |= {f"{name}_ratio": ratio.median, f"{name}_low": ratio.low, f"{name}_high": ratio.high}
+    share = plan.flops / np.median(rows["untuned"].samples_ms or [np.nan]) / 1e6 / limits.peak_gflops
+    return row | {"peak_gflops": limits.peak_gflops, "peak_share": share, "error": rows["untuned"].error}
+
+
+def run(arguments: argparse.Namespace, title: str, names: Sequence[str], threads: Sequence[int], peers: Sequence[str], minutes: float) -> None:
+    print("A ratio is our time over that of the faster of ONNX Runtime and OpenVINO, with its 95% interval.")
+    rows = []
+    for name in models(arguments, names):
+        model = load_model(name)
+        with tempfile.TemporaryDirectory() as scratch:
+            rows += [measure(model, count, peers, minutes, Path(scratch)) for count in threads]
+        pd.DataFrame(rows).to_csv(arguments.out / f"{title}.csv", index=False)
+        print(f"{name} measured", flush=True)
+    publish(arguments, title, table := pd.DataFrame(rows))
+    ratios = table.groupby("threads")[[column for column in table if column.endswith("_ratio")]].agg([gmean, "max"])
+    ratios.columns = ["_".join(column) for column in ratios.columns]
+    publish(arguments, f"{title}_summary", ratios.reset_index())
+
+
+def main(arguments: argparse.Namespace) -> None:
+    run(arguments, "networks", NETWORKS, (1, 2), (*RIVALS, "pytorch", "torch_compile"), arguments.minutes)

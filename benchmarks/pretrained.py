@@ -1,0 +1,27 @@
+"""Pretrained ResNet-50 on a photograph: scikit-image's Chelsea the cat, by Stefan van der Walt (CC0)."""
+
+import argparse
+
+import numpy as np
+import pandas as pd
+import skimage.data
+import timm
+import torch
+from PIL import Image
+
+import workbench
+from benchmarks.common import publish
+from workbench.checking import relative_error
+from workbench.models.networks import Options, build_network
+
+
+def main(arguments: argparse.Namespace) -> None:
+    network = build_network("resnet50", Options(pretrained=True))[0].eval()
+    prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
+    image = prepare(Image.fromarray(skimage.data.chelsea()))[None]
+    with torch.no_grad():
+        expected = network(image).numpy()
+    actual = workbench.compile(network, [image], cache=False)(image.numpy())
+    describe = timm.data.ImageNetInfo().index_to_description
+    top = {name: [describe(int(index)) for index in np.argsort(-scores[0])[:5]] for name, scores in (("workbench", actual), ("torch", expected))}
+    publish(arguments, "pretrained", pd.DataFrame(top).assign(error=relative_error([actual], [expected])))

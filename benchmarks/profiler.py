@@ -1,0 +1,30 @@
+"""Whether the profiler's books balance, and its FLOPs agree with PyTorch's counter."""
+
+import argparse
+import time
+
+import pandas as pd
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+import workbench
+from benchmarks.common import models, publish
+from workbench.models.catalog import load_model
+
+
+def main(arguments: argparse.Namespace) -> None:
+    rows = []
+    for name in models(arguments, ("resnet50", "mobilenetv2", "bert")):
+        model = load_model(name)
+        # The counter does not see inside the CPU's fused attention.
+        with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+            model.source(*map(torch.tensor, model.inputs))
+        for threads in (1, 2):
+            program = workbench.compile(model.source, model.inputs, threads=threads, cache=False)
+            started = time.perf_counter()
+            summary = workbench.profile(program).summary
+            row = {"network": name, "threads": threads, "profiling_s": time.perf_counter() - started}
+            row |= {key: summary[key] for key in ("kernel_sum_ms", "end_to_end_ms", "kernel_share", "named_share")}
+            rows.append(row | {"flops_over_torch": summary["flops"] / counter.get_total_flops()})
+    publish(arguments, "profiler", pd.DataFrame(rows))
