@@ -46,11 +46,20 @@ def tuned_program(plan: Plan, untuned: Path, example: Example, limits: Limits, m
     shares = priorities(Profile(timeline, limits).operators.set_index("kernel"), tasks, limits.peak_gflops)
     journal, found = Journal(folder, tasks), defaultdict(list)
     with contextlib.closing(KernelTimer(int(plan.target.attrs["num-cores"]))) as timer:
-        tune(tasks, built_in("bayesian", BayesianOptions(), 0), Budget(UNLIMITED, shares, minutes * 60), timer, journal, seed=0)
+        tune(
+            tasks,
+            built_in("bayesian", BayesianOptions(), 0),
+            Budget(UNLIMITED, shares, minutes * 60),
+            timer,
+            journal,
+            seed=0,
+        )
     for trial, record in journal.entries:
         found[trial.task].append(record)
     winners = select(plan, tasks, found, untuned, example, rounds=9)
-    return build(plan, {name: record.schedule(tasks[name]) for name, record in winners.items()}).export(folder / "tuned")
+    return build(plan, {name: record.schedule(tasks[name]) for name, record in winners.items()}).export(
+        folder / "tuned"
+    )
 
 
 def measure(model: Model, threads: int, peers: Sequence[str], minutes: float, scratch: Path) -> dict[str, object]:
@@ -63,7 +72,10 @@ def measure(model: Model, threads: int, peers: Sequence[str], minutes: float, sc
         started = time.perf_counter()
         programs["tuned"] = tuned_program(plan, programs["untuned"], example, limits, minutes, folder)
         row["tuning_s"] = time.perf_counter() - started
-    entrants = [*(contenders.exported(*entry) for entry in programs.items()), *(contenders.peer(name, model, threads, scratch) for name in peers)]
+    entrants = [
+        *(contenders.exported(*entry) for entry in programs.items()),
+        *(contenders.peer(name, model, threads, scratch) for name in peers),
+    ]
     rows = race(entrants, model.inputs, model.expected, threads, ROUNDS)
     for name, each in rows.items():
         row[f"{name}_ms"] = np.median(each.samples_ms) if each.status == "ok" else np.nan
@@ -78,7 +90,14 @@ def measure(model: Model, threads: int, peers: Sequence[str], minutes: float, sc
     return row | {"peak_gflops": limits.peak_gflops, "peak_share": share, "error": rows["untuned"].error}
 
 
-def run(arguments: argparse.Namespace, title: str, names: Sequence[str], threads: Sequence[int], peers: Sequence[str], minutes: float) -> None:
+def run(
+    arguments: argparse.Namespace,
+    title: str,
+    names: Sequence[str],
+    threads: Sequence[int],
+    peers: Sequence[str],
+    minutes: float,
+) -> None:
     print("A ratio is our time over that of the faster of ONNX Runtime and OpenVINO, with its 95% interval.")
     rows = []
     for name in models(arguments, names):

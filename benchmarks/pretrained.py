@@ -23,5 +23,8 @@ def main(arguments: argparse.Namespace) -> None:
         expected = network(image).numpy()
     actual = workbench.compile(network, [image], cache=False)(image.numpy())
     describe = timm.data.ImageNetInfo().index_to_description
-    top = {name: [describe(int(index)) for index in np.argsort(-scores[0])[:5]] for name, scores in (("workbench", actual), ("torch", expected))}
+    top = {
+        name: [describe(int(index)) for index in np.argsort(-scores[0])[:5]]
+        for name, scores in (("workbench", actual), ("torch", expected))
+    }
     publish(arguments, "pretrained", pd.DataFrame(top).assign(error=relative_error([actual], [expected])))

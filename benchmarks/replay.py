@@ -22,14 +22,19 @@ Scores = dict[Point, float | None]
 def read(path: Path) -> tuple[list[np.ndarray], Scores]:
     """Each knob's options as log-scaled features, and each configuration's recorded throughput."""
     records = [json.loads(line) for line in path.read_text().splitlines() if line.startswith("{")]
-    settings = [[tuple(np.atleast_1d(value)[kind == "sp" :]) for _, kind, value in record["config"]["entity"]] for record in records]
+    settings = [
+        [tuple(np.atleast_1d(value)[kind == "sp" :]) for _, kind, value in record["config"]["entity"]]
+        for record in records
+    ]
     if len({json.dumps(record["input"][1:3]) for record in records}) > 1:
         return [], {}  # several workloads
     options = [sorted(set(column)) for column in zip(*settings, strict=True)]
     scores: Scores = {}
     for setting, record in zip(settings, records, strict=True):
         costs, failed, *_ = record["result"]
-        scores[tuple(column.index(value) for column, value in zip(options, setting, strict=True))] = None if failed else 1 / np.mean(costs)
+        scores[tuple(column.index(value) for column, value in zip(options, setting, strict=True))] = (
+            None if failed else 1 / np.mean(costs)
+        )
     return [np.log2(np.array(column, float).clip(min=0.5)) for column in options], scores
 
 
@@ -48,7 +53,10 @@ def random_order(_: list[np.ndarray], scores: Scores, seed: int) -> list[Point]:
 
 def cost_model(knobs: list[np.ndarray], scores: Scores, seed: int) -> list[Point]:
     """Stands in for evolutionary search, which needs TensorIR: its XGBoost model, maximised exactly, 16 at a time."""
-    features, order = Optimiser(knobs, BayesianOptions(), seed).features, random_order(knobs, scores, seed)[:16]
+    features, order = (
+        Optimiser(knobs, BayesianOptions(), seed).features,
+        random_order(knobs, scores, seed)[:16],
+    )
     while len(order) < TRIALS:
         known = np.array([scores[point] or 0 for point in order])
         model = xgboost.XGBRegressor(max_depth=10, gamma=0.001, learning_rate=0.2, n_estimators=50, n_jobs=1)
@@ -58,7 +66,11 @@ def cost_model(knobs: list[np.ndarray], scores: Scores, seed: int) -> list[Point
     return order
 
 
-SEARCHES: dict[str, Callable[[list[np.ndarray], Scores, int], Sequence[Point]]] = {"cost_model": cost_model, "bayesian": bayesian, "random": random_order}
+SEARCHES: dict[str, Callable[[list[np.ndarray], Scores, int], Sequence[Point]]] = {
+    "cost_model": cost_model,
+    "bayesian": bayesian,
+    "random": random_order,
+}
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -71,10 +83,16 @@ def main(arguments: argparse.Namespace) -> None:
         if len(scores) < LEAST_RECORDS:
             continue
         curves = {
-            name: [np.maximum.accumulate([scores[point] or 0 for point in search(knobs, scores, seed)]) for seed in range(SEEDS)]
+            name: [
+                np.maximum.accumulate([scores[point] or 0 for point in search(knobs, scores, seed)])
+                for seed in range(SEEDS)
+            ]
             for name, search in SEARCHES.items()
         }
         goal = np.median([curve[-1] for curve in curves["cost_model"]]) / 1.02
-        needs = {name: np.median([min(np.flatnonzero(curve >= goal) + 1, default=math.inf) for curve in found]) for name, found in curves.items()}
+        needs = {
+            name: np.median([min(np.flatnonzero(curve >= goal) + 1, default=math.inf) for curve in found])
+            for name, found in curves.items()
+        }
         rows.append({"log": path.name, "configurations": len(scores)} | needs | {"evidence": "recorded"})
     publish(arguments, "replay", pd.DataFrame(rows))

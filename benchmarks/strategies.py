@@ -22,7 +22,12 @@ from workbench.search.tasks import Task, extract_tasks
 from workbench.search.tuner import Budget, tune
 from workbench.targets import resolve_target
 
-OPERATORS = ("dense:128x768x768", "conv2d:256x14x14x1024x1", "conv2d:128x56x56x128x3x2", "depthwise:144x56x56x3")
+OPERATORS = (
+    "dense:128x768x768",
+    "conv2d:256x14x14x1024x1",
+    "conv2d:128x56x56x128x3x2",
+    "depthwise:144x56x56x3",
+)
 STOCK_OPERATOR = "matmul:128x128x128"
 BUDGETS = {"evolutionary": 192, "bayesian": 96, "random": 96}
 CHECKPOINTS = (16, 24, 32, 48, 64, 96)
@@ -42,8 +47,18 @@ def compare(operator: str, space: str, seeds: int) -> pd.DataFrame:
         journal = Journal(Path(scratch), tasks)
         for seed in range(seeds):
             for name, trials in BUDGETS.items():
-                strategy = dataclasses.replace(built_in(name, BayesianOptions(), TVM_POPULATION), threads=len(usable_cpus()))
-                tune(tasks, strategy, Budget(trials, {task.name: 1}, start_from_default=False), timer, journal, 0, seed)
+                strategy = dataclasses.replace(
+                    built_in(name, BayesianOptions(), TVM_POPULATION), threads=len(usable_cpus())
+                )
+                tune(
+                    tasks,
+                    strategy,
+                    Budget(trials, {task.name: 1}, start_from_default=False),
+                    timer,
+                    journal,
+                    0,
+                    seed,
+                )
                 records = [record for _, record in journal.of(name, seed)]
                 for count in [trials] if name == "evolutionary" else CHECKPOINTS:
                     (leaders[name, seed, count],) = fastest(records[:count], 1)
@@ -54,23 +69,42 @@ def compare(operator: str, space: str, seeds: int) -> pd.DataFrame:
     fresh = {record.trace: time for record, time in zip(distinct, steady, strict=True)}
     rows = [(*key, fresh[record.trace]) for key, record in leaders.items()]
     table = pd.DataFrame(rows, columns=["strategy", "seed", "trials", "fresh_ms"])
-    return table.assign(operator=operator, space=space, programs=task.space_size, gflops=task.kernel.flops / table.fresh_ms / 1e6)
+    return table.assign(
+        operator=operator,
+        space=space,
+        programs=task.space_size,
+        gflops=task.kernel.flops / table.fresh_ms / 1e6,
+    )
 
 
 def summarise(leaders: pd.DataFrame) -> dict[str, object]:
     gflops = leaders.groupby(["strategy", "trials"]).gflops.median()
     goal = 1.02 * leaders[leaders.strategy == "evolutionary"].fresh_ms.median()
     row = {name: leaders[name].iloc[0] for name in ("operator", "space", "programs")}
-    row |= {f"{name}_{count}": gflops[name, count] for name, count in [("evolutionary", 192), ("bayesian", 64), ("random", 64), ("bayesian", 96), ("random", 96)]}
+    row |= {
+        f"{name}_{count}": gflops[name, count]
+        for name, count in [
+            ("evolutionary", 192),
+            ("bayesian", 64),
+            ("random", 64),
+            ("bayesian", 96),
+            ("random", 96),
+        ]
+    }
     for name in ("bayesian", "random"):
         searches = leaders[leaders.strategy == name].groupby("seed")
-        row[f"{name}_needs"] = np.median([min(search.trials[search.fresh_ms <= goal], default=np.inf) for _, search in searches])
+        row[f"{name}_needs"] = np.median(
+            [min(search.trials[search.fresh_ms <= goal], default=np.inf) for _, search in searches]
+        )
     return row
 
 
 def main(arguments: argparse.Namespace) -> None:
     print("Median GFLOPS after so many trials, and the median trials to come within 2% of evolutionary_192.")
-    cases = [*((operator, "workbench", SEEDS) for operator in models(arguments, OPERATORS)), (STOCK_OPERATOR, "stock", STOCK_SEEDS)]
+    cases = [
+        *((operator, "workbench", SEEDS) for operator in models(arguments, OPERATORS)),
+        (STOCK_OPERATOR, "stock", STOCK_SEEDS),
+    ]
     tables = []
     for case in cases:
         tables.append(compare(*case))

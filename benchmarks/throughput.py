@@ -40,7 +40,9 @@ print(len(database), time.perf_counter() - started)
 def main(arguments: argparse.Namespace) -> None:
     task, rows = main_task(OPERATOR), []
     with tempfile.TemporaryDirectory() as scratch:
-        done = subprocess.run([sys.executable, "-c", STOCK, f"{scratch}/stock"], capture_output=True, text=True, check=True)
+        done = subprocess.run(
+            [sys.executable, "-c", STOCK, f"{scratch}/stock"], capture_output=True, text=True, check=True
+        )
         trials, seconds = map(float, done.stdout.split()[-2:])
         rows.append({"search": "stock tune_tir", "trials": int(trials), "seconds": seconds})
         started, tasks = time.perf_counter(), {task.name: task}
@@ -50,13 +52,35 @@ def main(arguments: argparse.Namespace) -> None:
         def note(trial: Trial) -> None:
             nonlocal peak
             if trial.trial % 8 == 0:
-                peak = max(peak, sum(each.memory_info().rss for each in (psutil.Process(), *psutil.Process().children())))
+                peak = max(
+                    peak,
+                    sum(each.memory_info().rss for each in (psutil.Process(), *psutil.Process().children())),
+                )
             if trial.trial in MARKS:
-                seconds, searching = time.perf_counter() - started, sum(each.search_s for each, _ in journal.entries)
-                rows.append({"search": "bayesian", "trials": trial.trial, "seconds": seconds, "search_share": searching / seconds, "peak_gb": peak / 1e9})
+                seconds, searching = (
+                    time.perf_counter() - started,
+                    sum(each.search_s for each, _ in journal.entries),
+                )
+                rows.append(
+                    {
+                        "search": "bayesian",
+                        "trials": trial.trial,
+                        "seconds": seconds,
+                        "search_share": searching / seconds,
+                        "peak_gb": peak / 1e9,
+                    }
+                )
 
         with contextlib.closing(KernelTimer(threads=1)) as timer:
             budget = Budget(MARKS[-1], {task.name: 1}, start_from_default=False)
-            tune(tasks, built_in("bayesian", BayesianOptions(), 0), budget, timer, journal, seed=0, on_trial=note)
+            tune(
+                tasks,
+                built_in("bayesian", BayesianOptions(), 0),
+                budget,
+                timer,
+                journal,
+                seed=0,
+                on_trial=note,
+            )
     table = pd.DataFrame(rows)
     publish(arguments, "throughput", table.assign(trials_per_minute=60 * table.trials / table.seconds))

@@ -20,7 +20,12 @@ def seeded():
 
 def block(channels, filters, size, **options):
     norm = nn.BatchNorm2d(filters)
-    norm.running_mean.normal_(), norm.running_var.uniform_(0.5, 2), norm.weight.data.normal_(), norm.bias.data.normal_()
+    (
+        norm.running_mean.normal_(),
+        norm.running_var.uniform_(0.5, 2),
+        norm.weight.data.normal_(),
+        norm.bias.data.normal_(),
+    )
     return nn.Sequential(nn.Conv2d(channels, filters, size, **options), norm)
 
 
@@ -48,7 +53,12 @@ def test_branches_write_straight_into_their_concatenation():
         inner = torch.cat([m.b(x), m.c(x).relu()], 1)
         return m.head(torch.cat([m.a(x), inner], 1)).mean((2, 3))
 
-    parts = {"a": nn.Conv2d(3, 12, 1), "b": nn.Conv2d(3, 5, 1), "c": nn.Conv2d(3, 16, 1), "head": nn.Conv2d(33, 8, 1)}
+    parts = {
+        "a": nn.Conv2d(3, 12, 1),
+        "b": nn.Conv2d(3, 5, 1),
+        "c": nn.Conv2d(3, 16, 1),
+        "head": nn.Conv2d(33, 8, 1),
+    }
     assert "copy" not in families(assert_matches_torch(Function(forward, **parts), torch.randn(2, 3, 7, 6)))
 
 
@@ -133,7 +143,9 @@ def test_nan_passes_through_activations_as_in_torch():
 
 
 def test_float16_halves_the_weights_and_summing_in_float32_is_more_exact():
-    module = nn.Sequential(block(3, 64, 3), nn.ReLU(), block(64, 64, 3, groups=64), block(64, 64, 3, padding=1), nn.MaxPool2d(2))
+    module = nn.Sequential(
+        block(3, 64, 3), nn.ReLU(), block(64, 64, 3, groups=64), block(64, 64, 3, padding=1), nn.MaxPool2d(2)
+    )
     image = torch.randn(1, 3, 16, 16)
     calibrate(module, [image])
     plans = {dtype: plan_of(module, image, dtype=dtype) for dtype in TOLERANCES}

@@ -35,7 +35,9 @@ def activation(draw):
 def convolution(draw):
     groups = draw.choice([1, 1, 2, 3])
     channels, filters = groups * draw.randint(2, 13), groups * draw.randint(1, 21)
-    layer = torch.nn.Conv2d(channels, filters, pair(draw, 1, 4), pair(draw, 1, 3), pair(draw, 0, 3), pair(draw, 1, 2), groups)
+    layer = torch.nn.Conv2d(
+        channels, filters, pair(draw, 1, 4), pair(draw, 1, 3), pair(draw, 0, 3), pair(draw, 1, 2), groups
+    )
     return torch.nn.Sequential(layer, activation(draw)), [(draw.randint(1, 2), channels, *pair(draw, 7, 19))]
 
 
@@ -47,7 +49,9 @@ def winograd(draw):
 
 def depthwise(draw):
     channels = draw.randint(2, 40)
-    layer = torch.nn.Conv2d(channels, channels, pair(draw, 1, 5), pair(draw, 1, 2), pair(draw, 0, 3), pair(draw, 1, 2), channels)
+    layer = torch.nn.Conv2d(
+        channels, channels, pair(draw, 1, 5), pair(draw, 1, 2), pair(draw, 0, 3), pair(draw, 1, 2), channels
+    )
     return torch.nn.Sequential(layer, activation(draw)), [(draw.randint(1, 2), channels, *pair(draw, 9, 30))]
 
 
@@ -86,7 +90,10 @@ def reduction(draw):
 def elementwise(draw):
     shape = tuple(draw.randint(1, 19) for _ in range(3))
     other, order = tuple(draw.choice([1, size]) for size in shape), draw.sample(range(3), 3)
-    return Function(lambda _, a, b: (torch.tanh(a) * b + torch.erf(b)).permute(order)[::2].exp()), [shape, other]
+    return Function(lambda _, a, b: (torch.tanh(a) * b + torch.erf(b)).permute(order)[::2].exp()), [
+        shape,
+        other,
+    ]
 
 
 CASES = {
@@ -118,7 +125,9 @@ class FencedRunner:
         inside = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
         memory = np.frombuffer(mmap.mmap(-1, inside + 2 * fence), np.uint8)
         for start in (0, fence + inside):
-            assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + start), ctypes.c_size_t(fence), 0) == 0
+            assert (
+                ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + start), ctypes.c_size_t(fence), 0) == 0
+            )
         start = fence + (inside - size) * at_end
         return tvm.runtime.from_dlpack(np.frombuffer(memory, dtype, int(np.prod(shape)), start).reshape(shape))
 
@@ -162,7 +171,9 @@ def test_every_winograd_transform_is_a_convolution(taps):
         np.testing.assert_allclose(result, np.correlate(data, weights), atol=1e-10)
 
 
-@pytest.mark.parametrize(("function", "absolute"), [(torch.exp, 1e-37), (torch.sigmoid, 1e-37), (torch.tanh, 0), (torch.erf, 5e-7)])
+@pytest.mark.parametrize(
+    ("function", "absolute"), [(torch.exp, 1e-37), (torch.sigmoid, 1e-37), (torch.tanh, 0), (torch.erf, 5e-7)]
+)
 def test_vector_maths_over_the_whole_range(function, absolute):
     special = torch.tensor([0.0, 1e-20, -1e-6, 88.5, 88.7, 1e4, -1e4, torch.inf, -torch.inf, torch.nan])
     values = torch.cat([torch.linspace(-88, 88, 5001), torch.linspace(-2, 2, 5001), special])

@@ -1,6 +1,7 @@
 """The path that builds, checks and times, with kernels and contenders that misbehave."""
 
 import contextlib
+import itertools
 import os
 import time
 
@@ -45,7 +46,14 @@ def test_a_bad_kernel_costs_one_trial():
     with contextlib.closing(KernelTimer(threads=1, timeout=3)) as timer:
         outcomes = list(timer.measure(task.workload, candidates))
     assert [outcome.cause for outcome in outcomes] == ["", "wrong", "wrong", "crash", "timeout", ""]
-    assert [outcome.latency_ms is not None for outcome in outcomes] == [True, False, False, False, False, True]
+    assert [outcome.latency_ms is not None for outcome in outcomes] == [
+        True,
+        False,
+        False,
+        False,
+        False,
+        True,
+    ]
     assert "SIGABRT" in outcomes[3].comment
 
 
@@ -81,7 +89,7 @@ def test_race_takes_turns_and_goes_on_past_failures(tmp_path):
     assert len(rows["a"].samples_ms) == len(rows["b"].samples_ms) == 4
     calls = [line for line in log.read_text().splitlines() if line[:2] in ("a ", "b ")]
     assert len({line.split()[1] for line in calls}) == 2
-    assert sum(before != after for before, after in zip(calls, calls[1:], strict=False)) >= 5
+    assert sum(before != after for before, after in itertools.pairwise(calls)) >= 5
     table = results_table(rows.values(), "double", "host", "float32", flops=8)
     assert table.median_ms.notna().tolist() == table.evidence.notna().tolist() == [True, True, False, False, False]
 
@@ -123,10 +131,17 @@ def test_other_inputs_keep_token_ids_valid():
 def test_verdicts_need_a_difference_that_is_significant_and_large():
     drift = np.random.default_rng(0).uniform(1, 1.4, 21)
     noise = np.random.default_rng(1).normal(1, 0.01, 21)
-    assert [verdict(time_ratio(drift * noise * factor, drift)) for factor in (0.95, 0.99, 1.05)] == ["faster", "no difference", "slower"]
+    assert [verdict(time_ratio(drift * noise * factor, drift)) for factor in (0.95, 0.99, 1.05)] == [
+        "faster",
+        "no difference",
+        "slower",
+    ]
     assert verdict(Interval(0.8, 0.6, 1.1)) == "no difference"
 
 
 def test_noisy_timings_carry_a_warning():
-    rows = [Measurement("calm", samples_ms=[1, 1.01, 1.02, 1]), Measurement("wild", samples_ms=[1, 2, 1.5, 1])]
+    rows = [
+        Measurement("calm", samples_ms=[1, 1.01, 1.02, 1]),
+        Measurement("wild", samples_ms=[1, 2, 1.5, 1]),
+    ]
     assert results_table(rows, "w", "t", "float32", 1).comment.str.contains("noisy").tolist() == [False, True]

@@ -102,7 +102,10 @@ def test_domain_reduction_confines_proposals():
 
 def test_failures_teach_it_to_stay_away():
     def failures(learn):
-        runs = [run(optimiser(seed, learn_from_failures=learn), 60, lambda p: None if p[0] > 12 else score(p)) for seed in range(3)]
+        runs = [
+            run(optimiser(seed, learn_from_failures=learn), 60, lambda p: None if p[0] > 12 else score(p))
+            for seed in range(3)
+        ]
         return sum(point[0] > 12 for points in runs for point in points)
 
     assert failures(True) < failures(False) / 2

@@ -14,8 +14,16 @@ from workbench.targets import Cpu, require_runnable, resolve_target
 X86, ARM = "x86_64-linux-gnu", "aarch64-linux-gnu"
 # The target, its vector FMA, and a vector moving to or from the stack.
 CPUS = {
-    "avx2": ({"mtriple": X86, "mcpu": "haswell"}, r"vfmadd\d+ps.*%ymm", r"%ymm.*\(%r[sb]p\)|\(%r[sb]p\).*%ymm"),
-    "avx512": ({"mtriple": X86, "mcpu": "skylake-avx512"}, r"vfmadd\d+ps.*%zmm", r"%zmm.*\(%r[sb]p\)|\(%r[sb]p\).*%zmm"),
+    "avx2": (
+        {"mtriple": X86, "mcpu": "haswell"},
+        r"vfmadd\d+ps.*%ymm",
+        r"%ymm.*\(%r[sb]p\)|\(%r[sb]p\).*%ymm",
+    ),
+    "avx512": (
+        {"mtriple": X86, "mcpu": "skylake-avx512"},
+        r"vfmadd\d+ps.*%zmm",
+        r"%zmm.*\(%r[sb]p\)|\(%r[sb]p\).*%zmm",
+    ),
     "neon": ({"mtriple": ARM, "mcpu": "cortex-a72"}, r"fmla\s+v\d+\.4s", r"\sq\d+.*\[sp"),
 }
 LAYERS = {
@@ -44,7 +52,9 @@ def test_inner_loop_is_vector_fmas_without_spills(name, family):
     # Winograd's transforms have FMAs too, but they store; the product's loop does not.
     loops = [loop for loop in innermost_loops(assembly) if re.search(r"broadcast|1to16|\.s\[|ld1r", loop)]
     loop = max(loops, key=lambda loop: len(re.findall(fma, loop)))
-    accumulators = {line.split(",")[0 if name == "neon" else -1].split()[-1] for line in loop.splitlines() if re.search(fma, line)}
+    accumulators = {
+        line.split(",")[0 if name == "neon" else -1].split()[-1] for line in loop.splitlines() if re.search(fma, line)
+    }
     assert len(accumulators) >= SUMS_IN_FLIGHT
     assert not re.search(spill, loop)
 

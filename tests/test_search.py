@@ -76,7 +76,10 @@ def test_budget_is_exact_and_candidates_are_valid_and_distinct(name, tasks, time
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_a_seed_reproduces_the_proposals_given_the_same_timings(name, tasks, tmp_path):
     runs = [
-        programs(search(tmp_path / str(number), tasks, name, 24, FixedTimings(), seed, start_from_default=False), tasks)
+        programs(
+            search(tmp_path / str(number), tasks, name, 24, FixedTimings(), seed, start_from_default=False),
+            tasks,
+        )
         for number, seed in enumerate([1, 1, 2])
     ]
     assert runs[0] == runs[1] != runs[2]
@@ -111,12 +114,17 @@ def test_a_cut_last_line_costs_one_trial(name, damaged, tasks, tmp_path):
 def test_earlier_records_seed_a_search_without_being_measured_again(tasks, tmp_path):
     first = programs(search(tmp_path / "a", tasks, "random", 12, FixedTimings()), tasks)
     earlier = records_for(tasks, read_records(tmp_path / "a"))
-    assert not set(first) & set(programs(search(tmp_path / "b", tasks, "random", 12, FixedTimings(), earlier=earlier), tasks))
+    assert not set(first) & set(
+        programs(search(tmp_path / "b", tasks, "random", 12, FixedTimings(), earlier=earlier), tasks)
+    )
 
 
 def test_records_apply_only_to_their_own_target_unless_asked(tasks, tmp_path):
     search(tmp_path, tasks, "random", 3, FixedTimings())
-    records, other = read_records(tmp_path), extract_tasks(plan_of(torch.nn.Linear(16, 32), torch.randn(24, 16), threads=2))
+    records, other = (
+        read_records(tmp_path),
+        extract_tasks(plan_of(torch.nn.Linear(16, 32), torch.randn(24, 16), threads=2)),
+    )
     assert best_schedules(tasks, records).keys() == tasks.keys()
     with pytest.warns(UserWarning, match="measured on llvm .* x1"):
         assert not best_schedules(other, records)
@@ -139,7 +147,11 @@ def test_a_time_limit_stops_the_search(tasks, tmp_path):
 
 
 def test_trials_follow_time_and_room_below_the_peak():
-    priorities = {"slow": priority(10, 60, 100), "near peak": priority(10, 90, 100), "tiny": priority(0.01, 10, 100)}
+    priorities = {
+        "slow": priority(10, 60, 100),
+        "near peak": priority(10, 90, 100),
+        "tiny": priority(0.01, 10, 100),
+    }
     spent = Counter()
     while remaining := 200 - spent.total():
         name, count = next_share(priorities, spent, remaining)

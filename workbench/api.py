@@ -134,14 +134,21 @@ def _source(model: Any, inputs: tuple[np.ndarray, ...], params: Mapping[str, Any
         inputs = inputs or _as_inputs(torch.utils._pytree.tree_leaves(model.example_inputs))
         model = FlatCall(model)
     if not isinstance(model, torch.nn.Module):
-        raise InputError(f"model: expected a torch module, a Relax module, a name or a path, got {type(model).__name__}")
+        raise InputError(
+            f"model: expected a torch module, a Relax module, a name or a path, got {type(model).__name__}"
+        )
     if not inputs:
         raise InputError("example_inputs: a torch module needs them, to be traced")
     program = export(model, inputs)
     graph = program.graph_module.print_readable(print_output=False)
     layers = [repr(node.meta.get("nn_module_stack")) for node in program.graph.nodes]
     tensors = (program.state_dict | program.constants).items()
-    identity = [graph, *layers, repr(program.graph_signature), *(item for name, value in tensors for item in (name, as_array(value)))]
+    identity = [
+        graph,
+        *layers,
+        repr(program.graph_signature),
+        *(item for name, value in tensors for item in (name, as_array(value))),
+    ]
     return _Source(identity, lambda: import_program(program), inputs, lambda: torch_outputs(program.module(), inputs))
 
 

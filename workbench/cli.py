@@ -31,7 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="workbench", description="Tune, profile and benchmark models with Apache TVM.")
+    parser = argparse.ArgumentParser(
+        prog="workbench", description="Tune, profile and benchmark models with Apache TVM."
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(name: str, command: Any, summary: str) -> argparse.ArgumentParser:
@@ -44,8 +46,24 @@ def _parser() -> argparse.ArgumentParser:
     tune = add("tune", _tune, "Run the tuning notebook with the flags of TVM-Benchmarking")
     tune_command.add_flags(tune)
     for subparser in (run, tune):
-        subparser.add_argument("-f", dest="files", action="append", default=[], type=Path, metavar="FILE", help="A YAML or JSON parameter file")
-        subparser.add_argument("-p", dest="pairs", action="append", default=[], nargs=2, metavar=("NAME", "VALUE"), help="A parameter; it overrides files")
+        subparser.add_argument(
+            "-f",
+            dest="files",
+            action="append",
+            default=[],
+            type=Path,
+            metavar="FILE",
+            help="A YAML or JSON parameter file",
+        )
+        subparser.add_argument(
+            "-p",
+            dest="pairs",
+            action="append",
+            default=[],
+            nargs=2,
+            metavar=("NAME", "VALUE"),
+            help="A parameter; it overrides files",
+        )
         subparser.add_argument("--out", metavar="DIR", help="The run folder; the same folder again resumes")
     add("report", _report, "Run every notebook with its quick parameters, and write outputs/index.html")
     add("doctor", _doctor, "Say what this machine can do, and how to get the rest")

@@ -52,7 +52,11 @@ def examine() -> list[Finding]:
         package("Compare with ONNX Runtime", "onnxruntime", "pip install onnxruntime"),
         package("Compare with OpenVINO", "openvino", "pip install openvino"),
         tool("Compare with torch.compile", ("c++", "g++", "clang++"), "install a C++ compiler"),
-        tool("Export native libraries", ("ld.lld", "cc"), "install lld; until then exports hold LLVM IR and load slower"),
+        tool(
+            "Export native libraries",
+            ("ld.lld", "cc"),
+            "install lld; until then exports hold LLVM IR and load slower",
+        ),
     ]
 
 
@@ -63,5 +67,9 @@ def _try_tvm() -> Finding:
         return Finding("Compile and tune with TVM", False, f"it hangs; {REINSTALL}", required=True)
     if done.returncode == 0:
         return Finding("Compile and tune with TVM", True, done.stdout.strip(), required=True)
-    cause = f"it crashes with signal {-done.returncode}" if done.returncode < 0 else first_line(done.stderr.strip().rpartition("\n")[2])
+    cause = (
+        f"it crashes with signal {-done.returncode}"
+        if done.returncode < 0
+        else first_line(done.stderr.strip().rpartition("\n")[2])
+    )
     return Finding("Compile and tune with TVM", False, f"{cause}; {REINSTALL}", required=True)

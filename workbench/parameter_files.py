@@ -46,7 +46,9 @@ def _value(node: yaml.Node, path: Path, seen: set[int], depth: int) -> Any:
             return json.loads(node.value)
         return None if not node.style and node.value in ("null", "~") else node.value
     if id(node) in seen or depth > MOST_DEPTH:
-        raise InputError(f"{place}: aliases of lists or mappings, and nesting past {MOST_DEPTH} levels, are not allowed")
+        raise InputError(
+            f"{place}: aliases of lists or mappings, and nesting past {MOST_DEPTH} levels, are not allowed"
+        )
     seen.add(id(node))
     if isinstance(node, yaml.SequenceNode):
         return [_value(item, path, seen, depth + 1) for item in node.value]

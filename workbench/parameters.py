@@ -66,7 +66,9 @@ class BayesianOptions(Declarations):
     acquisition: Literal["ucb", "poi", "ei"] = Field("ucb", description="How `bayesian` scores a candidate")
     kappa: Amount = Field(2.0, description="Exploration for `ucb`, in standard deviations")
     xi: Amount = Field(0.01, description="Exploration for `poi` and `ei`, as a share of the best score")
-    log_limit: Annotated[Count, Field(ge=2, le=5000)] = Field(250, description="Most observations kept; past it the optimiser starts empty")
+    log_limit: Annotated[Count, Field(ge=2, le=5000)] = Field(
+        250, description="Most observations kept; past it the optimiser starts empty"
+    )
     lru: bool = Field(False, description="At the limit, drop the least recently used observation instead")
     heap: bool = Field(False, description="Measure the best of all that was scored, not each climb's best")
     sdr: bool = Field(False, description="Sequential domain reduction: narrow the search around the best point")
@@ -74,32 +76,60 @@ class BayesianOptions(Declarations):
 
 
 class Common(Declarations):
-    model: Annotated[Text, Field(min_length=1)] = Field("resnet50", description="A network, an operator, or a .pt2 or .onnx file")
+    model: Annotated[Text, Field(min_length=1)] = Field(
+        "resnet50", description="A network, an operator, or a .pt2 or .onnx file"
+    )
     pretrained: bool = Field(False, description="Take weights from the Hugging Face hub, not random ones")
     batch: Annotated[Count, Field(le=1024)] = Field(1, description="Batch size of a named model")
-    input_size: Annotated[Annotated[Count, Field(le=4096)] | None, _Optional] = Field(None, description="Image side, if not the network's own")
+    input_size: Annotated[Annotated[Count, Field(le=4096)] | None, _Optional] = Field(
+        None, description="Image side, if not the network's own"
+    )
     sequence_length: Annotated[Count, Field(le=32768)] = Field(128, description="Tokens for a language model")
-    input_shapes: Annotated[list[Annotated[str, BeforeValidator(_shape)]], _List] = Field([], description="For a file with dynamic dimensions, such as 1x3x224x224")
+    input_shapes: Annotated[list[Annotated[str, BeforeValidator(_shape)]], _List] = Field(
+        [], description="For a file with dynamic dimensions, such as 1x3x224x224"
+    )
     target: Text | dict[str, Any] = Field("host", description="`host`, a TVM tag, or a TVM target as a dict or JSON")
     dtype: Dtype = Field("float32", description="`float16` also sums in float16, `float16_acc32` in float32")
-    threads: Annotated[Annotated[Count, Field(le=1024)] | None, _Optional] = Field(None, description="Threads for every runtime; all cores if empty")
-    records: Annotated[Text | None, _Optional] = Field(None, description="An earlier run folder, or a MetaSchedule database")
+    threads: Annotated[Annotated[Count, Field(le=1024)] | None, _Optional] = Field(
+        None, description="Threads for every runtime; all cores if empty"
+    )
+    records: Annotated[Text | None, _Optional] = Field(
+        None, description="An earlier run folder, or a MetaSchedule database"
+    )
     any_target: bool = Field(False, description="Also use records that were measured on another target")
     rounds: Annotated[Count, Field(ge=3, le=10_000)] = Field(15, description="Interleaved rounds of timing")
     seed: Annotated[Whole, Field(lt=2**32)] = Field(0, description="Seeds weights, inputs and searches")
     tag: Text = Field("", description="A label for the run")
-    out: Annotated[Text | None, _Optional] = Field(None, description="The run folder; a new one under outputs/ if empty")
+    out: Annotated[Text | None, _Optional] = Field(
+        None, description="The run folder; a new one under outputs/ if empty"
+    )
 
 
 class Tuning(BayesianOptions, Common):
-    trials: Annotated[Whole, Field(le=1_000_000)] = Field(96, description="Measured candidates for each strategy and repeat; 0 only builds")
-    minutes: Annotated[Annotated[Amount, Field(gt=0)] | None, _Optional] = Field(None, description="Also stop each search after this long")
-    strategies: Annotated[list[Literal["evolutionary", "bayesian", "random"]], _List, AfterValidator(_distinct)] = Field(["evolutionary"], description="The searches to run and compare")
-    repeats: Annotated[Count, Field(le=100)] = Field(1, description="Searches for each strategy, each with its own seed")
-    space: Literal["workbench", "stock"] = Field("workbench", description="The workbench's hardware-shaped spaces, or TVM's rules")
-    start: Literal["default", "random"] = Field("default", description="Whether each task's first trial is its untuned schedule")
-    population: Annotated[Count, Field(ge=8, le=8192)] = Field(64, description="Population of `evolutionary`; TVM's own default is 512")
-    peers: Annotated[list[Peer], _List, AfterValidator(_distinct)] = Field(["pytorch", "onnxruntime"], description="Other runtimes to time")
+    trials: Annotated[Whole, Field(le=1_000_000)] = Field(
+        96, description="Measured candidates for each strategy and repeat; 0 only builds"
+    )
+    minutes: Annotated[Annotated[Amount, Field(gt=0)] | None, _Optional] = Field(
+        None, description="Also stop each search after this long"
+    )
+    strategies: Annotated[list[Literal["evolutionary", "bayesian", "random"]], _List, AfterValidator(_distinct)] = (
+        Field(["evolutionary"], description="The searches to run and compare")
+    )
+    repeats: Annotated[Count, Field(le=100)] = Field(
+        1, description="Searches for each strategy, each with its own seed"
+    )
+    space: Literal["workbench", "stock"] = Field(
+        "workbench", description="The workbench's hardware-shaped spaces, or TVM's rules"
+    )
+    start: Literal["default", "random"] = Field(
+        "default", description="Whether each task's first trial is its untuned schedule"
+    )
+    population: Annotated[Count, Field(ge=8, le=8192)] = Field(
+        64, description="Population of `evolutionary`; TVM's own default is 512"
+    )
+    peers: Annotated[list[Peer], _List, AfterValidator(_distinct)] = Field(
+        ["pytorch", "onnxruntime"], description="Other runtimes to time"
+    )
     flush_cache: bool = Field(False, description="Empty the CPU's caches before each timed call")
 
     @pydantic.model_validator(mode="after")
@@ -110,7 +140,9 @@ class Tuning(BayesianOptions, Common):
 
 
 class VmProfiler(Common):
-    against: Annotated[list[Variant], _List, AfterValidator(_distinct)] = Field(["unbound", "onnxruntime"], description="Variants to compare layer by layer")
+    against: Annotated[list[Variant], _List, AfterValidator(_distinct)] = Field(
+        ["unbound", "onnxruntime"], description="Variants to compare layer by layer"
+    )
     top: Annotated[Count, Field(le=100)] = Field(3, description="How many kernels' code the report shows")
 
 

@@ -72,7 +72,9 @@ class Profile:
                     "evidence": "measured",
                 }
             )
-        table = pd.DataFrame(rows, columns=None if rows else ["kernel", "layer", "calls", "total_ms", "flops", "gflops"])
+        table = pd.DataFrame(
+            rows, columns=None if rows else ["kernel", "layer", "calls", "total_ms", "flops", "gflops"]
+        )
         table.insert(4, "share", table.total_ms / table.total_ms.sum())
         return table.sort_values("total_ms", ascending=False, ignore_index=True)
 
@@ -80,12 +82,16 @@ class Profile:
     def summary(self) -> dict[str, float]:
         timeline = self.timeline
         kernels, whole = timeline.duration_ms.sum(axis=1), timeline.end_to_end_ms
-        named = [bool(layers) and not all(re.fullmatch(r"[lg]v\d*", layer) for layer in layers) for layers, _ in self._sites()]
+        named = [
+            bool(layers) and not all(re.fullmatch(r"[lg]v\d*", layer) for layer in layers)
+            for layers, _ in self._sites()
+        ]
+        share, end_to_end = float(np.median(kernels / whole)), float(np.median(whole))  # paired, against drift
         return {
-            "kernel_sum_ms": float(np.median(kernels)),
-            "vm_overhead_ms": float(np.median(whole - kernels)),
-            "end_to_end_ms": float(np.median(whole)),
-            "kernel_share": float(np.median(kernels / whole)),
+            "kernel_sum_ms": share * end_to_end,
+            "vm_overhead_ms": (1 - share) * end_to_end,
+            "end_to_end_ms": end_to_end,
+            "kernel_share": share,
             "named_share": float(timeline.duration_ms[:, named].sum() / max(kernels.sum(), 1e-9)),
             "flops": sum(timeline.manifest.kernels[name].flops for name in timeline.kernels),
             "peak_activation_mb": timeline.activation_bytes / 1e6,
@@ -113,9 +119,22 @@ class Profile:
         timeline = self.timeline
         typical = np.argsort(timeline.duration_ms.sum(axis=1))[len(timeline.duration_ms) // 2]
         events = [
-            {"ph": "X", "pid": 1, "tid": 1, "name": call.layer or call.kernel, "cat": call.family, "ts": start * 1e3, "dur": duration * 1e3}
+            {
+                "ph": "X",
+                "pid": 1,
+                "tid": 1,
+                "name": call.layer or call.kernel,
+                "cat": call.family,
+                "ts": start * 1e3,
+                "dur": duration * 1e3,
+            }
             | {"args": {"kernel": call.kernel, "shapes": call.shapes}}
-            for call, start, duration in zip(self.calls.itertuples(), timeline.start_ms[typical], timeline.duration_ms[typical], strict=True)
+            for call, start, duration in zip(
+                self.calls.itertuples(),
+                timeline.start_ms[typical],
+                timeline.duration_ms[typical],
+                strict=True,
+            )
         ]
         write_atomically(Path(path), json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
 
@@ -124,11 +143,13 @@ class Profile:
         timeline, sites = self.timeline, self.timeline.manifest.sites
         if [kernel for kernel, _, _ in sites] == timeline.kernels and timeline.manifest.in_order:
             return [(layers, shapes) for _, layers, shapes in sites]
-        candidates = defaultdict(list)
+        candidates: dict[str, list[str]] = defaultdict(list)
         for kernel, layers, _ in sites:
             candidates[kernel] += layers
         calls = zip(timeline.kernels, timeline.shapes, strict=True)
-        return [(tuple(dict.fromkeys(candidates[name])), describe_shapes(shapes[:-1], shapes[-1])) for name, shapes in calls]
+        return [
+            (tuple(dict.fromkeys(candidates[name])), describe_shapes(shapes[:-1], shapes[-1])) for name, shapes in calls
+        ]
 
 
 def _joined(layers: Iterable[str]) -> str:
@@ -166,5 +187,12 @@ def layer_difference(ours: LayerTimes, theirs: LayerTimes, name: str) -> pd.Data
         for side, times in (("ours_ms", ours), ("other_ms", theirs))
         for layers, time in times
     ]
-    table = pd.DataFrame(rows, columns=["layer", "ours_ms", "other_ms"]).groupby("layer", sort=False).sum(min_count=1).reset_index()
-    return table.assign(difference_ms=table.ours_ms - table.other_ms, ratio=table.ours_ms / table.other_ms, variant=name)
+    table = (
+        pd.DataFrame(rows, columns=["layer", "ours_ms", "other_ms"])
+        .groupby("layer", sort=False)
+        .sum(min_count=1)
+        .reset_index()
+    )
+    return table.assign(
+        difference_ms=table.ours_ms - table.other_ms, ratio=table.ours_ms / table.other_ms, variant=name
+    )

@@ -11,9 +11,21 @@ from workbench.statistics import NOISY_SPREAD, Interval, spread
 Status = Literal["ok", "failed", "skipped"]
 Evidence = Literal["measured", "emulated", "modelled", "recorded", "compiled"]
 
-RESULT_COLUMNS = (
-    "workload variant target dtype status evidence median_ms low_ms high_ms rounds gflops error comment".split()
-)
+RESULT_COLUMNS = [
+    "workload",
+    "variant",
+    "target",
+    "dtype",
+    "status",
+    "evidence",
+    "median_ms",
+    "low_ms",
+    "high_ms",
+    "rounds",
+    "gflops",
+    "error",
+    "comment",
+]
 
 
 @dataclass
@@ -26,13 +38,20 @@ class Measurement:
     evidence: Evidence = "measured"
 
 
-def results_table(measurements: Iterable[Measurement], workload: str, target: str, dtype: str, flops: int) -> pd.DataFrame:
+def results_table(
+    measurements: Iterable[Measurement], workload: str, target: str, dtype: str, flops: int
+) -> pd.DataFrame:
     rows = []
     for each in measurements:
         row = {"workload": workload, "target": target, "dtype": dtype} | vars(each)
         if each.status == "ok":
             time = Interval.of(each.samples_ms)
-            row |= {"median_ms": time.median, "low_ms": time.low, "high_ms": time.high, "rounds": len(each.samples_ms)}
+            row |= {
+                "median_ms": time.median,
+                "low_ms": time.low,
+                "high_ms": time.high,
+                "rounds": len(each.samples_ms),
+            }
             row["gflops"] = flops / time.median / 1e6
             if (noise := spread(each.samples_ms)) > NOISY_SPREAD:
                 row["comment"] = f"{each.comment} noisy: quartiles {noise:.0%} apart".strip()

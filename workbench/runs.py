@@ -65,7 +65,9 @@ def check_folder(folder: Path, notebook: str, parameters: Common) -> None:
         raise InputError(f"out: {folder} is a file")
     if not (folder / RECORD).exists():
         # papermill creates its own output notebook before the first cell runs.
-        if folder.exists() and any(not entry.name.startswith(".") and entry.suffix != ".ipynb" for entry in folder.iterdir()):
+        if folder.exists() and any(
+            not entry.name.startswith(".") and entry.suffix != ".ipynb" for entry in folder.iterdir()
+        ):
             raise InputError(f"out: {folder} is not empty and is not a run folder")
         return
     earlier = read_record(folder)
@@ -73,7 +75,9 @@ def check_folder(folder: Path, notebook: str, parameters: Common) -> None:
         raise InputError(f"out: {folder} holds a run of {earlier.notebook}, not of {notebook}")
     before = NOTEBOOKS[notebook]().model_dump() | earlier.parameters
     now = parameters.model_dump(exclude=RESUMABLE)
-    if changed := [f"{name} was {before[name]!r}, now {value!r}" for name, value in now.items() if before[name] != value]:
+    if changed := [
+        f"{name} was {before[name]!r}, now {value!r}" for name, value in now.items() if before[name] != value
+    ]:
         raise InputError(f"out: {folder} holds a run with other parameters ({'; '.join(changed)}); use a new folder")
 
 

@@ -33,14 +33,19 @@ class Run:
         if notebook not in NOTEBOOKS:
             raise InputError(f"unknown notebook {notebook!r}; the nearest is {nearest(notebook, list(NOTEBOOKS))!r}")
         names = [*NOTEBOOKS[notebook].model_fields, *_injected_names(namespace)]
-        self.parameters: Any = validated(NOTEBOOKS[notebook], {name: namespace[name] for name in names if name in namespace})
+        self.parameters: Any = validated(
+            NOTEBOOKS[notebook], {name: namespace[name] for name in names if name in namespace}
+        )
         if Run._open:  # its cell was run again in JupyterLab
             Run._open._end({"status": "interrupted"})
         self._folder = RunFolder(notebook, self.parameters)
         self.folder = self._folder.path
-        self._last_progress, self._findings = 0.0, None
+        self._last_progress = 0.0
+        self._findings: list[str] | None = None
         shell = get_ipython()
-        self._transcript = Transcript(shell, notebook_path(notebook), self._after_cell) if hasattr(shell, "kernel") else None
+        self._transcript = (
+            Transcript(shell, notebook_path(notebook), self._after_cell) if hasattr(shell, "kernel") else None
+        )
         Run._open = self
 
     def note(self, **fields: Any) -> None:
@@ -83,7 +88,12 @@ class Run:
     def _after_cell(self, error: BaseException | None) -> None:
         if error is not None:  # the folder stays locked: in JupyterLab the user may mend the cell and go on
             self._findings = None
-            self._publish({"status": "interrupted" if isinstance(error, KeyboardInterrupt) else "failed", "error": first_line(error)})
+            self._publish(
+                {
+                    "status": "interrupted" if isinstance(error, KeyboardInterrupt) else "failed",
+                    "error": first_line(error),
+                }
+            )
         elif self._findings is not None:
             self._end({"status": "complete", "error": None, "findings": self._findings})
             print(f"Report: {self.folder / pages.REPORT}")
@@ -110,4 +120,10 @@ def _injected_names(namespace: Mapping[str, Any]) -> list[str]:
     """What papermill was given. It only warns of a misspelled name, and sets it anyway."""
     cells = [cell for cell in namespace.get("In", []) if cell.startswith("# Parameters\n")]
     statements = ast.parse(cells[-1]).body if cells else []
-    return [target.id for each in statements if isinstance(each, ast.Assign) for target in each.targets if isinstance(target, ast.Name)]
+    return [
+        target.id
+        for each in statements
+        if isinstance(each, ast.Assign)
+        for target in each.targets
+        if isinstance(target, ast.Name)
+    ]

@@ -4,7 +4,7 @@ import difflib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import tvm
 from tvm.target import Target, codegen
@@ -12,7 +12,7 @@ from tvm.target import Target, codegen
 from workbench.errors import InputError, first_line
 from workbench.host import usable_cpus
 
-TargetLike = str | Mapping[str, Any] | Target | None
+TargetLike: TypeAlias = str | Mapping[str, Any] | Target | None
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,9 @@ def resolve_target(target: TargetLike = None, threads: int | None = None, host: 
     if config.get("kind") != "llvm":
         raise InputError(f"target: only CPU (llvm) targets are supported, got {config.get('kind')!r}")
     # On a CPU the kernels are host code, and TVM would silently generate them for the host alone.
-    if (host := host or config.pop("host", None)) and describe(resolve_target(host, 1)) != describe(resolve_target(config, 1)):
+    if (host := host or config.pop("host", None)) and describe(resolve_target(host, 1)) != describe(
+        resolve_target(config, 1)
+    ):
         raise InputError(f"host: a CPU target is its own host, so host must be empty or the same CPU, got {host}")
     if config.get("mcpu") == "native" or not {"mcpu", "mtriple"} & set(config):
         config["mcpu"] = codegen.llvm_get_system_cpu()

@@ -23,7 +23,9 @@ class Transcript:
         """`source` lends its prose: each Markdown cell goes before the code that follows it there."""
         self._shell, self._after_cell = shell, after_cell
         self._source = nbformat.read(source, as_version=4)
-        self._cells = [v4.new_code_cell(text) for text in shell.history_manager.input_hist_raw[1:-1]]
+        self._cells = [
+            v4.new_code_cell(text, metadata={"tags": ["set-up"]}) for text in shell.history_manager.input_hist_raw[1:-1]
+        ]
         self._outputs: list[Any] = []
         shell.display_pub.register_hook(self._on_display)
         shell.events.register("post_run_cell", self._on_cell_end)
@@ -50,14 +52,19 @@ class Transcript:
     def _keep(self, data: dict[str, Any]) -> None:
         if WIDGET not in data:  # widgets are dead on a static page, so each has a static twin
             kept = {kind: data[kind] for kind in KEPT_TYPES if kind in data}
-            encoded = {kind: base64.b64encode(value).decode() if isinstance(value, bytes) else value for kind, value in kept.items()}
+            encoded = {
+                kind: base64.b64encode(value).decode() if isinstance(value, bytes) else value
+                for kind, value in kept.items()
+            }
             self._outputs.append(v4.new_output("display_data", data=encoded))
 
     def _on_cell_end(self, result: Any) -> None:
         if result.result is not None:
             self._keep(self._shell.display_formatter.format(result.result)[0])
         if (error := result.error_before_exec or result.error_in_exec) is not None:
-            self._outputs.append(v4.new_output("error", ename=type(error).__name__, evalue=first_line(error), traceback=[]))
+            self._outputs.append(
+                v4.new_output("error", ename=type(error).__name__, evalue=first_line(error), traceback=[])
+            )
         self._cells.append(v4.new_code_cell(result.info.raw_cell, outputs=self._outputs))
         self._outputs = []
         self._after_cell(error)

@@ -47,7 +47,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def tune(arguments: argparse.Namespace, values: Mapping[str, Any]) -> None:
     from workbench.batch import run_notebook
 
-    values = DEFAULTS | dict(values) | {name: value for name, value in vars(arguments).items() if name in VALUES | SWITCHES}
+    values = (
+        DEFAULTS | dict(values) | {name: value for name, value in vars(arguments).items() if name in VALUES | SWITCHES}
+    )
     given = values.get("trials", Tuning().trials)
     budgets = [0] if arguments.buildOnly else given if isinstance(given, list) else str(given).split(",")
     runs = [validated(Tuning, values | {"trials": budget}) for budget in budgets]
@@ -68,7 +70,13 @@ def _append_rows(folder: Path, run: Tuning, table_dir: Path) -> None:
         times = [search[f"{statistic}_ms"] for statistic in ("mean", "median", "max", "min", "std")]
         options = [run.kappa, run.log_limit, run.heap, run.lru, run.sdr, run.acquisition, run.xi]
         model = re.sub(r"[^\w.-]+", "_", Path(run.model).name)
-        row = [search["trials"], *times, read_record(folder).threads, float(search["elapsed_s"]) / 60, *options]
+        row = [
+            search["trials"],
+            *times,
+            read_record(folder).threads,
+            float(search["elapsed_s"]) / 60,
+            *options,
+        ]
         append_row(table_dir / f"{search['strategy']}_{model}.csv", row)
 
 

@@ -1,5 +1,5 @@
 # ResNet-50 in a few minutes on two cores.
 model: resnet50
-trials: 96
+trials: 48
 strategies: [evolutionary, bayesian]
 peers: [pytorch, onnxruntime]

@@ -83,7 +83,8 @@ def matmul(node: Node, context: Context, arguments: Arguments) -> Anchor:
     dims = left.dims(range(batched)), left.dims(range(batched, rank - 1)), left.dims([rank - 1])
     kind = "batch_matmul" if batched else "dense"
     return Anchor(
-        range(rank), lambda operands, store: Gemm(operands, kind, left.start, *dims, columns, store, context.accumulator)
+        range(rank),
+        lambda operands, store: Gemm(operands, kind, left.start, *dims, columns, store, context.accumulator),
     )
 
 
@@ -97,7 +98,11 @@ def conv(node: Node, context: Context, arguments: Arguments) -> Anchor:
     batch_stride, channel_stride, y_stride, x_stride = data.strides
     taps = [(channels, channel_stride), (size[0], y_stride * dilation[0]), (size[1], x_stride * dilation[1])]
     order = sorted(range(3), key=lambda axis: -taps[axis][1])
-    grouped = replace(weights, shape=(groups, filters // groups, *weights.shape[1:]), strides=(weights.strides[0] * filters // groups, *weights.strides))
+    grouped = replace(
+        weights,
+        shape=(groups, filters // groups, *weights.shape[1:]),
+        strides=(weights.strides[0] * filters // groups, *weights.strides),
+    )
     columns = Vectors(filters // groups, context.cpu.lanes)
     arguments.add(data)
     arguments.add(_packed(grouped.permute([0, *(2 + axis for axis in order), 1]), columns, 3, node, context))
@@ -106,7 +111,9 @@ def conv(node: Node, context: Context, arguments: Arguments) -> Anchor:
     depth = coalesce(taps[axis] for axis in order)
     return Anchor(
         CHANNELS_LAST,
-        lambda operands, store: Gemm(operands, "conv", data.start, batch, rows, depth, columns, store, context.accumulator),
+        lambda operands, store: Gemm(
+            operands, "conv", data.start, batch, rows, depth, columns, store, context.accumulator
+        ),
     )
 
 
@@ -118,7 +125,9 @@ def winograd(node: Node, context: Context, arguments: Arguments) -> Anchor:
     arguments.add(_packed(View.of_constant(weights), filters, 1, node, context))
     return Anchor(
         CHANNELS_LAST,
-        lambda operands, store: Winograd(operands, _image(data, node), _pixels(node), channels, filters, transforms, store),
+        lambda operands, store: Winograd(
+            operands, _image(data, node), _pixels(node), channels, filters, transforms, store
+        ),
     )
 
 
@@ -129,10 +138,15 @@ def window(node: Node, context: Context, arguments: Arguments) -> Anchor:
     if node.op == "depthwise":
         arguments.add(_packed(context.view(node.inputs[1]).permute((1, 2, 3, 0)), channels, 3, node, context))
         accumulator = context.accumulator
-    kind, geometry = node.attrs.get("kind", node.op), [node.attrs[key] for key in ("size", "stride", "dilation")]
+    kind, geometry = (
+        node.attrs.get("kind", node.op),
+        [node.attrs[key] for key in ("size", "stride", "dilation")],
+    )
     return Anchor(
         CHANNELS_LAST,
-        lambda operands, store: Window(operands, kind, _image(data, node), _pixels(node), channels, *geometry, store, accumulator),
+        lambda operands, store: Window(
+            operands, kind, _image(data, node), _pixels(node), channels, size, stride, dilation, store, accumulator
+        ),
     )
 
 
@@ -142,13 +156,25 @@ def reduce(node: Node, context: Context, arguments: Arguments) -> Anchor:
     outer = [axis for axis in data.order[: last + 1] if axis not in axes]
     reduced, inner = [axis for axis in data.order if axis in axes], data.order[last + 1 :]
     order = [*outer, *reduced, *inner]
-    source, *centre = (arguments.load(context.view(each).broadcast(data.shape), order, node.dtype) for each in node.inputs)
+    source, *centre = (
+        arguments.load(context.view(each).broadcast(data.shape), order, node.dtype) for each in node.inputs
+    )
     if centre:
         distance = Apply("subtract", (source, *centre), node.dtype)
         source = Apply("multiply", (distance, distance), node.dtype)
     rows, depth, columns = (math.prod(data.shape[axis] for axis in group) for group in (outer, reduced, inner))
     vectors = Vectors(columns, context.cpu.lanes)
-    return Anchor(order, lambda operands, store: Reduction(operands, node.attrs["kind"], source, rows, depth, vectors, store))
+    return Anchor(
+        order,
+        lambda operands, store: Reduction(operands, node.attrs["kind"], source, rows, depth, vectors, store),
+    )
 
 
-ANCHORS = {"matmul": matmul, "conv": conv, "winograd": winograd, "depthwise": window, "pool": window, "reduce": reduce}
+ANCHORS = {
+    "matmul": matmul,
+    "conv": conv,
+    "winograd": winograd,
+    "depthwise": window,
+    "pool": window,
+    "reduce": reduce,
+}

@@ -100,7 +100,9 @@ def broadcast(source: Node, shape: Iterable[int]) -> Node:
     shape = tuple(shape)
     if source.value is not None:
         return constant(np.broadcast_to(source.value, shape))
-    return reshape(source, shape) if math.prod(shape) == source.size else Node("broadcast", [source], shape, source.dtype)
+    return (
+        reshape(source, shape) if math.prod(shape) == source.size else Node("broadcast", [source], shape, source.dtype)
+    )
 
 
 def sliced(source: Node, axis: int, part: slice) -> Node:
@@ -147,7 +149,10 @@ def take(source: Node, indices: Node, axis: int) -> Node:
         return constant(np.take(source.value, indices.value, axis))
     if indices.value is not None and indices.shape == ():
         position = int(indices.value) % source.shape[axis]
-        return reshape(sliced(source, axis, slice(position, position + 1)), source.shape[:axis] + source.shape[axis + 1 :])
+        return reshape(
+            sliced(source, axis, slice(position, position + 1)),
+            source.shape[:axis] + source.shape[axis + 1 :],
+        )
     shape = source.shape[:axis] + indices.shape + source.shape[axis + 1 :]
     return Node("take", [source, indices], shape, source.dtype, {"axis": axis})
 

@@ -25,7 +25,7 @@ class Network:
 
     def bind(self, params: Mapping[str, Any]) -> "Network":
         """Make these parameters constants. A name may be Relax's, or PyTorch's (`layer1.0.conv1.weight`)."""
-        variables, bound, given_as = list(self.module["main"].params), dict(self.params), {}
+        variables, bound, given_as = list(self.module["main"].params), dict(self.params), dict[str, str]()
         for name, value in params.items():
             variable = _find(name, variables)
             if (other := given_as.setdefault(variable.name, name)) != name:

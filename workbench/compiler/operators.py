@@ -124,7 +124,9 @@ def _full(call: Call) -> Node:
 
 rule("zeros", "zeros_like", floats_only=False)(lambda call: graph.broadcast(constant(0, call.dtype), call.shape))
 rule("ones", "ones_like", floats_only=False)(lambda call: graph.broadcast(constant(1, call.dtype), call.shape))
-rule("arange", floats_only=False)(lambda call: constant(call.args[0] + call.args[2] * np.arange(call.shape[0]), call.dtype))
+rule("arange", floats_only=False)(
+    lambda call: constant(call.args[0] + call.args[2] * np.arange(call.shape[0]), call.dtype)
+)
 rule("concat", floats_only=False)(lambda call: graph.concat(call.args[0], int(call.attrs.axis or 0)))
 
 
@@ -188,7 +190,9 @@ def _mean(x: Node, axes: tuple[int, ...], centre: Node | None = None) -> Node:
 def _reduction(reducer: Callable[[Node, tuple[int, ...]], Node]) -> Rule:
     def convert(call: Call) -> Node:
         (x,) = call.args
-        return reshape(reducer(x, ints(range(len(x.shape)) if call.attrs.axis is None else call.attrs.axis)), call.shape)
+        return reshape(
+            reducer(x, ints(range(len(x.shape)) if call.attrs.axis is None else call.attrs.axis)), call.shape
+        )
 
     return convert
 
@@ -206,7 +210,11 @@ def softmax(x: Node, axis: int, masked_rows_are_zero: bool = False) -> Node:
     powers = apply("exp", apply("subtract", x, largest))
     total = graph.reduce("sum", powers, [axis])
     # Any row with a finite entry sums to at least one.
-    result = apply("multiply", powers, apply("divide", 1.0, _clip(total, 0.5, math.inf) if masked_rows_are_zero else total))
+    result = apply(
+        "multiply",
+        powers,
+        apply("divide", 1.0, _clip(total, 0.5, math.inf) if masked_rows_are_zero else total),
+    )
     result.attrs["softmax"] = (x, axis)
     return result
 
@@ -298,7 +306,9 @@ def _average_pool(call: Call) -> Node | None:
         return None
     counts = []
     for axis, (length, outputs) in enumerate(zip(call.args[0].shape[2:], call.shape[2:], strict=True)):
-        size, stride, dilation, before, after = (total.attrs[key][axis] for key in ("size", "stride", "dilation", "before", "after"))
+        size, stride, dilation, before, after = (
+            total.attrs[key][axis] for key in ("size", "stride", "dilation", "before", "after")
+        )
         taps = np.arange(outputs)[:, None] * stride + np.arange(size) * dilation - before
         low, high = (-before, length + after) if call.attrs.count_include_pad else (0, length)
         counts.append(((taps >= low) & (taps < high)).sum(axis=1))
@@ -315,7 +325,14 @@ def _adaptive_average_pool(call: Call) -> Node | None:
     if call.shape[2:] == (1, 1):
         return _mean(x, (2, 3))
     size = tuple(a // b for a, b in zip(x.shape[2:], call.shape[2:], strict=True))
-    attrs = {"kind": "sum_pool", "size": size, "stride": size, "dilation": (1, 1), "before": (0, 0), "after": (0, 0)}
+    attrs = {
+        "kind": "sum_pool",
+        "size": size,
+        "stride": size,
+        "dilation": (1, 1),
+        "before": (0, 0),
+        "after": (0, 0),
+    }
     return apply("multiply", Node("pool", [x], call.shape, call.dtype, attrs), 1 / math.prod(size))
 
 
@@ -325,7 +342,9 @@ def _resize(call: Call) -> Node | None:
     x, attrs = call.args[0], call.attrs
     mode, nearest = attrs.coordinate_transformation_mode, attrs.method == "nearest_neighbor"
     floored = nearest and mode == "asymmetric" and attrs.rounding_method in ("", "floor")
-    if attrs.layout != "NCHW" or not (floored or (attrs.method == "linear" and mode in ("half_pixel", "align_corners"))):
+    if attrs.layout != "NCHW" or not (
+        floored or (attrs.method == "linear" and mode in ("half_pixel", "align_corners"))
+    ):
         return None
     for axis in (3, 2):
         old, new = x.shape[axis], call.shape[axis]

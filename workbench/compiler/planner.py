@@ -130,7 +130,9 @@ class Planner:
             largest = max(sources, key=lambda view: (view.storage.data is None, np.prod(view.shape)))
             self._assemblies[node] = self._destination(node, largest.order, node.dtype)
         self._views[node] = whole = self._assemblies[node]
-        targets = [whole.region(corner, view.shape) for corner, view in zip(node.attrs["corners"], sources, strict=True)]
+        targets = [
+            whole.region(corner, view.shape) for corner, view in zip(node.attrs["corners"], sources, strict=True)
+        ]
         missing = [(source, target) for source, target in zip(sources, targets, strict=True) if source != target]
         if missing:
             self.copy(missing, node)
@@ -161,7 +163,11 @@ class Planner:
             else:
                 terms = [formulas.get(source) or self._load(source, view, arguments) for source in node.inputs]
                 formulas[node] = Apply(node.op, tuple(terms), node.dtype)
-        order = group.order if len(last.shape) == len(seed.shape) and group.members[last] == group.members[seed] else group.members[last].order
+        order = (
+            group.order
+            if len(last.shape) == len(seed.shape) and group.members[last] == group.members[seed]
+            else group.members[last].order
+        )
         reduced = group.anchor and seed.op != "reduce" and last.dtype == "float32"
         self._views[last] = output = self._destination(last, order, self.storage_dtype if reduced else last.dtype)
         store, operands = store_to(output, order, formulas[last]), arguments.operands(output)

@@ -122,11 +122,17 @@ class _Reader:
 
         builder = relax.BlockBuilder()
         with builder.function("main", list(fresh.values())):
-            builder.emit_func_output(tvm.ir.Call(call.op, [renamed(each) for each in call.args], call.attrs, call.ty_args))
+            builder.emit_func_output(
+                tvm.ir.Call(call.op, [renamed(each) for each in call.args], call.attrs, call.ty_args)
+            )
         with resolve_target():
             module = relax.transform.LegalizeOps()(relax.backend.DispatchSortScan()(builder.get()))
         function = module["main"]
-        if any(getattr(binding.value, "op", None) == call.op for block in function.body.blocks for binding in block.bindings):
+        if any(
+            getattr(binding.value, "op", None) == call.op
+            for block in function.body.blocks
+            for binding in block.bindings
+        ):
             raise NotStatic(f"TVM has no TensorIR for {call.op.name}")
         return _Reader(module, {}).read(function, [self._values[variable] for variable in variables], layer)
 
@@ -171,6 +177,10 @@ def _masked_softmax(condition: Node, fill: Node, result: Node) -> Node | None:
     while condition.op in ("logical_not", "astype", "item", "call") and len(condition.inputs) == 1:
         trail.append(condition.attrs["kernel"].name if condition.op == "call" else condition.op)
         condition = condition.inputs[0]
-    reduced = [step for step in trail if step not in ("astype", "item")] == ["logical_not", "max", "logical_not"]
+    reduced = [step for step in trail if step not in ("astype", "item")] == [
+        "logical_not",
+        "max",
+        "logical_not",
+    ]
     compared = condition.op == "equal" and condition.inputs[0] is scores and condition.inputs[1].equals(-math.inf)
     return softmax(scores, axis, masked_rows_are_zero=True) if reduced and compared else None

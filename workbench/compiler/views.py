@@ -44,7 +44,10 @@ class View:
     @property
     def order(self) -> list[int]:
         """The axes from outermost to innermost in memory. Axes without extent come first."""
-        return sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis] if self.shape[axis] > 1 and self.strides[axis] else -math.inf)
+        return sorted(
+            range(len(self.shape)),
+            key=lambda axis: -self.strides[axis] if self.shape[axis] > 1 and self.strides[axis] else -math.inf,
+        )
 
     @property
     def is_whole(self) -> bool:
@@ -54,14 +57,20 @@ class View:
     def array(self) -> np.ndarray:
         """The contents of a view of a constant."""
         flat = self.storage.data = np.ascontiguousarray(self.storage.data).reshape(-1)
-        return np.lib.stride_tricks.as_strided(flat[self.start :], self.shape, [stride * flat.itemsize for stride in self.strides])
+        return np.lib.stride_tricks.as_strided(
+            flat[self.start :], self.shape, [stride * flat.itemsize for stride in self.strides]
+        )
 
     def dims(self, axes: Iterable[int] | None = None) -> Dims:
         axes = range(len(self.shape)) if axes is None else axes
         return coalesce((self.shape[axis], self.strides[axis]) for axis in axes)
 
     def permute(self, axes: Sequence[int]) -> "View":
-        return replace(self, shape=tuple(self.shape[axis] for axis in axes), strides=tuple(self.strides[axis] for axis in axes))
+        return replace(
+            self,
+            shape=tuple(self.shape[axis] for axis in axes),
+            strides=tuple(self.strides[axis] for axis in axes),
+        )
 
     def broadcast(self, shape: Shape) -> "View":
         strides = [stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]

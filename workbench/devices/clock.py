@@ -28,7 +28,9 @@ def time_calls(call: Callable[[], Any], seconds: float, least: int, flush_cache:
     return samples
 
 
-def time_in_turns(calls: Sequence[Callable[[], Any]], seconds: float, least: int, flush_cache: bool = False) -> np.ndarray:
+def time_in_turns(
+    calls: Sequence[Callable[[], Any]], seconds: float, least: int, flush_cache: bool = False
+) -> np.ndarray:
     """Milliseconds by call and round. The order changes each round, so that no call always follows another."""
     rounds, order = list[np.ndarray](), np.random.default_rng(0)
     deadline = time.perf_counter() + seconds

@@ -64,7 +64,9 @@ class KernelTimer:
         for worker in self._workers:
             worker.close()
 
-    def measure(self, workload: Workload, candidates: Sequence[tvm.IRModule], best_ms: float | None = None) -> Iterator[Outcome]:
+    def measure(
+        self, workload: Workload, candidates: Sequence[tvm.IRModule], best_ms: float | None = None
+    ) -> Iterator[Outcome]:
         for start in range(0, len(candidates), len(self._workers)):
             pairs = list(zip(self._workers, candidates[start : start + len(self._workers)], strict=False))
             for (worker, _), outcome in zip(pairs, self._build(workload, pairs), strict=True):
@@ -97,7 +99,10 @@ class KernelTimer:
                     elif not outcome.cause:
                         worker.result(self._timeout)
                 except WorkerError as error:
-                    outcome.cause, outcome.comment = "build" if error.cause == "error" else error.cause, str(error)
+                    outcome.cause, outcome.comment = (
+                        "build" if error.cause == "error" else error.cause,
+                        str(error),
+                    )
         for worker in self._workers:
             worker.pause()
         for outcome in outcomes:
@@ -173,7 +178,11 @@ class _Bench:
         self._kernel = tvm.tirx.build(module, target, pipeline=self._workload.pipeline)["main"]
 
     def yardstick_ms(self) -> float:
-        return float(np.median(time_calls(self._yardstick, 5 * CAREFUL_SECONDS, 3, self._flush_cache))) if self._yardstick else 0.0
+        return (
+            float(np.median(time_calls(self._yardstick, 5 * CAREFUL_SECONDS, 3, self._flush_cache)))
+            if self._yardstick
+            else 0.0
+        )
 
     def measure(self, best_ms: float | None, yardstick_ms: float) -> tuple[float, float, str]:
         latency, started = self._check(), time.perf_counter()

@@ -41,20 +41,22 @@ class _Probe:
         use_threads(self._cpu.threads)
 
     def peak(self) -> float:
-        cpu, steps = self._cpu, 200_000
-        shape = (cpu.threads, cpu.registers * 3 // 4, cpu.lanes)
+        cpu, steps = self._cpu, 10_000
+        shape = (16 * cpu.threads, cpu.registers * 3 // 4, cpu.lanes)
         data = np.random.default_rng(0).uniform(1, 2, shape).astype("float32")
-        # x -> x * 0.5 + c settles at 2c. Each sum has its own c, or LLVM would merge them.
         stages = Stages([Operand(data.size, "float32")] * 2)
         source = stages.buffers[0]
+        # x -> x * 0.5 + c settles at 2c. Each sum starts from its own value, or LLVM would merge them.
         sums = stages.reduce(
             "sums",
             dict(zip(("thread", "vector", "lane"), shape, strict=True)),
             {"step": steps},
-            lambda thread, vector, lane, step: source[(thread * shape[1] + vector) * cpu.lanes + lane],
+            lambda thread, vector, lane, step: source[lane],
             lambda total, term: total * 0.5 + term,
+            lambda thread, vector, lane: source[(thread * shape[1] + vector) * cpu.lanes + lane],
         )
-        return 2 * data.size * steps / self._fastest_ms(stages, sums, data, 2 * data, seconds=0.5) / 1e6
+        expected = np.broadcast_to(2 * data[0, 0], shape)
+        return 2 * data.size * steps / self._fastest_ms(stages, sums, data, expected, seconds=1.5) / 1e6
 
     def bandwidth(self) -> float:
         cpu, streams = self._cpu, 8
@@ -75,7 +77,9 @@ class _Probe:
         _, vectors, lanes = expected.shape
 
         def store(thread: Any, vector: Any, lane: Any) -> Any:
-            return tvm.tirx.BufferStore(stages.buffers[1], sums[thread, vector, lane], [(thread * vectors + vector) * lanes + lane])
+            return tvm.tirx.BufferStore(
+                stages.buffers[1], sums[thread, vector, lane], [(thread * vectors + vector) * lanes + lane]
+            )
 
         stages.store("result", dict(zip(("thread", "vector", "lane"), expected.shape, strict=True)), store)
         sch = tvm.s_tir.Schedule(stages.function())

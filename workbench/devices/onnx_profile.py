@@ -16,7 +16,9 @@ from workbench.runtimes import onnx_session
 WARM_UP_RUNS = 2
 
 
-def onnx_layer_times(path: Path, inputs: Arrays, expected: Arrays, threads: int, rounds: int) -> list[tuple[list[str], float]]:
+def onnx_layer_times(
+    path: Path, inputs: Arrays, expected: Arrays, threads: int, rounds: int
+) -> list[tuple[list[str], float]]:
     with contextlib.closing(Worker(_Profiler, path, threads=threads)) as worker:
         return worker.call("layer_times", inputs, expected, threads, rounds, timeout=START_SECONDS)
 
@@ -38,7 +40,9 @@ class _Profiler:
             if event.get("cat") == "Node" and event["name"].endswith("_kernel_time"):
                 samples[event["name"].removesuffix("_kernel_time")].append(event["dur"] / 1e3)
         layers = self._layers_by_name()
-        return [(_match(name, layers), float(np.median(times[WARM_UP_RUNS:] or times))) for name, times in samples.items()]
+        return [
+            (_match(name, layers), float(np.median(times[WARM_UP_RUNS:] or times))) for name, times in samples.items()
+        ]
 
     def _layers_by_name(self) -> dict[str, list[str]]:
         """ONNX Runtime names a fused node after one of its original nodes, or after the tensor that it makes."""
@@ -46,11 +50,27 @@ class _Profiler:
 
         by_node, by_tensor = {}, dict[str, list[str]]()
         for node in onnx.load(self._path, load_external_data=False).graph.node:
-            scopes = next((ast.literal_eval(entry.value) for entry in node.metadata_props if entry.key == "pkg.torch.onnx.name_scopes"), [])
+            scopes: list[str] = next(
+                (
+                    ast.literal_eval(entry.value)
+                    for entry in node.metadata_props
+                    if entry.key == "pkg.torch.onnx.name_scopes"
+                ),
+                [],
+            )
             layer = (scopes[-2] or scopes[-1]) if len(scopes) > 1 else node.name
             by_node[node.name] = [layer]
             # An activation or a residual sum is fused into the convolution that ran last before it.
-            fused = node.op_type in ("Relu", "Clip", "Add", "HardSigmoid", "HardSwish", "LeakyRelu", "Sigmoid", "Tanh")
+            fused = node.op_type in (
+                "Relu",
+                "Clip",
+                "Add",
+                "HardSigmoid",
+                "HardSwish",
+                "LeakyRelu",
+                "Sigmoid",
+                "Tanh",
+            )
             source = next((by_tensor[name] for name in node.input if name in by_tensor), None)
             by_tensor |= dict.fromkeys(node.output, source if fused and source else [layer])
         return by_tensor | by_node

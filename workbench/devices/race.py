@@ -47,7 +47,9 @@ def race(
     rows = [Measurement(entrant.name) if isinstance(entrant, Contender) else entrant for entrant in entrants]
     results = {row.variant: row for row in rows}
     with contextlib.ExitStack() as stack:
-        workers = {each.name: Worker(_Lane, each, inputs, threads=threads, with_torch=each.with_torch) for each in contenders}
+        workers = {
+            each.name: Worker(_Lane, each, inputs, threads=threads, with_torch=each.with_torch) for each in contenders
+        }
 
         def ask(name: str, method: str, argument: object) -> float | None:
             try:

@@ -36,7 +36,9 @@ class Timeline:
         return self.duration_ms[:, np.array(self.kernels) == name].sum(axis=1)
 
 
-def record_timelines(folders: Sequence[Path], rounds: int, plain: bool = True, inputs: Arrays | None = None) -> list[Timeline]:
+def record_timelines(
+    folders: Sequence[Path], rounds: int, plain: bool = True, inputs: Arrays | None = None
+) -> list[Timeline]:
     """Checks exported programs on their examples, then profiles them in turns. `plain` adds uninstrumented runs."""
     manifests = [read_manifest(folder) for folder in folders]
     threads = max(manifest.threads for manifest in manifests)
@@ -46,7 +48,9 @@ def record_timelines(folders: Sequence[Path], rounds: int, plain: bool = True, i
             found = worker.call("record", inputs, rounds, plain, timeout=4 * START_SECONDS)
         except WorkerError as error:
             raise (CheckError if error.cause == "wrong" else RunError)(str(error)) from error
-    return [Timeline(manifest, error=error, **each) for manifest, error, each in zip(manifests, errors, found, strict=True)]
+    return [
+        Timeline(manifest, error=error, **each) for manifest, error, each in zip(manifests, errors, found, strict=True)
+    ]
 
 
 class _Probe:
@@ -126,6 +130,9 @@ class _Profiler:
         found = []
         for probe in probes:
             stamps = np.array(probe.rounds)
-            times = {"start_ms": stamps[:, :, 0] - stamps[:, :1, 0], "duration_ms": stamps[:, :, 1] - stamps[:, :, 0]}
+            times = {
+                "start_ms": stamps[:, :, 0] - stamps[:, :1, 0],
+                "duration_ms": stamps[:, :, 1] - stamps[:, :, 0],
+            }
             found.append(probe.census | times | {"end_to_end_ms": np.array(probe.end_to_end_ms)})
         return found

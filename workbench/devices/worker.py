@@ -30,7 +30,9 @@ class WorkerError(RuntimeError):
 class Worker:
     """Holds `factory(*arguments)` in a child process. After a failure, the next call starts a new one."""
 
-    def __init__(self, factory: Callable[..., Any], *arguments: Any, threads: int = 1, with_torch: bool = False) -> None:
+    def __init__(
+        self, factory: Callable[..., Any], *arguments: Any, threads: int = 1, with_torch: bool = False
+    ) -> None:
         self._recipe, self._threads, self._with_torch = (factory, arguments), threads, with_torch
         self._process: subprocess.Popen[bytes] | None = None
         self._starting = False
@@ -48,7 +50,15 @@ class Worker:
         counts = dict.fromkeys(("TVM_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(self._threads))
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "workbench.devices.serve", str(theirs.fileno()), str(os.getpid()), str(int(self._with_torch))],
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "workbench.devices.serve",
+                    str(theirs.fileno()),
+                    str(os.getpid()),
+                    str(int(self._with_torch)),
+                ],
                 env=os.environ | counts | {"OPENBLAS_NUM_THREADS": "1", "TVM_BIND_THREADS": "0"},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,

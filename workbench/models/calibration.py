@@ -39,7 +39,11 @@ def calibrate(network: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> None:
     for layer in modules:
         if isinstance(layer, _ConvNd) and layer.bias is not None:
             layer.bias.normal_(std=0.1 * float(layer.weight.flatten(1).norm(dim=1).mean()))
-    hooks = [part.register_forward_pre_hook(set_statistics) for part in modules if isinstance(part, _BatchNorm) and part.track_running_stats]
+    hooks = [
+        part.register_forward_pre_hook(set_statistics)
+        for part in modules
+        if isinstance(part, _BatchNorm) and part.track_running_stats
+    ]
     hooks += [part.register_forward_hook(set_scale) for part in modules if isinstance(part, _ConvNd)]
     network(*(torch.randn(CALIBRATION_IMAGES, *tensor.shape[1:]) for tensor in inputs))
     for hook in hooks:

@@ -17,10 +17,14 @@ DEFAULTS = Options()
 def load_model(name: str, options: Options = DEFAULTS, input_shapes: Shapes = (), seed: int = 0) -> Model:
     if name.lower().endswith(SUFFIXES) or Path(name).is_file():
         if (options.batch, options.input_size, options.pretrained) != (1, None, False):
-            raise InputError("batch, input_size and pretrained apply to named models; give a file's sizes in input_shapes")
+            raise InputError(
+                "batch, input_size and pretrained apply to named models; give a file's sizes in input_shapes"
+            )
         return load_file(Path(name).expanduser(), input_shapes)
     if input_shapes:
-        raise InputError("input_shapes: applies to model files; size a named model with batch, input_size or sequence_length")
+        raise InputError(
+            "input_shapes: applies to model files; size a named model with batch, input_size or sequence_length"
+        )
     name = "matmul:256x256x256" if name == "matmul" else name
     with torch.random.fork_rng():
         torch.manual_seed(seed)
@@ -34,5 +38,7 @@ def load_model(name: str, options: Options = DEFAULTS, input_shapes: Shapes = ()
                 if not options.pretrained:
                     calibrate(module, inputs)
             except (RuntimeError, AssertionError, ValueError) as error:
-                raise InputError(f"input_size: {name} cannot take {list(inputs[0].shape)}: {first_line(error)}") from error
+                raise InputError(
+                    f"input_size: {name} cannot take {list(inputs[0].shape)}: {first_line(error)}"
+                ) from error
     return from_module(name, module.eval(), inputs)

@@ -47,7 +47,9 @@ def read_pt2(path: Path) -> torch.export.ExportedProgram:
     except InputError:
         raise
     except Exception as error:
-        raise InputError(f"model: {path} is damaged or not a .pt2 file ({first_line(error)}). {EXPORT_ADVICE}.") from error
+        raise InputError(
+            f"model: {path} is damaged or not a .pt2 file ({first_line(error)}). {EXPORT_ADVICE}."
+        ) from error
 
 
 def _refuse_pickles(path: Path, archive: zipfile.ZipFile) -> None:
@@ -62,13 +64,19 @@ def _refuse_pickles(path: Path, archive: zipfile.ZipFile) -> None:
             except Exception:
                 unsafe = True
         if unsafe:
-            raise InputError(f"model: {path} holds pickled objects ({name}), which could run any code. {EXPORT_ADVICE}.")
+            raise InputError(
+                f"model: {path} holds pickled objects ({name}), which could run any code. {EXPORT_ADVICE}."
+            )
 
 
 def _load_pt2(path: Path, input_shapes: Shapes, inputs: tuple[np.ndarray, ...]) -> Model:
     program = read_pt2(path)
-    declared = {node.name: node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs}
-    shapes = {name: [size if isinstance(size, int) else str(size) for size in value.shape] for name, value in declared.items()}
+    declared = {
+        node.name: node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs
+    }
+    shapes = {
+        name: [size if isinstance(size, int) else str(size) for size in value.shape] for name, value in declared.items()
+    }
     if not inputs and not input_shapes and program.example_inputs:
         inputs = tuple(map(as_array, torch.utils._pytree.tree_leaves(program.example_inputs)))
     dtypes = [torch.empty(0, dtype=value.dtype).numpy().dtype for value in declared.values()]
@@ -98,10 +106,14 @@ def _load_onnx(path: Path, input_shapes: Shapes, inputs: tuple[np.ndarray, ...])
         proto = onnx.load(path)
         onnx.checker.check_model(path)
     except Exception as error:
-        raise InputError(f"model: {path} is damaged or not an ONNX file ({first_line(error)}). Export it again.") from error
+        raise InputError(
+            f"model: {path} is damaged or not an ONNX file ({first_line(error)}). Export it again."
+        ) from error
     weights = {tensor.name for tensor in proto.graph.initializer}
     types = {value.name: value.type.tensor_type for value in proto.graph.input if value.name not in weights}
-    shapes = {name: [size.dim_value or size.dim_param or "?" for size in kind.shape.dim] for name, kind in types.items()}
+    shapes = {
+        name: [size.dim_value or size.dim_param or "?" for size in kind.shape.dim] for name, kind in types.items()
+    }
     dtypes = [onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type) for kind in types.values()]
     inputs = _example_inputs(path, shapes, dtypes, input_shapes, inputs)
     network = import_onnx(proto, dict(zip(shapes, inputs, strict=True)))
@@ -115,11 +127,17 @@ def _load_onnx(path: Path, input_shapes: Shapes, inputs: tuple[np.ndarray, ...])
 
 
 def _example_inputs(
-    path: Path, declared: dict[str, list[Any]], dtypes: list[Any], input_shapes: Shapes, inputs: tuple[np.ndarray, ...]
+    path: Path,
+    declared: dict[str, list[Any]],
+    dtypes: list[Any],
+    input_shapes: Shapes,
+    inputs: tuple[np.ndarray, ...],
 ) -> tuple[np.ndarray, ...]:
     shapes = [array.shape for array in inputs] or input_shapes or list(declared.values())
     if len(shapes) != len(declared):
-        raise InputError(f"input_shapes: {path} has {len(declared)} input(s) ({', '.join(declared)}), got {len(shapes)}")
+        raise InputError(
+            f"input_shapes: {path} has {len(declared)} input(s) ({', '.join(declared)}), got {len(shapes)}"
+        )
     for (name, wanted), shape in zip(declared.items(), shapes, strict=True):
         if unknown := [size for size in shape if isinstance(size, str)]:
             example = "x".join("1" if isinstance(size, str) else str(size) for size in shape)

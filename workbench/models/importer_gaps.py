@@ -31,7 +31,8 @@ def decompositions() -> Any:
 
 def converters(importer: Any) -> dict[str, Callable[[torch.fx.Node], Any]]:
     def extreme(operator: Callable[..., Any], node: torch.fx.Node) -> Any:
-        x, axes, keep = (*node.args, *([], False)[len(node.args) - 1 :])
+        given = dict(enumerate(node.args))
+        x, axes, keep = given[0], given.get(1, []), given.get(2, False)
         return importer.block_builder.emit(operator(importer.env[x], list(axes) or None, keep))
 
     return {

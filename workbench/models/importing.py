@@ -38,7 +38,7 @@ def import_program(program: torch.export.ExportedProgram) -> Network:
         warnings.simplefilter("ignore", FutureWarning)
         program = program.run_decompositions(decompositions())
     program.graph.eliminate_dead_code()
-    importer, layers = ExportedProgramImporter(), {}
+    importer, layers = ExportedProgramImporter(), dict[str, str]()
     importer.update_convert_map(converters(importer))
     for node in program.graph.nodes:
         if node.op == "call_function" and node.target.__name__ not in importer.convert_map:
@@ -80,7 +80,9 @@ def import_onnx(model: Any, inputs: dict[str, np.ndarray]) -> Network:
             try:
                 result = super()._convert_operator(op_name, inputs, attrs, opset)
             except Exception as error:
-                raise InputError(f"model: TVM cannot import {op_name} in {layer}: {first_line(error)}. {WAY_OUT}.") from error
+                raise InputError(
+                    f"model: TVM cannot import {op_name} in {layer}: {first_line(error)}. {WAY_OUT}."
+                ) from error
             if isinstance(result, tvm.ir.Call):
                 result = self.bb.emit(result)
             if isinstance(result, tvm.ir.Var):

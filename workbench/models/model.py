@@ -44,7 +44,9 @@ def torch_outputs(module: Callable[..., Any], inputs: Sequence[np.ndarray]) -> t
     return tuple(as_array(leaf) for leaf in torch.utils._pytree.tree_leaves(result) if leaf is not None)
 
 
-def reference(run: Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]], inputs: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
+def reference(
+    run: Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]], inputs: Sequence[np.ndarray]
+) -> tuple[np.ndarray, ...]:
     expected = tuple(run(inputs))
     require_informative(expected, run(other_inputs(inputs)))
     return expected

@@ -47,7 +47,9 @@ class Tensors(torch.nn.Module):
 def _perceptron(options: Options) -> Built:
     _random_weights_only("multilayer_perceptron", options)
     linear, relu = torch.nn.Linear, torch.nn.ReLU
-    return torch.nn.Sequential(linear(784, 512), relu(), linear(512, 256), relu(), linear(256, 10)), [torch.randn(options.batch, 784)]
+    return torch.nn.Sequential(linear(784, 512), relu(), linear(512, 256), relu(), linear(256, 10)), [
+        torch.randn(options.batch, 784)
+    ]
 
 
 def _random_weights_only(name: str, options: Options) -> None:
@@ -105,14 +107,18 @@ def _transformer(name: str, options: Options, offline_config: str | None = None)
     config.use_cache = False
     if network.main_input_name == "pixel_values":
         side = getattr(config, "image_size", 224)
-        return Tensors(network, lambda network, image: network(image)[0]), options.images(side if isinstance(side, int) else side[-1])
+        return Tensors(network, lambda network, image: network(image)[0]), options.images(
+            side if isinstance(side, int) else side[-1]
+        )
     if network.main_input_name != "input_ids":
         raise InputError(f"model: {name} takes {network.main_input_name}; export it to a .pt2 file with example inputs")
     if options.sequence_length > (most := getattr(config, "max_position_embeddings", options.sequence_length)):
         raise InputError(f"sequence_length: {name} takes at most {most} tokens, got {options.sequence_length}")
 
     def hidden_states(network: Any, tokens: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        decoder = {"decoder_input_ids": tokens, "decoder_attention_mask": mask} if network.config.is_encoder_decoder else {}
+        decoder = (
+            {"decoder_input_ids": tokens, "decoder_attention_mask": mask} if network.config.is_encoder_decoder else {}
+        )
         return network(input_ids=tokens, attention_mask=mask, **decoder)[0]
 
     tokens = torch.randint(config.vocab_size, (options.batch, options.sequence_length))
@@ -157,7 +163,9 @@ def build_network(name: str, options: Options) -> Built:
         return _timm(name.removeprefix("timm/"), options)
     if "/" in name:
         return _transformer(name, options)
-    nearest = difflib.get_close_matches(name, sorted({*NAMED, *ALIASES, *in_torchvision, *timm.list_models()}), cutoff=0)
+    nearest = difflib.get_close_matches(
+        name, sorted({*NAMED, *ALIASES, *in_torchvision, *timm.list_models()}), cutoff=0
+    )
     raise InputError(
         f"model: unknown name {name!r}; nearest: {', '.join(nearest)}. "
         "A Hugging Face name needs its owner, as in distilbert/distilgpt2."

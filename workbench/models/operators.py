@@ -30,7 +30,9 @@ def _conv2d(batch: int, channels: int, height: int, width: int, filters: int, si
 
 
 def _depthwise(batch: int, channels: int, height: int, width: int, size: int, stride: int = 1) -> Built:
-    return torch.nn.Conv2d(channels, channels, size, stride, size // 2, groups=channels), [(batch, channels, height, width)]
+    return torch.nn.Conv2d(channels, channels, size, stride, size // 2, groups=channels), [
+        (batch, channels, height, width)
+    ]
 
 
 OPERATORS: dict[str, tuple[Callable[..., Built], str]] = {

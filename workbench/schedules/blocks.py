@@ -59,7 +59,7 @@ class Stages:
         over: dict[str, int],
         term: Callable[..., Any],
         combine: Callable[[Any, Any], Any] = tirx.Add,
-        identity: float = 0.0,
+        identity: float | Callable[..., Any] = 0.0,
         dtype: str = "float32",
     ) -> Any:
         buffer, rank = self._temporary(name, axes, dtype), len(axes)
@@ -68,7 +68,8 @@ class Stages:
             return tirx.BufferStore(buffer, combine(buffer[at[:rank]], term(*at)), list(at[:rank]))
 
         def initialise(*at: Index) -> Any:
-            return tirx.BufferStore(buffer, tirx.const(identity, dtype), list(at[:rank]))
+            start = identity(*at[:rank]) if callable(identity) else tirx.const(identity, dtype)
+            return tirx.BufferStore(buffer, start, list(at[:rank]))
 
         self._block(name, axes, over, update, initialise)
         return buffer
@@ -102,7 +103,13 @@ class Stages:
         at = [iterator.var for iterator in iterators]
         infer_reads_and_writes = {"tirx.script_parsing_detect_access": tirx.IntImm("int32", 3)}
         block = s_tir.SBlock(
-            iterators, [], [], name, body(*at), init(*at) if init else None, annotations=infer_reads_and_writes
+            iterators,
+            [],
+            [],
+            name,
+            body(*at),
+            init(*at) if init else None,
+            annotations=infer_reads_and_writes,
         )
         nest = s_tir.SBlockRealize(loops, True, block)
         for loop, size in reversed(list(zip(loops, extents.values(), strict=True))):

@@ -33,7 +33,7 @@ def exp(argument: Any) -> Any:
     def scaled(x: Any, n: Any) -> Any:
         power = tirx.reinterpret("float32", (tirx.Cast("int32", n) + 126) << 23)
         remainder = n * (LN2_HIGH - math.log(2)) + (n * -LN2_HIGH + x)
-        return _let(remainder, lambda r: _horner(2 * EXP_SERIES, r) * power)
+        return _let(remainder, lambda r: _horner((2 * EXP_SERIES).tolist(), r) * power)
 
     clamped = tirx.Min(tirx.const(89.0, "float32"), tirx.Max(tirx.const(-87.5, "float32"), argument))
     return _let(clamped, lambda x: _let(tirx.floor(x * math.log2(math.e) + 0.5), lambda n: scaled(x, n)))

@@ -39,16 +39,28 @@ def _with_stealing(loop: tirx.For, threads: int) -> Any:
     cursor = tirx.decl_buffer((1,), "int32", "cursor")
     thread, turn, step = (tirx.Var(name, "int32") for name in ("thread", "turn", "step"))
     owner = (thread + turn) % threads
-    take = tirx.BufferStore(cursor, tirx.call_extern("int32", _TAKE, tirx.address_of(counters[owner * COUNTER_STRIDE])), [0])
+    take = tirx.BufferStore(
+        cursor, tirx.call_extern("int32", _TAKE, tirx.address_of(counters[owner * COUNTER_STRIDE])), [0]
+    )
     # The clamps change nothing, but tell TVM the index's range, so that it divides without sign tests.
     index = tirx.min(tirx.max(cursor[0] * grain + step, 0), extent - 1)
     body = tirx.SeqStmt([tirx.Bind(loop.loop_var, index if dtype == "int32" else tirx.Cast(dtype, index)), loop.body])
     chunk = tirx.For(step, 0, tirx.min(grain, extent - cursor[0] * grain), tirx.ForKind.SERIAL, body)
     drain = tirx.While(cursor[0] < (owner + 1) * chunks // threads, tirx.SeqStmt([chunk, take]))
-    work = tirx.SeqStmt([on_stack(cursor), tirx.For(turn, 0, threads, tirx.ForKind.SERIAL, tirx.SeqStmt([take, drain]))])
-    starts = [tirx.BufferStore(counters, tirx.const(n * chunks // threads, "int32"), [n * COUNTER_STRIDE]) for n in range(threads)]
+    work = tirx.SeqStmt(
+        [on_stack(cursor), tirx.For(turn, 0, threads, tirx.ForKind.SERIAL, tirx.SeqStmt([take, drain]))]
+    )
+    starts = [
+        tirx.BufferStore(counters, tirx.const(n * chunks // threads, "int32"), [n * COUNTER_STRIDE])
+        for n in range(threads)
+    ]
     launch = tirx.For(thread, 0, threads, tirx.ForKind.PARALLEL, work)
-    return tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(_TAKE_SOURCE), tirx.SeqStmt([on_stack(counters), *starts, launch]))
+    return tirx.AttrStmt(
+        0,
+        "pragma_import_llvm",
+        tvm.ir.StringImm(_TAKE_SOURCE),
+        tirx.SeqStmt([on_stack(counters), *starts, launch]),
+    )
 
 
 @tirx.transform.prim_func_pass(opt_level=0)
@@ -56,4 +68,6 @@ def steal_work(function: tirx.PrimFunc, _module: Any, _context: Any) -> tirx.Pri
     threads = int(function.attrs["target"].attrs.get("num-cores", 1))
     if threads == 1:
         return function
-    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.For, lambda loop: _with_stealing(loop, threads))))
+    return function.with_body(
+        tvm_ffi.structural_map(function.body, (tirx.For, lambda loop: _with_stealing(loop, threads)))
+    )

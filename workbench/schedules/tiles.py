@@ -37,7 +37,8 @@ def best_tile(rows: int, vectors: int, cpu: Cpu) -> Tile:
         Tile(height, width)
         for height in range(1, min(rows, 8) + 1)  # each row also takes an address register
         for width in range(1, min(vectors, MOST_VECTORS) + 1)
-        if height * width + (width if height > 1 else 1) + (2 * height if cpu.multiplies_by_lane else 1) <= cpu.registers
+        if height * width + (width if height > 1 else 1) + (2 * height if cpu.multiplies_by_lane else 1)
+        <= cpu.registers
     ]
     return min(tiles, key=lambda tile: tile.cost(rows, vectors))
 

@@ -74,7 +74,10 @@ def transformed_output(transform: Transform, row: Index, values: Sequence[Any]) 
     def line(weights: np.ndarray, names: Sequence[Any]) -> Any:
         # Columns for opposite points enter every row as their sum or their difference.
         paired = range(1, transform.size - 2, 2)
-        terms = [(weights[i], names[i] + names[i + 1] if weights[i] == weights[i + 1] else names[i] - names[i + 1]) for i in paired]
+        terms = [
+            (weights[i], names[i] + names[i + 1] if weights[i] == weights[i + 1] else names[i] - names[i + 1])
+            for i in paired
+        ]
         single = [i for i in range(transform.size) if i not in paired and i - 1 not in paired]
         return _weighted_sum([*terms, *((weights[i], names[i]) for i in single)])
 
@@ -96,7 +99,7 @@ def _weighted_sum(terms: Sequence[tuple[float, Any]]) -> Any:
     # Starting from a term of weight one lets every other become a single add, subtract or FMA.
     ordered = sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1)
     weight, total = ordered[0]
-    steps = {1: operator.add, -1: operator.sub}
+    steps = {1.0: operator.add, -1.0: operator.sub}
     return functools.reduce(
         lambda total, term: steps[term[0]](total, term[1]) if term[0] in steps else total + term[1] * float(term[0]),
         ordered[1:],

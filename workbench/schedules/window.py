@@ -74,10 +74,15 @@ class Window(Kernel):
             value = padded[batch, row, column, vector, lane]
             if self.kind != "depthwise":
                 return value
-            return value * cast(weights[((vector * self.size[0] + i) * self.size[1] + j) * channels.lanes + lane], dtype)
+            return value * cast(
+                weights[((vector * self.size[0] + i) * self.size[1] + j) * channels.lanes + lane], dtype
+            )
 
         def finish(batch: Index, y: Index, x: Index, vector: Index, lane: Index) -> Any:
-            at, result = (batch, y, x, channels.element(vector, lane)), cast(sums[batch, y, x, vector, lane], "float32")
+            at, result = (
+                (batch, y, x, channels.element(vector, lane)),
+                cast(sums[batch, y, x, vector, lane], "float32"),
+            )
             return self.store.statement(stages.buffers, at, (*self.output, channels.size), result)
 
         axes = {"batch": batches, "y": height, "x": width, "vector": channels.count, "lane": channels.lanes}

@@ -101,7 +101,11 @@ class Winograd(Kernel):
     @property
     def _grid(self) -> tuple[int, int, int]:
         batch, height, width = self.output
-        return batch, ceil_div(height, self.transforms[0].outputs), ceil_div(width, self.transforms[1].outputs)
+        return (
+            batch,
+            ceil_div(height, self.transforms[0].outputs),
+            ceil_div(width, self.transforms[1].outputs),
+        )
 
     @property
     def _positions(self) -> int:
@@ -145,9 +149,13 @@ class Winograd(Kernel):
 
         rows, position = {"tile": tiles + MOST_ROWS}, {"i": down.size, "j": across.size}
         half_in = stages.compute(
-            "half_in", rows | {"vector": channels.count, "j": across.size, "i": down.size, "lane": channels.lanes}, input_column
+            "half_in",
+            rows | {"vector": channels.count, "j": across.size, "i": down.size, "lane": channels.lanes},
+            input_column,
         )
-        inputs = stages.compute("inputs", rows | position | {"vector": channels.count, "lane": channels.lanes}, input_tile)
+        inputs = stages.compute(
+            "inputs", rows | position | {"vector": channels.count, "lane": channels.lanes}, input_tile
+        )
         sums = stages.reduce(
             "sums",
             position | rows | {"vector": filters.count + MOST_VECTORS, "lane": filters.lanes},
@@ -161,7 +169,9 @@ class Winograd(Kernel):
         )
         tile_axes = {"tile": tiles, "vector": filters.count}
         half_out = stages.compute(
-            "half_out", tile_axes | {"j": across.size, "y": down.outputs, "lane": filters.lanes}, output_column
+            "half_out",
+            tile_axes | {"j": across.size, "y": down.outputs, "lane": filters.lanes},
+            output_column,
         )
         stages.store("result", tile_axes | {"y": down.outputs, "x": across.outputs, "lane": filters.lanes}, finish)
         return stages.function()
@@ -203,7 +213,11 @@ class Winograd(Kernel):
             sch.parallel(sch.fuse(i, j))
         as_register_tile(sch, [row, vector, lane])
         accumulate_in_registers(
-            sch, row_tile, outer_axes=2, depth=[self.channels.count, self.channels.lanes], prefetch=weight_bytes > cpu.L2_BYTES // 2
+            sch,
+            row_tile,
+            outer_axes=2,
+            depth=[self.channels.count, self.channels.lanes],
+            prefetch=weight_bytes > cpu.L2_BYTES // 2,
         )
 
         inputs = sch.get_sblock("inputs")

@@ -1,7 +1,8 @@
 """Compares searches, from their trials and from fresh measurements of what they found."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,18 +11,28 @@ from scipy import stats
 from workbench.statistics import SMALLEST_DIFFERENCE, Interval, verdict
 
 SECONDS = ["search_s", "build_s", "check_s", "run_s"]
-STATISTICS = {"mean": np.mean, "median": np.median, "max": np.max, "min": np.min, "std": np.std}
+STATISTICS: dict[str, Callable[..., Any]] = {
+    "mean": np.mean,
+    "median": np.median,
+    "max": np.max,
+    "min": np.min,
+    "std": np.std,
+}
 LEAST_REPEATS = 3
 
 
 def curves(trials: pd.DataFrame, untuned: pd.DataFrame, flops: int) -> pd.DataFrame:
-    """After each trial, the sum of every kernel's best time. A kernel without a valid trial counts as untuned."""
+    """After each trial, the sum of every kernel's best time.
+
+    A task counts at its first trial's time from the start, and one without trials at its untuned time.
+    """
     rows = []
-    for (strategy, repeat), search in trials.groupby(["strategy", "repeat"], sort=False):
-        best: dict[str, float] = {}
-        for trial in search[search.status == "ok"].itertuples():
-            best[trial.task] = min(best.get(trial.task, np.inf), trial.latency_ms * untuned.calls[trial.task])
-            latency = sum(best.get(task, time) for task, time in untuned.total_ms.items())
+    for (strategy, repeat), search in trials[trials.status == "ok"].groupby(["strategy", "repeat"], sort=False):
+        best = untuned.total_ms.to_dict()
+        best |= {task: time * untuned.calls[task] for task, time in search.groupby("task").latency_ms.first().items()}
+        for trial in search.itertuples():
+            best[trial.task] = min(best[trial.task], trial.latency_ms * untuned.calls[trial.task])
+            latency = sum(best.values())
             rows.append((strategy, repeat, trial.trial, trial.elapsed_s, latency, flops / latency / 1e6))
     return pd.DataFrame(rows, columns=["strategy", "repeat", "trial", "elapsed_s", "latency_ms", "gflops"])
 
@@ -31,23 +42,48 @@ def searches(trials: pd.DataFrame, fresh_ms: Mapping[tuple[str, int], Sequence[f
     for (strategy, repeat), samples in fresh_ms.items():
         ours = trials[(trials.strategy == strategy) & (trials["repeat"] == repeat)]
         rows.append(
-            [strategy, repeat, len(ours), (ours.status != "ok").sum(), max(ours.elapsed_s, default=0.0), *ours[SECONDS].sum()]
+            [
+                strategy,
+                repeat,
+                len(ours),
+                (ours.status != "ok").sum(),
+                max(ours.elapsed_s, default=0.0),
+                *ours[SECONDS].sum(),
+            ]
             + [function(samples) if samples else np.nan for function in STATISTICS.values()]
         )
-    columns = ["strategy", "repeat", "trials", "failed", "elapsed_s", *SECONDS, *(f"{name}_ms" for name in STATISTICS)]
+    columns = [
+        "strategy",
+        "repeat",
+        "trials",
+        "failed",
+        "elapsed_s",
+        *SECONDS,
+        *(f"{name}_ms" for name in STATISTICS),
+    ]
     return pd.DataFrame(rows, columns=columns)
 
 
 def strategies(searches: pd.DataFrame, curves: pd.DataFrame) -> pd.DataFrame:
     """Each strategy against each other: its final time as a ratio, and its trials to reach the other's best."""
     rows = []
-    finals = searches[searches.trials > 0].dropna(subset="median_ms").groupby("strategy", sort=False).median_ms.apply(np.array)
+    finals = (
+        searches[searches.trials > 0]
+        .dropna(subset="median_ms")
+        .groupby("strategy", sort=False)
+        .median_ms.apply(np.array)
+    )
     for ours, other in itertools.permutations(finals.index, 2):
         goal = curves[curves.strategy == other].groupby("repeat").latency_ms.last().median() * (1 + SMALLEST_DIFFERENCE)
-        needed = [min(search.trial[search.latency_ms <= goal], default=np.inf) for _, search in curves[curves.strategy == ours].groupby("repeat")]
+        needed = [
+            min(search.trial[search.latency_ms <= goal], default=np.inf)
+            for _, search in curves[curves.strategy == ours].groupby("repeat")
+        ]
         ratio = _ratio_over_seeds(finals[ours], finals[other])
         rows.append((ours, other, ratio.median, ratio.low, ratio.high, verdict(ratio), np.median(needed or [np.inf])))
-    return pd.DataFrame(rows, columns=["strategy", "against", "time_ratio", "low", "high", "verdict", "trials_to_match"])
+    return pd.DataFrame(
+        rows, columns=["strategy", "against", "time_ratio", "low", "high", "verdict", "trials_to_match"]
+    )
 
 
 def _ratio_over_seeds(ours: np.ndarray, other: np.ndarray) -> Interval:
@@ -71,8 +107,11 @@ def findings(strategies: pd.DataFrame) -> Iterator[str]:
             continue
         told.add((row.strategy, row.against))
         if np.isnan(row.low):
-            ratio = f"{row.time_ratio:.2f} times the time of {row.against}'s: no difference can be shown with under {LEAST_REPEATS} repeats"
+            ratio, outcome = f"{row.time_ratio:.2f}", f"no difference can be shown with under {LEAST_REPEATS} repeats"
         else:
-            ratio = f"{Interval(row.time_ratio, row.low, row.high)} times the time of {row.against}'s: {row.verdict}"
-        reach = f"came within 2% of {row.against}'s best after {row.trials_to_match:.0f} trials" if np.isfinite(row.trials_to_match) else f"did not come within 2% of {row.against}'s best"
-        yield f"Measured afresh, {row.strategy}'s program takes {ratio}. By the searches' own timings it {reach}."
+            ratio, outcome = str(Interval(row.time_ratio, row.low, row.high)), row.verdict
+        when = f"at trial {row.trials_to_match:.0f}" if np.isfinite(row.trials_to_match) else "at no point"
+        yield (
+            f"Measured afresh, {row.strategy}'s program takes {ratio} times the time of {row.against}'s: {outcome}. "
+            f"By the searches' own timings it came within 2% of {row.against}'s best {when}."
+        )

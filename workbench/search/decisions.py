@@ -42,7 +42,11 @@ def _knob(instruction: s_tir.schedule.Instruction, decision: Any) -> Knob:
         return Knob(tuple(ranks), tuple((float(rank),) for rank in ranks))
     if instruction.kind.name == "SamplePerfectTile" and min(decision) > 0:
         innermost = int(instruction.attrs[1])
-        tiles = [tile for tile in _factorisations(math.prod(decision), len(decision)) if innermost < 0 or tile[-1] <= innermost]
+        tiles = [
+            tile
+            for tile in _factorisations(math.prod(decision), len(decision))
+            if innermost < 0 or tile[-1] <= innermost
+        ]
         return Knob(tuple(tiles), tuple(tuple(map(math.log2, tile)) for tile in tiles))
     if instruction.kind.name == "SampleComputeLocation":
         return Knob(COMPUTE_LOCATIONS, tuple((float(location),) for location in COMPUTE_LOCATIONS))

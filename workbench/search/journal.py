@@ -11,7 +11,15 @@ from tvm import s_tir
 
 from workbench.errors import InputError
 from workbench.files import append_line, whole_lines, write_atomically
-from workbench.search.records import ALL_TRIALS, RECORDS, WORKLOADS, Record, parse_record, record_line, workload_line
+from workbench.search.records import (
+    ALL_TRIALS,
+    RECORDS,
+    WORKLOADS,
+    Record,
+    parse_record,
+    record_line,
+    workload_line,
+)
 from workbench.search.tasks import Task
 
 TRIALS = "trials.csv"
@@ -46,7 +54,21 @@ def _row(values: tuple[object, ...] | list[str]) -> str:
 def _parse(line: str) -> Trial:
     task, strategy, repeat, trial, status, latency, *seconds, cause, comment = next(csv.reader([line]))
     elapsed, search, build, check, run = map(float, seconds)
-    return Trial(task, strategy, int(repeat), int(trial), status, float(latency) if latency else None, elapsed, search, build, check, run, cause, comment)
+    return Trial(
+        task,
+        strategy,
+        int(repeat),
+        int(trial),
+        status,
+        float(latency) if latency else None,
+        elapsed,
+        search,
+        build,
+        check,
+        run,
+        cause,
+        comment,
+    )
 
 
 class Journal:
@@ -61,13 +83,17 @@ class Journal:
         stored = whole_lines(folder / ALL_TRIALS / WORKLOADS)[0]
         hashes = [[line.partition(",")[0] for line in each] for each in (stored, workloads)]
         if rows and hashes[0] != hashes[1][: len(stored)]:
-            raise InputError(f"out: {folder} holds trials of other kernels; use a new folder, and pass this one as `records`")
+            raise InputError(
+                f"out: {folder} holds trials of other kernels; use a new folder, and pass this one as `records`"
+            )
         self.entries: list[tuple[Trial, Record]] = []
         for number, (row, line) in enumerate(zip(rows, lines, strict=True), start=1):
             try:
                 self.entries.append((_parse(row), parse_record(line, self._workloads, self._targets)))
             except (ValueError, TypeError, LookupError) as error:
-                raise InputError(f"out: trial {number} is damaged in {self._trials} or {self._records}: {error}") from error
+                raise InputError(
+                    f"out: trial {number} is damaged in {self._trials} or {self._records}: {error}"
+                ) from error
         write_atomically(folder / ALL_TRIALS / WORKLOADS, "".join(line + "\n" for line in workloads))
         write_atomically(self._records, "".join(line + "\n" for line in lines))
         write_atomically(self._trials, "".join(row + "\n" for row in [_row(COLUMNS), *rows]))
@@ -83,4 +109,6 @@ class Journal:
         return [entry for entry in self.entries if (entry[0].strategy, entry[0].repeat) == (strategy, repeat)]
 
     def table(self) -> pd.DataFrame:
-        return pd.DataFrame([astuple(trial) for trial, _ in self.entries], columns=COLUMNS).astype({"latency_ms": float})
+        return pd.DataFrame([astuple(trial) for trial, _ in self.entries], columns=COLUMNS).astype(
+            {"latency_ms": float}
+        )

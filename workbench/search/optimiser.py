@@ -60,7 +60,7 @@ class Optimiser:
     def sample(self, count: int) -> list[Point]:
         """Uniformly random points not yet taken; fewer only when the space runs out."""
         if np.prod(self._sizes, dtype=float) <= 4 * (len(self._taken) + count):
-            everything = np.indices(self._sizes).reshape(len(self._sizes), -1).T
+            everything = np.indices(self._sizes.tolist()).reshape(len(self._sizes), -1).T
             return self._fresh(self._random.permutation(everything))[:count]
         found: dict[Point, None] = {}
         while len(found) < count:
@@ -99,7 +99,10 @@ class Optimiser:
     def _fit(self) -> None:
         known = np.array([np.nan if score is None else score for score in self.observations.values()])
         # Scores are shares of the best, so that xi means the same for any workload. A failure scores nothing.
-        features, shares = self.features(self.observations), np.nan_to_num(known / np.nanmax(known)) ** EMPHASIS
+        features, shares = (
+            self.features(self.observations),
+            np.nan_to_num(known / np.nanmax(known)) ** EMPHASIS,
+        )
         if self._told >= self._next_refit:
             self._next_refit = min(self._told * REFIT_GROWTH, self._told + self._options.log_limit)
             subset = self._random.permutation(len(shares))[:MOST_TO_FIT]
@@ -113,7 +116,9 @@ class Optimiser:
             space.register(features[shares.argmax()], 1.0)
             self.bounds = np.array(list(self._reduction.transform(space).values()))
 
-    def _score(self, points: Sequence[Point], function: acquisition.AcquisitionFunction | None = None) -> dict[Point, float]:
+    def _score(
+        self, points: Sequence[Point], function: acquisition.AcquisitionFunction | None = None
+    ) -> dict[Point, float]:
         if not points:
             return {}
         function, features = function or self._acquisition, self.features(points)
@@ -129,7 +134,9 @@ class Optimiser:
             for trail, start in zip(trails, starts, strict=True):
                 trail += self._neighbours(start)
             promise |= self._score(list(dict.fromkeys(p for trail in trails for p in trail if p not in promise)))
-            starts = [max(trail, key=promise.__getitem__, default=start) for trail, start in zip(trails, starts, strict=True)]
+            starts = [
+                max(trail, key=promise.__getitem__, default=start) for trail, start in zip(trails, starts, strict=True)
+            ]
         return trails
 
     def _neighbours(self, point: Point) -> list[Point]:
@@ -157,6 +164,8 @@ def _scaled(knob: np.ndarray) -> np.ndarray:
 def _acquisition(options: BayesianOptions) -> acquisition.AcquisitionFunction:
     if options.acquisition == "ucb":
         return acquisition.UpperConfidenceBound(kappa=options.kappa)
-    function = (acquisition.ExpectedImprovement if options.acquisition == "ei" else acquisition.ProbabilityOfImprovement)(xi=options.xi)
+    function = (
+        acquisition.ExpectedImprovement if options.acquisition == "ei" else acquisition.ProbabilityOfImprovement
+    )(xi=options.xi)
     function.y_max = 1.0  # scores are shares of the best
     return function

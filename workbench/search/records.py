@@ -68,12 +68,19 @@ def write_records(folder: Path, entries: Iterable[tuple[Task, Record]]) -> None:
 def read_records(path: str | Path, part: str = WINNERS) -> list[Record]:
     """From a database folder, either of its files, or `part` of a run folder. A cut last line is passed over."""
     path = Path(path).expanduser()
-    places = [path.parent] if path.is_file() and path.name in (WORKLOADS, RECORDS) else [path / part, path / ALL_TRIALS, path]
+    places = (
+        [path.parent]
+        if path.is_file() and path.name in (WORKLOADS, RECORDS)
+        else [path / part, path / ALL_TRIALS, path]
+    )
     folder = next((place for place in places if (place / RECORDS).is_file()), None)
     if folder is None or not (folder / WORKLOADS).is_file():
         raise InputError(f"records: {path} is not a run folder or a folder with {WORKLOADS} and {RECORDS}")
     targets: dict[str, str] = {}
-    workloads = _parsed(folder / WORKLOADS, lambda line: tvm_ffi.structural_hash(ms.database.Workload.from_json(json.loads(line)).mod))
+    workloads = _parsed(
+        folder / WORKLOADS,
+        lambda line: tvm_ffi.structural_hash(ms.database.Workload.from_json(json.loads(line)).mod),
+    )
     return _parsed(folder / RECORDS, lambda line: parse_record(line, workloads, targets))
 
 
@@ -94,10 +101,17 @@ def _parsed(path: Path, parse: Any) -> list[Any]:
 def records_for(tasks: Mapping[str, Task], records: list[Record], any_target: bool = False) -> dict[str, list[Record]]:
     """Each task's records. MetaSchedule's own look-up would ignore the target."""
     found = {name: [each for each in records if each.workload == task.identity] for name, task in tasks.items()}
-    ours = {name: [each for each in found[name] if any_target or each.target == describe(task.target)] for name, task in tasks.items()}
+    ours = {
+        name: [each for each in found[name] if any_target or each.target == describe(task.target)]
+        for name, task in tasks.items()
+    }
     if records and not any(ours.values()):
         others = sorted({each.target for matches in found.values() for each in matches})
-        reason = f"they were measured on {', '.join(others)}; set any_target to use them" if others else "they are for other kernels"
+        reason = (
+            f"they were measured on {', '.join(others)}; set any_target to use them"
+            if others
+            else "they are for other kernels"
+        )
         warnings.warn(f"None of the records apply: {reason}.", stacklevel=2)
     return {name: matches for name, matches in ours.items() if matches}
 
@@ -110,6 +124,8 @@ def fastest(records: Iterable[Record], count: int) -> list[Record]:
     return list(distinct.values())[:count]
 
 
-def best_schedules(tasks: Mapping[str, Task], records: list[Record], any_target: bool = False) -> dict[str, s_tir.Schedule]:
+def best_schedules(
+    tasks: Mapping[str, Task], records: list[Record], any_target: bool = False
+) -> dict[str, s_tir.Schedule]:
     matches = records_for(tasks, records, any_target)
     return {name: best.schedule(tasks[name]) for name in matches for best in fastest(matches[name], 1)}

@@ -4,9 +4,9 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from workbench.compiler.program import Example
 from workbench.compiler.build import build
 from workbench.compiler.plan import Plan
+from workbench.compiler.program import Example
 from workbench.devices.timelines import record_timelines
 from workbench.search.records import Record, fastest
 from workbench.search.tasks import Task
@@ -30,7 +30,9 @@ def select(
         return {}
     with tempfile.TemporaryDirectory() as scratch:
         folders = [
-            build(plan, {name: record.schedule(tasks[name]) for name, record in team.items()}, example).export(Path(scratch, str(rank)))
+            build(plan, {name: record.schedule(tasks[name]) for name, record in team.items()}, example).export(
+                Path(scratch, str(rank))
+            )
             for rank, team in enumerate(teams)
         ]
         default, *rivals = record_timelines([untuned, *folders], rounds, plain=False)

@@ -52,7 +52,9 @@ class _PointSearch(ms.search_strategy.PySearchStrategy):
         self._pools = ThreadpoolController()
         self.optimiser = Optimiser(self._space.features(), self.options, int(self._context.rand_state))
         for record in database.get_all_tuning_records() if database is not None else []:
-            if tvm_ffi.structural_equal(record.workload.mod, self._context.mod) and str(record.target) == str(self._context.target):
+            if tvm_ffi.structural_equal(record.workload.mod, self._context.mod) and str(record.target) == str(
+                self._context.target
+            ):
                 self._tell(record.trace, record.run_secs)
 
     def post_tuning(self) -> None:
@@ -63,7 +65,11 @@ class _PointSearch(ms.search_strategy.PySearchStrategy):
         candidates: list[ms.MeasureCandidate] = []
         # On matrices this small, BLAS threads only spin, and they go on spinning while a trial is timed.
         with self._pools.limit(limits=1):
-            while len(candidates) < wanted and rejected < MOST_REJECTED and (points := self._points(wanted - len(candidates))):
+            while (
+                len(candidates) < wanted
+                and rejected < MOST_REJECTED
+                and (points := self._points(wanted - len(candidates)))
+            ):
                 for point in points:
                     self.optimiser.exclude(point)
                     sch = self._space.schedule(point, self._context)
@@ -75,7 +81,9 @@ class _PointSearch(ms.search_strategy.PySearchStrategy):
         self._remaining -= len(candidates)
         return candidates or None  # an empty list would make TVM ask again forever
 
-    def notify_runner_results(self, measure_candidates: list[ms.MeasureCandidate], results: list[ms.runner.RunnerResult]) -> None:
+    def notify_runner_results(
+        self, measure_candidates: list[ms.MeasureCandidate], results: list[ms.runner.RunnerResult]
+    ) -> None:
         for candidate, result in zip(measure_candidates, results, strict=True):
             self._tell(candidate.sch.trace, None if result.error_msg else result.run_secs)
 

@@ -102,4 +102,6 @@ class Task:
 def extract_tasks(plan: Plan) -> dict[str, Task]:
     weight_bytes = sum(array.nbytes for array in plan.weights)
     operands = {site.kernel: site.weight_operands for site in plan.sites}
-    return {name: Task(name, kernel, plan.target, operands[name], weight_bytes) for name, kernel in plan.kernels.items()}
+    return {
+        name: Task(name, kernel, plan.target, operands[name], weight_bytes) for name, kernel in plan.kernels.items()
+    }

@@ -69,12 +69,21 @@ class _TaskSearch:
         if not measured:
             return
         candidates = [as_candidate(sch) for sch, _ in measured]
-        results = [ms.runner.RunnerResult([seconds] if seconds else None, None if seconds else "failed") for _, seconds in measured]
+        results = [
+            ms.runner.RunnerResult([seconds] if seconds else None, None if seconds else "failed")
+            for _, seconds in measured
+        ]
         for candidate, (sch, seconds) in zip(candidates, measured, strict=True):
             if seconds:
                 self.best_ms = min(seconds * 1e3, self.best_ms or np.inf)
             if self._cost_model is not None:  # strategies without one keep what they need themselves
-                record = ms.database.TuningRecord(sch.trace, self._workload, [seconds or FAILED_SECONDS], self.task.target, candidate.args_info)
+                record = ms.database.TuningRecord(
+                    sch.trace,
+                    self._workload,
+                    [seconds or FAILED_SECONDS],
+                    self.task.target,
+                    candidate.args_info,
+                )
                 self._database.commit_tuning_record(record)
         if self._cost_model is not None:
             self._cost_model.update(self._context, candidates, results)
@@ -104,7 +113,11 @@ def tune(
     seeds = np.random.SeedSequence([seed, repeat, len(done)]).generate_state(len(tasks) + 1) % (2**31 - 2) + 1
     np.random.seed(seeds[-1])  # XGBModel draws from numpy's global state until it is trained
     # By default XGBModel predicts noise for its first 100 trials. Here it learns from the first batch on.
-    cost_model = ms.cost_model.XGBModel(num_warmup_samples=2, num_tuning_cores=strategy.threads) if strategy.uses_cost_model else None
+    cost_model = (
+        ms.cost_model.XGBModel(num_warmup_samples=2, num_tuning_cores=strategy.threads)
+        if strategy.uses_cost_model
+        else None
+    )
 
     @functools.cache
     def search_of(name: str) -> _TaskSearch:
@@ -129,8 +142,19 @@ def tune(
         for sch, outcome in zip(batch, outcomes, strict=True):
             spent[name] += 1
             trial = Trial(
-                name, strategy.name, repeat, spent.total(), "failed" if outcome.cause else "ok", outcome.latency_ms,
-                time.perf_counter() - started, search_s, outcome.build_s, outcome.check_s, outcome.run_s, outcome.cause, outcome.comment
+                name,
+                strategy.name,
+                repeat,
+                spent.total(),
+                "failed" if outcome.cause else "ok",
+                outcome.latency_ms,
+                time.perf_counter() - started,
+                search_s,
+                outcome.build_s,
+                outcome.check_s,
+                outcome.run_s,
+                outcome.cause,
+                outcome.comment,
             )
             journal.add(trial, sch)
             measured.append((sch, outcome.latency_ms and outcome.latency_ms / 1e3))

@@ -40,7 +40,11 @@ class TuningStudy(ModelStudy):
         """Imports the model, compiles it untuned, and times each of its kernels in place."""
         super().__init__(run)
         given, network = self.parameters, self.model.network
-        self.plan = make_stock_plan(network, self.target) if given.space == "stock" else make_plan(network, self.target, given.dtype)
+        self.plan = (
+            make_stock_plan(network, self.target)
+            if given.space == "stock"
+            else make_plan(network, self.target, given.dtype)
+        )
         self.tasks = extract_tasks(self.plan)
         if not self.tasks:
             raise InputError(f"model: {given.model} computes nothing that could be tuned")
@@ -67,11 +71,29 @@ class TuningStudy(ModelStudy):
         if given.trials and not strategies:
             raise InputError("strategies: name at least one, or set trials to 0")
         shares = priorities(self.untuned, self.tasks, self.limits.peak_gflops)
-        budget = Budget(given.trials, shares, given.minutes and given.minutes * 60, given.start == "default", self._earlier)
+        budget = Budget(
+            given.trials,
+            shares,
+            given.minutes and given.minutes * 60,
+            given.start == "default",
+            self._earlier,
+        )
         self._searches = [(name, repeat) for repeat in range(given.repeats) for name in strategies]
-        with contextlib.closing(KernelTimer(self.threads, given.dtype, given.flush_cache)) as timer, self._logs():
+        with (
+            contextlib.closing(KernelTimer(self.threads, given.dtype, given.flush_cache)) as timer,
+            self._logs(),
+        ):
             for name, repeat in self._searches:
-                tune(self.tasks, strategies[name], budget, timer, self.journal, given.seed, repeat, self._report)
+                tune(
+                    self.tasks,
+                    strategies[name],
+                    budget,
+                    timer,
+                    self.journal,
+                    given.seed,
+                    repeat,
+                    self._report,
+                )
         trials = self.journal.table()
         if len(trials) and not (trials.status == "ok").any():
             first = trials.iloc[0]
@@ -90,7 +112,11 @@ class TuningStudy(ModelStudy):
         self._programs["tuned"] = self._build(self._winners, self.run.folder / "library")
         if len(self._searches) > 1 and given.trials:
             for number, search in enumerate(self._searches):
-                leaders = {name: best for name, found in self._by_task(self.journal.of(*search)).items() for best in fastest(found, 1)}
+                leaders = {
+                    name: best
+                    for name, found in self._by_task(self.journal.of(*search)).items()
+                    for best in fastest(found, 1)
+                }
                 self._programs[self._variant(*search)] = self._build(leaders, self.scratch / f"search{number}")
 
     def compare(self) -> pd.DataFrame:
@@ -98,7 +124,13 @@ class TuningStudy(ModelStudy):
         given = self.parameters
         self.run.progress(f"Timing {', '.join([*self._programs, *given.peers])}")
         entrants = [contenders.exported(name, folder, given.dtype) for name, folder in self._programs.items()]
-        rows = race([*entrants, *map(self._peer, given.peers)], *self.example[:2], self.threads, given.rounds, given.flush_cache)
+        rows = race(
+            [*entrants, *map(self._peer, given.peers)],
+            *self.example[:2],
+            self.threads,
+            given.rounds,
+            given.flush_cache,
+        )
         self.measurements = rows
         table = results_table(rows.values(), self.model.name, describe(self.target), given.dtype, self.plan.flops)
         table.loc[table.variant.isin(given.peers), "dtype"] = "float32"
@@ -117,13 +149,17 @@ class TuningStudy(ModelStudy):
     def task_table(self) -> pd.DataFrame:
         trials = self.journal.table()
         table = self.untuned[["shapes", "calls", "total_ms"]].rename(columns={"total_ms": "untuned_ms"})
-        return table.assign(
-            tuned_ms=self._tuned.total_ms,
-            gflops=self._tuned.gflops,
-            schedule=self._tuned.schedule,
-            trials=trials.groupby("task").size().reindex(table.index, fill_value=0),
-            space=[self.tasks[name].space_size for name in table.index],
-        ).rename_axis("task").reset_index()
+        return (
+            table.assign(
+                tuned_ms=self._tuned.total_ms,
+                gflops=self._tuned.gflops,
+                schedule=self._tuned.schedule,
+                trials=trials.groupby("task").size().reindex(table.index, fill_value=0),
+                space=[self.tasks[name].space_size for name in table.index],
+            )
+            .rename_axis("task")
+            .reset_index()
+        )
 
     def curves(self) -> pd.DataFrame:
         return comparison.curves(self.journal.table(), self.untuned, self.plan.flops)
@@ -169,7 +205,11 @@ class TuningStudy(ModelStudy):
             yield f"{failed} of {len(trials)} trials failed."
         if (fewest := min((len(self.journal.of(*search)) for search in self._searches), default=0)) < given.trials:
             timed_out = given.minutes and trials.elapsed_s.max() >= given.minutes * 60 * 0.9
-            reason = "its time ran out" if timed_out else "the space was exhausted: the strategy had no new program to propose"
+            reason = (
+                "its time ran out"
+                if timed_out
+                else "the space was exhausted: the strategy had no new program to propose"
+            )
             yield f"A search ended early, after {fewest} of {given.trials} trials, because {reason}."
         if self._earlier:
             yield f"The search was seeded with {sum(map(len, self._earlier.values()))} earlier records."
@@ -193,7 +233,9 @@ class TuningStudy(ModelStudy):
     def _peer(self, name: str) -> contenders.Contender | Measurement:
         if name != "stock_tvm":
             return contenders.peer(name, self.model, self.threads, self.scratch)
-        return contenders.exported(name, build(make_stock_plan(self.model.network, self.target)).export(self.scratch / name))
+        return contenders.exported(
+            name, build(make_stock_plan(self.model.network, self.target)).export(self.scratch / name)
+        )
 
     def _report(self, trial: Trial) -> None:
         total = self.parameters.trials

@@ -39,21 +39,34 @@ class ProfilerStudy(ModelStudy):
         folders = [self._library, *(self._compile(name, self.scratch / name) for name in variants)]
         run.progress("Profiling")
         timelines = record_timelines(folders, given.rounds)
-        self._profiles = {name: Profile(each, self.limits) for name, each in zip(["end_to_end", *variants], timelines, strict=True)}
+        self._profiles = {
+            name: Profile(each, self.limits) for name, each in zip(["end_to_end", *variants], timelines, strict=True)
+        }
         self.profile = self._profiles["end_to_end"]
         self._rows = {
             name: Measurement(name, samples_ms=list(each.timeline.end_to_end_ms), error=each.timeline.error)
             for name, each in self._profiles.items()
         } | {name: Measurement(name, "skipped", comment=reason) for name, reason in self._skipped.items()}
-        self._ratios = {name: time_ratio(self._rows["end_to_end"].samples_ms, self._rows[name].samples_ms) for name in variants}
+        self._ratios = {
+            name: time_ratio(self._rows["end_to_end"].samples_ms, self._rows[name].samples_ms) for name in variants
+        }
         self.differences = {name: self.profile.difference(self._profiles[name], name) for name in variants}
         if "onnxruntime" in given.against:
             self._add_onnxruntime()
 
     def books(self) -> pd.DataFrame:
         """Kernel sum, VM overhead and uninstrumented time, side by side for each variant."""
-        columns = ["kernel_sum_ms", "vm_overhead_ms", "end_to_end_ms", "peak_activation_mb", "packed_weights_mb"]
-        rows = [{"variant": name, "calls": len(each.timeline.kernels)} | each.summary for name, each in self._profiles.items()]
+        columns = [
+            "kernel_sum_ms",
+            "vm_overhead_ms",
+            "end_to_end_ms",
+            "peak_activation_mb",
+            "packed_weights_mb",
+        ]
+        rows = [
+            {"variant": name, "calls": len(each.timeline.kernels)} | each.summary
+            for name, each in self._profiles.items()
+        ]
         return pd.DataFrame(rows)[["variant", "calls", *columns]].assign(evidence="measured")
 
     def results(self) -> pd.DataFrame:
@@ -67,7 +80,10 @@ class ProfilerStudy(ModelStudy):
 
     def findings(self) -> Iterator[str]:
         summary, operators = self.profile.summary, self.profile.operators
-        top, families = operators.iloc[0], operators.groupby("family").share.sum().sort_values(ascending=False)
+        top, families = (
+            operators.iloc[0],
+            operators.groupby("family").share.sum().sort_values(ascending=False),
+        )
         yield (
             f"{self.model.name} takes {summary['end_to_end_ms']:.3g} ms, of which "
             + " and ".join(f"{share:.0%} is {family}" for family, share in families.head(2).items())
@@ -112,22 +128,37 @@ class ProfilerStudy(ModelStudy):
     def _compile(self, variant: str, folder: Path) -> Path:
         network, inputs, dtype = self.model.network, self.model.inputs, self._dtype(variant)
         if variant == "unbound":  # the weights arrive with each call, so nothing can be folded or packed ahead
-            weights = [np.ascontiguousarray(network.params[each.name]) for each in network.module["main"].params if each.name in network.params]
+            weights = [
+                np.ascontiguousarray(network.params[each.name])
+                for each in network.module["main"].params
+                if each.name in network.params
+            ]
             network, inputs = dataclasses.replace(network, params={}), (*inputs, *weights)
         plan = make_plan(network, self._target(variant), dtype)
-        tuned = best_schedules(extract_tasks(plan), self.known_records, self.parameters.any_target) if variant == "end_to_end" else {}
+        tuned = (
+            best_schedules(extract_tasks(plan), self.known_records, self.parameters.any_target)
+            if variant == "end_to_end"
+            else {}
+        )
         return build(plan, tuned, Example(inputs, self.model.expected, TOLERANCES[dtype])).export(folder)
 
     def _add_onnxruntime(self) -> None:
         name, given = "onnxruntime", self.parameters
         self.run.progress("Profiling ONNX Runtime")
-        entrants = [contenders.exported("ours", self._library, given.dtype), contenders.peer(name, self.model, self.threads, self.scratch)]
+        entrants = [
+            contenders.exported("ours", self._library, given.dtype),
+            contenders.peer(name, self.model, self.threads, self.scratch),
+        ]
         rows = race(entrants, *self.example[:2], self.threads, given.rounds)
         self._rows[name] = rows[name]
         if any(row.status != "ok" for row in rows.values()):
             return
         self._ratios[name] = time_ratio(rows["ours"].samples_ms, rows[name].samples_ms)
-        rows[name].comment = f"timed in its own turns, beside {Interval.of(rows['ours'].samples_ms).median:.3g} ms for end_to_end"
+        rows[
+            name
+        ].comment = (
+            f"timed in its own turns, beside {Interval.of(rows['ours'].samples_ms).median:.3g} ms for end_to_end"
+        )
         try:
             theirs = onnx_layer_times(self.model.onnx_file(self.scratch), *self.example[:2], self.threads, given.rounds)
         except WorkerError as error:

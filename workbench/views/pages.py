@@ -26,7 +26,7 @@ def table_html(table: "pd.DataFrame", rows: int | None = None) -> str:
     def number(value: float) -> str:
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
 
-    shown = table.head(rows or len(table)).astype({name: float for name in table.select_dtypes("Int64")})
+    shown = table.head(rows or len(table)).astype(dict.fromkeys(table.select_dtypes("Int64"), float))
     html = shown.to_html(index=False, na_rep="", float_format=number, border=0, escape=True)
     rest = f"<p><small>The first {len(shown)} of {len(table)} rows.</small></p>" if len(shown) < len(table) else ""
     return f'<div style="overflow-x:auto">{html}</div>{rest}'
@@ -52,7 +52,14 @@ def write_report(folder: Path, record: RunRecord, notebook: Any) -> None:
     cells = list(notebook.cells) if notebook else []
     # The title and question open the page; the findings move up to follow them.
     lead = cells.pop(0).source if cells and cells[0].cell_type == "markdown" else f"# {record.notebook}"
-    cells = [cell for cell in cells if not any(f'"{FINDINGS_CLASS}"' in output.get("data", {}).get("text/html", "") for output in cell.get("outputs", []))]
+    cells = [
+        cell
+        for cell in cells
+        if not any(
+            f'"{FINDINGS_CLASS}"' in output.get("data", {}).get("text/html", "") for output in cell.get("outputs", [])
+        )
+    ]
+    cells = [cell for cell in cells if "set-up" not in cell.metadata.get("tags", [])]  # parameters close the page
     files = sorted(path.name for path in folder.iterdir() if path.suffix in (".csv", ".json", ".ipynb"))
     page = _TEMPLATES.get_template("report.html").render(
         record=record, lead=lead, cells=cells, files=files, markdown=lambda text: Markup(markdown2html(text))
@@ -61,7 +68,7 @@ def write_report(folder: Path, record: RunRecord, notebook: Any) -> None:
 
 
 def write_index(outputs: Path) -> Path:
-    runs = []
+    runs: list[dict[str, Any]] = []
     for path in outputs.glob(f"*/{RECORD}"):
         with contextlib.suppress(InputError):
             record = read_record(path.parent)

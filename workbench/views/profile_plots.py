@@ -4,7 +4,17 @@ import numpy as np
 import pandas as pd
 from matplotlib.patches import Patch
 
-from workbench.views.theme import LIMIT, OTHERS, OURS, Plot, bar_height, colours, new_plot, plain_log_axis, short
+from workbench.views.theme import (
+    LIMIT,
+    OTHERS,
+    OURS,
+    Plot,
+    bar_height,
+    colours,
+    new_plot,
+    plain_log_axis,
+    short,
+)
 
 
 def _family_colours(table: pd.DataFrame, time: str) -> dict[str, str]:
@@ -12,7 +22,11 @@ def _family_colours(table: pd.DataFrame, time: str) -> dict[str, str]:
 
 
 def _family_legend(plot: Plot, palette: dict[str, str], shown: pd.Series) -> None:
-    handles = [Patch(color=colour, label=family) for family, colour in palette.items() if family in set(shown) and colour != OTHERS]
+    handles = [
+        Patch(color=colour, label=family)
+        for family, colour in palette.items()
+        if family in set(shown) and colour != OTHERS
+    ]
     plot.figure.legend(handles=handles, loc="outside lower right", ncols=4, frameon=False)
 
 
@@ -22,7 +36,10 @@ def top_kernels(operators: pd.DataFrame, count: int = 12) -> Plot:
     names = [f"{kernel} ({calls}x)" for kernel, calls in zip(rows.kernel, rows.calls, strict=True)]
     bars = axes.barh(names, rows.total_ms, color=rows.family.map(palette))
     axes.bar_label(bars, [short(layer.partition(", ")[0], 30) for layer in rows.layer], padding=4, fontsize=8)
-    axes.set(xlabel="milliseconds over all calls, with the first layer served", xlim=(0, 1.35 * rows.total_ms.max()))
+    axes.set(
+        xlabel="milliseconds over all calls, with the first layer served",
+        xlim=(0, 1.35 * rows.total_ms.max()),
+    )
     _family_legend(plot, palette, rows.family)
     return plot
 
@@ -48,10 +65,22 @@ def roofline(operators: pd.DataFrame, peak_gflops: float, bandwidth_gb_s: float)
     axes.plot(span, np.minimum(span * bandwidth_gb_s, peak_gflops), color=LIMIT, label=roof)
     for above, marker in ((False, "o"), (True, "^")):
         part = rows[rows.above_peak == above]
-        axes.scatter(part.intensity, part.gflops, 20 + 1200 * part.share, list(part.family.map(palette)), marker=marker, alpha=0.75)
+        axes.scatter(
+            part.intensity,
+            part.gflops,
+            20 + 1200 * part.share,
+            list(part.family.map(palette)),
+            marker=marker,
+            alpha=0.75,
+        )
     if rows.above_peak.any():
         axes.scatter([], [], marker="^", color=OTHERS, label="above the peak: Winograd saves multiplications")
-    axes.set(xscale="log", yscale="log", xlabel="FLOPs per byte of operands", ylabel="GFLOPS of the direct algorithm")
+    axes.set(
+        xscale="log",
+        yscale="log",
+        xlabel="FLOPs per byte of operands",
+        ylabel="GFLOPS of the direct algorithm",
+    )
     plain_log_axis(axes.xaxis)
     plain_log_axis(axes.yaxis)
     axes.yaxis.get_major_locator().set_params(subs=(1, 2, 5))
@@ -66,7 +95,13 @@ def timeline(calls: pd.DataFrame) -> Plot:
     plot, axes = new_plot("One inference, call by call", calls, bar_height(len(palette)))
     for row, (family, colour) in enumerate(palette.items()):
         ours = calls[calls.family == family]
-        axes.broken_barh(list(zip(ours.start_ms, ours.median_ms, strict=True)), (row - 0.4, 0.8), facecolor=colour, edgecolor=colour, lw=0.3)
+        axes.broken_barh(
+            list(zip(ours.start_ms, ours.median_ms, strict=True)),
+            (row - 0.4, 0.8),
+            facecolor=colour,
+            edgecolor=colour,
+            lw=0.3,
+        )
     axes.set_yticks(range(len(palette)), list(palette))
     axes.invert_yaxis()
     axes.set(xlabel="milliseconds from the first kernel")
@@ -78,9 +113,16 @@ def difference(table: pd.DataFrame, count: int = 10) -> Plot | None:
     rows = table.dropna(subset="difference_ms")
     if rows.empty:
         return None
-    rows, other = rows.loc[rows.difference_ms.abs().nlargest(count).index].sort_values("difference_ms"), rows.variant.iloc[0]
+    rows, other = (
+        rows.loc[rows.difference_ms.abs().nlargest(count).index].sort_values("difference_ms"),
+        rows.variant.iloc[0],
+    )
     plot, axes = new_plot(f"Largest differences from {other}", rows, bar_height(len(rows)))
-    axes.barh(range(len(rows)), rows.difference_ms, color=[LIMIT if value > 0 else OURS for value in rows.difference_ms])
+    axes.barh(
+        range(len(rows)),
+        rows.difference_ms,
+        color=[LIMIT if value > 0 else OURS for value in rows.difference_ms],
+    )
     axes.set_yticks(range(len(rows)), [short(layer) for layer in rows.layer])
     axes.axvline(0, color="black", lw=0.8)
     axes.set(xlabel=f"milliseconds more than {other} (left of zero is faster)")

@@ -44,7 +44,9 @@ def convergence(curves: pd.DataFrame) -> Plot | None:
         for axes, progress in zip(panels, ("trial", "elapsed_s"), strict=True):
             table = ours.pivot_table(column, progress, "repeat").ffill().dropna()
             axes.step(table.index, table.median(axis=1), where="post", color=colour, label=strategy)
-            axes.fill_between(table.index, table.min(axis=1), table.max(axis=1), step="post", color=colour, alpha=0.18, lw=0)
+            axes.fill_between(
+                table.index, table.min(axis=1), table.max(axis=1), step="post", color=colour, alpha=0.18, lw=0
+            )
     panels[0].set(xlabel="trials", ylabel="GFLOPS over all kernels" if column == "gflops" else "milliseconds")
     panels[1].set(xlabel="wall time, seconds")
     panels[0].legend(frameon=False)
