@@ -22,10 +22,7 @@ OTHERS = ("multilayer_perceptron", "resnet18", "deeplabv3", "mobilenetv3_ssdlite
 def measure(name: str) -> dict[str, object]:
     module, inputs = build_network(name, Options())
     calibrate(module, inputs)
-    row: dict[str, object] = {
-        "network": name,
-        "weights_gb": sum(each.nbytes for each in module.parameters()) / 1e9,
-    }
+    row: dict[str, object] = {"network": name, "weights_gb": sum(each.nbytes for each in module.parameters()) / 1e9}
     with tempfile.TemporaryDirectory() as cache:
         os.environ["XDG_CACHE_HOME"] = cache
         for attempt in ("compile", "cached"):

@@ -53,10 +53,7 @@ def random_order(_: list[np.ndarray], scores: Scores, seed: int) -> list[Point]:
 
 def cost_model(knobs: list[np.ndarray], scores: Scores, seed: int) -> list[Point]:
     """Stands in for evolutionary search, which needs TensorIR: its XGBoost model, maximised exactly, 16 at a time."""
-    features, order = (
-        Optimiser(knobs, BayesianOptions(), seed).features,
-        random_order(knobs, scores, seed)[:16],
-    )
+    features, order = (Optimiser(knobs, BayesianOptions(), seed).features, random_order(knobs, scores, seed)[:16])
     while len(order) < TRIALS:
         known = np.array([scores[point] or 0 for point in order])
         model = xgboost.XGBRegressor(max_depth=10, gamma=0.001, learning_rate=0.2, n_estimators=50, n_jobs=1)

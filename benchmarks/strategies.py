@@ -22,12 +22,7 @@ from workbench.search.tasks import Task, extract_tasks
 from workbench.search.tuner import Budget, tune
 from workbench.targets import resolve_target
 
-OPERATORS = (
-    "dense:128x768x768",
-    "conv2d:256x14x14x1024x1",
-    "conv2d:128x56x56x128x3x2",
-    "depthwise:144x56x56x3",
-)
+OPERATORS = ("dense:128x768x768", "conv2d:256x14x14x1024x1", "conv2d:128x56x56x128x3x2", "depthwise:144x56x56x3")
 STOCK_OPERATOR = "matmul:128x128x128"
 BUDGETS = {"evolutionary": 192, "bayesian": 96, "random": 96}
 CHECKPOINTS = (16, 24, 32, 48, 64, 96)
@@ -50,15 +45,7 @@ def compare(operator: str, space: str, seeds: int) -> pd.DataFrame:
                 strategy = dataclasses.replace(
                     built_in(name, BayesianOptions(), TVM_POPULATION), threads=len(usable_cpus())
                 )
-                tune(
-                    tasks,
-                    strategy,
-                    Budget(trials, {task.name: 1}, start_from_default=False),
-                    timer,
-                    journal,
-                    0,
-                    seed,
-                )
+                tune(tasks, strategy, Budget(trials, {task.name: 1}, start_from_default=False), timer, journal, 0, seed)
                 records = [record for _, record in journal.of(name, seed)]
                 for count in [trials] if name == "evolutionary" else CHECKPOINTS:
                     (leaders[name, seed, count],) = fastest(records[:count], 1)
@@ -70,10 +57,7 @@ def compare(operator: str, space: str, seeds: int) -> pd.DataFrame:
     rows = [(*key, fresh[record.trace]) for key, record in leaders.items()]
     table = pd.DataFrame(rows, columns=["strategy", "seed", "trials", "fresh_ms"])
     return table.assign(
-        operator=operator,
-        space=space,
-        programs=task.space_size,
-        gflops=task.kernel.flops / table.fresh_ms / 1e6,
+        operator=operator, space=space, programs=task.space_size, gflops=task.kernel.flops / table.fresh_ms / 1e6
     )
 
 
@@ -83,13 +67,7 @@ def summarise(leaders: pd.DataFrame) -> dict[str, object]:
     row = {name: leaders[name].iloc[0] for name in ("operator", "space", "programs")}
     row |= {
         f"{name}_{count}": gflops[name, count]
-        for name, count in [
-            ("evolutionary", 192),
-            ("bayesian", 64),
-            ("random", 64),
-            ("bayesian", 96),
-            ("random", 96),
-        ]
+        for name, count in [("evolutionary", 192), ("bayesian", 64), ("random", 64), ("bayesian", 96), ("random", 96)]
     }
     for name in ("bayesian", "random"):
         searches = leaders[leaders.strategy == name].groupby("seed")

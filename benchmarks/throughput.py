@@ -32,7 +32,8 @@ a, b, k = te.placeholder((256, 256)), te.placeholder((256, 256)), te.reduce_axis
 function = te.create_prim_func([a, b, te.compute((256, 256), lambda i, j: te.sum(a[i, k] * b[k, j], axis=k))])
 started, cores = time.perf_counter(), len(usable_cpus())
 builder = ms.builder.LocalBuilder(max_workers=cores, timeout_sec=120)
-database = ms.tune_tir(function, resolve_target(threads=1), sys.argv[1], {STOCK_TRIALS}, builder=builder, num_tuning_cores=cores, seed=1)
+target = resolve_target(threads=1)
+database = ms.tune_tir(function, target, sys.argv[1], {STOCK_TRIALS}, builder=builder, num_tuning_cores=cores, seed=1)
 print(len(database), time.perf_counter() - started)
 """
 
@@ -53,14 +54,10 @@ def main(arguments: argparse.Namespace) -> None:
             nonlocal peak
             if trial.trial % 8 == 0:
                 peak = max(
-                    peak,
-                    sum(each.memory_info().rss for each in (psutil.Process(), *psutil.Process().children())),
+                    peak, sum(each.memory_info().rss for each in (psutil.Process(), *psutil.Process().children()))
                 )
             if trial.trial in MARKS:
-                seconds, searching = (
-                    time.perf_counter() - started,
-                    sum(each.search_s for each, _ in journal.entries),
-                )
+                seconds, searching = (time.perf_counter() - started, sum(each.search_s for each, _ in journal.entries))
                 rows.append(
                     {
                         "search": "bayesian",
@@ -73,14 +70,6 @@ def main(arguments: argparse.Namespace) -> None:
 
         with contextlib.closing(KernelTimer(threads=1)) as timer:
             budget = Budget(MARKS[-1], {task.name: 1}, start_from_default=False)
-            tune(
-                tasks,
-                built_in("bayesian", BayesianOptions(), 0),
-                budget,
-                timer,
-                journal,
-                seed=0,
-                on_trial=note,
-            )
+            tune(tasks, built_in("bayesian", BayesianOptions(), 0), budget, timer, journal, seed=0, on_trial=note)
     table = pd.DataFrame(rows)
     publish(arguments, "throughput", table.assign(trials_per_minute=60 * table.trials / table.seconds))

@@ -27,9 +27,5 @@ def main(arguments: argparse.Namespace) -> None:
         if torchvision.models.get_model_weights(name).DEFAULT.meta["_ops"] < 5
     ]
     small = [name for name in timm.list_models() if any(mark in name for mark in SMALL)]
-    names = [
-        *draw.sample(light, 3),
-        *(f"timm/{name}" for name in draw.sample(small, 3)),
-        draw.choice(LANGUAGE_MODELS),
-    ]
+    names = [*draw.sample(light, 3), *(f"timm/{name}" for name in draw.sample(small, 3)), draw.choice(LANGUAGE_MODELS)]
     networks.run(arguments, "unseen", names, (2,), networks.RIVALS, minutes=0)

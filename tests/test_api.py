@@ -59,12 +59,7 @@ def test_the_cache_is_keyed_on_graph_weights_and_target(network, image, monkeypa
         assert_close(workbench.compile(network, [image], **{"threads": 1} | options), network, image)
         return len(builds)
 
-    assert [builds_after(), builds_after(), builds_after(threads=3), builds_after(cache=False)] == [
-        1,
-        1,
-        2,
-        3,
-    ]
+    assert [builds_after(), builds_after(), builds_after(threads=3), builds_after(cache=False)] == [1, 1, 2, 3]
     network[1].running_mean += 1
     assert builds_after() == 4
     network[2] = nn.Tanh()
@@ -78,7 +73,11 @@ def test_an_export_runs_and_is_profiled_in_a_fresh_process(linker, network, imag
     program = workbench.compile(network, [image], threads=2, cache=False)
     program.export(tmp_path / "library")
     np.save(tmp_path / "x.npy", image.numpy())
-    script = "import numpy, workbench; numpy.save('y', workbench.load('library')(numpy.load('x.npy'))); print(len(workbench.profile('library').calls))"
+    script = """
+import numpy, workbench
+numpy.save("y", workbench.load("library")(numpy.load("x.npy")))
+print(len(workbench.profile("library").calls))
+"""
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout.split() == [str(len(program.manifest.sites))], done.stderr[-2000:]
     np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), program(image))
@@ -122,10 +121,7 @@ def test_pickles_are_refused_not_loaded(network, image, tmp_path):
     torch.save(LeavesAMark(tmp_path / "mark"), tmp_path / "m.pth")
     (tmp_path / "renamed.pt2").write_bytes((tmp_path / "m.pth").read_bytes())
     torch.export.save(torch.export.export(network, (image,)), tmp_path / "clean.pt2")
-    with (
-        zipfile.ZipFile(tmp_path / "clean.pt2") as clean,
-        zipfile.ZipFile(tmp_path / "inside.pt2", "w") as archive,
-    ):
+    with zipfile.ZipFile(tmp_path / "clean.pt2") as clean, zipfile.ZipFile(tmp_path / "inside.pt2", "w") as archive:
         for name in clean.namelist():
             archive.writestr(name, (tmp_path / "m.pth").read_bytes() if "sample_inputs" in name else clean.read(name))
     for name in ("m.pth", "renamed.pt2", "inside.pt2"):
@@ -186,5 +182,10 @@ def test_named_networks_match_torch(name, options, dtype):
 
 def test_openvino_reports_no_usage(network, image, tmp_path):
     torch.onnx.export(network, (image,), tmp_path / "m.onnx", verbose=False)
-    script = "import sys; from workbench.runtimes import openvino_request; openvino_request('m.onnx', 1); print([n for n, m in sys.modules.items() if m and n.startswith('openvino_telemetry')])"
+    script = """
+import sys
+from workbench.runtimes import openvino_request
+openvino_request("m.onnx", 1)
+print([name for name, module in sys.modules.items() if module and name.startswith("openvino_telemetry")])
+"""
     assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True).stdout == "[]\n"

@@ -53,12 +53,7 @@ def test_branches_write_straight_into_their_concatenation():
         inner = torch.cat([m.b(x), m.c(x).relu()], 1)
         return m.head(torch.cat([m.a(x), inner], 1)).mean((2, 3))
 
-    parts = {
-        "a": nn.Conv2d(3, 12, 1),
-        "b": nn.Conv2d(3, 5, 1),
-        "c": nn.Conv2d(3, 16, 1),
-        "head": nn.Conv2d(33, 8, 1),
-    }
+    parts = {"a": nn.Conv2d(3, 12, 1), "b": nn.Conv2d(3, 5, 1), "c": nn.Conv2d(3, 16, 1), "head": nn.Conv2d(33, 8, 1)}
     assert "copy" not in families(assert_matches_torch(Function(forward, **parts), torch.randn(2, 3, 7, 6)))
 
 

@@ -90,10 +90,7 @@ def reduction(draw):
 def elementwise(draw):
     shape = tuple(draw.randint(1, 19) for _ in range(3))
     other, order = tuple(draw.choice([1, size]) for size in shape), draw.sample(range(3), 3)
-    return Function(lambda _, a, b: (torch.tanh(a) * b + torch.erf(b)).permute(order)[::2].exp()), [
-        shape,
-        other,
-    ]
+    return Function(lambda _, a, b: (torch.tanh(a) * b + torch.erf(b)).permute(order)[::2].exp()), [shape, other]
 
 
 CASES = {

@@ -46,14 +46,7 @@ def test_a_bad_kernel_costs_one_trial():
     with contextlib.closing(KernelTimer(threads=1, timeout=3)) as timer:
         outcomes = list(timer.measure(task.workload, candidates))
     assert [outcome.cause for outcome in outcomes] == ["", "wrong", "wrong", "crash", "timeout", ""]
-    assert [outcome.latency_ms is not None for outcome in outcomes] == [
-        True,
-        False,
-        False,
-        False,
-        False,
-        True,
-    ]
+    assert [outcome.latency_ms is not None for outcome in outcomes] == [True, False, False, False, False, True]
     assert "SIGABRT" in outcomes[3].comment
 
 
@@ -140,8 +133,5 @@ def test_verdicts_need_a_difference_that_is_significant_and_large():
 
 
 def test_noisy_timings_carry_a_warning():
-    rows = [
-        Measurement("calm", samples_ms=[1, 1.01, 1.02, 1]),
-        Measurement("wild", samples_ms=[1, 2, 1.5, 1]),
-    ]
+    rows = [Measurement("calm", samples_ms=[1, 1.01, 1.02, 1]), Measurement("wild", samples_ms=[1, 2, 1.5, 1])]
     assert results_table(rows, "w", "t", "float32", 1).comment.str.contains("noisy").tolist() == [False, True]

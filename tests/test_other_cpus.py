@@ -14,11 +14,7 @@ from workbench.targets import Cpu, require_runnable, resolve_target
 X86, ARM = "x86_64-linux-gnu", "aarch64-linux-gnu"
 # The target, its vector FMA, and a vector moving to or from the stack.
 CPUS = {
-    "avx2": (
-        {"mtriple": X86, "mcpu": "haswell"},
-        r"vfmadd\d+ps.*%ymm",
-        r"%ymm.*\(%r[sb]p\)|\(%r[sb]p\).*%ymm",
-    ),
+    "avx2": ({"mtriple": X86, "mcpu": "haswell"}, r"vfmadd\d+ps.*%ymm", r"%ymm.*\(%r[sb]p\)|\(%r[sb]p\).*%ymm"),
     "avx512": (
         {"mtriple": X86, "mcpu": "skylake-avx512"},
         r"vfmadd\d+ps.*%zmm",

@@ -42,20 +42,13 @@ def profile(model):
 
 def test_the_planted_kernel_is_named_by_its_layer(profile):
     top = profile.operators.iloc[0]
-    assert (top.layer, top.schedule, top.shapes) == (
-        "planted",
-        "tuned",
-        "1x32x66x66, 48x16x3x3 -> 1x48x32x32",
-    )
+    assert (top.layer, top.schedule, top.shapes) == ("planted", "tuned", "1x32x66x66, 48x16x3x3 -> 1x48x32x32")
     assert profile.summary["named_share"] == pytest.approx(1)
 
 
 def test_a_shared_kernel_counts_each_call_under_its_own_layer(profile):
     calls = profile.calls
-    assert calls.layer[calls.layer.str.startswith("twins")].tolist() == [
-        "twins.0, twins.1",
-        "twins.2, twins.3",
-    ]
+    assert calls.layer[calls.layer.str.startswith("twins")].tolist() == ["twins.0, twins.1", "twins.2, twins.3"]
     assert profile.operators.calls.sum() == len(calls)
 
 
@@ -84,11 +77,7 @@ def countdown_module():
     builder = relax.BlockBuilder()
     x, n = relax.Var("x", vector), relax.Var("n", scalar)
     loop = builder.add_func(relax.Function.create_empty([x, n], vector), "loop")
-    doubled, fewer, result = (
-        relax.Var("doubled", vector),
-        relax.Var("fewer", scalar),
-        relax.Var("result", vector),
-    )
+    doubled, fewer, result = (relax.Var("doubled", vector), relax.Var("fewer", scalar), relax.Var("result", vector))
     steps = [
         (doubled, relax.op.add(x, x)),
         (fewer, relax.op.subtract(n, relax.const(1, "int64"))),

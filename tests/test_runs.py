@@ -83,14 +83,7 @@ def test_a_tuning_run_leaves_its_folder(outputs):
     )
     assert json.loads(record.target)["kind"] == "llvm"
     results, trials = pd.read_csv(folder / "results.csv"), pd.read_csv(folder / "trials.csv")
-    assert results.variant.tolist() == [
-        "untuned",
-        "tuned",
-        "evolutionary",
-        "bayesian",
-        "pytorch",
-        "onnxruntime",
-    ]
+    assert results.variant.tolist() == ["untuned", "tuned", "evolutionary", "bayesian", "pytorch", "onnxruntime"]
     assert set(zip(results.status, results.evidence, results.error < 1e-4, strict=True)) == {("ok", "measured", True)}
     shares = trials.groupby(["task", "strategy"]).size().unstack()
     assert shares.bayesian.tolist() == shares.evolutionary.tolist()

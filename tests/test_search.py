@@ -76,10 +76,7 @@ def test_budget_is_exact_and_candidates_are_valid_and_distinct(name, tasks, time
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_a_seed_reproduces_the_proposals_given_the_same_timings(name, tasks, tmp_path):
     runs = [
-        programs(
-            search(tmp_path / str(number), tasks, name, 24, FixedTimings(), seed, start_from_default=False),
-            tasks,
-        )
+        programs(search(tmp_path / str(number), tasks, name, 24, FixedTimings(), seed, start_from_default=False), tasks)
         for number, seed in enumerate([1, 1, 2])
     ]
     assert runs[0] == runs[1] != runs[2]
@@ -147,11 +144,7 @@ def test_a_time_limit_stops_the_search(tasks, tmp_path):
 
 
 def test_trials_follow_time_and_room_below_the_peak():
-    priorities = {
-        "slow": priority(10, 60, 100),
-        "near peak": priority(10, 90, 100),
-        "tiny": priority(0.01, 10, 100),
-    }
+    priorities = {"slow": priority(10, 60, 100), "near peak": priority(10, 90, 100), "tiny": priority(0.01, 10, 100)}
     spent = Counter()
     while remaining := 200 - spent.total():
         name, count = next_share(priorities, spent, remaining)
@@ -173,7 +166,8 @@ a, b, k = te.placeholder((32, 32)), te.placeholder((32, 32)), te.reduce_axis((0,
 function = te.create_prim_func([a, b, te.compute((32, 32), lambda i, j: te.sum(a[i, k] * b[k, j], axis=k))])
 database = ms.tune_tir(
     function, {{"kind": "llvm", "num-cores": 1}}, {str(tmp_path)!r}, 12, num_trials_per_iter=8, cost_model="random",
-    strategy=workbench.BayesianSearch(acquisition="ei"), builder=ms.builder.LocalBuilder(max_workers=1, timeout_sec=120, initializer=skip_intrinsics),
+    strategy=workbench.BayesianSearch(acquisition="ei"),
+    builder=ms.builder.LocalBuilder(max_workers=1, timeout_sec=120, initializer=skip_intrinsics),
 )
 print("valid", sum(float(record.run_secs[0]) < 1 for record in database.get_all_tuning_records()))
 """

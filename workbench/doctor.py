@@ -53,9 +53,7 @@ def examine() -> list[Finding]:
         package("Compare with OpenVINO", "openvino", "pip install openvino"),
         tool("Compare with torch.compile", ("c++", "g++", "clang++"), "install a C++ compiler"),
         tool(
-            "Export native libraries",
-            ("ld.lld", "cc"),
-            "install lld; until then exports hold LLVM IR and load slower",
+            "Export native libraries", ("ld.lld", "cc"), "install lld; until then exports hold LLVM IR and load slower"
         ),
     ]
 

@@ -130,10 +130,7 @@ class Profile:
             }
             | {"args": {"kernel": call.kernel, "shapes": call.shapes}}
             for call, start, duration in zip(
-                self.calls.itertuples(),
-                timeline.start_ms[typical],
-                timeline.duration_ms[typical],
-                strict=True,
+                self.calls.itertuples(), timeline.start_ms[typical], timeline.duration_ms[typical], strict=True
             )
         ]
         write_atomically(Path(path), json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))

@@ -46,12 +46,7 @@ def results_table(
         row = {"workload": workload, "target": target, "dtype": dtype} | vars(each)
         if each.status == "ok":
             time = Interval.of(each.samples_ms)
-            row |= {
-                "median_ms": time.median,
-                "low_ms": time.low,
-                "high_ms": time.high,
-                "rounds": len(each.samples_ms),
-            }
+            row |= {"median_ms": time.median, "low_ms": time.low, "high_ms": time.high, "rounds": len(each.samples_ms)}
             row["gflops"] = flops / time.median / 1e6
             if (noise := spread(each.samples_ms)) > NOISY_SPREAD:
                 row["comment"] = f"{each.comment} noisy: quartiles {noise:.0%} apart".strip()

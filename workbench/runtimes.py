@@ -24,9 +24,5 @@ def openvino_request(path: Path, threads: int) -> Any:
     import openvino
 
     # It would choose bfloat16 on CPUs that have it.
-    settings = {
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": "f32",
-    }
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
     return openvino.Core().compile_model(str(path), "CPU", settings).create_infer_request()

@@ -70,13 +70,7 @@ def _append_rows(folder: Path, run: Tuning, table_dir: Path) -> None:
         times = [search[f"{statistic}_ms"] for statistic in ("mean", "median", "max", "min", "std")]
         options = [run.kappa, run.log_limit, run.heap, run.lru, run.sdr, run.acquisition, run.xi]
         model = re.sub(r"[^\w.-]+", "_", Path(run.model).name)
-        row = [
-            search["trials"],
-            *times,
-            read_record(folder).threads,
-            float(search["elapsed_s"]) / 60,
-            *options,
-        ]
+        row = [search["trials"], *times, read_record(folder).threads, float(search["elapsed_s"]) / 60, *options]
         append_row(table_dir / f"{search['strategy']}_{model}.csv", row)
 
 

@@ -138,10 +138,8 @@ def window(node: Node, context: Context, arguments: Arguments) -> Anchor:
     if node.op == "depthwise":
         arguments.add(_packed(context.view(node.inputs[1]).permute((1, 2, 3, 0)), channels, 3, node, context))
         accumulator = context.accumulator
-    kind, geometry = (
-        node.attrs.get("kind", node.op),
-        [node.attrs[key] for key in ("size", "stride", "dilation")],
-    )
+    kind = node.attrs.get("kind", node.op)
+    size, stride, dilation = (node.attrs[key] for key in ("size", "stride", "dilation"))
     return Anchor(
         CHANNELS_LAST,
         lambda operands, store: Window(
@@ -165,16 +163,8 @@ def reduce(node: Node, context: Context, arguments: Arguments) -> Anchor:
     rows, depth, columns = (math.prod(data.shape[axis] for axis in group) for group in (outer, reduced, inner))
     vectors = Vectors(columns, context.cpu.lanes)
     return Anchor(
-        order,
-        lambda operands, store: Reduction(operands, node.attrs["kind"], source, rows, depth, vectors, store),
+        order, lambda operands, store: Reduction(operands, node.attrs["kind"], source, rows, depth, vectors, store)
     )
 
 
-ANCHORS = {
-    "matmul": matmul,
-    "conv": conv,
-    "winograd": winograd,
-    "depthwise": window,
-    "pool": window,
-    "reduce": reduce,
-}
+ANCHORS = {"matmul": matmul, "conv": conv, "winograd": winograd, "depthwise": window, "pool": window, "reduce": reduce}

@@ -12,11 +12,7 @@ MOST_TERMS = 120
 
 
 def fuse(
-    seed: Node,
-    result: View,
-    users: Mapping[Node, list[Node | None]],
-    position: Mapping[Node, int],
-    taken: Set[Node],
+    seed: Node, result: View, users: Mapping[Node, list[Node | None]], position: Mapping[Node, int], taken: Set[Node]
 ) -> dict[Node, View]:
     """The longest run from `seed` of which only the last value is needed elsewhere.
 

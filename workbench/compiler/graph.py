@@ -150,8 +150,7 @@ def take(source: Node, indices: Node, axis: int) -> Node:
     if indices.value is not None and indices.shape == ():
         position = int(indices.value) % source.shape[axis]
         return reshape(
-            sliced(source, axis, slice(position, position + 1)),
-            source.shape[:axis] + source.shape[axis + 1 :],
+            sliced(source, axis, slice(position, position + 1)), source.shape[:axis] + source.shape[axis + 1 :]
         )
     shape = source.shape[:axis] + indices.shape + source.shape[axis + 1 :]
     return Node("take", [source, indices], shape, source.dtype, {"axis": axis})

@@ -211,9 +211,7 @@ def softmax(x: Node, axis: int, masked_rows_are_zero: bool = False) -> Node:
     total = graph.reduce("sum", powers, [axis])
     # Any row with a finite entry sums to at least one.
     result = apply(
-        "multiply",
-        powers,
-        apply("divide", 1.0, _clip(total, 0.5, math.inf) if masked_rows_are_zero else total),
+        "multiply", powers, apply("divide", 1.0, _clip(total, 0.5, math.inf) if masked_rows_are_zero else total)
     )
     result.attrs["softmax"] = (x, axis)
     return result
@@ -325,14 +323,7 @@ def _adaptive_average_pool(call: Call) -> Node | None:
     if call.shape[2:] == (1, 1):
         return _mean(x, (2, 3))
     size = tuple(a // b for a, b in zip(x.shape[2:], call.shape[2:], strict=True))
-    attrs = {
-        "kind": "sum_pool",
-        "size": size,
-        "stride": size,
-        "dilation": (1, 1),
-        "before": (0, 0),
-        "after": (0, 0),
-    }
+    attrs = {"kind": "sum_pool", "size": size, "stride": size, "dilation": (1, 1), "before": (0, 0), "after": (0, 0)}
     return apply("multiply", Node("pool", [x], call.shape, call.dtype, attrs), 1 / math.prod(size))
 
 

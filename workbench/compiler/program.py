@@ -118,11 +118,7 @@ class Program:
     """Takes numpy arrays and returns an array, or a tuple of them."""
 
     def __init__(
-        self,
-        executable: tvm.runtime.Module,
-        manifest: Manifest,
-        weights: np.ndarray,
-        example: Example | None = None,
+        self, executable: tvm.runtime.Module, manifest: Manifest, weights: np.ndarray, example: Example | None = None
     ) -> None:
         self.executable, self.manifest, self._weights = executable, manifest, weights
         self.target = tvm.target.Target(json.loads(manifest.target))

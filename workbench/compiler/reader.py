@@ -177,10 +177,6 @@ def _masked_softmax(condition: Node, fill: Node, result: Node) -> Node | None:
     while condition.op in ("logical_not", "astype", "item", "call") and len(condition.inputs) == 1:
         trail.append(condition.attrs["kernel"].name if condition.op == "call" else condition.op)
         condition = condition.inputs[0]
-    reduced = [step for step in trail if step not in ("astype", "item")] == [
-        "logical_not",
-        "max",
-        "logical_not",
-    ]
+    reduced = [step for step in trail if step not in ("astype", "item")] == ["logical_not", "max", "logical_not"]
     compared = condition.op == "equal" and condition.inputs[0] is scores and condition.inputs[1].equals(-math.inf)
     return softmax(scores, axis, masked_rows_are_zero=True) if reduced and compared else None

@@ -67,9 +67,7 @@ class View:
 
     def permute(self, axes: Sequence[int]) -> "View":
         return replace(
-            self,
-            shape=tuple(self.shape[axis] for axis in axes),
-            strides=tuple(self.strides[axis] for axis in axes),
+            self, shape=tuple(self.shape[axis] for axis in axes), strides=tuple(self.strides[axis] for axis in axes)
         )
 
     def broadcast(self, shape: Shape) -> "View":

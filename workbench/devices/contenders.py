@@ -38,9 +38,7 @@ def peer(name: str, model: "Model", threads: int, scratch: Path) -> Contender | 
         if model.program is None:
             return Measurement(name, "skipped", comment="PyTorch does not run ONNX files")
         return Contender(
-            name,
-            functools.partial(_open_torch, model.source, threads, name == "torch_compile"),
-            with_torch=True,
+            name, functools.partial(_open_torch, model.source, threads, name == "torch_compile"), with_torch=True
         )
     if importlib.util.find_spec(name) is None:
         return Measurement(name, "skipped", comment=f"not installed; pip install {name}")
@@ -49,8 +47,7 @@ def peer(name: str, model: "Model", threads: int, scratch: Path) -> Contender | 
     except Exception as error:
         return Measurement(name, "failed", comment=f"export to ONNX failed: {first_line(error)}")
     return Contender(
-        name,
-        functools.partial({"onnxruntime": _open_onnxruntime, "openvino": _open_openvino}[name], path, threads),
+        name, functools.partial({"onnxruntime": _open_onnxruntime, "openvino": _open_openvino}[name], path, threads)
     )
 
 

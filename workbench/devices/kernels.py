@@ -99,10 +99,7 @@ class KernelTimer:
                     elif not outcome.cause:
                         worker.result(self._timeout)
                 except WorkerError as error:
-                    outcome.cause, outcome.comment = (
-                        "build" if error.cause == "error" else error.cause,
-                        str(error),
-                    )
+                    outcome.cause, outcome.comment = ("build" if error.cause == "error" else error.cause, str(error))
         for worker in self._workers:
             worker.pause()
         for outcome in outcomes:

@@ -61,16 +61,7 @@ class _Profiler:
             layer = (scopes[-2] or scopes[-1]) if len(scopes) > 1 else node.name
             by_node[node.name] = [layer]
             # An activation or a residual sum is fused into the convolution that ran last before it.
-            fused = node.op_type in (
-                "Relu",
-                "Clip",
-                "Add",
-                "HardSigmoid",
-                "HardSwish",
-                "LeakyRelu",
-                "Sigmoid",
-                "Tanh",
-            )
+            fused = node.op_type in ("Relu", "Clip", "Add", "HardSigmoid", "HardSwish", "LeakyRelu", "Sigmoid", "Tanh")
             source = next((by_tensor[name] for name in node.input if name in by_tensor), None)
             by_tensor |= dict.fromkeys(node.output, source if fused and source else [layer])
         return by_tensor | by_node

@@ -130,9 +130,6 @@ class _Profiler:
         found = []
         for probe in probes:
             stamps = np.array(probe.rounds)
-            times = {
-                "start_ms": stamps[:, :, 0] - stamps[:, :1, 0],
-                "duration_ms": stamps[:, :, 1] - stamps[:, :, 0],
-            }
+            times = {"start_ms": stamps[:, :, 0] - stamps[:, :1, 0], "duration_ms": stamps[:, :, 1] - stamps[:, :, 0]}
             found.append(probe.census | times | {"end_to_end_ms": np.array(probe.end_to_end_ms)})
         return found

@@ -127,11 +127,7 @@ def _load_onnx(path: Path, input_shapes: Shapes, inputs: tuple[np.ndarray, ...])
 
 
 def _example_inputs(
-    path: Path,
-    declared: dict[str, list[Any]],
-    dtypes: list[Any],
-    input_shapes: Shapes,
-    inputs: tuple[np.ndarray, ...],
+    path: Path, declared: dict[str, list[Any]], dtypes: list[Any], input_shapes: Shapes, inputs: tuple[np.ndarray, ...]
 ) -> tuple[np.ndarray, ...]:
     shapes = [array.shape for array in inputs] or input_shapes or list(declared.values())
     if len(shapes) != len(declared):

@@ -103,13 +103,7 @@ class Stages:
         at = [iterator.var for iterator in iterators]
         infer_reads_and_writes = {"tirx.script_parsing_detect_access": tirx.IntImm("int32", 3)}
         block = s_tir.SBlock(
-            iterators,
-            [],
-            [],
-            name,
-            body(*at),
-            init(*at) if init else None,
-            annotations=infer_reads_and_writes,
+            iterators, [], [], name, body(*at), init(*at) if init else None, annotations=infer_reads_and_writes
         )
         nest = s_tir.SBlockRealize(loops, True, block)
         for loop, size in reversed(list(zip(loops, extents.values(), strict=True))):

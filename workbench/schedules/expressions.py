@@ -102,11 +102,7 @@ def cast(value: Any, dtype: str) -> Any:
 
 
 def evaluate(
-    formula: Formula,
-    buffers: Sequence[Any],
-    indices: Sequence[Index],
-    extents: Sequence[int],
-    result: Any = None,
+    formula: Formula, buffers: Sequence[Any], indices: Sequence[Index], extents: Sequence[int], result: Any = None
 ) -> Any:
     """The TIR expression for `formula` at one point of an iteration space."""
 

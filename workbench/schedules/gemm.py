@@ -17,14 +17,7 @@ from workbench.schedules.kernel import (
     choose,
     even_block,
 )
-from workbench.schedules.tiles import (
-    MOST_ROWS,
-    MOST_VECTORS,
-    Tile,
-    accumulate_in_registers,
-    best_tile,
-    choose_tile,
-)
+from workbench.schedules.tiles import MOST_ROWS, MOST_VECTORS, Tile, accumulate_in_registers, best_tile, choose_tile
 from workbench.targets import Cpu
 
 

@@ -10,14 +10,7 @@ from tvm import s_tir, tirx
 from workbench.schedules.access import Index
 from workbench.schedules.blocks import Stages, Vectors
 from workbench.schedules.expressions import Formula, Store, evaluate
-from workbench.schedules.kernel import (
-    PARALLEL_WORK,
-    Kernel,
-    as_register_tile,
-    choose,
-    compute_locally,
-    divisors,
-)
+from workbench.schedules.kernel import PARALLEL_WORK, Kernel, as_register_tile, choose, compute_locally, divisors
 from workbench.targets import Cpu
 
 
@@ -77,10 +70,7 @@ class Reduction(Kernel):
 
     def schedule(self, sch: s_tir.Schedule, cpu: Cpu) -> None:
         # Several sums at once hide the latency of each.
-        heights, widths = (
-            divisors(self.rows, 8 if self.columns.size == 1 else 1),
-            divisors(self.columns.count, 8),
-        )
+        heights, widths = (divisors(self.rows, 8 if self.columns.size == 1 else 1), divisors(self.columns.count, 8))
         row, vector, lane = sch.get_loops(sch.get_sblock("result"))
         row_tile, row = sch.split(row, [None, choose(sch, heights, max(size for size in heights if size <= 4))])
         column_tile, vector = sch.split(vector, [None, choose(sch, widths, widths[-1])])

@@ -56,10 +56,7 @@ def _with_stealing(loop: tirx.For, threads: int) -> Any:
     ]
     launch = tirx.For(thread, 0, threads, tirx.ForKind.PARALLEL, work)
     return tirx.AttrStmt(
-        0,
-        "pragma_import_llvm",
-        tvm.ir.StringImm(_TAKE_SOURCE),
-        tirx.SeqStmt([on_stack(counters), *starts, launch]),
+        0, "pragma_import_llvm", tvm.ir.StringImm(_TAKE_SOURCE), tirx.SeqStmt([on_stack(counters), *starts, launch])
     )
 
 

@@ -101,11 +101,7 @@ class Winograd(Kernel):
     @property
     def _grid(self) -> tuple[int, int, int]:
         batch, height, width = self.output
-        return (
-            batch,
-            ceil_div(height, self.transforms[0].outputs),
-            ceil_div(width, self.transforms[1].outputs),
-        )
+        return (batch, ceil_div(height, self.transforms[0].outputs), ceil_div(width, self.transforms[1].outputs))
 
     @property
     def _positions(self) -> int:
@@ -169,9 +165,7 @@ class Winograd(Kernel):
         )
         tile_axes = {"tile": tiles, "vector": filters.count}
         half_out = stages.compute(
-            "half_out",
-            tile_axes | {"j": across.size, "y": down.outputs, "lane": filters.lanes},
-            output_column,
+            "half_out", tile_axes | {"j": across.size, "y": down.outputs, "lane": filters.lanes}, output_column
         )
         stages.store("result", tile_axes | {"y": down.outputs, "x": across.outputs, "lane": filters.lanes}, finish)
         return stages.function()

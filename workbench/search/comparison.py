@@ -52,15 +52,7 @@ def searches(trials: pd.DataFrame, fresh_ms: Mapping[tuple[str, int], Sequence[f
             ]
             + [function(samples) if samples else np.nan for function in STATISTICS.values()]
         )
-    columns = [
-        "strategy",
-        "repeat",
-        "trials",
-        "failed",
-        "elapsed_s",
-        *SECONDS,
-        *(f"{name}_ms" for name in STATISTICS),
-    ]
+    columns = ["strategy", "repeat", "trials", "failed", "elapsed_s", *SECONDS, *(f"{name}_ms" for name in STATISTICS)]
     return pd.DataFrame(rows, columns=columns)
 
 

@@ -11,15 +11,7 @@ from tvm import s_tir
 
 from workbench.errors import InputError
 from workbench.files import append_line, whole_lines, write_atomically
-from workbench.search.records import (
-    ALL_TRIALS,
-    RECORDS,
-    WORKLOADS,
-    Record,
-    parse_record,
-    record_line,
-    workload_line,
-)
+from workbench.search.records import ALL_TRIALS, RECORDS, WORKLOADS, Record, parse_record, record_line, workload_line
 from workbench.search.tasks import Task
 
 TRIALS = "trials.csv"

@@ -99,10 +99,7 @@ class Optimiser:
     def _fit(self) -> None:
         known = np.array([np.nan if score is None else score for score in self.observations.values()])
         # Scores are shares of the best, so that xi means the same for any workload. A failure scores nothing.
-        features, shares = (
-            self.features(self.observations),
-            np.nan_to_num(known / np.nanmax(known)) ** EMPHASIS,
-        )
+        features, shares = (self.features(self.observations), np.nan_to_num(known / np.nanmax(known)) ** EMPHASIS)
         if self._told >= self._next_refit:
             self._next_refit = min(self._told * REFIT_GROWTH, self._told + self._options.log_limit)
             subset = self._random.permutation(len(shares))[:MOST_TO_FIT]

@@ -78,8 +78,7 @@ def read_records(path: str | Path, part: str = WINNERS) -> list[Record]:
         raise InputError(f"records: {path} is not a run folder or a folder with {WORKLOADS} and {RECORDS}")
     targets: dict[str, str] = {}
     workloads = _parsed(
-        folder / WORKLOADS,
-        lambda line: tvm_ffi.structural_hash(ms.database.Workload.from_json(json.loads(line)).mod),
+        folder / WORKLOADS, lambda line: tvm_ffi.structural_hash(ms.database.Workload.from_json(json.loads(line)).mod)
     )
     return _parsed(folder / RECORDS, lambda line: parse_record(line, workloads, targets))
 

@@ -78,11 +78,7 @@ class _TaskSearch:
                 self.best_ms = min(seconds * 1e3, self.best_ms or np.inf)
             if self._cost_model is not None:  # strategies without one keep what they need themselves
                 record = ms.database.TuningRecord(
-                    sch.trace,
-                    self._workload,
-                    [seconds or FAILED_SECONDS],
-                    self.task.target,
-                    candidate.args_info,
+                    sch.trace, self._workload, [seconds or FAILED_SECONDS], self.task.target, candidate.args_info
                 )
                 self._database.commit_tuning_record(record)
         if self._cost_model is not None:

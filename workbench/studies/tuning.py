@@ -72,28 +72,12 @@ class TuningStudy(ModelStudy):
             raise InputError("strategies: name at least one, or set trials to 0")
         shares = priorities(self.untuned, self.tasks, self.limits.peak_gflops)
         budget = Budget(
-            given.trials,
-            shares,
-            given.minutes and given.minutes * 60,
-            given.start == "default",
-            self._earlier,
+            given.trials, shares, given.minutes and given.minutes * 60, given.start == "default", self._earlier
         )
         self._searches = [(name, repeat) for repeat in range(given.repeats) for name in strategies]
-        with (
-            contextlib.closing(KernelTimer(self.threads, given.dtype, given.flush_cache)) as timer,
-            self._logs(),
-        ):
+        with contextlib.closing(KernelTimer(self.threads, given.dtype, given.flush_cache)) as timer, self._logs():
             for name, repeat in self._searches:
-                tune(
-                    self.tasks,
-                    strategies[name],
-                    budget,
-                    timer,
-                    self.journal,
-                    given.seed,
-                    repeat,
-                    self._report,
-                )
+                tune(self.tasks, strategies[name], budget, timer, self.journal, given.seed, repeat, self._report)
         trials = self.journal.table()
         if len(trials) and not (trials.status == "ok").any():
             first = trials.iloc[0]
@@ -125,11 +109,7 @@ class TuningStudy(ModelStudy):
         self.run.progress(f"Timing {', '.join([*self._programs, *given.peers])}")
         entrants = [contenders.exported(name, folder, given.dtype) for name, folder in self._programs.items()]
         rows = race(
-            [*entrants, *map(self._peer, given.peers)],
-            *self.example[:2],
-            self.threads,
-            given.rounds,
-            given.flush_cache,
+            [*entrants, *map(self._peer, given.peers)], *self.example[:2], self.threads, given.rounds, given.flush_cache
         )
         self.measurements = rows
         table = results_table(rows.values(), self.model.name, describe(self.target), given.dtype, self.plan.flops)
@@ -187,7 +167,8 @@ class TuningStudy(ModelStudy):
         return [
             headline + " Ratios give a median and its 95% interval.",
             *(f"It takes {against[name]}." for name in rivals[1:]),
-            f"Tuning replaced {len(self._winners)} of {len(self.tasks)} schedules, and the result takes {against['untuned']}.",
+            f"Tuning replaced {len(self._winners)} of {len(self.tasks)} schedules, "
+            f"and the result takes {against['untuned']}.",
             f"It reaches {gflops:.3g} GFLOPS where the measured FMA peak is {self.limits.peak_gflops:.0f}. "
             f"Its output is within {rows['tuned'].error:.1g} of the reference, as a share of the largest value.",
             *self._search_findings(),

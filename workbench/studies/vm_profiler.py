@@ -56,13 +56,7 @@ class ProfilerStudy(ModelStudy):
 
     def books(self) -> pd.DataFrame:
         """Kernel sum, VM overhead and uninstrumented time, side by side for each variant."""
-        columns = [
-            "kernel_sum_ms",
-            "vm_overhead_ms",
-            "end_to_end_ms",
-            "peak_activation_mb",
-            "packed_weights_mb",
-        ]
+        columns = ["kernel_sum_ms", "vm_overhead_ms", "end_to_end_ms", "peak_activation_mb", "packed_weights_mb"]
         rows = [
             {"variant": name, "calls": len(each.timeline.kernels)} | each.summary
             for name, each in self._profiles.items()
@@ -80,10 +74,7 @@ class ProfilerStudy(ModelStudy):
 
     def findings(self) -> Iterator[str]:
         summary, operators = self.profile.summary, self.profile.operators
-        top, families = (
-            operators.iloc[0],
-            operators.groupby("family").share.sum().sort_values(ascending=False),
-        )
+        top, families = (operators.iloc[0], operators.groupby("family").share.sum().sort_values(ascending=False))
         yield (
             f"{self.model.name} takes {summary['end_to_end_ms']:.3g} ms, of which "
             + " and ".join(f"{share:.0%} is {family}" for family, share in families.head(2).items())

@@ -4,17 +4,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.patches import Patch
 
-from workbench.views.theme import (
-    LIMIT,
-    OTHERS,
-    OURS,
-    Plot,
-    bar_height,
-    colours,
-    new_plot,
-    plain_log_axis,
-    short,
-)
+from workbench.views.theme import LIMIT, OTHERS, OURS, Plot, bar_height, colours, new_plot, plain_log_axis, short
 
 
 def _family_colours(table: pd.DataFrame, time: str) -> dict[str, str]:
@@ -36,10 +26,7 @@ def top_kernels(operators: pd.DataFrame, count: int = 12) -> Plot:
     names = [f"{kernel} ({calls}x)" for kernel, calls in zip(rows.kernel, rows.calls, strict=True)]
     bars = axes.barh(names, rows.total_ms, color=rows.family.map(palette))
     axes.bar_label(bars, [short(layer.partition(", ")[0], 30) for layer in rows.layer], padding=4, fontsize=8)
-    axes.set(
-        xlabel="milliseconds over all calls, with the first layer served",
-        xlim=(0, 1.35 * rows.total_ms.max()),
-    )
+    axes.set(xlabel="milliseconds over all calls, with the first layer served", xlim=(0, 1.35 * rows.total_ms.max()))
     _family_legend(plot, palette, rows.family)
     return plot
 
@@ -75,12 +62,7 @@ def roofline(operators: pd.DataFrame, peak_gflops: float, bandwidth_gb_s: float)
         )
     if rows.above_peak.any():
         axes.scatter([], [], marker="^", color=OTHERS, label="above the peak: Winograd saves multiplications")
-    axes.set(
-        xscale="log",
-        yscale="log",
-        xlabel="FLOPs per byte of operands",
-        ylabel="GFLOPS of the direct algorithm",
-    )
+    axes.set(xscale="log", yscale="log", xlabel="FLOPs per byte of operands", ylabel="GFLOPS of the direct algorithm")
     plain_log_axis(axes.xaxis)
     plain_log_axis(axes.yaxis)
     axes.yaxis.get_major_locator().set_params(subs=(1, 2, 5))
@@ -119,9 +101,7 @@ def difference(table: pd.DataFrame, count: int = 10) -> Plot | None:
     )
     plot, axes = new_plot(f"Largest differences from {other}", rows, bar_height(len(rows)))
     axes.barh(
-        range(len(rows)),
-        rows.difference_ms,
-        color=[LIMIT if value > 0 else OURS for value in rows.difference_ms],
+        range(len(rows)), rows.difference_ms, color=[LIMIT if value > 0 else OURS for value in rows.difference_ms]
     )
     axes.set_yticks(range(len(rows)), [short(layer) for layer in rows.layer])
     axes.axvline(0, color="black", lw=0.8)
