@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import shutil
 import tempfile
 import time
 from collections import defaultdict
@@ -28,6 +29,7 @@ from workbench.parameters import BayesianOptions
 from workbench.profiles import Profile
 from workbench.search.budget import priorities
 from workbench.search.journal import Journal
+from workbench.search.records import WINNERS, write_records
 from workbench.search.selection import select
 from workbench.search.strategies import built_in
 from workbench.search.tasks import extract_tasks
@@ -57,6 +59,7 @@ def tuned_program(plan: Plan, untuned: Path, example: Example, limits: Limits, m
     for trial, record in journal.entries:
         found[trial.task].append(record)
     winners = select(plan, tasks, found, untuned, example, rounds=9)
+    write_records(folder / WINNERS, [(tasks[name], record) for name, record in winners.items()])
     return build(plan, {name: record.schedule(tasks[name]) for name, record in winners.items()}).export(
         folder / "tuned"
     )
@@ -104,6 +107,8 @@ def run(
         model = load_model(name)
         with tempfile.TemporaryDirectory() as scratch:
             rows += [measure(model, count, peers, minutes, Path(scratch)) for count in threads]
+            for found in Path(scratch).glob(f"*/{WINNERS}"):  # for `workbench export-records`
+                shutil.copytree(found, arguments.out / "records" / f"{name}-{found.parent.name}", dirs_exist_ok=True)
         pd.DataFrame(rows).to_csv(arguments.out / f"{title}.csv", index=False)
         print(f"{name} measured", flush=True)
     publish(arguments, title, table := pd.DataFrame(rows))
