@@ -12,12 +12,12 @@ report: $(READY)
 	$(BIN)/workbench report
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 env: $(READY)
 
 lab: $(READY)
-	$(BIN)/jupyter lab --ip=127.0.0.1 notebooks
+	$(BIN)/jupyter lab --ip=127.0.0.1
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -37,6 +37,7 @@ endif
 	touch $@
 
 $(READY): $(CREATED) pyproject.toml
-	$(BIN)/python -m pip install --quiet --editable ".[peers,dev]"
+	$(BIN)/python -m pip install --quiet --editable ".[peers,opencl,dev]"
+	$(BIN)/workbench get-emulators --arm || echo "Going on without emulators: their rows will be compiled only."
 	$(BIN)/workbench doctor
 	touch $@

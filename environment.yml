@@ -9,3 +9,6 @@ dependencies:
   - pytorch=*=cpu*
   - torchvision=*=cpu*
   - lld
+  - llvm-tools
+  - pocl-cpu
+  - pyopencl

@@ -5,7 +5,18 @@ from pathlib import Path
 from workbench import host
 from workbench.errors import InputError
 
-BENCHMARKS = ("networks", "compiling", "unseen", "pretrained", "profiler", "strategies", "throughput", "replay")
+BENCHMARKS = (
+    "networks",
+    "compiling",
+    "unseen",
+    "pretrained",
+    "profiler",
+    "strategies",
+    "throughput",
+    "replay",
+    "rpc",
+    "reading",
+)
 
 
 def main() -> None:

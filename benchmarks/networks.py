@@ -14,13 +14,13 @@ import pandas as pd
 from scipy.stats import gmean
 
 from benchmarks.common import models, publish
-from workbench.checking import TOLERANCES
+from workbench.checking import TOLERANCES, Example
 from workbench.compiler.build import build
 from workbench.compiler.plan import Plan, make_plan
-from workbench.compiler.program import Example
 from workbench.devices import contenders
 from workbench.devices.kernels import KernelTimer
 from workbench.devices.limits import Limits, measure_limits
+from workbench.devices.places import Place
 from workbench.devices.race import race
 from workbench.devices.timelines import record_timelines
 from workbench.models.catalog import load_model
@@ -47,7 +47,7 @@ def tuned_program(plan: Plan, untuned: Path, example: Example, limits: Limits, m
     (timeline,) = record_timelines([untuned], rounds=3, plain=False)
     shares = priorities(Profile(timeline, limits).operators.set_index("kernel"), tasks, limits.peak_gflops)
     journal, found = Journal(folder, tasks), defaultdict(list)
-    with contextlib.closing(KernelTimer(int(plan.target.attrs["num-cores"]))) as timer:
+    with contextlib.closing(KernelTimer(Place(str(plan.target)))) as timer:
         tune(
             tasks,
             built_in("bayesian", BayesianOptions(), 0),
@@ -67,7 +67,10 @@ def tuned_program(plan: Plan, untuned: Path, example: Example, limits: Limits, m
 
 def measure(model: Model, threads: int, peers: Sequence[str], minutes: float, scratch: Path) -> dict[str, object]:
     target, folder = resolve_target(threads=threads), scratch / str(threads)
-    example, limits = Example(model.inputs, model.expected, TOLERANCES["float32"]), measure_limits(target)
+    example, limits = (
+        Example(model.inputs, model.expected, TOLERANCES["float32"]),
+        measure_limits(place := Place(str(target))),
+    )
     plan = make_plan(model.network, target)
     programs = {"untuned": build(plan, example=example).export(folder / "untuned")}
     row: dict[str, object] = {"network": model.name, "threads": threads}
@@ -77,9 +80,9 @@ def measure(model: Model, threads: int, peers: Sequence[str], minutes: float, sc
         row["tuning_s"] = time.perf_counter() - started
     entrants = [
         *(contenders.exported(*entry) for entry in programs.items()),
-        *(contenders.peer(name, model, threads, scratch) for name in peers),
+        *(contenders.peer(name, model, place, scratch) for name in peers),
     ]
-    rows = race(entrants, model.inputs, model.expected, threads, ROUNDS)
+    rows = race(entrants, model.inputs, model.expected, place, ROUNDS)
     for name, each in rows.items():
         row[f"{name}_ms"] = np.median(each.samples_ms) if each.status == "ok" else np.nan
         if each.status != "ok":

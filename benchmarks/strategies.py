@@ -11,7 +11,8 @@ import pandas as pd
 
 from benchmarks.common import models, publish
 from workbench.compiler.plan import make_plan, make_stock_plan
-from workbench.devices.kernels import KernelTimer
+from workbench.devices.kernels import KernelTimer, race_kernels
+from workbench.devices.places import Place
 from workbench.host import usable_cpus
 from workbench.models.catalog import load_model
 from workbench.parameters import BayesianOptions
@@ -38,7 +39,7 @@ def main_task(operator: str, space: str = "workbench") -> Task:
 def compare(operator: str, space: str, seeds: int) -> pd.DataFrame:
     task = main_task(operator, space)
     tasks, leaders = {task.name: task}, {}
-    with tempfile.TemporaryDirectory() as scratch, contextlib.closing(KernelTimer(threads=1)) as timer:
+    with tempfile.TemporaryDirectory() as scratch, contextlib.closing(KernelTimer(Place(str(task.target)))) as timer:
         journal = Journal(Path(scratch), tasks)
         for seed in range(seeds):
             for name, trials in BUDGETS.items():
@@ -49,8 +50,9 @@ def compare(operator: str, space: str, seeds: int) -> pd.DataFrame:
                 records = [record for _, record in journal.of(name, seed)]
                 for count in [trials] if name == "evolutionary" else CHECKPOINTS:
                     (leaders[name, seed, count],) = fastest(records[:count], 1)
-        distinct = list({record.trace: record for record in leaders.values()}.values())
-        times = timer.compare(task.workload, [record.schedule(task).mod for record in distinct], ROUNDS)
+    distinct = list({record.trace: record for record in leaders.values()}.values())
+    entrants = {str(number): (task.workload, record.schedule(task).mod) for number, record in enumerate(distinct)}
+    times = np.array([row.samples_ms for row in race_kernels(Place(str(task.target)), entrants, ROUNDS).values()])
     # Each round is divided by its own median, which cancels the drift between rounds.
     steady = np.median(times / np.median(times, axis=0), axis=1) * np.median(times)
     fresh = {record.trace: time for record, time in zip(distinct, steady, strict=True)}

@@ -14,6 +14,7 @@ import psutil
 from benchmarks.common import publish
 from benchmarks.strategies import main_task
 from workbench.devices.kernels import KernelTimer
+from workbench.devices.places import Place
 from workbench.parameters import BayesianOptions
 from workbench.search.journal import Journal, Trial
 from workbench.search.strategies import built_in
@@ -68,7 +69,7 @@ def main(arguments: argparse.Namespace) -> None:
                     }
                 )
 
-        with contextlib.closing(KernelTimer(threads=1)) as timer:
+        with contextlib.closing(KernelTimer(Place(str(task.target)))) as timer:
             budget = Budget(MARKS[-1], {task.name: 1}, start_from_default=False)
             tune(tasks, built_in("bayesian", BayesianOptions(), 0), budget, timer, journal, seed=0, on_trial=note)
     table = pd.DataFrame(rows)

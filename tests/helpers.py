@@ -1,14 +1,24 @@
+import contextlib
+import os
+import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import nbformat
+import pandas as pd
+import pytest
 import torch
+from playwright.sync_api import sync_playwright
 
 from workbench.checking import relative_error
 from workbench.compiler.build import build
 from workbench.compiler.plan import make_plan
+from workbench.devices.places import Place
 from workbench.models.importing import export, import_program
 from workbench.models.model import torch_outputs
+from workbench.runs import read_record
 from workbench.search.tasks import extract_tasks
 from workbench.targets import resolve_target
 
@@ -46,9 +56,55 @@ def assert_matches_torch(module, *inputs, threads=2):
     return plan
 
 
+def here(threads=1):
+    return Place(str(resolve_target(threads=threads)))
+
+
 def dense_tasks(rows=24, columns=32, depth=16):
     return extract_tasks(plan_of(torch.nn.Linear(depth, columns), torch.randn(rows, depth)))
 
 
 def workbench(*arguments, cwd):
     return subprocess.run([WORKBENCH, *map(str, arguments)], cwd=cwd, capture_output=True, text=True)
+
+
+def papermill(notebook, *arguments, cwd):
+    command = [Path(sys.executable).with_name("papermill"), ROOT / "notebooks" / f"{notebook}.ipynb", "out.ipynb"]
+    environment = os.environ | {"JUPYTER_PREFER_ENV_PATH": "1"}
+    return subprocess.run([*map(str, (*command, *arguments))], cwd=cwd, env=environment, capture_output=True, text=True)
+
+
+def quick_run(notebook, *arguments, cwd):
+    """A notebook through plain papermill on its quick parameters. Returns its folder and its results."""
+    quick = ROOT / "parameters" / notebook / "quick.yaml"
+    done = papermill(notebook, "-f", quick, "-p", "out", "run", *arguments, cwd=cwd)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert read_record(cwd / "run").status == "complete"
+    return cwd / "run", pd.read_csv(cwd / "run" / "results.csv")
+
+
+def notebook_names(notebook, *tags):
+    """What a notebook's tagged cells define: the schedules that are studied live there."""
+    names = {}
+    for cell in nbformat.read(ROOT / "notebooks" / f"{notebook}.ipynb", as_version=4).cells:
+        if set(tags) & set(cell.metadata.get("tags", [])):
+            exec(cell.source, names)
+    return names
+
+
+@contextlib.contextmanager
+def chromium():
+    with sync_playwright() as playwright:
+        path = shutil.which("chromium") or shutil.which("google-chrome")
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-background-networking"])
+
+
+def needs(available, what):
+    """A missing tool fails in CI, and skips elsewhere."""
+    if not available:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]

@@ -15,7 +15,6 @@ from torch import nn
 import workbench
 import workbench.api
 from workbench.checking import relative_error
-from workbench.compiler import program as program_module
 from workbench.models.catalog import load_model
 from workbench.models.model import from_module
 from workbench.models.networks import ALIASES, NAMED, Options, build_network
@@ -69,7 +68,7 @@ def test_the_cache_is_keyed_on_graph_weights_and_target(network, image, monkeypa
 @pytest.mark.parametrize("linker", [True, False])
 def test_an_export_runs_and_is_profiled_in_a_fresh_process(linker, network, image, tmp_path, monkeypatch):
     if not linker:
-        monkeypatch.setattr(program_module, "find_tool", lambda *names: None)
+        monkeypatch.setattr("workbench.compiler.library.find_tool", lambda *names: None)
     program = workbench.compile(network, [image], threads=2, cache=False)
     program.export(tmp_path / "library")
     np.save(tmp_path / "x.npy", image.numpy())

@@ -10,7 +10,6 @@ from torch import nn
 from workbench.checking import TOLERANCES
 from workbench.compiler.build import build
 from workbench.models.calibration import calibrate
-from workbench.targets import Cpu
 
 
 @pytest.fixture(autouse=True)
@@ -120,7 +119,7 @@ def test_layers(module, shape):
 def test_an_operator_without_a_rule_is_parallel_and_vectorised():
     plan = assert_matches_torch(Function(lambda _, x: x.sin()), torch.randn(64, 1024))
     (info,) = build(plan).manifest.kernels.values()
-    script = next(iter(plan.kernels.values())).default(Cpu.of(plan.target)).mod.script()
+    script = next(iter(plan.kernels.values())).default(plan.target).mod.script()
     assert info.schedule == "fallback"
     assert "T.parallel" in script
     assert "T.vectorized" in script

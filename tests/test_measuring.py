@@ -9,19 +9,19 @@ import numpy as np
 import pytest
 import tvm
 import tvm_ffi
-from helpers import dense_tasks
+from helpers import dense_tasks, here
 from tvm import tirx
 
 from workbench.checking import other_inputs, relative_error, require_informative
 from workbench.devices import clock
 from workbench.devices.contenders import Contender
+from workbench.devices.device import Runner
 from workbench.devices.kernels import KernelTimer
 from workbench.devices.limits import measure_limits
 from workbench.devices.race import race
 from workbench.errors import CheckError
 from workbench.results import Measurement, results_table
 from workbench.statistics import Interval, time_ratio, verdict
-from workbench.targets import resolve_target
 
 
 def with_statement(module, statement):
@@ -43,7 +43,7 @@ def test_a_bad_kernel_costs_one_trial():
     good = task.default().mod
     idle = with_statement(good, lambda function: tirx.BufferStore(function.params[-1], tirx.const(1, "float32"), [0]))
     candidates = [good, wrong(good), idle, calling(good, "abort"), calling(good, "pause"), good]
-    with contextlib.closing(KernelTimer(threads=1, timeout=3)) as timer:
+    with contextlib.closing(KernelTimer(here(), timeout=3)) as timer:
         outcomes = list(timer.measure(task.workload, candidates))
     assert [outcome.cause for outcome in outcomes] == ["", "wrong", "wrong", "crash", "timeout", ""]
     assert [outcome.latency_ms is not None for outcome in outcomes] == [True, False, False, False, False, True]
@@ -52,7 +52,7 @@ def test_a_bad_kernel_costs_one_trial():
 
 def test_a_hopeless_candidate_is_cut_short():
     (task,) = dense_tasks(128, 128, 256).values()
-    with contextlib.closing(KernelTimer(threads=1)) as timer:
+    with contextlib.closing(KernelTimer(here())) as timer:
         (outcome,) = timer.measure(task.workload, [task.module], best_ms=1e-6)
     assert outcome.comment == "cut short"
 
@@ -67,7 +67,7 @@ def test_race_takes_turns_and_goes_on_past_failures(tmp_path):
             time.sleep(0.03)
             return [compute(x)]
 
-        return Contender(name, lambda: run)
+        return Contender(name, lambda device: Runner(run))
 
     x = np.arange(1.0, 9.0, dtype="float32")
     entrants = [
@@ -77,7 +77,7 @@ def test_race_takes_turns_and_goes_on_past_failures(tmp_path):
         contender("crash", lambda x: os.abort()),
         Measurement("absent", "skipped", comment="not installed"),
     ]
-    rows = race(entrants, [x], [x * 2], threads=1, rounds=4)
+    rows = race(entrants, [x], [x * 2], here(), rounds=4)
     assert [row.status for row in rows.values()] == ["ok", "ok", "failed", "failed", "skipped"]
     assert len(rows["a"].samples_ms) == len(rows["b"].samples_ms) == 4
     calls = [line for line in log.read_text().splitlines() if line[:2] in ("a ", "b ")]
@@ -89,12 +89,12 @@ def test_race_takes_turns_and_goes_on_past_failures(tmp_path):
 
 def test_flushing_the_cache_happens_before_each_call_and_outside_its_time():
     counts = []
-    clock.time_calls(lambda: counts.append(int(clock._flush_buffer()[0])), 0, 3, flush_cache=True)
+    clock.time_calls(clock.clocked(lambda: counts.append(int(clock._flush_buffer()[0])), flush_cache=True), 0, 3)
     assert np.diff(counts).tolist() == [1, 1]
 
 
 def test_limits_are_measured():
-    limits = measure_limits(resolve_target(threads=1))
+    limits = measure_limits(here())
     assert 0 < limits.peak_gflops < np.inf
     assert 0 < limits.bandwidth_gb_s < np.inf
 

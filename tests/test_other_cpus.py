@@ -9,7 +9,7 @@ from helpers import plan_of
 from workbench.errors import InputError
 from workbench.schedules import lowering
 from workbench.schedules.tiles import SUMS_IN_FLIGHT
-from workbench.targets import Cpu, require_runnable, resolve_target
+from workbench.targets import describe, require_runnable, resolve_target
 
 X86, ARM = "x86_64-linux-gnu", "aarch64-linux-gnu"
 # The target, its vector FMA, and a vector moving to or from the stack.
@@ -43,8 +43,7 @@ def test_inner_loop_is_vector_fmas_without_spills(name, family):
     (config, fma, spill), (layer, shape) = CPUS[name], LAYERS[family]
     plan = plan_of(layer, torch.randn(shape), target={"kind": "llvm"} | config, threads=2)
     (kernel,) = (kernel for kernel in plan.kernels.values() if kernel.family == family)
-    cpu = Cpu.of(plan.target)
-    assembly = lowering.build(kernel.default(cpu).mod, plan.target).inspect_source("asm")
+    assembly = lowering.build(kernel.default(plan.target).mod, plan.target).inspect_source("asm")
     # Winograd's transforms have FMAs too, but they store; the product's loop does not.
     loops = [loop for loop in innermost_loops(assembly) if re.search(r"broadcast|1to16|\.s\[|ld1r", loop)]
     loop = max(loops, key=lambda loop: len(re.findall(fma, loop)))
@@ -60,7 +59,12 @@ def test_inner_loop_is_vector_fmas_without_spills(name, family):
     [
         ({"kind": "llvm", "mtriple": X86, "mcpu": "skylak"}, "skylake"),
         ("hots", "host"),
-        ({"kind": "cuda"}, "only CPU"),
+        ({"kind": "vulkan"}, "kind must be one of"),
+        ("llvm -mcpu=skylak -num-cores 16", "skylake"),
+        ("opencl --device=adrenno", "adreno"),
+        ("cuda -arch=sm_57", "sm_5"),
+        ("cuda -model=1080tie", "1080ti"),
+        ("rk3398", "rk3399"),
         ("{oops", "JSON"),
         ({"kind": "llvm", "colour": "red"}, "colour"),
     ],
@@ -68,6 +72,22 @@ def test_inner_loop_is_vector_fmas_without_spills(name, family):
 def test_bad_targets_are_refused(target, message):
     with pytest.raises(InputError, match=message):
         resolve_target(target)
+
+
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [
+        ("llvm -mcpu=skylake -num-cores 16", "llvm skylake x16"),
+        ("llvm -device=arm_cpu -model=bcm2837 -target=armv7l-linux-gnueabihf -mattr=+neon", "llvm cortex-a53+neon x4"),
+        ("opencl --device=adreno", "opencl adreno texture"),
+        ("opencl -keys=mali,opencl,gpu -device=mali -max_num_threads=256", "opencl mali"),
+        ("cuda -model=titanx", "cuda sm_52"),
+        ("nvidia/geforce-gtx-1080-ti", "cuda sm_61"),
+        ("RK3399", "llvm cortex-a72+neon x2"),
+    ],
+)
+def test_old_strings_presets_and_tags(target, name):
+    assert describe(resolve_target(target)) == name
 
 
 def test_code_for_another_architecture_is_not_run():

@@ -4,11 +4,13 @@ import ast
 
 import nbformat
 import pytest
+import yaml
 from helpers import ROOT
 
 import workbench
-from workbench.parameter_files import read_parameters
-from workbench.parameters import NOTEBOOKS, Tuning, validated
+from workbench.parameter_files import parameters_text, read_parameters
+from workbench.parameters import NOTEBOOKS, Tuning
+from workbench.validation import validated
 
 
 def test_every_notebook_is_declared_and_has_quick_and_full_parameters():
@@ -27,7 +29,9 @@ def test_a_notebook_has_the_declared_parameters_and_no_outputs(name):
 
 
 @pytest.mark.parametrize(
-    "path", sorted((ROOT / "parameters").glob("*/*.yaml")), ids=lambda path: f"{path.parent.name}/{path.stem}"
+    "path",
+    [path for name in NOTEBOOKS for path in sorted((ROOT / "parameters" / name).glob("*.yaml"))],
+    ids=lambda path: f"{path.parent.name}/{path.stem}",
 )
 def test_parameter_files_are_valid(path):
     assert validated(NOTEBOOKS[path.parent.name], read_parameters(path)).model_fields_set
@@ -46,7 +50,7 @@ def test_the_manual_lists_the_public_surface():
         ({"trials": "many"}, "trials: must be a valid integer.*'many'"),
         ({"trials": True}, "trials: must be a number"),
         ({"threads": 0}, "threads: must be greater than or equal to 1, got 0"),
-        ({"kappa": "nan"}, "kappa: must be a finite number"),
+        ({"kappa": "inf"}, "kappa: must be a finite number"),
         ({"strategies": "random,baysian"}, "strategies: .*the nearest is 'bayesian'"),
         ({"strategies": "random,random"}, "strategies: must not name anything twice"),
         ({"tag": 7}, "tag: must be text"),
@@ -70,6 +74,29 @@ def test_values_in_files_mean_what_was_typed(content, tmp_path):
     found = validated(Tuning, read_parameters(path))
     assert (found.tag, found.xi, found.sdr, found.seed, found.threads) == ("007", 1e-4, False, 10, None)
     assert found.strategies == ["random", "bayesian"]
+
+
+def test_names_and_choices_may_be_in_any_case(tmp_path):
+    (path := tmp_path / "p.yaml").write_text("Strategies: [Bayesian]\nSDR: Off\nDTYPE: Float16\nTag: Mine")
+    found = validated(Tuning, read_parameters(path))
+    assert (found.strategies, found.sdr, found.dtype, found.tag) == (["bayesian"], False, "float16", "Mine")
+
+
+def test_a_bad_value_names_its_file_and_line(tmp_path):
+    (path := tmp_path / "p.yaml").write_text("trials: 5\nkappa: 0,5\n")
+    with pytest.raises(workbench.InputError, match=r"p\.yaml, line 2: kappa: must be a valid number"):
+        validated(Tuning, read_parameters(path) | {"seed": 1})
+
+
+def test_saved_parameters_read_back_the_same(tmp_path):
+    given = Tuning(tag="007", xi=1e-4, model="no", target={"kind": "llvm", "num-cores": 2}, peers=[])
+    (path := tmp_path / "p.yaml").write_text(parameters_text(given.model_dump()))
+    assert validated(Tuning, read_parameters(path)) == validated(Tuning, yaml.safe_load(path.read_text())) == given
+
+
+def test_a_grid_past_the_limit_is_refused():
+    with pytest.raises(workbench.InputError, match="limit is 10,000"):
+        validated(NOTEBOOKS["hvx_elementwise"], {"vectors": list(range(1, 2000))})
 
 
 def test_json_with_a_target(tmp_path):

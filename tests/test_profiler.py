@@ -9,9 +9,9 @@ from tvm import relax
 from tvm.relax.frontend.torch import from_exported_program
 
 import workbench
+from workbench.checking import Example
 from workbench.compiler.build import build
 from workbench.compiler.plan import make_plan
-from workbench.compiler.program import Example
 from workbench.models.model import from_module
 from workbench.profiles import layer_difference
 from workbench.targets import resolve_target
@@ -101,7 +101,7 @@ def test_control_flow_is_counted_as_it_runs():
         found = workbench.profile(
             countdown_module(), [np.ones(64, "float32"), np.array(5)], threads=1, cache=False
         ).operators
-    assert found.set_index("family").calls.to_dict() == {"add": 5, "subtract": 5, "greater": 6, "negative": 1}
+    assert found.set_index("family").calls.to_dict() == {"add": 5, "subtract": 5, "greater": 6, "tir_negative": 1}
     assert found.set_index("family").layer["add"] == "doubled"
 
 

@@ -1,21 +1,16 @@
 """Whole runs, through the command line and papermill, as users start them."""
 
 import json
-import os
-import shutil
 import signal
 import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import nbformat
 import pandas as pd
 import psutil
 import pytest
-from helpers import ROOT, WORKBENCH, workbench
-from playwright.sync_api import sync_playwright
+from helpers import ROOT, WORKBENCH, chromium, papermill, workbench
 
 from workbench.errors import InputError
 from workbench.parameters import Tuning
@@ -24,16 +19,6 @@ from workbench.tune_command import HEADER, append_row
 
 HOSTILE_TAG = "<script>document.title='ran'</script> {x} $a_$"
 SMALL = ["-p", "model", "dense:24x32x16", "-p", "threads", "1", "-p", "rounds", "3", "-p", "peers", ""]
-
-
-def papermill(notebook, *arguments, cwd):
-    command = [
-        str(Path(sys.executable).with_name("papermill")),
-        str(ROOT / "notebooks" / f"{notebook}.ipynb"),
-        "out.ipynb",
-    ]
-    environment = os.environ | {"JUPYTER_PREFER_ENV_PATH": "1"}
-    return subprocess.run([*command, *map(str, arguments)], cwd=cwd, env=environment, capture_output=True, text=True)
 
 
 def edited_notebook(folder, cell):
@@ -117,11 +102,7 @@ def test_a_profiler_run_leaves_its_folder(outputs):
 
 
 def test_reports_render_offline_and_text_stays_text(outputs):
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=shutil.which("chromium") or shutil.which("google-chrome"),
-            args=["--disable-background-networking"],
-        )
+    with chromium() as browser:
         page, requests = browser.new_context(offline=True).new_page(), []
         page.on("request", lambda request: requests.append(request.url))
         for number in range(2):

@@ -10,7 +10,7 @@ from collections import Counter
 import pytest
 import torch
 import tvm_ffi
-from helpers import dense_tasks, plan_of
+from helpers import dense_tasks, here, plan_of
 from tvm.s_tir import meta_schedule as ms
 
 import workbench
@@ -20,7 +20,8 @@ from workbench.models.importing import export, import_program
 from workbench.parameters import BayesianOptions
 from workbench.search.budget import next_share, priority
 from workbench.search.journal import Journal
-from workbench.search.records import RECORDS, best_schedules, read_records, records_for
+from workbench.search.record_files import read_records
+from workbench.search.records import RECORDS, best_schedules, records_for
 from workbench.search.strategies import built_in
 from workbench.search.tasks import extract_tasks
 from workbench.search.tuner import Budget, tune
@@ -31,6 +32,8 @@ STRATEGIES = ["bayesian", "evolutionary", "random"]
 
 class FixedTimings:
     """Gives each program a made-up time that depends on nothing else."""
+
+    width = 1
 
     def measure(self, workload, candidates, best_ms=None):
         for module in candidates:
@@ -44,7 +47,7 @@ def tasks():
 
 @pytest.fixture(scope="module")
 def timer():
-    with contextlib.closing(KernelTimer(threads=1)) as timer:
+    with contextlib.closing(KernelTimer(here())) as timer:
         yield timer
 
 

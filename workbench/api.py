@@ -13,12 +13,13 @@ import numpy as np
 import torch
 import tvm
 
-from workbench.checking import TOLERANCES, check
+from workbench.checking import TOLERANCES, Example, check
 from workbench.compiler.build import build
 from workbench.compiler.cache import cached
 from workbench.compiler.network import Network, as_array
 from workbench.compiler.plan import make_plan, make_stock_plan
-from workbench.compiler.program import Example, Program
+from workbench.compiler.program import Program
+from workbench.devices.finding import find_place
 from workbench.devices.limits import measure_limits
 from workbench.devices.timelines import record_timelines
 from workbench.errors import CheckError, InputError
@@ -26,10 +27,13 @@ from workbench.models.catalog import load_model
 from workbench.models.files import FlatCall, load_file
 from workbench.models.importing import export, import_program
 from workbench.models.model import torch_outputs
+from workbench.parameters import Devices
 from workbench.profiles import Profile
-from workbench.search.records import best_schedules, read_records
+from workbench.search.record_files import is_shipped, records_to_apply
+from workbench.search.records import best_schedules
 from workbench.search.tasks import extract_tasks
-from workbench.targets import TargetLike, require_runnable, resolve_target
+from workbench.targets import TargetLike, describe, require_runnable, resolve_target
+from workbench.validation import validated
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,7 @@ def compile(
     params: Mapping[str, Any] | None = None,
     dtype: str = "float32",
     any_target: bool = False,
+    pretuned: bool = True,
     cache: bool = True,
 ) -> Program:
     """Compile a torch module, an exported program, a Relax module, a model's name, or a .pt2 or .onnx file.
@@ -58,12 +63,13 @@ def compile(
     The result takes numpy arrays shaped like `example_inputs`, on which it is checked against the source.
     """
     resolved = resolve_target(target, threads, host)
-    known = read_records(records) if records is not None else []
+    known, _ = records_to_apply(records, pretuned, describe(resolved))
+    any_target = any_target or is_shipped(records)
     source = _source(model, _as_inputs(example_inputs), params or {})
 
     def make() -> Program:
         plan = make_plan(source.network(), resolved, dtype)
-        return build(plan, best_schedules(extract_tasks(plan), known, any_target) if known else {})
+        return build(plan, best_schedules(extract_tasks(plan), known, any_target, quiet=records is None))
 
     settings = [str(resolved), dtype, repr((known, any_target))]
     program = cached([*source.identity, *settings], make) if cache else make()
@@ -83,23 +89,25 @@ def load(folder: str | Path) -> Program:
 def profile(model: Any, inputs: Any = None, *, rounds: int = 15, **options: Any) -> Profile:
     """Time each kernel of a compiled program, an exported folder, or anything that `compile` takes.
 
-    `options` go to `compile`. Without `inputs`, the example inputs that it was compiled with are used.
+    `options` go to `compile`, but for `rpc_key` and the others that choose a device.
+    Without `inputs`, the example inputs that it was compiled with are used.
     """
     is_folder = isinstance(model, str | os.PathLike) and Path(model).is_dir()
     if not isinstance(rounds, int) or rounds < 3:
         raise InputError(f"rounds: must be a whole number of at least 3, got {rounds!r}")
+    devices = validated(Devices, {name: options.pop(name) for name in Devices.model_fields if name in options})
     if (is_folder or isinstance(model, Program)) and options:
         raise InputError(f"{', '.join(options)}: the program is already compiled")
     program = load(model) if is_folder else model if isinstance(model, Program) else compile(model, inputs, **options)
     if (example := program.example) is None:
         raise InputError("inputs: a program is checked before it is timed; compile it with example inputs")
     timed = _as_inputs(inputs) or example.inputs
-    program.arguments(timed)  # refuses a wrong shape here, with its own message
-    require_runnable(program.target)
+    program.checked(timed)  # refuses a wrong shape here, with its own message
+    place = find_place(program.target, devices, fixed_threads=True)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(model) if is_folder else program.export(Path(scratch, "program"))
-        (timeline,) = record_timelines([folder], rounds, inputs=timed)
-    return Profile(timeline, measure_limits(program.target))
+        (timeline,) = record_timelines([folder], rounds, inputs=timed, place=place)
+    return Profile(timeline, measure_limits(place))
 
 
 def _warn_if_wrong(program: Program, example: Example) -> None:

@@ -2,8 +2,10 @@
 
 import concurrent.futures
 import contextlib
+import json
 import logging
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -14,26 +16,41 @@ from typing import Any
 import psutil
 
 from workbench.errors import InputError, RunError, first_line
-from workbench.parameters import NOTEBOOKS, nearest, validated
-from workbench.runs import OUTPUTS, RECORD, check_folder, in_use, new_folder, read_record, write_record
-from workbench.shipped import notebook_path
+from workbench.files import decoded
+from workbench.own_notebooks import OWN, own_declarations, own_defaults
+from workbench.parameters import Common, declarations_of
+from workbench.runs import RECORD, RunFolder, check_folder, in_use, new_folder, read_record, write_record
+from workbench.shipped import SOURCE_VARIABLE, notebook_path
+from workbench.validation import validated
 
 GRACE_SECONDS = 15
 
 
+def find_notebook(name: str) -> tuple[Path, str]:
+    """A notebook's file, and the study whose parameters it takes. A user's own names that in its `Run(...)`."""
+    if not name.endswith(".ipynb"):
+        declarations_of(name)
+        return notebook_path(name), name
+    try:
+        cells = json.loads(decoded(Path(name).read_bytes()))["cells"]
+        code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise InputError(f"{name} is not a notebook that can be read: {first_line(error)}") from error
+    found = re.search(r"""\bRun\(\s*["'](\w+)["']""", code)
+    return Path(name), found[1] if found else OWN
+
+
 def run_notebook(name: str, values: Mapping[str, Any]) -> Path:
     """Returns the complete run's folder, or raises InputError, RunError or KeyboardInterrupt."""
-    notebook = Path(name).stem
-    if notebook not in NOTEBOOKS:
-        raise InputError(f"unknown notebook {name!r}; the nearest is {nearest(notebook, list(NOTEBOOKS))!r}")
-    source = Path(name) if name.endswith(".ipynb") else notebook_path(notebook)
-    if not source.is_file():
-        raise InputError(f"there is no notebook {source}")
-    parameters = validated(NOTEBOOKS[notebook], values)
+    source, notebook = find_notebook(name)
+    parameters = checked_parameters(source, notebook, values)
     folder = Path(parameters.out).expanduser() if parameters.out else new_folder(notebook, parameters)
     check_folder(folder, notebook, parameters)
     try:
-        _execute(source, parameters.model_dump(exclude_unset=True) | {"out": str(folder)})
+        if notebook == OWN:
+            _run_own(source, parameters.model_copy(update={"out": str(folder)}))
+        else:
+            _execute(source, parameters.model_dump(exclude_unset=True) | {"out": str(folder)})
         if read_record(folder).status != "complete":
             raise RunError("the notebook ended before it finished its run")
     except (RunError, KeyboardInterrupt) as error:
@@ -42,18 +59,40 @@ def run_notebook(name: str, values: Mapping[str, Any]) -> Path:
     return folder
 
 
-def _execute(source: Path, parameters: dict[str, Any]) -> None:
+def checked_parameters(source: Path, notebook: str, values: Mapping[str, Any]) -> Common:
+    return validated(own_declarations(source) if notebook == OWN else declarations_of(notebook), values)
+
+
+def _run_own(source: Path, parameters: Common) -> None:
+    """A notebook that knows nothing of runs still gets a run folder and a report."""
+    import nbformat
+
+    from workbench.views import pages
+
+    with contextlib.closing(RunFolder(OWN, parameters)) as folder:
+        executed, given = folder.path / "notebook.ipynb", parameters.model_dump(exclude_unset=True)
+        _execute(source, {name: given[name] for name in given if name in own_defaults(source)}, executed)
+        pages.write_report(
+            folder.path, folder.record.model_copy(update={"status": "complete"}), nbformat.read(executed, 4)
+        )
+        folder.update({"status": "complete"})
+    pages.refresh_index(folder.path)
+    print(f"Report: {folder.path / pages.REPORT}")
+
+
+def _execute(source: Path, parameters: dict[str, Any], executed: Path | None = None) -> None:
     import papermill
 
     # The kernel is this environment's own, even if the user has registered another as `python3`.
     os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"
+    os.environ[SOURCE_VARIABLE] = str(source.absolute())
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     with tempfile.TemporaryDirectory() as scratch, concurrent.futures.ThreadPoolExecutor(1) as pool:
         # On the main thread, papermill would answer Ctrl-C by killing the kernel before it can save anything.
         future = pool.submit(
             papermill.execute_notebook,
             _escaped(source),
-            _escaped(Path(scratch, "executed.ipynb")),
+            _escaped(executed or Path(scratch, "executed.ipynb")),
             parameters,
             progress_bar=False,
             request_save_on_cell_execute=False,
@@ -67,7 +106,12 @@ def _execute(source: Path, parameters: dict[str, Any]) -> None:
             _interrupt(future)
             raise
         except papermill.PapermillExecutionError as error:
-            expected = {"InputError": InputError, "RunError": RunError, "CheckError": RunError}
+            expected = {
+                "InputError": InputError,
+                "RunError": RunError,
+                "CheckError": RunError,
+                "TrackerError": RunError,
+            }
             if error.ename in expected:
                 raise expected[error.ename](error.evalue) from None
             raise RunError(f"{error.ename}: {error.evalue}") from None
@@ -99,5 +143,4 @@ def _mark_unfinished(folder: Path, error: BaseException) -> None:
         record = record.model_copy(update={"status": status, "error": first_line(error)})
         pages.write_report(folder, record, None)
         write_record(folder, record)
-        if folder.parent.name == OUTPUTS.name:
-            pages.write_index(folder.parent)
+        pages.refresh_index(folder)

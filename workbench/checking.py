@@ -1,6 +1,8 @@
 """No time without a check: compares outputs with a reference."""
 
 from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +12,23 @@ from workbench.errors import CheckError
 TOLERANCES = {"float32": 1e-4, "float16_acc32": 5e-2, "float16": 2e-1}
 
 Arrays = Sequence[np.ndarray]
+
+
+class Example(NamedTuple):
+    """Inputs with their reference outputs, kept so that a program can be checked wherever it is timed."""
+
+    inputs: tuple[np.ndarray, ...]
+    expected: tuple[np.ndarray, ...]
+    tolerance: float
+
+    def save(self, path: Path) -> None:
+        np.savez(path, *self.inputs, *self.expected, inputs=len(self.inputs), tolerance=self.tolerance)
+
+    @classmethod
+    def load(cls, path: Path) -> "Example":
+        with np.load(path) as stored:
+            arrays, count = tuple(stored[f"arr_{n}"] for n in range(len(stored) - 2)), int(stored["inputs"])
+            return cls(arrays[:count], arrays[count:], float(stored["tolerance"]))
 
 
 def relative_error(actual: Arrays, expected: Arrays) -> float:

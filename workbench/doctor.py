@@ -5,8 +5,9 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
-from workbench import host
-from workbench.errors import first_line
+from workbench import emulators, host
+from workbench.devices.opencl_drivers import device_facts
+from workbench.errors import InputError, first_line
 
 # Serialising a module is what segfaults with the wrong apache-tvm-ffi, and all of tuning depends on it.
 TVM_TRIAL = """
@@ -55,7 +56,20 @@ def examine() -> list[Finding]:
         tool(
             "Export native libraries", ("ld.lld", "cc"), "install lld; until then exports hold LLVM IR and load slower"
         ),
+        tool("Build for other devices", ("ld.lld",), "install lld"),
+        tool("Assemble for emulators", ("llvm-mc",), "install LLVM's tools: conda's llvm-tools, or Debian's llvm"),
+        Finding("Emulate Hexagon", bool(qemu := emulators.find_emulator("hexagon")), qemu or emulators.REMEDY),
+        Finding("Emulate ARM", arm := emulators.ARM_ROOT.exists(), "" if arm else "`workbench get-emulators --arm`"),
+        _try_opencl(),
+        tool("Check CUDA source", ("nvcc",), "install the CUDA toolkit"),
     ]
+
+
+def _try_opencl() -> Finding:
+    try:
+        return Finding("Run OpenCL kernels", True, device_facts("").name)
+    except InputError as error:
+        return Finding("Run OpenCL kernels", False, str(error))
 
 
 def _try_tvm() -> Finding:

@@ -13,6 +13,14 @@ class RunError(RuntimeError):
     """A run that produced no usable result. The command line exits with 1."""
 
 
+class TrackerError(RunError):
+    """An RPC tracker, or every device with the run's key, is gone. The run stops, and can be resumed."""
+
+
+class LimitError(RuntimeError):
+    """A program asks for more than its device has. Its row is `skipped`."""
+
+
 def first_line(error: BaseException | str) -> str:
     """The cause of an error, short enough for a table cell."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -10,6 +11,15 @@ from pathlib import Path
 
 def _draft_name(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tvm-workbench"
+
+
+def slug(*words: str) -> str:
+    """A file name from any text."""
+    return "-".join(re.sub(r"\W+", "_", Path(word).name, flags=re.ASCII).strip("_")[:40] for word in words if word)
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,13 @@ import yaml
 
 from workbench.errors import InputError, first_line
 from workbench.files import decoded
+from workbench.validation import Values
 
 MOST_BYTES = 1024 * 1024
 MOST_DEPTH = 8
 
 
-def read_parameters(path: Path) -> dict[str, Any]:
+def read_parameters(path: Path) -> Values:
     try:
         with path.open("rb") as file:
             content = file.read(MOST_BYTES + 1)
@@ -32,29 +34,37 @@ def read_parameters(path: Path) -> dict[str, Any]:
     except (OSError, yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{path}: {first_line(error)}") from error
     if root is None:
-        return {}
+        return Values({})
     if not isinstance(root, yaml.MappingNode):
-        raise InputError(f"{path}, line {root.start_mark.line + 1}: expected lines of the form `name: value`")
-    return _value(root, path, set(), depth=0)
+        raise InputError(f"{_place(path, root)}: expected lines of the form `name: value`")
+    return _value(root, path, set(), depth=0, in_target=False)
 
 
-def _value(node: yaml.Node, path: Path, seen: set[int], depth: int) -> Any:
-    place = f"{path}, line {node.start_mark.line + 1}"
+def _place(path: Path, node: yaml.Node) -> str:
+    return f"{path}, line {node.start_mark.line + 1}"
+
+
+def _value(node: yaml.Node, path: Path, seen: set[int], depth: int, in_target: bool) -> Any:
     if isinstance(node, yaml.ScalarNode):
-        # A nested mapping is a TVM target, which has no declaration here to give its values their types.
-        if depth > 1 and not node.style and re.fullmatch(r"true|false|0|[1-9][0-9]*", node.value):
+        # A TVM target has no declaration here to give its values their types.
+        if in_target and not node.style and re.fullmatch(r"true|false|0|[1-9][0-9]{0,18}", node.value):
             return json.loads(node.value)
         return None if not node.style and node.value in ("null", "~") else node.value
     if id(node) in seen or depth > MOST_DEPTH:
-        raise InputError(
-            f"{place}: aliases of lists or mappings, and nesting past {MOST_DEPTH} levels, are not allowed"
-        )
+        problem = f"aliases of lists or mappings, and nesting past {MOST_DEPTH} levels, are not allowed"
+        raise InputError(f"{_place(path, node)}: {problem}")
     seen.add(id(node))
     if isinstance(node, yaml.SequenceNode):
-        return [_value(item, path, seen, depth + 1) for item in node.value]
-    values = {}
+        return [_value(item, path, seen, depth + 1, in_target) for item in node.value]
+    values = Values({})
     for key, item in node.value:
-        if (name := str(key.value)) in values:
-            raise InputError(f"{path}, line {key.start_mark.line + 1}: {name!r} is given twice")
-        values[name] = _value(item, path, seen, depth + 1)
+        if (name := str(key.value).strip().lower()) in values:
+            raise InputError(f"{_place(path, key)}: {name!r} is given twice")
+        values[name] = _value(item, path, seen, depth + 1, in_target or name == "target")
+        values.places[name] = _place(path, key)
     return values
+
+
+def parameters_text(values: Mapping[str, Any]) -> str:
+    """YAML that means the same to `read_parameters` and to papermill."""
+    return yaml.safe_dump(json.loads(json.dumps(dict(values))), sort_keys=False, allow_unicode=True)

@@ -1,65 +1,42 @@
 """The one declaration of every notebook parameter: its type, range, default and meaning."""
 
-import difflib
-import re
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+import math
+from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import Field
 
 from workbench.errors import InputError
+from workbench.validation import (
+    Amount,
+    AsList,
+    AsTargets,
+    Count,
+    Declarations,
+    Distinct,
+    MaybeText,
+    Number,
+    OneOrMore,
+    OrEmpty,
+    Several,
+    Shape,
+    Text,
+    Whole,
+    nearest,
+)
 
+MOST_CELLS = 10_000  # in any grid
 
-def _as_list(value: Any) -> Any:
-    if isinstance(value, str):
-        return [item.strip() for item in value.split(",") if item.strip()]
-    return [] if value is None else value if isinstance(value, list | tuple) else [value]
-
-
-def _distinct(values: list[Any]) -> list[Any]:
-    if len(set(values)) < len(values):
-        raise ValueError("must not name anything twice")
-    return values
-
-
-def _not_a_switch(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("must be a number")
-    return value
-
-
-def _text(value: Any) -> Any:
-    if isinstance(value, int | float):
-        # By now `007` has become 7, and there is no telling what was typed.
-        raise ValueError("must be text: put it in quotes, or give it to papermill with -r")
-    return value
-
-
-def _or_nothing(value: Any) -> Any:
-    return None if isinstance(value, str) and value.strip().lower() in ("", "~", "null", "none") else value
-
-
-def _shape(value: Any) -> Any:
-    if not re.fullmatch(r"[1-9]\d*(x[1-9]\d*)*", str(value)):
-        raise ValueError("must be sizes such as 1x3x224x224")
-    return str(value)
-
-
-_Number = BeforeValidator(_not_a_switch)
-_Optional = BeforeValidator(_or_nothing)
-_List = BeforeValidator(_as_list)
-Count = Annotated[int, _Number, Field(ge=1)]
-Whole = Annotated[int, _Number, Field(ge=0)]
-Amount = Annotated[float, _Number, Field(ge=0, allow_inf_nan=False)]
-Text = Annotated[str, BeforeValidator(_text)]
 Dtype = Literal["float32", "float16", "float16_acc32"]
 Peer = Literal["pytorch", "onnxruntime", "openvino", "torch_compile", "stock_tvm"]
+Runtime = Literal["workbench", "onnxruntime", "openvino", "pytorch", "torch_compile"]
 Variant = Literal["unbound", "untuned", "float32", "float16", "float16_acc32", "one_thread", "onnxruntime"]
-
-
-class Declarations(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(extra="forbid", frozen=True)
+StrategyName = Literal["evolutionary", "bayesian", "random"]
+Hierarchy = Literal["shared_local", "texture_shared_local", "texture_local"]
+Name = Annotated[Text, Field(min_length=1)]
+TargetValue = Text | dict[str, Any]
+TARGET = "`host`, a preset, a TVM tag, an old target string, or a dict"
+DTYPE = "`float16` also sums in float16, `float16_acc32` in float32"
 
 
 class BayesianOptions(Declarations):
@@ -75,46 +52,75 @@ class BayesianOptions(Declarations):
     learn_from_failures: bool = Field(True, description="Tell the optimiser about failed candidates")
 
 
-class Common(Declarations):
-    model: Annotated[Text, Field(min_length=1)] = Field(
-        "resnet50", description="A network, an operator, or a .pt2 or .onnx file"
+class Search(BayesianOptions):
+    population: Annotated[Count, Field(ge=8, le=8192)] = Field(
+        64, description="Population of `evolutionary`; TVM's own default is 512"
     )
+
+
+class Devices(Declarations):
+    rpc_key: MaybeText = Field(None, description="Run on the tracker's devices with this key")
+    rpc_host: Name = Field("127.0.0.1", description="Where the RPC tracker is")
+    rpc_port: Annotated[Count, Field(le=65535)] = Field(9190, description="The tracker's port")
+    rpc_timeout: Annotated[Amount, Field(gt=0)] = Field(10.0, description="Seconds that one step on a device may take")
+    opencl_device: Text = Field("", description="Part of a local OpenCL device's name; the first, GPUs first, if empty")
+
+
+class Common(Declarations):
+    tag: Text = Field("", description="A label for the run")
+    out: MaybeText = Field(None, description="The run folder; a new one under outputs/ if empty")
+
+    def axes(self) -> list[list[Any]]:
+        """The lists whose product the notebook runs."""
+        return []
+
+    @pydantic.model_validator(mode="after")
+    def _grid_is_bounded(self) -> "Common":
+        if (cells := math.prod(map(len, self.axes()))) > MOST_CELLS:
+            raise ValueError(f"the lists make a grid of {cells:,} cells; the limit is {MOST_CELLS:,}")
+        return self
+
+
+class Measuring(Common, Devices):
+    rounds: Annotated[Count, Field(ge=3, le=10_000)] = Field(15, description="Interleaved rounds of timing")
+    seed: Annotated[Whole, Field(lt=2**32)] = Field(0, description="Seeds weights, inputs and searches")
+
+
+class Models(Measuring):
     pretrained: bool = Field(False, description="Take weights from the Hugging Face hub, not random ones")
     batch: Annotated[Count, Field(le=1024)] = Field(1, description="Batch size of a named model")
-    input_size: Annotated[Annotated[Count, Field(le=4096)] | None, _Optional] = Field(
+    input_size: Annotated[Annotated[Count, Field(le=4096)] | None, OrEmpty] = Field(
         None, description="Image side, if not the network's own"
     )
     sequence_length: Annotated[Count, Field(le=32768)] = Field(128, description="Tokens for a language model")
-    input_shapes: Annotated[list[Annotated[str, BeforeValidator(_shape)]], _List] = Field(
+    input_shapes: Annotated[list[Shape], AsList] = Field(
         [], description="For a file with dynamic dimensions, such as 1x3x224x224"
     )
-    target: Text | dict[str, Any] = Field("host", description="`host`, a TVM tag, or a TVM target as a dict or JSON")
-    dtype: Dtype = Field("float32", description="`float16` also sums in float16, `float16_acc32` in float32")
-    threads: Annotated[Annotated[Count, Field(le=1024)] | None, _Optional] = Field(
+    threads: Annotated[Annotated[Count, Field(le=1024)] | None, OrEmpty] = Field(
         None, description="Threads for every runtime; all cores if empty"
     )
-    records: Annotated[Text | None, _Optional] = Field(
-        None, description="An earlier run folder, or a MetaSchedule database"
-    )
+    records: MaybeText = Field(None, description="A run folder, a database, an exported file or a shipped file's name")
     any_target: bool = Field(False, description="Also use records that were measured on another target")
-    rounds: Annotated[Count, Field(ge=3, le=10_000)] = Field(15, description="Interleaved rounds of timing")
-    seed: Annotated[Whole, Field(lt=2**32)] = Field(0, description="Seeds weights, inputs and searches")
-    tag: Text = Field("", description="A label for the run")
-    out: Annotated[Text | None, _Optional] = Field(
-        None, description="The run folder; a new one under outputs/ if empty"
-    )
 
 
-class Tuning(BayesianOptions, Common):
+class OneModel(Models):
+    model: Name = Field("resnet50", description="A network, an operator, or a .pt2 or .onnx file")
+    target: TargetValue = Field("host", description=TARGET)
+    dtype: Dtype = Field("float32", description=DTYPE)
+
+
+class Pretuned(Declarations):
+    pretuned: bool = Field(True, description="Without `records`, apply the shipped ones for this CPU")
+
+
+class Tuning(Search, OneModel):
     trials: Annotated[Whole, Field(le=1_000_000)] = Field(
         96, description="Measured candidates for each strategy and repeat; 0 only builds"
     )
-    minutes: Annotated[Annotated[Amount, Field(gt=0)] | None, _Optional] = Field(
+    minutes: Annotated[Annotated[Amount, Field(gt=0)] | None, OrEmpty] = Field(
         None, description="Also stop each search after this long"
     )
-    strategies: Annotated[list[Literal["evolutionary", "bayesian", "random"]], _List, AfterValidator(_distinct)] = (
-        Field(["evolutionary"], description="The searches to run and compare")
-    )
+    strategies: Several[StrategyName] = Field(["evolutionary"], description="The searches to run and compare")
     repeats: Annotated[Count, Field(le=100)] = Field(
         1, description="Searches for each strategy, each with its own seed"
     )
@@ -124,12 +130,7 @@ class Tuning(BayesianOptions, Common):
     start: Literal["default", "random"] = Field(
         "default", description="Whether each task's first trial is its untuned schedule"
     )
-    population: Annotated[Count, Field(ge=8, le=8192)] = Field(
-        64, description="Population of `evolutionary`; TVM's own default is 512"
-    )
-    peers: Annotated[list[Peer], _List, AfterValidator(_distinct)] = Field(
-        ["pytorch", "onnxruntime"], description="Other runtimes to time"
-    )
+    peers: Several[Peer] = Field(["pytorch", "onnxruntime"], description="Other runtimes to time")
     flush_cache: bool = Field(False, description="Empty the CPU's caches before each timed call")
 
     @pydantic.model_validator(mode="after")
@@ -139,42 +140,106 @@ class Tuning(BayesianOptions, Common):
         return self
 
 
-class VmProfiler(Common):
-    against: Annotated[list[Variant], _List, AfterValidator(_distinct)] = Field(
-        ["unbound", "onnxruntime"], description="Variants to compare layer by layer"
-    )
+class VmProfiler(Pretuned, OneModel):
+    against: Several[Variant] = Field(["unbound", "onnxruntime"], description="Variants to compare layer by layer")
     top: Annotated[Count, Field(le=100)] = Field(3, description="How many kernels' code the report shows")
 
 
-NOTEBOOKS: dict[str, type[Common]] = {"tuning": Tuning, "vm_profiler": VmProfiler}
+class NetworkBenchmark(Pretuned, Models):
+    model: OneOrMore[Name] = Field(["resnet18", "mobilenetv2"], description="Networks, operators or files")
+    target: Annotated[list[TargetValue], AsTargets, Distinct, Field(min_length=1)] = Field(["host"], description=TARGET)
+    dtype: OneOrMore[Dtype] = Field(["float32"], description=DTYPE)
+    runtimes: OneOrMore[Runtime] = Field(
+        ["workbench", "onnxruntime", "openvino", "pytorch"], description="What to time, where each can run"
+    )
+    run_networks: bool = Field(True, description="If off, only build and export, even where there is a device")
+    emulate: bool = Field(False, description="Check 64-bit ARM Linux builds under QEMU")
+    per_layer: bool = Field(False, description="Also time each layer")
+
+    def axes(self) -> list[list[Any]]:
+        return [self.model, self.target, self.dtype]
+
+
+class TextureConv2d(Search, Measuring):
+    model: OneOrMore[Name] = Field(
+        ["vgg16_3x3", "mobilenetv1_1x1"], description="These two layers, or conv2d: and depthwise: operators"
+    )
+    shrink: Annotated[Count, Field(le=8)] = Field(1, description="Divide the named layers' sides and channels by this")
+    hierarchies: OneOrMore[Hierarchy] = Field(
+        ["shared_local", "texture_shared_local", "texture_local"], description="The paths from memory to registers"
+    )
+    dtype: OneOrMore[Dtype] = Field(["float32"], description=DTYPE)
+    target: TargetValue = Field("adreno", description="An OpenCL target. Its host matters only over RPC")
+    trials: Annotated[Whole, Field(le=1_000_000)] = Field(
+        0, description="Measured candidates for each strategy, shared evenly among the kernels"
+    )
+    strategies: OneOrMore[StrategyName] = Field(["bayesian"], description="The searches to run")
+    records: MaybeText = Field(None, description="An AutoTVM log or a folder of them, to replay; or an earlier run")
+
+    def axes(self) -> list[list[Any]]:
+        return [self.model, self.hierarchies, self.dtype]
+
+
+class HvxElementwise(Measuring):
+    operators: OneOrMore[Name] = Field(["add"], description="Names from the notebook's table of operators")
+    dtype: OneOrMore[Literal["int8", "uint8", "int16", "int32", "float16", "float32"]] = Field(
+        ["int8"], description="The elements' type"
+    )
+    schedules: OneOrMore[Name] = Field(
+        ["default", "vectorised", "unrolled"], description="Names from the notebook's table of schedules"
+    )
+    memory_scopes: OneOrMore[Literal["global", "global.vtcm"]] = Field(["global"], description="Where the tensors are")
+    vectors: OneOrMore[Annotated[float, Number, Field(gt=0, le=65536)]] = Field(
+        [1, 16, 64, 512, 2048], description="Tensor lengths in 128-byte vectors; 16.5 leaves a tail"
+    )
+    architectures: OneOrMore[Literal["v68", "v69", "v73", "v75"]] = Field(["v68"], description="Hexagon versions")
+    auto_vectorise: OneOrMore[bool] = Field([False], description="Whether LLVM may vectorise loops by itself")
+    alignments: OneOrMore[Annotated[Literal[64, 128], pydantic.BeforeValidator(int)]] = Field(
+        [64, 128], description="The bytes of alignment that the compiler may assume; TVM's default is 64"
+    )
+    may_alias: OneOrMore[bool] = Field([False], description="Whether the compiler must allow for overlapping tensors")
+    clock_ghz: Annotated[Amount, Field(gt=0)] = Field(1.0, description="The clock behind modelled times")
+    target: Annotated[TargetValue | None, OrEmpty] = Field(
+        "host", description="The CPU that also times the schedules; `hexagon` for a Hexagon RPC server; none if empty"
+    )
+
+    def axes(self) -> list[list[Any]]:
+        sizes = [self.memory_scopes, self.vectors, self.architectures]
+        return [
+            self.operators,
+            self.dtype,
+            self.schedules,
+            *sizes,
+            self.auto_vectorise,
+            self.alignments,
+            self.may_alias,
+        ]
+
+
+class Compare(Common):
+    runs: Several[Name] = Field(
+        [], description="Run folders, or folders of them; all under outputs/ if there are no logs"
+    )
+    logs: Several[Name] = Field([], description="Tuning logs and tables, as for `workbench.read_log`")
+    tolerance: Annotated[Amount, Field(lt=1)] = Field(
+        0.05, description="The least change in time that counts, as a share"
+    )
+    fail_on_regression: bool = Field(False, description="Exit with 1 if anything is slower than its baseline")
+
+
+NOTEBOOKS: dict[str, type[Common]] = {
+    "tuning": Tuning,
+    "network_benchmark": NetworkBenchmark,
+    "vm_profiler": VmProfiler,
+    "texture_conv2d": TextureConv2d,
+    "hvx_elementwise": HvxElementwise,
+    "compare": Compare,
+}
 # These may change when a run is resumed: they leave earlier trials valid.
-RESUMABLE = {"trials", "minutes", "rounds", "peers", "out"}
-
-D = TypeVar("D", bound=Declarations)
+RESUMABLE = {"trials", "minutes", "rounds", "peers", "out", "rpc_host", "rpc_port", "rpc_timeout"}
 
 
-def validated(declarations: type[D], values: Mapping[str, Any]) -> D:
-    """Raises an InputError that names each bad parameter, its rule and the nearest valid name."""
-    try:
-        return declarations.model_validate(dict(values))
-    except pydantic.ValidationError as error:
-        problems = {detail["loc"][:1]: _problem(declarations, detail) for detail in reversed(error.errors())}
-        raise InputError("; ".join(reversed(problems.values()))) from None
-
-
-def _problem(declarations: type[Declarations], detail: Mapping[str, Any]) -> str:
-    rule = detail["msg"].removeprefix("Value error, ").replace("Input should", "must")
-    if not detail["loc"]:
-        return rule
-    name = str(detail["loc"][0])
-    if detail["type"] == "extra_forbidden":
-        return f"{name}: unknown parameter; the nearest is {nearest(name, list(declarations.model_fields))!r}"
-    problem = f"{name}: {rule}, got {detail['input']!r:.80}"
-    if detail["type"] == "literal_error":
-        choices = re.findall(r"'(\w+)'", rule)
-        problem += f"; the nearest is {nearest(str(detail['input']), choices)!r}"
-    return problem
-
-
-def nearest(name: str, names: list[str]) -> str:
-    return difflib.get_close_matches(name.lower(), names, n=1, cutoff=0)[0]
+def declarations_of(notebook: str) -> type[Common]:
+    if notebook not in NOTEBOOKS:
+        raise InputError(f"unknown notebook {notebook!r}; the nearest is {nearest(notebook, list(NOTEBOOKS))!r}")
+    return NOTEBOOKS[notebook]

@@ -16,8 +16,8 @@ from workbench.compiler.steps import describe_shapes
 from workbench.devices.limits import Limits
 from workbench.devices.timelines import Timeline
 from workbench.files import write_atomically
-from workbench.schedules import lowering  # noqa: F401  # registers the workbench's pipeline
 from workbench.statistics import Interval, spread
+from workbench.targets import parse_target
 
 # The layers that one piece of work served, and its milliseconds.
 LayerTimes = Sequence[tuple[Sequence[str], float]]
@@ -111,7 +111,9 @@ class Profile:
         """A kernel's scheduled TensorIR and its assembly."""
         manifest = self.timeline.manifest
         function = tvm.ir.load_json(manifest.kernels[kernel].function).with_attr("global_symbol", kernel)
-        library = tvm.tirx.build(function, tvm.target.Target(json.loads(manifest.target)), pipeline=manifest.pipeline)
+        library = tvm.tirx.build(function, parse_target(manifest.target), pipeline=manifest.pipeline)
+        if library.imports:
+            return {"TensorIR": function.script(), "Device code": library.imports[0].inspect_source()}
         return {"TensorIR": function.script(), "Assembly": _instructions(library.inspect_source("asm"))}
 
     def write_trace(self, path: str | Path) -> None:

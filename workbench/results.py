@@ -44,13 +44,13 @@ def results_table(
     rows = []
     for each in measurements:
         row = {"workload": workload, "target": target, "dtype": dtype} | vars(each)
-        if each.status == "ok":
+        if each.samples_ms:
             time = Interval.of(each.samples_ms)
             row |= {"median_ms": time.median, "low_ms": time.low, "high_ms": time.high, "rounds": len(each.samples_ms)}
             row["gflops"] = flops / time.median / 1e6
             if (noise := spread(each.samples_ms)) > NOISY_SPREAD:
                 row["comment"] = f"{each.comment} noisy: quartiles {noise:.0%} apart".strip()
-        else:
+        if each.status != "ok":
             row["evidence"] = None
         rows.append(row)
     return pd.DataFrame(rows, columns=RESULT_COLUMNS).astype({"rounds": "Int64"})

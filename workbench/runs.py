@@ -2,7 +2,6 @@
 
 import datetime
 import json
-import re
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,8 +12,8 @@ import pydantic
 
 from workbench import host
 from workbench.errors import InputError, first_line
-from workbench.files import write_atomically
-from workbench.parameters import NOTEBOOKS, RESUMABLE, Common
+from workbench.files import slug, write_atomically
+from workbench.parameters import RESUMABLE, Common
 
 FORMAT_VERSION = 1
 RECORD, LOCK, OUTPUTS = "run.json", ".lock", Path("outputs")
@@ -32,6 +31,7 @@ class RunRecord(pydantic.BaseModel):
     target: str | None = None
     threads: int | None = None
     findings: list[str] = []
+    figures: list[str] = []  # in the order shown
     error: str | None = None
 
 
@@ -46,9 +46,30 @@ def read_record(folder: Path) -> RunRecord:
 
 
 def new_folder(notebook: str, parameters: Common) -> Path:
-    words = (notebook, Path(parameters.model).name, parameters.tag)
-    slug = "-".join(re.sub(r"\W+", "_", word, flags=re.ASCII).strip("_")[:40] for word in words if word)
-    return OUTPUTS / f"{datetime.datetime.now():%Y%m%d-%H%M%S}-{slug}-{uuid.uuid4().hex[:4]}"
+    name = slug(notebook, subject(parameters.model_dump()).partition(", ")[0], parameters.tag)
+    return OUTPUTS / f"{datetime.datetime.now():%Y%m%d-%H%M%S}-{name}-{uuid.uuid4().hex[:4]}"
+
+
+def subject(parameters: Mapping[str, Any]) -> str:
+    """What a run was about, in a few words."""
+    value = parameters.get("model") or parameters.get("operators") or ""
+    return ", ".join(value) if isinstance(value, list) else str(value)
+
+
+def find_runs(folder: Path) -> list[Path]:
+    """The folder if it is a run, or else the runs in it and in its sweeps."""
+    if (folder / RECORD).exists():
+        return [folder]
+    found = (path.parent for pattern in ("*", "*/*") for path in folder.glob(f"{pattern}/{RECORD}"))
+    return sorted(path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts))
+
+
+def current_record(folder: Path) -> RunRecord:
+    """A killed run still says `running`; here it is `interrupted`."""
+    record = read_record(folder)
+    if record.status == "running" and not in_use(folder):
+        record.status = "interrupted"
+    return record
 
 
 def in_use(folder: Path) -> bool:
@@ -57,6 +78,8 @@ def in_use(folder: Path) -> bool:
             return False
     except filelock.Timeout:
         return True
+    except OSError:  # a folder that cannot be written cannot be in use by us
+        return False
 
 
 def check_folder(folder: Path, notebook: str, parameters: Common) -> None:
@@ -73,7 +96,7 @@ def check_folder(folder: Path, notebook: str, parameters: Common) -> None:
     earlier = read_record(folder)
     if earlier.notebook != notebook:
         raise InputError(f"out: {folder} holds a run of {earlier.notebook}, not of {notebook}")
-    before = NOTEBOOKS[notebook]().model_dump() | earlier.parameters
+    before = type(parameters)().model_dump() | earlier.parameters
     now = parameters.model_dump(exclude=RESUMABLE)
     if changed := [
         f"{name} was {before[name]!r}, now {value!r}" for name, value in now.items() if before[name] != value

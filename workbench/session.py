@@ -1,50 +1,49 @@
 """A notebook's side of a run: validates its parameters, saves what it shows, and writes the report."""
 
 import ast
-import io
-import time
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import nbformat
 from IPython import get_ipython
 from IPython.display import HTML, display
 
-from workbench.errors import InputError, first_line
+from workbench.errors import first_line
 from workbench.files import write_atomically
-from workbench.parameters import NOTEBOOKS, nearest, validated
-from workbench.runs import OUTPUTS, RunFolder
-from workbench.shipped import notebook_path
+from workbench.parameters import declarations_of
+from workbench.runs import RunFolder
+from workbench.shipped import SOURCE_VARIABLE, notebook_path
+from workbench.tables import read_table, write_table
 from workbench.transcript import Transcript
+from workbench.validation import validated
 from workbench.views import pages
+from workbench.views.progress import Progress
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from workbench.views.theme import Plot
 
-PROGRESS_SECONDS = 5
-
 
 class Run:
     _open: "Run | None" = None
 
     def __init__(self, notebook: str, namespace: Mapping[str, Any]) -> None:
-        if notebook not in NOTEBOOKS:
-            raise InputError(f"unknown notebook {notebook!r}; the nearest is {nearest(notebook, list(NOTEBOOKS))!r}")
-        names = [*NOTEBOOKS[notebook].model_fields, *_injected_names(namespace)]
-        self.parameters: Any = validated(
-            NOTEBOOKS[notebook], {name: namespace[name] for name in names if name in namespace}
-        )
+        declared = declarations_of(notebook)
+        names = [*declared.model_fields, *_injected_names(namespace)]
+        self.parameters: Any = validated(declared, {name: namespace[name] for name in names if name in namespace})
         if Run._open:  # its cell was run again in JupyterLab
             Run._open._end({"status": "interrupted"})
         self._folder = RunFolder(notebook, self.parameters)
         self.folder = self._folder.path
-        self._last_progress = 0.0
+        self._progress = Progress()
+        self._figures: list[str] = []
         self._findings: list[str] | None = None
         shell = get_ipython()
         self._transcript = (
-            Transcript(shell, notebook_path(notebook), self._after_cell) if hasattr(shell, "kernel") else None
+            Transcript(shell, _source(notebook, namespace), self._after_cell) if hasattr(shell, "kernel") else None
         )
         Run._open = self
 
@@ -52,13 +51,19 @@ class Run:
         """Add to run.json."""
         self._folder.update(fields)
 
-    def progress(self, text: str, always: bool = True) -> None:
-        if always or time.monotonic() - self._last_progress > PROGRESS_SECONDS:
-            self._last_progress = time.monotonic()
-            print(text, flush=True)
+    def progress(self, text: str) -> None:
+        print(text, flush=True)
+
+    def step(self, text: str, done: int, total: int, plot: "Callable[[], Plot | None] | None" = None) -> None:
+        """Progress with the time remaining. In JupyterLab it is a bar, over `plot` as it changes."""
+        self._progress.update(text, done, total, plot)
 
     def save(self, name: str, table: "pd.DataFrame") -> None:
-        write_atomically(self.folder / f"{name}.csv", table.to_csv(index=False))
+        write_table(self.folder / f"{name}.csv", table)
+
+    def saved(self, name: str) -> "pd.DataFrame":
+        """A table from an earlier attempt at this run; empty if there is none."""
+        return read_table(self.folder / f"{name}.csv")
 
     def show(self, table: "pd.DataFrame", save_as: str | None = None, rows: int | None = None) -> None:
         if save_as:
@@ -72,11 +77,11 @@ class Run:
     def plot(self, name: str, plot: "Plot | None") -> None:
         """Show a figure, and save it with its data. None, for a plot with nothing to show, is passed over."""
         if plot is not None:
-            image = io.BytesIO()
-            plot.figure.savefig(image, format="png")
-            write_atomically(self.folder / "figures" / f"{name}.png", image.getvalue())
+            image = plot.png()
+            self._figures = [*dict.fromkeys([*self._figures, name])]
+            write_atomically(self.folder / "figures" / f"{name}.png", image)
             self.save(f"figures/{name}", plot.data)
-            display(HTML(pages.image_html(image.getvalue(), plot.title)))
+            display(HTML(pages.image_html(image, plot.title)))
 
     def finish(self, findings: Sequence[str]) -> None:
         """Show the findings. The report is written, and the run marked complete, when this cell ends."""
@@ -86,16 +91,17 @@ class Run:
             self._after_cell(None)
 
     def _after_cell(self, error: BaseException | None) -> None:
+        self._progress = Progress()
         if error is not None:  # the folder stays locked: in JupyterLab the user may mend the cell and go on
             self._findings = None
             self._publish(
                 {
-                    "status": "interrupted" if isinstance(error, KeyboardInterrupt) else "failed",
+                    "status": "interrupted" if self._transcript and self._transcript.was_interrupted else "failed",
                     "error": first_line(error),
                 }
             )
         elif self._findings is not None:
-            self._end({"status": "complete", "error": None, "findings": self._findings})
+            self._end({"status": "complete", "error": None, "findings": self._findings, "figures": self._figures})
             print(f"Report: {self.folder / pages.REPORT}")
 
     def _end(self, fields: dict[str, Any]) -> None:
@@ -112,8 +118,14 @@ class Run:
         write_atomically(self.folder / "notebook.ipynb", nbformat.writes(notebook))
         pages.write_report(self.folder, self._folder.record.model_copy(update=fields), notebook)
         self._folder.update(fields)  # last, so that `complete` vouches for everything else
-        if self.folder.parent.name == OUTPUTS.name:
-            pages.write_index(self.folder.parent)
+        pages.refresh_index(self.folder)
+
+
+def _source(notebook: str, namespace: Mapping[str, Any]) -> Path:
+    """The file that is being run, as `workbench run` or JupyterLab names it, or else the shipped notebook."""
+    named = Path(os.environ.get(SOURCE_VARIABLE) or namespace.get("__session__") or "")
+    found = [path for path in (named, Path(named.name)) if path.suffix == ".ipynb" and path.is_file()]
+    return found[0] if found else notebook_path(notebook)
 
 
 def _injected_names(namespace: Mapping[str, Any]) -> list[str]:

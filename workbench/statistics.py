@@ -36,10 +36,10 @@ def time_ratio(times: Samples, baseline: Samples) -> Interval:
     return Interval.of(np.asarray(times) / np.asarray(baseline))
 
 
-def verdict(ratio: Interval) -> str:
-    if ratio.high < 1 and ratio.median <= 1 - SMALLEST_DIFFERENCE:
+def verdict(ratio: Interval, smallest: float = SMALLEST_DIFFERENCE) -> str:
+    if ratio.high < 1 and ratio.median <= 1 - smallest:
         return "faster"
-    if ratio.low > 1 and ratio.median >= 1 + SMALLEST_DIFFERENCE:
+    if ratio.low > 1 and ratio.median >= 1 + smallest:
         return "slower"
     return "no difference"
 

@@ -5,6 +5,7 @@ notebook and report from JupyterLab, from plain papermill and from the command l
 """
 
 import base64
+import signal
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from nbformat import v4
 from workbench.errors import first_line
 
 KEPT_TYPES = ("text/html", "image/png", "text/plain")
+KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
@@ -27,10 +29,13 @@ class Transcript:
             v4.new_code_cell(text, metadata={"tags": ["set-up"]}) for text in shell.history_manager.input_hist_raw[1:-1]
         ]
         self._outputs: list[Any] = []
+        self.was_interrupted = False
+        shell.events.register("pre_run_cell", self._on_cell_start)
         shell.display_pub.register_hook(self._on_display)
         shell.events.register("post_run_cell", self._on_cell_end)
 
     def stop(self) -> None:
+        self._shell.events.unregister("pre_run_cell", self._on_cell_start)
         self._shell.display_pub.unregister_hook(self._on_display)
         self._shell.events.unregister("post_run_cell", self._on_cell_end)
 
@@ -42,7 +47,17 @@ class Transcript:
             else:
                 prose[_first_line(cell)], waiting = waiting, []
         cells = [each for cell in self._cells for each in [*prose.pop(_first_line(cell), []), cell]]
-        return v4.new_notebook(cells=cells, metadata={"kernelspec": self._source.metadata.kernelspec})
+        return v4.new_notebook(cells=cells, metadata={"kernelspec": self._source.metadata.get("kernelspec", KERNEL)})
+
+    def _on_cell_start(self, _: Any) -> None:
+        """TVM turns Ctrl-C inside a callback into a RuntimeError, so the signal itself is noted."""
+
+        def interrupt(*_: Any) -> None:
+            self.was_interrupted = True
+            raise KeyboardInterrupt
+
+        self.was_interrupted = False
+        signal.signal(signal.SIGINT, interrupt)  # the kernel puts its own handler back after each cell
 
     def _on_display(self, message: dict[str, Any]) -> dict[str, Any]:
         if message["msg_type"] == "display_data":
@@ -65,6 +80,7 @@ class Transcript:
             self._outputs.append(
                 v4.new_output("error", ename=type(error).__name__, evalue=first_line(error), traceback=[])
             )
+        self.was_interrupted |= isinstance(error, KeyboardInterrupt)
         self._cells.append(v4.new_code_cell(result.info.raw_cell, outputs=self._outputs))
         self._outputs = []
         self._after_cell(error)

@@ -12,8 +12,9 @@ import filelock
 
 from workbench.errors import InputError
 from workbench.files import write_atomically
-from workbench.parameters import Tuning, validated
+from workbench.parameters import Tuning
 from workbench.runs import OUTPUTS, RECORD, read_record
+from workbench.validation import Values, validated
 
 HEADER = "trials,mean,median,max,min,std,cores,duration,kappa,log,min heap,RML,SDR,AcqFunc,Xi"
 # The replaced tool's defaults, where the notebook's differ.
@@ -48,7 +49,9 @@ def tune(arguments: argparse.Namespace, values: Mapping[str, Any]) -> None:
     from workbench.batch import run_notebook
 
     values = (
-        DEFAULTS | dict(values) | {name: value for name, value in vars(arguments).items() if name in VALUES | SWITCHES}
+        Values(DEFAULTS)
+        | values
+        | {name: value for name, value in vars(arguments).items() if name in VALUES | SWITCHES}
     )
     given = values.get("trials", Tuning().trials)
     budgets = [0] if arguments.buildOnly else given if isinstance(given, list) else str(given).split(",")

@@ -6,36 +6,32 @@ import numpy as np
 import tvm
 from tvm import relax, s_tir
 
+from workbench.checking import Example
+from workbench.compiler.launches import launch_files
+from workbench.compiler.library import Library
 from workbench.compiler.plan import Plan
-from workbench.compiler.program import Example, KernelInfo, Manifest, Program, TensorSpec, pack_weights
+from workbench.compiler.program import KernelInfo, Manifest, Program, TensorSpec, pack_weights
 from workbench.errors import InputError, first_line
-from workbench.schedules import lowering
-from workbench.schedules.fallback import Unscheduled
-from workbench.schedules.kernel import Kernel
-from workbench.targets import Cpu
-
-
-def tir_pipeline(kernel: Kernel) -> str:
-    return "default" if isinstance(kernel, Unscheduled) else lowering.PIPELINE
+from workbench.targets import is_gpu
 
 
 def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None, example: Example | None = None) -> Program:
     """`tuned` gives the schedules that replace the default ones, by kernel name."""
-    module, cpu, kernels, tuned = plan.module.clone(), Cpu.of(plan.target), {}, tuned or {}
+    module, kernels, tuned = plan.module.clone(), {}, tuned or {}
     for name, kernel in plan.kernels.items():
-        function = (tuned[name] if name in tuned else kernel.default(cpu)).mod["main"]
+        function = (tuned[name] if name in tuned else kernel.default(plan.target)).mod["main"]
         module[name] = function.without_attr("global_symbol")
         kernels[name] = KernelInfo(
             family=kernel.family,
-            schedule="tuned" if name in tuned else "default" if kernel.has_rule else "fallback",
+            schedule="tuned" if name in tuned else "default" if kernel.has_rule or is_gpu(plan.target) else "fallback",
             flops=kernel.flops,
             executed_flops=kernel.executed_flops,
             bytes=sum(operand.size * tvm.DataType(operand.dtype).itemsize for operand in kernel.operands),
             function=tvm.ir.save_json(function),
         )
-    backend = relax.backend.cpu_generic.pipeline
+    backend = (relax.backend.gpu_generic if is_gpu(plan.target) else relax.backend.cpu_generic).pipeline
     passes = tvm.transform.Sequential(backend.dataflow_lower_passes(plan.target) + backend.finalize_passes(plan.target))
-    pipeline = next(map(tir_pipeline, plan.kernels.values()), "default")
+    pipeline = next((kernel.pipeline for kernel in plan.kernels.values()), "default")
     try:
         executable = tvm.compile(module, plan.target, relax_pipeline=passes, tir_pipeline=pipeline)
     except RuntimeError as error:
@@ -51,7 +47,8 @@ def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None, example
         sites=[(site.kernel, site.layers, site.shapes) for site in plan.sites],
         in_order=plan.in_order,
     )
-    return Program(executable.mod, manifest, weights, example)
+    files = launch_files(plan.module["main"]) if plan.target.kind.name == "opencl" else {}
+    return Program(Library(plan.target, executable.mod, files), manifest, weights, example)
 
 
 def _spec(kind: relax.TensorType) -> TensorSpec | None:

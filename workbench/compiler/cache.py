@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import os
 import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -12,13 +11,10 @@ import numpy as np
 
 from workbench import host
 from workbench.compiler.program import Program
-from workbench.errors import InputError
+from workbench.errors import InputError, RunError
+from workbench.files import cache_folder
 
 MOST_BYTES = 4 * 1024**3
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tvm-workbench"
 
 
 @functools.cache
@@ -40,7 +36,7 @@ def cached(ingredients: Iterable[str | np.ndarray], make: Callable[[], Program])
         entry.touch()
         return program
     program = make()
-    with contextlib.suppress(OSError):  # a full or read-only disk costs only the next compile
+    with contextlib.suppress(OSError, RunError):  # a full disk, or no linker, costs only the next compile
         shutil.rmtree(entry, ignore_errors=True)
         program.export(entry)
         _evict()

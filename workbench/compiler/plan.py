@@ -2,13 +2,14 @@
 
 import warnings
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import tvm
 from tvm import relax, tirx
 
+from workbench.compiler import gpu
 from workbench.compiler.network import Network
 from workbench.compiler.planner import Planner
 from workbench.compiler.reader import NotStatic, read_graph
@@ -18,7 +19,7 @@ from workbench.compiler.views import Storage, View
 from workbench.errors import InputError
 from workbench.schedules.fallback import Fallback, Unscheduled
 from workbench.schedules.kernel import Kernel
-from workbench.targets import Cpu
+from workbench.targets import Cpu, is_gpu
 
 # The type of weights and activations in memory, and the type of sums.
 PRECISIONS = {
@@ -59,13 +60,16 @@ class Plan:
 def make_plan(network: Network, target: tvm.target.Target, dtype: str = "float32") -> Plan:
     if dtype not in PRECISIONS:
         raise InputError(f"dtype: must be one of {', '.join(PRECISIONS)}, got {dtype!r}")
+    if is_gpu(target):
+        plan = _plan_of_module(network, target, gpu.passes(target, *PRECISIONS[dtype]), gpu.kernel_kind(target))
+        return _with_layers(plan, gpu.products(network))
     try:
         graph = read_graph(network)
     except NotStatic as reason:
         if dtype != "float32":
             raise InputError(f"dtype: {dtype} needs a static graph, but {reason}") from reason
         warnings.warn(f"Every kernel gets the fallback schedule, because {reason}.", stacklevel=2)
-        return _plan_of_module(network, target, [relax.transform.FoldConstant()], Fallback)
+        return _plan_of_module(network, target, _cpu_passes(target, relax.transform.FoldConstant()), Fallback)
     cpu = Cpu.of(target)
     fold_scales(graph)
     choose_convolutions(graph, cpu, allow_winograd=dtype == "float32")
@@ -74,8 +78,26 @@ def make_plan(network: Network, target: tvm.target.Target, dtype: str = "float32
 
 def make_stock_plan(network: Network, target: tvm.target.Target) -> Plan:
     """The kernels of TVM's default CPU pipeline, which fuses and folds but schedules nothing."""
-    passes = relax.backend.cpu_generic.pipeline.legalize_passes(target)
+    if is_gpu(target):
+        return make_plan(network, target)
+    passes = _cpu_passes(target, *relax.backend.cpu_generic.pipeline.legalize_passes(target))
     return _plan_of_module(network, target, passes, Unscheduled)
+
+
+def _cpu_passes(target: tvm.target.Target, *passes: Any) -> list[Any]:
+    first = [*relax.backend.cpu_generic.pipeline.library_dispatch_passes(target), relax.transform.LegalizeOps()]
+    return [*first, *passes, relax.transform.DeadCodeElimination(), relax.transform.RewriteDataflowReshape()]
+
+
+def _with_layers(plan: Plan, products: list[tuple[int, str]]) -> Plan:
+    """TVM's fusion forgets names, so a kernel takes that of the next convolution or matmul of its size."""
+    waiting, sites = list(products), []
+    for site in plan.sites:
+        found = next((each for each in waiting if each[0] == plan.kernels[site.kernel].flops), None)
+        if found:
+            waiting.remove(found)
+        sites.append(replace(site, layers=(found[1],)) if found else site)
+    return replace(plan, sites=sites, in_order=len(plan.module["main"].body.blocks) == 1)
 
 
 def _emit(planner: Planner, target: tvm.target.Target) -> Plan:
@@ -123,12 +145,9 @@ def _plan_of_module(network: Network, target: tvm.target.Target, passes: list[An
     prepare = [
         relax.transform.BindParams("main", {name: np.array(value) for name, value in network.params.items()}),
         relax.transform.DecomposeOpsForInference(),
-        *relax.backend.cpu_generic.pipeline.library_dispatch_passes(target),
-        relax.transform.LegalizeOps(),
     ]
-    finish = [relax.transform.DeadCodeElimination(), relax.transform.RewriteDataflowReshape()]
     with target:
-        module = tvm.transform.Sequential([*prepare, *passes, *finish])(network.module)
+        module = tvm.transform.Sequential([*prepare, *passes])(network.module)
     sites = []
 
     def note_sites(expression: Any) -> None:

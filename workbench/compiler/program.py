@@ -3,29 +3,27 @@
 import functools
 import json
 import os
-import subprocess
-import tempfile
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import pydantic
 import tvm
 from tvm import relax
 
+from workbench.checking import Example
+from workbench.compiler.library import Library
 from workbench.compiler.network import as_array
 from workbench.errors import InputError, first_line
 from workbench.files import replacing_folder
-from workbench.host import find_tool, usable_cpus
-from workbench.targets import require_runnable
+from workbench.host import usable_cpus
+from workbench.targets import parse_target, require_runnable
 
 ALIGNMENT = 64
 HUGE_PAGE = 2 * 1024 * 1024
-MANIFEST, WEIGHTS, LIBRARY, EXAMPLE = "program.json", "weights.bin", "program.so", "example.npz"
-# Where there is no linker, the VM's bytecode and the kernels' LLVM IR stand in for the library.
-BYTECODE, KERNELS = "program.vm", "kernels.ll"
+MANIFEST, WEIGHTS, EXAMPLE = "program.json", "weights.bin", "example.npz"
 
 
 class TensorSpec(pydantic.BaseModel):
@@ -58,28 +56,15 @@ class Manifest(pydantic.BaseModel):
 
     @property
     def threads(self) -> int:
-        return int(json.loads(self.target)["num-cores"])
+        return int(json.loads(self.target).get("num-cores", 1))
+
+    @property
+    def flops(self) -> int:
+        return sum(self.kernels[kernel].flops for kernel, _, _ in self.sites)
 
     @property
     def weight_bytes(self) -> int:
         return sum(size * np.dtype(dtype).itemsize for _, size, dtype in self.weights)
-
-
-class Example(NamedTuple):
-    """Inputs with their reference outputs, kept so that a program can be checked wherever it is timed."""
-
-    inputs: tuple[np.ndarray, ...]
-    expected: tuple[np.ndarray, ...]
-    tolerance: float
-
-    def save(self, path: Path) -> None:
-        np.savez(path, *self.inputs, *self.expected, inputs=len(self.inputs), tolerance=self.tolerance)
-
-    @classmethod
-    def load(cls, path: Path) -> "Example":
-        with np.load(path) as stored:
-            arrays, count = tuple(stored[f"arr_{n}"] for n in range(len(stored) - 2)), int(stored["inputs"])
-            return cls(arrays[:count], arrays[count:], float(stored["tolerance"]))
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -118,16 +103,20 @@ class Program:
     """Takes numpy arrays and returns an array, or a tuple of them."""
 
     def __init__(
-        self, executable: tvm.runtime.Module, manifest: Manifest, weights: np.ndarray, example: Example | None = None
+        self, library: Library, manifest: Manifest, weights: np.ndarray, example: Example | None = None
     ) -> None:
-        self.executable, self.manifest, self._weights = executable, manifest, weights
-        self.target = tvm.target.Target(json.loads(manifest.target))
+        self.library, self.manifest, self._weights = library, manifest, weights
+        self.target = parse_target(manifest.target)
         self.threads = manifest.threads
         self.example = example
 
     @property
     def flops(self) -> int:
-        return sum(self.manifest.kernels[kernel].flops for kernel, _, _ in self.manifest.sites)
+        return self.manifest.flops
+
+    @property
+    def weights(self) -> list[np.ndarray]:
+        return [np.frombuffer(self._weights, dtype, size, start) for start, size, dtype in self.manifest.weights]
 
     def __call__(self, *inputs: Any) -> Any:
         outputs = self.run(*inputs)
@@ -140,15 +129,17 @@ class Program:
         return self.as_arrays(self._main(*self.arguments(inputs)))
 
     def new_vm(self) -> relax.VirtualMachine:
-        require_runnable(self.target)
-        return relax.VirtualMachine(self.executable, tvm.cpu())
+        return relax.VirtualMachine(device=self._device, rt_mod=self.library.module)
 
     def arguments(self, inputs: Sequence[Any]) -> list[Any]:
         """What the VM's `main` takes: these inputs, checked, then the weights."""
+        return [tvm.runtime.tensor(array, self._device) for array in self.checked(inputs)] + self._weight_tensors
+
+    def checked(self, inputs: Sequence[Any]) -> list[np.ndarray]:
         specs = self.manifest.inputs
         if len(inputs) != len(specs):
             raise InputError(f"the program takes {len(specs)} input(s), got {len(inputs)}")
-        tensors = []
+        arrays = []
         for number, (value, spec) in enumerate(zip(inputs, specs, strict=True)):
             array = as_array(value)
             if spec and not (spec.fits(array) and array.dtype == spec.dtype):
@@ -156,8 +147,8 @@ class Program:
                     f"input {number} must be {spec.dtype} of shape {spec.shape}, "
                     f"got {array.dtype} of shape {list(array.shape)}"
                 )
-            tensors.append(tvm.runtime.tensor(np.asarray(array, order="C")))
-        return tensors + self._weight_tensors
+            arrays.append(np.asarray(array, order="C"))
+        return arrays
 
     @classmethod
     def as_arrays(cls, result: Any) -> tuple[np.ndarray, ...]:
@@ -171,7 +162,7 @@ class Program:
         if folder.exists() and (folder.is_file() or (any(folder.iterdir()) and not (folder / MANIFEST).exists())):
             raise InputError(f"{folder} exists and is not an exported program; choose a new or empty folder")
         with replacing_folder(folder) as draft:
-            self._write_code(draft)
+            self.library.write(draft)
             self._weights.tofile(draft / WEIGHTS)
             if self.example:
                 self.example.save(draft / EXAMPLE)
@@ -190,7 +181,7 @@ class Program:
             if any(start + size * np.dtype(dtype).itemsize > weights.size for start, size, dtype in manifest.weights):
                 raise ValueError(f"{WEIGHTS} is cut short")
             example = Example.load(folder / EXAMPLE) if (folder / EXAMPLE).exists() else None
-            return cls(_read_code(folder), manifest, weights, example)
+            return cls(Library.read(folder, parse_target(manifest.target)), manifest, weights, example)
         except (OSError, ValueError, RuntimeError, zipfile.BadZipFile) as error:
             raise InputError(f"{folder} is not a whole exported program: {first_line(error)}") from error
 
@@ -200,37 +191,10 @@ class Program:
         return self._vm["main"]
 
     @functools.cached_property
+    def _device(self) -> Any:
+        require_runnable(self.target)
+        return tvm.device(self.target.get_target_device_type())
+
+    @functools.cached_property
     def _weight_tensors(self) -> list[Any]:
-        views = [np.frombuffer(self._weights, dtype, size, start) for start, size, dtype in self.manifest.weights]
-        return [tvm.runtime.from_dlpack(view) for view in views]
-
-    def _write_code(self, folder: Path) -> None:
-        if files := getattr(self.executable, "stored_files", None):
-            for name, content in files.items():
-                (folder / name).write_bytes(content)
-        elif linker := find_tool("ld.lld", "cc"):
-
-            def link(output: str, objects: list[str], **_: Any) -> None:
-                subprocess.run([linker, "-shared", "-o", output, *objects], check=True)
-
-            self.executable.export_library(str(folder / LIBRARY), fcompile=link)
-        else:
-            self.executable.write_to_file(str(folder / BYTECODE), "")
-            for kernels in self.executable.imports:
-                kernels.write_to_file(str(folder / KERNELS), "ll")
-
-
-def _read_code(folder: Path) -> tvm.runtime.Module:
-    files = {name: (folder / name).read_bytes() for name in (LIBRARY, BYTECODE, KERNELS) if (folder / name).exists()}
-    # The loader caches libraries by path, and would serve the old code for a folder that was exported again.
-    with tempfile.TemporaryDirectory() as private:
-        for name, content in files.items():
-            Path(private, name).write_bytes(content)
-        if LIBRARY in files:
-            executable = tvm.runtime.load_module(str(Path(private, LIBRARY)))
-        else:
-            executable = tvm.get_global_func("relax.ExecutableLoadFromFile")(str(Path(private, BYTECODE)))
-            if KERNELS in files:
-                executable.import_module(tvm.runtime.load_module(str(Path(private, KERNELS))))
-    executable.stored_files = files
-    return executable
+        return [tvm.runtime.from_dlpack(view) for view in self.weights]

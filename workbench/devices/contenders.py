@@ -2,88 +2,102 @@
 
 import functools
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from workbench.checking import TOLERANCES
+from workbench.checking import TOLERANCES, Arrays
+from workbench.compiler.program import read_manifest
+from workbench.devices.clock import Timed, clocked
+from workbench.devices.device import Device, Runner
+from workbench.devices.places import Place
 from workbench.errors import first_line
 from workbench.results import Measurement
 from workbench.runtimes import onnx_session, openvino_request
+from workbench.targets import parse_target
 
 if TYPE_CHECKING:
     from workbench.models.model import Model
-
-Run = Callable[..., Sequence[np.ndarray]]
 
 
 @dataclass(frozen=True)
 class Contender:
     name: str
-    open: Callable[[], Run]
+    open: Callable[[Device], Runner]
     tolerance: float = TOLERANCES["float32"]
     with_torch: bool = False
+    burden: tuple[int, int] = (0, 0)  # the bytes to send and the FLOPs to run, which set its timeout over RPC
+    place: Place | None = None
 
 
 def exported(name: str, folder: Path, dtype: str = "float32") -> Contender:
-    return Contender(name, functools.partial(_open_program, folder), TOLERANCES[dtype])
+    return Contender(name, lambda device: device.open(folder), TOLERANCES[dtype], burden=burden_of(folder))
 
 
-def peer(name: str, model: "Model", threads: int, scratch: Path) -> Contender | Measurement:
+def burden_of(folder: Path) -> tuple[int, int]:
+    return sum(path.stat().st_size for path in folder.iterdir()), 4 * read_manifest(folder).flops
+
+
+def peer(name: str, model: "Model", place: Place, scratch: Path) -> Contender | Measurement:
     """A peer runtime for `model`, or the row that says why it cannot take part."""
-    if name in ("pytorch", "torch_compile"):
+    kind, is_torch = parse_target(place.target).kind.name, name in ("pytorch", "torch_compile")
+    if place.tracker:
+        return Measurement(name, "skipped", comment="TVM's RPC server runs only TVM's programs")
+    if kind not in (("llvm", "cuda") if is_torch else ("llvm",)):
+        return Measurement(name, "skipped", comment=f"it is not run on {kind} devices")
+    if is_torch:
         if model.program is None:
             return Measurement(name, "skipped", comment="PyTorch does not run ONNX files")
-        return Contender(
-            name, functools.partial(_open_torch, model.source, threads, name == "torch_compile"), with_torch=True
-        )
+        settings = model.source, place.threads, name == "torch_compile", "cuda" if kind == "cuda" else "cpu"
+        return Contender(name, functools.partial(_open_torch, *settings), with_torch=True)
     if importlib.util.find_spec(name) is None:
         return Measurement(name, "skipped", comment=f"not installed; pip install {name}")
     try:
         path = model.onnx_file(scratch)
     except Exception as error:
         return Measurement(name, "failed", comment=f"export to ONNX failed: {first_line(error)}")
-    return Contender(
-        name, functools.partial({"onnxruntime": _open_onnxruntime, "openvino": _open_openvino}[name], path, threads)
-    )
+    opener = {"onnxruntime": _open_onnxruntime, "openvino": _open_openvino}[name]
+    return Contender(name, functools.partial(opener, path, place.threads))
 
 
-def _open_program(folder: Path) -> Run:
-    from workbench.compiler.program import Program
-
-    return Program.load(folder).run
-
-
-def _open_onnxruntime(path: Path, threads: int) -> Run:
+def _open_onnxruntime(path: Path, threads: int, _: Device) -> Runner:
     session = onnx_session(path, threads)
     names = [each.name for each in session.get_inputs()]
-    return lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True)))
+    return Runner(lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True))))
 
 
-def _open_openvino(path: Path, threads: int) -> Run:
+def _open_openvino(path: Path, threads: int, _: Device) -> Runner:
     request = openvino_request(path, threads)
-    return lambda *inputs: request.infer(list(inputs), share_inputs=True, share_outputs=True).to_tuple()
+    return Runner(lambda *inputs: request.infer(list(inputs), share_inputs=True, share_outputs=True).to_tuple())
 
 
-def _open_torch(source: Any, threads: int, compiled: bool) -> Run:
+def _open_torch(source: Any, threads: int, compiled: bool, device: str, _: Device) -> Runner:
     import torch
 
     torch.set_num_threads(threads)
+    if device == "cuda" and not torch.cuda.is_available():
+        raise RuntimeError("this PyTorch has no CUDA; install a CUDA build of torch")
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False  # its fastest true float32
     if isinstance(source, Path):
         from workbench.models.files import FlatCall, read_pt2
 
-        module = FlatCall(read_pt2(source))
-    else:
-        module = source.to(memory_format=torch.channels_last)  # PyTorch's faster layout for convolutions
+        module = FlatCall(read_pt2(source)).to(device)
+    else:  # channels last is PyTorch's faster layout for float32 convolutions on a CPU
+        module = source.to(memory_format=torch.channels_last) if device == "cpu" else source.to(device)
     if compiled:
         module = torch.compile(module, options={"freezing": True})
+    forward = torch.no_grad()(lambda tensors: module(*tensors))
 
-    @torch.no_grad()
     def run(*inputs: np.ndarray) -> list[np.ndarray]:
-        result = module(*map(torch.from_numpy, inputs))
-        return [leaf.numpy() for leaf in torch.utils._pytree.tree_leaves(result) if leaf is not None]
+        result = forward([torch.from_numpy(array).to(device) for array in inputs])
+        return [leaf.cpu().numpy() for leaf in torch.utils._pytree.tree_leaves(result) if leaf is not None]
 
-    return run
+    def on_gpu(inputs: Arrays) -> Timed:
+        """Like TVM's programs there, without the copies to and from the host."""
+        tensors = [torch.from_numpy(array).to(device) for array in inputs]
+        return clocked(lambda: (forward(tensors), torch.cuda.synchronize()))
+
+    return Runner(run, on_gpu if device == "cuda" else None)

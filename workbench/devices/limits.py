@@ -1,8 +1,6 @@
 """Measures the machine's two ceilings: fused multiply-adds and memory bandwidth."""
 
-import contextlib
-import functools
-import json
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,15 +8,15 @@ import numpy as np
 import tvm
 
 from workbench.checking import check
-from workbench.compiler.program import aligned_bytes, use_threads
 from workbench.devices.clock import time_calls
-from workbench.devices.worker import Worker
+from workbench.devices.places import DeviceWorker, Place, Served, on_device
 from workbench.schedules import lowering
 from workbench.schedules.blocks import Operand, Stages
 from workbench.schedules.kernel import as_register_tile, compute_locally
-from workbench.targets import Cpu
+from workbench.targets import Cpu, is_gpu, parse_target
 
 STREAM_BYTES = 512 * 1024 * 1024
+REMOTE_STREAM_BYTES = 64 * 1024 * 1024  # it has to be sent, and boards have small caches
 
 
 @dataclass(frozen=True)
@@ -26,21 +24,30 @@ class Limits:
     peak_gflops: float
     bandwidth_gb_s: float
 
+    @classmethod
+    def unknown(cls) -> "Limits":
+        return cls(np.nan, np.nan)
 
-def measure_limits(target: tvm.target.Target) -> Limits:
-    with contextlib.closing(Worker(_Probe, str(target), threads=Cpu.of(target).threads)) as worker:
-        return Limits(*(worker.call(method, timeout=120) for method in ("peak", "bandwidth")))
+
+def measure_limits(place: Place) -> Limits:
+    """Unknown, for a GPU."""
+    if is_gpu(parse_target(place.target)):
+        return Limits.unknown()
+    stream = REMOTE_STREAM_BYTES if place.tracker else STREAM_BYTES
+
+    def job(worker: DeviceWorker) -> Limits:
+        peak = worker.call("peak", place.target, timeout=place.patience())
+        return Limits(peak, worker.call("bandwidth", stream, timeout=place.patience(stream)))
+
+    return on_device(place, _Probe, job)
 
 
-class _Probe:
+class _Probe(Served):
     """A ceiling is the best that was seen, so both take their fastest call."""
 
-    def __init__(self, target: str) -> None:
-        self._target = tvm.target.Target(json.loads(target))
+    def peak(self, target: str) -> float:
+        self._target = parse_target(target)
         self._cpu = Cpu.of(self._target)
-        use_threads(self._cpu.threads)
-
-    def peak(self) -> float:
         cpu, steps = self._cpu, 10_000
         shape = (16 * cpu.threads, cpu.registers * 3 // 4, cpu.lanes)
         data = np.random.default_rng(0).uniform(1, 2, shape).astype("float32")
@@ -58,10 +65,9 @@ class _Probe:
         expected = np.broadcast_to(2 * data[0, 0], shape)
         return 2 * data.size * steps / self._fastest_ms(stages, sums, data, expected, seconds=1.5) / 1e6
 
-    def bandwidth(self) -> float:
+    def bandwidth(self, size: int) -> float:
         cpu, streams = self._cpu, 8
-        data = aligned_bytes(STREAM_BYTES).view("float32")
-        data[:] = 1
+        data = np.ones(size // 4, "float32")
         shape, steps = (cpu.threads, streams, cpu.lanes), data.size // (cpu.threads * streams * cpu.lanes)
         stages = Stages([Operand(data.size, "float32"), Operand(int(np.prod(shape)), "float32")])
         source = stages.buffers[0]
@@ -90,9 +96,9 @@ class _Probe:
         as_register_tile(sch, tile)
         sch.parallel(thread)
         sch.decompose_reduction(sch.get_sblock("sums"), step)
-        output = tvm.runtime.tensor(np.full(expected.size, np.nan, "float32"))
-        source = tvm.runtime.from_dlpack(data) if data.nbytes >= STREAM_BYTES else tvm.runtime.tensor(data.reshape(-1))
-        call = functools.partial(lowering.build(sch.mod, self._target)["main"], source, output)
-        call()
+        device = self.device
+        source, output = device.tensor(data.reshape(-1)), device.tensor(np.full(expected.size, np.nan, "float32"))
+        kernel = device.load(device.build(sch.mod, self._target, lowering.PIPELINE))
+        (call := device.timed(kernel, "main", itertools.repeat([source, output])))()
         check([output.numpy().reshape(expected.shape)], [expected], 1e-4)
         return min(time_calls(call, seconds, least=3))

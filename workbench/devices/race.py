@@ -1,14 +1,15 @@
-"""Checks whole programs, then times them in turns, each in its own process."""
+"""Checks whole programs, then times them in turns."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from workbench.checking import Arrays, check, other_inputs
-from workbench.devices.clock import time_calls
+from workbench.devices.clock import clocked, time_calls
 from workbench.devices.contenders import Contender
-from workbench.devices.worker import START_SECONDS, Worker, WorkerError
+from workbench.devices.places import DeviceLost, DeviceWorker, Place, Served, on_device
+from workbench.devices.worker import WorkerError
 from workbench.results import Measurement
 
 TURN_SECONDS = 0.06
@@ -16,58 +17,74 @@ TURN_SECONDS = 0.06
 SELF_WARMING_MS = 100
 
 
-class _Lane:
-    """One contender, inside its worker."""
+class _Lanes(Served):
+    """Contenders, inside their worker."""
 
-    def __init__(self, contender: Contender, inputs: Arrays) -> None:
-        self._run, self._inputs, self._tolerance = contender.open(), inputs, contender.tolerance
-        self._last_ms = 0.0
+    def check(self, contender: Contender, inputs: Arrays, expected: Arrays) -> float:
+        runner = contender.open(self.device)
+        runner.run(*other_inputs(inputs))  # leaves junk in every buffer that the runtime reuses
+        error = check(runner.run(*inputs), expected, contender.tolerance)
+        timed = runner.timed(inputs) if runner.timed else clocked(lambda: runner.run(*inputs), self.device.flush_cache)
+        self._lanes = getattr(self, "_lanes", {}) | {contender.name: [timed, 0.0]}
+        return error
 
-    def check(self, expected: Arrays) -> float:
-        self._run(*other_inputs(self._inputs))  # leaves junk in every buffer that the runtime reuses
-        return check(self._run(*self._inputs), expected, self._tolerance)
-
-    def turn(self, flush_cache: bool) -> float:
-        if self._last_ms < SELF_WARMING_MS:
-            self._run(*self._inputs)
-        self._last_ms = float(np.median(time_calls(lambda: self._run(*self._inputs), TURN_SECONDS, 1, flush_cache)))
-        return self._last_ms
+    def turn(self, name: str) -> float:
+        timed, last_ms = lane = self._lanes[name]
+        if last_ms < SELF_WARMING_MS:
+            timed()
+        lane[1] = float(np.median(time_calls(timed, TURN_SECONDS, 1)))
+        return lane[1]
 
 
 def race(
     entrants: Sequence[Contender | Measurement],
     inputs: Arrays,
     expected: Arrays,
-    threads: int,
+    place: Place,
     rounds: int,
     flush_cache: bool = False,
 ) -> dict[str, Measurement]:
-    """One sample a round from each contender. One that fails is a row with its cause, and the rest go on."""
-    contenders = [entrant for entrant in entrants if isinstance(entrant, Contender)]
-    rows = [Measurement(entrant.name) if isinstance(entrant, Contender) else entrant for entrant in entrants]
-    results = {row.variant: row for row in rows}
-    with contextlib.ExitStack() as stack:
-        workers = {
-            each.name: Worker(_Lane, each, inputs, threads=threads, with_torch=each.with_torch) for each in contenders
-        }
+    """One sample a round from each contender. One that fails is a row with its cause, and the rest go on.
 
-        def ask(name: str, method: str, argument: object) -> float | None:
+    On this machine each has its own process, and all but one are stopped. On a tracker they share one device.
+    A contender may bring its own place on this machine.
+    """
+    contenders = {entrant.name: entrant for entrant in entrants if isinstance(entrant, Contender)}
+
+    def run(workers: Mapping[str, DeviceWorker]) -> dict[str, Measurement]:
+        rows = [Measurement(entrant.name) if isinstance(entrant, Contender) else entrant for entrant in entrants]
+        results, racing = {row.variant: row for row in rows}, list(workers)
+
+        def ask(name: str, method: str, *arguments: object) -> float | None:
             try:
                 with workers[name].awake() as worker:
-                    return worker.call(method, argument, timeout=START_SECONDS)
+                    worker.attach()
+                    return worker.call(method, *arguments, timeout=worker.place.patience(*contenders[name].burden))
+            except DeviceLost:
+                raise
             except WorkerError as error:
-                results[name] = Measurement(name, "failed", comment=str(error))
-                workers.pop(name).close()
+                results[name] = Measurement(name, "skipped" if error.cause == "limit" else "failed", comment=str(error))
+                racing.remove(name)
                 return None
 
-        for worker in workers.values():
-            stack.callback(worker.close)
-            worker.start()
-        for name in list(workers):
-            results[name].error = ask(name, "check", expected)
+        for name in list(racing):
+            results[name].error = ask(name, "check", contenders[name], inputs, expected)
         order = np.random.default_rng(0)
         for _ in range(rounds):
-            for name in order.permutation(list(workers)):
-                if (sample := ask(name, "turn", flush_cache)) is not None:
+            for name in order.permutation(racing).tolist():
+                if (sample := ask(name, "turn", name)) is not None:
                     results[name].samples_ms.append(sample)
-    return results
+        return results
+
+    with contextlib.ExitStack() as stack:
+        local = {
+            name: DeviceWorker(each.place or place, _Lanes, flush_cache, each.with_torch)
+            for name, each in contenders.items()
+            if not (each.place or place).tracker
+        }
+        for worker in local.values():
+            stack.callback(worker.close)
+            worker.start()
+        if len(local) == len(contenders):
+            return run(local)
+        return on_device(place, _Lanes, lambda remote: run(dict.fromkeys(contenders, remote) | local), flush_cache)

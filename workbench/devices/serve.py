@@ -11,9 +11,10 @@ import time
 from multiprocessing.connection import Connection
 from typing import Any
 
-from workbench.errors import CheckError, first_line
+from workbench.errors import CheckError, InputError, LimitError, first_line
 
 PR_SET_PDEATHSIG = 1
+CAUSES: dict[type, str] = {CheckError: "wrong", LimitError: "limit", InputError: "input"}
 
 
 def die_with(parent: int) -> None:
@@ -41,7 +42,7 @@ def serve(connection: Connection) -> None:
             else:
                 reply = (None, getattr(served, action)(*arguments))
         except Exception as error:
-            reply = ("wrong" if isinstance(error, CheckError) else "error", first_line(error))
+            reply = (CAUSES.get(type(error), "error"), first_line(error))
         del message
         connection.send_bytes(pickle.dumps(reply))
 

@@ -1,8 +1,8 @@
-"""Times every kernel call in its place in the model, through the VM's instrument hook."""
+"""Times every kernel call of a program: in its place, through the VM's instrument hook, wherever that can be used."""
 
-import contextlib
+import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,11 @@ from tvm import relax
 
 from workbench.checking import Arrays, check, other_inputs
 from workbench.compiler.program import Manifest, Program, read_manifest, use_threads
-from workbench.devices.worker import START_SECONDS, Worker, WorkerError
+from workbench.devices.bench import operands
+from workbench.devices.contenders import burden_of
+from workbench.devices.device import Device, OwnCpu, Runner
+from workbench.devices.places import DeviceWorker, Place, Served, on_device
+from workbench.devices.worker import WorkerError
 from workbench.errors import CheckError, RunError
 
 # Small models get more rounds, up to this long or this many.
@@ -28,8 +32,9 @@ class Timeline:
     start_ms: np.ndarray  # by round and call
     duration_ms: np.ndarray
     end_to_end_ms: np.ndarray  # by round, without the instrument
-    activation_bytes: int
+    activation_bytes: float
     error: float
+    in_place: bool = True  # or each kernel alone, with warm caches
 
     def kernel_ms(self, name: str) -> np.ndarray:
         """The total over a kernel's calls, by round."""
@@ -37,20 +42,22 @@ class Timeline:
 
 
 def record_timelines(
-    folders: Sequence[Path], rounds: int, plain: bool = True, inputs: Arrays | None = None
+    folders: Sequence[Path], rounds: int, plain: bool = True, inputs: Arrays | None = None, place: Place | None = None
 ) -> list[Timeline]:
     """Checks exported programs on their examples, then profiles them in turns. `plain` adds uninstrumented runs."""
     manifests = [read_manifest(folder) for folder in folders]
-    threads = max(manifest.threads for manifest in manifests)
-    with contextlib.closing(Worker(_Profiler, folders, threads=threads)) as worker:
-        try:
-            errors = worker.call("check", timeout=START_SECONDS)
-            found = worker.call("record", inputs, rounds, plain, timeout=4 * START_SECONDS)
-        except WorkerError as error:
-            raise (CheckError if error.cause == "wrong" else RunError)(str(error)) from error
-    return [
-        Timeline(manifest, error=error, **each) for manifest, error, each in zip(manifests, errors, found, strict=True)
-    ]
+    place = place or Place(max(manifests, key=lambda manifest: manifest.threads).target)
+    size, flops = np.sum([burden_of(folder) for folder in folders], axis=0).tolist()
+
+    def job(worker: DeviceWorker) -> list[Timeline]:
+        errors = worker.call("check", folders, timeout=place.patience(size, flops))
+        found = worker.call("record", inputs, rounds, plain, timeout=4 * place.patience(size, flops * rounds))
+        return [Timeline(each, error=error, **rest) for each, error, rest in zip(manifests, errors, found, strict=True)]
+
+    try:
+        return on_device(place, _Profiler, job)
+    except WorkerError as error:
+        raise (CheckError if error.cause == "wrong" else RunError)(str(error)) from error
 
 
 class _Probe:
@@ -104,22 +111,63 @@ class _Probe:
             self.end_to_end_ms.append((time.perf_counter() - start) * 1e3)
 
 
-class _Profiler:
-    def __init__(self, folders: Sequence[Path]) -> None:
-        self._programs = [Program.load(folder) for folder in folders]
-        use_threads(max(program.threads for program in self._programs))
+class _DeviceProbe:
+    """An instrument cannot cross RPC or wait for a GPU, so there the program's kernels are timed one by one."""
 
-    def check(self) -> list[float]:
-        errors = []
-        for program in self._programs:
+    def __init__(self, device: Device, program: Program, runner: Runner, inputs: Arrays) -> None:
+        assert runner.timed
+        self._whole, manifest = runner.timed(inputs), program.manifest
+        self._calls = [kernel for kernel, _, _ in manifest.sites]
+        functions = {name: tvm.ir.load_json(info.function) for name, info in manifest.kernels.items()}
+        shapes = [[tuple(map(int, buffer.shape)) for buffer in functions[name].params] for name in self._calls]
+        in_place = runner.kernel_ms is not None
+        self.census = {"kernels": self._calls, "shapes": shapes, "activation_bytes": np.nan, "in_place": in_place}
+        self.rounds: list[np.ndarray] = []
+        self.end_to_end_ms: list[float] = []
+        self._kernel_ms = runner.kernel_ms or self._alone(device, program, functions)
+
+    def _alone(self, device: Device, program: Program, functions: dict[str, Any]) -> Callable[[], list[float]]:
+        module = tvm.IRModule({name: each.with_attr("global_symbol", name) for name, each in functions.items()})
+        library, timers = device.load(device.build(module, program.target, program.manifest.pipeline)), {}
+        for name, function in functions.items():
+            pairs = zip(operands(function)[0], function.params, strict=True)
+            tensors = [device.tensor(array, buffer.scope()) for array, buffer in pairs]
+            timers[name] = device.timed(library, name, itertools.repeat(tensors))
+
+        def kernel_ms() -> list[float]:
+            times = {name: timed() for name, timed in timers.items()}
+            return [times[name] for name in self._calls]
+
+        return kernel_ms
+
+    def turn(self, plain: bool, warm_up: bool) -> None:
+        ends = np.cumsum([0, *self._kernel_ms()])
+        self.rounds.append(np.stack([ends[:-1], ends[1:]], axis=1))
+        if plain:
+            self.end_to_end_ms.append(self._whole())
+
+
+class _Profiler(Served):
+    def check(self, folders: Sequence[Path]) -> list[float]:
+        self._programs, errors = [Program.load(folder) for folder in folders], []
+        own = isinstance(self.device, OwnCpu)
+        self._runners = [
+            Runner(program.run) if own else self.device.open(folder)
+            for program, folder in zip(self._programs, folders, strict=True)
+        ]
+        for program, runner in zip(self._programs, self._runners, strict=True):
             assert program.example
             inputs, expected, tolerance = program.example
-            program.run(*other_inputs(inputs))  # leaves junk in every buffer that the VM reuses
-            errors.append(check(program.run(*inputs), expected, tolerance))
+            runner.run(*other_inputs(inputs))  # leaves junk in every buffer that the VM reuses
+            errors.append(check(runner.run(*inputs), expected, tolerance))
         return errors
 
     def record(self, inputs: Arrays | None, rounds: int, plain: bool) -> list[dict[str, Any]]:
-        probes = [_Probe(each, inputs or each.example.inputs) for each in self._programs if each.example]
+        probes: list[_Probe | _DeviceProbe] = []
+        for program, runner in zip(self._programs, self._runners, strict=True):
+            assert program.example
+            timed = inputs or program.example.inputs
+            probes.append(_DeviceProbe(self.device, program, runner, timed) if runner.timed else _Probe(program, timed))
         done, order, started = 0, np.random.default_rng(0), time.perf_counter()
         while done < rounds or (done < MOST_ROUNDS and time.perf_counter() - started < LEAST_SECONDS * len(probes)):
             for number in order.permutation(len(probes)):

@@ -20,7 +20,7 @@ START_SECONDS = 900  # torch.compile can take minutes
 
 
 class WorkerError(RuntimeError):
-    """`cause` is `wrong`, `crash`, `timeout` or `error`."""
+    """`cause` is `wrong`, `limit`, `input`, `crash`, `timeout` or `error`."""
 
     def __init__(self, cause: str, message: str) -> None:
         super().__init__(message)

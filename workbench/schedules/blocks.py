@@ -38,10 +38,11 @@ class Vectors:
 class Stages:
     """Collects the blocks of one workload. Each takes its axes as a mapping of names to extents."""
 
-    def __init__(self, operands: Sequence[Operand]) -> None:
+    def __init__(self, operands: Sequence[Any]) -> None:
+        """Each operand is a flat `Operand`, or a buffer that is already declared."""
         names = [*(f"input{number}" for number in range(len(operands) - 1)), "output"]
         self.buffers = [
-            tirx.decl_buffer((operand.size,), operand.dtype, name)
+            tirx.decl_buffer((operand.size,), operand.dtype, name) if isinstance(operand, Operand) else operand
             for operand, name in zip(operands, names, strict=True)
         ]
         self._temporaries: list[Any] = []

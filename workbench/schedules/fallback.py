@@ -92,5 +92,8 @@ def _constant(size: Any) -> int | None:
 class Unscheduled(Fallback):
     """A kernel as stock TVM leaves it."""
 
+    stock_space = True
+    pipeline = "default"
+
     def schedule(self, sch: s_tir.Schedule, cpu: Cpu) -> None:
         return

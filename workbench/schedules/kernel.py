@@ -8,7 +8,9 @@ from typing import Any, ClassVar
 import tvm
 from tvm import s_tir, tirx
 
+from workbench.checking import Example
 from workbench.schedules.blocks import Operand
+from workbench.schedules.lowering import PIPELINE
 from workbench.targets import Cpu
 
 # Below this many operations, waking other threads costs more than it saves.
@@ -24,6 +26,8 @@ class Kernel(ABC):
     operands: tuple[Operand, ...]  # the last one is the output
 
     has_rule: ClassVar[bool] = True
+    stock_space: ClassVar[bool] = False  # whether TVM's own rules make its search space
+    pipeline: ClassVar[str] = PIPELINE
 
     @property
     @abstractmethod
@@ -54,15 +58,26 @@ class Kernel(ABC):
         """Every loop structure worth searching, the default first."""
         return [self.schedule]
 
-    def default(self, cpu: Cpu) -> s_tir.Schedule:
-        return self._sketched(self.schedule, cpu)
+    def default(self, target: tvm.target.Target) -> s_tir.Schedule:
+        return self._sketched(self.schedule, Cpu.of(target))
 
-    def design_spaces(self, cpu: Cpu) -> list[s_tir.Schedule]:
+    def design_spaces(self, target: tvm.target.Target) -> list[s_tir.Schedule]:
+        cpu = Cpu.of(target)
         return [self._sketched(sketch, cpu) for sketch in self.sketches(cpu)]
 
+    def postprocs(self, target: tvm.target.Target) -> list[Any]:
+        """MetaSchedule post-processors, which turn down candidates that could not run."""
+        return []
+
+    def example(self) -> Example | None:
+        """For a kernel that stock TVM cannot run on the CPU, as a reference."""
+        return None
+
+    def unscheduled(self) -> s_tir.Schedule:
+        return s_tir.Schedule(tvm.IRModule({"main": self.workload()}), seed=1)
+
     def _sketched(self, sketch: Sketch, cpu: Cpu) -> s_tir.Schedule:
-        sch = s_tir.Schedule(tvm.IRModule({"main": self.workload()}), seed=1)
-        sketch(sch, cpu)
+        sketch(sch := self.unscheduled(), cpu)
         return sch
 
 

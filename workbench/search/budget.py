@@ -1,5 +1,6 @@
 """Shares trials among tasks. The shares depend on no strategy, so every strategy faces the same work."""
 
+import math
 from collections.abc import Mapping
 
 import pandas as pd
@@ -13,7 +14,7 @@ LEAST_ROOM = 0.04
 
 def priority(total_ms: float, executed_gflops: float, peak_gflops: float) -> float:
     """The time that tuning could save: a task's time, by its room below the peak."""
-    room = 1 - executed_gflops / peak_gflops
+    room = 1 if math.isnan(peak_gflops) else 1 - executed_gflops / peak_gflops
     # Kernels that move data are far from the peak, but no schedule brings them near it.
     return total_ms * min(max(room, LEAST_ROOM), 0.5)
 
@@ -27,7 +28,9 @@ def priorities(kernels: pd.DataFrame, tasks: Mapping[str, Task], peak_gflops: fl
     }
 
 
-def next_share(priorities: Mapping[str, float], spent: Mapping[str, int], remaining: int) -> tuple[str, int]:
+def next_share(
+    priorities: Mapping[str, float], spent: Mapping[str, int], remaining: int, quantum: int = QUANTUM
+) -> tuple[str, int]:
     """The task whose turn it is, and its number of trials. Each quantum is worth less than the one before."""
-    name = max(priorities, key=lambda name: priorities[name] / (1 + spent.get(name, 0) // QUANTUM) ** 1.5)
-    return name, min(QUANTUM - spent.get(name, 0) % QUANTUM, remaining)
+    name = max(priorities, key=lambda name: priorities[name] / (1 + spent.get(name, 0) // quantum) ** 1.5)
+    return name, min(quantum - spent.get(name, 0) % quantum, remaining)

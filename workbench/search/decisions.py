@@ -57,6 +57,11 @@ def sampled(trace: s_tir.schedule.Trace) -> list[s_tir.schedule.Instruction]:
     return [instruction for instruction in trace.insts if instruction.kind.name.startswith("Sample")]
 
 
+def other_decisions(trace: s_tir.schedule.Trace, instruction: s_tir.schedule.Instruction) -> list[Any]:
+    decision = _plain(trace.get_decision(instruction))
+    return [option for option in _knob(instruction, decision).options if option != decision]
+
+
 class DecisionSpace:
     """The first knob picks the sketch. Sketches share the knobs that they have in common."""
 

@@ -14,11 +14,11 @@ from tvm.s_tir import meta_schedule as ms
 
 from workbench.errors import InputError, first_line
 from workbench.files import whole_lines, write_atomically
+from workbench.logs.json_logs import RECORDS, WORKLOADS
 from workbench.search.strategies import FAILED_SECONDS, mean_seconds
 from workbench.search.tasks import Task
 from workbench.targets import describe
 
-WORKLOADS, RECORDS = "database_workload.json", "database_tuning_record.json"
 # In a run folder: every trial, and the schedules that then proved faster inside the model.
 ALL_TRIALS, WINNERS = "database", "best"
 
@@ -65,7 +65,7 @@ def write_records(folder: Path, entries: Iterable[tuple[Task, Record]]) -> None:
     write_atomically(folder / RECORDS, "".join(line + "\n" for line in lines))
 
 
-def read_records(path: str | Path, part: str = WINNERS) -> list[Record]:
+def read_database(path: str | Path, part: str = WINNERS) -> list[Record]:
     """From a database folder, either of its files, or `part` of a run folder. A cut last line is passed over."""
     path = Path(path).expanduser()
     places = (
@@ -97,14 +97,16 @@ def _parsed(path: Path, parse: Any) -> list[Any]:
     return items
 
 
-def records_for(tasks: Mapping[str, Task], records: list[Record], any_target: bool = False) -> dict[str, list[Record]]:
+def records_for(
+    tasks: Mapping[str, Task], records: list[Record], any_target: bool = False, quiet: bool = False
+) -> dict[str, list[Record]]:
     """Each task's records. MetaSchedule's own look-up would ignore the target."""
     found = {name: [each for each in records if each.workload == task.identity] for name, task in tasks.items()}
     ours = {
         name: [each for each in found[name] if any_target or each.target == describe(task.target)]
         for name, task in tasks.items()
     }
-    if records and not any(ours.values()):
+    if records and not quiet and not any(ours.values()):
         others = sorted({each.target for matches in found.values() for each in matches})
         reason = (
             f"they were measured on {', '.join(others)}; set any_target to use them"
@@ -124,7 +126,7 @@ def fastest(records: Iterable[Record], count: int) -> list[Record]:
 
 
 def best_schedules(
-    tasks: Mapping[str, Task], records: list[Record], any_target: bool = False
+    tasks: Mapping[str, Task], records: list[Record], any_target: bool = False, quiet: bool = False
 ) -> dict[str, s_tir.Schedule]:
-    matches = records_for(tasks, records, any_target)
+    matches = records_for(tasks, records, any_target, quiet)
     return {name: best.schedule(tasks[name]) for name in matches for best in fastest(matches[name], 1)}

@@ -4,9 +4,10 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from workbench.checking import Example
 from workbench.compiler.build import build
 from workbench.compiler.plan import Plan
-from workbench.compiler.program import Example
+from workbench.devices.places import Place
 from workbench.devices.timelines import record_timelines
 from workbench.search.records import Record, fastest
 from workbench.search.tasks import Task
@@ -22,6 +23,7 @@ def select(
     untuned: Path,
     example: Example,
     rounds: int,
+    place: Place | None = None,
 ) -> dict[str, Record]:
     """A search's best time is partly luck, and was taken with other data in the caches."""
     finalists = {name: fastest(found, FINALISTS) for name, found in records.items()}
@@ -35,7 +37,7 @@ def select(
             )
             for rank, team in enumerate(teams)
         ]
-        default, *rivals = record_timelines([untuned, *folders], rounds, plain=False)
+        default, *rivals = record_timelines([untuned, *folders], rounds, plain=False, place=place)
     winners = {}
     for name in finalists:
         entries = [

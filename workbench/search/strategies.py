@@ -11,9 +11,10 @@ from tvm import s_tir
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
-from workbench.parameters import BayesianOptions, validated
+from workbench.parameters import BayesianOptions
 from workbench.search.decisions import DecisionSpace
 from workbench.search.optimiser import Optimiser, Point
+from workbench.validation import validated
 
 FAILED_SECONDS = 1e10  # how MetaSchedule stores a failure
 MOST_REJECTED = 2000  # points in a row that TVM refuses, before a space counts as used up

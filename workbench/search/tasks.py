@@ -13,13 +13,11 @@ from tvm import s_tir
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
-from workbench.compiler.build import tir_pipeline
 from workbench.compiler.plan import Plan
-from workbench.devices.kernels import Workload
-from workbench.schedules.fallback import Unscheduled
+from workbench.devices.bench import Workload
 from workbench.schedules.kernel import Kernel
-from workbench.search.decisions import DecisionSpace, sampled
-from workbench.targets import Cpu
+from workbench.search.decisions import DecisionSpace, other_decisions, sampled
+from workbench.targets import Cpu, is_gpu
 
 LOGGER = logging.getLogger("workbench.meta_schedule")
 LOGGER.propagate = False
@@ -35,12 +33,11 @@ class MutateChoice(ms.mutator.PyMutator):
         self._random = random.Random(int(context.rand_state))
 
     def apply(self, trace: s_tir.schedule.Trace, _: Any) -> s_tir.schedule.Trace | None:
-        if not (instructions := sampled(trace)):
+        choices = [(each, others) for each in sampled(trace) if (others := other_decisions(trace, each))]
+        if not choices:
             return None
-        instruction = self._random.choice(instructions)
-        count = len(instruction.attrs[0])
-        other = (int(trace.get_decision(instruction)) + self._random.randrange(1, count)) % count
-        return trace.with_decision(instruction, other, remove_postproc=True)
+        instruction, others = self._random.choice(choices)
+        return trace.with_decision(instruction, self._random.choice(others), remove_postproc=True)
 
     def clone(self) -> ms.Mutator:
         return MutateChoice()
@@ -65,9 +62,9 @@ class Task:
 
     @functools.cached_property
     def design_spaces(self) -> list[s_tir.Schedule]:
-        if isinstance(self.kernel, Unscheduled):
+        if self.kernel.stock_space:
             return list(self.context(None, seed=1).generate_design_space())
-        return self.kernel.design_spaces(Cpu.of(self.target))
+        return self.kernel.design_spaces(self.target)
 
     @functools.cached_property
     def space_size(self) -> int:
@@ -77,19 +74,23 @@ class Task:
     def workload(self) -> Workload:
         yardstick = self.default().mod if self.kernel.has_rule else None
         weights = self.weight_operands, self.model_weight_bytes
-        return Workload(self.identity, self.module, str(self.target), tir_pipeline(self.kernel), *weights, yardstick)
+        basics = self.identity, self.module, str(self.target), self.kernel.pipeline
+        return Workload(*basics, *weights, yardstick, self.kernel.example())
 
     def default(self) -> s_tir.Schedule:
-        return self.kernel.default(Cpu.of(self.target))
+        return self.kernel.default(self.target)
 
     def context(self, strategy: ms.SearchStrategy | None, seed: int, threads: int = 1) -> ms.TuneContext:
         """Skips `TuneContext.__init__`, which spends 30 s on importing intrinsics, mostly CUDA's."""
-        if isinstance(self.kernel, Unscheduled):
-            if Cpu.of(self.target).registers > 16:  # the stock rules for AVX-512 and ARM do use intrinsics
+        if self.kernel.stock_space:
+            # The stock rules for tensor cores, AVX-512 and ARM do use intrinsics.
+            if self.target.kind.name == "cuda" if is_gpu(self.target) else Cpu.of(self.target).registers > 16:
                 importlib.import_module("tvm.s_tir.tensor_intrin")
             space = ms.space_generator.PostOrderApply()
         else:
-            space = ms.space_generator.ScheduleFn(self._sketches, [], [], {MutateChoice(): 1.0})
+            space = ms.space_generator.ScheduleFn(
+                self._sketches, [], self.kernel.postprocs(self.target), {MutateChoice(): 1.0}
+            )
         log = ms.logging.get_logging_func(LOGGER)
         context = ms._ffi_api.TuneContext(self.module, self.target, space, strategy, self.name, threads, seed, log)
         ms._ffi_api.TuneContextInitialize(context)

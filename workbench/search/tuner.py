@@ -1,9 +1,12 @@
 """Runs one strategy over a model's tasks, to an exact budget, from wherever an earlier attempt stopped."""
 
+import contextlib
 import functools
+import signal
+import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,7 +15,7 @@ from tvm import s_tir
 from tvm.s_tir import meta_schedule as ms
 
 from workbench.devices.kernels import KernelTimer
-from workbench.search.budget import next_share
+from workbench.search.budget import QUANTUM, next_share
 from workbench.search.journal import Journal, Trial
 from workbench.search.records import Record
 from workbench.search.strategies import FAILED_SECONDS, Strategy, as_candidate
@@ -29,18 +32,20 @@ class Budget:
     seconds: float | None = None
     start_from_default: bool = True
     earlier: Mapping[str, Sequence[Record]] = field(default_factory=dict)  # known, and not measured again
+    quantum: int = QUANTUM
 
 
 class _TaskSearch:
     """One strategy's state for one task."""
 
-    def __init__(self, task: Task, strategy: Strategy, seed: int, cost_model: ms.CostModel | None) -> None:
+    def __init__(self, task: Task, strategy: Strategy, seed: int, cost_model: ms.CostModel | None, width: int) -> None:
         self.task, self._cost_model = task, cost_model
         self._database = ms.database.MemoryDatabase()
         self._workload = self._database.commit_workload(task.module)
         self._strategy = strategy.create()  # the context does not keep a Python strategy alive
         self._context = task.context(self._strategy, seed, strategy.threads)
-        self._context.pre_tuning(UNLIMITED, strategy.batch, task.design_spaces, self._database, cost_model)
+        batch = -(-strategy.batch // width) * width  # so that no device sits idle
+        self._context.pre_tuning(UNLIMITED, batch, task.design_spaces, self._database, cost_model)
         self._programs: set[int] = set()
         self._waiting: list[s_tir.Schedule] = []
         self.best_ms: float | None = None
@@ -117,7 +122,7 @@ def tune(
 
     @functools.cache
     def search_of(name: str) -> _TaskSearch:
-        search = _TaskSearch(tasks[name], strategy, int(seeds[list(tasks).index(name)]), cost_model)
+        search = _TaskSearch(tasks[name], strategy, int(seeds[list(tasks).index(name)]), cost_model, timer.width)
         search.recall([*(record for trial, record in done if trial.task == name), *budget.earlier.get(name, [])])
         if budget.start_from_default:
             search.offer(tasks[name].default())
@@ -128,9 +133,10 @@ def tune(
 
     search_s, idle_since = 0.0, time.perf_counter()
     while priorities and spent.total() < budget.trials and has_time():
-        name, count = next_share(priorities, spent, budget.trials - spent.total())
-        search = search_of(name)
-        if not (batch := search.take(count)):
+        name, count = next_share(priorities, spent, budget.trials - spent.total(), budget.quantum)
+        with _interrupt_postponed():
+            batch = (search := search_of(name)).take(count)
+        if not batch:
             del priorities[name]
             continue
         search_s, measured = (time.perf_counter() - idle_since) / len(batch), []
@@ -157,4 +163,21 @@ def tune(
             on_trial(trial)
         idle_since = time.perf_counter()
         if spent.total() < budget.trials:
-            search.learn(measured)
+            with _interrupt_postponed():
+                search.learn(measured)
+
+
+@contextlib.contextmanager
+def _interrupt_postponed() -> Iterator[None]:
+    """Inside a callback from TVM, Ctrl-C would become a RuntimeError and pass for a rejected candidate."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    received: list[int] = []
+    handler = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if received:
+            signal.raise_signal(signal.SIGINT)

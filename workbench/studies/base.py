@@ -1,38 +1,51 @@
-"""What every study of one model starts from."""
+"""What every study of a model starts from."""
 
 import functools
 import tempfile
 from pathlib import Path
+from typing import Any
 
-from workbench.checking import TOLERANCES
-from workbench.compiler.program import Example
+from workbench.checking import TOLERANCES, Example
+from workbench.devices.finding import find_place, name_of
 from workbench.devices.limits import Limits, measure_limits
-from workbench.models.catalog import load_model
-from workbench.models.networks import Options
-from workbench.search.records import WINNERS, Record, read_records
 from workbench.session import Run
-from workbench.targets import describe, require_runnable, resolve_target
+from workbench.targets import parse_target, resolve_target
 
 
-class ModelStudy:
+def import_model(name: str, given: Any) -> Any:
+    # Imported late: the model libraries take seconds, and a fault in the target or tracker should show first.
+    from workbench.models.catalog import load_model
+    from workbench.models.networks import Options
+
+    options = Options(given.batch, given.input_size, given.sequence_length, given.pretrained)
+    shapes = [[int(size) for size in shape.split("x")] for shape in given.input_shapes]
+    return load_model(name, options, shapes, given.seed)
+
+
+class Study:
     def __init__(self, run: Run) -> None:
-        self.run, self.parameters = run, (given := run.parameters)
-        self.target = resolve_target(given.target, given.threads)
-        require_runnable(self.target)
-        self.threads = int(self.target.attrs["num-cores"])
-        run.note(target=str(self.target), threads=self.threads)
-        self.known_records = self.read_records(WINNERS)
-        run.progress(f"Importing {given.model} for {describe(self.target)}")
-        options = Options(given.batch, given.input_size, given.sequence_length, given.pretrained)
-        shapes = [[int(size) for size in shape.split("x")] for shape in given.input_shapes]
-        self.model = load_model(given.model, options, shapes, given.seed)
-        self.example = Example(self.model.inputs, self.model.expected, TOLERANCES[given.dtype])
+        self.run, self.parameters = run, run.parameters
         self._scratch = tempfile.TemporaryDirectory(prefix="workbench-")
         self.scratch = Path(self._scratch.name)
 
+
+class ModelStudy(Study):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        given = self.parameters
+        self.place = find_place(resolve_target(given.target, given.threads), given, bool(given.threads), run.progress)
+        self.target, self.threads = parse_target(self.place.target), self.place.threads
+        self.device_name = name_of(self.place)
+        run.note(target=str(self.target), threads=self.threads)
+        self.read_records()
+        run.progress(f"Importing {given.model} for {self.device_name}")
+        self.model = import_model(given.model, given)
+        self.example = Example(self.model.inputs, self.model.expected, TOLERANCES[given.dtype])
+
     @functools.cached_property
     def limits(self) -> Limits:
-        return measure_limits(self.target)
+        return measure_limits(self.place)
 
-    def read_records(self, part: str) -> list[Record]:
-        return read_records(self.parameters.records, part) if self.parameters.records else []
+    def read_records(self) -> None:
+        """Called before the model is imported, so that a bad file shows at once."""
+        raise NotImplementedError

@@ -5,6 +5,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,7 @@ from tvm.s_tir import meta_schedule as ms
 from workbench.compiler.build import build
 from workbench.compiler.plan import make_plan, make_stock_plan
 from workbench.devices import contenders
-from workbench.devices.kernels import KernelTimer
+from workbench.devices.fleet import kernel_timer
 from workbench.devices.race import race
 from workbench.devices.timelines import record_timelines
 from workbench.errors import InputError, RunError
@@ -24,6 +25,7 @@ from workbench.results import Measurement, results_table
 from workbench.search import comparison
 from workbench.search.budget import priorities
 from workbench.search.journal import Journal, Trial
+from workbench.search.record_files import is_shipped, read_records
 from workbench.search.records import ALL_TRIALS, WINNERS, Record, fastest, records_for, write_records
 from workbench.search.selection import select
 from workbench.search.strategies import Strategy, built_in
@@ -32,7 +34,6 @@ from workbench.search.tuner import Budget, tune
 from workbench.session import Run
 from workbench.statistics import time_ratio, verdict
 from workbench.studies.base import ModelStudy
-from workbench.targets import describe
 
 
 class TuningStudy(ModelStudy):
@@ -51,17 +52,24 @@ class TuningStudy(ModelStudy):
         self.journal = Journal(run.folder, self.tasks)
         run.progress(f"Compiling {len(self.tasks)} kernels with their default schedules")
         self._programs = {"untuned": self._build({}, self.scratch / "untuned")}
-        (timeline,) = record_timelines([self._programs["untuned"]], rounds=5, plain=False)
+        (timeline,) = record_timelines([self._programs["untuned"]], rounds=5, plain=False, place=self.place)
         self.untuned = Profile(timeline, self.limits).operators.set_index("kernel")
-        self._earlier = records_for(self.tasks, self.read_records(ALL_TRIALS), given.any_target)
+        self._earlier = records_for(self.tasks, self._known, given.any_target or is_shipped(given.records))
         self._searches: list[tuple[str, int]] = []
         self._winners: dict[str, Record] = {}
+
+    def read_records(self) -> None:
+        self._known = read_records(self.parameters.records, ALL_TRIALS) if self.parameters.records else []
 
     def schedule_text(self, task: str) -> str:
         """The task's schedule as TVM's primitives. Each `sample_*` line is a decision that a search can change."""
         return "\n".join(self.tasks[task].design_spaces[0].trace.as_python())
 
-    def search(self, extra_strategies: Mapping[str, Callable[[], ms.SearchStrategy]] | None = None) -> pd.DataFrame:
+    def search(
+        self,
+        extra_strategies: Mapping[str, Callable[[], ms.SearchStrategy]] | None = None,
+        live_plot: Callable[[], Any] | None = None,
+    ) -> pd.DataFrame:
         given, extra_strategies = self.parameters, extra_strategies or {}
         options = BayesianOptions(**given.model_dump(include=set(BayesianOptions.model_fields)))
         strategies = {name: built_in(name, options, given.population) for name in given.strategies}
@@ -74,8 +82,9 @@ class TuningStudy(ModelStudy):
         budget = Budget(
             given.trials, shares, given.minutes and given.minutes * 60, given.start == "default", self._earlier
         )
+        self._live_plot = live_plot
         self._searches = [(name, repeat) for repeat in range(given.repeats) for name in strategies]
-        with contextlib.closing(KernelTimer(self.threads, given.dtype, given.flush_cache)) as timer, self._logs():
+        with contextlib.closing(kernel_timer(self.place, given.dtype, given.flush_cache)) as timer, self._logs():
             for name, repeat in self._searches:
                 tune(self.tasks, strategies[name], budget, timer, self.journal, given.seed, repeat, self._report)
         trials = self.journal.table()
@@ -91,7 +100,9 @@ class TuningStudy(ModelStudy):
         candidates = self._by_task(self.journal.entries)
         for name, earlier in self._earlier.items():
             candidates[name] += earlier
-        self._winners = select(self.plan, self.tasks, candidates, self._programs["untuned"], self.example, given.rounds)
+        self._winners = select(
+            self.plan, self.tasks, candidates, self._programs["untuned"], self.example, given.rounds, self.place
+        )
         write_records(self.run.folder / WINNERS, [(self.tasks[name], record) for name, record in self._winners.items()])
         self._programs["tuned"] = self._build(self._winners, self.run.folder / "library")
         if len(self._searches) > 1 and given.trials:
@@ -109,10 +120,10 @@ class TuningStudy(ModelStudy):
         self.run.progress(f"Timing {', '.join([*self._programs, *given.peers])}")
         entrants = [contenders.exported(name, folder, given.dtype) for name, folder in self._programs.items()]
         rows = race(
-            [*entrants, *map(self._peer, given.peers)], *self.example[:2], self.threads, given.rounds, given.flush_cache
+            [*entrants, *map(self._peer, given.peers)], *self.example[:2], self.place, given.rounds, given.flush_cache
         )
         self.measurements = rows
-        table = results_table(rows.values(), self.model.name, describe(self.target), given.dtype, self.plan.flops)
+        table = results_table(rows.values(), self.model.name, self.device_name, given.dtype, self.plan.flops)
         table.loc[table.variant.isin(given.peers), "dtype"] = "float32"
         self.run.save("results", table)
         if failed := [rows[name] for name in ("untuned", "tuned") if rows[name].status != "ok"]:
@@ -122,7 +133,8 @@ class TuningStudy(ModelStudy):
     def profile(self) -> Profile:
         """The tuned program's profile, taken in turns with the untuned one's."""
         folders = [self._programs[name] for name in ("untuned", "tuned")]
-        before, after = (Profile(each, self.limits) for each in record_timelines(folders, self.parameters.rounds))
+        timelines = record_timelines(folders, self.parameters.rounds, place=self.place)
+        before, after = (Profile(each, self.limits) for each in timelines)
         self.untuned, self._tuned = (each.operators.set_index("kernel") for each in (before, after))
         return after
 
@@ -162,6 +174,7 @@ class TuningStudy(ModelStudy):
         timed = [name for name in given.peers if rows[name].status == "ok"]
         ratios = {name: time_ratio(tuned, rows[name].samples_ms) for name in [*timed, "untuned"]}
         against = {name: f"{ratio} times the time of {name}: {verdict(ratio)}" for name, ratio in ratios.items()}
+        peak = "" if np.isnan(limit := self.limits.peak_gflops) else f" where the measured FMA peak is {limit:.0f}"
         rivals = sorted(timed, key=lambda name: -ratios[name].median)
         headline = f"{self.model.name} runs in {latency:.3g} ms" + (f", {against[rivals[0]]}." if rivals else ".")
         return [
@@ -169,7 +182,7 @@ class TuningStudy(ModelStudy):
             *(f"It takes {against[name]}." for name in rivals[1:]),
             f"Tuning replaced {len(self._winners)} of {len(self.tasks)} schedules, "
             f"and the result takes {against['untuned']}.",
-            f"It reaches {gflops:.3g} GFLOPS where the measured FMA peak is {self.limits.peak_gflops:.0f}. "
+            f"It reaches {gflops:.3g} GFLOPS{peak}. "
             f"Its output is within {rows['tuned'].error:.1g} of the reference, as a share of the largest value.",
             *self._search_findings(),
             *(f"{name} {row.status}: {row.comment}" for name, row in rows.items() if row.status != "ok"),
@@ -213,16 +226,16 @@ class TuningStudy(ModelStudy):
 
     def _peer(self, name: str) -> contenders.Contender | Measurement:
         if name != "stock_tvm":
-            return contenders.peer(name, self.model, self.threads, self.scratch)
+            return contenders.peer(name, self.model, self.place, self.scratch)
         return contenders.exported(
             name, build(make_stock_plan(self.model.network, self.target)).export(self.scratch / name)
         )
 
     def _report(self, trial: Trial) -> None:
-        total = self.parameters.trials
-        left = trial.elapsed_s / trial.trial * (total - trial.trial)
-        text = f"{trial.strategy} {trial.repeat}: trial {trial.trial} of {total}, {trial.task}, about {left:.0f} s left"
-        self.run.progress(text, always=trial.trial == total)
+        given = self.parameters
+        before = self._searches.index((trial.strategy, trial.repeat)) * given.trials
+        text = f"{trial.strategy} {trial.repeat}: trial {trial.trial} of {given.trials}, {trial.task}"
+        self.run.step(text, before + trial.trial, len(self._searches) * given.trials, self._live_plot)
         LOGGER.info("%s", trial)
 
     @contextlib.contextmanager

@@ -7,10 +7,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from workbench.checking import TOLERANCES
+from workbench.checking import TOLERANCES, Example
 from workbench.compiler.build import build
 from workbench.compiler.plan import make_plan
-from workbench.compiler.program import Example
 from workbench.devices import contenders
 from workbench.devices.onnx_profile import onnx_layer_times
 from workbench.devices.race import race
@@ -19,10 +18,11 @@ from workbench.devices.worker import WorkerError
 from workbench.errors import first_line
 from workbench.profiles import Profile, layer_difference
 from workbench.results import Measurement, results_table
+from workbench.search.record_files import is_shipped, records_to_apply
 from workbench.search.records import best_schedules
 from workbench.search.tasks import extract_tasks
 from workbench.session import Run
-from workbench.statistics import Interval, time_ratio, verdict
+from workbench.statistics import time_ratio, verdict
 from workbench.studies.base import ModelStudy
 from workbench.targets import describe, resolve_target
 
@@ -38,7 +38,7 @@ class ProfilerStudy(ModelStudy):
         variants = [name for name in given.against if name not in self._skipped and name != "onnxruntime"]
         folders = [self._library, *(self._compile(name, self.scratch / name) for name in variants)]
         run.progress("Profiling")
-        timelines = record_timelines(folders, given.rounds)
+        timelines = record_timelines(folders, given.rounds, place=self.place)
         self._profiles = {
             name: Profile(each, self.limits) for name, each in zip(["end_to_end", *variants], timelines, strict=True)
         }
@@ -54,6 +54,10 @@ class ProfilerStudy(ModelStudy):
         if "onnxruntime" in given.against:
             self._add_onnxruntime()
 
+    def read_records(self) -> None:
+        given = self.parameters
+        self._records, self._source = records_to_apply(given.records, given.pretuned, describe(self.target))
+
     def books(self) -> pd.DataFrame:
         """Kernel sum, VM overhead and uninstrumented time, side by side for each variant."""
         columns = ["kernel_sum_ms", "vm_overhead_ms", "end_to_end_ms", "peak_activation_mb", "packed_weights_mb"]
@@ -65,9 +69,9 @@ class ProfilerStudy(ModelStudy):
 
     def results(self) -> pd.DataFrame:
         flops = int(self.profile.summary["flops"])
-        table = results_table(self._rows.values(), self.model.name, describe(self.target), self.parameters.dtype, flops)
+        table = results_table(self._rows.values(), self.model.name, self.device_name, self.parameters.dtype, flops)
         for row, name in enumerate(table.variant):
-            if name in self._profiles:
+            if name == "one_thread":
                 table.loc[row, "target"] = describe(self._target(name))
             table.loc[row, "dtype"] = "float32" if name == "onnxruntime" else self._dtype(name)
         return table
@@ -82,12 +86,17 @@ class ProfilerStudy(ModelStudy):
         )
         yield (
             f"The slowest kernel, {top.kernel}, takes {top.share:.0%} in {top.calls} call(s), starting at "
-            f"{top.layer.partition(', ')[0]}, and runs at {top.roofline_share:.0%} of its roofline."
+            f"{top.layer.partition(', ')[0]}"
+            + ("." if np.isnan(top.roofline_share) else f", and runs at {top.roofline_share:.0%} of its roofline.")
         )
         yield (
             f"Kernel times sum to {summary['kernel_share']:.1%} of the uninstrumented time, and "
             f"{summary['named_share']:.0%} of their time belongs to a named layer."
         )
+        if not self.profile.timeline.in_place:
+            yield "On this device each kernel is timed alone, with warm caches, so the sum need not match the whole."
+        if tuned := (operators.schedule == "tuned").sum():
+            yield f"{tuned} of {len(operators)} kernels have their schedule from {self._source}."
         for name, ratio in self._ratios.items():
             yield f"It takes {ratio} times the time of {name}: {verdict(ratio)}.{self._largest_loss(name)}"
         for name, row in self._rows.items():
@@ -104,8 +113,10 @@ class ProfilerStudy(ModelStudy):
     def _reason_to_skip(self, name: str) -> str | None:
         if name == "unbound" and not self.model.network.params:
             return "the model has no named parameters to leave unbound"
-        if name == "untuned" and not self.known_records:
-            return "no records were given, so the model is untuned already"
+        if name == "untuned" and not self._records:
+            return "no records apply, so the model is untuned already"
+        if name in ("one_thread", "unbound") and not self.place.is_own_cpu:
+            return "this variant runs only on this machine's own CPU"
         if name == self.parameters.dtype or (name == "one_thread" and self.threads == 1):
             return "it is the variant that was profiled"
         return None
@@ -126,11 +137,9 @@ class ProfilerStudy(ModelStudy):
             ]
             network, inputs = dataclasses.replace(network, params={}), (*inputs, *weights)
         plan = make_plan(network, self._target(variant), dtype)
-        tuned = (
-            best_schedules(extract_tasks(plan), self.known_records, self.parameters.any_target)
-            if variant == "end_to_end"
-            else {}
-        )
+        given, records = self.parameters, self._records if variant == "end_to_end" else []
+        any_target = given.any_target or is_shipped(given.records)
+        tuned = best_schedules(extract_tasks(plan), records, any_target, quiet=not given.records)
         return build(plan, tuned, Example(inputs, self.model.expected, TOLERANCES[dtype])).export(folder)
 
     def _add_onnxruntime(self) -> None:
@@ -138,18 +147,15 @@ class ProfilerStudy(ModelStudy):
         self.run.progress("Profiling ONNX Runtime")
         entrants = [
             contenders.exported("ours", self._library, given.dtype),
-            contenders.peer(name, self.model, self.threads, self.scratch),
+            contenders.peer(name, self.model, self.place, self.scratch),
         ]
-        rows = race(entrants, *self.example[:2], self.threads, given.rounds)
+        rows = race(entrants, *self.example[:2], self.place, given.rounds)
         self._rows[name] = rows[name]
         if any(row.status != "ok" for row in rows.values()):
             return
         self._ratios[name] = time_ratio(rows["ours"].samples_ms, rows[name].samples_ms)
-        rows[
-            name
-        ].comment = (
-            f"timed in its own turns, beside {Interval.of(rows['ours'].samples_ms).median:.3g} ms for end_to_end"
-        )
+        beside = np.median(rows["ours"].samples_ms)
+        rows[name].comment = f"timed in its own turns, beside {beside:.3g} ms for end_to_end"
         try:
             theirs = onnx_layer_times(self.model.onnx_file(self.scratch), *self.example[:2], self.threads, given.rounds)
         except WorkerError as error:

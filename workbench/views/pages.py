@@ -3,6 +3,7 @@
 import base64
 import contextlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,14 +13,35 @@ from markupsafe import Markup
 
 from workbench.errors import InputError
 from workbench.files import write_atomically
-from workbench.runs import RECORD, RunRecord, in_use, read_record
+from workbench.parameters import NOTEBOOKS
+from workbench.runs import OUTPUTS, RunRecord, current_record, find_runs, subject
 
 if TYPE_CHECKING:
     import pandas as pd
 
-REPORT = "report.html"
+REPORT, INDEX = "report.html", "index.html"
+DATA_SUFFIXES = (".csv", ".tsv", ".json", ".ipynb")
 FINDINGS_CLASS = "workbench-findings"
-_TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader("workbench.views"), autoescape=True, trim_blocks=True)
+TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader("workbench.views"), autoescape=True, trim_blocks=True)
+
+
+TEMPLATES.globals["subject"] = subject
+
+
+@dataclass(frozen=True)
+class Entry:
+    folder: Path
+    link: str  # from the index to the folder
+    record: RunRecord
+
+    @property
+    def has_report(self) -> bool:
+        return (self.folder / REPORT).exists()
+
+    @property
+    def picture(self) -> str | None:
+        paths = (self.folder / "figures" / f"{name}.png" for name in self.record.figures)
+        return next((image_source(path.read_bytes()) for path in paths if path.exists()), None)
 
 
 def table_html(table: "pd.DataFrame", rows: int | None = None) -> str:
@@ -37,9 +59,15 @@ def code_html(title: str, code: str, folded: bool) -> str:
     return f"<details{'' if folded else ' open'}><summary>{escape(title)}</summary>{body}</details>"
 
 
+def image_source(png: bytes) -> str:
+    return "data:image/png;base64," + base64.b64encode(png).decode()
+
+
 def image_html(png: bytes, description: str) -> str:
-    source = "data:image/png;base64," + base64.b64encode(png).decode()
-    return f'<img src="{source}" alt="{escape(description)}" style="width:100%;max-width:860px">'
+    """On a phone it scrolls sideways, rather than shrink until its text is unreadable."""
+    style = "width:100%;min-width:560px;max-width:860px"
+    image = f'<img src="{image_source(png)}" alt="{escape(description)}" style="{style}">'
+    return f'<div style="overflow-x:auto">{image}</div>'
 
 
 def findings_html(findings: Sequence[str]) -> str:
@@ -47,6 +75,16 @@ def findings_html(findings: Sequence[str]) -> str:
 
 
 def write_report(folder: Path, record: RunRecord, notebook: Any) -> None:
+    write_atomically(folder / REPORT, report_html(folder, record, notebook))
+
+
+def data_files(folder: Path) -> list[str]:
+    found = [*folder.iterdir(), *folder.glob("figures/*.csv")]
+    names = (path.relative_to(folder).as_posix() for path in found if path.suffix in DATA_SUFFIXES and path.is_file())
+    return sorted(names, key=lambda name: ("/" in name, name))
+
+
+def report_html(folder: Path, record: RunRecord, notebook: Any, **extras: Any) -> str:
     from nbconvert.filters import markdown2html
 
     cells = list(notebook.cells) if notebook else []
@@ -60,21 +98,37 @@ def write_report(folder: Path, record: RunRecord, notebook: Any) -> None:
         )
     ]
     cells = [cell for cell in cells if "set-up" not in cell.metadata.get("tags", [])]  # parameters close the page
-    files = sorted(path.name for path in folder.iterdir() if path.suffix in (".csv", ".json", ".ipynb"))
-    page = _TEMPLATES.get_template("report.html").render(
-        record=record, lead=lead, cells=cells, files=files, markdown=lambda text: Markup(markdown2html(text))
+    return TEMPLATES.get_template("report.html").render(
+        record=record,
+        lead=lead,
+        cells=cells,
+        files=data_files(folder),
+        **extras,
+        markdown=lambda text: Markup(markdown2html(text)),
     )
-    write_atomically(folder / REPORT, page)
+
+
+def index_entries(outputs: Path) -> list[Entry]:
+    """The runs under a folder, newest first. One whose record cannot be read is left out."""
+    entries = []
+    for folder in find_runs(outputs):
+        with contextlib.suppress(InputError):
+            entries.append(Entry(folder, folder.relative_to(outputs).as_posix(), current_record(folder)))
+    return sorted(entries, key=lambda entry: entry.record.started, reverse=True)
+
+
+def index_html(entries: Sequence[Entry]) -> str:
+    """Each study's newest complete run as a card, over a table of all runs."""
+    newest = {entry.record.notebook: entry for entry in reversed(entries) if entry.record.status == "complete"}
+    cards = [newest[name] for name in NOTEBOOKS if name in newest]
+    return TEMPLATES.get_template("index.html").render(cards=cards, entries=entries)
 
 
 def write_index(outputs: Path) -> Path:
-    runs: list[dict[str, Any]] = []
-    for path in outputs.glob(f"*/{RECORD}"):
-        with contextlib.suppress(InputError):
-            record = read_record(path.parent)
-            if record.status == "running" and not in_use(path.parent):
-                record.status = "interrupted"
-            runs.append({"folder": path.parent.name, "record": record, "has_report": (path.parent / REPORT).exists()})
-    runs.sort(key=lambda run: run["record"].started, reverse=True)
-    write_atomically(outputs / "index.html", _TEMPLATES.get_template("index.html").render(runs=runs))
-    return outputs / "index.html"
+    write_atomically(outputs / INDEX, index_html(index_entries(outputs)))
+    return outputs / INDEX
+
+
+def refresh_index(run: Path) -> None:
+    if outputs := [folder for folder in run.absolute().parents[:2] if folder.name == OUTPUTS.name]:
+        write_index(outputs[0])

@@ -42,7 +42,7 @@ def families(operators: pd.DataFrame) -> Plot:
 
 def roofline(operators: pd.DataFrame, peak_gflops: float, bandwidth_gb_s: float) -> Plot | None:
     rows = operators[operators.flops > 0]
-    if rows.empty:
+    if rows.empty or np.isnan(peak_gflops):
         return None
     rows = rows.assign(intensity=rows.flops / rows.bytes, peak_gflops=peak_gflops, bandwidth_gb_s=bandwidth_gb_s)
     plot, axes = new_plot("Roofline; a point's area is its share of the time", rows, 4.4)

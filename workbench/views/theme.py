@@ -1,13 +1,16 @@
 """The one plot theme."""
 
+import io
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import matplotlib
+import numpy as np
 import pandas as pd
 import seaborn
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
 # Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
 PALETTE = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#000000"]
@@ -20,19 +23,75 @@ class Plot:
     figure: Figure
     data: pd.DataFrame
 
+    def png(self) -> bytes:
+        self.figure.savefig(image := io.BytesIO(), format="png")
+        return image.getvalue()
 
-def new_plot(title: str, data: pd.DataFrame, height: float = 3.6, columns: int = 1, **shared: Any) -> tuple[Plot, Any]:
-    """A plot of measured values, and its axes."""
+
+def new_plot(
+    title: str,
+    data: pd.DataFrame,
+    height: float = 3.6,
+    columns: int = 1,
+    rows: int = 1,
+    evidence: str = "measured",
+    **shared: Any,
+) -> tuple[Plot, Any]:
+    """A plot whose title says where its values came from, and its axes."""
     seaborn.set_theme("notebook", "whitegrid", PALETTE, font_scale=0.9, rc={"grid.color": "#e4e8ec"})
     matplotlib.rcParams["text.parse_math"] = False  # a layer or a tag may hold a dollar sign
     figure = Figure(figsize=(8.6, height), dpi=130, layout="constrained")
-    title = f"{title} (measured)"
+    title = f"{title} ({evidence})"
     figure.suptitle(title, x=0.01, ha="left", fontweight="bold", fontsize=11)
-    return Plot(title, figure, data), figure.subplots(1, columns, **shared)
+    return Plot(title, figure, data), figure.subplots(rows, columns, **shared)
 
 
 def bar_height(bars: int) -> float:
     return 1.3 + 0.32 * bars
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+
+
+def grouped_bars(
+    title: str,
+    table: pd.DataFrame,
+    group: str,
+    kind: str,
+    value: str,
+    unit: str,
+    interval: tuple[str, str] | None = None,
+    panel: str | None = None,
+    mark: float | None = None,
+    evidence: str = "measured",
+) -> Plot | None:
+    """A cluster of bars for each `group`, coloured by `kind`. Each `panel`, such as a device, has its own axis."""
+    palette = colours(table[kind])
+    if (table := table.dropna(subset=value)).empty:
+        return None
+    parts = list(table.groupby(panel, sort=False)) if panel else [("", table)]
+    heights = [0.7 + 0.2 * (len(rows) + 0.7 * rows[group].nunique()) for _, rows in parts]
+    plot, panels = new_plot(
+        title, table, 0.9 + sum(heights), rows=len(parts), evidence=evidence, squeeze=False, height_ratios=heights
+    )
+    for axes, (name, rows) in zip(panels.flat, parts, strict=True):
+        clusters = pd.factorize(rows[group])[0]
+        rows, clusters = rows.iloc[np.argsort(clusters, kind="stable")], np.sort(clusters)
+        at = pd.Series(np.arange(len(rows)) + 0.7 * clusters)
+        errors = np.abs(rows[list(interval)].to_numpy(float).T - rows[value].to_numpy()) if interval else None
+        bars = axes.barh(at, rows[value], 0.9, xerr=errors, color=rows[kind].map(palette), error_kw={"lw": 1})
+        axes.bar_label(bars, [number(each) for each in rows[value]], padding=4, fontsize=8)
+        axes.set_yticks(at.groupby(clusters).mean(), rows[group].unique())
+        axes.set_title(short(str(name), 90), loc="left", fontsize=9)
+        axes.set(xlabel=unit, ylim=(at.max() + 0.8, -0.8))
+        axes.margins(x=0.1)
+        axes.grid(axis="y", visible=False)
+        if mark is not None:
+            axes.axvline(mark, color="black", lw=0.8)
+    handles = [Patch(color=colour, label=short(name)) for name, colour in palette.items() if name in set(table[kind])]
+    plot.figure.legend(handles=handles, loc="outside lower right", ncols=4, frameon=False)
+    return plot
 
 
 def colours(names: Iterable[str]) -> dict[str, str]:

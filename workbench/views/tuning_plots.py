@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from workbench.views.theme import LIMIT, OTHERS, OURS, Plot, bar_height, colours, new_plot
+from workbench.views.theme import LIMIT, OTHERS, OURS, Plot, bar_height, colours, new_plot, number
 
 PHASES = ["search", "build", "check", "run"]
 
@@ -13,19 +13,20 @@ def latency(results: pd.DataFrame, peers: list[str]) -> Plot:
     plot, axes = new_plot("Latency, median and 95% interval", rows, bar_height(len(rows)))
     spread = [rows.median_ms - rows.low_ms, rows.high_ms - rows.median_ms]
     bars = axes.barh(rows.variant, rows.median_ms, xerr=spread, color=_sides(rows, peers))
-    axes.bar_label(bars, [f"{value:,.0f}" if value >= 1000 else f"{value:.3g}" for value in rows.median_ms], padding=4)
+    axes.bar_label(bars, [number(value) for value in rows.median_ms], padding=4)
     axes.set(xlabel="milliseconds (less is better)", xlim=(0, 1.12 * rows.high_ms.max()))
     return plot
 
 
 def throughput(results: pd.DataFrame, peers: list[str], peak_gflops: float) -> Plot:
     rows = results[results.status == "ok"].sort_values("gflops").assign(peak_gflops=peak_gflops)
-    plot, axes = new_plot("Throughput against the FMA peak", rows, bar_height(len(rows)) + 0.3)
+    plot, axes = new_plot("Throughput", rows, bar_height(len(rows)) + 0.3)
     axes.bar_label(axes.barh(rows.variant, rows.gflops, color=_sides(rows, peers)), fmt="%.3g", padding=4)
-    axes.axvline(peak_gflops, color=LIMIT, linestyle="--", label=f"FMA peak, {peak_gflops:.0f} GFLOPS")
+    if np.isfinite(peak_gflops):
+        axes.axvline(peak_gflops, color=LIMIT, linestyle="--", label=f"FMA peak, {peak_gflops:.0f} GFLOPS")
+        plot.figure.legend(loc="outside lower right", frameon=False)
     axes.set(xlabel="GFLOPS of the direct algorithm (Winograd can pass the peak)")
     axes.margins(x=0.1)
-    plot.figure.legend(loc="outside lower right", frameon=False)
     return plot
 
 

@@ -1,0 +1,53 @@
+"""Reading large logs, indexing many runs, and starting the command. The logs and runs are made up for this."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pandas as pd
+
+from benchmarks.common import publish
+from benchmarks.strategies import main_task
+from workbench.parameters import Tuning
+from workbench.runs import RunFolder
+from workbench.search.records import record_line
+
+RECORDS, RUNS = 100_000, 1000
+PEAK = "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+
+
+def in_fresh_process(job: str, code: str) -> dict[str, object]:
+    started = time.perf_counter()
+    done = subprocess.run([sys.executable, "-c", f"{code}\n{PEAK}"], capture_output=True, text=True, check=True)
+    return {"job": job, "seconds": time.perf_counter() - started, "peak_gb": int(done.stdout.split()[-1]) * 1024 / 1e9}
+
+
+def main(arguments: argparse.Namespace) -> None:
+    task, rows = main_task("dense:128x768x768"), []
+    knobs = [[f"tile_{axis}", "sp", [-1, 2, 4, 8]] for axis in "abcdefgh"]
+    autotvm = {"input": ["llvm", "dense", [[128, 768], [768, 768]], {}], "config": {"entity": knobs}}
+    lines = {
+        "MetaSchedule": record_line(0, task, task.default(), 1e-3),
+        "AutoTVM": json.dumps(autotvm | {"result": [[1e-3, 2e-3, 3e-3], 0, 1.5, 1e9], "version": 0.2}),
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, line in lines.items():
+            (path := Path(scratch, name)).write_text(f"{line}\n" * RECORDS)
+            job = f"read {RECORDS:,} {name} records ({path.stat().st_size / 1e6:.0f} MB)"
+            rows.append(
+                in_fresh_process(job, f"import workbench; assert len(workbench.read_log({str(path)!r})) == {RECORDS}")
+            )
+        for number in range(RUNS):
+            folder = RunFolder("tuning", Tuning(out=f"{scratch}/outputs/{number}"))
+            folder.update({"status": "complete", "findings": ["A finding of the usual length, about one run." * 3] * 8})
+            folder.close()
+        index = f"import pathlib; from workbench.views import pages; pages.write_index(pathlib.Path({scratch!r}, 'outputs'))"
+        rows.append(in_fresh_process(f"index {RUNS:,} runs", index))
+    started = time.perf_counter()
+    subprocess.run([Path(sys.executable).with_name("workbench"), "--help"], capture_output=True, check=True)
+    rows.append({"job": "workbench --help", "seconds": time.perf_counter() - started})
+    publish(arguments, "reading", pd.DataFrame(rows))

@@ -1,0 +1,104 @@
+"""RPC on loopback: its agreement with a local measurement, how tuning scales, and how soon faults are told."""
+
+import argparse
+import contextlib
+import dataclasses
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import tvm
+
+from benchmarks.common import publish
+from benchmarks.strategies import main_task
+from workbench.compiler.build import build
+from workbench.compiler.plan import make_plan
+from workbench.devices import contenders
+from workbench.devices.fleet import kernel_timer
+from workbench.devices.local_fleet import LOOPBACK, local_fleet
+from workbench.devices.places import Place
+from workbench.devices.race import race
+from workbench.models.catalog import load_model
+from workbench.parameters import BayesianOptions
+from workbench.search.journal import Journal
+from workbench.search.strategies import built_in
+from workbench.search.tuner import Budget, tune
+from workbench.statistics import time_ratio
+from workbench.targets import resolve_target
+
+KEY, WAIT_SECONDS, TRIALS = "bench", 3, 32
+
+
+def agreement() -> pd.DataFrame:
+    model, rows = load_model("resnet50"), []
+    with tempfile.TemporaryDirectory() as scratch, local_fleet(1, KEY) as fleet:
+        for threads in (1, 2):
+            target = resolve_target(threads=threads)
+            folder = build(make_plan(model.network, target)).export(Path(scratch, "program"))
+            local = dataclasses.replace(contenders.exported("local", folder), place=Place(str(target)))
+            remote = Place(str(target), fleet.tracker, KEY)
+            found = race([local, contenders.exported("rpc", folder)], model.inputs, model.expected, remote, 21)
+            here, there = (found[name].samples_ms for name in ("local", "rpc"))
+            rows.append((threads, np.median(here), np.median(there), *vars(time_ratio(there, here)).values()))
+    return pd.DataFrame(rows, columns=["threads", "local_ms", "rpc_ms", "ratio", "low", "high"])
+
+
+def wait_before_each_measurement() -> None:
+    evaluator = tvm.get_global_func("runtime.RPCTimeEvaluator")
+
+    def slow(*arguments: object) -> object:
+        time.sleep(WAIT_SECONDS)
+        return evaluator(*arguments)
+
+    tvm.register_global_func("runtime.RPCTimeEvaluator", slow, override=True)
+
+
+def scaling() -> pd.DataFrame:
+    task, rows = main_task("dense:24x32x16"), []
+    tasks, strategy = {task.name: task}, built_in("random", BayesianOptions(), 0)
+    for servers in (1, 8):
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            local_fleet(servers, KEY, prepare=wait_before_each_measurement) as fleet,
+            contextlib.closing(kernel_timer(Place(str(task.target), fleet.tracker, KEY))) as timer,
+        ):
+            started = time.perf_counter()
+            list(timer.measure(task.workload, [task.default().mod] * servers * 2))  # workers start and connect
+            warm, journal = time.perf_counter(), Journal(Path(scratch), tasks)
+            tune(tasks, strategy, Budget(TRIALS, {task.name: 1}), timer, journal, seed=0)
+            rows.append((servers, (journal.table().status == "ok").sum(), warm - started, time.perf_counter() - warm))
+    table = pd.DataFrame(rows, columns=["servers", "trials", "warm_up_s", "seconds"])
+    return table.assign(
+        speedup=table.seconds[0] / table.seconds, note=f"simulation: a measurement waits {WAIT_SECONDS} s"
+    )
+
+
+def faults() -> pd.DataFrame:
+    rows = []
+    with tempfile.TemporaryDirectory() as scratch, local_fleet(1, KEY) as fleet, socket.socket() as closed:
+        closed.bind((LOOPBACK, 0))
+        cases = {
+            "unknown key": ["-p", "rpc_key", "other"],
+            "dead tracker": ["-p", "rpc_port", str(closed.getsockname()[1])],
+            "wrong architecture": ["-p", "target", "rk3399"],
+            "silent server": [],
+        }
+        command = [str(Path(sys.executable).with_name("workbench")), "run", "network_benchmark"]
+        command += ["-p", "rpc_key", KEY, "-p", "rpc_port", str(fleet.tracker.port)]
+        for fault, flags in cases.items():
+            if not flags:
+                fleet.servers[0].pause()
+            started = time.perf_counter()
+            done = subprocess.run([*command, *flags], cwd=scratch, capture_output=True, text=True)
+            rows.append((fault, time.perf_counter() - started, done.returncode, done.stderr.strip()[-110:]))
+    return pd.DataFrame(rows, columns=["fault", "seconds", "exit_status", "message"])
+
+
+def main(arguments: argparse.Namespace) -> None:
+    for measure in (agreement, scaling, faults):
+        publish(arguments, f"rpc_{measure.__name__}", measure())

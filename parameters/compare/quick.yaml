@@ -1,0 +1,2 @@
+# Every run under outputs/.
+tolerance: 0.05

@@ -1,0 +1,7 @@
+operators: [add, saturating_add, multiply, max, add_relu]
+dtype: [int8, uint8, int16, int32, float16, float32]
+schedules: [default, vectorised, unrolled, tail, prefetched, parallel]
+memory_scopes: [global, global.vtcm]
+vectors: [1, 16, 64, 100.5, 512, 2048]
+auto_vectorise: [false, true]
+alignments: [64, 128]

@@ -1,0 +1,3 @@
+model: [resnet18, mobilenetv2]
+target: [host, rk3399]
+rounds: 9

@@ -1,0 +1,231 @@
+"""TVM's OpenCL kernels on a real driver."""
+
+import json
+import os
+import random
+import re
+import shutil
+import subprocess
+import sys
+from collections import Counter
+
+import pandas as pd
+import pytest
+import torch
+import tvm
+from helpers import ROOT, needs, notebook_names, quick_run
+
+import workbench
+from workbench.devices.kernels import race_kernels
+from workbench.devices.opencl_drivers import device_facts
+from workbench.devices.places import Place
+from workbench.published import HIERARCHIES
+from workbench.schedules.opencl import lower
+from workbench.schedules.textures import Layer, TextureConv
+from workbench.schedules.traffic import count_traffic
+from workbench.search.decisions import DecisionSpace
+from workbench.search.tasks import Task
+from workbench.studies.network_benchmark import NetworkStudy
+from workbench.studies.texture_conv2d import TextureStudy
+from workbench.studies.tuning import TuningStudy
+from workbench.targets import resolve_target
+
+TARGET = resolve_target("adreno")
+SCHEDULE = notebook_names("texture_conv2d", "schedule")["schedule"]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def driver():
+    try:
+        device_facts("")
+    except workbench.InputError:
+        needs(False, "an OpenCL driver")
+
+
+def task_of(layer, hierarchy, dtype="float32"):
+    return Task(layer, TextureConv((), Layer.named(layer), hierarchy, dtype, SCHEDULE), TARGET)
+
+
+def run_all(entrants):
+    rows = race_kernels(
+        Place(str(TARGET)), {str(n): (task.workload, sch.mod) for n, (task, sch) in enumerate(entrants)}, 1
+    )
+    return list(rows.values())
+
+
+def test_the_notebook_tunes_and_measures_all_hierarchies(tmp_path):
+    small = ["-p", "model", "vgg16_3x3", "-p", "shrink", 8, "-p", "trials", 3, "-p", "rounds", 3]
+    folder, results = quick_run("texture_conv2d", *small, cwd=tmp_path)
+    defaults = results[results.schedule == "default"]
+    assert (defaults.variant.tolist(), set(results.workload)) == (list(HIERARCHIES), {"vgg16_3x3 reduced 8x"})
+    assert set(zip(results.status, results.evidence, results.error < 1e-4, strict=True)) == {("ok", "measured", True)}
+    assert pd.read_csv(folder / "trials.csv").task.nunique() == 3
+    assert ("do not predict a phone" in (folder / "report.html").read_text()) == device_facts("").is_cpu
+
+
+def test_random_layers_and_knobs_match_numpy():
+    draw, entrants = random.Random(7), []
+    for hierarchy in HIERARCHIES * 2:
+        channels, height, width, filters = (draw.randint(3, 11) for _ in range(4))
+        window = f"{draw.choice([1, 3])}x{draw.randint(1, 2)}x{draw.randint(0, 2)}"
+        sizes = f"{channels}x{height}x{width}"
+        task = task_of(
+            f"conv2d:{sizes}x{filters}x{window}" if len(entrants) < 3 else f"depthwise:{sizes}x{window}", hierarchy
+        )
+        space, context, sch = DecisionSpace(task.design_spaces), task.context(None, 1), None
+        while sch is None:
+            sch = space.schedule(tuple(draw.randrange(len(knob.options)) for knob in space.knobs), context)
+        entrants.append((task, sch))
+    assert [(row.status, row.comment) for row in run_all(entrants)] == [("ok", "")] * 6
+
+
+@pytest.mark.parametrize("name", ["conv2d:5x7x6x6x3x2x1", "depthwise:6x7x6x3x1x2"])
+def test_the_numpy_reference_is_a_convolution(name):
+    layer = (kernel := task_of(name, "texture_local").kernel).layer
+    (data, filters), (expected,), _ = kernel.example()
+    image, result = (torch.tensor(each).permute(0, 1, 4, 2, 3).flatten(1, 2).float() for each in (data, expected))
+    weights = torch.tensor(filters).permute(0, 4, 1, 2, 3).flatten(0, 1)
+    groups = image.shape[1] if layer.depthwise else 1
+    torch.testing.assert_close(torch.conv2d(image, weights, None, layer.stride, layer.padding, groups=groups), result)
+
+
+@pytest.mark.parametrize("hierarchy", HIERARCHIES)
+def test_only_texture_variants_read_images_and_only_shared_ones_use_local_memory(hierarchy):
+    task = task_of("conv2d:8x8x8x8x3", hierarchy)
+    source = lower(task.default().mod["main"], TARGET, task.kernel.pipeline).source
+    body = source[source.rindex("__kernel") :]
+    assert ("READ_IMAGEF" in body) == ("__global" not in body) == ("texture" in hierarchy)
+    assert ("__local" in body) == ("barrier(" in body) == ("shared" in hierarchy)
+
+
+def test_without_the_workaround_texture_stores_are_wrong():
+    """When this fails, TVM has been mended and `keep_texel_stores_whole` can go."""
+    script = """
+import itertools, numpy, tvm
+from tvm.tirx import compilation_pipeline as pipelines
+from test_textures import TARGET, task_of
+from workbench.checking import relative_error
+from workbench.devices.opencl import OpenClDevice
+stock = tvm.tirx.get_tir_pipeline("adreno"), pipelines.finalize_host_passes, pipelines.finalize_device_passes
+pipelines.register_tir_pipeline("stock", lambda: stock)
+task, device = task_of("conv2d:4x4x4x4x1", "texture_local"), OpenClDevice("")
+inputs, expected, _ = task.kernel.example()
+for pipeline in (task.kernel.pipeline, "stock"):
+    arrays = zip((*inputs, numpy.zeros_like(expected[0], "float32")), task.module["main"].params)
+    tensors = [device.tensor(array, buffer.scope()) for array, buffer in arrays]
+    device.timed(device.build(task.default().mod, TARGET, pipeline), "main", itertools.repeat(tensors))()
+    print(relative_error([tensors[-1].numpy()], expected) < 1e-4)
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT / "tests", capture_output=True, text=True)
+    assert done.stdout.split() == ["True", "False"], done.stderr[-2000:]
+
+
+def test_what_the_device_lacks_is_a_skipped_row():
+    wide, crowded = task_of("conv2d:4x1x200000x4x1", "texture_local"), task_of("conv2d:4x128x128x4x1", "shared_local")
+    deep, half = (
+        task_of("conv2d:4096x16x16x64x1", "shared_local"),
+        task_of("conv2d:4x4x4x4x1", "texture_local", "float16"),
+    )
+    whole = [-1, 1, 128, 1]
+    hungry = {"tile_y": [-1, 1, 16, 1], "tile_x": [-1, 1, 16, 1], "tile_rcc": [-1, 1024]}
+    schedules = [
+        wide.default(),
+        crowded.kernel.configured({"tile_y": whole, "tile_x": whole}),
+        deep.kernel.configured(hungry),
+    ]
+    *rows, in_half = run_all([*zip((wide, crowded, deep), schedules, strict=True), (half, half.default())])
+    for row, reason in zip(rows, ("image of", "work-group of", "local memory"), strict=True):
+        assert (row.status, reason in row.comment) == ("skipped", True), row
+    assert in_half.status == "ok" or (in_half.status, "float16" in in_half.comment) == ("skipped", True)
+
+
+OCLGRIND_SCRIPT = """
+import itertools, json, sys, numpy, tvm
+sys.modules["torch"] = None
+from workbench.devices.opencl import OpenClDevice
+from workbench.schedules.gpu import TEXTURE_PIPELINE
+from workbench.targets import resolve_target
+device = OpenClDevice("oclgrind")
+for text in json.load(sys.stdin):
+    kernel = device.build(tvm.ir.load_json(text), resolve_target("adreno"), TEXTURE_PIPELINE)
+    tensors = [device.tensor(numpy.ones(each.shape, each.dtype), each.scope) for each in kernel.lowered.parameters]
+    device.timed(kernel, "main", itertools.repeat(tensors))()
+"""
+# Oclgrind lists calls by their mangled names, in which AS1 is global memory and AS3 is local.
+OCLGRIND_CALLS = {
+    r"vload4\w*AS1": ("global_read", 16),
+    r"vstore4\w*AS1": ("global_written", 16),
+    r"vload4\w*AS3": ("local_read", 16),
+    r"vstore4\w*AS3": ("local_written", 16),
+    r"read_imagef": ("texture_read", 16),
+    r"write_imagef": ("texture_written", 16),
+    r"barrier": ("barriers", 1),
+}
+
+
+def test_traffic_counts_agree_with_oclgrind():
+    needs(shutil.which("oclgrind"), "Oclgrind")
+    tasks = [task_of("conv2d:12x7x6x8x3x1x1", hierarchy) for hierarchy in HIERARCHIES]
+    modules = [task.default().mod for task in tasks]
+    command = ["oclgrind", "--inst-counts", "--build-options", "-cl-opt-disable", sys.executable, "-c", OCLGRIND_SCRIPT]
+    given = json.dumps([tvm.ir.save_json(module) for module in modules])
+    done = subprocess.run(
+        command, input=given, capture_output=True, text=True, env=os.environ | {"PYOPENCL_NO_CACHE": "1"}
+    )
+    reports = done.stdout.split("Instructions executed for kernel")[1:]
+    assert len(reports) == 3, done.stderr[-2000:]
+    for task, module, report in zip(tasks, modules, reports, strict=True):
+        seen = Counter()
+        for count, what in re.findall(r"([\d,]+) - (.*)", report):
+            for pattern, (name, size) in OCLGRIND_CALLS.items():
+                seen[name] += size * int(count.replace(",", "")) * bool(re.search(pattern, what))
+            if plain := re.match(r"(load|store) (global|local) \(([\d,]+) bytes", what):
+                seen[f"{plain[2]}_{'read' if plain[1] == 'load' else 'written'}"] += int(plain[3].replace(",", ""))
+        assert count_traffic(lower(module["main"], TARGET, task.kernel.pipeline)) == dict(seen)
+
+
+def test_an_autotvm_log_replays_its_best_configuration(tmp_path, open_run):
+    def record(threads, seconds, error=0):
+        splits = {"tile_fc": [-1, 2, 1, 1], "tile_y": [-1, 1, threads, 1], "tile_x": [-1, 1, 1, 2], "tile_rcc": [-1, 2]}
+        entity = [[name, "sp", value] for name, value in splits.items()] + [["unroll_explicit", "ot", 1]]
+        task = ["opencl", "conv2d_NCHWc_KCRSk_tx_tune2", [[1, 2, 8, 8, 4], [2, 8, 3, 3, 4]], {}]
+        return json.dumps({"input": task, "config": {"entity": entity}, "result": [[seconds], error, 1, 1]})
+
+    (log := tmp_path / "old.log").write_text("\n".join([record(2, 2e-6), record(3, 1e-6), record(6, 1e9, 4)]))
+    values = {"model": "conv2d:8x8x8x8x3x1x0", "hierarchies": "texture_local", "records": str(log)}
+    study = TextureStudy(open_run("texture_conv2d", **values), SCHEDULE)
+    assert study.measure()[["schedule", "status"]].values.tolist() == [["default", "ok"], ["from old.log", "ok"]]
+    assert study.lowered(list(study.variants)[1]).launches[0].threads == (1, 3, 1)
+    assert study.logs.gflops.max() == pytest.approx(2 * 36 * 8 * 72 / 1e3)
+
+
+class Small(torch.nn.Sequential):
+    def __init__(self):
+        nn = torch.nn
+        super().__init__(
+            *(
+                nn.Conv2d(4, 8, 3, padding=1),
+                nn.ReLU(),
+                nn.Conv2d(8, 8, 3, 2, 2, dilation=2, groups=8),
+                nn.MaxPool2d(2),
+            ),
+            *(nn.Flatten(), nn.Linear(32, 5)),
+        )
+
+
+def test_a_network_runs_with_textures_beside_buffers(tmp_path, open_run):
+    torch.export.save(torch.export.export(Small().eval(), (torch.randn(1, 4, 8, 8),)), tmp_path / "small.pt2")
+    study = NetworkStudy(run := open_run("network_benchmark", model=str(tmp_path / "small.pt2"), target="adreno"))
+    results = study.measure().set_index("variant")
+    assert results.error[["workbench", "workbench_buffers"]].lt(1e-4).all(), results.comment
+    assert study.layers.pivot_table("median_ms", "layer", "variant").loc[["0", "2", "5"]].gt(0).all(axis=None)
+    (library,) = run.folder.glob("libraries/*/program.so")
+    assert b"write_imagef" in library.read_bytes()
+
+
+@pytest.mark.parametrize(("target", "model"), [("opencl", "dense:16x16x16"), ("adreno", "conv2d:4x8x8x8x3")])
+def test_gpu_kernels_are_tuned_on_the_same_path(target, model, open_run):
+    study = TuningStudy(open_run("tuning", model=model, target=target, trials=3, strategies="random", peers=[]))
+    assert study.search().status.tolist() == ["ok"] * 3
+    study.compile_tuned()
+    assert study.compare().error.lt(1e-4).all()

@@ -1,0 +1,74 @@
+"""Finds the place for a target, and tries an RPC device with a tiny kernel before any long work begins."""
+
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+import tvm
+from tvm import te
+
+from workbench.checking import check
+from workbench.devices.opencl_drivers import device_facts
+from workbench.devices.places import DeviceWorker, Place, Served, on_device
+from workbench.devices.tracker import Tracker
+from workbench.devices.worker import WorkerError
+from workbench.errors import InputError, RunError
+from workbench.parameters import Devices
+from workbench.targets import describe, is_gpu, parse_target, require_runnable, resolve_target, threads_of
+
+
+def find_place(
+    target: tvm.target.Target, given: Devices, fixed_threads: bool, notify: Callable[[str], None] = print
+) -> Place:
+    """Unless its threads are fixed, the place's target has as many as the server grants."""
+    if not given.rpc_key:
+        if target.kind.name != "opencl":
+            require_runnable(target)
+        elif "mali" in target.keys and not given.opencl_device:
+            raise InputError("target: a Mali GPU needs an rpc_key, or an opencl_device to stand in for it")
+        else:
+            device_facts(given.opencl_device)
+        return Place(str(target), opencl_device=given.opencl_device, notify=notify)
+    (tracker := Tracker(given.rpc_host, given.rpc_port)).require(given.rpc_key)
+
+    def on_tracker(target: tvm.target.Target) -> Place:
+        assert given.rpc_key
+        return Place(str(target), tracker, given.rpc_key, given.rpc_timeout, notify=notify)
+
+    def job(worker: DeviceWorker) -> int:
+        worker.call("try_kernel", str(target), timeout=given.rpc_timeout)
+        return worker.granted_threads
+
+    try:
+        granted = on_device(on_tracker(target), _Trial, job)
+    except WorkerError as error:
+        raise RunError(f"rpc_key: {given.rpc_key} cannot run {describe(target)}: {error}") from error
+    if is_gpu(target) or granted == threads_of(target):
+        return on_tracker(target)
+    if fixed_threads:
+        raise InputError(
+            f"threads: the server grants only {granted}; start it with TVM_NUM_THREADS={threads_of(target)}"
+        )
+    return on_tracker(resolve_target(target, granted))
+
+
+def name_of(place: Place) -> str:
+    """The target, and the device where that is not this machine's own CPU."""
+    target = parse_target(place.target)
+    if place.tracker:
+        return f"{describe(target)} on {place.key}"
+    return describe(target) + (f" on {device_facts(place.opencl_device).name}" if target.kind.name == "opencl" else "")
+
+
+class _Trial(Served):
+    def try_kernel(self, target: str) -> None:
+        source = te.placeholder((64,))
+        sch = tvm.s_tir.Schedule(
+            te.create_prim_func([source, te.compute((64,), lambda i: source[i] * 2, name="twice")])
+        )
+        if is_gpu(parsed := parse_target(target)):
+            sch.bind(sch.get_loops(sch.get_sblock("twice"))[0], "threadIdx.x")
+        device, values = self.device, np.arange(64, dtype="float32")
+        kernel, tensors = device.load(device.build(sch.mod, parsed, "default")), [*map(device.tensor, (values, values))]
+        device.timed(kernel, "main", itertools.repeat(tensors))()
+        check([tensors[1].numpy()], [values * 2], 0)

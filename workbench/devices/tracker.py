@@ -1,0 +1,117 @@
+"""Asks TVM's RPC tracker for devices. Its own client hangs on an unknown key, and keeps retrying a dead tracker."""
+
+import contextlib
+import json
+import select
+import socket
+import struct
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from workbench.errors import InputError, TrackerError
+
+MAGIC, SUCCESS, REQUEST, SUMMARY = 0x2F271, 0, 4, 6
+ANSWER_SECONDS, POLL_SECONDS, NOTICE_SECONDS = 4, 0.25, 10
+
+Address = tuple[str, int]
+
+
+class Queue(NamedTuple):
+    key: str
+    total: int
+    free: int
+    pending: int
+    servers: list[Address]
+
+
+class Ticket(NamedTuple):
+    host: str
+    port: int
+    match_key: str
+
+
+@dataclass(frozen=True)
+class Tracker:
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"the tracker at {self.host}:{self.port}"
+
+    def queues(self) -> dict[str, Queue]:
+        with self._connection() as connection:
+            _send(connection, [SUMMARY])
+            summary = _receive(connection)
+        servers = [(each["key"].partition(":")[2], tuple(each["addr"])) for each in summary["server_info"]]
+        totals = Counter(key for key, _ in servers)
+        return {
+            key: Queue(key, totals[key], queue["free"], queue["pending"], [at for each, at in servers if each == key])
+            for key, queue in sorted(summary["queue_info"].items())
+            if totals[key] or queue["pending"]
+        }
+
+    def require(self, key: str) -> Queue:
+        keys = {name: queue for name, queue in self.queues().items() if queue.total}
+        if key not in keys:
+            raise InputError(f"rpc_key: {self} has no device {key!r}; it has {', '.join(keys) or 'none'}")
+        return keys[key]
+
+    def request(
+        self,
+        key: str,
+        silent: Collection[Address] = (),
+        notify: Callable[[str], None] = print,
+        give_up: Callable[[], bool] = lambda: False,
+    ) -> Ticket | None:
+        """Waits in the queue for as long as it takes. `silent` servers have stopped answering, and are not awaited."""
+        started, notices = time.monotonic(), 0
+        with self._connection() as connection:
+            _send(connection, [REQUEST, key, "", 1])
+            while not select.select([connection], [], [], POLL_SECONDS)[0]:
+                if give_up():
+                    return None
+                queue = self.queues().get(key, Queue(key, 0, 0, 0, []))
+                if not queue.free and not set(queue.servers) - set(silent):
+                    state = "has stopped answering" if queue.total else "is gone"
+                    raise TrackerError(
+                        f"every device with the key {key!r} {state}. The same run folder resumes the run"
+                    )
+                if time.monotonic() - started > 1 + notices * NOTICE_SECONDS:
+                    notify(f"Waiting for a {key} device: {queue.total} busy, {queue.pending} in the queue")
+                    notices += 1
+            return Ticket(*_receive(connection))
+
+    @contextlib.contextmanager
+    def _connection(self) -> Iterator[socket.socket]:
+        try:
+            with socket.create_connection((self.host, self.port), ANSWER_SECONDS) as connection:
+                connection.sendall(greeting := struct.pack("<i", MAGIC))
+                if _exactly(connection, 4) != greeting:
+                    raise ConnectionError("what listens there is not a TVM tracker")
+                yield connection
+        except OSError as error:
+            raise TrackerError(f"{self} does not answer: {error.strerror or error}") from error
+
+
+def _send(connection: socket.socket, message: list[Any]) -> None:
+    content = json.dumps(message).encode()
+    connection.sendall(struct.pack("<i", len(content)) + content)
+
+
+def _receive(connection: socket.socket) -> Any:
+    answer = json.loads(_exactly(connection, *struct.unpack("<i", _exactly(connection, 4))))
+    if not isinstance(answer, list) or answer[0] != SUCCESS:
+        raise ConnectionError(f"it refused the request with {answer}")
+    return answer[1]
+
+
+def _exactly(connection: socket.socket, size: int) -> bytes:
+    content = b""
+    while len(content) < size:
+        if not (part := connection.recv(size - len(content))):
+            raise ConnectionError("it closed the connection")
+        content += part
+    return content

@@ -1,0 +1,63 @@
+"""GPU kernels: dlight gives the default schedule, and TVM's rules the search space."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+from tvm.s_tir import dlight
+from tvm.tirx import compilation_pipeline
+
+from workbench.schedules.fallback import Unscheduled
+
+TEXTURE_PIPELINE = "workbench-textures"
+
+
+@dataclass(frozen=True)
+class GpuKernel(Unscheduled):
+    def rules(self) -> list[Any]:
+        gpu = dlight.gpu
+        return [gpu.Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction(), gpu.Fallback()]
+
+    def default(self, target: tvm.target.Target) -> s_tir.Schedule:
+        if self.function.attrs.get("tirx.is_scheduled"):
+            return self.unscheduled()
+        with target:
+            for rule in self.rules():
+                try:
+                    if found := rule.apply(self.function, target, False):
+                        return found[0] if isinstance(found, list) else found
+                except (RuntimeError, AssertionError, ValueError, IndexError):
+                    continue  # rules raise on some kernels that they do not fit
+        return self.unscheduled()
+
+
+@dataclass(frozen=True)
+class AdrenoKernel(GpuKernel):
+    pipeline = TEXTURE_PIPELINE
+
+    def rules(self) -> list[Any]:
+        adreno = dlight.adreno
+        return [adreno.Conv2d(), adreno.LayoutTransform(), adreno.Pool2D(), *super().rules()[2:]]
+
+
+@tirx.transform.prim_func_pass(opt_level=0)
+def keep_texel_stores_whole(function: tirx.PrimFunc, _module: Any, _context: Any) -> tirx.PrimFunc:
+    """TVM 0.27 types a texture store as a pointer. It is then not vectorised, and each lane overwrites the texel."""
+
+    def as_number(call: tvm.ir.Call) -> Any:
+        is_store = getattr(call.op, "name", "").endswith(".texture2d_store")
+        return tvm.ir.Call(call.op, call.args, ret_ty="int32") if is_store else call
+
+    return function.with_body(tvm_ffi.structural_map(function.body, (tvm.ir.Call, as_number)))
+
+
+def _texture_pipeline() -> tuple[Any, Any, Any]:
+    """TVM registers its Adreno pipeline in a form that its own `build` cannot call."""
+    passes = [s_tir.backend.adreno.transform.TextureFlatten(), keep_texel_stores_whole, tirx.get_tir_pipeline("adreno")]
+    finish = compilation_pipeline.finalize_host_passes, compilation_pipeline.finalize_device_passes
+    return tvm.transform.Sequential(passes), *finish
+
+
+compilation_pipeline.register_tir_pipeline(TEXTURE_PIPELINE, _texture_pipeline)

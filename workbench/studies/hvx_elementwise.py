@@ -1,0 +1,290 @@
+"""The HVX study: element-wise schedules on Hexagon, counted under an emulator and timed on a CPU."""
+
+import contextlib
+import itertools
+import queue
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import tvm
+from tvm import s_tir
+
+from workbench.checking import Example
+from workbench.devices import hexagon
+from workbench.devices.bench import Workload
+from workbench.devices.finding import find_place, name_of
+from workbench.devices.hexagon_assembly import KINDS, inner_loop
+from workbench.devices.kernels import race_kernels
+from workbench.devices.places import Place
+from workbench.devices.worker import Worker
+from workbench.errors import InputError, LimitError, RunError, first_line
+from workbench.files import slug
+from workbench.host import usable_cpus
+from workbench.results import RESULT_COLUMNS, Measurement, results_table
+from workbench.schedules import hvx
+from workbench.session import Run
+from workbench.studies.base import Study
+from workbench.tables import write_table
+from workbench.targets import resolve_target
+from workbench.validation import nearest
+
+Schedule = Callable[[s_tir.Schedule, Any, int], None]  # takes the loop over elements, and the lanes of a vector
+BUILD_SECONDS, EMULATOR_SECONDS = 60, 20
+COUNTS = ["packets", "instructions", "hvx_instructions", "loop_packets", *KINDS]
+RATIOS = ["packets_per_vector", "bound", "over_bound", "loop_packets_per_vector"]
+ORIGINAL_STATUS = {"ok": "OK", "failed": "FAIL", "skipped": "SKIP"}
+
+
+@dataclass(frozen=True)
+class Configuration:
+    operator: str
+    dtype: str
+    schedule: str
+    mem_scope: str
+    vectors: float
+    architecture: str
+    auto_vectorise: bool
+    alignment: int
+    may_alias: bool
+
+    @property
+    def elements(self) -> int:
+        return max(round(self.vectors * hvx.VECTOR_BYTES / np.dtype(self.dtype).itemsize), 1)
+
+    @property
+    def workload(self) -> str:
+        return f"{self.operator}, {self.vectors:g} vectors"
+
+    @property
+    def variant(self) -> str:
+        switches = {
+            "vtcm": "vtcm" in self.mem_scope,
+            "auto-vectorised": self.auto_vectorise,
+            "may alias": self.may_alias,
+        }
+        return ", ".join(
+            [self.schedule, f"aligned to {self.alignment}", *(name for name, on in switches.items() if on)]
+        )
+
+    @property
+    def name(self) -> str:
+        return f"{self.workload}, {self.dtype}, {self.variant}, {self.architecture}"
+
+
+class HvxStudy(Study):
+    def __init__(self, run: Run, operators: Mapping[str, hvx.Operator], schedules: Mapping[str, Schedule]) -> None:
+        super().__init__(run)
+        given, self._operators, self._schedules = self.parameters, operators, schedules
+        for parameter, table in (("operators", operators), ("schedules", schedules)):
+            if unknown := [name for name in getattr(given, parameter) if name not in table]:
+                raise InputError(
+                    f"{parameter}: unknown {unknown[0]!r}; the nearest is {nearest(unknown[0], list(table))!r}"
+                )
+        self.configurations = {
+            each.name: each for each in itertools.starmap(Configuration, itertools.product(*given.axes()))
+        }
+        self._place = self._find_place()
+        run.note(target="\n".join(str(hvx.hexagon_target(name, False)) for name in given.architectures))
+
+    def sweep(self) -> pd.DataFrame:
+        """Builds and emulates every configuration. A resumed run starts over, since its schedules may have changed."""
+        rows: list[dict[str, Any]] = []
+        idle, count = queue.SimpleQueue[Worker](), len(usable_cpus())
+
+        def work(configuration: Configuration) -> dict[str, Any]:
+            try:
+                return self._row(configuration, worker := idle.get())
+            finally:
+                idle.put(worker)
+
+        with contextlib.ExitStack() as stack:
+            pool = ThreadPoolExecutor(count)
+            for worker in (Worker(hexagon.Emulator) for _ in range(count)):
+                idle.put(stack.enter_context(contextlib.closing(worker)))
+            stack.callback(pool.shutdown, cancel_futures=True)
+            stack.callback(lambda: self._keep(rows))  # so that an interrupt keeps what was counted
+            for row in pool.map(work, self.configurations.values()):
+                rows.append(row)
+                self.run.step(
+                    f"{len(rows)} of {len(self.configurations)} configurations", len(rows), len(self.configurations)
+                )
+        if not (self.results.status == "ok").any():
+            raise RunError(f"no configuration could be built and run. The first: {self.results.comment.iloc[0]}")
+        return self.results
+
+    def time_on_device(self) -> pd.DataFrame:
+        """The same schedules by a clock. A CPU has no VTCM and its own vectoriser, so only their shared axes vary."""
+        if not self._place:
+            return pd.DataFrame(columns=self.results.columns)
+        on_hexagon, entrants, chosen = self.parameters.target == "hexagon", {}, {}
+        for each in self.configurations.values():
+            if not on_hexagon:
+                each = replace(
+                    each, mem_scope="global", architecture="", auto_vectorise=True, alignment=64, may_alias=False
+                )
+            if each.name not in chosen:
+                with contextlib.suppress(Exception):  # its row of the sweep already gives the cause
+                    entrants[each.name], chosen[each.name] = self._entrant(each, on_hexagon), each
+        self.run.progress(f"Timing {len(entrants)} kernels on {name_of(self._place)}")
+        rows = race_kernels(self._place, entrants, self.parameters.rounds)
+        timed = pd.concat([self._timed_row(chosen[name], row) for name, row in rows.items()], ignore_index=True)
+        self.results = pd.concat([self.results, timed], ignore_index=True)
+        self.run.save("results", self.results)
+        return timed
+
+    def modelled(self) -> pd.DataFrame:
+        """The least time that the packets could take, at one a cycle."""
+        rows = self.results[self.results.evidence == "emulated"]
+        time_us = rows.packets.astype(float) / self.parameters.clock_ghz / 1e3
+        kept = ["workload", "variant", "target", "operator", "dtype", "schedule", "vectors", "bound"]
+        return rows[kept].assign(latency_us=time_us, gops=rows.elements / time_us / 1e3, evidence="modelled")
+
+    def write_original_table(self) -> None:
+        """hvx.tsv, whose first columns are those of TVM's former benchmark."""
+        rows, numbers = self.results, {name: number for number, name in enumerate(self._schedules, start=1)}
+        first = {"dtype": rows.dtype, "sched_type": rows.schedule.map(numbers), "mem_scope": rows.mem_scope}
+        first |= {"num_vecs_per_tensor": rows.vectors.map("{:g}".format), "status": rows.status.map(ORIGINAL_STATUS)}
+        first |= {f"{name}(µsec)": rows[f"{name}_ms"] * 1e3 for name in ("median", "min", "max")}
+        rest = ["comment", "evidence", "target", "operator", "schedule", "auto_vectorise", "alignment", "may_alias"]
+        write_table(self.run.folder / "hvx.tsv", pd.DataFrame(first).join(rows[[*rest, *COUNTS[:4]]]))
+
+    def code(self, name: str) -> dict[str, str]:
+        folder = self._folder(self.configurations[name])
+        if not (folder / hexagon.ASSEMBLY).exists():
+            return {"Not built": self.results[self.results.name == name].comment.iloc[0]}
+        loop = inner_loop(assembly := (folder / hexagon.ASSEMBLY).read_text())
+        first = {"Inner loop": loop.text} if loop else {"Assembly, without a loop": assembly}
+        return first | {"Lowered IR": (folder / hexagon.LOWERED).read_text()}
+
+    def extremes(self) -> dict[str, str]:
+        """The best and worst configurations of the first operator and dtype, at the largest size."""
+        rows = self._headline()
+        cost = rows.packets_per_vector.fillna(rows.loop_packets_per_vector).dropna()
+        return {"best": rows.name[cost.idxmin()], "worst": rows.name[cost.idxmax()]} if len(cost) else {}
+
+    def findings(self) -> Iterator[str]:
+        rows, counts = self._headline().dropna(subset="packets"), self.results.evidence.value_counts()
+        if len(rows):
+            best, worst = (rows.loc[at] for at in (rows.packets.idxmin(), rows.packets.idxmax()))
+            yield (
+                f"The best {best.dtype} {best.operator} of {best.vectors:g} vectors takes {best.packets_per_vector:.3f} "
+                f"packets a vector, where the bound is {best.bound:g} ({best.variant}; emulated)."
+            )
+            if worst.packets > best.packets:
+                code = "uses HVX" if worst.hvx_instructions else "is scalar code"
+                yield f"The worst ({worst.variant}) {code}, with {worst.packets / best.packets:.3g} times as many."
+            for axis, value, words in (
+                ("alignment", 64, "64-byte alignment"),
+                ("may_alias", True, "allowing for overlap"),
+            ):
+                with_it, without = (rows.packets[(rows[axis] == value) == side] for side in (True, False))
+                if len(with_it) and len(without):
+                    yield f"With {words} the best takes {with_it.min() / without.min():.2f} times the packets."
+        ran, compiled = counts.get("emulated", 0), self.results[self.results.evidence == "compiled"]
+        yield f"{ran} of {len(self.configurations)} configurations ran under QEMU and matched numpy bit for bit."
+        for comment, same in compiled.groupby("comment"):
+            yield f"{len(same)} were compiled only, with their inner loops counted from the assembly: {comment}."
+        for status, same in self.results[self.results.status != "ok"].groupby("status"):
+            yield f"{len(same)} {status}. The first, {same.name.iloc[0]}: {same.comment.iloc[0]}"
+        yield "Packets are not cycles. With no stalls or caches, the emulator cannot show a gain from VTCM or prefetch."
+
+    def _find_place(self) -> Place | None:
+        given = self.parameters
+        if given.target == "hexagon" and not given.rpc_key:
+            raise InputError("target: `hexagon` needs the rpc_key of a Hexagon server")
+        if given.target is None:
+            if given.rpc_key:
+                raise InputError("target: with an rpc_key, name the server's CPU, or `hexagon`")
+            return None
+        target = (
+            hvx.hexagon_target(given.architectures[0], False)
+            if given.target == "hexagon"
+            else resolve_target(given.target)
+        )
+        if target.kind.name != "llvm":
+            raise InputError(f"target: must be a CPU, got {given.target!r}")
+        return replace(find_place(target, given, False, self.run.progress), own_clock=True)
+
+    def _scheduled(self, each: Configuration, on_hexagon: bool) -> tuple[tvm.IRModule, tvm.tirx.PrimFunc]:
+        operator = self._operators[each.operator]
+        size = (operator.inputs + 1) * each.elements * np.dtype(each.dtype).itemsize
+        if "vtcm" in each.mem_scope and size > (capacity := hvx.vtcm_bytes(each.architecture)):
+            raise LimitError(f"the tensors take {size:,} bytes, and {each.architecture} has {capacity:,} of VTCM")
+        function = hvx.workload(operator, each.dtype, each.elements, each.mem_scope, each.alignment, each.may_alias)
+        sch = s_tir.Schedule(module := tvm.IRModule({"main": function}))
+        (loop,) = sch.get_loops(sch.get_sblock("result"))
+        self._schedules[each.schedule](sch, loop, hvx.VECTOR_BYTES // np.dtype(each.dtype).itemsize)
+        return module, hvx.with_prefetch(sch.mod["main"], on_hexagon)
+
+    def _operands(self, each: Configuration) -> tuple[list[np.ndarray], np.ndarray]:
+        return hvx.operands(self._operators[each.operator], each.dtype, each.elements, self.parameters.seed)
+
+    def _row(self, each: Configuration, worker: Worker) -> dict[str, Any]:
+        row = self._labels(each) | {"target": f"hexagon {each.architecture}", "status": "ok"}
+        folder, bound = self._folder(each), self._operators[each.operator].inputs  # one vector load a packet
+        try:
+            function, target = (
+                self._scheduled(each, True)[1],
+                hvx.hexagon_target(each.architecture, each.auto_vectorise),
+            )
+            if loop := inner_loop(worker.call("build", function, str(target), folder, timeout=BUILD_SECONDS)):
+                row |= {"loop_packets": loop.packets, "loop_packets_per_vector": loop.packets / loop.vectors} | loop.mix
+            counts = worker.call("run", folder, *self._operands(each), EMULATOR_SECONDS, timeout=3 * EMULATOR_SECONDS)
+        except Exception as error:  # users' own operators and schedules may raise anything
+            return row | {
+                "status": "skipped" if isinstance(error, LimitError) else "failed",
+                "comment": first_line(error),
+            }
+        if isinstance(counts, str):
+            return row | {"evidence": "compiled", "comment": counts, "bound": bound}
+        per_vector = counts.packets / each.vectors
+        ratios = {"packets_per_vector": per_vector, "bound": bound, "over_bound": per_vector / bound}
+        return row | asdict(counts) | ratios | {"evidence": "emulated", "error": 0.0}
+
+    def _entrant(self, each: Configuration, on_hexagon: bool) -> tuple[Workload, tvm.IRModule]:
+        assert self._place
+        (module, function), (inputs, expected) = self._scheduled(each, on_hexagon), self._operands(each)
+        target = str(hvx.hexagon_target(each.architecture, each.auto_vectorise)) if on_hexagon else self._place.target
+        identity = hash((each.operator, each.dtype, each.vectors, each.mem_scope, target))
+        workload = Workload(identity, module, target, "default", example=Example(tuple(inputs), (expected,), 0))
+        return workload, tvm.IRModule({"main": function})
+
+    def _timed_row(self, each: Configuration, row: Measurement) -> pd.DataFrame:
+        assert self._place
+        table = results_table([row], each.workload, name_of(self._place), each.dtype, each.elements)
+        labels = self._labels(each) | ({} if each.architecture else {"variant": each.schedule})
+        return table.assign(
+            **labels, min_ms=min(row.samples_ms, default=np.nan), max_ms=max(row.samples_ms, default=np.nan)
+        )
+
+    @staticmethod
+    def _labels(each: Configuration) -> dict[str, Any]:
+        return asdict(each) | {
+            "workload": each.workload,
+            "variant": each.variant,
+            "name": each.name,
+            "elements": each.elements,
+        }
+
+    def _folder(self, each: Configuration) -> Path:
+        number = list(self.configurations).index(each.name)
+        return self.run.folder / "configurations" / slug(f"{number:04}", *each.name.split(", "))
+
+    def _keep(self, rows: list[dict[str, Any]]) -> None:
+        labels = [*Configuration.__annotations__, "elements", *COUNTS, *RATIOS, "min_ms", "max_ms", "name"]
+        table = pd.DataFrame(rows, columns=list(dict.fromkeys([*RESULT_COLUMNS, *labels])))
+        self.results = table.astype(dict.fromkeys(COUNTS, "Int64"))
+        self.run.save("results", self.results)
+
+    def _headline(self) -> pd.DataFrame:
+        rows = self.results[self.results.evidence.isin(["emulated", "compiled"])]
+        rows = rows[rows.evidence == "emulated"] if (rows.evidence == "emulated").any() else rows
+        if rows.empty:
+            return rows
+        rows = rows[(rows.operator == rows.operator.iloc[0]) & (rows.dtype == rows.dtype.iloc[0])]
+        return rows[rows.vectors == rows.vectors.max()]

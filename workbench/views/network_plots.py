@@ -1,0 +1,46 @@
+"""Plots for the network benchmark."""
+
+import pandas as pd
+
+from workbench.views.theme import Plot, grouped_bars, short
+
+
+def _timed(results: pd.DataFrame) -> pd.DataFrame:
+    rows = results[(results.status == "ok") & (results.evidence == "measured")]
+    # The other runtimes run in float32 beside each of our dtypes, so a bar's group is named for ours.
+    dtype = rows.groupby("cell").dtype.transform("first")
+    return rows.assign(group=rows.workload.map(short) + (", " + dtype if dtype.nunique() > 1 else ""))
+
+
+def latency(results: pd.DataFrame) -> Plot | None:
+    title, unit = "Latency, median and 95% interval", "milliseconds (less is better)"
+    return grouped_bars(title, _timed(results), "group", "variant", "median_ms", unit, ("low_ms", "high_ms"), "target")
+
+
+def throughput(results: pd.DataFrame) -> Plot | None:
+    rows = _timed(results)
+    rows = rows.assign(low=rows.gflops * rows.median_ms / rows.high_ms, high=rows.gflops * rows.median_ms / rows.low_ms)
+    unit = "GFLOPS of the direct algorithm"
+    return grouped_bars("Throughput", rows, "group", "variant", "gflops", unit, ("low", "high"), "target")
+
+
+def speedup(results: pd.DataFrame) -> Plot | None:
+    rows, unit = _timed(results), "its time over the workbench's (above 1, the workbench is faster)"
+    title, interval = "Speed-up over each runtime, with its 95% interval", ("speedup_low", "speedup_high")
+    return grouped_bars(title, rows, "group", "variant", "speedup", unit, interval, "target", mark=1)
+
+
+def published(table: pd.DataFrame) -> Plot | None:
+    title = "TVM in 2018, on other devices"
+    return grouped_bars(title, table, "workload", "target", "median_ms", "milliseconds", evidence="recorded")
+
+
+def layers(table: pd.DataFrame, count: int = 10) -> Plot | None:
+    """The slowest layers of each cell."""
+    if table.empty:
+        return None
+    rows = table.groupby(["cell", "workload", "dtype", "variant", "layer"], sort=False).median_ms.sum().reset_index()
+    slowest = rows.groupby(["cell", "layer"]).median_ms.transform("max")
+    rows = rows[slowest.groupby(rows.cell).rank(method="dense", ascending=False) <= count]
+    rows = rows.assign(panel=rows.workload + ", " + rows.dtype, layer=rows.layer.astype(str).map(short))
+    return grouped_bars("The slowest layers", rows, "layer", "variant", "median_ms", "milliseconds", panel="panel")
