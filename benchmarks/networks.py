@@ -23,6 +23,7 @@ from workbench.devices.limits import Limits, measure_limits
 from workbench.devices.places import Place
 from workbench.devices.race import race
 from workbench.devices.timelines import record_timelines
+from workbench.errors import InputError
 from workbench.models.catalog import load_model
 from workbench.models.model import Model
 from workbench.parameters import BayesianOptions
@@ -107,7 +108,11 @@ def run(
     print("A ratio is our time over that of the faster of ONNX Runtime and OpenVINO, with its 95% interval.")
     rows = []
     for name in models(arguments, names):
-        model = load_model(name)
+        try:
+            model = load_model(name)
+        except InputError as error:
+            rows.append({"network": name, "threads": threads[0], "failure": str(error)})
+            continue
         with tempfile.TemporaryDirectory() as scratch:
             rows += [measure(model, count, peers, minutes, Path(scratch)) for count in threads]
             for found in Path(scratch).glob(f"*/{WINNERS}"):  # for `workbench export-records`

@@ -48,17 +48,16 @@ def agreement() -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["threads", "local_ms", "rpc_ms", "ratio", "low", "high"])
 
 
-def wait_before_each_measurement() -> None:
-    evaluator = tvm.get_global_func("runtime.RPCTimeEvaluator")
-
-    def slow(*arguments: object) -> object:
-        time.sleep(WAIT_SECONDS)
-        return evaluator(*arguments)
-
-    tvm.register_global_func("runtime.RPCTimeEvaluator", slow, override=True)
-
-
 def scaling() -> pd.DataFrame:
+    def wait_before_each_measurement() -> None:  # nested, so that servers get it without importing this module
+        evaluator = tvm.get_global_func("runtime.RPCTimeEvaluator")
+
+        def slow(*arguments: object) -> object:
+            time.sleep(WAIT_SECONDS)
+            return evaluator(*arguments)
+
+        tvm.register_global_func("runtime.RPCTimeEvaluator", slow, override=True)
+
     task, rows = main_task("dense:24x32x16"), []
     tasks, strategy = {task.name: task}, built_in("random", BayesianOptions(), 0)
     for servers in (1, 8):

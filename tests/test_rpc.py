@@ -101,7 +101,7 @@ def test_benchmarking_runs_on_stock_servers_and_goes_on_past_a_wrong_target(stoc
     foreign, native = study.measure().itertuples()
     assert (foreign.status, "architecture" in foreign.comment) == ("failed", True)
     assert (native.status, native.evidence, native.error < 1e-4, native.median_ms > 0) == ("ok", "measured", True, True)
-    assert study.layers.layer.tolist() == ["0", "2", "4"]
+    assert study.layers.layer.tolist() == ["0, 1", "2, 3", "4"]
 
 
 def test_profiling_runs_on_stock_servers(stock, open_run):

@@ -72,10 +72,9 @@ def test_random_layers_and_knobs_match_numpy():
         task = task_of(
             f"conv2d:{sizes}x{filters}x{window}" if len(entrants) < 3 else f"depthwise:{sizes}x{window}", hierarchy
         )
-        space, context, sch = DecisionSpace(task.design_spaces), task.context(None, 1), None
-        while sch is None:
-            sch = space.schedule(tuple(draw.randrange(len(knob.options)) for knob in space.knobs), context)
-        entrants.append((task, sch))
+        space, context = DecisionSpace(task.design_spaces), task.context(None, 1)
+        points = (tuple(draw.randrange(len(knob.options)) for knob in space.knobs) for _ in range(50))
+        entrants.append((task, next(filter(None, (space.schedule(point, context) for point in points)))))
     assert [(row.status, row.comment) for row in run_all(entrants)] == [("ok", "")] * 6
 
 

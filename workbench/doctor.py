@@ -59,7 +59,11 @@ def examine() -> list[Finding]:
         tool("Build for other devices", ("ld.lld",), "install lld"),
         tool("Assemble for emulators", ("llvm-mc",), "install LLVM's tools: conda's llvm-tools, or Debian's llvm"),
         Finding("Emulate Hexagon", bool(qemu := emulators.find_emulator("hexagon")), qemu or emulators.REMEDY),
-        Finding("Emulate ARM", arm := emulators.ARM_ROOT.exists(), "" if arm else "`workbench get-emulators --arm`"),
+        Finding(
+            "Emulate ARM",
+            arm := emulators.ARM_ROOT.exists(),
+            str(emulators.ARM_ROOT) if arm else "`workbench get-emulators --arm`",
+        ),
         _try_opencl(),
         tool("Check CUDA source", ("nvcc",), "install the CUDA toolkit"),
     ]

@@ -204,7 +204,7 @@ class HvxElementwise(Measuring):
     )
 
     def axes(self) -> list[list[Any]]:
-        sizes = [self.memory_scopes, self.vectors, self.architectures]
+        sizes: list[list[Any]] = [self.memory_scopes, self.vectors, self.architectures]
         return [
             self.operators,
             self.dtype,

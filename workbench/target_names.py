@@ -41,7 +41,10 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 KINDS = ["llvm", "cuda", "opencl", "rocm", "metal"]
 # What `-device=` and `-model=` stood for.
-_DEVICES = {"llvm": {"arm_cpu": {}, "cpu": {}}, "opencl": {"adreno": _ADRENO, "mali": _MALI, "intel_graphics": {}}}
+_DEVICES: dict[str, dict[str, Any]] = {
+    "llvm": {"arm_cpu": {}, "cpu": {}},
+    "opencl": {"adreno": _ADRENO, "mali": _MALI, "intel_graphics": {}},
+}
 _CHIPS = {"bcm2837": "rasp3b", "snapdragon835": "pixel2", "kirin970": "p20pro"}
 _LISTS = ("mattr", "keys", "libs", "cl-opt")
 _OBSOLETE = ("link-params", "system-lib", "runtime", "keys")

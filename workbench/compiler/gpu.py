@@ -6,10 +6,10 @@ from typing import Any
 import tvm
 from tvm import relax, te, topi
 from tvm.relax import transform
-from tvm.relax.transform.legalize_ops import adreno as adreno_rules
 
 from workbench.compiler.network import Network
 from workbench.schedules.gpu import AdrenoKernel, GpuKernel
+from workbench.schedules.texels import CONVOLUTION
 
 TEXELS = {"relax.nn.conv2d": ["NCHW4c", "OIHW4o", "NCHW4c"]}
 MAY_USE_TEXTURES = ["relax.nn.conv2d", "relax.nn.max_pool2d", "relax.nn.adaptive_avg_pool2d"]
@@ -41,14 +41,12 @@ def passes(target: tvm.target.Target, storage: str, accumulator: str) -> list[An
 
 
 def _texel_convolution(builder: relax.BlockBuilder, call: tvm.ir.Call) -> Any:
-    """TVM's rule for this layout divides by zero on a depthwise convolution."""
+    """TVM's rule for this layout divides by zero on a depthwise convolution, and always sums in float32."""
     attrs = call.attrs
-    if attrs.groups == 1:
-        return adreno_rules.conv2d_NCHWc_OIHWo(builder, call)
     shape, (top, left, bottom, right) = list(call.ty.shape.values), attrs.padding
     filters_per_group = int(shape[1]) * 4 // int(attrs.groups)
 
-    def grouped(data: te.Tensor, filters: te.Tensor) -> te.Tensor:
+    def convolve(data: te.Tensor, filters: te.Tensor) -> te.Tensor:
         padded = topi.nn.pad(data, (0, 0, top, left, 0), (0, 0, bottom, right, 0), name="data_pad")
         taps = [te.reduce_axis((0, size), f"tap{number}") for number, size in enumerate(filters.shape[1:4])]
 
@@ -62,14 +60,15 @@ def _texel_convolution(builder: relax.BlockBuilder, call: tvm.ir.Call) -> Any:
             if filters_per_group == int(filters.shape[1]) == 1:
                 pixel = padded[image, chunk, y, x, lane]
             else:
-                channel = (chunk * 4 + lane) // filters_per_group * filters.shape[1] + taps[0]
+                group = (chunk * 4 + lane) // filters_per_group if attrs.groups > 1 else 0
+                channel = group * filters.shape[1] + taps[0]
                 pixel = padded[image, channel // 4, y, x, channel % 4]
             dtype = str(call.ty.dtype)
             return te.sum(pixel.astype(dtype) * filters[(chunk, *taps, lane)].astype(dtype), axis=taps)
 
-        return te.compute(shape, total, name="conv2d_NCHWc_grouped")  # dlight's rule looks for this prefix
+        return te.compute(shape, total, name=CONVOLUTION)
 
-    return builder.call_te(grouped, *call.args, ty_args=call.ty_args, primfunc_name_hint="grouped_conv2d")
+    return builder.call_te(convolve, *call.args, ty_args=call.ty_args, primfunc_name_hint="conv2d")
 
 
 def products(network: Network) -> list[tuple[int, str]]:

@@ -1,10 +1,11 @@
 """A program's code as files: linking it for any target, and loading it again."""
 
+import contextlib
 import functools
 import os
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +44,22 @@ def link(module: tvm.runtime.Module, target: tvm.target.Target) -> bytes:
         except (OSError, subprocess.CalledProcessError) as error:
             raise RunError(f"{command[0]} failed: {first_line(getattr(error, 'stderr', None) or error)}") from error
 
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, _quiet() if "texture" in target.keys else contextlib.nullcontext():
         module.export_library(str(Path(scratch, LIBRARY)), fcompile=run_linker)
         return Path(scratch, LIBRARY).read_bytes()
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """TVM's C++ prints a warning for each constant that it saves with a memory scope."""
+    kept = os.dup(2)
+    with Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 2)
+        os.close(kept)
 
 
 class Library:

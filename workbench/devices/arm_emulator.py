@@ -101,7 +101,7 @@ class _Client:
                 _, key_size = struct.unpack("<ii", recvall(connection, 8))
                 recvall(connection, key_size)
                 connection.sendall(struct.pack("<ii", RPC_CODE_SUCCESS, 0))
-                self._server = subprocess.Popen(command, stdin=connection)  # it ends when the socket closes
+                self._server = subprocess.Popen(command, stdin=connection.fileno())  # it ends when the socket closes
 
         with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as thread:
             thread.submit(answer, listener)

@@ -19,6 +19,7 @@ from workbench.errors import CheckError, RunError, first_line
 from workbench.files import write_atomically
 from workbench.host import find_tool
 from workbench.schedules.hvx import VECTOR_BYTES
+from workbench.schedules.lowering import before_packing
 from workbench.targets import parse_target
 
 LOWERED, ASSEMBLY, OBJECT, BINARY = "lowered.py", "kernel.s", "kernel.o", "kernel.elf"
@@ -49,7 +50,7 @@ RUNTIME = f"""
     .endm
 
     .text
-    .globl _start, TVMFFIErrorSetRaisedFromCStrParts, __TVMBackendParallelLaunch
+    .globl _start, TVMFFIErrorSetRaisedFromCStrParts, __TVMBackendParallelLaunch, __hexagon_divsi3
 _start:
     r16 = ##{ARENA}
     r17 = ##{ARENA_BYTES}
@@ -87,6 +88,23 @@ run_tasks:  // one after another, so the counts are the sum over threads
     if (!p0) jump 1b
     dealloc_return
 
+__hexagon_divsi3:  // TVM divides a parallel loop among tasks, so neither number is negative
+    r2 = cl0(r0)
+    r3 = cl0(r1)
+    r3 = sub(r3,r2)
+    r2 = #0
+1:  p0 = cmp.gt(r3,#-1)
+    if (!p0) jump 2f
+    r4 = asl(r1,r3)
+    p0 = cmp.gt(r4,r0)
+    r2 = asl(r2,#1)
+    if (!p0) r0 = sub(r0,r4)
+    if (!p0) r2 = add(r2,#1)
+    r3 = add(r3,#-1)
+    jump 1b
+2:  r0 = r2
+    jumpr r31
+
     .data
     .balign 4
 __TVMBackendParallelLaunch: .word run_tasks
@@ -123,9 +141,7 @@ class Emulator:
     def build(self, function: tirx.PrimFunc, target: str, folder: Path) -> str:
         """Leaves the lowered IR, assembly and object file. Returns the assembly."""
         parsed, module = parse_target(target), tvm.IRModule({"main": function})
-        with tvm.transform.PassContext(disabled_pass=["tirx.MakePackedAPI"]):  # whose checks would bury the loop
-            lowered = tirx.get_tir_pipeline("default")[0](tirx.transform.BindTarget(parsed)(module))
-        write_atomically(folder / LOWERED, lowered.script())
+        write_atomically(folder / LOWERED, before_packing(module, parsed, "default").script())
         built = tirx.build(module, parsed)
         built.write_to_file(str(folder / OBJECT))
         write_atomically(folder / ASSEMBLY, assembly := readable(built.inspect_source("asm")))

@@ -31,7 +31,7 @@ class _Listener:
 
         def outlasting_crashes(connection: Any, *arguments: Any, serve: Any = server._serving) -> None:
             """A stock server stops for good when a session crashes."""
-            with connection, contextlib.suppress(RuntimeError):
+            with connection, contextlib.chdir("."), contextlib.suppress(RuntimeError):
                 serve(connection, *arguments)
 
         server._serving = outlasting_crashes

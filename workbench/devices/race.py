@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from workbench.checking import Arrays, check, other_inputs
-from workbench.devices.clock import clocked, time_calls
+from workbench.devices.clock import Timed, clocked, time_calls
 from workbench.devices.contenders import Contender
 from workbench.devices.places import DeviceLost, DeviceWorker, Place, Served, on_device
 from workbench.devices.worker import WorkerError
@@ -20,20 +20,23 @@ SELF_WARMING_MS = 100
 class _Lanes(Served):
     """Contenders, inside their worker."""
 
+    def __init__(self) -> None:
+        self._timers: dict[str, Timed] = {}
+        self._last_ms: dict[str, float] = {}
+
     def check(self, contender: Contender, inputs: Arrays, expected: Arrays) -> float:
         runner = contender.open(self.device)
         runner.run(*other_inputs(inputs))  # leaves junk in every buffer that the runtime reuses
         error = check(runner.run(*inputs), expected, contender.tolerance)
         timed = runner.timed(inputs) if runner.timed else clocked(lambda: runner.run(*inputs), self.device.flush_cache)
-        self._lanes = getattr(self, "_lanes", {}) | {contender.name: [timed, 0.0]}
+        self._timers[contender.name] = timed
         return error
 
     def turn(self, name: str) -> float:
-        timed, last_ms = lane = self._lanes[name]
-        if last_ms < SELF_WARMING_MS:
-            timed()
-        lane[1] = float(np.median(time_calls(timed, TURN_SECONDS, 1)))
-        return lane[1]
+        if self._last_ms.get(name, 0) < SELF_WARMING_MS:
+            self._timers[name]()
+        self._last_ms[name] = float(np.median(time_calls(self._timers[name], TURN_SECONDS, 1)))
+        return self._last_ms[name]
 
 
 def race(

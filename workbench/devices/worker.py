@@ -10,7 +10,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, Self
 
 import cloudpickle
 
@@ -105,7 +105,7 @@ class Worker:
         self._signal(signal.SIGCONT)
 
     @contextlib.contextmanager
-    def awake(self) -> Iterator["Worker"]:
+    def awake(self) -> Iterator[Self]:
         self.resume()
         try:
             yield self

@@ -40,9 +40,9 @@ def read_text_table(path: Path, lines: Sequence[tuple[int, str]]) -> list[Row]:
     except csv.Error as error:
         raise InputError(f"{path}, line {lines[start + reader.line_num][0]}: {error}") from error
     parse, rows = _number_parser([cells[key] for _, cells in records for key in NUMBERS & set(keys)], separator), []
-    for number, cells in records:
+    for number, record in records:
         try:
-            values = {key: parse(text) if key in NUMBERS else text for key, text in cells.items() if key}
+            values = {key: parse(text) if key in NUMBERS else text for key, text in record.items() if key}
             rows.append((_tuning(path, values) if "mean" in keys else _hvx(values)) | {"line": number})
         except ValueError as error:
             raise InputError(f"{path}, line {number}: {error}") from error

@@ -23,9 +23,17 @@ def _cat(tensors: Sequence[torch.Tensor], dim: int = 0) -> Any:
     return torch.cat(filled, dim) if 0 < len(filled) < len(tensors) else NotImplemented
 
 
+def _divide(x: torch.Tensor, y: Any, *, rounding_mode: str | None = None) -> Any:
+    """TVM's importer takes a Python integer for an int32 tensor, whatever it divides."""
+    if not x.is_floating_point():
+        return NotImplemented
+    return {"floor": torch.floor, "trunc": torch.trunc, None: torch.clone}[rounding_mode](x / y)
+
+
 def decompositions() -> Any:
     table = torch.export.default_decompositions()
     table[aten.native_group_norm.default], table[aten.cat.default] = _group_norm, _cat
+    table[aten.div.Tensor_mode] = _divide
     return table
 
 

@@ -1,5 +1,6 @@
 """GPU kernels: dlight gives the default schedule, and TVM's rules the search space."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from tvm.s_tir import dlight
 from tvm.tirx import compilation_pipeline
 
 from workbench.schedules.fallback import Unscheduled
+from workbench.schedules.texels import schedule_texels
 
 TEXTURE_PIPELINE = "workbench-textures"
 
@@ -36,10 +38,19 @@ class GpuKernel(Unscheduled):
 @dataclass(frozen=True)
 class AdrenoKernel(GpuKernel):
     pipeline = TEXTURE_PIPELINE
+    stock_space = False  # TVM's rules know nothing of textures
 
     def rules(self) -> list[Any]:
-        adreno = dlight.adreno
-        return [adreno.Conv2d(), adreno.LayoutTransform(), adreno.Pool2D(), *super().rules()[2:]]
+        return [dlight.adreno.LayoutTransform(), *super().rules()[2:]]
+
+    def default(self, target: tvm.target.Target) -> s_tir.Schedule:
+        with contextlib.suppress(s_tir.ScheduleError):
+            if schedule_texels(sch := self.unscheduled()):
+                return sch
+        return super().default(target)
+
+    def design_spaces(self, target: tvm.target.Target) -> list[s_tir.Schedule]:
+        return [self.default(target)]
 
 
 @tirx.transform.prim_func_pass(opt_level=0)

@@ -29,6 +29,13 @@ def build(module: tvm.IRModule, target: tvm.target.Target) -> tvm.runtime.Module
     return tirx.build(module, target, pipeline=PIPELINE)
 
 
+def before_packing(module: tvm.IRModule, target: tvm.target.Target, pipeline: str) -> tvm.IRModule:
+    """Lowered, but without the wrapper that unpacks and checks arguments, which would bury the loops and launches."""
+    wrapping = ["tirx.MakePackedAPI", "tirx.FP8StorageLegalize", "tirx.BF16StorageLegalize"]
+    with tvm.transform.PassContext(disabled_pass=wrapping):
+        return tirx.get_tir_pipeline(pipeline)[0](tirx.transform.BindTarget(target)(module))
+
+
 def _path_to(statement: Any, wanted: Callable[[Any], bool]) -> list[Any] | None:
     """The statements from `statement` down to the first wanted one."""
     if wanted(statement):

@@ -7,9 +7,10 @@ from typing import Any
 import tvm
 import tvm_ffi
 from tvm import tirx
-from tvm.tirx.build import codegen_build, split_host_device_mods
+from tvm.tirx.build import codegen_build
 
 from workbench.schedules import gpu  # noqa: F401  # registers the texture pipeline
+from workbench.schedules.lowering import before_packing
 
 # Where a texture scope cuts a shape's axes into an image's layers and rows, and its columns.
 FIRST_COLUMN_AXIS = {"global.texture": -2, "global.texture-weight": 1, "global.texture-nhwc": 2}
@@ -63,12 +64,10 @@ class Lowered:
 
 
 def lower(function: tirx.PrimFunc, target: tvm.target.Target, pipeline: str) -> Lowered:
-    passes, _, finish = tirx.get_tir_pipeline(pipeline)
-    module = tirx.transform.BindTarget(target)(tvm.IRModule({"main": function.with_attr("global_symbol", "main")}))
-    with tvm.transform.PassContext(disabled_pass=["tirx.MakePackedAPI"]):  # it would bury the launches in checks
-        host, devices = split_host_device_mods(passes(module))
-    ((device_target, kernels),) = devices.items()
-    numbers = {parameter: number for number, parameter in enumerate(host["main"].params)}
+    module = tvm.IRModule({"main": function.with_attr("global_symbol", "main")})
+    functions = {name.name_hint: each for name, each in before_packing(module, target, pipeline).functions_items()}
+    host = functions.pop("main")
+    numbers = {parameter: number for number, parameter in enumerate(host.params)}
     temporaries, launches = list[Memory](), list[Launch]()
 
     def number_of(pointer: Any) -> int:
@@ -87,21 +86,17 @@ def lower(function: tirx.PrimFunc, target: tvm.target.Target, pipeline: str) -> 
             numbers[statement.buffer] = number_of(statement.data)
 
     def launch(call: tvm.ir.Call) -> None:
-        if getattr(call.op, "name", "").endswith("tvm_call_packed") and kernels.get_global_vars():
-            name, *arguments = call.args
-            if name.value in kernels:
-                kernel = kernels[name.value]
-                launches.append(
-                    _launch(name.value, kernel, [number_of(each) for each in arguments[: len(kernel.params)]])
-                )
+        if getattr(call.op, "name", "").endswith("call_ffi_kernel"):
+            kernel = functions[name := call.args[0].value]
+            launches.append(_launch(name, kernel, [number_of(each) for each in call.args[1:][: len(kernel.params)]]))
 
     visitors = [
         (tirx.AllocBuffer, lambda each: allocate(each.buffer)),
         (tirx.DeclBuffer, declare),
         (tvm.ir.Call, launch),
     ]
-    tvm_ffi.structural_walk(host["main"].body, visitors)
-    source = codegen_build(finish()(kernels), device_target).inspect_source()
+    tvm_ffi.structural_walk(host.body, visitors)
+    source = codegen_build(tirx.get_tir_pipeline(pipeline)[2]()(tvm.IRModule(functions)), target).inspect_source()
     return Lowered(source, [Memory.of(buffer) for buffer in function.params], temporaries, launches)
 
 

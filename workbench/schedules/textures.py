@@ -19,9 +19,9 @@ from workbench.schedules.blocks import Stages
 from workbench.schedules.gpu import TEXTURE_PIPELINE
 from workbench.schedules.kernel import Kernel, ceil_div, divisors
 from workbench.schedules.opencl import Memory
+from workbench.schedules.texels import LANES
 from workbench.targets import Cpu
 
-LANES = 4  # values in a texel
 MOST_TEXELS_PER_THREAD = 32  # beyond this sums spill from registers, and drivers take minutes to compile
 CHOICES = {"auto_unroll_max_step": (0, 512, 1500), "unroll_explicit": (0, 1)}
 # The most that the default puts in each part of a split but the first.
@@ -215,7 +215,7 @@ class FitsDevice(ms.postproc.PyPostproc):
     def apply(self, sch: s_tir.Schedule) -> bool:
         extents: dict[str, int] = {}
         for loop in map(sch.get, sch.get_loops(sch.get_sblock("result"))):
-            kind = loop.thread_binding.thread_tag.partition(".")[0] if loop.thread_binding else "vthread"
+            kind = "vthread" if loop.thread_binding is None else loop.thread_binding.thread_tag.partition(".")[0]
             extents[kind] = extents.get(kind, 1) * int(loop.extent)
         if extents.get("threadIdx", 1) > self._limits[0] or extents["vthread"] > MOST_TEXELS_PER_THREAD * LANES:
             return False

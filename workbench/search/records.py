@@ -47,8 +47,10 @@ def record_line(number: int, task: Task, sch: s_tir.Schedule, seconds: float | N
     """`number` is the line of the task's workload in the workload file."""
     arguments = ms.arg_info.ArgInfo.from_entry_func(task.module, remove_preproc=False)
     workload = ms.database.Workload(task.module)
-    record = ms.database.TuningRecord(sch.trace, workload, [seconds or FAILED_SECONDS], task.target, arguments)
-    return json.dumps([number, record.as_json()], separators=(",", ":"))
+    # A record cannot write the index maps in dlight's traces, but a trace by itself can.
+    empty = s_tir.schedule.Trace([], {})
+    _, *rest = ms.database.TuningRecord(empty, workload, [seconds or FAILED_SECONDS], task.target, arguments).as_json()
+    return json.dumps([number, [sch.trace.as_json(), *rest]], separators=(",", ":"), default=lambda each: each.value)
 
 
 def parse_record(line: str, workloads: list[int], targets: dict[str, str]) -> Record:

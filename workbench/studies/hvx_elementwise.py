@@ -88,7 +88,7 @@ class HvxStudy(Study):
         self.configurations = {
             each.name: each for each in itertools.starmap(Configuration, itertools.product(*given.axes()))
         }
-        self._place = self._find_place()
+        self._place, self.results = self._find_place(), pd.DataFrame()
         run.note(target="\n".join(str(hvx.hexagon_target(name, False)) for name in given.architectures))
 
     def sweep(self) -> pd.DataFrame:
