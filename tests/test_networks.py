@@ -39,7 +39,7 @@ def test_the_notebook_runs_a_grid_and_goes_on_past_a_failing_cell(tmp_path):
 
 
 def test_every_preset_builds_or_says_what_it_lacks(open_run):
-    values = {"model": "conv2d:4x8x8x8x3", "target": list(PRESETS), "runtimes": "workbench", "run_networks": False}
+    values = {"model": "depthwise:4x8x8x3", "target": list(PRESETS), "runtimes": "workbench", "run_networks": False}
     study = NetworkStudy(run := open_run("network_benchmark", **values))
     results = study.measure().set_axis(list(PRESETS))
     assert results.median_ms.isna().all()

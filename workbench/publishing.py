@@ -1,6 +1,5 @@
 """`workbench publish`: runs as a static site."""
 
-import getpass
 import re
 import shlex
 from collections.abc import Sequence
@@ -48,9 +47,10 @@ def publish(sources: Sequence[Path], site: Path) -> Path:
 
 def without_home(text: str) -> str:
     """Cut every path under a home folder down to its last part."""
-    homes = "|".join([re.escape(str(Path.home())), r"/(?:home|Users)/[^/\s]+", f"~{re.escape(getpass.getuser())}", "~"])
+    homes = "|".join([re.escape(str(Path.home())), r"/(?:home|Users)/[^/\s\"'<>,]+", "~"])
+    folder = r"""[^/\n\t"'<>,\\]*[^/\s"'<>,\\]/"""  # it may hold spaces, but not end in one
     # Not after a letter or digit, which also keeps it out of base64.
-    return re.sub(rf"(?<![\w+/])(?:{homes})(?:/[^/\n\t\"'<>,\\]+)*?/(?=[^/\s\"'<>,\\]*(?:[\s\"'<>,\\]|$))", "", text)
+    return re.sub(rf"(?<![\w+/])(?:{homes})/(?:{folder})*", "", text)
 
 
 def _publish_run(folder: Path, page: Path) -> pages.Entry:

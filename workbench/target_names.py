@@ -40,6 +40,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     | {"host": _arm("arm64-apple-macos", "apple-m1", 4)},
 }
 KINDS = ["llvm", "cuda", "opencl", "rocm", "metal"]
+# LLVM takes these names but does not list them, so TVM would call them unknown.
+CPU_ALIASES = {"apple-m1": "apple-a14", "apple-m2": "apple-a15", "apple-m3": "apple-a16", "grace": "neoverse-v2"}
 # What `-device=` and `-model=` stood for.
 _DEVICES: dict[str, dict[str, Any]] = {
     "llvm": {"arm_cpu": {}, "cpu": {}},

@@ -11,7 +11,7 @@ from tvm.target import Target, codegen
 
 from workbench.errors import InputError, first_line
 from workbench.host import usable_cpus
-from workbench.target_names import KINDS, PRESETS, check_device, from_old_string
+from workbench.target_names import CPU_ALIASES, KINDS, PRESETS, check_device, from_old_string
 
 TargetLike: TypeAlias = str | Mapping[str, Any] | Target | None
 OLDEST_CUDA = "sm_75"  # that CUDA 13 still compiles for
@@ -68,6 +68,8 @@ def _cpu(config: dict[str, Any], threads: int | None) -> Target:
     if config.get("mcpu") == "native" or not {"mcpu", "mtriple"} & set(config):
         config["mcpu"] = codegen.llvm_get_system_cpu()
     config.setdefault("mtriple", codegen.llvm_get_system_triple())
+    if config.get("mcpu") in CPU_ALIASES:
+        config["mcpu"] = CPU_ALIASES[config["mcpu"]]
     config["num-cores"] = config.get("num-cores", len(usable_cpus())) if threads is None else threads
     if not isinstance(config["num-cores"], int) or config["num-cores"] < 1:
         raise InputError(f"threads: must be a whole number of at least 1, got {config['num-cores']!r}")

@@ -46,6 +46,9 @@ class Transcript:
                 waiting.append(cell)
             else:
                 prose[_first_line(cell)], waiting = waiting, []
+                for ran in self._cells:
+                    if _first_line(ran) == _first_line(cell) and "schedule" in cell.metadata.get("tags", []):
+                        ran.metadata.tags = ["schedule"]  # the thing studied, which the report shows unfolded
         cells = [each for cell in self._cells for each in [*prose.pop(_first_line(cell), []), cell]]
         return v4.new_notebook(cells=cells, metadata={"kernelspec": self._source.metadata.get("kernelspec", KERNEL)})
 

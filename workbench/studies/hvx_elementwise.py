@@ -142,7 +142,9 @@ class HvxStudy(Study):
         rows = self.results[self.results.evidence == "emulated"]
         time_us = rows.packets.astype(float) / self.parameters.clock_ghz / 1e3
         kept = ["workload", "variant", "target", "operator", "dtype", "schedule", "vectors", "bound"]
-        return rows[kept].assign(latency_us=time_us, gops=rows.elements / time_us / 1e3, evidence="modelled")
+        return rows[[*kept, "auto_vectorise"]].assign(
+            latency_us=time_us, gops=rows.elements / time_us / 1e3, evidence="modelled"
+        )
 
     def write_original_table(self) -> None:
         """hvx.tsv, whose first columns are those of TVM's former benchmark."""
@@ -172,7 +174,7 @@ class HvxStudy(Study):
         if len(rows):
             best, worst = (rows.loc[at] for at in (rows.packets.idxmin(), rows.packets.idxmax()))
             yield (
-                f"The best {best.dtype} {best.operator} of {best.vectors:g} vectors takes {best.packets_per_vector:.3f} "
+                f"The best {best['dtype']} {best.operator} of {best.vectors:g} vectors takes {best.packets_per_vector:.3f} "
                 f"packets a vector, where the bound is {best.bound:g} ({best.variant}; emulated)."
             )
             if worst.packets > best.packets:

@@ -1,5 +1,8 @@
 """Plots for the HVX study."""
 
+import itertools
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from matplotlib.lines import Line2D
@@ -19,13 +22,19 @@ def _against_size(
         return None
     parts = list(rows.groupby(["operator", "dtype"], sort=False))[:MOST_PANELS]
     columns, palette = min(len(parts), 2), colours(rows.schedule)
+    # Hollow markers of their own, since good schedules lie on top of each other.
+    styles: dict[str, Any] = {
+        name: {"color": colour, "marker": marker, "ms": 7, "mfc": "none"}
+        for (name, colour), marker in zip(palette.items(), itertools.cycle("osx^+Dv"))
+    }
+    both = rows.auto_vectorise.nunique() > 1
     shape = {"columns": columns, "rows": -(-len(parts) // columns), "squeeze": False, "sharex": True, "sharey": True}
     plot, panels = new_plot(title, rows, 1.2 + 2.5 * shape["rows"], evidence=evidence, **shape)  # type: ignore[arg-type]
     for axes, (name, part) in zip(panels.flat, parts, strict=False):
-        for schedule, same in part.groupby("schedule", sort=False):
-            span = same.groupby("vectors")[value].agg(["min", "max"])
-            axes.plot(span["max" if value == "gops" else "min"], marker="o", ms=4, color=palette[schedule])
-            axes.fill_between(span.index, span["min"], span["max"], color=palette[schedule], alpha=0.1, lw=0)
+        for (schedule, automatic), same in part.groupby(["schedule", "auto_vectorise"], sort=False):
+            span, style = same.groupby("vectors")[value].agg(["min", "max"]), styles[schedule]
+            axes.plot(span["max" if value == "gops" else "min"], ls=":" if automatic and both else "-", **style)
+            axes.fill_between(span.index, span["min"], span["max"], color=style["color"], alpha=0.1, lw=0)
         if bound:
             axes.plot(part.groupby("vectors")[bound].first(), "k--", lw=1)
         axes.set(title=", ".join(name), xscale="log", yscale="log")
@@ -36,9 +45,10 @@ def _against_size(
     for axes in panels[-1]:
         axes.set_xlabel(SIZE)
     plot.figure.supylabel(unit, fontsize=10)
-    handles = [Line2D([], [], color=colour, marker="o", ms=4, label=name) for name, colour in palette.items()]
+    handles = [Line2D([], [], label=name, **style) for name, style in styles.items()]
+    handles += [Line2D([], [], color="grey", ls=":", label="auto-vectorised")] * both
     handles += [Line2D([], [], color="black", ls="--", lw=1, label="bound")] * bool(bound)
-    plot.figure.legend(handles=handles, loc="outside lower right", ncols=min(len(handles), 7), frameon=False)
+    plot.figure.legend(handles=handles, loc="outside lower right", ncols=min(len(handles), 6), frameon=False)
     return plot
 
 
