@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 import torch
 import tvm
-from helpers import ROOT, needs, notebook_names, quick_run
+from helpers import ROOT, needs, notebook_names, plan_of, quick_run
 
 import workbench
 from workbench.devices.kernels import race_kernels
@@ -204,7 +204,7 @@ class Small(torch.nn.Sequential):
         super().__init__(
             *(
                 nn.Conv2d(4, 8, 3, padding=1),
-                nn.ReLU(),
+                nn.ReLU6(),
                 nn.Conv2d(8, 8, 3, 2, 2, dilation=2, groups=8),
                 nn.MaxPool2d(2),
             ),
@@ -220,6 +220,15 @@ def test_a_network_runs_with_textures_beside_buffers(tmp_path, open_run):
     assert study.layers.pivot_table("median_ms", "layer", "variant").loc[["0", "2", "5"]].gt(0).all(axis=None)
     (library,) = run.folder.glob("libraries/*/program.so")
     assert b"write_imagef" in library.read_bytes()
+
+
+@pytest.mark.parametrize(("dtype", "sums"), [("float16", "half4"), ("float16_acc32", "float4")])
+def test_a_network_in_half_precision_sums_in_the_type_asked_for(dtype, sums):
+    plan = plan_of(Small(), torch.randn(1, 4, 8, 8), target="adreno", dtype=dtype)
+    kernel = next(each for each in plan.kernels.values() if each.flops)
+    lowered = lower(kernel.default(plan.target).mod["main"], plan.target, kernel.pipeline)
+    assert {each.dtype for each in lowered.parameters} == {"float16"}
+    assert re.search(rf"{sums} texel_convolution\w*\[", lowered.source)
 
 
 @pytest.mark.parametrize(("target", "model"), [("opencl", "dense:16x16x16"), ("adreno", "conv2d:4x8x8x8x3")])

@@ -7,6 +7,7 @@ import tvm
 from tvm import relax, te, topi
 from tvm.relax import transform
 
+from workbench.compiler.half import to_half
 from workbench.compiler.network import Network
 from workbench.schedules.gpu import AdrenoKernel, GpuKernel
 from workbench.schedules.texels import CONVOLUTION
@@ -20,9 +21,9 @@ def kernel_kind(target: tvm.target.Target) -> type[GpuKernel]:
 
 
 def passes(target: tvm.target.Target, storage: str, accumulator: str) -> list[Any]:
-    steps = [transform.FoldConstant()]
+    steps = [transform.FoldConstant(), transform.CanonicalizeBindings(), transform.DeadCodeElimination()]
     if storage != "float32":
-        steps += [transform.ToMixedPrecision(accumulator), transform.FoldConstant()]
+        steps += [to_half(accumulator), transform.FoldConstant()]
     steps += relax.backend.gpu_generic.pipeline.library_dispatch_passes(target)
     fuse = [transform.AnnotateTIROpPattern(), transform.FoldConstant(), transform.FuseOps(), transform.FuseTIR()]
     if "adreno" not in target.keys:

@@ -99,8 +99,8 @@ def _milliseconds(events: Sequence[cl.Event]) -> float:
 class OpenClDevice(Device):
     def __init__(self, name: str) -> None:
         super().__init__(flush_cache=False)
-        context = cl.Context([find_device(name)])
-        self._queue = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+        self._context = cl.Context([find_device(name)])  # with some drivers a queue does not keep it alive
+        self._queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
 
     def build(self, module: tvm.IRModule, target: tvm.target.Target, pipeline: str) -> _Function:
         return _Function(self._queue, lower(module["main"], target, pipeline))
