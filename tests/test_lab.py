@@ -269,7 +269,7 @@ def test_jupyterlab_runs_a_notebook_from_its_form_and_redraws_from_a_widget(tmp_
             execute("run-all-cells")
             page.get_by_text("Report: /").wait_for()
             expect(page.get_by_text("12 of 12 configurations", exact=True)).to_be_visible()
-            (results,) = tmp_path.glob("**/outputs/*/results.csv")
+            (results,) = tmp_path.glob("outputs/*/results.csv")
             picture, written = page.locator(".explorer-panel img"), results.stat().st_mtime_ns
             before = picture.get_attribute("src")
             page.locator(".explorer-schedule select").select_option("unrolled")

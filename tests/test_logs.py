@@ -113,7 +113,13 @@ def test_tables_as_people_save_them(saved, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("row", "message"), [('1,"1,234",1', "thousands or decimals"), ("1,1,5,2", "4 cells"), ("1,fast,1", "not a number")]
+    ("row", "message"),
+    [
+        ('1,"1,234",1', "thousands or decimals"),
+        ("1,1,5,2", "4 cells"),
+        ("1,fast,1", "not a number"),
+        ("n/a,n/a,n/a", "no number of trials"),
+    ],
 )
 def test_an_ambiguous_or_bad_cell_is_named(row, message, tmp_path):
     (path := tmp_path / "t.csv").write_text(f"trials,mean,median\n{row}\n")

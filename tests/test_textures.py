@@ -15,9 +15,8 @@ import torch
 import tvm
 from helpers import ROOT, needs, notebook_names, plan_of, quick_run
 
-import workbench
 from workbench.devices.kernels import race_kernels
-from workbench.devices.opencl_drivers import device_facts
+from workbench.devices.opencl_drivers import device_facts, reason_no_device
 from workbench.devices.places import Place
 from workbench.published import HIERARCHIES
 from workbench.schedules.opencl import lower
@@ -29,6 +28,7 @@ from workbench.studies.network_benchmark import NetworkStudy
 from workbench.studies.texture_conv2d import TextureStudy
 from workbench.studies.tuning import TuningStudy
 from workbench.targets import resolve_target
+from workbench.views import texture_plots
 
 TARGET = resolve_target("adreno")
 SCHEDULE = notebook_names("texture_conv2d", "schedule")["schedule"]
@@ -36,10 +36,7 @@ SCHEDULE = notebook_names("texture_conv2d", "schedule")["schedule"]
 
 @pytest.fixture(autouse=True, scope="module")
 def driver():
-    try:
-        device_facts("")
-    except workbench.InputError:
-        needs(False, "an OpenCL driver")
+    needs(not reason_no_device(), "an OpenCL driver")
 
 
 def task_of(layer, hierarchy, dtype="float32"):
@@ -144,6 +141,7 @@ sys.modules["torch"] = None
 from workbench.devices.opencl import OpenClDevice
 from workbench.schedules.gpu import TEXTURE_PIPELINE
 from workbench.targets import resolve_target
+from workbench.views import texture_plots
 device = OpenClDevice("oclgrind")
 for text in json.load(sys.stdin):
     kernel = device.build(tvm.ir.load_json(text), resolve_target("adreno"), TEXTURE_PIPELINE)
@@ -196,6 +194,15 @@ def test_an_autotvm_log_replays_its_best_configuration(tmp_path, open_run):
     assert study.measure()[["schedule", "status"]].values.tolist() == [["default", "ok"], ["from old.log", "ok"]]
     assert study.lowered(list(study.variants)[1]).launches[0].threads == (1, 3, 1)
     assert study.logs.gflops.max() == pytest.approx(2 * 36 * 8 * 72 / 1e3)
+
+
+def test_without_a_driver_kernels_are_compiled_and_their_traffic_counted(open_run, monkeypatch):
+    monkeypatch.setattr("workbench.studies.texture_conv2d.reason_no_device", lambda: "no driver")
+    study = TextureStudy(open_run("texture_conv2d", model="conv2d:4x4x4x4x1", trials=4), SCHEDULE)
+    study.search()
+    results = study.measure()
+    assert (set(results.evidence), results.median_ms.count(), len(study.traffic())) == ({"compiled"}, 0, 3)
+    assert (texture_plots.throughput(results), len(list(study.findings()))) == (None, 1)
 
 
 class Small(torch.nn.Sequential):

@@ -6,8 +6,8 @@ import sys
 from dataclasses import dataclass
 
 from workbench import emulators, host
-from workbench.devices.opencl_drivers import device_facts
-from workbench.errors import InputError, first_line
+from workbench.devices.opencl_drivers import device_facts, reason_no_device
+from workbench.errors import first_line
 
 # Serialising a module is what segfaults with the wrong apache-tvm-ffi, and all of tuning depends on it.
 TVM_TRIAL = """
@@ -64,16 +64,9 @@ def examine() -> list[Finding]:
             arm := emulators.ARM_ROOT.exists(),
             str(emulators.ARM_ROOT) if arm else "`workbench get-emulators --arm`",
         ),
-        _try_opencl(),
+        Finding("Run OpenCL kernels", not (lack := reason_no_device()), lack or device_facts("").name),
         tool("Check CUDA source", ("nvcc",), "install the CUDA toolkit"),
     ]
-
-
-def _try_opencl() -> Finding:
-    try:
-        return Finding("Run OpenCL kernels", True, device_facts("").name)
-    except InputError as error:
-        return Finding("Run OpenCL kernels", False, str(error))
 
 
 def _try_tvm() -> Finding:

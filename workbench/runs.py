@@ -16,7 +16,9 @@ from workbench.files import slug, write_atomically
 from workbench.parameters import RESUMABLE, Common
 
 FORMAT_VERSION = 1
-RECORD, LOCK, OUTPUTS = "run.json", ".lock", Path("outputs")
+RECORD, LOCK = "run.json", ".lock"
+# JupyterLab starts a kernel in its notebook's folder.
+OUTPUTS = Path("../outputs" if Path.cwd().name == "notebooks" else "outputs")
 LOCK_WAIT_SECONDS = 4  # the kernel of a killed run takes a moment to notice and exit
 
 
@@ -108,7 +110,7 @@ class RunFolder:
     """An open run. It holds the folder's lock until `close`."""
 
     def __init__(self, notebook: str, parameters: Common) -> None:
-        self.path = Path(parameters.out or new_folder(notebook, parameters)).expanduser().absolute()
+        self.path = Path(parameters.out or new_folder(notebook, parameters)).expanduser().resolve()
         check_folder(self.path, notebook, parameters)
         self._lock = filelock.FileLock(self.path / LOCK, timeout=LOCK_WAIT_SECONDS)
         try:

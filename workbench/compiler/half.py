@@ -50,7 +50,11 @@ class _Halver:
                 return relax.Tuple([self._rewritten(item) for item in value.fields])
             case tvm.ir.TupleGetItem():
                 whole = self._rewritten(value.tuple_value)
-                return whole.fields[value.index] if isinstance(whole, tvm.ir.Tuple) else self._builder.emit(whole[value.index])
+                return (
+                    whole.fields[value.index]
+                    if isinstance(whole, tvm.ir.Tuple)
+                    else self._builder.emit(whole[value.index])
+                )
             case tvm.ir.Call():
                 return self._cast(self._builder.emit(self._call(value)), "float32", "float16")
         return value

@@ -51,3 +51,11 @@ def device_facts(wanted: str) -> DeviceFacts:
             return worker.call("facts", wanted, timeout=60)
         except WorkerError as error:
             raise InputError(str(error)) from error
+
+
+def reason_no_device() -> str | None:
+    try:
+        device_facts("")
+    except InputError as error:
+        return str(error)
+    return None

@@ -57,7 +57,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         for number, line in enumerate(iter(lambda: file.readline(MOST_LINE_CHARACTERS), ""), start=1):
             if len(line) == MOST_LINE_CHARACTERS:
                 raise InputError(f"{path}, line {number}: a line may have at most {MOST_LINE_CHARACTERS:,} characters")
-            if (text := line.lstrip("\ufeff")).strip() and not text.lstrip().startswith(("#", "//")):
+            if (text := line.lstrip("\ufeff")).strip() and not text.lstrip().startswith(("#", "//", "```")):
                 yield number, text
 
 

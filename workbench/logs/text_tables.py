@@ -88,6 +88,8 @@ def _number_parser(cells: Sequence[str], separator: str) -> Callable[[str], floa
 
 
 def _tuning(path: Path, values: Row) -> Row:
+    if math.isnan(values["trials"]):
+        raise ValueError("the row has no number of trials")
     strategy, _, model = path.stem.partition("_")
     named = strategy.lower() in ("bayesian", "evolutionary", "random") and model
     valid = 0 < values["mean"] < math.inf

@@ -112,7 +112,7 @@ class CompareStudy:
         """In the order given, and by age within a folder. The first run that has a result is its baseline."""
         found: dict[Path, RunRecord] = {}
         for source in map(Path, sources):
-            folders = [folder.absolute() for folder in find_runs(source.expanduser())]
+            folders = [folder.resolve() for folder in find_runs(source.expanduser())]
             if required and not folders:
                 raise InputError(f"runs: there is no run in {source}")
             records = [(folder, current_record(folder)) for folder in folders if folder != self.run.folder]

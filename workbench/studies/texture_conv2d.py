@@ -14,7 +14,7 @@ from tvm import s_tir
 from workbench.devices.finding import find_place, name_of
 from workbench.devices.fleet import kernel_timer
 from workbench.devices.kernels import race_kernels
-from workbench.devices.opencl_drivers import device_facts
+from workbench.devices.opencl_drivers import device_facts, reason_no_device
 from workbench.errors import InputError, RunError
 from workbench.logs.json_logs import TEXTURE_STUDY
 from workbench.logs.reader import read_log
@@ -34,7 +34,7 @@ from workbench.search.tuner import Budget, tune
 from workbench.session import Run
 from workbench.statistics import time_ratio, verdict
 from workbench.studies.base import Study
-from workbench.targets import resolve_target
+from workbench.targets import describe, resolve_target
 
 FINALISTS = 2
 LOG_COLUMNS = ["log", "workload", "status", "gflops", "latency_ms", "config", "evidence"]
@@ -65,9 +65,13 @@ class TextureStudy(Study):
             raise InputError(f"target: must be an OpenCL target such as adreno, got {given.target!r}")
         self._labels = {Layer.named(name, given.shrink): self._label(name) for name in given.model}
         self._known, self.logs = self._read_records()
-        self.place = find_place(self.target, given, False, run.progress)
-        self.device_name = name_of(self.place)
-        self.is_cpu = not given.rpc_key and device_facts(given.opencl_device).is_cpu
+        self._no_driver = None if given.rpc_key or given.opencl_device else reason_no_device()
+        if self._no_driver:
+            self.device_name, self.is_cpu = describe(self.target), False
+        else:
+            self.place = find_place(self.target, given, False, run.progress)
+            self.device_name = name_of(self.place)
+            self.is_cpu = not given.rpc_key and device_facts(given.opencl_device).is_cpu
         run.note(target=str(self.target))
         self.tasks = {task.name: task for layer in self._labels for task in self._tasks(layer)}
         self.journal = Journal(run.folder, self.tasks)
@@ -86,7 +90,7 @@ class TextureStudy(Study):
     def search(self) -> None:
         """Tunes the kernels that this device can run, and adds each one's best as a variant."""
         given = self.parameters
-        if not (given.trials or self._known):
+        if self._no_driver or not (given.trials or self._known):
             return
         runs = self._race([each for each in self.variants.values() if each.schedule == "default"], rounds=1)
         names = [name for name in self.tasks if runs[f"{name}, default"].status == "ok"]
@@ -155,7 +159,9 @@ class TextureStudy(Study):
         return pd.DataFrame(rows)
 
     def findings(self) -> Iterator[str]:
-        ok = self.results[self.results.status == "ok"]
+        if self._no_driver:
+            yield f"The kernels were compiled and their traffic counted, but none ran: {self._no_driver}."
+        ok = self.results[self.results.evidence == "measured"]
         for (workload, dtype), rows in ok.groupby(["workload", "dtype"], sort=False):
             best = rows.loc[rows.groupby("hierarchy").gflops.idxmax()].sort_values("gflops", ascending=False)
             ranking = ", ".join(f"{row.hierarchy} {row.gflops:.3g}" for row in best.itertuples())
@@ -179,7 +185,7 @@ class TextureStudy(Study):
             and tuned.samples_ms
             and (default := self._rows[f"{name}, default"]).samples_ms
         }
-        if self.parameters.trials or self._known:
+        if self.journal.entries or self._known:
             gains = [1 / ratio.median for ratio in ratios.values() if verdict(ratio) == "faster"]
             how = f", by {min(gains):.2f} to {max(gains):.2f} times" if gains else ""
             yield f"Measured afresh, tuning beat the default for {len(gains)} of {len(self.tasks)} kernels{how}."
@@ -243,6 +249,9 @@ class TextureStudy(Study):
         write_records(self.run.folder / WINNERS, winners)
 
     def _race(self, variants: list[Variant], rounds: int) -> dict[str, Measurement]:
+        if self._no_driver:
+            built = [each.name for each in variants if self.lowered(each.name).source]
+            return {name: Measurement(name, evidence="compiled", comment=self._no_driver) for name in built}
         ordered = sorted(variants, key=lambda each: each.task.name)  # a task's variants share their operands
         entrants = {each.name: (each.task.workload, each.sch.mod) for each in ordered}
         return race_kernels(self.place, entrants, rounds)
