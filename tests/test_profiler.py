@@ -63,7 +63,8 @@ def test_peak_memory_holds_the_two_largest_activations_but_not_all(profile):
     assert 2 * image_mb <= profile.summary["peak_activation_mb"] < 3 * image_mb
 
 
-def test_picking_a_kernel_shows_its_code(profile):
+def test_picking_a_kernel_shows_its_code(profile, monkeypatch):
+    monkeypatch.setattr("workbench.views.widgets.is_interactive", lambda: True)
     kernel = profile.calls.kernel[0]
     menu, panel = code_picker(profile.operators.kernel, profile.code).children
     menu.value = kernel
