@@ -88,7 +88,12 @@ def _open_torch(source: Any, threads: int, compiled: bool, device: str, _: Devic
     else:  # channels last is PyTorch's faster layout for float32 convolutions on a CPU
         module = source.to(memory_format=torch.channels_last) if device == "cpu" else source.to(device)
     if compiled:
-        module = torch.compile(module, options={"freezing": True})
+        from torch._inductor import config
+
+        # As an option, freezing comes too late for tracing. And Inductor's trial of the CPU's vector instructions
+        # fails to load in a conda environment, after which it silently writes scalar code.
+        config.freezing, config.cpp.vec_isa_ok = True, True
+        module = torch.compile(module)
     forward = torch.no_grad()(lambda tensors: module(*tensors))
 
     def run(*inputs: np.ndarray) -> list[np.ndarray]:
