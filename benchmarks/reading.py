@@ -45,7 +45,7 @@ def main(arguments: argparse.Namespace) -> None:
             folder = RunFolder("tuning", Tuning(out=f"{scratch}/outputs/{number}"))
             folder.update({"status": "complete", "findings": ["A finding of the usual length, about one run." * 3] * 8})
             folder.close()
-        index = f"import pathlib; from workbench.views import pages; pages.write_index(pathlib.Path({scratch!r}, 'outputs'))"
+        index = f"from workbench.views import pages; pages.write_index(pages.Path({scratch!r}, 'outputs'))"
         rows.append(in_fresh_process(f"index {RUNS:,} runs", index))
     started = time.perf_counter()
     subprocess.run([Path(sys.executable).with_name("workbench"), "--help"], capture_output=True, check=True)

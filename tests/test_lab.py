@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+import types
 import zipfile
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from workbench.parameters import NOTEBOOKS
 from workbench.publishing import without_home
 from workbench.runs import read_record
 from workbench.sweeps import read_sweep
+from workbench.views import progress, tuning_plots
 
 HOSTILE = "<img src=x onerror=\"document.title='ran'\"><script>document.title='ran'</script>"
 
@@ -39,7 +41,8 @@ while pathlib.Path(f"hold{run.parameters.seed}").exists():
     time.sleep(0.05)
 if run.parameters.seed == 13:
     raise workbench.RunError("unlucky")
-rows = [Measurement("tuned", samples_ms=[run.parameters.trials * n for n in (0.99, 1, 1.01)], comment=run.parameters.tag)]
+times = [run.parameters.trials * share for share in (0.99, 1, 1.01)]
+rows = [Measurement("tuned", samples_ms=times, comment=run.parameters.tag)]
 results = results_table(rows, run.parameters.model, "cpu", "float32", 10**6)
 """
 SHOW = """
@@ -211,6 +214,20 @@ def test_a_bad_sweep_is_refused_before_any_point_runs(text, message, tmp_path):
         read_sweep(tmp_path / "s.yaml")
 
 
+def test_progress_in_jupyterlab_has_the_time_remaining_and_a_live_plot(monkeypatch):
+    shown, seconds = [], iter([0, 0, 10, 10])
+    monkeypatch.setattr(progress, "is_interactive", lambda: True)
+    monkeypatch.setattr(progress, "display", shown.append)
+    monkeypatch.setattr(progress, "time", types.SimpleNamespace(monotonic=lambda: next(seconds)))
+    curve = pd.DataFrame({"strategy": "random", "repeat": 0, "trial": [1, 2], "elapsed_s": [1, 2], "gflops": [3, 4]})
+    bar, pictures = progress.Progress(), []
+    for done in (1, 2):
+        bar.update("trials", done, 5, lambda done=done: tuning_plots.convergence(curve.head(done)))
+        pictures.append(shown[0].children[1].value)
+    assert (len(shown), shown[0].children[0].children[1].value) == (1, "trials, about 30 s left")
+    assert "<img" in pictures[0] != pictures[1]
+
+
 def test_the_shipped_sweep_is_valid():
     assert len(read_sweep(ROOT / "parameters" / "sweeps" / "strategies.yaml")[1]) == 8
 
@@ -220,7 +237,8 @@ def test_a_wheel_holds_the_notebooks_and_init_keeps_edits(tmp_path):
     zipfile.ZipFile(*tmp_path.glob("*.whl")).extractall(tmp_path / "site")
     (edited := tmp_path / "mine" / "notebooks" / "tuning.ipynb").parent.mkdir(parents=True)
     edited.write_text("mine")
-    script = "import sys; from workbench import cli; cli.main(['init', 'mine']); print(cli.__file__, 'pandas' in sys.modules)"
+    script = "import sys; from workbench import cli; cli.main(['init', 'mine']); "
+    script += "print(cli.__file__, 'pandas' in sys.modules)"
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.stdout.endswith(f"{tmp_path / 'site' / 'workbench' / 'cli.py'} False\n")

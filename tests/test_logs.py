@@ -89,7 +89,8 @@ def test_a_cut_last_line_is_left_out_and_other_damage_is_named(tmp_path):
             workbench.read_log(path)
 
 
-TUNING = f"{HEADER}\n64,1234.5,1.25,2,1,0.5,2,3.5,0.1,250,True,False,False,ucb,0.1\n128,0.75,1,1,1,1,2,7,0.1,250,,,,ucb,0.1\n"
+TUNING = f"{HEADER}\n64,1234.5,1.25,2,1,0.5,2,3.5,0.1,250,True,False,False,ucb,0.1\n"
+TUNING += "128,0.75,1,1,1,1,2,7,0.1,250,,,,ucb,0.1\n"
 HVX = "dtype\tsched_type\tmem_scope\tnum_vecs_per_tensor\tstatus\tmedian(µsec)\tmin(µsec)\tmax(µsec)\tcomment\n"
 HVX += (
     "int8\t2\tglobal\t16\tOK\t2.5\t2\t3\t\nint8\t1\tglobal.vtcm\t2048\tFAIL\t\t\t\ttoo big\nint8\t1\tglobal\t1\tSKIP\n"

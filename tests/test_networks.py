@@ -78,7 +78,8 @@ def test_a_resumed_run_keeps_its_finished_cells(open_run):
 
 def test_exported_records_apply_by_hand_and_shipped_ones_by_themselves(tmp_path, monkeypatch):
     search(tmp_path / "run", dense_tasks(), "random", 5, FixedTimings(), start_from_default=False)
-    assert cli.main(["export-records", str(tmp_path / "run"), "--out", str(file := tmp_path / "mine.json")]) == 0
+    file = tmp_path / "mine.json"
+    assert cli.main(["export-records", str(tmp_path / "run"), "--out", str(file)]) == 0
     assert file.stat().st_size < 8000
 
     def schedules(**options):

@@ -84,7 +84,8 @@ def test_devices_prints_the_queue(stock, tmp_path):
     assert [line.split() for line in lines] == [["key", "total", "free", "pending"], [KEY, "2", "2", "0"]]
 
 
-def test_tuning_runs_on_stock_servers(stock, open_run):
+def test_tuning_runs_on_stock_servers(stock, open_run, monkeypatch):
+    monkeypatch.setattr("workbench.devices.fleet.LEASE_SECONDS", 0.5)  # so that devices go back to the queue
     study = TuningStudy(open_run("tuning", model="dense:24x32x16", trials=8, strategies="bayesian", **on(stock)))
     assert study.search().status.tolist() == ["ok"] * 8
     study.compile_tuned()

@@ -21,7 +21,7 @@ from workbench.parameters import BayesianOptions
 from workbench.search.budget import next_share, priority
 from workbench.search.journal import Journal
 from workbench.search.record_files import read_records
-from workbench.search.records import RECORDS, best_schedules, records_for
+from workbench.search.records import RECORDS, records_for
 from workbench.search.strategies import built_in
 from workbench.search.tasks import extract_tasks
 from workbench.search.tuner import Budget, tune
@@ -125,10 +125,10 @@ def test_records_apply_only_to_their_own_target_unless_asked(tasks, tmp_path):
         read_records(tmp_path),
         extract_tasks(plan_of(torch.nn.Linear(16, 32), torch.randn(24, 16), threads=2)),
     )
-    assert best_schedules(tasks, records).keys() == tasks.keys()
+    assert records_for(tasks, records).keys() == tasks.keys()
     with pytest.warns(UserWarning, match="measured on llvm .* x1"):
-        assert not best_schedules(other, records)
-    assert best_schedules(other, records, any_target=True).keys() == other.keys()
+        assert not records_for(other, records)
+    assert records_for(other, records, any_target=True).keys() == other.keys()
 
 
 def test_damaged_records_name_their_line(tasks, tmp_path):

@@ -29,10 +29,8 @@ from workbench.models.importing import export, import_program
 from workbench.models.model import torch_outputs
 from workbench.parameters import Devices
 from workbench.profiles import Profile
-from workbench.search.record_files import is_shipped, records_to_apply
-from workbench.search.records import best_schedules
-from workbench.search.tasks import extract_tasks
-from workbench.targets import TargetLike, describe, require_runnable, resolve_target
+from workbench.search.record_files import choose_records
+from workbench.targets import TargetLike, require_runnable, resolve_target
 from workbench.validation import validated
 
 
@@ -63,15 +61,14 @@ def compile(
     The result takes numpy arrays shaped like `example_inputs`, on which it is checked against the source.
     """
     resolved = resolve_target(target, threads, host)
-    known, _ = records_to_apply(records, pretuned, describe(resolved))
-    any_target = any_target or is_shipped(records)
+    chosen = choose_records(records, any_target, resolved if pretuned else None)
     source = _source(model, _as_inputs(example_inputs), params or {})
 
     def make() -> Program:
         plan = make_plan(source.network(), resolved, dtype)
-        return build(plan, best_schedules(extract_tasks(plan), known, any_target, quiet=records is None))
+        return build(plan, chosen.schedules(plan))
 
-    settings = [str(resolved), dtype, repr((known, any_target))]
+    settings = [str(resolved), dtype, repr(chosen)]
     program = cached([*source.identity, *settings], make) if cache else make()
     if source.expected:
         program.example = Example(source.inputs, tuple(source.expected()), TOLERANCES[dtype])

@@ -14,6 +14,11 @@ TEXT_COLUMNS = ("workload", "variant", "target", "dtype", "comment", "layer", "t
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 
+def number(value: float) -> str:
+    """For a reader."""
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+
+
 def _guarded(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 

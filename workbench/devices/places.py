@@ -1,6 +1,7 @@
 """Where a target's code runs, and workers that are attached to a device there."""
 
 import contextlib
+import gc
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -73,6 +74,7 @@ class Served:
     def release(self) -> None:
         """Drop everything that keeps the session open."""
         vars(self).clear()
+        gc.collect()
 
     def is_alive(self) -> bool:
         return "device" in vars(self) and self.device.is_alive()
@@ -110,15 +112,19 @@ class DeviceWorker(Worker):
 
     def release(self) -> None:
         self.attached_at = None
-        super().call("release", timeout=self.place.timeout)
+        try:
+            super().call("release", timeout=self.place.timeout)
+        except WorkerError:
+            self.close()
 
     def call(self, method: str, *arguments: Any, timeout: float) -> Any:
         try:
             return super().call(method, *arguments, timeout=timeout)
         except KeyboardInterrupt:
             # A stock server stops for good if its client leaves in the middle of a call.
-            with contextlib.suppress(WorkerError):
-                self.result(ANSWER_SECONDS if self.place.tracker else 0)
+            if self._address and self.pid:
+                with contextlib.suppress(WorkerError):
+                    self.result(ANSWER_SECONDS)
             raise
         except WorkerError as error:
             if not self._address or (self.pid and self._device_answers()):

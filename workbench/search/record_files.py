@@ -2,16 +2,22 @@
 
 import functools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import pydantic
+from tvm import s_tir
+from tvm.target import Target
 
+from workbench.compiler.plan import Plan
 from workbench.errors import InputError, first_line
 from workbench.files import decoded, write_atomically
-from workbench.search.records import WINNERS, Record, fastest, read_database
+from workbench.search.records import WINNERS, Record, fastest, read_database, records_for
+from workbench.search.tasks import Task, extract_tasks
 from workbench.shipped import records_folder
+from workbench.targets import describe
 
 
 class _Entry(pydantic.BaseModel):
@@ -58,19 +64,35 @@ def shipped_files() -> dict[str, Path]:
     return {path.stem: path for path in sorted(records_folder().glob("*.json"))}
 
 
-def is_shipped(source: str | Path | None) -> bool:
-    """Naming shipped records is how a user chooses those of a similar CPU, so they apply on any target."""
-    return source in shipped_files()
+@dataclass(frozen=True)
+class Chosen:
+    """The records that a compile or a search starts from."""
+
+    records: list[Record]
+    name: str = ""
+    any_target: bool = False
+    asked_for: bool = False  # if so, the user is warned when none applies
+
+    def for_tasks(self, tasks: Mapping[str, Task]) -> dict[str, list[Record]]:
+        return records_for(tasks, self.records, self.any_target, quiet=not self.asked_for)
+
+    def schedules(self, plan: Plan) -> dict[str, s_tir.Schedule]:
+        tasks = extract_tasks(plan)
+        found = self.for_tasks(tasks) if self.records else {}
+        return {name: best.schedule(tasks[name]) for name in found for best in fastest(found[name], 1)}
 
 
-def records_to_apply(source: str | Path | None, pretuned: bool, target: str) -> tuple[list[Record], str]:
-    """The user's records, or else the shipped ones that were measured on `target`, and what to call them."""
+def choose_records(
+    source: str | Path | None, any_target: bool = False, shipped_for: Target | None = None, part: str = WINNERS
+) -> Chosen:
+    """The user's records, or else the shipped ones that were measured on the target `shipped_for`."""
     if source is not None:
-        return read_records(source), Path(source).name
-    for name in shipped_files() if pretuned else []:
-        if ours := [record for record in read_records(name) if record.target == target]:
-            return ours, f"the shipped records {name}"
-    return [], ""
+        # Naming shipped records is how a user picks those of a similar CPU.
+        return Chosen(read_records(source, part), Path(source).name, any_target or source in shipped_files(), True)
+    for name in shipped_files() if shipped_for is not None else []:
+        if ours := [record for record in read_records(name) if record.target == describe(shipped_for)]:
+            return Chosen(ours, f"the shipped records {name}")
+    return Chosen([])
 
 
 def is_record_file(path: Path) -> bool:

@@ -125,10 +125,3 @@ def fastest(records: Iterable[Record], count: int) -> list[Record]:
     for each in ranked:
         distinct.setdefault(each.trace, each)
     return list(distinct.values())[:count]
-
-
-def best_schedules(
-    tasks: Mapping[str, Task], records: list[Record], any_target: bool = False, quiet: bool = False
-) -> dict[str, s_tir.Schedule]:
-    matches = records_for(tasks, records, any_target, quiet)
-    return {name: best.schedule(tasks[name]) for name in matches for best in fastest(matches[name], 1)}

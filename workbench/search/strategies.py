@@ -134,7 +134,8 @@ class Strategy:
 
 def built_in(name: str, options: BayesianOptions, population: int) -> Strategy:
     if name == "bayesian":
-        return Strategy(name, lambda: BayesianSearch(**options.model_dump()), batch=4, uses_cost_model=False)
+        chosen = options.model_dump(include=set(BayesianOptions.model_fields))
+        return Strategy(name, lambda: BayesianSearch(**chosen), batch=4, uses_cost_model=False)
     if name == "random":
         return Strategy(name, RandomSearch, uses_cost_model=False)
     settings = {"population_size": population, "init_min_unmeasured": min(50, population // 2)}

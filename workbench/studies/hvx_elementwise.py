@@ -174,8 +174,9 @@ class HvxStudy(Study):
         if len(rows):
             best, worst = (rows.loc[at] for at in (rows.packets.idxmin(), rows.packets.idxmax()))
             yield (
-                f"The best {best['dtype']} {best.operator} of {best.vectors:g} vectors takes {best.packets_per_vector:.3f} "
-                f"packets a vector, where the bound is {best.bound:g} ({best.variant}; emulated)."
+                f"The best {best['dtype']} {best.operator} of {best.vectors:g} vectors takes "
+                f"{best.packets_per_vector:.3f} packets a vector, where the bound is {best.bound:g} "
+                f"({best.variant}; emulated)."
             )
             if worst.packets > best.packets:
                 code = "uses HVX" if worst.hvx_instructions else "is scalar code"

@@ -29,9 +29,7 @@ from workbench.errors import InputError, RunError, TrackerError, first_line
 from workbench.files import slug
 from workbench.profiles import Profile
 from workbench.results import Measurement, results_table
-from workbench.search.record_files import is_shipped, records_to_apply
-from workbench.search.records import best_schedules
-from workbench.search.tasks import extract_tasks
+from workbench.search.record_files import choose_records
 from workbench.session import Run
 from workbench.statistics import time_ratio
 from workbench.studies.base import Study, import_model
@@ -48,7 +46,7 @@ class NetworkStudy(Study):
         super().__init__(run)
         given = self.parameters
         self._targets = [resolve_target(target, given.threads) for target in given.target]
-        records_to_apply(given.records, False, "")
+        choose_records(given.records)  # so that a bad file shows at once
         self._places = [self._find(target) for target in self._targets]
         if given.rpc_key and not any(isinstance(place, Place) for place in self._places):
             raise RunError(str(self._places[0]))
@@ -181,11 +179,11 @@ class NetworkStudy(Study):
 
     def _compile(self, model: Any, target: tvm.target.Target, dtype: str) -> tuple[Program, str | None]:
         given, plan = self.parameters, make_plan(model.network, target, dtype)
-        records, source = records_to_apply(given.records, given.pretuned, describe(target))
-        any_target = given.any_target or is_shipped(given.records)
-        tuned = best_schedules(extract_tasks(plan), records, any_target, quiet=not given.records)
+        chosen = choose_records(given.records, given.any_target, target if given.pretuned else None)
+        tuned = chosen.schedules(plan)
         program = build(plan, tuned, Example(model.inputs, model.expected, TOLERANCES[dtype]))
-        return program, f"{source}, to {len(tuned)} of {model.name}'s {len(plan.kernels)} kernels" if tuned else None
+        used = f"{chosen.name}, to {len(tuned)} of {model.name}'s {len(plan.kernels)} kernels"
+        return program, used if tuned else None
 
     def _without_device(self, program: Program, folder: Path, reason: str) -> Measurement:
         target, notes = program.target, [reason]

@@ -18,7 +18,6 @@ from workbench.devices.opencl_drivers import device_facts, reason_no_device
 from workbench.errors import InputError, RunError
 from workbench.logs.json_logs import TEXTURE_STUDY
 from workbench.logs.reader import read_log
-from workbench.parameters import BayesianOptions
 from workbench.results import Measurement, results_table
 from workbench.runs import RECORD
 from workbench.schedules.opencl import Lowered, lower
@@ -99,12 +98,11 @@ class TextureStudy(Study):
         budget = Budget(
             given.trials, dict.fromkeys(names, 1.0), start_from_default=False, earlier=found, quantum=quantum
         )
-        options = BayesianOptions(**given.model_dump(include=set(BayesianOptions.model_fields)))
         with contextlib.closing(kernel_timer(self.place)) as timer:
             for name in given.strategies:
                 tune(
                     self.tasks,
-                    built_in(name, options, given.population),
+                    built_in(name, given, given.population),
                     budget,
                     timer,
                     self.journal,

@@ -19,14 +19,13 @@ from workbench.devices.race import race
 from workbench.devices.timelines import record_timelines
 from workbench.errors import InputError, RunError
 from workbench.files import write_atomically
-from workbench.parameters import BayesianOptions
 from workbench.profiles import Profile
 from workbench.results import Measurement, results_table
 from workbench.search import comparison
 from workbench.search.budget import priorities
 from workbench.search.journal import Journal, Trial
-from workbench.search.record_files import is_shipped, read_records
-from workbench.search.records import ALL_TRIALS, WINNERS, Record, fastest, records_for, write_records
+from workbench.search.record_files import choose_records
+from workbench.search.records import ALL_TRIALS, WINNERS, Record, fastest, write_records
 from workbench.search.selection import select
 from workbench.search.strategies import Strategy, built_in
 from workbench.search.tasks import LOGGER, extract_tasks
@@ -54,12 +53,12 @@ class TuningStudy(ModelStudy):
         self._programs = {"untuned": self._build({}, self.scratch / "untuned")}
         (timeline,) = record_timelines([self._programs["untuned"]], rounds=5, plain=False, place=self.place)
         self.untuned = Profile(timeline, self.limits).operators.set_index("kernel")
-        self._earlier = records_for(self.tasks, self._known, given.any_target or is_shipped(given.records))
+        self._earlier = self._chosen.for_tasks(self.tasks)
         self._searches: list[tuple[str, int]] = []
         self._winners: dict[str, Record] = {}
 
     def read_records(self) -> None:
-        self._known = read_records(self.parameters.records, ALL_TRIALS) if self.parameters.records else []
+        self._chosen = choose_records(self.parameters.records, self.parameters.any_target, part=ALL_TRIALS)
 
     def schedule_text(self, task: str) -> str:
         """The task's schedule as TVM's primitives. Each `sample_*` line is a decision that a search can change."""
@@ -71,8 +70,7 @@ class TuningStudy(ModelStudy):
         live_plot: Callable[[], Any] | None = None,
     ) -> pd.DataFrame:
         given, extra_strategies = self.parameters, extra_strategies or {}
-        options = BayesianOptions(**given.model_dump(include=set(BayesianOptions.model_fields)))
-        strategies = {name: built_in(name, options, given.population) for name in given.strategies}
+        strategies = {name: built_in(name, given, given.population) for name in given.strategies}
         if taken := set(extra_strategies) & {*strategies, *given.peers, "untuned", "tuned"}:
             raise InputError(f"extra_strategies: the name {taken.pop()!r} is taken")
         strategies |= {name: Strategy(name, create) for name, create in extra_strategies.items()}

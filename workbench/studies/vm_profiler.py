@@ -18,9 +18,7 @@ from workbench.devices.worker import WorkerError
 from workbench.errors import first_line
 from workbench.profiles import Profile, layer_difference
 from workbench.results import Measurement, results_table
-from workbench.search.record_files import is_shipped, records_to_apply
-from workbench.search.records import best_schedules
-from workbench.search.tasks import extract_tasks
+from workbench.search.record_files import choose_records
 from workbench.session import Run
 from workbench.statistics import time_ratio, verdict
 from workbench.studies.base import ModelStudy
@@ -56,7 +54,7 @@ class ProfilerStudy(ModelStudy):
 
     def read_records(self) -> None:
         given = self.parameters
-        self._records, self._source = records_to_apply(given.records, given.pretuned, describe(self.target))
+        self._chosen = choose_records(given.records, given.any_target, self.target if given.pretuned else None)
 
     def books(self) -> pd.DataFrame:
         """Kernel sum, VM overhead and uninstrumented time, side by side for each variant."""
@@ -96,7 +94,7 @@ class ProfilerStudy(ModelStudy):
         if not self.profile.timeline.in_place:
             yield "On this device each kernel is timed alone, with warm caches, so the sum need not match the whole."
         if tuned := (operators.schedule == "tuned").sum():
-            yield f"{tuned} of {len(operators)} kernels have their schedule from {self._source}."
+            yield f"{tuned} of {len(operators)} kernels have their schedule from {self._chosen.name}."
         for name, ratio in self._ratios.items():
             yield f"It takes {ratio} times the time of {name}: {verdict(ratio)}.{self._largest_loss(name)}"
         for name, row in self._rows.items():
@@ -113,7 +111,7 @@ class ProfilerStudy(ModelStudy):
     def _reason_to_skip(self, name: str) -> str | None:
         if name == "unbound" and not self.model.network.params:
             return "the model has no named parameters to leave unbound"
-        if name == "untuned" and not self._records:
+        if name == "untuned" and not self._chosen.records:
             return "no records apply, so the model is untuned already"
         if name in ("one_thread", "unbound") and not self.place.is_own_cpu:
             return "this variant runs only on this machine's own CPU"
@@ -137,9 +135,7 @@ class ProfilerStudy(ModelStudy):
             ]
             network, inputs = dataclasses.replace(network, params={}), (*inputs, *weights)
         plan = make_plan(network, self._target(variant), dtype)
-        given, records = self.parameters, self._records if variant == "end_to_end" else []
-        any_target = given.any_target or is_shipped(given.records)
-        tuned = best_schedules(extract_tasks(plan), records, any_target, quiet=not given.records)
+        tuned = self._chosen.schedules(plan) if variant == "end_to_end" else {}
         return build(plan, tuned, Example(inputs, self.model.expected, TOLERANCES[dtype])).export(folder)
 
     def _add_onnxruntime(self) -> None:

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from workbench.views.theme import Plot, grouped_bars, short
+from workbench.views.theme import Plot, grouped_bars, short, with_gflops_interval
 
 
 def _timed(results: pd.DataFrame) -> pd.DataFrame:
@@ -18,8 +18,7 @@ def latency(results: pd.DataFrame) -> Plot | None:
 
 
 def throughput(results: pd.DataFrame) -> Plot | None:
-    rows = _timed(results)
-    rows = rows.assign(low=rows.gflops * rows.median_ms / rows.high_ms, high=rows.gflops * rows.median_ms / rows.low_ms)
+    rows = with_gflops_interval(_timed(results))
     unit = "GFLOPS of the direct algorithm"
     return grouped_bars("Throughput", rows, "group", "variant", "gflops", unit, ("low", "high"), "target")
 

@@ -15,6 +15,7 @@ from workbench.errors import InputError
 from workbench.files import write_atomically
 from workbench.parameters import NOTEBOOKS
 from workbench.runs import OUTPUTS, RunRecord, current_record, find_runs, subject
+from workbench.tables import number
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -45,9 +46,6 @@ class Entry:
 
 
 def table_html(table: "pd.DataFrame", rows: int | None = None) -> str:
-    def number(value: float) -> str:
-        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
-
     shown = table.head(rows or len(table)).astype(dict.fromkeys(table.select_dtypes("Int64"), float))
     html = shown.to_html(index=False, na_rep="", float_format=number, border=0, escape=True)
     rest = f"<p><small>The first {len(shown)} of {len(table)} rows.</small></p>" if len(shown) < len(table) else ""

@@ -3,7 +3,7 @@
 import pandas as pd
 import seaborn
 
-from workbench.views.theme import OURS, Plot, bar_height, grouped_bars, new_plot, short
+from workbench.views.theme import OURS, Plot, bar_height, grouped_bars, new_plot, short, with_gflops_interval
 
 
 def _timed(results: pd.DataFrame) -> pd.DataFrame:
@@ -12,8 +12,7 @@ def _timed(results: pd.DataFrame) -> pd.DataFrame:
 
 
 def throughput(results: pd.DataFrame) -> Plot | None:
-    rows = _timed(results)
-    rows = rows.assign(low=rows.gflops * rows.median_ms / rows.high_ms, high=rows.gflops * rows.median_ms / rows.low_ms)
+    rows = with_gflops_interval(_timed(results))
     return grouped_bars(
         "Throughput on this device", rows, "hierarchy", "kind", "gflops", "GFLOPS", ("low", "high"), "workload"
     )

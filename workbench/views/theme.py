@@ -12,6 +12,8 @@ import seaborn
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from workbench.tables import number
+
 # Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
 PALETTE = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#000000"]
 OURS, OTHERS, LIMIT = PALETTE[0], "#9aa3ad", PALETTE[5]
@@ -50,8 +52,9 @@ def bar_height(bars: int) -> float:
     return 1.3 + 0.32 * bars
 
 
-def number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+def with_gflops_interval(rows: pd.DataFrame) -> pd.DataFrame:
+    work = rows.gflops * rows.median_ms
+    return rows.assign(low=work / rows.high_ms, high=work / rows.low_ms)
 
 
 def grouped_bars(
