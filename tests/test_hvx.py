@@ -37,14 +37,14 @@ def study_of(open_run):
 
 
 def test_the_notebook_reaches_the_bound_and_writes_the_original_table(tmp_path):
-    fewer = ["-p", "vectors", 2048, "-p", "auto_vectorise", False, "-p", "schedules", "default,unrolled"]
+    fewer = ["-p", "vectors", 2048, "-p", "auto_vectorise", False, "-p", "schedules", "default,vectorised"]
     folder, results = quick_run("hvx_elementwise", *fewer, cwd=tmp_path)
     counted = results[results.evidence == "emulated"].set_index(["dtype", "schedule", "alignment"]).packets_per_vector
-    assert 2 < counted["int8", "unrolled", 128] <= 2.05 < counted["int8", "unrolled", 64]
+    assert 2 < counted["int8", "vectorised", 128] <= 2.05 < counted["int8", "vectorised", 64]
     assert counted["int8", "default", 128] > 200
     floats = results[(results.dtype == "float32") & (results.evidence == "compiled")]
     assert (set(floats.schedule), floats.packets.isna().all(), floats.loop_packets.gt(0).all()) == (
-        {"unrolled"},
+        {"vectorised"},
         True,
         True,
     )

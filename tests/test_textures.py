@@ -137,7 +137,6 @@ def test_what_the_device_lacks_is_a_skipped_row():
 
 OCLGRIND_SCRIPT = """
 import itertools, json, sys, numpy, tvm
-sys.modules["torch"] = None
 from workbench.devices.opencl import OpenClDevice
 from workbench.schedules.gpu import TEXTURE_PIPELINE
 from workbench.targets import resolve_target

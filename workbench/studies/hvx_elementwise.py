@@ -189,7 +189,8 @@ class HvxStudy(Study):
                 if len(with_it) and len(without):
                     yield f"With {words} the best takes {with_it.min() / without.min():.2f} times the packets."
         ran, compiled = counts.get("emulated", 0), self.results[self.results.evidence == "compiled"]
-        yield f"{ran} of {len(self.configurations)} configurations ran under QEMU and matched numpy bit for bit."
+        if ran:
+            yield f"{ran} of {len(self.configurations)} configurations ran under QEMU and matched numpy bit for bit."
         for comment, same in compiled.groupby("comment"):
             yield f"{len(same)} were compiled only, with their inner loops counted from the assembly: {comment}."
         for status, same in self.results[self.results.status != "ok"].groupby("status"):

@@ -10,6 +10,7 @@ import pandas as pd
 from workbench.checking import TOLERANCES, Example
 from workbench.compiler.build import build
 from workbench.compiler.plan import make_plan
+from workbench.compiler.program import read_manifest
 from workbench.devices import contenders
 from workbench.devices.onnx_profile import onnx_layer_times
 from workbench.devices.race import race
@@ -111,13 +112,16 @@ class ProfilerStudy(ModelStudy):
     def _reason_to_skip(self, name: str) -> str | None:
         if name == "unbound" and not self.model.network.params:
             return "the model has no named parameters to leave unbound"
-        if name == "untuned" and not self._chosen.records:
+        if name == "untuned" and not self._is_tuned():
             return "no records apply, so the model is untuned already"
         if name in ("one_thread", "unbound") and not self.place.is_own_cpu:
             return "this variant runs only on this machine's own CPU"
         if name == self.parameters.dtype or (name == "one_thread" and self.threads == 1):
             return "it is the variant that was profiled"
         return None
+
+    def _is_tuned(self) -> bool:
+        return any(kernel.schedule == "tuned" for kernel in read_manifest(self._library).kernels.values())
 
     def _dtype(self, variant: str) -> str:
         return variant if variant in TOLERANCES else self.parameters.dtype
