@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import threading
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -91,8 +92,14 @@ def pack_weights(arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, list[tuple[i
     return block, [(start, array.size, array.dtype.name) for array, start in zip(arrays, offsets, strict=False)]
 
 
+_pool = threading.local()  # TVM has one for each thread
+
+
 def use_threads(threads: int) -> None:
     """Size TVM's pool. Left alone it uses half the cores, and pins threads outside the process's CPU mask."""
+    if getattr(_pool, "threads", None) == threads:  # resizing costs as much as a small model's call
+        return
+    _pool.threads = threads
     os.environ.setdefault("TVM_BIND_THREADS", "0")
     cpus, share_all_cores = usable_cpus(), -3
     pool = [str(cpus[number % len(cpus)]) for number in range(max(threads, len(cpus)))]

@@ -26,25 +26,24 @@ def select(
     place: Place | None = None,
 ) -> dict[str, Record]:
     """A search's best time is partly luck, and was taken with other data in the caches."""
-    finalists = {name: fastest(found, FINALISTS) for name, found in records.items()}
-    teams = [{name: best[rank] for name, best in finalists.items() if rank < len(best)} for rank in range(FINALISTS)]
-    if not (teams := [team for team in teams if team]):
-        return {}
-    with tempfile.TemporaryDirectory() as scratch:
-        folders = [
-            build(plan, {name: record.schedule(tasks[name]) for name, record in team.items()}, example).export(
-                Path(scratch, str(rank))
-            )
-            for rank, team in enumerate(teams)
-        ]
-        default, *rivals = record_timelines([untuned, *folders], rounds, plain=False, place=place)
-    winners = {}
-    for name in finalists:
-        entries = [
-            (time_ratio(rival.kernel_ms(name), default.kernel_ms(name)), team[name])
-            for team, rival in zip(teams, rivals, strict=True)
-            if name in team
-        ]
-        if gains := [(ratio.median, record) for ratio, record in entries if ratio.high < 1]:
-            winners[name] = min(gains, key=lambda gain: gain[0])[1]
-    return winners
+
+    def beating_the_default(finalists: Mapping[str, Sequence[Record]]) -> dict[str, Record]:
+        ranks = range(max(map(len, finalists.values()), default=0))
+        if not (teams := [{name: best[rank] for name, best in finalists.items() if best[rank:]} for rank in ranks]):
+            return {}
+        with tempfile.TemporaryDirectory() as scratch:
+            schedules = ({name: record.schedule(tasks[name]) for name, record in team.items()} for team in teams)
+            folders = [build(plan, each, example).export(Path(scratch, str(n))) for n, each in enumerate(schedules)]
+            default, *rivals = record_timelines([untuned, *folders], rounds, plain=False, place=place)
+        winners = {}
+        for name, found in finalists.items():
+            ratios = [time_ratio(rival.kernel_ms(name), default.kernel_ms(name)) for rival in rivals]
+            if gains := [
+                (ratio.median, record) for ratio, record in zip(ratios, found, strict=False) if ratio.high < 1
+            ]:
+                winners[name] = min(gains, key=lambda gain: gain[0])[1]
+        return winners
+
+    # Where buffers land in memory can favour a schedule for a whole process, so it must win again in another.
+    first = beating_the_default({name: fastest(found, FINALISTS) for name, found in records.items()})
+    return beating_the_default({name: [record] for name, record in first.items()})
