@@ -14,13 +14,20 @@ from workbench.schedules.fallback import Unscheduled
 from workbench.schedules.texels import schedule_texels
 
 TEXTURE_PIPELINE = "workbench-textures"
+MANY_OUTPUTS = 4096  # enough to fill a GPU with one thread for each
 
 
 @dataclass(frozen=True)
 class GpuKernel(Unscheduled):
     def rules(self) -> list[Any]:
         gpu = dlight.gpu
-        return [gpu.Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction(), gpu.Fallback()]
+        return [gpu.Matmul(), gpu.GEMV(), *self._general_rules()]
+
+    def _general_rules(self) -> list[Any]:
+        """The rules for reductions give each output a whole work-group, which is ruinous for a convolution."""
+        gpu, in_buffer = dlight.gpu, self.function.params[-1].scope() == "global"
+        thread_each = self.flops and self.operands[-1].size >= MANY_OUTPUTS and in_buffer
+        return [*[gpu.Fallback()] * bool(thread_each), gpu.Reduction(), gpu.GeneralReduction(), gpu.Fallback()]
 
     def default(self, target: tvm.target.Target) -> s_tir.Schedule:
         if self.function.attrs.get("tirx.is_scheduled"):
@@ -41,7 +48,7 @@ class AdrenoKernel(GpuKernel):
     stock_space = False  # TVM's rules know nothing of textures
 
     def rules(self) -> list[Any]:
-        return [dlight.adreno.LayoutTransform(), *super().rules()[2:]]
+        return [dlight.adreno.LayoutTransform(), *self._general_rules()]
 
     def default(self, target: tvm.target.Target) -> s_tir.Schedule:
         with contextlib.suppress(s_tir.ScheduleError):

@@ -92,8 +92,11 @@ def grouped_bars(
         axes.grid(axis="y", visible=False)
         if mark is not None:
             axes.axvline(mark, color="black", lw=0.8)
-    handles = [Patch(color=colour, label=short(name)) for name, colour in palette.items() if name in set(table[kind])]
-    plot.figure.legend(handles=handles, loc="outside lower right", ncols=4, frameon=False)
+    labels = {name: short(name) for name in table[kind].unique()}
+    handles = [Patch(color=palette[name], label=label) for name, label in labels.items()]
+    columns = min(4, 90 // (6 + max(map(len, labels.values()))))
+    plot.figure.set_figheight(plot.figure.get_figheight() + 0.25 * ((len(handles) - 1) // columns))
+    plot.figure.legend(handles=handles, loc="outside lower right", ncols=columns, frameon=False)
     return plot
 
 
