@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import dataclasses
 import socket
 import subprocess
 import sys
@@ -40,10 +39,20 @@ def agreement() -> pd.DataFrame:
         for threads in (1, 2):
             target = resolve_target(threads=threads)
             folder = build(make_plan(model.network, target)).export(Path(scratch, "program"))
-            local = dataclasses.replace(contenders.exported("local", folder), place=Place(str(target)))
-            remote = Place(str(target), fleet.tracker, KEY)
-            found = race([local, contenders.exported("rpc", folder)], model.inputs, model.expected, remote, 21)
-            here, there = (found[name].samples_ms for name in ("local", "rpc"))
+            entrant, places = (
+                contenders.exported("ours", folder),
+                (Place(str(target)), Place(str(target), fleet.tracker, KEY)),
+            )
+            # Whole races take turns. Within one, the server's idle threads would spin while the local side is timed.
+            here, there = np.transpose(
+                [
+                    [
+                        np.median(race([entrant], model.inputs, model.expected, place, 5)["ours"].samples_ms)
+                        for place in places
+                    ]
+                    for _ in range(5)
+                ]
+            )
             rows.append((threads, np.median(here), np.median(there), *vars(time_ratio(there, here)).values()))
     return pd.DataFrame(rows, columns=["threads", "local_ms", "rpc_ms", "ratio", "low", "high"])
 

@@ -170,7 +170,7 @@ def test_bad_kernels_are_caught_on_a_device_and_a_silent_server_is_named():
         while not fleet.tracker.queues()[KEY].free:
             time.sleep(0.05)
         fleet.servers[0].pause()
-        with pytest.raises(TrackerError, match="stopped answering"):
+        with pytest.raises(TrackerError, match="no board server answers"):
             place_on(place.tracker, rpc_timeout=1)
 
 

@@ -15,10 +15,11 @@ from typing import Any
 
 import psutil
 
+from workbench.devices.tracker import Tracker
 from workbench.errors import InputError, RunError, first_line
 from workbench.files import decoded
 from workbench.own_notebooks import OWN, own_declarations, own_defaults
-from workbench.parameters import Common, declarations_of
+from workbench.parameters import Common, Devices, declarations_of
 from workbench.runs import RECORD, RunFolder, check_folder, in_use, new_folder, read_record, write_record
 from workbench.shipped import SOURCE_VARIABLE, notebook_path
 from workbench.validation import validated
@@ -46,6 +47,8 @@ def run_notebook(name: str, values: Mapping[str, Any]) -> Path:
     parameters = checked_parameters(source, notebook, values)
     folder = Path(parameters.out).expanduser() if parameters.out else new_folder(notebook, parameters)
     check_folder(folder, notebook, parameters)
+    if isinstance(parameters, Devices) and parameters.rpc_key:  # before the seconds that a kernel takes to start
+        Tracker(parameters.rpc_host, parameters.rpc_port).require(parameters.rpc_key)
     try:
         if notebook == OWN:
             _run_own(source, parameters.model_copy(update={"out": str(folder)}))

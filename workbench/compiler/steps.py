@@ -63,5 +63,7 @@ def map_part(store: Store, size: int, reads: Iterable[Access], lanes: int) -> Pa
 
 
 def describe_shapes(inputs: Sequence[Shape], output: Shape) -> str:
-    *sources, result = ("x".join(map(str, shape)) or "scalar" for shape in (*inputs, output))
+    *sources, result = (
+        "x".join(str(getattr(size, "value", size)) for size in shape) or "scalar" for shape in (*inputs, output)
+    )
     return f"{', '.join(sources)} -> {result}"

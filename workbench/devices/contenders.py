@@ -30,7 +30,6 @@ class Contender:
     tolerance: float = TOLERANCES["float32"]
     with_torch: bool = False
     burden: tuple[int, int] = (0, 0)  # the bytes to send and the FLOPs to run, which set its timeout over RPC
-    place: Place | None = None
 
 
 def exported(name: str, folder: Path, dtype: str = "float32") -> Contender:

@@ -50,7 +50,6 @@ def race(
     """One sample a round from each contender. One that fails is a row with its cause, and the rest go on.
 
     On this machine each has its own process, and all but one are stopped. On a tracker they share one device.
-    A contender may bring its own place on this machine.
     """
     contenders = {entrant.name: entrant for entrant in entrants if isinstance(entrant, Contender)}
 
@@ -79,15 +78,11 @@ def race(
                     results[name].samples_ms.append(sample)
         return results
 
+    if place.tracker and contenders:
+        return on_device(place, _Lanes, lambda worker: run(dict.fromkeys(contenders, worker)), flush_cache)
     with contextlib.ExitStack() as stack:
-        local = {
-            name: DeviceWorker(each.place or place, _Lanes, flush_cache, each.with_torch)
-            for name, each in contenders.items()
-            if not (each.place or place).tracker
-        }
-        for worker in local.values():
+        workers = {name: DeviceWorker(place, _Lanes, flush_cache, each.with_torch) for name, each in contenders.items()}
+        for worker in workers.values():
             stack.callback(worker.close)
             worker.start()
-        if len(local) == len(contenders):
-            return run(local)
-        return on_device(place, _Lanes, lambda remote: run(dict.fromkeys(contenders, remote) | local), flush_cache)
+        return run(workers)

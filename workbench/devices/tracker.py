@@ -8,12 +8,14 @@ import struct
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from workbench.errors import InputError, TrackerError
 
 MAGIC, SUCCESS, REQUEST, SUMMARY = 0x2F271, 0, 4, 6
+SERVER_MAGIC, GREETING = 0xFF271, b"client:workbench-greeting"
 ANSWER_SECONDS, POLL_SECONDS, NOTICE_SECONDS = 4, 0.25, 10
 
 Address = tuple[str, int]
@@ -57,7 +59,13 @@ class Tracker:
         keys = {name: queue for name, queue in self.queues().items() if queue.total}
         if key not in keys:
             raise InputError(f"rpc_key: {self} has no device {key!r}; it has {', '.join(keys) or 'none'}")
-        return keys[key]
+        if (queue := keys[key]).free == queue.total:  # a busy server would not answer either
+            with ThreadPoolExecutor(queue.total) as threads:
+                answers = list(threads.map(_answers, queue.servers))
+            if not any(answers) and self.queues().get(key) == queue:
+                servers = ", ".join(f"{host}:{port}" for host, port in queue.servers)
+                raise TrackerError(f"no {key} server answers within {ANSWER_SECONDS} s; {self} lists {servers}")
+        return queue
 
     def request(
         self,
@@ -94,6 +102,16 @@ class Tracker:
                 yield connection
         except OSError as error:
             raise TrackerError(f"{self} does not answer: {error.strerror or error}") from error
+
+
+def _answers(server: Address) -> bool:
+    """Greets it with a key that it will turn down, which takes no session."""
+    try:
+        with socket.create_connection(server, ANSWER_SECONDS) as connection:
+            connection.sendall(struct.pack("<ii", SERVER_MAGIC, len(GREETING)) + GREETING)
+            return bool(_exactly(connection, 4))
+    except OSError:
+        return False
 
 
 def _send(connection: socket.socket, message: list[Any]) -> None:

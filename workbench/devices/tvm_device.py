@@ -49,7 +49,7 @@ class TvmDevice(Device):
         try:
             return self._session.load_module(name)
         except (RuntimeError, ValueError) as error:
-            cause = first_line(str(error).rpartition("Error:")[2])
+            cause = first_line(str(error).strip().rpartition("\n")[2])[-120:]
             # The loader says "No such file" of a library for another architecture.
             raise RunError(
                 f"the device cannot load a library for {triple_of(self._target)}: is that its architecture? ({cause})"

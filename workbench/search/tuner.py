@@ -39,7 +39,7 @@ class _TaskSearch:
     """One strategy's state for one task."""
 
     def __init__(self, task: Task, strategy: Strategy, seed: int, cost_model: ms.CostModel | None, width: int) -> None:
-        self.task, self._cost_model = task, cost_model
+        self.task, self._cost_model, self._width = task, cost_model, width
         self._database = ms.database.MemoryDatabase()
         self._workload = self._database.commit_workload(task.module)
         self._strategy = strategy.create()  # the context does not keep a Python strategy alive
@@ -57,7 +57,7 @@ class _TaskSearch:
     def take(self, count: int) -> list[s_tir.Schedule]:
         """Up to `count` programs that were never measured. Empty once the strategy has no more."""
         for _ in range(MOST_EMPTY_ROUNDS):
-            if self._waiting or len(self._programs) > self.task.space_size:
+            if len(self._waiting) >= min(count, self._width) or len(self._programs) > self.task.space_size:
                 break
             if (candidates := self._context.generate_measure_candidates()) is None:
                 break
