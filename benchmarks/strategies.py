@@ -25,7 +25,7 @@ from workbench.targets import resolve_target
 
 OPERATORS = ("dense:128x768x768", "conv2d:256x14x14x1024x1", "conv2d:128x56x56x128x3x2", "depthwise:144x56x56x3")
 STOCK_OPERATOR = "matmul:128x128x128"
-BUDGETS = {"evolutionary": 192, "bayesian": 96, "random": 96}
+BUDGETS = {"evolutionary": 192, "bayesian": 96, "random": 64}
 CHECKPOINTS = (16, 24, 32, 48, 64, 96)
 TVM_POPULATION, ROUNDS, SEEDS, STOCK_SEEDS = 512, 150, 5, 3
 
@@ -48,7 +48,7 @@ def compare(operator: str, space: str, seeds: int) -> pd.DataFrame:
                 )
                 tune(tasks, strategy, Budget(trials, {task.name: 1}, start_from_default=False), timer, journal, 0, seed)
                 records = [record for _, record in journal.of(name, seed)]
-                for count in [trials] if name == "evolutionary" else CHECKPOINTS:
+                for count in [trials] if name == "evolutionary" else [each for each in CHECKPOINTS if each <= trials]:
                     (leaders[name, seed, count],) = fastest(records[:count], 1)
     distinct = list({record.trace: record for record in leaders.values()}.values())
     entrants = {str(number): (task.workload, record.schedule(task).mod) for number, record in enumerate(distinct)}
@@ -69,7 +69,7 @@ def summarise(leaders: pd.DataFrame) -> dict[str, object]:
     row = {name: leaders[name].iloc[0] for name in ("operator", "space", "programs")}
     row |= {
         f"{name}_{count}": gflops[name, count]
-        for name, count in [("evolutionary", 192), ("bayesian", 64), ("random", 64), ("bayesian", 96), ("random", 96)]
+        for name, count in [("evolutionary", 192), ("bayesian", 64), ("random", 64), ("bayesian", 96)]
     }
     for name in ("bayesian", "random"):
         searches = leaders[leaders.strategy == name].groupby("seed")
@@ -81,9 +81,9 @@ def summarise(leaders: pd.DataFrame) -> dict[str, object]:
 
 def main(arguments: argparse.Namespace) -> None:
     print("Median GFLOPS after so many trials, and the median trials to come within 2% of evolutionary_192.")
+    operators = models(arguments, (*OPERATORS, STOCK_OPERATOR))
     cases = [
-        *((operator, "workbench", SEEDS) for operator in models(arguments, OPERATORS)),
-        (STOCK_OPERATOR, "stock", STOCK_SEEDS),
+        (name, "stock", STOCK_SEEDS) if name == STOCK_OPERATOR else (name, "workbench", SEEDS) for name in operators
     ]
     tables = []
     for case in cases:

@@ -17,6 +17,7 @@ import cloudpickle
 from workbench.errors import first_line
 
 START_SECONDS = 900  # torch.compile can take minutes
+LONGEST_WAIT_SECONDS = 7 * 86400  # the system call overflows past 24 days
 
 
 class WorkerError(RuntimeError):
@@ -83,7 +84,7 @@ class Worker:
     def result(self, timeout: float) -> Any:
         assert self._process
         try:
-            if not self._connection.poll(timeout):
+            if not self._connection.poll(min(timeout, LONGEST_WAIT_SECONDS)):
                 self.close()
                 raise WorkerError("timeout", f"no answer within {timeout:g} s")
             cause, value = pickle.loads(self._connection.recv_bytes())
