@@ -163,7 +163,8 @@ class TextureStudy(Study):
         for (workload, dtype), rows in ok.groupby(["workload", "dtype"], sort=False):
             best = rows.loc[rows.groupby("hierarchy").gflops.idxmax()].sort_values("gflops", ascending=False)
             ranking = ", ".join(f"{row.hierarchy} {row.gflops:.3g}" for row in best.itertuples())
-            yield f"For {workload} in {dtype}, the best GFLOPS on this device are: {ranking}."
+            device = "CPU driver" if self.is_cpu else "device"
+            yield f"For {workload} in {dtype}, the best GFLOPS on this {device} are: {ranking}."
         if self.is_cpu:
             yield (
                 "Warning: the device is a CPU driver. It emulates images in software and has no texture cache, "
