@@ -1,5 +1,7 @@
 """Failures that users can act on."""
 
+import re
+
 
 class InputError(ValueError):
     """A parameter, file or model that cannot be used. The command line exits with 2."""
@@ -23,5 +25,6 @@ class LimitError(RuntimeError):
 
 def first_line(error: BaseException | str) -> str:
     """The cause of an error, short enough for a table cell."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    text = re.sub(r"\x1b\[[\d;]*m", "", str(error))  # PyTorch colours its messages
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
     return lines[0][:300] if lines else type(error).__name__
