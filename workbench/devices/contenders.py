@@ -1,7 +1,9 @@
 """The runtimes that can be compared. Each opens inside a worker, as a function of numpy arrays."""
 
+import ctypes
 import functools
 import importlib.util
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -89,9 +91,12 @@ def _open_torch(source: Any, threads: int, compiled: bool, device: str, _: Devic
     if compiled:
         from torch._inductor import config
 
-        # As an option, freezing comes too late for tracing. And Inductor's trial of the CPU's vector instructions
-        # fails to load in a conda environment, after which it silently writes scalar code.
-        config.freezing, config.cpp.vec_isa_ok = True, True
+        config.freezing = True  # as an option of `compile`, it comes too late for tracing
+        # conda's PyTorch keeps its vector maths in a library that Inductor does not link. Inductor's trial of
+        # vector code then fails, and it silently writes scalar code.
+        if sleef := next(Path(sys.prefix, "lib").glob("libsleef.so*"), None):
+            ctypes.CDLL(str(sleef), ctypes.RTLD_GLOBAL)
+            config.cpp.vec_isa_ok = True
         module = torch.compile(module)
     forward = torch.no_grad()(lambda tensors: module(*tensors))
 
