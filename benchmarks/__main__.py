@@ -26,6 +26,7 @@ def main() -> None:
     parser.add_argument("--models", help="Comma-separated, in place of a benchmark's own list")
     parser.add_argument("--minutes", type=float, default=0.5, help="Tuning time for each network and thread count")
     parser.add_argument("--logs", type=Path, help="A folder of AutoTVM logs, for `replay`")
+    parser.add_argument("--resume", action="store_true", help="Keep the searches that `strategies` left in --out")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"unknown benchmark {unknown.pop()}")

@@ -3,11 +3,13 @@
 import argparse
 import contextlib
 import dataclasses
-import tempfile
+import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from scipy.stats import mannwhitneyu
 
 from benchmarks.common import models, publish
 from workbench.compiler.plan import make_plan, make_stock_plan
@@ -17,76 +19,103 @@ from workbench.host import usable_cpus
 from workbench.models.catalog import load_model
 from workbench.parameters import BayesianOptions
 from workbench.search.journal import Journal
-from workbench.search.records import fastest
-from workbench.search.strategies import built_in
+from workbench.search.records import Record, fastest
+from workbench.search.strategies import Strategy, built_in
 from workbench.search.tasks import Task, extract_tasks
 from workbench.search.tuner import Budget, tune
 from workbench.targets import resolve_target
 
-OPERATORS = ("dense:128x768x768", "conv2d:256x14x14x1024x1", "conv2d:128x56x56x128x3x2", "depthwise:144x56x56x3")
-STOCK_OPERATOR = "matmul:128x128x128"
-BUDGETS = {"evolutionary": 192, "bayesian": 96, "random": 64}
-CHECKPOINTS = (16, 24, 32, 48, 64, 96)
-TVM_POPULATION, ROUNDS, SEEDS, STOCK_SEEDS = 512, 150, 5, 3
+# The Bayesian defaults were chosen on other shapes than these.
+OPERATORS = ("dense:128x512x1024", "conv2d:512x28x28x128x1", "conv2d:256x28x28x256x3x2", "depthwise:192x28x28x3")
+STOCK = "stock/"
+STOCK_OPERATOR = f"{STOCK}matmul:128x128x128"
+BASELINE_TRIALS, THIRD, TRIALS, STEP = 192, 64, 96, 8
+SEEDS, RACES, ROUNDS, MARGIN = 5, 3, 50, 1.02
+# TVM's default, and the workbench's, which learns from smaller batches. The better of the two sets the goal.
+POPULATIONS = {"evolutionary_512": 512, "evolutionary_64": 64}
 
 
-def main_task(operator: str, space: str = "workbench") -> Task:
-    network, target = load_model(operator).network, resolve_target(threads=1)
-    plan = make_stock_plan(network, target) if space == "stock" else make_plan(network, target)
+def main_task(operator: str) -> Task:
+    network, target = load_model(operator.removeprefix(STOCK)).network, resolve_target(threads=1)
+    plan = make_stock_plan(network, target) if operator.startswith(STOCK) else make_plan(network, target)
     return max(extract_tasks(plan).values(), key=lambda task: task.kernel.flops)
 
 
-def compare(operator: str, space: str, seeds: int) -> pd.DataFrame:
-    task = main_task(operator, space)
-    tasks, leaders = {task.name: task}, {}
-    with tempfile.TemporaryDirectory() as scratch, contextlib.closing(KernelTimer(Place(str(task.target)))) as timer:
-        journal = Journal(Path(scratch), tasks)
-        for seed in range(seeds):
-            for name, trials in BUDGETS.items():
-                strategy = dataclasses.replace(
-                    built_in(name, BayesianOptions(), TVM_POPULATION), threads=len(usable_cpus())
-                )
-                tune(tasks, strategy, Budget(trials, {task.name: 1}, start_from_default=False), timer, journal, 0, seed)
-                records = [record for _, record in journal.of(name, seed)]
-                for count in [trials] if name == "evolutionary" else [each for each in CHECKPOINTS if each <= trials]:
-                    (leaders[name, seed, count],) = fastest(records[:count], 1)
-    distinct = list({record.trace: record for record in leaders.values()}.values())
-    entrants = {str(number): (task.workload, record.schedule(task).mod) for number, record in enumerate(distinct)}
-    times = np.array([row.samples_ms for row in race_kernels(Place(str(task.target)), entrants, ROUNDS).values()])
-    # Each round is divided by its own median, which cancels the drift between rounds.
-    steady = np.median(times / np.median(times, axis=0), axis=1) * np.median(times)
-    fresh = {record.trace: time for record, time in zip(distinct, steady, strict=True)}
-    rows = [(*key, fresh[record.trace]) for key, record in leaders.items()]
-    table = pd.DataFrame(rows, columns=["strategy", "seed", "trials", "fresh_ms"])
+def contestants() -> dict[str, tuple[Strategy, int]]:
+    options, cores = BayesianOptions(), len(usable_cpus())
+    baselines = {
+        name: (dataclasses.replace(built_in("evolutionary", options, population), threads=cores), BASELINE_TRIALS)
+        for name, population in POPULATIONS.items()
+    }
+    return baselines | {name: (built_in(name, options, 0), TRIALS) for name in ("bayesian", "random")}
+
+
+def search(task: Task, folder: Path) -> list[dict[str, object]]:
+    """Each search's leader at each checkpoint. The strategies take turns, seed by seed."""
+    tasks, rows = {task.name: task}, list[dict[str, object]]()
+    journals = {name: Journal(folder / name, tasks) for name in contestants()}
+    with contextlib.closing(KernelTimer(Place(str(task.target)))) as timer:
+        for seed in range(SEEDS):
+            for name, (strategy, trials) in contestants().items():
+                budget = Budget(trials, {task.name: 1}, start_from_default=False)
+                tune(tasks, strategy, budget, timer, journals[name], 0, seed)
+                done, records = zip(*journals[name].of(strategy.name, seed), strict=True)
+                for count in (THIRD, trials) if name in POPULATIONS else range(STEP, trials + 1, STEP):
+                    point = {"strategy": name, "seed": seed, "trials": count, "seconds": done[count - 1].elapsed_s}
+                    rows += [point | {"record": leader} for leader in fastest(records[:count], 1)]
+    return rows
+
+
+def measure_afresh(task: Task, records: Iterable[Record]) -> pd.DataFrame:
+    """Milliseconds: a row for each trace, and a column for each process, since where code and data land matters."""
+    modules = {record.trace: record.schedule(task).mod for record in records}
+    entrants = {str(number): (task.workload, module) for number, module in enumerate(modules.values())}
+    columns = []
+    for _ in range(RACES):
+        times = np.array([row.samples_ms for row in race_kernels(Place(str(task.target)), entrants, ROUNDS).values()])
+        # Each round is divided by its own median, which cancels the drift between rounds.
+        columns.append((np.median(times / np.median(times, axis=0), axis=1), np.median(times)))
+    shares, scales = zip(*columns, strict=True)
+    return pd.DataFrame(np.transpose(shares) * np.median(scales), index=list(modules))
+
+
+def compare(operator: str, folder: Path) -> pd.DataFrame:
+    task = main_task(operator)
+    table = pd.DataFrame(search(task, folder))
+    records = table.pop("record")
+    races = measure_afresh(task, records).loc[[record.trace for record in records]].to_numpy()
+    fresh_ms = np.median(races, axis=1)
     return table.assign(
-        operator=operator, space=space, programs=task.space_size, gflops=task.kernel.flops / table.fresh_ms / 1e6
+        operator=operator,
+        programs=task.space_size,
+        fresh_ms=fresh_ms,
+        gflops=task.kernel.flops / fresh_ms / 1e6,
+        spread=np.ptp(races, axis=1) / fresh_ms,
     )
 
 
 def summarise(leaders: pd.DataFrame) -> dict[str, object]:
-    gflops = leaders.groupby(["strategy", "trials"]).gflops.median()
-    goal = 1.02 * leaders[leaders.strategy == "evolutionary"].fresh_ms.median()
-    row = {name: leaders[name].iloc[0] for name in ("operator", "space", "programs")}
-    row |= {
-        f"{name}_{count}": gflops[name, count]
-        for name, count in [("evolutionary", 192), ("bayesian", 64), ("random", 64), ("bayesian", 96)]
-    }
+    def at(strategy: str, trials: int) -> pd.DataFrame:
+        return leaders[(leaders.strategy == strategy) & (leaders.trials == trials)]
+
+    row = {name: leaders[name].iloc[0] for name in ("operator", "programs")}
+    row |= {name: at(name, BASELINE_TRIALS).gflops.median() for name in POPULATIONS}
+    goal = max(row[name] for name in POPULATIONS) / MARGIN
     for name in ("bayesian", "random"):
         searches = leaders[leaders.strategy == name].groupby("seed")
-        row[f"{name}_needs"] = np.median(
-            [min(search.trials[search.fresh_ms <= goal], default=np.inf) for _, search in searches]
-        )
-    return row
+        needs = [min(each.trials[each.gflops >= goal], default=np.inf) for _, each in searches]
+        row |= {name: at(name, THIRD).gflops.median(), f"{name}_needs": np.median(needs)}
+    chance = mannwhitneyu(at("bayesian", THIRD).gflops, at("random", THIRD).gflops, alternative="greater").pvalue
+    return row | {"p_beats_random": chance, "spread": leaders.spread.median()}
 
 
 def main(arguments: argparse.Namespace) -> None:
-    print("Median GFLOPS after so many trials, and the median trials to come within 2% of evolutionary_192.")
-    operators = models(arguments, (*OPERATORS, STOCK_OPERATOR))
-    cases = [
-        (name, "stock", STOCK_SEEDS) if name == STOCK_OPERATOR else (name, "workbench", SEEDS) for name in operators
-    ]
-    tables = []
-    for case in cases:
-        tables.append(compare(*case))
+    print(f"Median GFLOPS: evolutionary after {BASELINE_TRIALS} trials, the others after {THIRD}.")
+    print("`needs` is the median trials to come within 2% of the better evolutionary search.")
+    searches, tables = arguments.out / "searches", []
+    if not arguments.resume:
+        shutil.rmtree(searches, ignore_errors=True)
+    for operator in models(arguments, (*OPERATORS, STOCK_OPERATOR)):
+        tables.append(compare(operator, searches / operator.replace(":", "_")))
         pd.concat(tables).to_csv(arguments.out / "strategy_leaders.csv", index=False)
         publish(arguments, "strategies", pd.DataFrame(map(summarise, tables)))
