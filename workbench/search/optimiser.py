@@ -1,27 +1,29 @@
 """Bayesian optimisation over discrete knobs. It knows nothing of TVM."""
 
-import warnings
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 from bayes_opt import SequentialDomainReductionTransformer, TargetSpace, acquisition
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 from workbench.parameters import BayesianOptions
+from workbench.search.surrogate import Surrogate
 
 Point = tuple[int, ...]  # an option's index for each knob
 
-FIRST_RANDOM_POINTS = 12
+FIRST_RANDOM_POINTS = 16
 RANDOM_POOL = 384
 # Scores are raised to this power, so that the model spends its detail on the good ones.
 EMPHASIS = 3
 CLIMB_STEPS, NEIGHBOURS = 3, 24
 # Schedules have cliffs, such as running out of registers, that hide a better point right beside the best one.
-SCOUT_SHARE, SCOUT_KAPPA = 0.4, 5.0
+# Scouts are the best point's neighbours, scored as if the model were this many times less sure.
+SCOUT_SHARE, SCOUT_DOUBT = 0.4, 2.5
+# A model that has seen only one hill rules out all others. Strangers try what was not combined yet, whatever it says.
+STRANGER_SHARE = 0.25
 # Length scales are refitted whenever the observations have grown by this factor, on at most so many of them.
-REFIT_GROWTH, MOST_TO_FIT = 1.4, 64
+REFIT_GROWTH, MOST_TO_FIT = 1.2, 64
+OUTSIDE = -1e6  # a promise below that of any point inside the reduced domain
 
 
 class Optimiser:
@@ -35,10 +37,8 @@ class Optimiser:
         self.observations: OrderedDict[Point, float | None] = OrderedDict()  # least recently used first
         self._taken: set[Point] = set()
         width = sum(knob.shape[1] for knob in self._knobs)
-        self._kernel = kernels.ConstantKernel(1.0, (0.1, 10)) * kernels.Matern(np.full(width, 0.6), (0.15, 6), nu=1.5)
-        self._kernel += kernels.WhiteKernel(0.05, (2e-3, 0.3))
-        self._prior = self._kernel
-        self._told, self._next_refit = 0, 16.0
+        self._surrogate = Surrogate(width)
+        self._told, self._next_refit = 0, float(FIRST_RANDOM_POINTS)
         self._whole = {f"x{number}": (0.0, 1.0) for number in range(width)}
         self.bounds = np.array(list(self._whole.values())).reshape(-1, 2)
         self._reduction = SequentialDomainReductionTransformer(minimum_window=0.3)
@@ -76,21 +76,24 @@ class Optimiser:
             return pool[:count]
         self._fit()
         promise = self._score(pool)
-        starts = _best(promise, count)
-        if among is not None:
-            return starts
-        leaders = _best(scores, (count + 1) // 2)
+        starts, leaders = _best(promise, count), _best(scores, (count + 1) // 2)
         for leader in leaders:
             self.observations.move_to_end(leader)
-        trails = self._climb([*leaders, *starts][:count], promise)
+        if among is None:
+            trails = self._climb([*leaders, *starts][:count], promise)
+            nearby = list(dict.fromkeys(point for _ in range(CLIMB_STEPS) for point in self._neighbours(leaders[0])))
+        else:
+            trails, changes = [], (np.array(pool) != leaders[0]).sum(axis=1)
+            nearby = [pool[index] for index in np.argsort(changes, kind="stable")[:NEIGHBOURS]]
         if self._options.heap:
             return _best(promise, count)
-        nearby = [point for _ in range(CLIMB_STEPS) for point in self._neighbours(leaders[0])]
-        boldly = self._score(list(dict.fromkeys(nearby)), acquisition.UpperConfidenceBound(kappa=SCOUT_KAPPA))
-        chosen = _best(boldly, round(count * SCOUT_SHARE))
-        for trail in trails[::2] + trails[1::2]:
-            chosen += _best({point: promise[point] for point in trail if point not in chosen}, 1)
-        return [*chosen, *(point for point in starts if point not in chosen)][:count]
+        strangers = self._strangers([point for point in pool if promise[point] > OUTSIDE], int(count * STRANGER_SHARE))
+        scouts = _best(self._score(nearby, SCOUT_DOUBT), round(count * SCOUT_SHARE))
+        chosen, summits = [*scouts, *strangers], dict[Point, float]()
+        for trail in trails:
+            free = {point: promise[point] for point in trail if point not in chosen and point not in summits}
+            summits |= {point: free[point] for point in _best(free, 1)}
+        return list(dict.fromkeys([*chosen, *_best(summits, count), *starts]))[:count]
 
     def features(self, points: Iterable[Point]) -> np.ndarray:
         indices = np.array(list(points))
@@ -103,26 +106,21 @@ class Optimiser:
         if self._told >= self._next_refit:
             self._next_refit = min(self._told * REFIT_GROWTH, self._told + self._options.log_limit)
             subset = self._random.permutation(len(shares))[:MOST_TO_FIT]
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", ConvergenceWarning)  # a knob without effect sits at its bound
-                fitted = GaussianProcessRegressor(self._prior, normalize_y=True).fit(features[subset], shares[subset])
-            self._kernel = fitted.kernel_
-        self._model = GaussianProcessRegressor(self._kernel, optimizer=None, normalize_y=True).fit(features, shares)
+            self._surrogate.learn_scales(features[subset], shares[subset])
+        self._surrogate.fit(features, shares)
         if self._options.sdr:
             space = TargetSpace(None, self._whole)
             space.register(features[shares.argmax()], 1.0)
             self.bounds = np.array(list(self._reduction.transform(space).values()))
 
-    def _score(
-        self, points: Sequence[Point], function: acquisition.AcquisitionFunction | None = None
-    ) -> dict[Point, float]:
+    def _score(self, points: Sequence[Point], doubt: float = 1.0) -> dict[Point, float]:
         if not points:
             return {}
-        function, features = function or self._acquisition, self.features(points)
-        promise = function.base_acq(*self._model.predict(features, return_std=True))
+        mean, deviation = self._surrogate.predict(features := self.features(points))
+        promise = self._acquisition.base_acq(mean, doubt * deviation)
         # Points outside the reduced domain rank below all those inside, the nearest first.
         outside = np.maximum(np.maximum(self.bounds[:, 0] - features, features - self.bounds[:, 1]), 0).sum(axis=1)
-        return dict(zip(points, np.where(outside > 0, -1e6 - outside, promise).tolist(), strict=True))
+        return dict(zip(points, np.where(outside > 0, OUTSIDE - outside, promise).tolist(), strict=True))
 
     def _climb(self, starts: list[Point], promise: dict[Point, float]) -> list[list[Point]]:
         """Hill-climb the acquisition on real points, adding them to `promise`. Returns what each climb saw."""
@@ -135,6 +133,21 @@ class Optimiser:
                 max(trail, key=promise.__getitem__, default=start) for trail, start in zip(trails, starts, strict=True)
             ]
         return trails
+
+    def _strangers(self, pool: list[Point], count: int) -> list[Point]:
+        """The points whose pairs of options were observed least often."""
+
+        def familiarity(points: Iterable[Point]) -> np.ndarray:
+            same = np.array(pool)[:, None] == np.array(list(points))
+            return (same[..., self._sizes > 1].sum(axis=2) ** 2).sum(axis=1)
+
+        chosen: list[Point] = []
+        known = familiarity(self.observations).astype(float) if pool else np.zeros(0)
+        for _ in range(min(count, len(pool))):
+            chosen.append(pool[index := int(known.argmin())])
+            known += familiarity(chosen[-1:])
+            known[index] = np.inf
+        return chosen
 
     def _neighbours(self, point: Point) -> list[Point]:
         moved = np.tile(point, (NEIGHBOURS, 1))
