@@ -25,12 +25,12 @@ from workbench.search.tasks import Task, extract_tasks
 from workbench.search.tuner import Budget, tune
 from workbench.targets import resolve_target
 
-# The Bayesian defaults were chosen on other shapes than these.
 OPERATORS = ("dense:128x512x1024", "conv2d:512x28x28x128x1", "conv2d:256x28x28x256x3x2", "depthwise:192x28x28x3")
 STOCK = "stock/"
 STOCK_OPERATOR = f"{STOCK}matmul:128x128x128"
 BASELINE_TRIALS, THIRD, TRIALS, STEP = 192, 64, 96, 8
-SEEDS, RACES, ROUNDS, MARGIN = 5, 3, 50, 1.02
+BASELINE_SEEDS, SEEDS = 5, 10  # evolutionary search takes five times as long
+RACES, ROUNDS, MARGIN = 3, 50, 1.02
 # TVM's default, and the workbench's, which learns from smaller batches. The better of the two sets the goal.
 POPULATIONS = {"evolutionary_512": 512, "evolutionary_64": 64}
 
@@ -57,6 +57,8 @@ def search(task: Task, folder: Path) -> list[dict[str, object]]:
     with contextlib.closing(KernelTimer(Place(str(task.target)))) as timer:
         for seed in range(SEEDS):
             for name, (strategy, trials) in contestants().items():
+                if name in POPULATIONS and seed >= BASELINE_SEEDS:
+                    continue
                 budget = Budget(trials, {task.name: 1}, start_from_default=False)
                 tune(tasks, strategy, budget, timer, journals[name], 0, seed)
                 done, records = zip(*journals[name].of(strategy.name, seed), strict=True)

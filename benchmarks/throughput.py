@@ -5,25 +5,25 @@ import contextlib
 import subprocess
 import sys
 import tempfile
-import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
 import psutil
 
 from benchmarks.common import publish
-from benchmarks.strategies import main_task
+from benchmarks.strategies import STOCK, main_task
 from workbench.devices.kernels import KernelTimer
 from workbench.devices.places import Place
-from workbench.parameters import BayesianOptions
-from workbench.search.journal import Journal, Trial
+from workbench.parameters import Search
+from workbench.search.journal import Journal
 from workbench.search.strategies import built_in
 from workbench.search.tuner import Budget, tune
 
-OPERATOR, STOCK_TRIALS, MARKS = "matmul:256x256x256", 64, (64, 200, 2000)
+OPERATOR, STOCK_TRIALS, DEFAULTS = "matmul:256x256x256", 64, Search()
 
 # TVM's defaults throughout, but for a longer build timeout: its workers' imports can use up the default one.
-STOCK = f"""
+TUNE_TIR = f"""
 import sys, time
 from tvm import te
 from tvm.s_tir import meta_schedule as ms
@@ -39,38 +39,50 @@ print(len(database), time.perf_counter() - started)
 """
 
 
-def main(arguments: argparse.Namespace) -> None:
-    task, rows = main_task(OPERATOR), []
+def stock_row() -> dict[str, object]:
     with tempfile.TemporaryDirectory() as scratch:
-        done = subprocess.run(
-            [sys.executable, "-c", STOCK, f"{scratch}/stock"], capture_output=True, text=True, check=True
+        done = subprocess.run([sys.executable, "-c", TUNE_TIR, scratch], capture_output=True, text=True, check=True)
+    trials, seconds = map(float, done.stdout.split()[-2:])
+    return {"search": "stock tune_tir", "space": "stock", "trials": int(trials), "seconds": seconds}
+
+
+def resident_bytes() -> int:
+    return sum(each.memory_info().rss for each in (psutil.Process(), *psutil.Process().children()))
+
+
+def our_rows(strategy: str, space: str, marks: Sequence[int]) -> list[dict[str, object]]:
+    """A row at each mark. The clock includes starting the workers."""
+    task = main_task(STOCK + OPERATOR if space == "stock" else OPERATOR)
+    tasks, memory = {task.name: task}, list[int]()
+    budget = Budget(marks[-1], {task.name: 1}, start_from_default=False)
+    with tempfile.TemporaryDirectory() as scratch, contextlib.closing(KernelTimer(Place(str(task.target)))) as timer:
+        journal, search = Journal(Path(scratch), tasks), built_in(strategy, DEFAULTS, DEFAULTS.population)
+        tune(tasks, search, budget, timer, journal, seed=0, on_trial=lambda _: memory.append(resident_bytes()))
+    trials, rows = journal.table(), []
+    for mark in marks:
+        seconds, half = trials.elapsed_s[mark - 1], mark // 2
+        rows.append(
+            {
+                "search": strategy,
+                "space": space,
+                "trials": mark,
+                "seconds": seconds,
+                "search_share": trials.search_s[:mark].sum() / seconds,
+                # Over the later half, or the start-up would flatter a long search.
+                "late_ms_per_trial": 1e3 * (seconds - trials.elapsed_s[half - 1]) / (mark - half),
+                "peak_gb": max(memory[:mark]) / 1e9,
+            }
         )
-        trials, seconds = map(float, done.stdout.split()[-2:])
-        rows.append({"search": "stock tune_tir", "trials": int(trials), "seconds": seconds})
-        started, tasks = time.perf_counter(), {task.name: task}
-        journal = Journal(Path(scratch), tasks)
-        peak = 0
+    return rows
 
-        def note(trial: Trial) -> None:
-            nonlocal peak
-            if trial.trial % 8 == 0:
-                peak = max(
-                    peak, sum(each.memory_info().rss for each in (psutil.Process(), *psutil.Process().children()))
-                )
-            if trial.trial in MARKS:
-                seconds, searching = (time.perf_counter() - started, sum(each.search_s for each, _ in journal.entries))
-                rows.append(
-                    {
-                        "search": "bayesian",
-                        "trials": trial.trial,
-                        "seconds": seconds,
-                        "search_share": searching / seconds,
-                        "peak_gb": peak / 1e9,
-                    }
-                )
 
-        with contextlib.closing(KernelTimer(Place(str(task.target)))) as timer:
-            budget = Budget(MARKS[-1], {task.name: 1}, start_from_default=False)
-            tune(tasks, built_in("bayesian", BayesianOptions(), 0), budget, timer, journal, seed=0, on_trial=note)
+def main(arguments: argparse.Namespace) -> None:
+    rows = [
+        stock_row(),
+        *our_rows("bayesian", "workbench", (STOCK_TRIALS, 200, 2000)),
+        *our_rows("bayesian", "stock", (STOCK_TRIALS,)),
+        *our_rows("evolutionary", "workbench", (STOCK_TRIALS,)),
+    ]
     table = pd.DataFrame(rows)
-    publish(arguments, "throughput", table.assign(trials_per_minute=60 * table.trials / table.seconds))
+    rate = 60 * table.trials / table.seconds
+    publish(arguments, "throughput", table.assign(trials_per_minute=rate, over_stock=rate / rate[0]))
