@@ -25,7 +25,7 @@ from workbench.parameters import NOTEBOOKS
 from workbench.publishing import without_home
 from workbench.runs import read_record
 from workbench.sweeps import read_sweep
-from workbench.views import progress, tuning_plots
+from workbench.views import compare_plots, progress, tuning_plots
 
 HOSTILE = "<img src=x onerror=\"document.title='ran'\"><script>document.title='ran'</script>"
 
@@ -151,6 +151,7 @@ def test_a_regression_exits_1_and_still_leaves_its_report(tmp_path):
         "run", "compare", "-p", "runs", "before,after", "-p", "fail_on_regression", "yes", "--out", "c", cwd=tmp_path
     )
     assert (done.returncode, "regression" in done.stderr, read_record(tmp_path / "c").status) == (1, True, "complete")
+    assert "<em>No logs were given.</em>" in (tmp_path / "c" / "report.html").read_text()
     (tmp_path / "x.log").write_text(
         '{"i": [["[1]", "llvm"], []], "r": [[0.002], 0]}\n{"i": [["[1]", "llvm"], []], "r": [[1], 3]}\n'
     )
@@ -159,6 +160,17 @@ def test_a_regression_exits_1_and_still_leaves_its_report(tmp_path):
     assert (change.verdict, change.speedup, change.low < 1.2 < change.high) == ("faster", pytest.approx(1.2), True)
     assert results[["evidence", "median_ms"]].values.tolist() == [["measured", 120], ["measured", 100], ["recorded", 2]]
     assert pd.read_csv(folder / "logs.csv")[["records", "failed"]].values.tolist() == [[2, 1]]
+
+
+@pytest.mark.parametrize(("results", "left_out"), [(8, False), (30, True)])
+def test_a_comparison_plot_says_when_it_leaves_results_out(results, left_out):
+    rows = pd.DataFrame([(f"w{n}", run) for n in range(results) for run in "ab"], columns=["workload", "run"])
+    rows = rows.assign(series=rows.workload, variant="v", notebook="n", target="cpu", unit="ms", started="2026-01-01")
+    rows = rows.assign(value=1.0, speedup=1.0, low=0.9, high=1.1, verdict="no difference", evidence="measured")
+    logs = pd.concat([rows.assign(log="log", latency_ms=1.0)] * 2)
+    plots = [compare_plots.speedups(rows), compare_plots.side_by_side(rows), compare_plots.over_time(rows)]
+    plots += [compare_plots.log_progress(records) for records in (logs, logs.drop_duplicates("workload"))]
+    assert [" of " in plot.title for plot in plots] == [left_out] * 5
 
 
 def test_any_notebook_runs_with_the_parameters_that_it_declares(tmp_path):

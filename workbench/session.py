@@ -65,11 +65,15 @@ class Run:
         """A table from an earlier attempt at this run; empty if there is none."""
         return read_table(self.folder / f"{name}.csv")
 
-    def show(self, table: "pd.DataFrame", save_as: str | None = None, rows: int | None = None) -> None:
+    def show(
+        self, table: "pd.DataFrame", save_as: str | None = None, rows: int | None = None, if_empty: str = ""
+    ) -> None:
         if save_as:
             self.save(save_as, table)
         if not table.empty:
             display(HTML(pages.table_html(table, rows)))
+        elif if_empty:
+            display(HTML(pages.remark_html(if_empty)))
 
     def show_code(self, title: str, code: str, folded: bool = True) -> None:
         display(HTML(pages.code_html(title, code, folded)))

@@ -12,6 +12,7 @@ from workbench.views.theme import (
     colours,
     grouped_bars,
     new_plot,
+    of_all,
     plain_log_axis,
     short,
 )
@@ -29,7 +30,8 @@ def speedups(changes: pd.DataFrame) -> Plot | None:
         return None
     size = changes.speedup.where(changes.speedup > 1, 1 / changes.speedup)
     rows = changes.loc[size.nlargest(MOST_ROWS).index].sort_values("speedup")
-    plot, axes = new_plot("Speed-up over the baseline", rows, 1.3 + 0.42 * len(rows), evidence=_evidence(rows))
+    title = of_all("Speed-up over the baseline", len(rows), len(changes), "changes, the largest")
+    plot, axes = new_plot(title, rows, 1.3 + 0.42 * len(rows), evidence=_evidence(rows))
     for at, row in enumerate(rows.itertuples()):
         colour = {"faster": OURS, "slower": LIMIT}.get(row.verdict, OTHERS)
         axes.errorbar(row.speedup, at, xerr=[[row.speedup - row.low], [row.high - row.speedup]], fmt="o", color=colour)
@@ -51,20 +53,22 @@ def speedups(changes: pd.DataFrame) -> Plot | None:
 
 
 def side_by_side(history: pd.DataFrame) -> Plot | None:
-    rows = history[history.unit == "ms"]
-    rows = rows[rows.run.isin(rows.run.unique()[-MOST_LINES:])].groupby("run", sort=False).head(MOST_LINES)
+    times = history[history.unit == "ms"]
+    rows = times[times.run.isin(times.run.unique()[-MOST_LINES:])].groupby("run", sort=False).head(MOST_LINES)
     rows = rows.assign(name=(rows.workload.astype(str) + ", " + rows.variant.astype(str)).map(short))
     panel = rows.notebook.astype(str) + " on " + rows.target.astype(str)
+    title = of_all("Latency", len(rows), len(times), "results, the first of the last runs")
     return grouped_bars(
-        "Latency", rows.assign(panel=panel), "name", "run", "value", "milliseconds", ("low", "high"), "panel"
+        title, rows.assign(panel=panel), "name", "run", "value", "milliseconds", ("low", "high"), "panel"
     )
 
 
 def over_time(history: pd.DataFrame) -> Plot | None:
-    rows = history[(history.unit == "ms") & (history.groupby("series").run.transform("nunique") > 1)]
-    if (rows := rows[rows.series.isin(rows.series.unique()[:MOST_LINES])].sort_values("started")).empty:
+    repeated = history[(history.unit == "ms") & (history.groupby("series").run.transform("nunique") > 1)]
+    names = repeated.series.unique()
+    if (rows := repeated[repeated.series.isin(names[:MOST_LINES])].sort_values("started")).empty:
         return None
-    plot, axes = new_plot("History", rows, 4.6)
+    plot, axes = new_plot(of_all("History", MOST_LINES, len(names), "results, the first"), rows, 4.6)
     for series, colour in colours(rows.series).items():
         ours = rows[rows.series == series]
         spread = [ours.value - ours.low, ours.high - ours.value]
@@ -81,13 +85,13 @@ def log_progress(logs: pd.DataFrame) -> Plot | None:
     """The best time so far, for the workloads with the most valid records."""
     if logs.empty or (rows := logs.dropna(subset="latency_ms")).empty:
         return None
-    groups = sorted(rows.groupby(["log", "workload"], sort=False), key=lambda group: -len(group[1]))[:MOST_LINES]
+    workloads = rows.groupby(["log", "workload"], sort=False)
+    groups = sorted(workloads, key=lambda group: -len(group[1]))[:MOST_LINES]
     if len(groups[0][1]) < 3:
-        best = rows.groupby(["log", "workload"], sort=False).latency_ms.min().nlargest(MOST_ROWS).reset_index()
+        best = workloads.latency_ms.min().nlargest(MOST_ROWS).reset_index()
         best = best.assign(workload=best.workload.map(lambda name: name[:44]))
-        return grouped_bars(
-            "The slowest workloads", best, "workload", "log", "latency_ms", "milliseconds", evidence="recorded"
-        )
+        title = of_all("Best times", len(best), len(workloads), "workloads, the slowest")
+        return grouped_bars(title, best, "workload", "log", "latency_ms", "milliseconds", evidence="recorded")
     curves = [
         pd.DataFrame(
             {
@@ -98,9 +102,8 @@ def log_progress(logs: pd.DataFrame) -> Plot | None:
         )
         for (log, name), part in groups
     ]
-    plot, axes = new_plot(
-        "Best so far in each log", pd.concat(curves), bar_height(len(curves)) + 2.4, evidence="recorded"
-    )
+    title = of_all("Best so far", len(groups), len(workloads), "workloads, those with most records")
+    plot, axes = new_plot(title, pd.concat(curves), bar_height(len(curves)) + 2.4, evidence="recorded")
     for curve in curves:
         axes.step(curve.record, curve.best_ms, where="post", marker="o", ms=3, markevery=[-1], label=curve.name.iloc[0])
     axes.set(xlabel="valid records", ylabel="milliseconds", yscale="log")

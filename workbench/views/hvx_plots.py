@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.lines import Line2D
 
-from workbench.views.theme import Plot, bar_height, colours, new_plot, plain_log_axis, short
+from workbench.views.theme import Plot, bar_height, colours, new_plot, of_all, plain_log_axis, short
 
 VECTOR_BYTES, MOST_PANELS, MOST_BARS = 128, 6, 16
 MIX = {"hvx_loads": "HVX loads", "hvx_stores": "HVX stores", "hvx_other": "HVX arithmetic", "scalar": "scalar"}
@@ -20,7 +20,8 @@ def _against_size(
     """A panel for each operator and dtype. A schedule's line is its best over other axes, in a band to its worst."""
     if (rows := rows.dropna(subset=value).astype({value: float})).empty:
         return None
-    parts = list(rows.groupby(["operator", "dtype"], sort=False))[:MOST_PANELS]
+    cases = list(rows.groupby(["operator", "dtype"], sort=False))
+    parts, title = cases[:MOST_PANELS], of_all(title, MOST_PANELS, len(cases), "operators and types")
     columns, palette = min(len(parts), 2), colours(rows.schedule)
     # Hollow markers of their own, since good schedules lie on top of each other.
     styles: dict[str, Any] = {

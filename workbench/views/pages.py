@@ -52,6 +52,10 @@ def table_html(table: "pd.DataFrame", rows: int | None = None) -> str:
     return f'<div style="overflow-x:auto">{html}</div>{rest}'
 
 
+def remark_html(text: str) -> str:
+    return f"<p><em>{escape(text)}</em></p>"
+
+
 def code_html(title: str, code: str, folded: bool) -> str:
     body = f'<pre style="max-height:32em;overflow:auto;white-space:pre">{escape(code)}</pre>'
     return f"<details{'' if folded else ' open'}><summary>{escape(title)}</summary>{body}</details>"

@@ -1,6 +1,7 @@
 """The one plot theme."""
 
 import io
+import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -48,6 +49,11 @@ def new_plot(
     return Plot(title, figure, data), figure.subplots(rows, columns, **shared)
 
 
+def of_all(title: str, shown: int, total: int, which: str) -> str:
+    """A title that says so when its plot leaves something out."""
+    return title if shown >= total else f"{title}: {shown} of {total} {which}"
+
+
 def bar_height(bars: int) -> float:
     return 1.3 + 0.32 * bars
 
@@ -86,7 +92,7 @@ def grouped_bars(
         bars = axes.barh(at, rows[value], 0.9, xerr=errors, color=rows[kind].map(palette), error_kw={"lw": 1})
         axes.bar_label(bars, [number(each) for each in rows[value]], padding=4, fontsize=8)
         axes.set_yticks(at.groupby(clusters).mean(), rows[group].unique())
-        axes.set_title(short(str(name), 90), loc="left", fontsize=9)
+        axes.set_title(textwrap.fill(short(str(name), 110), 60), loc="left", fontsize=9)
         axes.set(xlabel=unit, ylim=(at.max() + 0.8, -0.8))
         axes.margins(x=0.1)
         axes.grid(axis="y", visible=False)
