@@ -18,6 +18,8 @@ from workbench.errors import first_line
 
 START_SECONDS = 900  # torch.compile can take minutes
 LONGEST_WAIT_SECONDS = 7 * 86400  # the system call overflows past 24 days
+# Only an error's first line is reported. TVM catches one while it is imported, whose backtrace takes a second.
+SETTINGS = {"OPENBLAS_NUM_THREADS": "1", "TVM_BIND_THREADS": "0", "TVM_TRACEBACK_LIMIT": "0"}
 
 
 class WorkerError(RuntimeError):
@@ -60,7 +62,7 @@ class Worker:
                     str(os.getpid()),
                     str(int(self._with_torch)),
                 ],
-                env=os.environ | counts | {"OPENBLAS_NUM_THREADS": "1", "TVM_BIND_THREADS": "0"},
+                env=os.environ | counts | SETTINGS,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,

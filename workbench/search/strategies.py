@@ -1,6 +1,7 @@
 """MetaSchedule search strategies. They work in the workbench and in TVM's own `tune_tir`."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from tvm import s_tir
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
+from workbench.host import usable_cpus
 from workbench.parameters import BayesianOptions
 from workbench.search.decisions import DecisionSpace
 from workbench.search.optimiser import Optimiser, Point
@@ -65,15 +67,15 @@ class _PointSearch(ms.search_strategy.PySearchStrategy):
         wanted, rejected = min(self._batch, self._remaining), 0
         candidates: list[ms.MeasureCandidate] = []
         # On matrices this small, BLAS threads only spin, and they go on spinning while a trial is timed.
-        with self._pools.limit(limits=1):
+        with self._pools.limit(limits=1), ThreadPoolExecutor(len(usable_cpus())) as threads:
             while (
                 len(candidates) < wanted
                 and rejected < MOST_REJECTED
                 and (points := self._points(wanted - len(candidates)))
             ):
-                for point in points:
+                schedules = threads.map(lambda point: self._space.schedule(point, self._context), points)
+                for point, sch in zip(points, schedules, strict=True):
                     self.optimiser.exclude(point)
-                    sch = self._space.schedule(point, self._context)
                     if sch is None or (program := tvm_ffi.structural_hash(sch.mod)) in self._programs:
                         rejected += 1
                         continue
