@@ -40,7 +40,7 @@ def read(path: Path) -> tuple[list[np.ndarray], Scores]:
 
 def bayesian(knobs: list[np.ndarray], scores: Scores, seed: int) -> list[Point]:
     optimiser, order = Optimiser(knobs, BayesianOptions(), seed), []
-    while len(order) < TRIALS // 2:
+    while len(order) < TRIALS:
         for point in optimiser.propose(4, among=list(scores)):
             optimiser.tell(point, scores[point])
             order.append(point)
@@ -73,7 +73,7 @@ SEARCHES: dict[str, Callable[[list[np.ndarray], Scores, int], Sequence[Point]]] 
 def main(arguments: argparse.Namespace) -> None:
     if not arguments.logs:
         raise InputError("give --logs, a folder of AutoTVM logs such as those of github.com/octoml/qualcomm")
-    print("Recorded times. Median trials to come within 2% of the cost model's 192-trial best.")
+    print("Recorded times. Median trials to come within 2% of the cost model's 192-trial best, and shares of it.")
     rows = []
     for path in sorted(arguments.logs.glob("*.log")):
         knobs, scores = read(path)
@@ -86,10 +86,14 @@ def main(arguments: argparse.Namespace) -> None:
             ]
             for name, search in SEARCHES.items()
         }
-        goal = np.median([curve[-1] for curve in curves["cost_model"]]) / 1.02
+        best = np.median([curve[-1] for curve in curves["cost_model"]])
         needs = {
-            name: np.median([min(np.flatnonzero(curve >= goal) + 1, default=math.inf) for curve in found])
+            name: np.median([min(np.flatnonzero(curve >= best / 1.02) + 1, default=math.inf) for curve in found])
             for name, found in curves.items()
         }
-        rows.append({"log": path.name, "configurations": len(scores)} | needs | {"evidence": "recorded"})
+        shares = {
+            f"{name}_at_{TRIALS // 3}": np.median([curve[TRIALS // 3 - 1] for curve in found]) / best
+            for name, found in curves.items()
+        }
+        rows.append({"log": path.name, "configurations": len(scores)} | needs | shares | {"evidence": "recorded"})
     publish(arguments, "replay", pd.DataFrame(rows))

@@ -16,7 +16,7 @@ from benchmarks.strategies import STOCK, main_task
 from workbench.devices.kernels import KernelTimer
 from workbench.devices.places import Place
 from workbench.parameters import Search
-from workbench.search.journal import Journal
+from workbench.search.journal import Journal, Trial
 from workbench.search.strategies import built_in
 from workbench.search.tuner import Budget, tune
 
@@ -53,11 +53,16 @@ def resident_bytes() -> int:
 def our_rows(strategy: str, space: str, marks: Sequence[int]) -> list[dict[str, object]]:
     """A row at each mark. The clock includes starting the workers."""
     task = main_task(STOCK + OPERATOR if space == "stock" else OPERATOR)
-    tasks, memory = {task.name: task}, list[int]()
+    tasks, memory = {task.name: task}, dict[int, int]()
+
+    def note_memory(trial: Trial) -> None:
+        if trial.trial % 8 == 0:  # looking is slow
+            memory[trial.trial] = resident_bytes()
+
     budget = Budget(marks[-1], {task.name: 1}, start_from_default=False)
     with tempfile.TemporaryDirectory() as scratch, contextlib.closing(KernelTimer(Place(str(task.target)))) as timer:
         journal, search = Journal(Path(scratch), tasks), built_in(strategy, DEFAULTS, DEFAULTS.population)
-        tune(tasks, search, budget, timer, journal, seed=0, on_trial=lambda _: memory.append(resident_bytes()))
+        tune(tasks, search, budget, timer, journal, seed=0, on_trial=note_memory)
     trials, rows = journal.table(), []
     for mark in marks:
         seconds, half = trials.elapsed_s[mark - 1], mark // 2
@@ -70,7 +75,7 @@ def our_rows(strategy: str, space: str, marks: Sequence[int]) -> list[dict[str, 
                 "search_share": trials.search_s[:mark].sum() / seconds,
                 # Over the later half, or the start-up would flatter a long search.
                 "late_ms_per_trial": 1e3 * (seconds - trials.elapsed_s[half - 1]) / (mark - half),
-                "peak_gb": max(memory[:mark]) / 1e9,
+                "peak_gb": max(size for trial, size in memory.items() if trial <= mark) / 1e9,
             }
         )
     return rows
