@@ -90,4 +90,5 @@ def main(arguments: argparse.Namespace) -> None:
     ]
     table = pd.DataFrame(rows)
     rate = 60 * table.trials / table.seconds
-    publish(arguments, "throughput", table.assign(trials_per_minute=rate, over_stock=rate / rate[0]))
+    over_stock = (rate / rate[0]).where(table.trials == STOCK_TRIALS)  # a longer search spreads its start-up thinner
+    publish(arguments, "throughput", table.assign(trials_per_minute=rate, over_stock=over_stock))
