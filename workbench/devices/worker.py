@@ -18,7 +18,7 @@ from workbench.errors import first_line
 
 START_SECONDS = 900  # torch.compile can take minutes
 LONGEST_WAIT_SECONDS = 7 * 86400  # the system call overflows past 24 days
-# Only an error's first line is reported. TVM catches one while it is imported, whose backtrace takes a second.
+# Only an error's first line is reported. TVM catches one while it is imported, and its backtrace is slow.
 SETTINGS = {"OPENBLAS_NUM_THREADS": "1", "TVM_BIND_THREADS": "0", "TVM_TRACEBACK_LIMIT": "0"}
 
 

@@ -57,7 +57,7 @@ def side_by_side(history: pd.DataFrame) -> Plot | None:
     rows = times[times.run.isin(times.run.unique()[-MOST_LINES:])].groupby("run", sort=False).head(MOST_LINES)
     rows = rows.assign(name=(rows.workload.astype(str) + ", " + rows.variant.astype(str)).map(short))
     panel = rows.notebook.astype(str) + " on " + rows.target.astype(str)
-    title = of_all("Latency", len(rows), len(times), "results, the first of the last runs")
+    title = of_all("Latency", len(rows), len(times), f"results, up to {MOST_LINES} a run")
     return grouped_bars(
         title, rows.assign(panel=panel), "name", "run", "value", "milliseconds", ("low", "high"), "panel"
     )
