@@ -43,6 +43,13 @@ class KernelTimer:
         self._yardsticks: dict[int, float] = {}
         self._references: dict[int, list[np.ndarray]] = {}
 
+    def warm_up(self) -> None:
+        """Wait for the workers' imports, which the first of several searches would otherwise pay for."""
+        for worker in self._workers:
+            worker.start()
+        for worker in self._workers:
+            worker.call("ready", timeout=START_SECONDS)
+
     def close(self) -> None:
         for worker in self._workers:
             worker.close()

@@ -83,6 +83,8 @@ class TuningStudy(ModelStudy):
         self._live_plot = live_plot
         self._searches = [(name, repeat) for repeat in range(given.repeats) for name in strategies]
         with contextlib.closing(kernel_timer(self.place, given.dtype, given.flush_cache)) as timer, self._logs():
+            if given.trials and len(self._searches) > 1:
+                timer.warm_up()
             for name, repeat in self._searches:
                 tune(self.tasks, strategies[name], budget, timer, self.journal, given.seed, repeat, self._report)
         trials = self.journal.table()
