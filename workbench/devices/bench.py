@@ -87,9 +87,6 @@ class Bench(Served):
 
     def build(self, module: tvm.IRModule) -> None:
         self._built = self.device.build(module, parse_target(self._workload.target), self._workload.pipeline)
-        if isinstance(self.device, OwnCpu):
-            # LLVM writes machine code at the first lookup, and builds run side by side where checks do not.
-            self._built.get_function("main")
 
     def upload(self) -> None:
         self._kernel = self.device.load(self._built)

@@ -58,6 +58,14 @@ class OwnCpu(Device):
         super().__init__(flush_cache)
         use_threads(threads)
 
+    def build(self, module: tvm.IRModule, target: tvm.target.Target, pipeline: str) -> Any:
+        built = super().build(module, target, pipeline)
+        # LLVM writes machine code at the first lookup, and builds run side by side where checks do not.
+        for function in module.functions.values():
+            if name := function.attrs.get("global_symbol"):
+                built.get_function(str(name))
+        return built
+
     def tensor(self, array: np.ndarray, scope: str = "global") -> Any:
         if array.nbytes < HUGE_TENSOR_BYTES:
             return tvm.runtime.tensor(array)

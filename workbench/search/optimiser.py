@@ -141,8 +141,9 @@ class Optimiser:
             same = np.array(pool)[:, None] == np.array(list(points))
             return (same[..., self._sizes > 1].sum(axis=2) ** 2).sum(axis=1)
 
-        chosen: list[Point] = []
-        known = familiarity(self.observations).astype(float) if pool else np.zeros(0)
+        if not pool:
+            return []
+        chosen, known = list[Point](), familiarity(self.observations).astype(float)
         for _ in range(min(count, len(pool))):
             chosen.append(pool[index := int(known.argmin())])
             known += familiarity(chosen[-1:])
