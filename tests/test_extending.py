@@ -13,7 +13,7 @@ from workbench.runs.record import read_record
 
 FAMILY = """
 from dataclasses import dataclass, fields
-from workbench.compiler.backends.cpu.anchors import Anchor
+from workbench.compiler.layout.anchors import Anchor
 from workbench.compiler.backends.cpu.families import family, matmul
 from workbench.compiler.graph.nodes import MatMul
 from workbench.schedules.cpu.gemm import Gemm

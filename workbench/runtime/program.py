@@ -21,7 +21,7 @@ from workbench.runtime.example import Example
 from workbench.runtime.library import FILES, Library
 from workbench.runtime.manifest import EXAMPLE, MANIFEST, WEIGHTS, Manifest, read_manifest
 from workbench.runtime.threads import use_threads
-from workbench.targets import describe, parse_target, require_runnable
+from workbench.targets import describe, is_gpu, parse_target, require_runnable
 
 
 def _read_example(folder: Path) -> Example | None:
@@ -206,6 +206,8 @@ class Program:
 
     @functools.cached_property
     def _weight_tensors(self) -> list[Any]:
+        if is_gpu(self.target):
+            return [tvm.runtime.tensor(view, self._device) for view in self.weights]
         return [tvm.runtime.from_dlpack(view) for view in self.weights]
 
 

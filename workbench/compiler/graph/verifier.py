@@ -27,7 +27,7 @@ from workbench.compiler.graph.nodes import (
     is_operator,
 )
 from workbench.compiler.graph.primitives import resized
-from workbench.schedules.cpu.expressions import OPERATORS
+from workbench.schedules.expressions import OPERATORS
 
 
 def verify_graph(graph: Graph) -> None:

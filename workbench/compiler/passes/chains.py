@@ -4,16 +4,16 @@ import math
 from collections import Counter
 
 from workbench.common.precisions import FLOAT32
-from workbench.compiler.backends.cpu.steps import Step, Steps, joined
-from workbench.compiler.backends.cpu.views import Storage
 from workbench.compiler.choices import APART
+from workbench.compiler.layout.steps import Step, Steps, joined
+from workbench.compiler.layout.views import Storage
 from workbench.compiler.options import Options
 from workbench.schedules.access import Access, coalesce, extent, regroup
 from workbench.schedules.cpu.chain import Chain
-from workbench.schedules.cpu.expressions import accesses
 from workbench.schedules.cpu.gemm import Gemm
 from workbench.schedules.cpu.tiles import Tile, best_tile
 from workbench.schedules.cpu.window import Window
+from workbench.schedules.expressions import accesses
 from workbench.targets import Cpu
 
 MIN_WIDTH = 7  # a tile lies in one row

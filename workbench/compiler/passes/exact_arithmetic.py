@@ -13,7 +13,7 @@ import tvm_ffi
 from tvm import tirx
 
 from workbench.compiler.passes.loops import mapping
-from workbench.schedules.cpu.expressions import is_zero
+from workbench.schedules.expressions import is_zero
 
 _PREFIX = "workbench_exact_"
 

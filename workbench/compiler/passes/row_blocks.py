@@ -4,18 +4,18 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from workbench.common.precisions import FLOAT32
-from workbench.compiler.backends.cpu.steps import Step, Steps, joined, outer_shapes
-from workbench.compiler.backends.cpu.views import Storage
 from workbench.compiler.choices import APART
+from workbench.compiler.layout.steps import Step, Steps, joined, outer_shapes
+from workbench.compiler.layout.views import Storage
 from workbench.compiler.options import Options
 from workbench.schedules.access import Access, coalesce, extent, regroup
 from workbench.schedules.cpu.elementwise import Map
-from workbench.schedules.cpu.expressions import accesses, gathers
 from workbench.schedules.cpu.gemm import Gemm
 from workbench.schedules.cpu.kernel import PARALLEL_WORK
 from workbench.schedules.cpu.reduction import Reduction
 from workbench.schedules.cpu.row_blocks import RowBlocks, RowKernel, result_size, store_of
 from workbench.schedules.cpu.tiles import best_tile
+from workbench.schedules.expressions import accesses, gathers
 from workbench.targets import Cpu
 
 MAX_PARTS = 10

@@ -13,12 +13,12 @@ from tvm import s_tir, tirx
 
 from workbench.schedules.access import Access, Index, extent
 from workbench.schedules.blocks import Stages
-from workbench.schedules.cpu.expressions import evaluate
 from workbench.schedules.cpu.gemm import Gemm
 from workbench.schedules.cpu.kernel import CpuKernel
 from workbench.schedules.cpu.product_tile import product_tile
 from workbench.schedules.cpu.tiles import Tile
 from workbench.schedules.cpu.window import Window
+from workbench.schedules.expressions import evaluate
 from workbench.schedules.kernel import ceil_div
 from workbench.schedules.nests import loop, register_tile, tiles, when, with_buffer
 from workbench.targets import Cpu

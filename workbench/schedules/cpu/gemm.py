@@ -10,7 +10,6 @@ from tvm import s_tir, tirx
 
 from workbench.schedules.access import Dims, Index, extent, offset
 from workbench.schedules.blocks import Stages, Vectors
-from workbench.schedules.cpu.expressions import Store, cast
 from workbench.schedules.cpu.kernel import PARALLEL_WORK, CpuKernel, Sketch, as_register_tile, block_sizes, even_block
 from workbench.schedules.cpu.tiles import (
     DEPTH_BLOCKS,
@@ -22,6 +21,7 @@ from workbench.schedules.cpu.tiles import (
     best_tile,
     choose_tile,
 )
+from workbench.schedules.expressions import Store, cast
 from workbench.schedules.kernel import ceil_div, choose, divisors
 from workbench.targets import Cpu
 

@@ -9,8 +9,8 @@ from tvm import s_tir, tirx
 
 from workbench.schedules.access import Index
 from workbench.schedules.blocks import Stages, Vectors
-from workbench.schedules.cpu.expressions import Formula, Store, evaluate
 from workbench.schedules.cpu.kernel import PARALLEL_WORK, CpuKernel, as_register_tile, compute_locally
+from workbench.schedules.expressions import Formula, Store, evaluate
 from workbench.schedules.kernel import choose, divisors
 from workbench.targets import Cpu
 

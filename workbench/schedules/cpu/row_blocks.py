@@ -13,12 +13,12 @@ from tvm import s_tir, tirx
 from workbench.schedules.access import Access, Index, extent
 from workbench.schedules.blocks import Stages, Vectors
 from workbench.schedules.cpu.elementwise import Map
-from workbench.schedules.cpu.expressions import Store, evaluate
 from workbench.schedules.cpu.gemm import Gemm
 from workbench.schedules.cpu.kernel import CpuKernel
 from workbench.schedules.cpu.product_tile import product_tile
 from workbench.schedules.cpu.reduction import Reduction
 from workbench.schedules.cpu.tiles import best_tile
+from workbench.schedules.expressions import Store, evaluate
 from workbench.schedules.kernel import ceil_div, divisors
 from workbench.schedules.nests import loop, register_tile, tiles, with_buffer
 from workbench.targets import Cpu

@@ -11,7 +11,6 @@ from tvm import s_tir, tirx
 
 from workbench.schedules.access import Dims, Index, extent, offset
 from workbench.schedules.blocks import Stages
-from workbench.schedules.cpu.expressions import Store
 from workbench.schedules.cpu.kernel import CpuKernel, Sketch, as_register_tile, block_sizes, even_block
 from workbench.schedules.cpu.tiles import (
     MAX_ROWS,
@@ -21,6 +20,7 @@ from workbench.schedules.cpu.tiles import (
     choose_tile,
 )
 from workbench.schedules.cpu.transforms import combination
+from workbench.schedules.expressions import Store
 from workbench.schedules.kernel import ceil_div, choose, divisors
 from workbench.targets import Cpu
 

@@ -8,8 +8,6 @@ from tvm import s_tir, tirx
 
 from workbench.schedules.access import Index
 from workbench.schedules.blocks import Stages, Vectors
-from workbench.schedules.cpu.expressions import Store, cast
-from workbench.schedules.cpu.image import Image
 from workbench.schedules.cpu.kernel import (
     PARALLEL_WORK,
     CpuKernel,
@@ -19,6 +17,8 @@ from workbench.schedules.cpu.kernel import (
     even_block,
 )
 from workbench.schedules.cpu.tiles import TILE
+from workbench.schedules.expressions import Store, cast
+from workbench.schedules.image import Image
 from workbench.schedules.kernel import ceil_div, choose
 from workbench.targets import Cpu
 

@@ -12,8 +12,6 @@ from tvm import s_tir, tirx
 
 from workbench.schedules.access import Index
 from workbench.schedules.blocks import Stages, Vectors
-from workbench.schedules.cpu.expressions import Store
-from workbench.schedules.cpu.image import Image
 from workbench.schedules.cpu.kernel import CpuKernel, Sketch, as_register_tile, block_sizes, compute_locally, even_block
 from workbench.schedules.cpu.tiles import (
     MAX_ROWS,
@@ -24,6 +22,8 @@ from workbench.schedules.cpu.tiles import (
     product_cycles,
 )
 from workbench.schedules.cpu.transforms import MAX_PRODUCTS, Transform, transformed_input, transformed_output
+from workbench.schedules.expressions import Store
+from workbench.schedules.image import Image
 from workbench.schedules.kernel import ceil_div, choose, divisors
 from workbench.targets import Cpu
 

@@ -9,10 +9,10 @@ from tvm import relax
 
 from workbench.compiler import pipelines
 from workbench.compiler.backends.base import Backend, register
-from workbench.compiler.backends.cpu.planner import Planner
-from workbench.compiler.backends.cpu.segments import Segments
-from workbench.compiler.backends.cpu.steps import Steps
+from workbench.compiler.backends.cpu.planner import CpuPlanner
 from workbench.compiler.graph.graph import Graph
+from workbench.compiler.layout.segments import Segments
+from workbench.compiler.layout.steps import Steps
 from workbench.compiler.network import Network
 from workbench.compiler.options import Options
 from workbench.compiler.pass_manager import (
@@ -38,7 +38,7 @@ class CpuBackend(Backend):
     def plan(self, network: Network, options: Options) -> Plan:
         def plan_graph(graph: Graph) -> Steps:
             run_graph_passes(graph, self.passes, options)
-            steps = Planner(graph, Cpu.of(options.target), options.precision).plan()
+            steps = CpuPlanner(graph, Cpu.of(options.target), options.precision).plan()
             run_step_passes(steps, self.passes, options)
             return steps
 

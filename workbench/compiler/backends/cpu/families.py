@@ -3,13 +3,11 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
 
-from workbench.compiler.backends.cpu.anchors import CHANNELS_LAST, Anchor, Context, channels_last, packed_weights
-from workbench.compiler.backends.cpu.steps import Arguments
-from workbench.compiler.backends.cpu.views import Storage, View
+from workbench.compiler.backends.cpu.packing import packed_weights
 from workbench.compiler.graph.nodes import (
     Conv,
     DepthwiseConv,
@@ -22,18 +20,27 @@ from workbench.compiler.graph.nodes import (
     StrassenMatMul,
     WinogradConv,
 )
+from workbench.compiler.layout.anchors import CHANNELS_LAST, Anchor, Context, channels_last
+from workbench.compiler.layout.steps import Arguments
+from workbench.compiler.layout.views import Storage, View
 from workbench.schedules.access import coalesce, extent
 from workbench.schedules.blocks import Vectors
-from workbench.schedules.cpu.expressions import Apply
 from workbench.schedules.cpu.gemm import Gemm
-from workbench.schedules.cpu.image import Image
 from workbench.schedules.cpu.reduction import Reduction
 from workbench.schedules.cpu.strassen import Halves, Strassen
 from workbench.schedules.cpu.window import Window
 from workbench.schedules.cpu.winograd import Winograd, transformed_weights
+from workbench.schedules.expressions import Apply
+from workbench.schedules.image import Image
+from workbench.targets import Cpu
+
+
+class CpuContext(Context, Protocol):
+    cpu: Cpu
+
 
 N = TypeVar("N", bound=Node)
-Family = Callable[[N, Context, Arguments], Anchor | None]
+Family = Callable[[N, CpuContext, Arguments], Anchor | None]
 _FAMILIES: list[tuple[Any, Family[Any]]] = []
 
 
@@ -50,7 +57,7 @@ def family(kind: type[N]) -> Callable[[Family[N]], Family[N]]:
     return register
 
 
-def anchor_for(node: Node, context: Context, arguments: Arguments) -> Anchor | None:
+def anchor_for(node: Node, context: CpuContext, arguments: Arguments) -> Anchor | None:
     offers = (function(node, context, arguments) for kind, function in _FAMILIES if isinstance(node, kind))
     return next(filter(None, offers), None)
 
@@ -65,7 +72,7 @@ def _pixels(node: Node) -> tuple[int, ...]:
 
 
 @family(MatMul)
-def matmul(node: MatMul, context: Context, arguments: Arguments) -> Anchor:
+def matmul(node: MatMul, context: CpuContext, arguments: Arguments) -> Anchor:
     rank, batch = len(node.shape), node.shape[:-2]
     left, right = (context.view(source) for source in node.inputs)
     left, right = left.broadcast(batch + left.shape[-2:]), right.broadcast(batch + right.shape[-2:])
@@ -83,7 +90,7 @@ def matmul(node: MatMul, context: Context, arguments: Arguments) -> Anchor:
 
 
 @family(Conv)
-def conv(node: Conv, context: Context, arguments: Arguments) -> Anchor:
+def conv(node: Conv, context: CpuContext, arguments: Arguments) -> Anchor:
     groups, stride, dilation = node.groups, node.window.stride, node.window.dilation
     # A few channels, as in a first layer, are read where they lie.
     few = node.inputs[0].shape[1] < context.cpu.lanes
@@ -113,14 +120,14 @@ def conv(node: Conv, context: Context, arguments: Arguments) -> Anchor:
 
 
 @family(StrassenMatMul)
-def strassen_matmul(node: StrassenMatMul, context: Context, arguments: Arguments) -> Anchor:
+def strassen_matmul(node: StrassenMatMul, context: CpuContext, arguments: Arguments) -> Anchor:
     data = context.view(node.inputs[0])
     data = data if data.strides[-1] == 1 else context.rearranged(data, None, node)
     return _strassen(data, np.asarray(node.inputs[1].value), range(len(node.shape)), context, arguments)
 
 
 @family(StrassenConv)
-def strassen_conv(node: StrassenConv, context: Context, arguments: Arguments) -> Anchor:
+def strassen_conv(node: StrassenConv, context: CpuContext, arguments: Arguments) -> Anchor:
     data = channels_last(node, context)
     for axis, stride in enumerate(node.window.stride, start=2):
         data = data.slice(axis, range(0, data.shape[axis], stride))
@@ -128,7 +135,9 @@ def strassen_conv(node: StrassenConv, context: Context, arguments: Arguments) ->
     return _strassen(data.permute(CHANNELS_LAST), weights, CHANNELS_LAST, context, arguments)
 
 
-def _strassen(data: View, weights: np.ndarray, order: Sequence[int], context: Context, arguments: Arguments) -> Anchor:
+def _strassen(
+    data: View, weights: np.ndarray, order: Sequence[int], context: CpuContext, arguments: Arguments
+) -> Anchor:
     rows = data.dims(range(len(data.shape) - 1))
     halves = Halves.of(extent(rows), weights.shape[0], weights.shape[1], context.cpu)
     if (key := (weights.ctypes.data, weights.shape, weights.strides, halves)) not in context.packed:
@@ -140,7 +149,7 @@ def _strassen(data: View, weights: np.ndarray, order: Sequence[int], context: Co
 
 
 @family(WinogradConv)
-def winograd(node: WinogradConv, context: Context, arguments: Arguments) -> Anchor:
+def winograd(node: WinogradConv, context: CpuContext, arguments: Arguments) -> Anchor:
     data, transforms = channels_last(node, context), node.transforms
     channels, filters = (Vectors(shape[1], context.cpu.lanes) for shape in (data.shape, node.shape))
     weights = transformed_weights(np.asarray(node.inputs[1].value), transforms, channels)
@@ -155,7 +164,7 @@ def winograd(node: WinogradConv, context: Context, arguments: Arguments) -> Anch
 
 
 @family(Sliding)
-def window(node: Sliding, context: Context, arguments: Arguments) -> Anchor | None:
+def window(node: Sliding, context: CpuContext, arguments: Arguments) -> Anchor | None:
     if not isinstance(node, Pool | DepthwiseConv):
         return None
     data, channels = channels_last(node, context), Vectors(node.shape[1], context.cpu.lanes)
@@ -175,7 +184,7 @@ def window(node: Sliding, context: Context, arguments: Arguments) -> Anchor | No
 
 
 @family(Reduce)
-def reduce(node: Reduce, context: Context, arguments: Arguments) -> Anchor:
+def reduce(node: Reduce, context: CpuContext, arguments: Arguments) -> Anchor:
     data, axes = context.view(node.inputs[0]), node.axes
     last = max((place for place, axis in enumerate(data.order) if axis in axes), default=-1)
     outer = [axis for axis in data.order[: last + 1] if axis not in axes]

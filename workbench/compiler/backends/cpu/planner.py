@@ -1,243 +1,36 @@
-"""Turns the graph into a list of kernel calls over flat storage."""
+"""The planner, with the CPU's kernels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
-
-import numpy as np
 
 from workbench.common.precisions import Precision
-from workbench.compiler.backends.cpu.anchors import Anchor
 from workbench.compiler.backends.cpu.families import anchor_for
-from workbench.compiler.backends.cpu.grouping import fuse
-from workbench.compiler.backends.cpu.steps import Arguments, Step, Steps, map_part, store_to
-from workbench.compiler.backends.cpu.views import View
 from workbench.compiler.graph.graph import Graph
-from workbench.compiler.graph.nodes import (
-    Assemble,
-    Broadcast,
-    Elementwise,
-    Item,
-    KernelCall,
-    MatMul,
-    Node,
-    Permute,
-    Reduce,
-    Reindexing,
-    Slice,
-    Sliding,
-    Take,
-)
-from workbench.compiler.sites import describe_shapes
-from workbench.schedules.cpu.elementwise import Map
-from workbench.schedules.cpu.expressions import Apply, Formula, Gather, Result, accesses
+from workbench.compiler.graph.nodes import Node
+from workbench.compiler.layout.anchors import Anchor
+from workbench.compiler.layout.planner import Planner
+from workbench.compiler.layout.steps import Arguments
+from workbench.schedules.access import regroup
+from workbench.schedules.blocks import Operand, Vectors
+from workbench.schedules.cpu.elementwise import Map, Part
+from workbench.schedules.expressions import Store, accesses
 from workbench.targets import Cpu
 
-SMALLEST_MASK = 1e4
 
-
-@dataclass(frozen=True)
-class Group:
-    """A seed and the element-wise operators fused after it."""
-
-    members: dict[Node, View]
-    order: Sequence[int]
-    arguments: Arguments
-    anchor: Anchor | None
-
-
-class Planner:
+class CpuPlanner(Planner):
     def __init__(self, graph: Graph, cpu: Cpu, precision: Precision) -> None:
-        self._graph, self.cpu, self.precision = graph, cpu, precision
-        self.packed: dict[Any, tuple[Any, View]] = {}
-        self._steps: list[Step] = []
-        self._views = {node: View.allocate(node.shape, node.dtype) for node in graph.inputs}
-        self._users = graph.users()
-        self._assemblies: dict[Node, View] = {}
-        self._call_results: dict[Node, list[View]] = {}
+        super().__init__(graph, precision)
+        self.cpu = cpu
 
-    def plan(self) -> Steps:
-        position = {node: number for number, node in enumerate(self._graph.nodes())}
-        groups: dict[Node, Group] = {}
-        for node in position:
-            if isinstance(node, Reindexing) and node not in groups:
-                self._views[node] = self._derived_view(node)
-            elif isinstance(node, Assemble):
-                self._assemble(node)
-            elif isinstance(node, KernelCall):
-                self._call(node)
-            elif isinstance(node, Item):
-                self._views[node] = self._call_results[node.inputs[0]][node.index]
-            elif node.inputs:
-                if node not in groups:
-                    group = self._start_group(node, position, groups)
-                    groups |= dict.fromkeys(group.members, group)
-                if node is next(reversed(groups[node].members)):
-                    self._finish_group(groups[node])
-        outputs = [self._whole(node, node) for node in self._graph.outputs]
-        return Steps([self._views[node] for node in self._graph.inputs], self._steps, outputs)
+    def anchor(self, node: Node, arguments: Arguments) -> Anchor | None:
+        return anchor_for(node, self, arguments)
 
-    def view(self, node: Node) -> View:
-        if node not in self._views:
-            self._views[node] = View.of_constant(np.asarray(node.value))
-        return self._views[node]
+    def map(self, operands: tuple[Operand, ...], parts: Sequence[tuple[Store, int]]) -> Map:
+        return Map(operands, tuple(self._part(*part) for part in parts))
 
-    def copy(self, parts: Sequence[tuple[View, View]], node: Node) -> None:
-        """Fill parts of one storage. Constants that fill all of it are copied now, not at run time."""
-        output = parts[0][1]
-        if not isinstance(node, Assemble) and all(source.storage.data is not None for source, _ in parts):
-            output.storage.data = np.empty(output.storage.size, output.storage.dtype)
-            for source, target in parts:
-                target.array()[...] = source.array()
-            return
-        arguments, pieces = Arguments(), []
-        for source, target in parts:
-            formula = arguments.load(source, target.order, source.storage.dtype)
-            store = store_to(target, target.order, formula)
-            pieces.append(map_part(store, int(np.prod(target.shape)), accesses(formula), self.cpu.lanes))
-        shapes = describe_shapes([parts[0][0].shape], node.shape if isinstance(node, Assemble) else output.shape)
-        self._steps.append(arguments.step(Map(arguments.operands(output), tuple(pieces)), output, node.layers, shapes))
-
-    def rearranged(self, view: View, order: Sequence[int] | None, node: Node, dtype: str | None = None) -> View:
-        target = View.allocate(view.shape, dtype or view.storage.dtype, order)
-        self.copy([(view, target)], node)
-        return target
-
-    def _whole(self, source: Node, reader: Node) -> View:
-        view = self.view(source)
-        if view.is_whole and view.storage.dtype == source.dtype:
-            return view
-        return self.rearranged(view, None, reader, source.dtype)
-
-    def _derived_view(self, node: Node) -> View:
-        source = self.view(node.inputs[0])
-        if isinstance(node, Permute):
-            return source.permute(node.axes)
-        if isinstance(node, Slice):
-            return source.slice(node.axis, node.kept)
-        if isinstance(node, Broadcast):
-            return source.broadcast(node.shape)
-        return source.reshape(node.shape) or self._reshaped_copy(source, node)
-
-    def _reshaped_copy(self, source: View, node: Node) -> View:
-        """Copy for a reshape. An image's channels stay innermost, as after a channel shuffle."""
-        kept = 0
-        while kept < min(len(source.shape), len(node.shape)) - 1 and source.shape[-1 - kept] == node.shape[-1 - kept]:
-            kept += 1
-        rank = len(source.shape)
-        if kept and source.order[-1] < rank - kept and len(node.shape) == 4:
-            copied = self.rearranged(source, [0, *range(rank - kept, rank), *range(1, rank - kept)], node)
-            if view := copied.reshape(node.shape):
-                return view
-            source = copied
-        return replace(View.allocate(node.shape, ""), storage=self.rearranged(source, None, node).storage)
-
-    def _call(self, node: KernelCall) -> None:
-        inputs = [self._whole(source, node) for source in node.inputs]
-        self._call_results[node] = outputs = [View.allocate(*result) for result in node.results]
-        shapes = describe_shapes([view.shape for view in inputs], outputs[0].shape)
-        self._steps.append(Step(node.kernel, inputs, outputs, node.layers, shapes))
-
-    def _destination(self, node: Node, order: Sequence[int], dtype: str) -> View:
-        """Where to write `node`: straight into the concatenation or padded image that it is part of, if any."""
-        assembly = next((user for user in self._users[node] if isinstance(user, Assemble) and user.in_place), None)
-        if assembly is None or None in self._users[node]:
-            return View.allocate(node.shape, dtype, order)
-        if assembly not in self._assemblies:
-            self._assemblies[assembly] = self._destination(assembly, order, dtype)
-        return self._assemblies[assembly].region(assembly.corners[assembly.inputs.index(node)], node.shape)
-
-    def _assemble(self, node: Assemble) -> None:
-        sources = [self.view(source) for source in node.inputs]
-        if node not in self._assemblies:
-            largest = max(sources, key=lambda view: (view.storage.data is None, np.prod(view.shape)))
-            self._assemblies[node] = self._destination(node, largest.order, node.dtype)
-        self._views[node] = whole = self._assemblies[node]
-        targets = [whole.region(corner, view.shape) for corner, view in zip(node.corners, sources, strict=True)]
-        missing = [(source, target) for source, target in zip(sources, targets, strict=True) if source != target]
-        if missing:
-            self.copy(missing, node)
-
-    def _start_group(self, seed: Node, position: dict[Node, int], taken: dict[Node, Group]) -> Group:
-        arguments = Arguments()
-        anchor = anchor_for(seed, self, arguments)
-        order = anchor.order if anchor else self._inherited_order(seed)
-        members = fuse(seed, View.allocate(seed.shape, seed.dtype, order), self._users, position, taken.keys())
-        return Group(members, order, arguments, anchor)
-
-    def _inherited_order(self, seed: Node) -> list[int]:
-        if isinstance(seed, Take):
-            return self.view(seed.inputs[0]).order if len(seed.inputs[1].shape) == 1 else list(range(len(seed.shape)))
-        largest = max((source for source in seed.inputs if source.value is None), key=lambda source: source.size)
-        return self.view(largest).broadcast(seed.shape).order
-
-    def _finish_group(self, group: Group) -> None:
-        (seed, *_), last, arguments = group.members, next(reversed(group.members)), group.arguments
-        formulas: dict[Node, Formula] = {}
-        for node, view in group.members.items():
-            if node is seed and group.anchor:
-                formulas[node] = Result()
-            elif isinstance(node, Take):
-                formulas[node] = self._gather(node, view.order, arguments)
-            elif isinstance(node, Reindexing):
-                formulas[node] = formulas[node.inputs[0]]
-            else:
-                assert isinstance(node, Elementwise), f"no kernel family serves {type(node).__name__}"
-                terms = [formulas.get(source) or self._load(source, view, arguments) for source in node.inputs]
-                formulas[node] = Apply(node.operator, tuple(terms), node.dtype)
-        order = (
-            group.order
-            if len(last.shape) == len(seed.shape) and group.members[last] == group.members[seed]
-            else group.members[last].order
-        )
-        is_activation = (
-            isinstance(seed, MatMul | Sliding) and last.dtype == "float32" and not self._may_be_masked(group)
-        )
-        self._views[last] = output = self._destination(
-            last, order, self.precision.storage if is_activation else last.dtype
-        )
-        store, operands = store_to(output, order, formulas[last]), arguments.operands(output)
-        if group.anchor:
-            kernel = group.anchor.kernel(operands, store)
-        else:
-            kernel = Map(operands, (map_part(store, last.size, accesses(store.formula), self.cpu.lanes),))
-        layers = [layer for node in group.members for layer in node.layers]
-        shapes = describe_shapes([source.shape for source in seed.inputs], seed.shape)
-        self._steps.append(arguments.step(kernel, output, layers, shapes))
-
-    def _may_be_masked(self, group: Group) -> bool:
-        """Scores on their way to a softmax, or with a huge constant in them, would overflow float16."""
-        if self.precision.storage == "float32":
-            return False
-        constants = (source.value for node in list(group.members)[1:] for source in node.inputs)
-        if any(value is not None and np.abs(value.astype("float32")).max() >= SMALLEST_MASK for value in constants):
-            return True
-        waiting = [next(reversed(group.members))]
-        while waiting:
-            for user in filter(None, self._users[waiting.pop()]):
-                if isinstance(user, Reduce) and user.kind == "max":
-                    return True
-                waiting += [user] * isinstance(user, Reindexing)
-        return False
-
-    def _load(self, source: Node, within: View, arguments: Arguments) -> Formula:
-        if source.value is None:
-            view = self.view(source).broadcast(within.shape)
-        else:  # laid out in the order in which the kernel walks it
-            view = View.of_constant(np.broadcast_to(source.value, within.shape), within.order)
-        return arguments.load(view, within.order, source.dtype)
-
-    def _gather(self, node: Take, order: Sequence[int], arguments: Arguments) -> Formula:
-        (table, indices), axis = (self.view(source) for source in node.inputs), node.axis
-        before, after = table.strides[:axis], table.strides[axis + 1 :]
-        rows = replace(table, shape=node.shape, strides=(*before, *(0,) * len(indices.shape), *after))
-        spread = replace(indices, shape=node.shape, strides=(*(0,) * len(before), *indices.strides, *(0,) * len(after)))
-        index = arguments.load(spread, order, node.inputs[1].dtype)
-        return Gather(
-            arguments.access(rows, order),
-            node.dtype,
-            index,
-            table.shape[axis],
-            table.strides[axis],
-            node.wraps,
-        )
+    def _part(self, store: Store, size: int) -> Part:
+        """Lay a map's vectors along the longest run that every access steps through evenly."""
+        walks = [access.dims for access in (store.target, *accesses(store.formula)) if access.dims]
+        columns = min((dims[-1][0] for dims in walks), default=1)
+        if any(regroup(dims, (size // columns, columns)) is None for dims in walks):
+            columns = 1
+        return Part(size // columns, Vectors(columns, self.cpu.lanes), store)

@@ -1,40 +1,11 @@
-"""What a kernel family returns, and the help that it gets in laying out its operands."""
+"""Packs weights so that a kernel reads whole vectors, in order."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
-from workbench.common.precisions import Precision
-from workbench.compiler.backends.cpu.views import View
 from workbench.compiler.graph.nodes import Node
-from workbench.schedules.blocks import Operand, Vectors
-from workbench.schedules.cpu.expressions import Store
-from workbench.schedules.kernel import Kernel
-from workbench.targets import Cpu
-
-CHANNELS_LAST = (0, 2, 3, 1)
-
-
-class Context(Protocol):
-    """The planner, as a kernel family sees it."""
-
-    cpu: Cpu
-    precision: Precision
-    packed: dict[Any, tuple[Any, View]]
-
-    def view(self, node: Node) -> View: ...
-
-    def copy(self, parts: Sequence[tuple[View, View]], node: Node) -> None: ...
-
-    def rearranged(self, view: View, order: Sequence[int] | None, node: Node, dtype: str | None = None) -> View: ...
-
-
-@dataclass(frozen=True)
-class Anchor:
-    """The kernel at the head of a group. It is made last, from its operands and the store that holds its epilogue."""
-
-    order: Sequence[int]  # of the result's axes in memory
-    kernel: Callable[[tuple[Operand, ...], Store], Kernel]
+from workbench.compiler.layout.anchors import Context
+from workbench.compiler.layout.views import View
+from workbench.schedules.blocks import Vectors
 
 
 def packed_weights(weights: View, columns: Vectors, depth_axes: int, node: Node, context: Context) -> View:
@@ -65,8 +36,3 @@ def _pack(weights: View, columns: Vectors, depth_axes: int, node: Node, context:
         parts.append((View(weights.storage, target.shape, strides, weights.start + first * step), target))
     context.copy(parts, node)
     return packed
-
-
-def channels_last(node: Node, context: Context) -> View:
-    data = context.view(node.inputs[0])
-    return data if data.strides[1] == 1 or data.shape[1] == 1 else context.rearranged(data, CHANNELS_LAST, node)

@@ -12,12 +12,12 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from workbench.compiler.backends.cpu.steps import Steps
-from workbench.compiler.backends.cpu.views import Storage, View
 from workbench.compiler.graph import primitives
 from workbench.compiler.graph.graph import Graph
 from workbench.compiler.graph.nodes import Node
 from workbench.compiler.graph.reader import Reader, bindings_of, nodes_in
+from workbench.compiler.layout.steps import Steps
+from workbench.compiler.layout.views import Storage, View
 from workbench.compiler.network import Network
 from workbench.compiler.sites import Site
 from workbench.schedules.kernel import Kernel

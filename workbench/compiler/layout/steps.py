@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from workbench.compiler.backends.cpu.views import Storage, View
-from workbench.schedules.access import Access, regroup
-from workbench.schedules.blocks import Operand, Vectors
-from workbench.schedules.cpu.elementwise import Part
-from workbench.schedules.cpu.expressions import Formula, Load, Scalar, Store
+from workbench.compiler.layout.views import Storage, View
+from workbench.schedules.access import Access
+from workbench.schedules.blocks import Operand
+from workbench.schedules.expressions import Formula, Load, Scalar, Store
 from workbench.schedules.kernel import Kernel
 
 
@@ -86,12 +85,3 @@ def _is_plain(number: float) -> bool:
 
 def store_to(target: View, order: Iterable[int], formula: Formula) -> Store:
     return Store(formula, Access(-1, target.dims(order), target.start))
-
-
-def map_part(store: Store, size: int, reads: Iterable[Access], lanes: int) -> Part:
-    """Lay a map's vectors along the longest run that every access steps through evenly."""
-    walks = [access.dims for access in (store.target, *reads) if access.dims]
-    columns = min((dims[-1][0] for dims in walks), default=1)
-    if any(regroup(dims, (size // columns, columns)) is None for dims in walks):
-        columns = 1
-    return Part(size // columns, Vectors(columns, lanes), store)

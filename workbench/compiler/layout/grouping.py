@@ -3,8 +3,8 @@
 import heapq
 from collections.abc import Mapping, Set
 
-from workbench.compiler.backends.cpu.views import View
 from workbench.compiler.graph.nodes import Elementwise, Node, Permute, Reshape
+from workbench.compiler.layout.views import View
 
 # A value that is used twice is written out twice, so a formula's size must be capped.
 MAX_TERMS = 120
