@@ -146,7 +146,7 @@ def test_a_server_that_dies_costs_no_trial_and_the_last_one_stops_the_run(tmp_pa
             if trial.trial in kill_at:
                 fleet.servers[kill_at.index(trial.trial)].close()
 
-        with contextlib.closing(kernel_timer(spec_on(fleet.tracker))) as timer:
+        with contextlib.closing(kernel_timer(spec_on(fleet.tracker, rpc_timeout=3))) as timer:
             strategy, budget = built_in("random", BayesianOptions(), 8), Budget(60, dict.fromkeys(tasks, 1))
             tune(tasks, strategy, budget, timer, Journal(tmp_path, tasks), 0, on_trial=kill)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import select
 import socket
 import struct
@@ -15,7 +16,8 @@ from typing import Any, NamedTuple
 from workbench.errors import InputError, TrackerError
 
 MAGIC, SUCCESS, REQUEST, SUMMARY = 0x2F271, 0, 4, 6
-SERVER_MAGIC, GREETING = 0xFF271, b"client:workbench-greeting"
+SERVER_MAGIC = 0xFF271
+LONGEST_SESSION_SECONDS = 2**31 - 1
 ANSWER_SECONDS, POLL_SECONDS, NOTICE_SECONDS = 4, 0.25, 10
 
 Address = tuple[str, int]
@@ -47,7 +49,7 @@ class Tracker:
         with self._connection() as connection:
             _send(connection, [SUMMARY])
             summary = _receive(connection)
-        servers = [(each["key"].partition(":")[2], tuple(each["addr"])) for each in summary["server_info"]]
+        servers = [(each["key"].partition(":")[2], _address(*each["addr"])) for each in summary["server_info"]]
         totals = Counter(key for key, _ in servers)
         return {
             key: Queue(key, totals[key], queue["free"], queue["pending"], [at for each, at in servers if each == key])
@@ -59,9 +61,11 @@ class Tracker:
         keys = {name: queue for name, queue in self.queues().items() if queue.total}
         if key not in keys:
             raise InputError(f"rpc_key: {self} has no device {key!r}; it has {', '.join(keys) or 'none'}")
+        if key.split() != [key]:
+            raise InputError(f"rpc_key: TVM's servers turn every client away if their key has a space, as {key!r} does")
         if (queue := keys[key]).free == queue.total:  # a busy server would not answer either
             with ThreadPoolExecutor(queue.total) as threads:
-                answers = list(threads.map(_answers, queue.servers))
+                answers = list(threads.map(lambda server: _answers(server, key), queue.servers))
             if not any(answers) and self.queues().get(key) == queue:
                 servers = ", ".join(f"{host}:{port}" for host, port in queue.servers)
                 raise TrackerError(f"no {key} server answers within {ANSWER_SECONDS} s; {self} lists {servers}")
@@ -73,24 +77,36 @@ class Tracker:
         silent: Collection[Address] = (),
         notify: Callable[[str], None] = print,
         give_up: Callable[[], bool] = lambda: False,
+        restart_seconds: float = 0,
     ) -> Ticket | None:
-        """Waits in the queue for as long as it takes. `silent` servers have stopped answering, and are not awaited."""
-        started, notices = time.monotonic(), 0
+        """Waits in the queue for as long as it takes. `silent` servers have stopped answering, and are not awaited.
+
+        When the last server has left the tracker, it has `restart_seconds` to come back.
+        """
+        started = last_listed = time.monotonic()
+        notices, silent = 0, set(silent)
         with self._connection() as connection:
             _send(connection, [REQUEST, key, "", 1])
             while not select.select([connection], [], [], POLL_SECONDS)[0]:
                 if give_up():
                     return None
                 queue = self.queues().get(key, Queue(key, 0, 0, 0, []))
-                if not queue.free and not set(queue.servers) - set(silent):
+                if select.select([connection], [], [], 0)[0]:  # the device that now looks busy is ours
+                    break
+                silent &= set(queue.servers)  # one that leaves and comes back has been restarted
+                last_listed = time.monotonic() if queue.total else last_listed
+                may_return = not queue.total and time.monotonic() - last_listed < restart_seconds
+                if not (queue.free or set(queue.servers) - silent or may_return):
                     state = "has stopped answering" if queue.total else "is gone"
                     raise TrackerError(
                         f"every device with the key {key!r} {state}. The same run folder resumes the run"
                     )
                 if time.monotonic() - started > 1 + notices * NOTICE_SECONDS:
-                    notify(f"Waiting for a {key} device: {queue.total} busy, {queue.pending} in the queue")
+                    state = f"{queue.total} busy, {queue.pending} in the queue" if queue.total else "it may restart"
+                    notify(f"Waiting for a {key} device: {state}")
                     notices += 1
-            return Ticket(*_receive(connection))
+            host, port, match_key = _receive(connection)
+            return Ticket(*_address(host, port), match_key)
 
     @contextlib.contextmanager
     def _connection(self) -> Iterator[socket.socket]:
@@ -104,11 +120,23 @@ class Tracker:
             raise TrackerError(f"{self} does not answer: {error.strerror or error}") from error
 
 
-def _answers(server: Address) -> bool:
+def session_seconds(seconds: float) -> int:
+    """The C++ server aborts on a session's timeout that is not a 32-bit integer, and takes 0 for none."""
+    return math.ceil(min(max(seconds, 1), LONGEST_SESSION_SECONDS))
+
+
+def _address(host: str, port: int | str) -> Address:
+    """The C++ server gives its port as a string when it joins, and as a number in its tickets."""
+    return host, int(port)
+
+
+def _answers(server: Address, key: str) -> bool:
     """Greets it with a key that it will turn down, which takes no session."""
+    # The C++ server hangs up without a word on a greeting shorter than its own: the key and eight random characters.
+    greeting = f"client:{key}:workbench-greeting".encode()
     try:
         with socket.create_connection(server, ANSWER_SECONDS) as connection:
-            connection.sendall(struct.pack("<ii", SERVER_MAGIC, len(GREETING)) + GREETING)
+            connection.sendall(struct.pack("<ii", SERVER_MAGIC, len(greeting)) + greeting)
             return bool(_exactly(connection, 4))
     except OSError:
         return False

@@ -12,7 +12,7 @@ from workbench.devices.device import Device
 from workbench.devices.emulators.arm import EmulatedArm
 from workbench.devices.emulators.hexagon import EmulatedHexagon
 from workbench.devices.own_cpu import OwnCpu
-from workbench.devices.rpc.tracker import ANSWER_SECONDS, Address, Ticket
+from workbench.devices.rpc.tracker import ANSWER_SECONDS, Address, Ticket, session_seconds
 from workbench.devices.spec import DeviceSpec
 from workbench.devices.tvm_device import TvmDevice
 from workbench.devices.workers.worker import START_SECONDS, Args, Returned, Worker, WorkerError
@@ -46,8 +46,8 @@ class DeviceService:
             self.device = TvmDevice(parsed, flush_cache) if own_clock or is_gpu(parsed) else OwnCpu(flush_cache)
 
     def connect(self, target: str, flush_cache: bool, ticket: Ticket, seconds: float) -> int:
-        parsed = parse_target(target)
-        self.device = device = TvmDevice(parsed, flush_cache, tvm.rpc.connect(*ticket, session_timeout=seconds))
+        parsed, session = parse_target(target), tvm.rpc.connect(*ticket, session_timeout=session_seconds(seconds))
+        self.device = device = TvmDevice(parsed, flush_cache, session)
         return device.use_threads(threads_of(parsed))
 
     def release(self) -> None:
@@ -83,8 +83,8 @@ class DeviceWorker(Worker[Attached]):
                 self.call(DeviceService.attach, *settings, timeout=START_SECONDS)
             else:
                 super().call(DeviceService.ready, timeout=START_SECONDS)  # a ticket expires within seconds
-                quiet = {"give_up": give_up} if give_up else {}
-                if not (ticket := spec.tracker.request(spec.key, spec.silent, spec.notify, **quiet)):
+                waiting = spec.silent, spec.notify, give_up or (lambda: False), spec.timeout
+                if not (ticket := spec.tracker.request(spec.key, *waiting)):
                     return False
                 if not self._connect(ticket, seconds):
                     continue
