@@ -37,7 +37,7 @@ endif
 	touch $@
 
 $(READY): $(CREATED) pyproject.toml
-	$(BIN)/python -m pip install --quiet --editable ".[peers,opencl,dev]"
+	$(BIN)/python -m pip install --quiet --editable ".[peers,opencl,cuda,dev]"
 	$(BIN)/workbench get-emulators --arm || echo "Going on without emulators: their rows will be compiled only."
 	$(BIN)/workbench doctor
 	touch $@

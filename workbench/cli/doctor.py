@@ -1,6 +1,7 @@
 """`workbench doctor`: what this machine can do, and how to get the rest."""
 
 import importlib.util
+import json
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -24,6 +25,19 @@ tvm.tirx.build(tvm.ir.load_json(tvm.ir.save_json(module)), target)(data, result)
 assert (result.numpy() == 2).all(), "a compiled kernel gave a wrong result"
 cpu = Cpu.of(target)
 print(f"{tvm.__version__}, {describe(target)}, {cpu.registers} registers of {cpu.lanes} floats")
+"""
+# It names cuda-bindings, NVRTC or the headers, whichever is missing.
+CUDA_TRIAL = """
+import json, sys
+sys.modules["torch"] = None
+from workbench.runtime import cuda, nvrtc
+import tvm
+if not (lack := nvrtc.reason_missing()):
+    nvrtc.compile_source("#include <cuda_fp16.h>\\n#include <mma.h>\\n__global__ void nothing() {}", "sm_80")
+    known = nvrtc.architectures()
+compiling = not lack, lack or f"{nvrtc.name()}, for {known[0]} to {known[-1]}"
+lack = cuda.load_runtime() or ("" if tvm.cuda().exist else "TVM finds no GPU; its runtime needs a driver for CUDA 13")
+print(json.dumps([compiling, (not lack, lack or tvm.cuda().device_name)]))
 """
 REINSTALL = "run `make env`, or pip install apache-tvm==0.27.0.post1 apache-tvm-ffi==0.1.14.post1"
 
@@ -66,20 +80,29 @@ def examine() -> list[Finding]:
             str(install.ARM_ROOT) if arm else "`workbench get-emulators --arm`",
         ),
         Finding("Run OpenCL kernels", not (lack := reason_no_device()), lack or device_facts("").name),
-        tool("Check CUDA source", ("nvcc",), "install the CUDA toolkit"),
+        *_try_cuda(),
     ]
 
 
 def _try_tvm() -> Finding:
+    works, said = _try(TVM_TRIAL)
+    return Finding("Compile and tune with TVM", works, said if works else f"{said}; {REINSTALL}", required=True)
+
+
+def _try_cuda() -> list[Finding]:
+    works, said = _try(CUDA_TRIAL)
+    compiling, running = json.loads(said) if works else [(False, said)] * 2
+    return [Finding("Compile CUDA", *compiling), Finding("Run CUDA kernels", *running)]
+
+
+def _try(script: str) -> tuple[bool, str]:
+    """Whether it ran, in a process that may crash, and what it printed or why it failed."""
     try:
-        done = subprocess.run([sys.executable, "-c", TVM_TRIAL], capture_output=True, text=True, timeout=120)
+        done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     except subprocess.TimeoutExpired:
-        return Finding("Compile and tune with TVM", False, f"it hangs; {REINSTALL}", required=True)
-    if done.returncode == 0:
-        return Finding("Compile and tune with TVM", True, done.stdout.strip(), required=True)
-    cause = (
-        f"it crashes with signal {-done.returncode}"
-        if done.returncode < 0
-        else first_line(done.stderr.strip().rpartition("\n")[2])
-    )
-    return Finding("Compile and tune with TVM", False, f"{cause}; {REINSTALL}", required=True)
+        return False, "it hangs"
+    if done.returncode < 0:
+        return False, f"it crashes with signal {-done.returncode}"
+    if done.returncode:
+        return False, first_line(done.stderr.strip().rpartition("\n")[2])
+    return True, done.stdout.strip()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from workbench.common.host import find_tool
 from workbench.errors import RunError, first_line
+from workbench.runtime import nvrtc
 
 TOOL_SECONDS = 600
 
@@ -28,8 +29,12 @@ def assemble(source: str, name: str, *flags: str, folder: Path) -> Path:
 
 def check_cuda(source: str, architecture: str) -> str:
     """TVM only writes CUDA source, and reports success whatever it holds. Returns what was checked."""
+    if nvrtc.knows(architecture):
+        nvrtc.compile_source(source, architecture)
+        return f"{nvrtc.name()} accepts the source for {architecture}"
     if not find_tool("nvcc"):
-        return "its CUDA source is unchecked, since there is no nvcc"
+        reason = nvrtc.reason_missing() or f"{nvrtc.name()} does not know {architecture}"
+        return f"its CUDA source is unchecked, since there is no nvcc, and {reason}"
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "kernels.cu").write_text(source)
         known = run_tool("nvcc", "--list-gpu-code", folder=Path(scratch)).split()

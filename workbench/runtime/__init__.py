@@ -9,3 +9,7 @@ if "TVM_TRACEBACK_LIMIT" not in os.environ:
         import tvm  # noqa: F401
     finally:
         del os.environ["TVM_TRACEBACK_LIMIT"]
+
+from workbench.runtime import cuda
+
+cuda.set_up()

@@ -6,7 +6,7 @@ import os
 import struct
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,9 @@ from workbench.targets import is_gpu, is_native, reason_not_runnable, triple_of
 LIBRARY = "program.so"
 # Where there is no linker, the VM's bytecode and the kernels' LLVM IR stand in for the library.
 BYTECODE, KERNELS = "program.vm", "kernels.ll"
-FILES = (LIBRARY, BYTECODE, KERNELS, *LAUNCH_FILES)
+# A GPU's code, for reading: the library holds its own copy. ROCm's is LLVM IR.
+SOURCES = {"cuda": "kernels.cu", "opencl": "kernels.cl", "metal": "kernels.metal", "rocm": "kernels.amdgpu.ll"}
+FILES = (LIBRARY, BYTECODE, KERNELS, *LAUNCH_FILES, *SOURCES.values())
 NDK = "TVM_NDK_CC"  # as in TVM: the NDK's clang++ for the phone's API level
 
 
@@ -75,6 +77,13 @@ def _is_cut_short(library: bytes) -> bool:
     return len(library) < start + size * count
 
 
+def generated_code(hosts: Iterable[tvm.runtime.Module], target: tvm.target.Target) -> str:
+    """The GPU code that these modules of kernels launch, or else their assembly."""
+    if is_gpu(target):
+        return "\n".join(device.inspect_source() for host in hosts for device in host.imports)
+    return "\n".join(host.inspect_source("asm") for host in hosts if host.kind == "llvm")
+
+
 class Library:
     """Either a module that was just built, or the files of one that was exported."""
 
@@ -98,6 +107,8 @@ class Library:
             (folder / name).write_bytes(content)
         if self._built is None:
             return
+        if name := SOURCES.get(self._target.kind.name):
+            (folder / name).write_bytes(generated_code(self._built.imports, self._target).encode())
         needs_linking = linker(self._target) or is_gpu(self._target) or not is_native(self._target)
         code = [each for each in self._built.imports if each.kind != "c"]  # a program of views alone has none
         if needs_linking and code:
@@ -122,8 +133,7 @@ class Library:
             return module
 
     def source(self) -> str:
-        """The GPU code, or else the assembly, of a library that was just built."""
-        assert self._built is not None
-        if is_gpu(self._target):
-            return "\n".join(device.inspect_source() for host in self._built.imports for device in host.imports)
-        return "\n".join(host.inspect_source("asm") for host in self._built.imports if host.kind == "llvm")
+        """The GPU code, or else the assembly; empty if its files do not hold it."""
+        if self._built is not None:
+            return generated_code(self._built.imports, self._target)
+        return self.files.get(SOURCES.get(self._target.kind.name, ""), b"").decode()

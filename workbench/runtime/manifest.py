@@ -71,6 +71,11 @@ class Manifest(pydantic.BaseModel):
         """In this context, `pipeline` builds a kernel as the program has it."""
         return tvm.transform.PassContext(disabled_pass=self.disabled)
 
+    def kernel_module(self) -> tvm.IRModule:
+        """The scheduled kernels, each under its name."""
+        functions = {name: tvm.ir.load_json(kernel.function) for name, kernel in self.kernels.items()}
+        return tvm.IRModule({name: each.with_attr("global_symbol", name) for name, each in functions.items()})
+
     @property
     def flops(self) -> int:
         return sum(self.kernels[kernel].flops for kernel, _, _ in self.sites)

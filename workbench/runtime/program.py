@@ -1,6 +1,7 @@
 """A compiled model: call it, export it to a folder, load it in another process."""
 
 import functools
+import importlib
 import threading
 import warnings
 import zipfile
@@ -18,7 +19,7 @@ from workbench.errors import InputError, first_line
 from workbench.runtime.arrays import aligned_bytes, as_array
 from workbench.runtime.caller import Caller
 from workbench.runtime.example import Example
-from workbench.runtime.library import FILES, Library
+from workbench.runtime.library import FILES, Library, generated_code
 from workbench.runtime.manifest import EXAMPLE, MANIFEST, WEIGHTS, Manifest, read_manifest
 from workbench.runtime.threads import use_threads
 from workbench.targets import describe, is_gpu, parse_target, require_runnable
@@ -65,6 +66,18 @@ class Program:
     @property
     def weights(self) -> list[np.ndarray]:
         return [np.frombuffer(self._weights, dtype, size, start) for start, size, dtype in self.manifest.weights]
+
+    def source(self) -> str:
+        """The generated code: CUDA, OpenCL or Metal, or a CPU's assembly. It needs no device.
+
+        Where an export does not hold the text, it is generated again from the kernels' scheduled TensorIR.
+        """
+        if (text := self.library.source()) or not self.manifest.kernels:
+            return text
+        importlib.import_module("workbench.compiler.backends")  # it registers the pipelines; only this needs it
+        with self.manifest.lowering():
+            built = tvm.tirx.build(self.manifest.kernel_module(), self.target, pipeline=self.manifest.pipeline)
+        return generated_code([built], self.target)
 
     def __call__(self, *inputs: Any) -> Any:
         outputs = self.run(*inputs)

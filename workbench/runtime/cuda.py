@@ -1,0 +1,48 @@
+"""Lets TVM run CUDA with a driver and the `cuda` extra alone. By itself it looks only in a CUDA toolkit."""
+
+import contextlib
+import ctypes
+import os
+from pathlib import Path
+
+import tvm
+from tvm.support import nvcc
+
+from workbench.errors import first_line
+from workbench.runtime import nvrtc
+
+TVM_LIBRARIES = Path(tvm.__file__).parent / "lib"
+RUNTIME, CUDART = TVM_LIBRARIES / "libtvm_runtime_cuda.so", "libcudart.so.13"
+
+
+def cudart_file() -> Path | None:
+    path = nvrtc.wheel_file("nvidia-cuda-runtime", f"nvidia/cu13/lib/{CUDART}")
+    return path if path and path.exists() else None
+
+
+def load_runtime() -> str | None:
+    """Returns why TVM's CUDA runtime does not load. TVM tries it on import, and says nothing if that fails."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return "there is no NVIDIA driver"
+    with contextlib.suppress(OSError):  # the next error names it
+        ctypes.CDLL(str(cudart_file() or CUDART))
+    try:
+        ctypes.CDLL(str(RUNTIME))
+    except OSError as error:
+        return f"{first_line(error)}; {nvrtc.REMEDY}"
+    return None
+
+
+def _compile(source: str) -> bytearray:
+    """For the current target, or else for this machine's GPU."""
+    if os.environ.get("TVM_CUDA_COMPILE_MODE") or nvrtc.reason_missing():
+        return nvcc.tvm_callback_cuda_compile(source)
+    version = nvcc.get_target_compute_version(tvm.target.Target.current(allow_none=True))
+    return bytearray(nvrtc.compile_source(source, f"sm_{version.replace('.', '')}").cubin)
+
+
+def set_up() -> None:
+    load_runtime()
+    tvm.register_global_func("tvm_callback_cuda_compile", _compile, override=True)
