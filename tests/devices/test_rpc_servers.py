@@ -17,11 +17,11 @@ from helpers import ROOT, calling, dense_tasks, free_port
 from tvm.rpc import base
 from tvm.rpc.tracker import PopenTrackerServerState
 
-from workbench.devices.rpc.local_fleet import LOOPBACK
-from workbench.devices.rpc.tracker import Tracker
+from workbench.devices.rpc.local_fleet import LOOPBACK, local_fleet
+from workbench.devices.rpc.tracker import Tracker, answers
 from workbench.devices.spec import DeviceSpec
-from workbench.devices.workers.device_worker import DeviceService, DeviceWorker
-from workbench.devices.workers.worker import START_SECONDS, Worker
+from workbench.devices.workers.device_worker import DeviceService, DeviceWorker, on_device
+from workbench.devices.workers.worker import START_SECONDS, Worker, WorkerError
 from workbench.errors import InputError, TrackerError
 from workbench.measure.kernels.fleet import kernel_timer
 from workbench.targets import resolve_target
@@ -40,16 +40,20 @@ def spec_on(tracker, key, timeout=10.0):
 class CppServer:
     """It gives its port as a string and drops short greetings. It keeps its first client's options, then leaves."""
 
-    def __init__(self, tracker, key):
-        self.options, self._expected = None, f"client:{key}:0.500000".encode()
+    def __init__(self, tracker, key, awake=True):
+        self.options, self._expected, self._key = None, f"client:{key}:0.500000".encode(), key
         self._listener = socket.create_server((LOOPBACK, 0))
         self.address = self._listener.getsockname()
         self._link = socket.create_connection((tracker.host, tracker.port))
         self._link.sendall(struct.pack("<i", base.RPC_TRACKER_MAGIC))
         base.recvall(self._link, 4)
         self._tell(base.TrackerCode.UPDATE_INFO, {"key": f"server:{key}", "addr": [None, str(self.address[1])]})
-        self._tell(base.TrackerCode.PUT, key, [self.address[1], f"{key}:0.500000"], None)
-        threading.Thread(target=self._serve, daemon=True).start()
+        self.offer()
+        if awake:
+            threading.Thread(target=self.serve, daemon=True).start()
+
+    def offer(self):
+        self._tell(base.TrackerCode.PUT, self._key, [self.address[1], f"{self._key}:0.500000"], None)
 
     def close(self):
         self._link.close()
@@ -59,7 +63,7 @@ class CppServer:
         base.sendjson(self._link, message)
         assert base.recvjson(self._link) == base.TrackerCode.SUCCESS
 
-    def _serve(self):
+    def serve(self):
         with contextlib.suppress(OSError):
             while self.options is None:
                 with self._listener.accept()[0] as client:
@@ -97,16 +101,49 @@ def test_a_sessions_timeout_is_a_32_bit_integer(tracker, seconds, sent):
 def test_a_silent_cpp_server_is_not_awaited(tracker):
     with contextlib.closing(CppServer(tracker, "hung")), pytest.raises(TrackerError, match="has stopped answering"):
         ticket, deadline = tracker.request("hung"), time.monotonic() + 5
-        tracker.request("hung", {ticket[:2]}, give_up=lambda: time.monotonic() > deadline, restart_seconds=60)
+        tracker.request("hung", {ticket[:2]}, give_up=lambda: time.monotonic() > deadline, grace_seconds=0.3)
 
 
 def test_the_last_server_has_a_while_to_come_back(tracker):
     with ThreadPoolExecutor(1) as thread:
-        ticket = thread.submit(tracker.request, "late", restart_seconds=30)
+        ticket = thread.submit(tracker.request, "late", grace_seconds=30)
         with pytest.raises(TrackerError, match="is gone"):
-            tracker.request("late", restart_seconds=0.5)
+            tracker.request("late", grace_seconds=0.3)
         with contextlib.closing(CppServer(tracker, "late")) as server:
             assert ticket.result()[:2] == server.address
+
+
+def test_a_server_that_was_only_slow_is_used_again(tracker):
+    with contextlib.closing(CppServer(tracker, "slow")) as server:
+        silent = {tracker.request("slow")[:2]}
+        threading.Timer(0.5, server.offer).start()
+        assert tracker.request("slow", silent, grace_seconds=30)[:2] == server.address
+
+
+def test_a_sleeping_server_is_left_no_ticket_to_die_of(tracker, monkeypatch):
+    monkeypatch.setattr("workbench.devices.rpc.tracker.ANSWER_SECONDS", 0.5)
+    with (
+        contextlib.closing(CppServer(tracker, "asleep", awake=False)) as server,
+        contextlib.closing(DeviceWorker(spec_on(tracker, "asleep", timeout=0.1), DeviceService)) as worker,
+    ):
+        with pytest.raises(TrackerError, match="has stopped answering"):
+            worker.attach()
+        threading.Thread(target=server.serve, daemon=True).start()
+        assert answers(server.address, "asleep")
+        assert server.options is None
+
+
+def test_an_error_on_the_server_keeps_its_cause():
+    def fail(service):
+        service.device._session.get_function("rpc.test.except")("the driver's log")
+
+    with local_fleet(1, "board") as fleet, pytest.raises(WorkerError, match=r"the server says: .*the driver's log"):
+        on_device(spec_on(fleet.tracker, "board"), DeviceService, lambda worker: worker.call(fail, timeout=10))
+
+
+def test_a_driver_gets_time_to_compile(tracker):
+    cpu, gpu = (DeviceSpec(str(resolve_target(name)), tracker, "phone") for name in ("pixel2", "adreno"))
+    assert cpu.timeout_for() == cpu.timeout < gpu.timeout_for() < gpu.timeout_for(flops=1)
 
 
 def test_the_manuals_loop_restarts_a_server_that_a_kernel_crashed(tracker, tmp_path):

@@ -43,7 +43,8 @@ def find_device_spec(
         return DeviceSpec(str(target), tracker, given.rpc_key, given.rpc_timeout, notify=notify)
 
     def job(worker: DeviceWorker[_TinyKernel]) -> tuple[str, int]:
-        return worker.call(_TinyKernel.try_kernel, str(target), timeout=given.rpc_timeout), worker.granted_threads
+        gpu = worker.call(_TinyKernel.try_kernel, str(target), timeout=worker.spec.timeout_for())
+        return gpu, worker.granted_threads
 
     try:
         gpu, granted = on_device(on_tracker(target), _TinyKernel, job)

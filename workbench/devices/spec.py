@@ -9,6 +9,8 @@ from workbench.targets import is_gpu, parse_target, threads_of
 
 # A whole program gets `timeout`, and time for this slow a link and device.
 SLOWEST_BYTES_PER_SECOND, SLOWEST_FLOPS = 1e6, 1e8
+# These drivers compile a kernel's source at its first call, which takes seconds whatever its size.
+COMPILING_DRIVERS, KERNEL_COMPILE_SECONDS, PROGRAM_COMPILE_SECONDS = ("opencl", "metal"), 20, 120
 
 
 @dataclass(frozen=True)
@@ -32,5 +34,10 @@ class DeviceSpec:
         return not (self.tracker or self.own_clock or self.emulated or is_gpu(parse_target(self.target)))
 
     def timeout_for(self, size: int = 0, flops: int = 0) -> float:
-        remote = self.timeout + size / SLOWEST_BYTES_PER_SECOND + flops / SLOWEST_FLOPS
-        return remote if self.tracker else START_SECONDS
+        """For one kernel, or with `flops` for a whole program."""
+        if not self.tracker:
+            return START_SECONDS
+        seconds = self.timeout + size / SLOWEST_BYTES_PER_SECOND + flops / SLOWEST_FLOPS
+        if parse_target(self.target).kind.name in COMPILING_DRIVERS:
+            return seconds + (PROGRAM_COMPILE_SECONDS if flops else KERNEL_COMPILE_SECONDS)
+        return seconds

@@ -65,8 +65,8 @@ class Tracker:
             raise InputError(f"rpc_key: TVM's servers turn every client away if their key has a space, as {key!r} does")
         if (queue := keys[key]).free == queue.total:  # a busy server would not answer either
             with ThreadPoolExecutor(queue.total) as threads:
-                answers = list(threads.map(lambda server: _answers(server, key), queue.servers))
-            if not any(answers) and self.queues().get(key) == queue:
+                replies = list(threads.map(lambda server: answers(server, key), queue.servers))
+            if not any(replies) and self.queues().get(key) == queue:
                 servers = ", ".join(f"{host}:{port}" for host, port in queue.servers)
                 raise TrackerError(f"no {key} server answers within {ANSWER_SECONDS} s; {self} lists {servers}")
         return queue
@@ -77,13 +77,13 @@ class Tracker:
         silent: Collection[Address] = (),
         notify: Callable[[str], None] = print,
         give_up: Callable[[], bool] = lambda: False,
-        restart_seconds: float = 0,
+        grace_seconds: float = 0,
     ) -> Ticket | None:
-        """Waits in the queue for as long as it takes. `silent` servers have stopped answering, and are not awaited.
+        """Waits in the queue for as long as it takes, while some server is listed that is not among the `silent` ones.
 
-        When the last server has left the tracker, it has `restart_seconds` to come back.
+        Without one, it waits `grace_seconds` for a server to restart, or to finish the call that it was slow in.
         """
-        started = last_listed = time.monotonic()
+        started = last_sound = time.monotonic()
         notices, silent = 0, set(silent)
         with self._connection() as connection:
             _send(connection, [REQUEST, key, "", 1])
@@ -94,15 +94,15 @@ class Tracker:
                 if select.select([connection], [], [], 0)[0]:  # the device that now looks busy is ours
                     break
                 silent &= set(queue.servers)  # one that leaves and comes back has been restarted
-                last_listed = time.monotonic() if queue.total else last_listed
-                may_return = not queue.total and time.monotonic() - last_listed < restart_seconds
-                if not (queue.free or set(queue.servers) - silent or may_return):
+                if sound := bool(queue.free or set(queue.servers) - silent):
+                    last_sound = time.monotonic()
+                elif time.monotonic() - last_sound > grace_seconds:
                     state = "has stopped answering" if queue.total else "is gone"
                     raise TrackerError(
                         f"every device with the key {key!r} {state}. The same run folder resumes the run"
                     )
                 if time.monotonic() - started > 1 + notices * NOTICE_SECONDS:
-                    state = f"{queue.total} busy, {queue.pending} in the queue" if queue.total else "it may restart"
+                    state = f"{queue.total} busy, {queue.pending} in the queue" if sound else "one may come back"
                     notify(f"Waiting for a {key} device: {state}")
                     notices += 1
             host, port, match_key = _receive(connection)
@@ -125,12 +125,7 @@ def session_seconds(seconds: float) -> int:
     return math.ceil(min(max(seconds, 1), LONGEST_SESSION_SECONDS))
 
 
-def _address(host: str, port: int | str) -> Address:
-    """The C++ server gives its port as a string when it joins, and as a number in its tickets."""
-    return host, int(port)
-
-
-def _answers(server: Address, key: str) -> bool:
+def answers(server: Address, key: str) -> bool:
     """Greets it with a key that it will turn down, which takes no session."""
     # The C++ server hangs up without a word on a greeting shorter than its own: the key and eight random characters.
     greeting = f"client:{key}:workbench-greeting".encode()
@@ -140,6 +135,11 @@ def _answers(server: Address, key: str) -> bool:
             return bool(_exactly(connection, 4))
     except OSError:
         return False
+
+
+def _address(host: str, port: int | str) -> Address:
+    """The C++ server gives its port as a string when it joins, and as a number in its tickets."""
+    return host, int(port)
 
 
 def _send(connection: socket.socket, message: list[Any]) -> None:

@@ -12,7 +12,7 @@ from workbench.devices.device import Device
 from workbench.devices.emulators.arm import EmulatedArm
 from workbench.devices.emulators.hexagon import EmulatedHexagon
 from workbench.devices.own_cpu import OwnCpu
-from workbench.devices.rpc.tracker import ANSWER_SECONDS, Address, Ticket, session_seconds
+from workbench.devices.rpc.tracker import ANSWER_SECONDS, Address, Ticket, answers, session_seconds
 from workbench.devices.spec import DeviceSpec
 from workbench.devices.tvm_device import TvmDevice
 from workbench.devices.workers.worker import START_SECONDS, Args, Returned, Worker, WorkerError
@@ -130,10 +130,11 @@ class DeviceWorker(Worker[Attached]):
     def _connect(self, ticket: Ticket, seconds: float) -> bool:
         spec, address = self.spec, (ticket.host, ticket.port)
         try:
+            # A C++ server that wakes to find a good ticket from a client that has left dies of SIGPIPE.
+            if not answers(address, spec.key):
+                raise WorkerError(Cause.TIMEOUT, "it does not answer a greeting")
             arguments = spec.target, self._flush_cache, ticket, seconds
-            self.granted_threads = super().call(
-                DeviceService.connect, *arguments, timeout=min(spec.timeout, ANSWER_SECONDS)
-            )
+            self.granted_threads = super().call(DeviceService.connect, *arguments, timeout=spec.timeout)
         except WorkerError as error:
             if error.cause == Cause.INPUT:
                 raise RunError(str(error)) from error

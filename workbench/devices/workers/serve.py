@@ -44,9 +44,17 @@ def serve(connection: Connection) -> None:
             else:
                 reply = (None, action(service, *arguments))
         except Exception as error:
-            reply = (Cause.of(error), first_line(error))
+            reply = (Cause.of(error), _summary(error))
         del message
         connection.send_bytes(pickle.dumps(reply))
+
+
+def _summary(error: Exception) -> str:
+    """The first line of an RPC server's error is only a heading, and a driver's log follows further down."""
+    _, is_remote, remote = str(error).partition("Error caught from RPC call:")
+    if not is_remote:
+        return first_line(error)
+    return first_line(" ".join(["the server says:", *remote.split()]))
 
 
 def fork_worker(server: Connection, environment: dict[str, str], folder: Path, cpus: list[int]) -> int:

@@ -31,7 +31,7 @@ class _Job:
 
 def kernel_timer(spec: DeviceSpec, dtype: str = "float32", flush_cache: bool = False) -> KernelTimer:
     if spec.tracker:
-        return FleetTimer(spec, dtype, flush_cache, spec.timeout)
+        return FleetTimer(spec, dtype, flush_cache, spec.timeout_for())
     return KernelTimer(spec, dtype, flush_cache)
 
 
