@@ -10,6 +10,8 @@ BENCHMARKS = (
     "compiling",
     "conformance",
     "graphs",
+    "gpus",
+    "gpu_graphs",
     "files",
     "unseen",
     "shapes",

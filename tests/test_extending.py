@@ -38,7 +38,7 @@ from workbench.compiler.backends.gpu import GpuBackend
 
 @register
 class VulkanBackend(GpuBackend):
-    passes = GpuBackend.passes[:-1]
+    passes = [each for each in GpuBackend.passes if each.name != "fusion"]
 
     def accepts(self, target):
         return target.kind.name == "vulkan"

@@ -11,13 +11,20 @@ from torch import nn
 from tvm import relax
 
 import workbench
+from benchmarks.gpus import tiled_share
+from benchmarks.on_opencl import on_opencl
 from workbench.compiler.build import build
+from workbench.compiler.choices import FIRST_RELEASE
 from workbench.compiler.planning import make_plan, make_stock_plan
-from workbench.models.model import from_module
+from workbench.models.model import from_module, torch_outputs
+from workbench.runtime.checking import relative_error
 from workbench.schedules.gpu.opencl import lower
+from workbench.search.record_files import RecordSet
+from workbench.search.records import Record
+from workbench.search.tasks import extract_tasks
 from workbench.studies.network_benchmark import NetworkStudy
 from workbench.studies.tuning import TuningStudy
-from workbench.targets import resolve_target
+from workbench.targets import describe, resolve_target
 
 pytestmark = pytest.mark.usefixtures("opencl_driver")
 
@@ -27,7 +34,7 @@ class Small(torch.nn.Sequential):
         nn = torch.nn
         super().__init__(
             *(
-                nn.Conv2d(4, 8, 3, padding=1),
+                nn.Conv2d(3, 8, 3, padding=1),
                 nn.ReLU6(),
                 nn.Conv2d(8, 8, 3, 2, 2, dilation=2, groups=8),
                 nn.MaxPool2d(2),
@@ -37,7 +44,7 @@ class Small(torch.nn.Sequential):
 
 
 def test_a_network_runs_with_textures_beside_buffers(tmp_path, open_run):
-    torch.export.save(torch.export.export(Small().eval(), (torch.randn(1, 4, 8, 8),)), tmp_path / "small.pt2")
+    torch.export.save(torch.export.export(Small().eval(), (torch.randn(1, 3, 8, 8),)), tmp_path / "small.pt2")
     study = NetworkStudy(run := open_run("network_benchmark", model=str(tmp_path / "small.pt2"), target="adreno"))
     results = study.measure().set_index("variant")
     assert results.error[["workbench", "workbench_buffers"]].lt(1e-4).all(), results.comment
@@ -46,9 +53,32 @@ def test_a_network_runs_with_textures_beside_buffers(tmp_path, open_run):
     assert b"write_imagef" in library.read_bytes()
 
 
+def test_large_layers_stay_in_texels_with_their_normalisation_folded():
+    module = nn.Sequential(nn.Conv2d(3, 32, 3, 2, 1), nn.BatchNorm2d(32), nn.ReLU6(), nn.Conv2d(32, 6, 1))
+    module(image := torch.randn(1, 3, 224, 224))  # which moves the normalisation's statistics
+    plan = plan_of(module, image, target="adreno")
+    first, second = (site for site in plan.sites if plan.kernels[site.kernel].flops)
+    assert plan.sites.index(second) == plan.sites.index(first) + 1 and tiled_share(plan) == 1
+    assert len(plan.kernels[first.kernel].operands) == 4
+    assert plan.flops == plan_of(module, image).flops
+    assert relative_error(on_opencl(build(plan), [image.numpy()]), torch_outputs(module, [image.numpy()])) < 1e-5
+
+
+@pytest.mark.parametrize("target", ["opencl", "adreno"])
+def test_the_first_releases_records_still_find_their_kernels(target):
+    def make(algorithms):
+        return plan_of(module, torch.randn(1, 3, 8, 8), target=target, algorithms=algorithms)
+
+    module = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU6())
+    (task,) = (each for each in extract_tasks(make(FIRST_RELEASE)).values() if each.kernel.flops)
+    records = RecordSet([Record(task.identity, describe(task.target), 1.0, "[[], []]")], asked_for=True)
+    assert task.identity not in {each.identity for each in extract_tasks(make({})).values()}
+    assert list(records.schedules(records.plan(task.target, make))) == [task.name]
+
+
 @pytest.mark.parametrize(("dtype", "sums"), [("float16", "half4"), ("float16_acc32", "float4")])
 def test_a_network_in_half_precision_sums_in_the_type_asked_for(dtype, sums):
-    plan = plan_of(Small(), torch.randn(1, 4, 8, 8), target="adreno", dtype=dtype)
+    plan = plan_of(Small(), torch.randn(1, 3, 8, 8), target="adreno", dtype=dtype)
     kernel = next(each for each in plan.kernels.values() if each.flops)
     lowered = lower(kernel.default(plan.target).mod["main"], plan.target, kernel.pipeline)
     assert {each.dtype for each in lowered.parameters} == {"float16"}

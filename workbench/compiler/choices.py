@@ -34,3 +34,9 @@ class Choices:
         taken = wanted if wanted in offers else next(iter(offers))
         self.made.setdefault(key, Choice(kind, tuple(offers)[:MOST_TRIED], taken)).layers.update(layers)
         return offers[taken]
+
+    def keeps_first_release(self, route: str) -> bool:
+        """Whether to take a whole route that only the first release's records ask for. No search tries it."""
+        keeps = self.choose("route", route, {"current": False, route: True}, route, ())
+        self.made[f"route {route}"].algorithms = ("current",)
+        return keeps

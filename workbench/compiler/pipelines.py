@@ -4,23 +4,31 @@ from workbench.compiler import passes
 from workbench.compiler.pass_manager import GraphPass, LoopPass, Pass, RelaxPass, StepPass, register_loop_passes
 from workbench.schedules.cpu.kernel import PIPELINE
 
-CPU: list[Pass] = [
+_GRAPH_START: list[Pass] = [
     # Each stretch of static operators is read into a graph.
     GraphPass("weight_folding", "Folds batch norm and scales into weights", passes.weight_folding.run, optional=True),
     GraphPass("pool_order", "Swaps an average pool and a pointwise convolution", passes.pool_order.run, optional=True),
     GraphPass("exact_division", "Makes a mean divide where its last bit could matter", passes.exact_division.run),
     GraphPass("depthwise", "Gives depthwise convolutions their own kernel", passes.depthwise.run, optional=True),
+]
+_GRAPH_END: list[Pass] = [
+    GraphPass("in_place_concat", "Writes straight into concatenations", passes.in_place_concat.run, optional=True),
+    GraphPass("fusion", "Runs element-wise operators inside the kernel before them", passes.fusion.run, optional=True),
+]
+_BETWEEN = RelaxPass("legalise", "Turns the operators between those stretches into TensorIR", passes.legalising.run)
+
+CPU: list[Pass] = [
+    *_GRAPH_START,
     GraphPass("winograd", "Picks Winograd convolution where it is cheaper", passes.winograd.run, optional=True),
     GraphPass("strassen", "Picks Strassen's algorithm for large products", passes.strassen.run, optional=True),
     GraphPass("padding", "Pads the input of direct convolutions", passes.padding.run),
-    GraphPass("in_place_concat", "Writes straight into concatenations", passes.in_place_concat.run, optional=True),
-    GraphPass("fusion", "Runs element-wise operators inside the kernel before them", passes.fusion.run, optional=True),
+    *_GRAPH_END,
     # The planner lays the graph out, and turns it into calls of kernels.
     StepPass("chains", "Runs convolutions and the window between them row by row", passes.chains.run, optional=True),
     StepPass(
         "row_blocks", "Runs attention and normalisations a few rows at a time", passes.row_blocks.run, optional=True
     ),
-    RelaxPass("legalise", "Turns the operators between those stretches into TensorIR", passes.legalising.run),
+    _BETWEEN,
     # Each kernel is scheduled.
     LoopPass("hide_arithmetic", "Hides from TVM's simplifier what it would get wrong", passes.exact_arithmetic.hide),
     LoopPass("flatten", "Turns blocks into loops over flat buffers", passes.tvm_lowering.flatten),
@@ -37,20 +45,39 @@ CPU: list[Pass] = [
 ]
 register_loop_passes(PIPELINE, CPU)
 
+GPU: list[Pass] = [
+    *_GRAPH_START,
+    *_GRAPH_END,
+    StepPass("split_depth", "Shares a small product's depth among blocks", passes.split_depth.run, optional=True),
+    StepPass("row_launches", "Runs a softmax or normalisation in one launch", passes.row_launches.run, optional=True),
+    _BETWEEN,
+]
+
+_FOLD_CONSTANTS = RelaxPass("fold_constants", "Computes what depends on no input", passes.tvm_relax.fold_constants)
 _GPU_START: list[Pass] = [
-    RelaxPass("fold_constants", "Computes what depends on no input", passes.tvm_relax.fold_constants),
     RelaxPass("half_precision", "Stores tensors in float16, if the dtype asks for it", passes.half_precision.run),
     RelaxPass("dispatch", "Gives sorts, scans and sampling TVM's GPU code", passes.tvm_relax.dispatch_libraries),
 ]
 _GPU_FUSION = RelaxPass("fusion", "Fuses operators by TVM's rules", passes.tvm_relax.fuse, optional=True)
 
-GPU: list[Pass] = [
+DLIGHT: list[Pass] = [
+    _FOLD_CONSTANTS,
     *_GPU_START,
     RelaxPass("legalise", "Turns operators into TensorIR", passes.tvm_relax.legalise),
     _GPU_FUSION,
 ]
 
 TEXTURE: list[Pass] = [
+    _FOLD_CONSTANTS,
+    RelaxPass(
+        "weight_folding",
+        "Folds batch norm and scales into weights",
+        passes.texel_convolutions.fold_weights,
+        optional=True,
+    ),
+    RelaxPass(
+        "whole_texels", "Fills channels up to a multiple of four", passes.texel_convolutions.fill_texels, optional=True
+    ),
     *_GPU_START,
     RelaxPass("texel_layout", "Lays images out in texels of four channels", passes.texel_layout.convert),
     RelaxPass("choose_scopes", "Decides which tensors are textures", passes.texel_layout.choose_scopes),

@@ -15,7 +15,7 @@ from workbench.runtime.example import Example
 from workbench.schedules.cpu.automatic import stages
 from workbench.schedules.cpu.fallback import Fallback
 from workbench.schedules.function import FunctionKernel, has_blocks, signature
-from workbench.schedules.gpu.kernel import GpuKernel
+from workbench.schedules.gpu.dlight import DlightKernel
 from workbench.search.decisions import DecisionSpace
 from workbench.search.tasks import Task
 from workbench.targets import Cpu, is_gpu, is_hexagon
@@ -98,7 +98,7 @@ def chosen(function: tirx.PrimFunc, target: tvm.target.Target) -> s_tir.Schedule
     if is_scheduled(function) or not has_blocks(function) or is_hexagon(target):
         return plain.unscheduled()
     if is_gpu(target):
-        return GpuKernel.of("main", function).default(target)
+        return DlightKernel.of("main", function).default(target)
     with contextlib.suppress(s_tir.ScheduleError, ValueError):
         stages.schedule(sch := plain.unscheduled(), Cpu.of(target))
         return sch

@@ -23,6 +23,7 @@ class FunctionKernel(Kernel):
     name: str
     identity: int  # the function's structural hash
     function: tirx.PrimFunc = field(compare=False)
+    filler_flops: int = field(default=0, compare=False, kw_only=True)  # spent on zeros that only fill a layout up
 
     has_rule = False
     stock_space = True
@@ -53,6 +54,12 @@ class FunctionKernel(Kernel):
     def flops(self) -> int:
         if self.is_own:
             return int(self.function.attrs[OWN_FLOPS])
+        return self.executed_flops - self.filler_flops
+
+    @property
+    def executed_flops(self) -> int:
+        if self.is_own:
+            return self.flops
         counts = []
 
         def count(block: s_tir.SBlock) -> None:

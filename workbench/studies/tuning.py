@@ -80,8 +80,10 @@ class TuningStudy(ModelStudy[Tuning]):
         return self.plan if is_default else self._plan_with({})
 
     def _plan_with(self, algorithms: Mapping[str, str]) -> Plan:
-        if self.parameters.space == "stock" and not is_gpu(self.target):  # a GPU's kernels are TVM's already
-            return make_stock_plan(self.model.network, self.target)
+        if self.parameters.space == "stock":
+            if not is_gpu(self.target):
+                return make_stock_plan(self.model.network, self.target)
+            algorithms = FIRST_RELEASE  # its GPU kernels were TVM's own
         return make_plan(self.model.network, self.target, self.parameters.dtype, algorithms=algorithms)
 
     @functools.cached_property

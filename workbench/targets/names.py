@@ -37,7 +37,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "tx2": _cuda("sm_62") | {"host": _arm("aarch64-linux-gnu", "cortex-a57", 4)},
     "gfx900": {"kind": "rocm", "mcpu": "gfx900", "mtriple": "amdgcn-amd-amdhsa-hcc"},
     "apple-m1": {"kind": "metal", "max_shared_memory_per_block": 32768, "max_threads_per_block": 1024}
-    | {"host": _arm("arm64-apple-macos", "apple-m1", 4)},
+    | {"thread_warp_size": 32, "host": _arm("arm64-apple-macos", "apple-m1", 4)},
 }
 KINDS = ["llvm", "cuda", "opencl", "rocm", "metal"]
 # LLVM takes these names but does not list them, so TVM would call them unknown.

@@ -60,7 +60,7 @@ def _gpu(config: dict[str, Any], host: TargetLike) -> Target:
         _require_known("GPU", config.setdefault("mcpu", "gfx900"), _processors(config["mtriple"]))
     if config["kind"] == "cuda":
         if "arch" in config:
-            _require_known("architecture", config["arch"], _processors("nvptx64-nvidia-cuda"))
+            _require_known("architecture", config["arch"], _processors("nvptx64-nvidia-cuda", mcpu=OLDEST_CUDA))
         elif tvm.cuda().exist:
             config = json.loads(str(Target.from_device("cuda"))) | config
         else:
@@ -71,8 +71,9 @@ def _gpu(config: dict[str, Any], host: TargetLike) -> Target:
     return Target(limits | config, host=resolved)
 
 
-def _processors(triple: str) -> list[str]:
-    return [str(name) for name in codegen.llvm_get_cpu_archlist(Target({"kind": "llvm", "mtriple": triple}))]
+def _processors(triple: str, **known: str) -> list[str]:
+    """LLVM logs an error for a triple that has no generic processor, unless it is given one that it knows."""
+    return [str(name) for name in codegen.llvm_get_cpu_archlist(Target({"kind": "llvm", "mtriple": triple} | known))]
 
 
 def _require_known(what: str, name: str, known: list[str]) -> None:

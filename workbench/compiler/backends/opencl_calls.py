@@ -10,7 +10,16 @@ from tvm import relax
 from workbench.runtime.calls import CALLS, CONSTANTS, Calls
 
 
-def launch_files(main: relax.Function) -> dict[str, bytes]:
+def launch_files(main: relax.Function, target: tvm.target.Target) -> dict[str, bytes]:
+    if target.kind.name != "opencl":
+        return {}
+    program, constants = list_calls(main)
+    np.savez(packed := io.BytesIO(), **constants)
+    return {CALLS: program.model_dump_json().encode(), CONSTANTS: packed.getvalue()}
+
+
+def list_calls(main: relax.Function) -> tuple[Calls, dict[str, Any]]:
+    """The calls, and the constants by their numbers."""
     program, values, constants = Calls(), dict[Any, Any](), dict[str, Any]()
     numbers = iter(range(2**31))
 
@@ -27,6 +36,11 @@ def launch_files(main: relax.Function) -> dict[str, bytes]:
                 return value_of(expression.tuple_value)[expression.index]
             case tvm.ir.Call(op=tvm.ir.Op(name="relax.to_vdevice")):
                 return value_of(expression.args[0])  # a tensor is copied when a kernel wants it in another scope
+            case tvm.ir.Call(op=tvm.ir.Op(name="relax.reshape")):
+                return value_of(expression.args[0])
+            case tvm.ir.Call(op=tvm.ir.Op(name="relax.call_tir_inplace")):
+                program.calls.append((expression.args[0].name_hint, arguments := value_of(expression.args[1])))
+                return arguments[-1]
             case tvm.ir.Call(op=tvm.ir.Op(name="relax.call_tir")):
                 several = isinstance(expression.ty, tvm.ir.TupleType)
                 results = [next(numbers) for _ in (expression.ty.fields if several else [None])]
@@ -40,7 +54,16 @@ def launch_files(main: relax.Function) -> dict[str, bytes]:
         for binding in (binding for block in main.body.blocks for binding in block.bindings):
             values[binding.var] = value_of(binding.value)
         program.outputs = np.ravel(value_of(main.body.body)).tolist()
+        program.shapes = _shapes(main.body.body.ty)
     except NotImplementedError as error:
-        program, constants = Calls(unsupported=str(error)), {}
-    np.savez(packed := io.BytesIO(), **constants)
-    return {CALLS: program.model_dump_json().encode(), CONSTANTS: packed.getvalue()}
+        return Calls(unsupported=str(error)), {}
+    return program, constants
+
+
+def _shapes(kind: Any) -> list[list[int]]:
+    if isinstance(kind, tvm.ir.TupleType):
+        return [shape for each in kind.fields for shape in _shapes(each)]
+    sizes = getattr(getattr(kind, "shape", None), "values", None)
+    if sizes is None or not all(isinstance(size, tvm.tirx.IntImm) for size in sizes):
+        raise NotImplementedError("a shape that is only known at run time")
+    return [[int(size) for size in sizes]]

@@ -2,7 +2,6 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +16,7 @@ from workbench.compiler.pass_manager import run_relax_passes
 from workbench.compiler.plan import Plan
 from workbench.compiler.sites import Site, find_sites, sequences_in
 from workbench.schedules.function import FunctionKernel
-from workbench.schedules.kernel import Kernel
+from workbench.schedules.texture.texels import LANES
 
 
 class WholeModuleBackend(Backend):
@@ -29,32 +28,40 @@ class WholeModuleBackend(Backend):
         module = relax.transform.DecomposeOpsForInference()(network.with_weights_bound())
         module = relax.transform.DeadCodeElimination()(run_relax_passes(module, self.passes, options))
         sites, kind = find_sites(module, lambda _, kernel: kernel, {}), self.kernel_kind(options.target)
-        kernels: dict[str, Kernel] = {site.kernel: kind.of(site.kernel, module[site.kernel]) for site in sites}
-        files = launch_files(module["main"]) if options.target.kind.name == "opencl" else {}
+        kernels = {site.kernel: kind.of(site.kernel, module[site.kernel]) for site in sites}
+        files = launch_files(module["main"], options.target)
         sites, in_order = _with_layers(sites, kernels, network), len(sequences_in(module)) == 1
-        return Plan(module, options, self.passes, kernels, sites, [], in_order, network, files)
+        return Plan(module, options, self.passes, dict(kernels), sites, [], in_order, network, files)
 
 
-def _with_layers(sites: list[Site], kernels: Mapping[str, Kernel], network: Network) -> list[Site]:
-    """TVM's fusion forgets names, so a kernel takes that of the next convolution or matmul of its size."""
+def _with_layers(sites: list[Site], kernels: dict[str, FunctionKernel], network: Network) -> list[Site]:
+    """TVM's fusion forgets names, so a kernel takes that of the next convolution or matmul of its size.
+
+    One whose channels were filled up also learns how many of its FLOPs do not count.
+    """
     waiting, named = _products(network), []
     for site in sites:
-        if found := next((each for each in waiting if each[0] == kernels[site.kernel].flops), None):
+        executed = kernels[site.kernel].executed_flops
+        if found := next((each for each in waiting if executed in each[:2]), None):
             waiting.remove(found)
-        named.append(replace(site, layers=(found[1],)) if found else site)
+            kernels[site.kernel] = replace(kernels[site.kernel], filler_flops=executed - found[0])
+        named.append(replace(site, layers=(found[2],)) if found else site)
     return named
 
 
-def _products(network: Network) -> list[tuple[int, str]]:
-    """The FLOPs and layer of each convolution and matrix product, in order."""
+def _products(network: Network) -> list[tuple[int, int, str]]:
+    """For each convolution and matrix product, in order: its FLOPs, those in whole texels, and its layer."""
     found, layer = [], ""
     for binding in reversed([binding for block in network.module["main"].body.blocks for binding in block.bindings]):
         layer = network.layers.get(binding.var.name, layer)  # importers name an operator's last binding
         name = getattr(getattr(binding.value, "op", None), "name", "")
         if name in ("relax.nn.conv2d", "relax.matmul"):
             weights, data = (_sizes(binding.value.args[number]) for number in (1, 0))
-            depth = math.prod(weights[1:]) if name == "relax.nn.conv2d" else data[-1]
-            found.append((2 * math.prod(_sizes(binding.var)) * depth, layer or binding.var.name))
+            is_convolution, outputs = name == "relax.nn.conv2d", math.prod(_sizes(binding.var))
+            flops = filled = 2 * outputs * (math.prod(weights[1:]) if is_convolution else data[-1])
+            for size in weights[:2] if is_convolution and binding.value.attrs.groups == 1 and flops else ():
+                filled = filled // size * (size + -size % LANES)
+            found.append((flops, filled, layer or binding.var.name))
     return found[::-1]
 
 

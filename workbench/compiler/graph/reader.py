@@ -15,7 +15,7 @@ from workbench.compiler.graph.rules.registry import RULES, Call, Seen
 from workbench.compiler.passes import legalising
 from workbench.errors import InputError, first_line
 from workbench.schedules.cpu.fallback import Fallback
-from workbench.targets import resolve_target
+from workbench.targets import is_gpu, resolve_target
 
 MAX_ELEMENTS = 2**31 - 1  # kernels index with 32 bits
 
@@ -58,7 +58,8 @@ def _result_types(kind: Any) -> list[tuple[Shape, str]]:
 
 
 class Reader:
-    def __init__(self, module: tvm.IRModule, values: Mapping[Any, Any]) -> None:
+    def __init__(self, module: tvm.IRModule, values: Mapping[Any, Any], target: tvm.target.Target) -> None:
+        self._target = target
         self._module, self._literals, self._seen = module, dict[Any, Node](), Seen()
         self.values = dict(values)  # of Relax's variables: nodes, or lists of them
         self.inputs: dict[Any, Node] = {}  # the variables that were read and never bound
@@ -141,8 +142,9 @@ class Reader:
             builder.emit_func_output(
                 tvm.ir.Call(call.op, [renamed(each) for each in call.args], call.attrs, call.ty_args)
             )
-        with resolve_target():
-            module = tvm.transform.Sequential(legalising.to_tensor_ir())(builder.get())
+        is_folded = all(node.value is not None for each in variables for node in nodes_in(self.values[each]))
+        with (target := self._target if is_gpu(self._target) and not is_folded else resolve_target()):
+            module = tvm.transform.Sequential(legalising.to_tensor_ir(target))(builder.get())
         function = module["main"]
         if any(
             getattr(binding.value, "op", None) == call.op
@@ -150,7 +152,8 @@ class Reader:
             for binding in block.bindings
         ):
             raise NotStatic(f"TVM has no TensorIR for {call.op.name}")
-        inner = Reader(module, {new: self.values[old] for new, old in zip(function.params, variables, strict=True)})
+        values = {new: self.values[old] for new, old in zip(function.params, variables, strict=True)}
+        inner = Reader(module, values, target)
         if not all(inner.bind(binding, layer) for binding, _ in bindings_of(function.body, {})):
             raise NotStatic(f"TVM's form of {call.op.name} is not static")
         return inner._evaluate(function.body.body, layer)

@@ -1,14 +1,17 @@
 """What a kernel family returns, and the help that it gets in laying out its operands."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from workbench.common.precisions import Precision
-from workbench.compiler.graph.nodes import Node
+from workbench.compiler.graph.nodes import Node, Reduce, Sliding
+from workbench.compiler.layout.steps import Arguments
 from workbench.compiler.layout.views import View
 from workbench.schedules.blocks import Operand
-from workbench.schedules.expressions import Store
+from workbench.schedules.expressions import Apply, Formula, Store
+from workbench.schedules.image import Image
 from workbench.schedules.kernel import Kernel
 
 CHANNELS_LAST = (0, 2, 3, 1)
@@ -38,3 +41,46 @@ class Anchor:
 def channels_last(node: Node, context: Context) -> View:
     data = context.view(node.inputs[0])
     return data if data.strides[1] == 1 or data.shape[1] == 1 else context.rearranged(data, CHANNELS_LAST, node)
+
+
+def once(weights: View, form: Hashable, context: Context, pack: Callable[[], View]) -> View:
+    """Weights that several layers share, as the steps of a recurrent one do, are packed once for each form."""
+
+    def key(data: Any) -> tuple[Any, ...]:
+        return data.ctypes.data, data.shape, data.strides, weights.shape, weights.strides, weights.start, form
+
+    if (data := weights.storage.data) is None:
+        return pack()
+    if key(data) not in context.packed:
+        packed = pack()
+        for each in (data, weights.storage.data):  # packing flattens it. Holding each keeps its address its own
+            context.packed[key(each)] = each, packed
+    return context.packed[key(data)][1]
+
+
+def image_of(data: View, node: Sliding) -> Image:
+    pixels = data.permute((0, 2, 3))
+    return Image(pixels.shape, pixels.strides, data.start, node.window.before)
+
+
+def pixels_of(node: Node) -> tuple[int, ...]:
+    return (node.shape[0], *node.shape[2:])
+
+
+def reduction_of(
+    node: Reduce, context: Context, arguments: Arguments
+) -> tuple[list[int], Formula, tuple[int, int, int]]:
+    """The order of its axes, the terms that it reduces, and their rows, depth and columns."""
+    data, axes = context.view(node.inputs[0]), node.axes
+    last = max((place for place, axis in enumerate(data.order) if axis in axes), default=-1)
+    outer = [axis for axis in data.order[: last + 1] if axis not in axes]
+    reduced, inner = [axis for axis in data.order if axis in axes], data.order[last + 1 :]
+    order = [*outer, *reduced, *inner]
+    source, *centre = (
+        arguments.load(context.view(each).broadcast(data.shape), order, node.dtype) for each in node.inputs
+    )
+    if centre:
+        distance = Apply("subtract", (source, *centre), node.dtype)
+        source = Apply("multiply", (distance, distance), node.dtype)
+    rows, depth, columns = (math.prod(data.shape[axis] for axis in group) for group in (outer, reduced, inner))
+    return order, source, (rows, depth, columns)

@@ -29,8 +29,8 @@ def _rebound(binding: Any, value: Any) -> Any:
 
 
 class Segments:
-    def __init__(self, network: Network, plan: Callable[[Graph], Steps]) -> None:
-        self._network, self._plan = network, plan
+    def __init__(self, network: Network, plan: Callable[[Graph], Steps], target: tvm.target.Target) -> None:
+        self._network, self._plan, self._target = network, plan, target
         self._module = relax.transform.ToNonDataflow()(network.module)
         self._builder = relax.BlockBuilder(self._module)
         self._functions: dict[Kernel, Any] = {}
@@ -66,7 +66,7 @@ class Segments:
 
     def _sequence(self, sequence: relax.SeqExpr, constants: dict[Any, Any], renamed: dict[Any, Any]) -> relax.SeqExpr:
         builder, bindings = self._builder, bindings_of(sequence, self._network.layers)
-        reader, renamed = Reader(self._module, constants), dict(renamed)
+        reader, renamed = Reader(self._module, constants, self._target), dict(renamed)
         uses = [relax.analysis.free_vars(each) for each in (*(pair[0].value for pair in bindings), sequence.body)]
         last_use = {variable: number for number, variables in enumerate(uses) for variable in variables}
 

@@ -9,18 +9,19 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as script
 
 from workbench.compiler.options import Options
+from workbench.targets import is_gpu
 
 COMBINE = {"update": lambda _, new: new, "add": tirx.Add, "mul": tirx.Mul, "min": tirx.Min, "max": tirx.Max}
 
 
-def run(_: Options) -> list[Any]:
-    return [relax.transform.DecomposeOpsForInference(), relax.backend.DispatchSampling(), *to_tensor_ir()]
+def run(options: Options) -> list[Any]:
+    return [relax.transform.DecomposeOpsForInference(), relax.backend.DispatchSampling(), *to_tensor_ir(options.target)]
 
 
-def to_tensor_ir() -> list[Any]:
+def to_tensor_ir(target: tvm.target.Target) -> list[Any]:
     ours = {"relax.scatter_nd": _scatter, "relax.cumsum": _running_sum}
     legalise = relax.transform.LegalizeOps(ours, skip_ops=["relax.reshape"])  # the VM reshapes without a copy
-    return [legalise, relax.backend.DispatchSortScan(), legalise]
+    return [*[legalise] * (not is_gpu(target)), relax.backend.DispatchSortScan(), legalise]  # a GPU keeps TVM's scans
 
 
 def _scatter(builder: relax.BlockBuilder, call: tvm.ir.Call) -> Any:

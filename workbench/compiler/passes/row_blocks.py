@@ -1,10 +1,10 @@
 """Joins a reduction along rows with the kernels around it that also work on each row by itself."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from workbench.common.precisions import FLOAT32
 from workbench.compiler.choices import APART
+from workbench.compiler.layout.groups import Groups
 from workbench.compiler.layout.steps import Step, Steps, joined, outer_shapes
 from workbench.compiler.layout.views import Storage
 from workbench.compiler.options import Options
@@ -18,7 +18,6 @@ from workbench.schedules.cpu.tiles import best_tile
 from workbench.schedules.expressions import accesses, gathers
 from workbench.targets import Cpu
 
-MAX_PARTS = 10
 BLOCK = 8  # rows whose reductions overlap in time
 
 
@@ -29,32 +28,18 @@ def run(steps: Steps, options: Options) -> None:
     counts = {
         each.rows for step in steps.calls if isinstance(each := step.kernel, Reduction) and each.columns.size == 1
     }
-    readers: dict[Storage, set[int | None]] = defaultdict(set)
-    writers: dict[Storage, list[int]] = defaultdict(list)
-    for number, step in calls.items():
-        for view in step.inputs:
-            readers[view.storage].add(number)
-        for view in step.outputs:
-            writers[view.storage].append(number)
-    for view in steps.outputs:
-        readers[view.storage].add(None)
+    groups = Groups(steps)
 
     def group_before(last: int, rows: int) -> list[int]:
-        """Takes in each kernel whose result only the group reads, row by row."""
-        group, waiting = [last], {view.storage for view in calls[last].inputs}
-        while len(group) < MAX_PARTS and (found := [max(writers[each]) for each in waiting if len(writers[each]) == 1]):
-            step = steps.calls[number := max(found)]
-            waiting -= {view.storage for view in step.outputs}
+        def joins(step: Step, group: Sequence[Step]) -> bool:
             result = step.outputs[0].storage
-            if (
-                readers[result] <= set(group)
-                and _is_by_row(step, rows, cpu)
+            return (
+                _is_by_row(step, rows, cpu)
                 and _fills(step)
-                and all(_reads_own_row(calls[each], result, rows) for each in group)
-            ):
-                group.insert(0, number)
-                waiting |= set() if isinstance(step.kernel, Gemm) else {view.storage for view in step.inputs}
-        return group
+                and all(_reads_own_row(each, result, rows) for each in group)
+            )
+
+        return groups.ending_at(last, joins, lambda step: isinstance(step.kernel, Gemm))
 
     taken: set[int] = set()
     for last in reversed(range(len(steps.calls))):

@@ -127,8 +127,9 @@ class OpenClDevice(Device):
             name: self.build({"main": tvm.ir.load_json(info.function)}, program.target, program.manifest.pipeline)
             for name, info in program.manifest.kernels.items()
         }
-        constants = np.load(io.BytesIO(program.library.files[CONSTANTS]))
-        runner = _Network(self._queue, calls, functions, {int(key): constants[key] for key in constants}).runner()
+        stored = np.load(io.BytesIO(program.library.files[CONSTANTS]))
+        weights = dict(zip(calls.inputs[len(program.manifest.inputs) :], program.weights, strict=True))
+        runner = _Network(self._queue, calls, functions, {int(key): stored[key] for key in stored} | weights).runner()
         return dataclasses.replace(runner, run=lambda *inputs: program.outputs(runner.run(*program.checked(inputs))))
 
 
@@ -138,7 +139,7 @@ class _Network:
     def __init__(
         self, queue: cl.CommandQueue, calls: Calls, functions: dict[str, _Function], constants: dict[int, np.ndarray]
     ) -> None:
-        self._queue, self._calls = queue, calls
+        self._queue, self._calls, self._constants = queue, calls, constants
         self._tensors: dict[int, list[_Tensor]] = {}
         self._steps = []
         for name, numbers in calls.calls:
@@ -162,11 +163,14 @@ class _Network:
         return Runner(self._run, timed, self._kernel_ms)
 
     def _run(self, *inputs: np.ndarray) -> Arrays:
-        for number, array in zip(self._calls.inputs, inputs, strict=True):
+        given = dict(zip(self._calls.inputs, inputs, strict=False))
+        for number, array in given.items():
             for form in self._tensors.get(number, []):
                 form.copyfrom(array)
         self._kernel_ms()
-        return [self._tensors[number][0].numpy() for number in self._calls.outputs]
+        known, shapes = self._constants | given, self._calls.shapes
+        arrays = [known[each] if each in known else self._tensors[each][0].numpy() for each in self._calls.outputs]
+        return list(map(np.reshape, arrays, shapes)) if shapes else arrays
 
     def _kernel_ms(self) -> list[float]:
         events = [

@@ -63,6 +63,7 @@ class Lowered:
 
 
 def lower(function: tirx.PrimFunc, target: tvm.target.Target, pipeline: str) -> Lowered:
+    function = _without_offsets(function)
     module = tvm.IRModule({"main": function.with_attr("global_symbol", "main")})
     functions = {name.name_hint: each for name, each in before_packing(module, target, pipeline).functions_items()}
     host = functions.pop("main")
@@ -97,6 +98,16 @@ def lower(function: tirx.PrimFunc, target: tvm.target.Target, pipeline: str) -> 
     tvm_ffi.structural_walk(host.body, visitors)
     source = codegen_build(tirx.get_tir_pipeline(pipeline)[2]()(tvm.IRModule(functions)), target).inspect_source()
     return Lowered(source, [Memory.of(buffer) for buffer in function.params], temporaries, launches)
+
+
+def _without_offsets(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Kernels from `te.extern` would take each tensor's offset as a number. Here every tensor starts its memory."""
+    offsets = {each.elem_offset for each in function.params if isinstance(each.elem_offset, tvm.ir.Var)}
+
+    def zero(variable: tvm.ir.Var) -> Any:
+        return tirx.const(0, str(variable.ty.dtype)) if variable in offsets else variable
+
+    return tvm_ffi.structural_map(function, (tvm.ir.Var, zero)) if offsets else function
 
 
 def _launch(name: str, kernel: tirx.PrimFunc, arguments: list[int]) -> Launch:

@@ -12,7 +12,7 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.s_tir import dlight
 
-from workbench.schedules.gpu.kernel import GpuKernel
+from workbench.schedules.gpu.dlight import DlightKernel
 from workbench.schedules.kernel import choose, divisors
 from workbench.schedules.texture.lowering import TEXTURE_PIPELINE
 
@@ -21,7 +21,7 @@ CONVOLUTION = "texel_convolution"  # the name of its block, whose taps are chann
 
 
 @dataclass(frozen=True)
-class AdrenoKernel(GpuKernel):
+class AdrenoKernel(DlightKernel):
     pipeline = TEXTURE_PIPELINE
     stock_space = False  # TVM's rules know nothing of textures
 
@@ -50,9 +50,14 @@ def schedule_texels(sch: s_tir.Schedule) -> bool:
         result = sch.cache_write(result, 0, "local")
     elif sums:
         sch.set_scope(sums[0], 0, "local")
-    item = _share_out(sch, result, is_convolution)
+    items, group_size = _tiled(sch, result, is_convolution)
+    first_tap = _sum_in_registers(sch, sums[0], items[-1], pixels) if sums else None
+    # Only now: under a fused loop, TVM cannot always tell that the sums' indices are affine.
+    group, item = sch.split(sch.fuse(*items), [None, group_size])
+    sch.bind(group, "blockIdx.x")
+    sch.bind(item, "threadIdx.x")
     if sums:
-        _sum_in_registers(sch, sums[0], item, pixels)
+        sch.decompose_reduction(sums[0], first_tap)
     return True
 
 
@@ -60,8 +65,8 @@ def _shape(sch: s_tir.Schedule, block: Any) -> list[int]:
     return [int(axis.dom.extent) for axis in sch.get(block).iter_vars if axis.iter_type == tirx.IterVar.DataPar]
 
 
-def _share_out(sch: s_tir.Schedule, result: Any, tiled: bool) -> Any:
-    """Returns the loop over a group's work-items. A convolution's each take a tile, to reuse what they read."""
+def _tiled(sch: s_tir.Schedule, result: Any, tiled: bool) -> tuple[list[Any], Any]:
+    """The loops over work-items, and how many make a group. A convolution's each take a tile, to reuse reads."""
     sizes, (image, chunk, row, column, lane) = _shape(sch, result), sch.get_loops(result)
     tile = [max(divisors(sizes[axis], most)) if tiled else 1 for axis, most in ((1, 2), (3, 4))]
     (chunk, own_chunks), (column, own_columns) = (
@@ -72,16 +77,14 @@ def _share_out(sch: s_tir.Schedule, result: Any, tiled: bool) -> Any:
     items = math.prod(sizes[:4]) // math.prod(tile)
     # A whole number of groups needs no test at the edge.
     default = max(divisors(items, 64)) if max(divisors(items, 64)) >= 16 else min(items, 32)
-    group, item = sch.split(sch.fuse(image, chunk, row, column), [None, choose(sch, (16, 32, 64, 128, 256), default)])
-    sch.bind(group, "blockIdx.x")
-    sch.bind(item, "threadIdx.x")
     sch.unroll(own_chunks)
     sch.unroll(own_columns)
     sch.vectorize(lane)
-    return item
+    return [image, chunk, row, column], choose(sch, (16, 32, 64, 128, 256), default)
 
 
-def _sum_in_registers(sch: s_tir.Schedule, sums: Any, item: Any, pixels: Any) -> None:
+def _sum_in_registers(sch: s_tir.Schedule, sums: Any, item: Any, pixels: Any) -> Any:
+    """Returns the outermost loop over the taps."""
     rank = len(sch.get(sums).iter_vars)
     sch.compute_at(sums, item, preserve_unit_loops=True)
     loops = list(sch.get_loops(sums))[-rank:]
@@ -97,4 +100,4 @@ def _sum_in_registers(sch: s_tir.Schedule, sums: Any, item: Any, pixels: Any) ->
     sch.vectorize(lane)
     for loop in (*tile, *within):
         sch.unroll(loop)
-    sch.decompose_reduction(sums, taps[0])
+    return taps[0]

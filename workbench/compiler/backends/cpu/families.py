@@ -1,6 +1,5 @@
 """The kernel families: each chooses the kernel and the memory order for some nodes."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Protocol, TypeVar
@@ -20,7 +19,15 @@ from workbench.compiler.graph.nodes import (
     StrassenMatMul,
     WinogradConv,
 )
-from workbench.compiler.layout.anchors import CHANNELS_LAST, Anchor, Context, channels_last
+from workbench.compiler.layout.anchors import (
+    CHANNELS_LAST,
+    Anchor,
+    Context,
+    channels_last,
+    image_of,
+    pixels_of,
+    reduction_of,
+)
 from workbench.compiler.layout.steps import Arguments
 from workbench.compiler.layout.views import Storage, View
 from workbench.schedules.access import coalesce, extent
@@ -30,8 +37,6 @@ from workbench.schedules.cpu.reduction import Reduction
 from workbench.schedules.cpu.strassen import Halves, Strassen
 from workbench.schedules.cpu.window import Window
 from workbench.schedules.cpu.winograd import Winograd, transformed_weights
-from workbench.schedules.expressions import Apply
-from workbench.schedules.image import Image
 from workbench.targets import Cpu
 
 
@@ -60,15 +65,6 @@ def family(kind: type[N]) -> Callable[[Family[N]], Family[N]]:
 def anchor_for(node: Node, context: CpuContext, arguments: Arguments) -> Anchor | None:
     offers = (function(node, context, arguments) for kind, function in _FAMILIES if isinstance(node, kind))
     return next(filter(None, offers), None)
-
-
-def _image(data: View, node: Sliding) -> Image:
-    pixels = data.permute((0, 2, 3))
-    return Image(pixels.shape, pixels.strides, data.start, node.window.before)
-
-
-def _pixels(node: Node) -> tuple[int, ...]:
-    return (node.shape[0], *node.shape[2:])
 
 
 @family(MatMul)
@@ -109,7 +105,7 @@ def conv(node: Conv, context: CpuContext, arguments: Arguments) -> Anchor:
     arguments.add(data)
     arguments.add(packed_weights(grouped.permute([0, *(2 + axis for axis in order), 1]), columns, 3, node, context))
     batch = coalesce([(groups, channels * channel_stride)])
-    rows = coalesce(zip(_pixels(node), (batch_stride, y_stride * stride[0], x_stride * stride[1]), strict=True))
+    rows = coalesce(zip(pixels_of(node), (batch_stride, y_stride * stride[0], x_stride * stride[1]), strict=True))
     depth = coalesce(taps[axis] for axis in order)
     return Anchor(
         CHANNELS_LAST,
@@ -158,7 +154,7 @@ def winograd(node: WinogradConv, context: CpuContext, arguments: Arguments) -> A
     return Anchor(
         CHANNELS_LAST,
         lambda operands, store: Winograd(
-            operands, _image(data, node), _pixels(node), channels, filters, transforms, store
+            operands, image_of(data, node), pixels_of(node), channels, filters, transforms, store
         ),
     )
 
@@ -178,24 +174,13 @@ def window(node: Sliding, context: CpuContext, arguments: Arguments) -> Anchor |
     return Anchor(
         CHANNELS_LAST,
         lambda operands, store: Window(
-            operands, kind, _image(data, node), _pixels(node), channels, size, stride, dilation, store, accumulator
+            operands, kind, image_of(data, node), pixels_of(node), channels, size, stride, dilation, store, accumulator
         ),
     )
 
 
 @family(Reduce)
 def reduce(node: Reduce, context: CpuContext, arguments: Arguments) -> Anchor:
-    data, axes = context.view(node.inputs[0]), node.axes
-    last = max((place for place, axis in enumerate(data.order) if axis in axes), default=-1)
-    outer = [axis for axis in data.order[: last + 1] if axis not in axes]
-    reduced, inner = [axis for axis in data.order if axis in axes], data.order[last + 1 :]
-    order = [*outer, *reduced, *inner]
-    source, *centre = (
-        arguments.load(context.view(each).broadcast(data.shape), order, node.dtype) for each in node.inputs
-    )
-    if centre:
-        distance = Apply("subtract", (source, *centre), node.dtype)
-        source = Apply("multiply", (distance, distance), node.dtype)
-    rows, depth, columns = (math.prod(data.shape[axis] for axis in group) for group in (outer, reduced, inner))
+    order, source, (rows, depth, columns) = reduction_of(node, context, arguments)
     vectors = Vectors(columns, context.cpu.lanes)
     return Anchor(order, lambda operands, store: Reduction(operands, node.kind, source, rows, depth, vectors, store))

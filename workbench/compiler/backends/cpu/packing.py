@@ -1,26 +1,13 @@
 """Packs weights so that a kernel reads whole vectors, in order."""
 
-from typing import Any
-
 from workbench.compiler.graph.nodes import Node
-from workbench.compiler.layout.anchors import Context
+from workbench.compiler.layout.anchors import Context, once
 from workbench.compiler.layout.views import View
 from workbench.schedules.blocks import Vectors
 
 
 def packed_weights(weights: View, columns: Vectors, depth_axes: int, node: Node, context: Context) -> View:
-    """Weights that several layers share, as the steps of a recurrent one do, are packed once."""
-
-    def key(data: Any) -> tuple[Any, ...]:
-        return data.ctypes.data, data.shape, data.strides, weights.shape, weights.strides, weights.start, depth_axes
-
-    if (data := weights.storage.data) is None:
-        return _pack(weights, columns, depth_axes, node, context)
-    if key(data) not in context.packed:
-        packed = _pack(weights, columns, depth_axes, node, context)
-        for form in (data, weights.storage.data):  # packing flattens it. Holding each keeps its address its own
-            context.packed[key(form)] = form, packed
-    return context.packed[key(data)][1]
+    return once(weights, depth_axes, context, lambda: _pack(weights, columns, depth_axes, node, context))
 
 
 def _pack(weights: View, columns: Vectors, depth_axes: int, node: Node, context: Context) -> View:

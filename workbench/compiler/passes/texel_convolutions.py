@@ -1,0 +1,122 @@
+"""Prepares a Relax module's convolutions for texels, so that TVM's layout pass keeps images in them throughout."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from workbench.compiler.options import Options
+from workbench.schedules.texture.texels import LANES
+
+SETTINGS = ("strides", "padding", "dilation", "groups")
+# What each does to a scale and a shift.
+AFFINE: dict[str, Callable[[Any, Any, Any], tuple[Any, Any]]] = {
+    "relax.add": lambda scale, shift, term: (scale, shift + term),
+    "relax.subtract": lambda scale, shift, term: (scale, shift - term),
+    "relax.multiply": lambda scale, shift, term: (scale * term, shift * term),
+    "relax.divide": lambda scale, shift, term: (scale / term, shift / term),
+}
+
+
+def fold_weights(_: Options) -> list[Any]:
+    return [_rewriting(_Folding), relax.transform.DeadCodeElimination()]
+
+
+def fill_texels(_: Options) -> list[Any]:
+    return [_rewriting(_Filling), relax.transform.FoldConstant()]
+
+
+def has_convolution(module: tvm.IRModule) -> bool:
+    return any(_name(each) == "relax.nn.conv2d" for each in _parts(module["main"]))
+
+
+def _rewriting(mutator: Any) -> Any:
+    @tvm.transform.module_pass(opt_level=0)
+    def rewrite(module: tvm.IRModule, _: Any) -> tvm.IRModule:
+        module = module.clone()
+        module["main"] = mutator(module).visit_expr(module["main"])
+        return module
+
+    return rewrite
+
+
+def _parts(function: relax.Function) -> list[Any]:
+    found: list[Any] = []
+    relax.analysis.post_order_visit(function.body, found.append)
+    return found
+
+
+def _name(expression: Any) -> str:
+    return getattr(getattr(expression, "op", None), "name", "")
+
+
+def _is_plain_convolution(call: Any) -> bool:
+    if _name(call) != "relax.nn.conv2d" or not isinstance(call.args[1], tvm.ir.GenericConst):
+        return False
+    return (call.attrs.data_layout, call.attrs.kernel_layout, call.attrs.out_layout) == ("NCHW", "OIHW", "NCHW")
+
+
+def _convolution(like: tvm.ir.Call, image: Any, filters: np.ndarray) -> Any:
+    return relax.op.nn.conv2d(image, relax.const(filters), **{name: getattr(like.attrs, name) for name in SETTINGS})
+
+
+@relax.expr_functor.mutator
+class _Folding(relax.PyExprMutator):
+    """Arithmetic with a constant for each filter, as in batch normalisation, becomes the weights and one bias."""
+
+    def __init__(self, module: tvm.IRModule) -> None:
+        super().__init__(module)
+        holders = (getattr(each, "args", getattr(each, "fields", ())) for each in _parts(module["main"]))
+        self._uses = Counter(each for parts in holders for each in parts if isinstance(each, tvm.ir.Var))
+        self._values = relax.analysis.get_var2val(module["main"])
+
+    def visit_call_(self, call: tvm.ir.Call) -> Any:
+        if _name(call) not in AFFINE or not (found := self._affine(call)):
+            return self.visit_expr_post_order(call)
+        convolution, scale, shift = found
+        filters = convolution.args[1].value.numpy()
+        scaled = (filters * scale.reshape(-1, 1, 1, 1)).astype(filters.dtype)
+        result = self.builder_.emit(_convolution(convolution, self.visit_expr(convolution.args[0]), scaled))
+        return result + relax.const(shift.astype(filters.dtype))
+
+    def _affine(self, call: Any) -> tuple[tvm.ir.Call, np.ndarray, np.ndarray] | None:
+        """A convolution, with the scale and shift that make this value of it."""
+        if _is_plain_convolution(call):
+            shape = (1, int(call.ty.shape[1]), 1, 1)
+            return call, np.ones(shape), np.zeros(shape)
+        if (
+            _name(call) not in AFFINE
+            or not isinstance(call.args[1], tvm.ir.GenericConst)
+            or self._uses[call.args[0]] != 1
+        ):
+            return None
+        if not (found := self._affine(self._values.get(call.args[0]))):
+            return None
+        (convolution, scale, shift), term = found, call.args[1].value.numpy()
+        if np.broadcast_shapes(term.shape, scale.shape) != scale.shape:
+            return None
+        with np.errstate(all="ignore"):
+            scale, shift = AFFINE[_name(call)](scale, shift, term)
+        return (convolution, scale, shift) if np.isfinite([scale, shift]).all() else None
+
+
+@relax.expr_functor.mutator
+class _Filling(relax.PyExprMutator):
+    """Channels are filled up to whole texels. A clip, which has no rule for layouts, becomes two operators."""
+
+    def visit_call_(self, call: tvm.ir.Call) -> Any:
+        call, emit = self.visit_expr_post_order(call), self.builder_.emit
+        if _name(call) == "relax.clip" and all(hasattr(limit, "value") for limit in call.args[1:]):
+            low, high = (relax.const(limit.value, str(call.args[0].ty.dtype)) for limit in call.args[1:])
+            return relax.op.minimum(emit(relax.op.maximum(call.args[0], low)), high)
+        if not _is_plain_convolution(call) or call.attrs.groups > 1:
+            return call
+        image, filters = call.args[0], call.args[1].value.numpy()
+        more_filters, more_channels = (-size % LANES for size in filters.shape[:2])
+        if more_channels:
+            image = emit(relax.op.nn.pad(image, [0, 0, 0, more_channels, 0, 0, 0, 0]))
+        result = _convolution(call, image, np.pad(filters, [(0, more_filters), (0, more_channels), (0, 0), (0, 0)]))
+        return relax.op.strided_slice(emit(result), [1], [0], [len(filters)]) if more_filters else result
