@@ -11,10 +11,13 @@ from helpers import FixedTimings, dense_tasks, needs, quick_run, search
 import workbench
 from workbench import cli
 from workbench.devices.emulators import arm
+from workbench.runtime import nvrtc
 from workbench.search import record_files
+from workbench.studies import cuda_kernels
 from workbench.studies.network_benchmark import NetworkStudy
 from workbench.targets import resolve_target
 from workbench.targets.names import PRESETS
+from workbench.views import network_plots
 
 ARM, AARCH64, X86 = 40, 183, 62  # ELF's numbers for them
 
@@ -106,3 +109,18 @@ def test_the_shipped_records_still_fit_their_networks(open_run):
     study = NetworkStudy(open_run("network_benchmark", runtimes="workbench", **values))
     study.measure()
     assert "Tuning records applied: the shipped records znver3" in " ".join(study.findings())
+
+
+def test_a_cuda_cell_is_compiled_by_nvrtc_and_lists_its_kernels(open_run):
+    needs(not nvrtc.reason_missing(), "the cuda extra")
+    values = {"model": "dense:256x256x256", "target": "nvidia/nvidia-a100", "dtype": "float16", "run_networks": False}
+    (row,) = NetworkStudy(open_run("network_benchmark", runtimes="workbench", **values)).measure().itertuples()
+    assert (row.evidence, row.comment.endswith(f"{nvrtc.name()} accepts the source for sm_80")) == ("compiled", True)
+    study = NetworkStudy(open_run("network_benchmark", runtimes="workbench", **values))  # resumed, from its files
+    study.measure()
+    product = study.kernels.iloc[0]
+    assert (study.kernels.flops_share.sum(), product.tensor_cores, product.spill_bytes) == (pytest.approx(1), True, 0)
+    assert product.shared_bytes >= 1024 and 0 < product.modelled_occupancy <= 1
+    assert "no spills. 100% of its FLOPs are in kernels that use tensor cores" in " ".join(study.findings())
+    assert network_plots.occupancy(study.kernels).title.endswith("(modelled)")
+    assert cuda_kernels.shown(study.kernels).registers.iloc[0] == product.registers

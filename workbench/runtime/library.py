@@ -107,8 +107,8 @@ class Library:
             (folder / name).write_bytes(content)
         if self._built is None:
             return
-        if name := SOURCES.get(self._target.kind.name):
-            (folder / name).write_bytes(generated_code(self._built.imports, self._target).encode())
+        if source_name := SOURCES.get(self._target.kind.name):
+            (folder / source_name).write_bytes(generated_code(self._built.imports, self._target).encode())
         needs_linking = linker(self._target) or is_gpu(self._target) or not is_native(self._target)
         code = [each for each in self._built.imports if each.kind != "c"]  # a program of views alone has none
         if needs_linking and code:

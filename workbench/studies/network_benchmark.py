@@ -39,7 +39,7 @@ from workbench.runtime.library import NDK, linker
 from workbench.runtime.manifest import read_manifest
 from workbench.runtime.program import Program
 from workbench.search.record_files import choose_records
-from workbench.studies import operator_alone
+from workbench.studies import cuda_kernels, operator_alone
 from workbench.studies.base import Study, import_model
 from workbench.studies.wording import latency, takes
 from workbench.targets import describe, is_native, parse_target, resolve_target, threads_of, triple_of
@@ -66,6 +66,10 @@ class NetworkStudy(Study[NetworkBenchmark]):
     @functools.cached_property
     def layers(self) -> pd.DataFrame:
         return self.run.saved("layers")
+
+    @functools.cached_property
+    def kernels(self) -> pd.DataFrame:
+        return self.run.saved("kernels")
 
     def target_table(self) -> pd.DataFrame:
         rows = [
@@ -158,6 +162,7 @@ class NetworkStudy(Study[NetworkBenchmark]):
             yield f"Emulated, and not timed: {row.workload} for {row.target} is within {row.error:.1g} of the source."
         if len(compiled := ok[ok.evidence == "compiled"]):
             yield f"Built and exported, but not run, for want of a device: {', '.join(compiled.target.unique())}."
+        yield from cuda_kernels.findings(self.kernels, fact)
         used = self.results.records.dropna().unique() if "records" in self.results else []
         yield f"Tuning records applied: {'; '.join(used)}." if len(used) else "No tuning records applied."
         for row in self.results[self.results.status == "failed"].itertuples():
@@ -226,6 +231,9 @@ class NetworkStudy(Study[NetworkBenchmark]):
         programs, used = {}, {}
         for name, each in variants.items():
             programs[name], used[name] = self._compile(model, each, dtype)
+        labels = {"workload": model.name, "target": self._name(index), "dtype": dtype}
+        if programs and len(kernels := cuda_kernels.table_of(programs[OURS], **labels)):
+            self.kernels = self._replace("kernels", self.kernels, cell, kernels)
         flops = programs[OURS].flops if programs else make_plan(model.network, resolve_target()).flops
         peers = [name for name in given.runtimes if name != OURS]
         # A library for another machine is what the user came for, so it stays in the run folder.
@@ -255,7 +263,7 @@ class NetworkStudy(Study[NetworkBenchmark]):
                 )
             if given.per_layer or BUFFERS in folders:
                 passed = {name: folder for name, folder in folders.items() if rows[name].status == "ok"}
-                self._profile(cell, passed, spec, workload=model.name, target=self._name(index), dtype=dtype)
+                self._profile(cell, passed, spec, **labels)
         else:
             reason = spec if isinstance(spec, str) else "run_networks is off"
             rows = {
@@ -299,7 +307,7 @@ class NetworkStudy(Study[NetworkBenchmark]):
             return Measurement(OURS, "failed", comment=reason)
         program.export(folder)
         if target.kind.name == "cuda":
-            notes.append(check_cuda(program.library.source(), target.attrs["arch"]))
+            notes.append(check_cuda(program.source(), target.attrs["arch"]))
         if "android" in triple_of(target) and "ld.lld" in (linker(target) or [""])[0]:
             notes.append(f"linked with lld; set {NDK} to link with the NDK")
         if self.parameters.emulate:

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from workbench.views.theme import Plot, error_bars, grouped_bars, short, with_gflops_interval
+from workbench.views.theme import Plot, error_bars, grouped_bars, of_all, short, with_gflops_interval
 
 
 def _timed(results: pd.DataFrame) -> pd.DataFrame:
@@ -50,3 +50,20 @@ def layers(table: pd.DataFrame, count: int = 10) -> Plot | None:
     rows = rows[slowest.groupby(rows.cell).rank(method="dense", ascending=False) <= count]
     rows = rows.assign(panel=rows.workload + ", " + rows.dtype, layer=rows.layer.astype(str).map(short))
     return grouped_bars("The slowest layers", rows, "layer", "variant", "median_ms", "milliseconds", panel="panel")
+
+
+def occupancy(kernels: pd.DataFrame, count: int = 6) -> Plot | None:
+    """Of the CUDA kernels with the most FLOPs in each cell, which come first in the table."""
+    if kernels.empty or (kernels := kernels[kernels.flops_share > 0]).empty:
+        return None
+    rows = kernels.groupby("cell").head(count)
+    first_layer = rows.layers.astype(str).str.partition(",")[0].map(lambda name: short(name, 30))
+    rows = rows.assign(
+        panel=rows.workload + ", " + rows.target + ", " + rows.dtype,
+        label=first_layer + rows.flops_share.map(" ({:.0%} of FLOPs)".format),
+        limit="limited by " + rows.limited_by.astype(str),
+        percent=(100 * rows.modelled_occupancy).round(),
+    )
+    title = of_all("Occupancy of the CUDA kernels", len(rows), len(kernels), "with the most FLOPs")
+    unit = "% of a multiprocessor's warps"
+    return grouped_bars(title, rows, "label", "limit", "percent", unit, panel="panel", mark=100, evidence="modelled")
