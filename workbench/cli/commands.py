@@ -67,6 +67,12 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("runs", nargs="+", help="Run folders, databases or exported files")
     export.add_argument("--out", type=Path, metavar="FILE", required=True)
 
+    bundle = add("bundle", _bundle, "Pack a program with TVM's runtime and a script that checks and times it")
+    bundle.add_argument("source", help="An exported folder; or a model's name or file, to be timed in PyTorch too")
+    bundle.add_argument("folder", type=Path, help="A new or empty folder")
+    for flag, kind in {"--target": str, "--dtype": str, "--threads": int, "--records": str}.items():
+        bundle.add_argument(flag, type=kind, help="For a model, as in the notebooks")
+
     devices = add("devices", _devices, "Show an RPC tracker's queue")
     fleet = add("fleet", _fleet, "Start a tracker and servers on this machine, until Ctrl-C")
     for subparser in (devices, fleet):
@@ -140,6 +146,14 @@ def _export_records(arguments: argparse.Namespace) -> None:
     from workbench.search.record_files import export_records
 
     print(f"Wrote {export_records(arguments.runs, arguments.out)} records to {arguments.out}")
+
+
+def _bundle(arguments: argparse.Namespace) -> None:
+    from workbench.cli.bundle import bundle
+
+    options = {name: getattr(arguments, name) for name in ("target", "dtype", "threads", "records")}
+    folder = bundle(arguments.source, arguments.folder, **options)
+    print(f"Bundle: {folder}. Copy it to a machine with numpy, and there run `python {folder.name}/run.py`.")
 
 
 def _tracker(arguments: argparse.Namespace) -> Any:

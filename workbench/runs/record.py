@@ -13,6 +13,7 @@ from workbench.errors import InputError, first_line
 
 FORMAT_VERSION = 1
 RECORD, LOCK, REPORT, NOTEBOOK = "run.json", ".lock", "report.html", "notebook.ipynb"
+BUNDLE = "bundle"  # in place of a notebook, for a run of the script in a bundle
 SITE_MARK = ".workbench-site"
 # JupyterLab starts a kernel in its notebook's folder.
 OUTPUTS = Path("../outputs" if Path.cwd().name == "notebooks" else "outputs")

@@ -15,7 +15,7 @@ from workbench.config.parameters import Compare
 from workbench.errors import InputError, RunError
 from workbench.logs.reader import read_log
 from workbench.measure.results import RESULT_COLUMNS
-from workbench.runs.record import OUTPUTS, RunRecord, current_record, find_runs, subject
+from workbench.runs.record import BUNDLE, OUTPUTS, RunRecord, current_record, find_runs, subject
 from workbench.session.run import Run
 from workbench.views.certainty import Caveat
 
@@ -130,6 +130,9 @@ class CompareStudy:
 
     def findings(self) -> Iterator[str]:
         self.run.require_latest()
+        for name, (_, record) in self._records.items():
+            if record.notebook == BUNDLE:  # it has no report of its own
+                yield f"{name}: {' '.join(record.findings)}"
         yield from self._change_findings()
         for study, rows in self.ranking().groupby("study", sort=False):
             if rows.workload.nunique() > 1 and rows.workload.is_unique:  # otherwise the changes say more

@@ -15,7 +15,7 @@ from workbench.config.notebooks import NOTEBOOKS
 from workbench.config.parameter_files import parameters_text
 from workbench.config.paths import INPUTS
 from workbench.errors import InputError
-from workbench.runs.record import NOTEBOOK, RECORD, REPORT, SITE_MARK, RunRecord, current_record, find_runs
+from workbench.runs.record import BUNDLE, NOTEBOOK, RECORD, REPORT, SITE_MARK, RunRecord, current_record, find_runs
 from workbench.views import pages
 
 
@@ -75,6 +75,8 @@ def _publish_run(folder: Path, page: Path, names: Mapping[Path, str]) -> pages.E
     command = shlex.join(
         ["workbench", "run", record.notebook if record.notebook in NOTEBOOKS else NOTEBOOK, "-f", "parameters.yaml"]
     )
+    if record.notebook == BUNDLE:
+        command, needs = "python run.py", ["It runs in the folder that `workbench bundle` wrote, which is not here."]
 
     def relinked(link: re.Match[str]) -> str:
         name = names.get((folder / unquote(html.unescape(link[1]))).resolve().parent)
