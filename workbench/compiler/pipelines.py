@@ -1,8 +1,11 @@
 """Every back end's passes, in the order that they run."""
 
+from tvm import tirx
+
 from workbench.compiler import passes
 from workbench.compiler.pass_manager import GraphPass, LoopPass, Pass, RelaxPass, StepPass, register_loop_passes
 from workbench.schedules.cpu.kernel import PIPELINE
+from workbench.schedules.gpu import kernel as gpu
 
 _GRAPH_START: list[Pass] = [
     # Each stretch of static operators is read into a graph.
@@ -51,7 +54,10 @@ GPU: list[Pass] = [
     StepPass("split_depth", "Shares a small product's depth among blocks", passes.split_depth.run, optional=True),
     StepPass("row_launches", "Runs a softmax or normalisation in one launch", passes.row_launches.run, optional=True),
     _BETWEEN,
+    LoopPass("launch_bounds", "Keeps CUDA kernels from spilling registers", passes.launch_bounds.run, optional=True),
+    LoopPass("lower", "TVM's own lowering", tirx.get_tir_pipeline("default")[0]),
 ]
+register_loop_passes(gpu.PIPELINE, GPU)
 
 _FOLD_CONSTANTS = RelaxPass("fold_constants", "Computes what depends on no input", passes.tvm_relax.fold_constants)
 _GPU_START: list[Pass] = [

@@ -8,6 +8,7 @@ from tvm import s_tir, tirx
 from tvm.s_tir import dlight
 
 from workbench.schedules.function import FunctionKernel, constant_size, nodes_of
+from workbench.schedules.gpu.kernel import PIPELINE
 from workbench.targets.gpu import MAX_BLOCKS
 
 MANY_OUTPUTS = 4096  # enough to fill a GPU with one thread for each
@@ -43,7 +44,7 @@ class DlightKernel(FunctionKernel):
 class DlightFallback(DlightKernel):
     """For an operator that none of the workbench's kernels serves."""
 
-    is_fallback = True
+    is_fallback, pipeline = True, PIPELINE
 
     def default(self, target: tvm.target.Target) -> s_tir.Schedule:
         """Plain loops, such as a scatter's, are left to one thread."""

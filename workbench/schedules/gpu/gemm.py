@@ -103,7 +103,7 @@ class Gemm(GpuKernel):
         """Each thread reads its own operands, through the cache."""
         rows, columns, _ = self.product.largest
         height, across = min(rows, 4), min(columns // LANES, 32 if rows <= FEW_ROWS else 8)
-        *_, step = self._thread_tiles(sch, gpu, (min(rows // height, 8), height), (1, across), LANES)
+        *_, step = self._thread_tiles(sch, gpu, (min(rows // height, 8), height), across, LANES)
         for name, (_, matrix) in self._operands.items():
             *_, row, column = compute_in(sch, sch.get_sblock(name), step, "local")
             sch.unroll(row)
@@ -113,11 +113,8 @@ class Gemm(GpuKernel):
     def _staged(self, sch: s_tir.Schedule, gpu: Gpu) -> None:
         """A block stages its tiles in shared memory, and each thread takes its own from there."""
         rows, columns = self.product.best_tile(self.parts, gpu)
-        height, vectors = min(rows, 8 if rows >= 64 else 4), 2 if columns > 64 else 1
-        depth = min(self.product.largest[2], 32 if rows + columns <= 128 else 16)
-        threads, stage, step = self._thread_tiles(
-            sch, gpu, (rows // height, height), (vectors, columns // vectors // LANES), depth
-        )
+        height, depth = min(rows, 8 if rows >= 64 else 4), min(self.product.largest[2], 16 if rows >= 64 else 32)
+        threads, stage, step = self._thread_tiles(sch, gpu, (rows // height, height), columns // LANES, depth)
         sums = sch.get_sblock("sums")
         for name in self._operands:
             own = sch.cache_read(sums, self._read_index(sch, name), "local")
@@ -128,22 +125,19 @@ class Gemm(GpuKernel):
         sch.decompose_reduction(sums, stage)
 
     def _thread_tiles(
-        self, sch: s_tir.Schedule, gpu: Gpu, down: tuple[int, int], across: tuple[int, int], depth: int
+        self, sch: s_tir.Schedule, gpu: Gpu, down: tuple[int, int], across: int, depth: int
     ) -> tuple[dict[str, Any], Any, Any]:
-        """By default a block has `down` threads by their rows, and `across` vectors each by its threads.
+        """By default a block has `down` threads by their rows, and `across` threads with a vector each.
 
         Returns its threads, the loop over stages of the depth, and that over a stage's steps of one vector.
         """
         rows, columns, deepest = self.product.largest
-        tallest, widest = max(min(8, rows // 4), down[1]), max(min(2, columns // 64), across[0])
-        height, vectors = (
-            choose(sch, powers_of_two(1, most), own) for most, own in ((tallest, down[1]), (widest, across[0]))
-        )
+        tallest, widest = max(min(8, rows // 4), down[1]), 2 if columns > 64 and rows > FEW_ROWS else 1
+        height, vectors = choose(sch, powers_of_two(1, tallest), down[1]), choose(sch, range(1, widest + 1), 1)
+        most_down, most_across = rows // tallest, columns // LANES // widest
         threads = {
-            "threadIdx.y": choose(sch, powers_of_two(2, rows // tallest), min(down[0], rows // tallest)),
-            "threadIdx.x": choose(
-                sch, powers_of_two(4, columns // LANES // widest), min(across[1], columns // LANES // widest)
-            ),
+            "threadIdx.y": choose(sch, powers_of_two(2, most_down), min(down[0], most_down)),
+            "threadIdx.x": choose(sch, powers_of_two(4, most_across), min(across, most_across)),
         }
         part, batch, row, column = sch.get_loops(self._written(sch, gpu))
         row_block, y, row = sch.split(row, [None, threads["threadIdx.y"], height])

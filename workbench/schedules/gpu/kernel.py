@@ -14,6 +14,7 @@ from workbench.schedules.kernel import Kernel, ceil_div, choose
 from workbench.targets import Gpu
 
 Sketch = Callable[[s_tir.Schedule, Gpu], None]
+PIPELINE = "workbench-gpu"  # exports store this name. `compiler/pipelines.py` registers its passes
 LANES = 4
 FLOATS = ("float32", "float16")
 # TVM's code generators all have vector forms of these. Those of comparisons and integers are not dependable.
@@ -29,6 +30,8 @@ class GpuKernel(Kernel):
 
     Blocks are numbered along `blockIdx.x` alone, since the other axes of a grid end at 65,535.
     """
+
+    pipeline = PIPELINE
 
     @abstractmethod
     def sketches(self, gpu: Gpu) -> Sequence[Sketch]:

@@ -46,8 +46,9 @@ class Product:
 
     def best_tile(self, parts: int, gpu: Gpu) -> tuple[int, int]:
         """A block's rows and columns."""
-        most = 64 if self.fits_tensor_cores(gpu) or gpu.shared_bytes < 2 * MAX_SIDE * MAX_STEP * 4 else MAX_SIDE
-        heights, widths = (powers_of_two(MIN_SIDE, min(size, most)) for size in self.largest[:2])
+        # A thread's share of a wider tile would not fit its registers.
+        most = 64 if self.fits_tensor_cores(gpu) or gpu.shared_bytes < 2 * MAX_SIDE * MAX_STEP * 4 else MAX_SIDE, 64
+        heights, widths = (powers_of_two(MIN_SIDE, size) for size in map(min, self.largest, most))
         return min(itertools.product(heights, widths), key=lambda tile: self._cycles(tile, parts, gpu))
 
     def _cycles(self, tile: tuple[int, int], parts: int, gpu: Gpu) -> float:
