@@ -138,15 +138,16 @@ def test_waiting_for_a_busy_device_is_shown_and_is_no_timeout(stock):
     assert said == [f"Waiting for a {KEY} device: 2 busy, 1 in the queue"]
 
 
-def test_a_server_that_dies_costs_no_trial_and_the_last_one_stops_the_run(tmp_path):
-    tasks = dense_tasks()
+def test_a_server_that_dies_costs_no_trial_and_the_last_one_stops_the_run(tmp_path, monkeypatch):
+    tasks, request = dense_tasks(), Tracker.request
+    monkeypatch.setattr(Tracker, "request", lambda *arguments, grace_seconds: request(*arguments))  # none comes back
 
     def search(fleet, kill_at):
         def kill(trial):
             if trial.trial in kill_at:
                 fleet.servers[kill_at.index(trial.trial)].close()
 
-        with contextlib.closing(kernel_timer(spec_on(fleet.tracker, rpc_timeout=3))) as timer:
+        with contextlib.closing(kernel_timer(spec_on(fleet.tracker))) as timer:
             strategy, budget = built_in("random", BayesianOptions(), 8), Budget(60, dict.fromkeys(tasks, 1))
             tune(tasks, strategy, budget, timer, Journal(tmp_path, tasks), 0, on_trial=kill)
 

@@ -83,8 +83,8 @@ class DeviceWorker(Worker[Attached]):
                 self.call(DeviceService.attach, *settings, timeout=START_SECONDS)
             else:
                 super().call(DeviceService.ready, timeout=START_SECONDS)  # a ticket expires within seconds
-                waiting = spec.silent, spec.notify, give_up or (lambda: False), spec.timeout
-                if not (ticket := spec.tracker.request(spec.key, *waiting)):
+                waiting = spec.silent, spec.notify, give_up or (lambda: False)
+                if not (ticket := spec.tracker.request(spec.key, *waiting, grace_seconds=spec.timeout)):
                     return False
                 if not self._connect(ticket, seconds):
                     continue
