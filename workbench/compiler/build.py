@@ -41,7 +41,7 @@ def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None, example
     passes = generic.dataflow_lower_passes(plan.target) + generic.finalize_passes(plan.target)
     pipeline = next((kernel.pipeline for kernel in plan.kernels.values()), "default")
     try:
-        with loop_pass_context(plan.passes, plan.options):
+        with loop_pass_context(plan.passes, plan.options), plan.target:  # or CUDA is compiled for this machine's GPU
             built = tvm.compile(
                 module, plan.target, relax_pipeline=tvm.transform.Sequential(passes), tir_pipeline=pipeline
             )
