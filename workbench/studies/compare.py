@@ -130,9 +130,7 @@ class CompareStudy:
 
     def findings(self) -> Iterator[str]:
         self.run.require_latest()
-        for name, (_, record) in self._records.items():
-            if record.notebook == BUNDLE:  # it has no report of its own
-                yield f"{name}: {' '.join(record.findings)}"
+        yield from self._bundle_findings()
         yield from self._change_findings()
         for study, rows in self.ranking().groupby("study", sort=False):
             if rows.workload.nunique() > 1 and rows.workload.is_unique:  # otherwise the changes say more
@@ -149,6 +147,15 @@ class CompareStudy:
             yield Caveat("Runs are not timed in turns with each other, so a busy machine can pass for a change.")
         if not self._records and self.logs.empty:
             yield "There is nothing to compare yet. Name some `runs` or `logs`."
+
+    def _bundle_findings(self) -> Iterator[str]:
+        """Such a run has no report of its own."""
+        for name, (folder, record) in self._records.items():
+            if record.notebook == BUNDLE:
+                ratios = read_table(folder / "results.csv").set_index("variant").filter(like="speedup").dropna()
+                for (variant, column), value in ratios.stack().items():
+                    self.run.fact(f"{column} over {variant} in {name}", value)
+                yield f"{name}: {' '.join(record.findings)}"
 
     def _change_findings(self) -> Iterator[str]:
         if (changes := self.changes).empty:

@@ -46,11 +46,11 @@ def findings(kernels: pd.DataFrame, fact: Callable[[str, float], float]) -> Iter
         spills = f"{fact(f'spilling: {which}', len(spilling))} spilling registers" if len(spilling) else "no spills"
         said = f"NVRTC compiles {which} to {counted(int(count), 'kernel')}, with {spills}."
         if (share := rows.flops_share[rows.tensor_cores.astype(bool)].sum()) or dtype != "float32":
-            percent = fact(f"% of FLOPs on tensor cores: {which}", round(100 * share))
-            said += f" {percent}% of its FLOPs are in kernels that use tensor cores."
+            fact(f"share of FLOPs on tensor cores: {which}", share)
+            said += f" {share:.0%} of its FLOPs are in kernels that use tensor cores."
         if rows.modelled_occupancy.notna().all() and rows.flops_share.any():
-            mean = round(100 * (rows.modelled_occupancy * rows.flops_share).sum())
-            said += f" Weighted by FLOPs, the modelled occupancy is {fact(f'% modelled occupancy: {which}', mean)}%."
+            mean = fact(f"modelled occupancy: {which}", (rows.modelled_occupancy * rows.flops_share).sum())
+            said += f" Weighted by FLOPs, the modelled occupancy is {mean:.0%}."
         yield said
         for row in rows[rows.modelled_occupancy == 0].itertuples():
             yield f"{row.function} of {which} cannot be launched: a block takes more {row.limited_by} than the GPU has."

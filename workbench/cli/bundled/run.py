@@ -19,7 +19,7 @@ from typing import Any
 from workbench.cli.bundled.contenders import MODEL, RUNTIME, Contender, open_gpu, open_program, open_torch
 from workbench.cli.bundled.tvm_calls import Runtime
 from workbench.common import host
-from workbench.common.statistics import Interval, spread, time_ratio, verdict
+from workbench.common.statistics import NOISY_SPREAD, Interval, spread, time_ratio, verdict
 from workbench.errors import CheckError, InputError, RunError, first_line
 from workbench.measure.turns import in_turns
 from workbench.runtime.example import Example
@@ -123,6 +123,8 @@ def figures(times: list[float], ours: list[float], flops: int, comparisons: int)
     took = Interval.of(times)
     row: Row = {"evidence": "measured", "median_ms": took.median, "low_ms": took.low, "high_ms": took.high}
     row |= {"rounds": len(times), "gflops": flops / took.median / 1e6, "spread": spread(times)}
+    if row["spread"] > NOISY_SPREAD:
+        row["comment"] = f"noisy: quartiles {row['spread']:.0%} apart"
     if times is not ours:
         ratio = time_ratio(times, ours, comparisons=comparisons)
         row |= {"speedup": ratio.median, "speedup_low": ratio.low, "speedup_high": ratio.high}
