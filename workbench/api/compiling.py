@@ -2,6 +2,7 @@
 
 import functools
 import os
+import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -13,22 +14,23 @@ import torch
 import tvm
 
 from workbench.api.progress import progress
-from workbench.common.precisions import PRECISIONS
+from workbench.common.precisions import INT8, PRECISIONS
 from workbench.compiler.backends.base import backend_for
 from workbench.compiler.build import build
 from workbench.compiler.cache import cached
 from workbench.compiler.network import Network
 from workbench.compiler.pass_manager import optional_names
-from workbench.compiler.planning import make_plan
+from workbench.compiler.planning import make_plan, require_precision
 from workbench.compiler.user_passes import UserPass, as_user_passes
 from workbench.errors import CheckError, InputError
 from workbench.importers.own_kernels import OwnKernel, OwnKernels
 from workbench.kernels.checked import CheckedKernel
 from workbench.models.catalog import is_file_name, named_module
 from workbench.models.files import FlatCall, open_file
+from workbench.models.model import quantised_file
 from workbench.models.rounding import allowances
 from workbench.models.sources import RelaxSource, Source, TorchSource
-from workbench.models.verifying import verify
+from workbench.models.verifying import output_names, verify
 from workbench.runtime.arrays import as_array, as_inputs
 from workbench.runtime.example import Example
 from workbench.runtime.program import Program
@@ -57,6 +59,7 @@ def compile(
     passes: UserPass | Iterable[UserPass] = (),
     dump: str | Path | None = None,
     kernels: Mapping[str, CheckedKernel | Sequence[CheckedKernel]] | None = None,
+    calibration: Iterable[Any] | str | Path | None = None,
 ) -> Program:
     """Compile a torch module, an exported program, a Relax module, a model's name, or a .pt2 or .onnx file.
 
@@ -72,6 +75,7 @@ def compile(
         passes: Relax passes, or functions from an IRModule to another, to run before the compiler's own.
         dump: A folder for the program as text after each step.
         kernels: From `workbench.kernel`, by the name of the layer or the custom operator that each replaces.
+        calibration: For `dtype="int8"`: the inputs of typical calls, or a .npy or .npz file of them.
 
     Returns:
         A program that takes numpy arrays shaped like `example_inputs`.
@@ -87,6 +91,9 @@ def compile(
     own_passes, chosen = as_user_passes(passes), choose_records(records, any_target, resolved if pretuned else None)
 
     own_kernels = _own_kernels(kernels or {}, resolved)
+    if calibration is not None and dtype != INT8:
+        raise InputError(f'calibration: applies to dtype="int8", and the dtype is {dtype}')
+    require_precision(dtype, resolved)
 
     def make(network: Network, dump: Path | None = None) -> Program:
         planning = functools.partial(
@@ -95,18 +102,23 @@ def compile(
         plan = chosen.plan(resolved, lambda algorithms: planning(algorithms=algorithms))
         return build(plan, chosen.schedules(plan))
 
-    with progress("Compiling"):
+    def kept(network: Callable[[], Network], *part: str) -> Program:
+        if not cache or own_passes or dump:
+            return make(network(), Path(dump).expanduser() if dump and not part else None)
+        identity = [str(resolved), dtype, repr(chosen), repr(disabled), *source.identity(), *own_kernels.identity()]
+        return cached([*identity, *part], lambda: make(network()), source.inputs)
+
+    def make_part(network: Network) -> Program:
+        return kept(lambda: network, *output_names(network))
+
+    with progress("Compiling"), tempfile.TemporaryDirectory() as scratch:
         source = _source(model, as_inputs(example_inputs), params or {})
+        source = _quantised(source, calibration, Path(scratch)) if dtype == INT8 else source
         source.kernels = own_kernels
         while True:
-            if cache and not (own_passes or dump):
-                settings = [str(resolved), dtype, repr(chosen), repr(disabled)]
-                identity = [*settings, *source.identity(), *own_kernels.identity()]
-                program = cached(identity, lambda: make(source.network), source.inputs)
-            else:
-                program = make(source.network, Path(dump).expanduser() if dump else None)
+            program = kept(lambda: source.network)
             try:
-                _attach_example(program, source, dtype, None if check == "off" else make)
+                _attach_example(program, source, dtype, None if check == "off" else make_part)
             except CheckError as error:
                 # Its sums mix rows and columns, which loses the small ones where sizes differ by orders of magnitude.
                 if any(kernel.family == STRASSEN for kernel in program.manifest.kernels.values()):
@@ -116,6 +128,15 @@ def compile(
                     raise
                 warnings.warn(str(error), stacklevel=2)
             return program
+
+
+def _quantised(source: Source, calibration: Any, folder: Path) -> Source:
+    path, exact = quantised_file(source, calibration, folder)
+    if exact and calibration is None:
+        warnings.warn(
+            "int8's ranges come from the example alone; give `calibration` some typical inputs.", stacklevel=3
+        )
+    return open_file(path, inputs=source.inputs)
 
 
 def _attach_example(program: Program, source: Source, dtype: str, make: Callable[[Network], Program] | None) -> None:

@@ -18,13 +18,17 @@ PRECISIONS = {
     "float32": Precision("float32", "float32", tolerance=1e-4, sum_error=5e-7),
     "float16": Precision("float16", "float16", tolerance=2e-1, sum_error=3e-3),
     "float16_acc32": Precision("float16", "float32", tolerance=5e-2, sum_error=1e-3),
+    # The model itself is quantised, before it is compiled. What remains of it in floats is float32.
+    "int8": Precision("float32", "float32", tolerance=1e-4, sum_error=5e-7),
 }
+INT8 = "int8"
 FLOAT32 = PRECISIONS["float32"]
 
 if TYPE_CHECKING:
-    Dtype = str
+    Dtype = FloatDtype = str
 else:
     Dtype = Literal[*PRECISIONS]
+    FloatDtype = Literal[*(name for name in PRECISIONS if name != INT8)]
 
 
 def precision_of(dtype: str) -> Precision:

@@ -23,6 +23,7 @@ class Intermediate:
     layer: str
     variable: str  # its name in Relax
     last_use: int  # how many values had been made when it was last read
+    dtype: str
 
 
 @dataclass(frozen=True)

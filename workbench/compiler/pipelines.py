@@ -8,7 +8,6 @@ from workbench.schedules.cpu.kernel import PIPELINE
 from workbench.schedules.gpu import kernel as gpu
 
 _GRAPH_START: list[Pass] = [
-    # Each stretch of static operators is read into a graph.
     GraphPass("weight_folding", "Folds batch norm and scales into weights", passes.weight_folding.run, optional=True),
     GraphPass("pool_order", "Swaps an average pool and a pointwise convolution", passes.pool_order.run, optional=True),
     GraphPass("exact_division", "Makes a mean divide where its last bit could matter", passes.exact_division.run),
@@ -21,6 +20,8 @@ _GRAPH_END: list[Pass] = [
 _BETWEEN = RelaxPass("legalise", "Turns the operators between those stretches into TensorIR", passes.legalising.run)
 
 CPU: list[Pass] = [
+    # Each stretch of static operators is read into a graph.
+    GraphPass("integers", "Computes a quantised model's layers in integers", passes.integers.run, optional=True),
     *_GRAPH_START,
     GraphPass("winograd", "Picks Winograd convolution where it is cheaper", passes.winograd.run, optional=True),
     GraphPass("strassen", "Picks Strassen's algorithm for large products", passes.strassen.run, optional=True),
@@ -39,6 +40,7 @@ CPU: list[Pass] = [
     LoopPass("weight_prefetch", "Fetches weights ahead of their use", passes.weight_prefetch.run, optional=True),
     LoopPass("result_prefetch", "Fetches an epilogue's lines ahead", passes.result_prefetch.run, optional=True),
     LoopPass("edge_tiles", "Takes bounds tests out of register tiles", passes.edge_tiles.run, optional=True),
+    LoopPass("dot_products", "Sums bytes with VNNI, sdot or AVX2", passes.dot_products.run, optional=True),
     LoopPass("vector_maths", "Computes exp, sigmoid, tanh and erf in vectors", passes.vector_maths.run, optional=True),
     LoopPass("stack_buffers", "Puts small local buffers on the stack", passes.stack_buffers.run),
     LoopPass("vectorise", "Turns vectorised loops into vector operations", passes.tvm_lowering.vectorise),

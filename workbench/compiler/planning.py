@@ -5,7 +5,7 @@ from pathlib import Path
 
 import tvm
 
-from workbench.common.precisions import precision_of
+from workbench.common.precisions import INT8, Precision, precision_of
 from workbench.compiler.backends.base import Backend, backend_for
 from workbench.compiler.backends.stock import StockBackend
 from workbench.compiler.choices import Choices
@@ -39,7 +39,7 @@ def make_plan(
     disabled = optional_names(disable, backend.passes, "disable")
     options = Options(
         target,
-        precision_of(dtype),
+        require_precision(dtype, target),
         disabled,
         Dump(dump) if dump else None,
         Choices({} if algorithms is None else algorithms),
@@ -56,6 +56,12 @@ def make_plan(
         raise
     except (RuntimeError, ValueError) as error:  # TVM's passes raise these
         raise InputError(f"model: TVM cannot compile it for this target: {first_line(error)}") from error
+
+
+def require_precision(dtype: str, target: tvm.target.Target) -> Precision:
+    if dtype == INT8 and is_gpu(target):
+        raise InputError("dtype: only CPUs have int8 kernels; a GPU takes float16 or float16_acc32")
+    return precision_of(dtype)
 
 
 def make_stock_plan(network: Network, target: tvm.target.Target) -> Plan:

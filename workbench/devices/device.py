@@ -46,7 +46,8 @@ class Device(ABC):
 
     def build(self, module: tvm.IRModule, target: tvm.target.Target, pipeline: str) -> Any:
         """Compile, without touching the device."""
-        return tvm.tirx.build(module, target, pipeline=pipeline)
+        with target:  # or CUDA would be compiled for this machine's GPU
+            return tvm.tirx.build(module, target, pipeline=pipeline)
 
     def load(self, built: Any) -> Any:
         """Send what was built to the device."""

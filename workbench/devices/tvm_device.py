@@ -8,19 +8,18 @@ from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax, rpc
+from tvm import rpc
 
 from workbench.devices.clock import Timed
 from workbench.devices.device import Device, Runner
 from workbench.errors import InputError, RunError, first_line
-from workbench.runtime.caller import as_arrays
+from workbench.runtime.caller import as_arrays, open_vm
 from workbench.runtime.checking import Arrays
 from workbench.runtime.library import LIBRARY, link
 from workbench.runtime.program import Program
 from workbench.targets import triple_of
 
 BIG_CORES = 1  # a mode of TVM's thread pool
-MEMORY_SCOPES = 5  # buffers, and four layouts of texture
 FLUSH_BYTES = 32 * 1024 * 1024  # it allocates this twice, on boards that may have little memory
 
 
@@ -73,9 +72,7 @@ class TvmDevice(Device):
         if self._session and LIBRARY not in program.library.files:
             raise RunError("an RPC device needs a linked library: install lld, and export the program again")
         module = self.load(program.library.files[LIBRARY]) if self._session else program.library.module
-        # A program with textures numbers each memory scope as a device, and TVM would take the second for the CPU.
-        devices = [self._device] * (MEMORY_SCOPES if "texture" in self._target.keys else 1)
-        vm, weights = relax.VirtualMachine(module, devices), [self.tensor(each) for each in program.weights]
+        vm, weights = open_vm(module, self._device, self._target), [self.tensor(each) for each in program.weights]
 
         def run(*inputs: np.ndarray) -> Arrays:
             vm.set_input("main", *map(self.tensor, program.checked(inputs)), *weights)

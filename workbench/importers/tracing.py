@@ -29,7 +29,11 @@ class Notes:
 
     def made(self, name: str, layer: str, value: Any) -> None:
         if isinstance(value, Traced) and not tracer().in_branch:
-            self.values[name] = Intermediate(name, layer, value.value.name, len(self.values))
+            self.values[name] = Intermediate(name, layer, value.value.name, len(self.values), dtype_name(value.dtype))
+
+    def replaced(self, name: str, value: Any) -> Any:
+        """What the rest of an ONNX graph reads in place of this value."""
+        return value
 
     def used(self, name: str) -> None:
         if name in self.values:

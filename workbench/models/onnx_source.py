@@ -24,45 +24,61 @@ from workbench.runtime.checking import Arrays, Outputs
 MAX_EVALUATED_BYTES = 256 * 1024  # ONNX's own evaluator loops in Python
 
 
+class _Given(Notes):
+    def __init__(self, values: Mapping[str, np.ndarray]) -> None:
+        super().__init__()
+        self._given, self.own = values, dict[str, np.ndarray]()
+
+    def replaced(self, name: str, value: Any) -> Any:
+        if name not in self._given:
+            return value
+        self.own[name] = value.numpy()
+        return torch.tensor(self._given[name])
+
+
 class OnnxSource(Source):
     def __init__(self, path: Path, model: onnx.ModelProto, inputs: Arrays) -> None:
-        self._path, self._model, self.inputs = path, model, tuple(inputs)
+        self.path, self.model, self.inputs = path, model, tuple(inputs)
 
     def identity(self) -> list[str | np.ndarray]:
-        graph = self._model.graph
+        graph = self.model.graph
         parts = (*graph.node, *graph.initializer, *graph.sparse_initializer, *graph.input, *graph.output)
-        parts += (*self._model.functions, *self._model.opset_import)
+        parts += (*self.model.functions, *self.model.opset_import)
         shapes = repr([(each.shape, each.dtype) for each in self.inputs])
         return [shapes, *(np.frombuffer(part.SerializeToString(), np.uint8) for part in parts)]
 
     def import_network(self) -> Network:
-        return trace(lambda inputs, _, notes: run_model(self._model, inputs, notes, self.kernels), self.inputs, {})
+        return trace(lambda inputs, _, notes: run_model(self.model, inputs, notes, self.kernels), self.inputs, {})
 
     def run(self, inputs: Arrays) -> Outputs:
         return self._outputs(self._reference, inputs)
 
     def second_opinion(self, inputs: Arrays) -> Outputs | None:
-        weights = sum(each.ByteSize() for each in self._model.graph.initializer)
-        if weights + self._path.stat().st_size + sum(each.nbytes for each in inputs) > MAX_EVALUATED_BYTES:
+        weights = sum(each.ByteSize() for each in self.model.graph.initializer)
+        if weights + self.path.stat().st_size + sum(each.nbytes for each in inputs) > MAX_EVALUATED_BYTES:
             return None
         try:
-            return self._outputs(ReferenceEvaluator(self._model).run, inputs)
+            return self._outputs(ReferenceEvaluator(self.model).run, inputs)
         except (InputError, RuntimeError):
             return None
 
-    def run_in_pytorch(self, inputs: Arrays) -> Sequence[torch.Tensor]:
-        return run_model(self._model, [torch.tensor(each) for each in inputs], Notes())
+    def run_in_pytorch(self, inputs: Arrays, notes: Notes | None = None) -> Sequence[torch.Tensor]:
+        return run_model(self.model, [torch.tensor(each) for each in inputs], notes or Notes())
+
+    def run_on_steps(self, inputs: Arrays, steps: Mapping[str, np.ndarray]) -> tuple[Outputs, dict[str, np.ndarray]]:
+        outputs = self.run_in_pytorch(inputs, notes := _Given(steps))
+        return tuple(each.numpy() for each in outputs), notes.own
 
     def intermediates(self, inputs: Arrays, names: Sequence[str]) -> Mapping[str, np.ndarray]:
         probed = onnx.ModelProto()
-        probed.CopyFrom(self._model)
+        probed.CopyFrom(self.model)
         del probed.graph.output[:]
         probed.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
         return dict(zip(names, self._outputs(self._open(probed.SerializeToString()), inputs), strict=True))
 
     @functools.cached_property
     def _reference(self) -> Callable[..., Any]:
-        return self._open(str(self._path))
+        return self._open(str(self.path))
 
     def _open(self, model: str | bytes) -> Callable[..., Any]:
         """ONNX's own, slower evaluator stands in for operators and versions that ONNX Runtime lacks."""
@@ -73,7 +89,7 @@ class OnnxSource(Source):
                 return ReferenceEvaluator(model, new_ops=self._own_operators()).run
             except Exception:
                 raise InputError(
-                    f"model: ONNX Runtime, the reference, cannot run {self._path}: {first_line(error)}"
+                    f"model: ONNX Runtime, the reference, cannot run {self.path}: {first_line(error)}"
                 ) from error
 
     def _own_operators(self) -> list[type[OpRun]]:
@@ -89,17 +105,17 @@ class OnnxSource(Source):
                 tuple(arrays[at].reshape(shape) for at, (shape, _) in zip(order, kernel.inputs, strict=True))
             )
 
-        defined = {(each.domain, each.name) for each in self._model.functions}
-        nodes = [each for each in self._model.graph.node if self.kernels.first_of(names_of(each)) is not None]
+        defined = {(each.domain, each.name) for each in self.model.functions}
+        nodes = [each for each in self.model.graph.node if self.kernels.first_of(names_of(each)) is not None]
         custom = {(each.domain, each.op_type) for each in nodes if each.domain not in STANDARD} - defined
         return [type(name, (OpRun,), {"op_domain": domain, "_run": run}) for domain, name in custom]
 
     def _outputs(self, run: Callable[..., Any], inputs: Arrays) -> Outputs:
-        feed = {value.name: array for value, array in zip(fed_inputs(self._model), inputs, strict=True)}
+        feed = {value.name: array for value, array in zip(fed_inputs(self.model), inputs, strict=True)}
         try:
             with np.errstate(all="ignore"):
                 return tuple(np.asarray(leaf) for leaf in tree_leaves(run(None, feed)) if leaf is not None)
         except Exception as error:
             raise InputError(
-                f"model: the reference cannot run {self._path} on these inputs: {first_line(error)}"
+                f"model: the reference cannot run {self.path} on these inputs: {first_line(error)}"
             ) from error

@@ -57,6 +57,12 @@ class Source(ABC):
         """The reference's values for the network's intermediates."""
         return {}
 
+    def run_on_steps(
+        self, inputs: Arrays, steps: Mapping[str, np.ndarray]
+    ) -> tuple[Outputs, dict[str, np.ndarray]] | None:
+        """The reference, going on from these values of its quantised intermediates; and its own values for them."""
+        return None
+
     def first_untraced_layer(self, inputs: Arrays) -> str | None:
         """Where the model itself parts from the graph that was taken of it, if it does."""
         return None

@@ -5,14 +5,16 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
 from tvm import relax
 
 from workbench.common.precisions import PRECISIONS
+from workbench.compiler.graph.nodes import BYTES
 from workbench.compiler.network import Intermediate, Network
 from workbench.errors import CheckError
 from workbench.models.rounding import allowances
 from workbench.models.sources import Source
-from workbench.runtime.checking import Arrays, is_blank, relative_error
+from workbench.runtime.checking import Arrays, Outputs, is_blank, relative_error
 from workbench.runtime.example import Example
 from workbench.runtime.inputs import informative_case
 from workbench.runtime.program import Program
@@ -20,9 +22,16 @@ from workbench.runtime.program import Program
 Compile = Callable[[Network], Program]
 
 
-def verify(program: Program, source: Source, dtype: str, compile_part: Compile) -> None:
+def verify(program: Program, source: Source, dtype: str, make: Compile) -> None:
     """Checks the program on its example and a second input. CheckError names the first layer that differs."""
     assert program.example
+    programs: dict[tuple[str, ...], Program] = {}
+
+    def compile_part(network: Network) -> Program:
+        if (outputs := output_names(network)) not in programs:
+            programs[outputs] = make(network)
+        return programs[outputs]
+
     program.example = _passed(program, source, program.example, dtype, compile_part, "On the example inputs")
     expected = program.example.expected
     if second := informative_case(source.run, source.inputs, expected, program.manifest.fixed):
@@ -47,12 +56,33 @@ def _passed(program: Program, source: Source, example: Example, dtype: str, comp
     if (types := [each.dtype.name for each in actual]) != (wanted := [each.dtype.name for each in example.expected]):
         raise CheckError(f"{on} the program gives a wrong output: types {types} where the reference has {wanted}.")
     if _fault(example, actual):
+        stepped = _from_own_steps(source, example, compile_part, on)
         example = replace(example, allowances=allowances(source, example.inputs, dtype))
     if not (fault := _fault(example, actual)):
         return example
-    if (other := source.second_opinion(example.inputs)) and not _fault(replace(example, expected=other), actual):
-        return replace(example, expected=other)
+    for other in (stepped, source.second_opinion(example.inputs)):
+        if other and not _fault(replace(example, expected=other), actual):
+            return replace(example, expected=other)
     raise CheckError(f"{on} the program gives a {fault}.{_first_difference(source, example, actual, compile_part)}")
+
+
+def _from_own_steps(source: Source, example: Example, compile_part: Compile, on: str) -> Outputs | None:
+    """Holds each quantised tensor to one rounding step, with the reference going on from the program's earlier ones.
+
+    A step that differs changes later ones, so the outputs alone need a far looser limit. Returns that reference's.
+    """
+    quantised = [each for each in source.network.intermediates if each.dtype in BYTES]
+    if not quantised or source.kernels.kernels:
+        return None
+    found = compile_part(_beginning(source.network, quantised)).run_afresh(*example.inputs)
+    if not (run := source.run_on_steps(example.inputs, {each.name: found[n] for n, each in enumerate(quantised)})):
+        return None
+    for value, steps in zip(quantised, found, strict=True):
+        if (apart := np.abs(steps.astype(int) - run[1][value.name]).max()) > 1:
+            raise CheckError(
+                f"{on} the program gives a wrong output: layer {value.layer} is {apart} rounding steps off."
+            )
+    return run[0]
 
 
 def _fault(example: Example, actual: Arrays) -> str:
@@ -83,6 +113,11 @@ def _first_difference(source: Source, example: Example, actual: Arrays, compile_
             first = bisect.bisect_left(range(len(values) - 1), True, key=lambda last: differs(last, tolerance))
             return f" The first layer that differs is {values[first].layer}."
     return ""
+
+
+def output_names(network: Network) -> tuple[str, ...]:
+    """They tell the beginnings of one network apart."""
+    return tuple(each.name for each in relax.analysis.free_vars(network.module["main"].body.body))
 
 
 def _beginning(network: Network, outputs: list[Intermediate]) -> Network:

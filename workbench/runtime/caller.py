@@ -11,6 +11,12 @@ from tvm import relax
 from workbench.runtime.arrays import ALIGNMENT, aligned_copy
 
 LARGE_BYTES = 1024 * 1024
+MEMORY_SCOPES = 5  # buffers, and four layouts of texture
+
+
+def open_vm(module: tvm.runtime.Module, device: Any, target: tvm.target.Target) -> relax.VirtualMachine:
+    """A program with textures numbers each memory scope as a device, and TVM would take the second for the CPU."""
+    return relax.VirtualMachine(module, [device] * (MEMORY_SCOPES if "texture" in target.keys else 1))
 
 
 class Caller:

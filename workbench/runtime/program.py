@@ -17,7 +17,7 @@ from tvm import relax
 from workbench.common.files import replacing_files
 from workbench.errors import InputError, first_line
 from workbench.runtime.arrays import aligned_bytes, as_array
-from workbench.runtime.caller import Caller
+from workbench.runtime.caller import Caller, open_vm
 from workbench.runtime.example import Example
 from workbench.runtime.library import FILES, Library, generated_code
 from workbench.runtime.manifest import EXAMPLE, MANIFEST, WEIGHTS, Manifest, read_manifest
@@ -128,7 +128,8 @@ class Program:
         return tuple(results[:count])
 
     def new_vm(self) -> relax.VirtualMachine:
-        return relax.VirtualMachine(device=self._device, rt_mod=self.library.module)
+        device = self._device  # first, as it says why a target cannot run here
+        return open_vm(self.library.module, device, self.target)
 
     def arguments(self, inputs: Sequence[Any]) -> list[Any]:
         """What the VM's `main` takes: these inputs, checked, then the weights."""

@@ -1,5 +1,6 @@
 """Element-wise formulas, as hashable data: the body of a map, or the epilogue of a larger kernel."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -25,13 +26,27 @@ def _multiply(a: Any, b: Any) -> Any:
     return tirx.Mul(a, b) if is_zero(a) or is_zero(b) else a * b  # TVM's operator would lose NaN times zero
 
 
+def _weighted_sum(widen: Callable[[Any], Any], total: Any, *terms: Any) -> Any:
+    for value, weight in reversed(list(zip(terms[::2], terms[1::2], strict=True))):
+        total = widen(value) * weight + total
+    return total
+
+
+def _as_float(value: Any) -> Any:
+    """By way of 32 bits, since x86 converts signed integers alone in one step."""
+    return cast(cast(value, "int32") if "int8" in str(value.ty.dtype) else value, "float32")
+
+
+def _quantise(x: Any, low: Any, high: Any, zero: Any) -> Any:
+    return tirx.call_llvm_pure_intrin("int32", "llvm.lrint", tirx.min(high, tirx.max(low, x))) + cast(zero, "int32")
+
+
 class Operator(NamedTuple):
     tir: Callable[..., Any]
     numpy: Callable[..., Any]
 
 
-# Keyed by Relax's names for them.
-OPERATORS = {
+RELAX_OPERATORS = {
     "add": Operator(operator.add, np.add),
     "subtract": Operator(operator.sub, np.subtract),
     "multiply": Operator(_multiply, np.multiply),
@@ -68,6 +83,17 @@ OPERATORS = {
     "logical_not": Operator(tirx.Not, np.logical_not),
     "astype": Operator(lambda x: x, lambda x: x),  # every result is cast to its own dtype
 }
+# For quantised tensors. Each takes them in their own types, so that none is ever stored as floats.
+INTEGER_OPERATORS = {
+    "quantise": Operator(_quantise, lambda x, low, high, zero: np.rint(np.clip(x, low, high)) + zero),
+    "dequantise": Operator(
+        lambda x, zero, scale: (_as_float(x) - zero) * scale, lambda x, zero, scale: (x - zero) * scale
+    ),
+    # A constant, then pairs of a tensor and its weight.
+    "weighted_sum": Operator(functools.partial(_weighted_sum, _as_float), functools.partial(_weighted_sum, np.float32)),
+    "flip_sign": Operator(lambda x: cast(x, "int32") ^ 0x80, lambda x: x.astype("int32") ^ 0x80),  # uint8 <-> int8
+}
+OPERATORS = RELAX_OPERATORS | INTEGER_OPERATORS
 
 
 @dataclass(frozen=True)
@@ -126,6 +152,11 @@ def gathers(formula: Formula) -> bool:
 
 def cast(value: Any, dtype: str) -> Any:
     return value if str(value.ty.dtype) == dtype else tirx.Cast(dtype, value)
+
+
+def widened(sums: Any) -> Any:
+    """Epilogues work in float32, or on integers as they are."""
+    return cast(sums, "float32") if str(sums.ty.dtype) == "float16" else sums
 
 
 def evaluate(

@@ -39,17 +39,29 @@ class Cpu:
     l1_bytes: int = 32 * 1024
     l2_bytes: int = 512 * 1024
     fma_units: int = 2
+    integer_products: str = ""  # its best instruction for 8-bit sums: vpdpbusd, vpmaddubsw or sdot
 
     @classmethod
     def of(cls, target: Target) -> "Cpu":
         triple, threads, core = triple_of(target), threads_of(target), _core(str(target.attrs.get("mcpu", "")))
+
+        def has(feature: str) -> bool:
+            return bool(codegen.target_has_features(feature, target))
+
         if triple.startswith(("aarch64", "arm64")):
-            return cls(4, 32, threads, True, *core)
-        if triple.startswith("x86_64") and codegen.target_has_features("avx512f", target):
-            return cls(16, 32, threads, False, *core)
-        if triple.startswith("x86_64") and codegen.target_has_features("avx", target):
-            return cls(8, 16, threads, False, *core)
+            return cls(4, 32, threads, True, *core, "sdot" * has("dotprod"))
+        if triple.startswith("x86_64") and has("avx512f"):
+            return cls(
+                16, 32, threads, False, *core, "vpdpbusd" if has("avx512vnni") else "vpmaddubsw" * has("avx512bw")
+            )
+        if triple.startswith("x86_64") and has("avx"):
+            return cls(8, 16, threads, False, *core, "vpdpbusd" if has("avxvnni") else "vpmaddubsw" * has("avx2"))
         return cls(4, 16, threads, False, *core)
+
+    @property
+    def activation_type(self) -> str:
+        """The 8-bit type that its instruction multiplies signed weights with."""
+        return "int8" if self.integer_products == "sdot" else "uint8"
 
 
 @functools.cache

@@ -78,5 +78,9 @@ def _type(node: Node) -> str:
 def _settings(node: Node) -> Iterator[str]:
     for name in (each.name for each in dataclasses.fields(node)):
         value = getattr(node, name)
-        if name not in ("inputs", "shape", "dtype", "layers", "operator", "count") and value is not False:
+        if (
+            name not in ("inputs", "shape", "dtype", "layers", "operator", "count")
+            and value is not False
+            and (name, value) != ("zero", 0)
+        ):
             yield name if value is True else f"{name}={value.name if isinstance(value, FunctionKernel) else value}"

@@ -10,6 +10,7 @@ from workbench.schedules.cpu.transforms import Transform
 from workbench.schedules.function import FunctionKernel
 
 Shape = tuple[int, ...]
+BYTES = ("uint8", "int8")
 
 
 @dataclass(eq=False)
@@ -46,6 +47,14 @@ class Constant(Node):
     @property
     def value(self) -> np.ndarray:
         return self.data
+
+
+@dataclass(eq=False)
+class QuantisedConstant(Constant):
+    """Its data is `steps` times `scale`. Both have its shape, and the steps are counted from the zero point."""
+
+    steps: np.ndarray
+    scale: np.ndarray
 
 
 @dataclass(eq=False)
@@ -113,6 +122,10 @@ class MatMul(Node):
     """Over the last two axes; the others broadcast."""
 
 
+class IntegerMatMul(Node):
+    """A `MatMul` of 8-bit tensors, the second of them signed, with exact 32-bit sums."""
+
+
 class StrassenMatMul(MatMul):
     """Its second input is a constant matrix."""
 
@@ -131,6 +144,7 @@ class WindowShape:
 @dataclass(eq=False)
 class Sliding(Node):
     window: WindowShape
+    zero: int = field(default=0, kw_only=True)  # what stands for zero in an 8-bit image
 
 
 @dataclass(eq=False)
@@ -140,12 +154,19 @@ class Conv(Sliding):
     groups: int
 
 
+@dataclass(eq=False)
+class IntegerConv(Sliding):
+    """A `Conv` of an 8-bit image and signed constant weights, with exact 32-bit sums. It pads with `zero`."""
+
+    groups: int
+
+
 class StrassenConv(Conv):
     """Its weights are constant, for a window of one pixel."""
 
 
 class DepthwiseConv(Sliding):
-    """A convolution with one filter for each channel."""
+    """A convolution with one filter for each channel. It takes `zero` off an 8-bit image, as a sum pool does."""
 
 
 @dataclass(eq=False)

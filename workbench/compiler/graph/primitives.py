@@ -1,7 +1,7 @@
 """Makes nodes. Constants fold as they are made."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +13,7 @@ from workbench.compiler.graph.nodes import (
     Elementwise,
     Node,
     Permute,
+    QuantisedConstant,
     Reduce,
     Reshape,
     Shape,
@@ -28,6 +29,14 @@ LONGEST_SUM, STAGE = 4096, 256
 def constant(value: Any, dtype: str | None = None) -> Node:
     array = np.asarray(value, dtype)
     return Constant([], array.shape, str(array.dtype), array)
+
+
+def _moved(source: Node, move: Callable[[np.ndarray], np.ndarray]) -> Node:
+    """A constant's elements in other positions."""
+    data = np.asarray(move(np.asarray(source.value)))
+    if isinstance(source, QuantisedConstant):
+        return QuantisedConstant([], data.shape, source.dtype, data, move(source.steps), move(source.scale))
+    return constant(data)
 
 
 def apply(op: str, *arguments: Node | float, dtype: str | None = None) -> Node:
@@ -47,28 +56,28 @@ def apply(op: str, *arguments: Node | float, dtype: str | None = None) -> Node:
 def reshape(source: Node, shape: Iterable[int]) -> Node:
     shape = tuple(shape)
     if source.value is not None:
-        return constant(source.value.reshape(shape))
+        return _moved(source, lambda array: array.reshape(shape))
     source = source.inputs[0] if isinstance(source, Reshape) else source
     return source if shape == source.shape else Reshape([source], shape, source.dtype)
 
 
 def permute(source: Node, axes: Sequence[int]) -> Node:
     if source.value is not None:
-        return constant(source.value.transpose(axes))
+        return _moved(source, lambda array: array.transpose(axes))
     return Permute([source], tuple(source.shape[axis] for axis in axes), source.dtype, tuple(axes))
 
 
 def broadcast(source: Node, shape: Iterable[int]) -> Node:
     shape = tuple(shape)
     if source.value is not None:
-        return constant(np.broadcast_to(source.value, shape))
+        return _moved(source, lambda array: np.broadcast_to(array, shape))
     return reshape(source, shape) if math.prod(shape) == source.size else Broadcast([source], shape, source.dtype)
 
 
 def sliced(source: Node, axis: int, part: slice) -> Node:
     axis %= len(source.shape)
     if source.value is not None:
-        return constant(source.value[(slice(None),) * axis + (part,)])
+        return _moved(source, lambda array: array[(slice(None),) * axis + (part,)])
     kept = range(source.shape[axis])[part]
     if kept == range(source.shape[axis]):
         return source

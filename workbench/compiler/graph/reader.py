@@ -116,7 +116,10 @@ class Reader:
             raise NotStatic("it calls a function")
         results = _result_types(call.ty)
         args = [self._evaluate(argument, layer) for argument in call.args]
-        if name in RULES and (value := RULES[name](Call(args, call.attrs, *results[0], self._seen))) is not None:
+        if (
+            name in RULES
+            and (value := RULES[name](Call(args, call.attrs, *results[0], self._seen, self._target))) is not None
+        ):
             return value
         return self._legalised(call, layer)
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from workbench.compiler.graph.graph import Graph
 from workbench.compiler.graph.nodes import (
+    BYTES,
     Assemble,
     Broadcast,
     Constant,
@@ -11,6 +12,8 @@ from workbench.compiler.graph.nodes import (
     DepthwiseConv,
     Elementwise,
     Input,
+    IntegerConv,
+    IntegerMatMul,
     Item,
     KernelCall,
     MatMul,
@@ -55,6 +58,8 @@ def _require(holds: bool, fault: str) -> None:
 
 
 def _same_type(node: Node) -> list[Node]:
+    if isinstance(node, Reduce | Sliding) and node.inputs[0].dtype in BYTES:
+        return []
     if isinstance(node, Reindexing | Assemble | Reduce | MatMul | Sliding) or is_operator(node, "add", "multiply"):
         return node.inputs
     return node.inputs[:1] if isinstance(node, Take) else []
@@ -85,7 +90,7 @@ def _shape(node: Node) -> Shape:
             return shapes[0][: node.axis] + shapes[1] + shapes[0][node.axis + 1 :]
         case Reduce():
             return tuple(1 if axis in node.axes else size for axis, size in enumerate(shapes[0]))
-        case MatMul():
+        case MatMul() | IntegerMatMul():
             _require(shapes[0][-1] == shapes[1][-2], "its inputs differ in depth")
             return (*np.broadcast_shapes(shapes[0][:-2], shapes[1][:-2]), shapes[0][-2], shapes[1][-1])
         case Sliding():
@@ -103,6 +108,6 @@ def _image_shape(node: Sliding) -> Shape:
         _require(bool((abs(steps + 1 - node.shape[2:]) < 1).all()), "its window does not give its sides")
         return (batch, channels, *node.shape[2:])
     filters, depth, *size = node.inputs[1].shape
-    groups = node.groups if isinstance(node, Conv) else channels if isinstance(node, DepthwiseConv) else 1
+    groups = node.groups if isinstance(node, Conv | IntegerConv) else channels if isinstance(node, DepthwiseConv) else 1
     _require((depth * groups, *size) == (channels, *window.size), "its weights do not fit")
     return (batch, filters, *(int(step) + 1 for step in steps))

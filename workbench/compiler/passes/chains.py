@@ -52,7 +52,7 @@ def _successors(steps: Steps) -> dict[int, int]:
     uses.update(view.storage for view in steps.outputs)
     writers, found = dict[Storage, int](), {}
     for number, step in enumerate(steps.calls):
-        if not isinstance(kernel := step.kernel, Gemm | Window):
+        if not isinstance(kernel := step.kernel, Gemm | Window) or step.inputs[0].storage.dtype != "float32":
             continue
         data, result = step.inputs[0].storage, step.outputs[0].storage
         if data in writers and uses[data] == 2 and all(each.operand for each in accesses(kernel.store.formula)):

@@ -60,7 +60,7 @@ def _is_by_row(step: Step, rows: int, cpu: Cpu) -> bool:
     if isinstance(kernel, Reduction):
         fits = kernel.rows == rows and kernel.columns.size == 1 and kernel.depth >= cpu.lanes
     elif isinstance(kernel, Gemm):  # a dense layer has its own ways, and its weights would be read for each block
-        fits = kernel.kind == "batch_matmul" and extent(kernel.batch) * extent(kernel.rows) == rows
+        fits = kernel.family == "batch_matmul" and extent(kernel.batch) * extent(kernel.rows) == rows
         fits = fits and len(kernel.depth) == 1
     elif isinstance(kernel, Map) and len(kernel.parts) == 1 and result_size(kernel) % rows == 0:
         columns = kernel.parts[0].columns.size  # no shorter than a row, or the vectors would have to gather

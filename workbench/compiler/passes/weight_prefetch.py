@@ -13,7 +13,7 @@ from workbench.schedules.cpu.tiles import DEPTH_BLOCKS, PANEL_VECTORS, PREFETCH,
 
 def _into_level_two(tiles: TileLoop, distance: int, turns: tirx.For | None) -> tirx.For:
     weights, (address,) = tiles.weights.source, tiles.weights.indices
-    panel = tiles.count(walking(tiles.loops, address))[1]
+    panel = tiles.count(walking(tiles.loops, address))[1] * tiles.lane_elements
     starts = _later_runs(turns, distance, panel) if turns is not None else [distance * panel]
     step, steps = tiles.count(tiles.serial)
     stride = math.ceil(panel / len(starts) / steps)
@@ -41,7 +41,7 @@ def _into_level_one(tiles: TileLoop, steps: int) -> tirx.For:
     moving = walking(tiles.loops[:-1], address)
     if not (depth := walking(moving, tiles.data.indices[0])):
         return tiles.loop
-    ahead = at_first_iteration(address, [lane]) + steps * int(lane.extent)
+    ahead = at_first_iteration(address, [lane]) + steps * int(lane.extent) * tiles.lane_elements
     return tiles.with_first(depth[-1], [fetch(tiles.weights.source, ahead, INTO_L1, moving[len(depth) :])])
 
 

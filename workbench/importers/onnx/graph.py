@@ -18,7 +18,7 @@ from workbench.importers.onnx import (  # noqa: F401  # they register their rule
     flow,
     layers,
     maths,
-    quantisation,
+    quantised_operators,
     recurrent,
     resizing,
     shapes,
@@ -137,7 +137,7 @@ class _Runner:
                     raise NotImplementedError(f"its output number {len(results)} is not supported")
             for name, value in zip(node.output, results, strict=False):
                 if name:
-                    scope[name] = value
+                    scope[name] = self._notes.replaced(name, value)
                     self._notes.made(name, layer, value)
 
     def _own(self, name: str, node: onnx.NodeProto, inputs: list[Any], scope: Scope, layer: str) -> tuple[Any, ...]:
@@ -152,16 +152,15 @@ class _Runner:
             each.name: self._bound.get(each.ref_attr_name) if each.ref_attr_name else each for each in node.attribute
         }
         attributes = {name: each for name, each in given.items() if each is not None}
-        if node.domain not in STANDARD or node.op_type not in RULES:
+        if not (function := RULES.get(node.op_type if node.domain in STANDARD else f"{node.domain}.{node.op_type}")):
             return self._call(node, inputs, attributes, layer)
-        function = RULES[node.op_type]
         if unknown := set(attributes) - _parameters(function):
             raise NotImplementedError(f"its attribute {min(unknown)} is not supported")
         values = {name: self._attribute(each, scope) for name, each in attributes.items()}
         context = {"opset": self._opset, "outputs": len(node.output)}
         while inputs and inputs[-1] is None:
             inputs.pop()
-        values |= {name: context[name] for name in _parameters(function) & set(context)}
+        values = {name: context[name] for name in _parameters(function) & set(context)} | values
         run = functools.partial(function, **values)
         return run(*inputs) if node.op_type in OWN_TYPES else _in_float32(run, inputs)
 

@@ -125,6 +125,9 @@ def _max_pool(
     outputs: int,
 ) -> Any:
     window = Window(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    if outputs == 1 and x.dtype in (torch.uint8, torch.int8) and x.ndim <= 5:
+        settings = kernel_shape, auto_pad, ceil_mode, dilations, pads, storage_order, strides
+        return _max_pool(x.float(), *settings, outputs=1).to(x.dtype)
     if outputs == 1 and x.is_floating_point() and x.ndim <= 5:
         pool = (F.max_pool1d, F.max_pool2d, F.max_pool3d)[x.ndim - 3]
         if window.suits_pytorch:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 from tvm import s_tir, tirx
 
 from workbench.schedules.access import Dims, Index, extent, offset
@@ -21,7 +22,7 @@ from workbench.schedules.cpu.tiles import (
     best_tile,
     choose_tile,
 )
-from workbench.schedules.expressions import Store, cast
+from workbench.schedules.expressions import Store, cast, widened
 from workbench.schedules.kernel import ceil_div, choose, divisors
 from workbench.targets import Cpu
 
@@ -65,26 +66,31 @@ class Gemm(CpuKernel):
         data, weights = stages.buffers[:2]
         batches, rows, depth = extent(self.batch), extent(self.rows), self.depth or ((1, 0),)
 
-        def product(batch: Index, row: Index, vector: Index, lane: Index, *taps: Index) -> Any:
+        def term(batch: Index, row: Index, vector: Index, lane: Index, *taps: Index) -> Any:
             source = self.start + offset(self.batch, batch) + offset(self.rows, tirx.min(row, rows - 1))
             packed = batch * columns.count + tirx.min(vector, columns.count - 1)
             for tap, (size, stride) in zip(taps, depth, strict=True):
                 source, packed = source + tap * stride, packed * size + tap
-            weight = weights[packed * columns.lanes + lane]
-            return cast(data[source], self.accumulator) * cast(weight, self.accumulator)
+            return self.product(data, source, weights, packed, lane)
 
         def finish(batch: Index, row: Index, vector: Index, lane: Index) -> Any:
             at, extents = [batch, row, columns.element(vector, lane)], [batches, rows, columns.size]
             if self.kind == "conv":  # its batch is the group, and a pixel's groups lie side by side
                 at[:2], extents[:2] = (row, batch), (rows, batches)
-            return self.store.statement(stages.buffers, at, extents, cast(sums[batch, row, vector, lane], "float32"))
+            return self.store.statement(stages.buffers, at, extents, widened(sums[batch, row, vector, lane]))
 
         axes = {"batch": batches, "row": rows, "vector": columns.count, "lane": columns.lanes}
         padded = axes | {"row": rows + MAX_ROWS, "vector": columns.count + MAX_VECTORS}
         over = {f"k{number}": size for number, (size, _) in enumerate(depth)}
-        sums = stages.reduce("sums", padded, over, product, dtype=self.accumulator)
+        sums = stages.reduce("sums", padded, over, term, dtype=self.accumulator)
         stages.store("result", axes, finish)
         return stages.function()
+
+    def product(self, data: Any, source: Index, weights: Any, packed: Index, lane: Index) -> Any:
+        """What one step of the depth adds. `packed` is the number of its vector of weights."""
+        return cast(data[source], self.accumulator) * cast(
+            weights[packed * self.columns.lanes + lane], self.accumulator
+        )
 
     def schedule(self, sch: s_tir.Schedule, cpu: Cpu) -> None:
         self.sketches(cpu)[0](sch, cpu)
@@ -112,10 +118,14 @@ class Gemm(CpuKernel):
             return [None, "rows"]
         return ["rows", "columns" if self.flops > 256 * PARALLEL_WORK else None]
 
+    def _words(self, operand: int) -> int:
+        """Its size, in units of four bytes."""
+        return self.operands[operand].size * np.dtype(self.operands[operand].dtype).itemsize // 4
+
     @property
     def _row_size(self) -> int:
         """The data that each row adds. The windows of a convolution overlap."""
-        return min(extent(self.depth), ceil_div(self.operands[0].size, extent(self.rows) * extent(self.batch)))
+        return min(extent(self.depth), ceil_div(self._words(0), extent(self.rows) * extent(self.batch)))
 
     def _whole_depth(self, sch: s_tir.Schedule, cpu: Cpu, sharing: Sharing) -> None:
         rows, vectors = extent(self.rows), self.columns.count
@@ -140,8 +150,8 @@ class Gemm(CpuKernel):
             cpu,
             outer_axes=1,
             depth=[size for size, _ in self.depth] or [1],
-            prefetch=self.operands[1].size * 4 > cpu.l2_bytes // 2 and row_tiles > 1,
-            far_result=4 * self.operands[-1].size > cpu.l2_bytes // 4,
+            prefetch=4 * self._words(1) > cpu.l2_bytes // 2 and row_tiles > 1,
+            far_result=4 * self._words(-1) > cpu.l2_bytes // 4,
         )
 
     def _blocked_depth(self, sch: s_tir.Schedule, cpu: Cpu, blocks: int) -> None:
@@ -184,7 +194,7 @@ class Gemm(CpuKernel):
         """Tiles per block. A block's rows stay in cache while the weights pass over them once."""
         rows, depth = extent(self.rows), extent(self.depth)
         weight_bytes = 4 * depth * self.columns.size
-        tile_bytes = 4 * tile.rows * min(depth, ceil_div(self.operands[0].size, rows))
+        tile_bytes = 4 * tile.rows * min(depth, ceil_div(self._words(0), rows))
         if weight_bytes <= cpu.l2_bytes // 2 and extent(self.batch) * row_tiles >= 16 * cpu.threads:
             # The weights stay in L2, so short blocks read and write the activations in order.
             return even_block(row_tiles, min(cpu.l1_bytes // 2 // tile_bytes, 4)), column_tiles

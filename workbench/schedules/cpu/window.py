@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 from tvm import s_tir, tirx
 
 from workbench.schedules.access import Index
@@ -17,7 +18,7 @@ from workbench.schedules.cpu.kernel import (
     even_block,
 )
 from workbench.schedules.cpu.tiles import TILE
-from workbench.schedules.expressions import Store, cast
+from workbench.schedules.expressions import Store, cast, widened
 from workbench.schedules.image import Image
 from workbench.schedules.kernel import ceil_div, choose
 from workbench.targets import Cpu
@@ -38,6 +39,7 @@ class Window(CpuKernel):
     dilation: tuple[int, ...]
     store: Store
     accumulator: str = "float32"
+    zero: int = 0  # of quantised data
 
     @property
     def family(self) -> str:
@@ -57,7 +59,9 @@ class Window(CpuKernel):
 
     @property
     def identity(self) -> float:
-        return -math.inf if self.kind == "max_pool" else 0.0
+        if self.kind != "max_pool":
+            return 0.0
+        return int(np.iinfo(self.accumulator).min) if "int" in self.accumulator else -math.inf
 
     @property
     def tile_pixels(self) -> int:
@@ -84,6 +88,7 @@ class Window(CpuKernel):
 
         def pixel(batch: Index, y: Index, x: Index, vector: Index, lane: Index) -> Any:
             value = cast(data[self.image.address(batch, y, x) + channels.element(vector, lane)], dtype)
+            value = value - tirx.const(self.zero, dtype) if self.zero else value
             return tirx.if_then_else(self.image.inside(y, x), value, tirx.const(self.identity, dtype))
 
         def term(batch: Index, y: Index, x: Index, vector: Index, lane: Index, i: Index, j: Index) -> Any:
@@ -93,7 +98,7 @@ class Window(CpuKernel):
         def finish(batch: Index, y: Index, x: Index, vector: Index, lane: Index) -> Any:
             at, result = (
                 (batch, y, x, channels.element(vector, lane)),
-                cast(sums[batch, y, x, vector, lane], "float32"),
+                widened(sums[batch, y, x, vector, lane]),
             )
             return self.store.statement(stages.buffers, at, (*self.output, channels.size), result)
 
@@ -112,7 +117,7 @@ class Window(CpuKernel):
         tiles = ceil_div(width, pixels)
         # A block's padded input stays in the first two cache levels.
         vector_block = even_block(vectors, 8)
-        row_bytes = self.span(1, width) * vector_block * self.channels.lanes * 4 * self.stride[0]
+        row_bytes = self.span(1, width) * vector_block * min(self.channels.lanes, cpu.lanes) * 4 * self.stride[0]
         row_block = even_block(height, max(2 * cpu.l1_bytes // row_bytes, 2), cpu.threads if height > 14 else 1)
         if row_block == height:
             vector_block = even_block(vectors, 8, cpu.threads)

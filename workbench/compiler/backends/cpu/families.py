@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from workbench.compiler.backends.cpu.packing import packed_weights
 from workbench.compiler.graph.nodes import (
     Conv,
     DepthwiseConv,
+    IntegerConv,
     MatMul,
     Node,
     Pool,
@@ -30,7 +31,7 @@ from workbench.compiler.layout.anchors import (
 )
 from workbench.compiler.layout.steps import Arguments
 from workbench.compiler.layout.views import Storage, View
-from workbench.schedules.access import coalesce, extent
+from workbench.schedules.access import Dims, coalesce, extent
 from workbench.schedules.blocks import Vectors
 from workbench.schedules.cpu.gemm import Gemm
 from workbench.schedules.cpu.reduction import Reduction
@@ -67,31 +68,31 @@ def anchor_for(node: Node, context: CpuContext, arguments: Arguments) -> Anchor 
     return next(filter(None, offers), None)
 
 
-@family(MatMul)
-def matmul(node: MatMul, context: CpuContext, arguments: Arguments) -> Anchor:
+class Product(NamedTuple):
+    """A matrix product's data, as `Gemm` walks it, and its weights as [batch..., depth..., column]."""
+
+    kind: str
+    order: Sequence[int]  # of the result
+    data: View
+    batch: Dims
+    rows: Dims
+    depth: Dims
+    weights: View
+    depth_axes: int
+
+
+def as_product(node: Node, left: View, right: View) -> Product:
     rank, batch = len(node.shape), node.shape[:-2]
-    left, right = (context.view(source) for source in node.inputs)
     left, right = left.broadcast(batch + left.shape[-2:]), right.broadcast(batch + right.shape[-2:])
     # Trailing batch axes that share their weights are just more rows.
     batched = max((axis + 1 for axis in range(rank - 2) if right.strides[axis]), default=0)
-    columns = Vectors(node.shape[-1], context.cpu.lanes)
-    arguments.add(left)
-    arguments.add(packed_weights(right.permute([*range(batched), rank - 2, rank - 1]), columns, 1, node, context))
     dims = left.dims(range(batched)), left.dims(range(batched, rank - 1)), left.dims([rank - 1])
-    kind = "batch_matmul" if batched else "dense"
-    return Anchor(
-        range(rank),
-        lambda operands, store: Gemm(operands, kind, left.start, *dims, columns, store, context.precision.accumulator),
-    )
+    weights = right.permute([*range(batched), rank - 2, rank - 1])
+    return Product("batch_matmul" if batched else "dense", range(rank), left, *dims, weights, 1)
 
 
-@family(Conv)
-def conv(node: Conv, context: CpuContext, arguments: Arguments) -> Anchor:
+def conv_as_product(node: Conv | IntegerConv, data: View, weights: View) -> Product:
     groups, stride, dilation = node.groups, node.window.stride, node.window.dilation
-    # A few channels, as in a first layer, are read where they lie.
-    few = node.inputs[0].shape[1] < context.cpu.lanes
-    data = context.view(node.inputs[0]) if few else channels_last(node, context)
-    weights = context.view(node.inputs[1])
     filters, channels, *size = weights.shape
     batch_stride, channel_stride, y_stride, x_stride = data.strides
     taps = [(channels, channel_stride), (size[0], y_stride * dilation[0]), (size[1], x_stride * dilation[1])]
@@ -101,18 +102,33 @@ def conv(node: Conv, context: CpuContext, arguments: Arguments) -> Anchor:
         shape=(groups, filters // groups, *weights.shape[1:]),
         strides=(weights.strides[0] * filters // groups, *weights.strides),
     )
-    columns = Vectors(filters // groups, context.cpu.lanes)
-    arguments.add(data)
-    arguments.add(packed_weights(grouped.permute([0, *(2 + axis for axis in order), 1]), columns, 3, node, context))
     batch = coalesce([(groups, channels * channel_stride)])
     rows = coalesce(zip(pixels_of(node), (batch_stride, y_stride * stride[0], x_stride * stride[1]), strict=True))
-    depth = coalesce(taps[axis] for axis in order)
+    depth, weights = coalesce(taps[axis] for axis in order), grouped.permute([0, *(2 + axis for axis in order), 1])
+    return Product("conv", CHANNELS_LAST, data, batch, rows, depth, weights, 3)
+
+
+def _in_floats(product: Product, node: Node, context: CpuContext, arguments: Arguments) -> Anchor:
+    columns, dims = Vectors(product.weights.shape[-1], context.cpu.lanes), (product.batch, product.rows, product.depth)
+    arguments.add(product.data)
+    arguments.add(packed_weights(product.weights, columns, product.depth_axes, node, context))
+    start, dtype = product.data.start, context.precision.accumulator
     return Anchor(
-        CHANNELS_LAST,
-        lambda operands, store: Gemm(
-            operands, "conv", data.start, batch, rows, depth, columns, store, context.precision.accumulator
-        ),
+        product.order, lambda operands, store: Gemm(operands, product.kind, start, *dims, columns, store, dtype)
     )
+
+
+@family(MatMul)
+def matmul(node: MatMul, context: CpuContext, arguments: Arguments) -> Anchor:
+    return _in_floats(as_product(node, *map(context.view, node.inputs)), node, context, arguments)
+
+
+@family(Conv)
+def conv(node: Conv, context: CpuContext, arguments: Arguments) -> Anchor:
+    # A few channels, as in a first layer, are read where they lie.
+    few = node.inputs[0].shape[1] < context.cpu.lanes
+    data = context.view(node.inputs[0]) if few else channels_last(node, context)
+    return _in_floats(conv_as_product(node, data, context.view(node.inputs[1])), node, context, arguments)
 
 
 @family(StrassenMatMul)
@@ -163,9 +179,10 @@ def winograd(node: WinogradConv, context: CpuContext, arguments: Arguments) -> A
 def window(node: Sliding, context: CpuContext, arguments: Arguments) -> Anchor | None:
     if not isinstance(node, Pool | DepthwiseConv):
         return None
-    data, channels = channels_last(node, context), Vectors(node.shape[1], context.cpu.lanes)
+    accumulator = node.dtype  # the largest of bytes is a byte
+    data = channels_last(node, context)
+    channels = Vectors(node.shape[1], context.cpu.lanes * 4 // np.dtype(accumulator).itemsize)
     arguments.add(data)
-    accumulator = "float32"
     if isinstance(node, DepthwiseConv):
         arguments.add(packed_weights(context.view(node.inputs[1]).permute((1, 2, 3, 0)), channels, 3, node, context))
         accumulator = context.precision.accumulator
@@ -174,7 +191,17 @@ def window(node: Sliding, context: CpuContext, arguments: Arguments) -> Anchor |
     return Anchor(
         CHANNELS_LAST,
         lambda operands, store: Window(
-            operands, kind, image_of(data, node), pixels_of(node), channels, size, stride, dilation, store, accumulator
+            operands,
+            kind,
+            image_of(data, node),
+            pixels_of(node),
+            channels,
+            size,
+            stride,
+            dilation,
+            store,
+            accumulator,
+            node.zero,
         ),
     )
 

@@ -8,7 +8,7 @@ import numpy as np
 from workbench.compiler.graph.nodes import Node
 from workbench.compiler.graph.primitives import apply
 from workbench.compiler.graph.rules.registry import RULES, Call, rule
-from workbench.schedules.expressions import OPERATORS
+from workbench.schedules.expressions import RELAX_OPERATORS
 
 FOR_FLOATS = ("divide", "sqrt", "exp", "tanh", "erf", "sigmoid", "floor", "ceil", "trunc", "round", "isnan")
 
@@ -38,7 +38,7 @@ def _has_exact_reciprocal(divisor: np.ndarray) -> bool:
     return bool(np.all((np.abs(fraction) == 0.5) & (np.abs(exponent) < 126)))
 
 
-RULES.update({name: functools.partial(directly, name) for name in OPERATORS})
+RULES.update({name: functools.partial(directly, name) for name in RELAX_OPERATORS})
 
 
 def clip(x: Node, low: float, high: float) -> Node:

@@ -5,13 +5,16 @@ import numpy as np
 from workbench.compiler.graph import primitives
 from workbench.compiler.graph.nodes import MatMul, Node, Shape
 from workbench.compiler.graph.primitives import apply, reshape
+from workbench.compiler.graph.rules.quantised import integer_matmul
 from workbench.compiler.graph.rules.registry import Call, rule
 
 DEEPEST_PRODUCT = 32_768
 
 
-@rule("matmul")
-def _matmul(call: Call) -> Node:
+@rule("matmul", floats_only=False)
+def _matmul(call: Call) -> Node | None:
+    if (dtypes := {call.dtype, call.args[0].dtype}) != {"float32"}:
+        return integer_matmul(call) if dtypes == {"int32"} else None
     left, right = call.args
     left = reshape(left, (1, left.size)) if len(left.shape) == 1 else left
     right = reshape(right, (right.size, 1)) if len(right.shape) == 1 else right

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import tvm
+
 from workbench.compiler.graph.nodes import Node, Shape
 
 
@@ -24,6 +26,7 @@ class Call:
     shape: Shape  # of the result, or of the first if there are several
     dtype: str
     seen: Seen
+    target: tvm.target.Target
 
 
 Rule = Callable[[Call], Node | list[Node] | None]

@@ -1,0 +1,74 @@
+"""The families of integer products. Their kernels read the data in words of four adjacent bytes."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from workbench.compiler.backends.cpu.families import CpuContext, Product, as_product, conv_as_product, family
+from workbench.compiler.backends.cpu.packing import pack
+from workbench.compiler.graph.nodes import IntegerConv, IntegerMatMul, Node
+from workbench.compiler.layout.anchors import CHANNELS_LAST, Anchor
+from workbench.compiler.layout.steps import Arguments
+from workbench.compiler.layout.views import View
+from workbench.schedules.access import Dims, extent
+from workbench.schedules.blocks import Vectors
+from workbench.schedules.cpu.dots import WORD, dot_for
+from workbench.schedules.cpu.integer_gemm import IntegerGemm
+from workbench.schedules.kernel import ceil_div
+
+
+@family(IntegerMatMul)
+def integer_matmul(node: IntegerMatMul, context: CpuContext, arguments: Arguments) -> Anchor:
+    left, right = map(context.view, node.inputs)
+    if _run(left.dims([len(left.shape) - 1])) % WORD:
+        left = _with_room(left, None, node, context)
+    return _anchor(as_product(node, left, right), node, context, arguments)
+
+
+@family(IntegerConv)
+def integer_conv(node: IntegerConv, context: CpuContext, arguments: Arguments) -> Anchor:
+    data, weights = map(context.view, node.inputs)
+    run = _run(conv_as_product(node, data, weights).depth)
+    # A first layer's few channels stay apart, and a word is four pixels of one.
+    is_planar = data.shape[1] < WORD and data.strides[3] == 1 and run > 1
+    if run % WORD or not (is_planar or data.strides[1] == 1):
+        data = _with_room(data, None if is_planar else CHANNELS_LAST, node, context)
+    return _anchor(conv_as_product(node, data, weights), node, context, arguments)
+
+
+def _run(depth: Dims) -> int:
+    """How many of a sum's terms are adjacent."""
+    return depth[-1][0] if depth and depth[-1][1] == 1 else 1
+
+
+def _with_room(data: View, order: tuple[int, ...] | None, node: Node, context: CpuContext) -> View:
+    """A copy, after which there is room to read the whole of the last word."""
+    copy = View.allocate(data.shape, data.storage.dtype, order)
+    copy.storage.size += WORD
+    context.copy([(data, copy)], node)
+    return copy
+
+
+def _anchor(product: Product, node: Node, context: CpuContext, arguments: Arguments) -> Anchor:
+    weights, terms, run = product.weights, extent(product.depth), _run(product.depth)
+    batch, columns = weights.shape[: -product.depth_axes - 1], Vectors(weights.shape[-1], context.cpu.lanes)
+    depth = (*(product.depth[:-1] if run > 1 else product.depth), (ceil_div(run, WORD), WORD))
+    shape, words = (*batch, extent(depth), 2, 2, columns.size), None
+    if weights.storage.data is None:
+        *outer, step, across = weights.strides
+        weights = replace(weights, shape=shape, strides=(*outer, WORD * step, 2 * step, step, across))
+    else:
+        runs = weights.array().reshape(math.prod(batch), -1, run, columns.size)
+        words = np.pad(runs, [(0, 0), (0, 0), (0, -run % WORD), (0, 0)]).reshape(shape)
+        weights = View.of_constant(words)
+    dot = dot_for(context.cpu, words, columns.lanes)
+    arguments.add(product.data)
+    arguments.add(pack(weights, columns, 3, (dot.weights, dot.order), node, context))
+    dims, start = (product.batch, product.rows, depth), product.data.start
+    return Anchor(
+        product.order,
+        lambda operands, store: IntegerGemm(
+            operands, product.kind, start, *dims, columns, store, "int32", dot=dot, terms=terms
+        ),
+    )

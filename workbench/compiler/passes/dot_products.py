@@ -1,0 +1,41 @@
+"""Gives an integer product's innermost loop the instruction that its weights were packed for."""
+
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from workbench.compiler.passes.loops import at_first_iteration, mapping
+from workbench.compiler.passes.tile_loops import found_in
+from workbench.schedules.cpu.dots import DOT, EMITTERS, WORD
+
+
+def _as_instruction(loop: tirx.For, function: tirx.PrimFunc) -> Any:
+    emit, store = EMITTERS.get(str(function.attrs.get(DOT, ""))), loop.body
+    if not emit or loop.kind != tirx.ForKind.VECTORIZED or not isinstance(store, tirx.BufferStore):
+        return loop
+    loads = found_in(store.value, tvm.ir.TensorLoad)
+    data, weights = ([each for each in loads if each.source.name == own.name] for own in function.params[:2])
+    if store.buffer.scope() != "local" or len(data) != WORD or len(weights) != WORD:
+        return loop
+
+    def vector(load: Any, count: int, skipped: int = 0) -> Any:
+        return tirx.BufferLoad(
+            load.source, [tirx.Ramp(at_first_iteration(load.indices[0], [loop]) + skipped, 1, count)]
+        )
+
+    lanes, size = int(loop.extent), weights[0].source.dtype.itemsize
+    sums = vector(tirx.BufferLoad(store.buffer, store.indices), lanes)
+    words = tirx.Broadcast(tirx.reinterpret("int32", vector(_lowest(data), WORD)), lanes)
+    count = WORD * lanes // size
+    value = emit(sums, words, [vector(_lowest(weights), count, part * count) for part in range(size)])
+    return tirx.BufferStore(store.buffer, value, sums.indices)
+
+
+def _lowest(loads: list[Any]) -> Any:
+    """Their addresses differ by constants."""
+    simplify = tvm.sym.Analyzer().simplify
+    return min(loads, key=lambda each: int(simplify(each.indices[0] - loads[0].indices[0])))
+
+
+run = mapping(tirx.For, _as_instruction)

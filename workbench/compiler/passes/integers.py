@@ -1,0 +1,145 @@
+"""Makes a quantised model compute in integers, and keeps its tensors in 8 bits from one layer to the next.
+
+As it is read, each layer dequantises its inputs, works in floats and quantises its result. Each rule here sees its
+node's inputs as the rules have left them.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from workbench.compiler.graph.graph import Graph
+from workbench.compiler.graph.integers import SIGN, Bytes, Terms, conv_terms, flipped, matmul_terms
+from workbench.compiler.graph.linear import Linear
+from workbench.compiler.graph.nodes import (
+    BYTES,
+    Assemble,
+    Conv,
+    DepthwiseConv,
+    Elementwise,
+    MatMul,
+    Node,
+    Pool,
+    QuantisedConstant,
+    Reindexing,
+    is_operator,
+)
+from workbench.compiler.graph.primitives import apply, constant
+from workbench.compiler.graph.requantising import requantised
+from workbench.compiler.options import Options
+from workbench.targets import Cpu
+
+
+def run(graph: Graph, options: Options) -> None:
+    has_weights = any(isinstance(node, QuantisedConstant) for node in graph.nodes())
+    if not has_weights or options.choices.keeps_first_release("floats"):
+        return
+    activations = Cpu.of(options.target).activation_type
+
+    def rewritten(node: Node) -> Node | None:
+        match node:
+            case Elementwise(operator="astype") if node.dtype in BYTES:
+                return requantised(node, activations)
+            case Elementwise() if node.dtype == "float32":
+                return _dequantised(node) or _folded(node)
+            case Reindexing() | Pool(kind="max_pool") | Assemble():
+                return _on_bytes(node)
+            case Conv() | MatMul() | Pool():
+                return _product(node, activations)
+        return None
+
+    graph.rewrite(rewritten)
+
+
+def _dequantised(node: Elementwise) -> Node | None:
+    """Gathers a cast, a zero point and a scale into one operator."""
+    source, other = node.inputs[0], node.inputs[-1]
+    if node.operator == "astype" and source.dtype in BYTES:
+        if not is_operator(source, "flip_sign"):
+            return _dequantise(source, 0, 1)
+        return _dequantise(source.inputs[0], SIGN if source.dtype == "int8" else -SIGN, 1)
+    if not is_operator(source, "dequantise") or other.value is None or source.shape != node.shape:
+        return None
+    values, zero, scale = source.inputs
+    if node.operator == "subtract" and scale.equals(1):
+        return _dequantise(values, zero.value + other.value, 1)
+    return _dequantise(values, zero.value, scale.value * other.value) if node.operator == "multiply" else None
+
+
+def _dequantise(values: Node, zero: object, scale: object) -> Node:
+    return apply("dequantise", values, constant(zero, "float32"), constant(scale, "float32"), dtype="float32")
+
+
+def _folded(node: Elementwise) -> Node | None:
+    """A bias or a scale after a product joins its requantisation."""
+    if node.operator not in ("add", "subtract", "multiply", "divide"):
+        return None
+    source, other = node.inputs[::-1] if node.inputs[0].value is not None and node.operator == "add" else node.inputs
+    if not is_operator(source, "weighted_sum") or other.value is None or source.shape != node.shape:
+        return None
+    with np.errstate(all="ignore"):
+        term = {"subtract": np.negative, "divide": np.reciprocal}.get(node.operator, np.asarray)(
+            other.value.astype(float)
+        )
+    if not np.isfinite(term).all():
+        return None
+    return (
+        Linear.of(source).shifted(term) if node.operator in ("add", "subtract") else Linear.of(source) * term
+    ).node()
+
+
+def _per_tensor(node: Node) -> tuple[Bytes, float] | None:
+    """The steps and the scale of a tensor that is dequantised with one whole zero point and one positive scale."""
+    if not is_operator(node, "dequantise") or node.inputs[1].size > 1 or node.inputs[2].size > 1:
+        return None
+    values, (zero, scale) = node.inputs[0], (float(np.asarray(each.value).item()) for each in node.inputs[1:])
+    is_plain = zero.is_integer() and np.iinfo(values.dtype).min <= zero <= np.iinfo(values.dtype).max and scale > 0
+    return (Bytes(values, constant(zero, "int32")), scale) if is_plain else None
+
+
+def _on_bytes(node: Node) -> Node | None:
+    """What only moves or picks elements can do so before they are dequantised, or change their sign."""
+    if all(is_operator(each, "flip_sign") for each in node.inputs):
+        sources = [each.inputs[0] for each in node.inputs]
+        return flipped(replace(node, inputs=sources, dtype=sources[0].dtype))
+    if not (found := _per_tensor(node.inputs[0])):
+        return None
+    (steps, scale), others = found, node.inputs[1:]
+    if not all(each.equals(0) for each in others):  # as in padding
+        return None
+    fills = [constant(np.broadcast_to(np.asarray(steps.zero.value, steps.values.dtype), each.shape)) for each in others]
+    return _dequantise(replace(node, inputs=[steps.values, *fills], dtype=steps.values.dtype), steps.zero.value, scale)
+
+
+def _product(node: Node, activations: str) -> Node | None:
+    if not (found := _per_tensor(node.inputs[0])):
+        return None
+    (data, scale), weights, zero = found, node.inputs[-1], int(np.asarray(found[0].zero.value))
+    if isinstance(node, Pool):
+        return _scaled([(replace(node, inputs=[data.values], zero=zero), constant(1))], scale)
+    if isinstance(node, MatMul) and (found := _per_tensor(weights)):
+        return _scaled(matmul_terms(data, found[0], node.shape, activations), scale * found[1])
+    depth_axes = (1, 2, 3) if isinstance(node, Conv) else (-2,)
+    if not isinstance(weights, QuantisedConstant):
+        return None
+    scales = weights.scale.max(depth_axes, keepdims=True).astype("float64")
+    if not np.array_equal(scales, weights.scale.min(depth_axes, keepdims=True)):
+        return None
+    if not isinstance(node, Conv):
+        right = Bytes.of_weights(weights.steps, depth_axes)
+        return _scaled(right and matmul_terms(data, right, node.shape, activations), scale * scales)
+    terms: Terms | None
+    if node.groups == node.shape[1] == data.values.shape[1] > 1 and weights.steps[0].size * 255**2 < 2**24:
+        # Float32 holds these sums exactly, and a vector of it multiplies as many channels as one of int32.
+        inputs = [data.values, constant(weights.steps, "float32")]
+        terms = [(DepthwiseConv(inputs, node.shape, node.dtype, node.window, zero=zero), constant(1))]
+    else:
+        terms = conv_terms(data, weights.steps, node, activations)
+    return _scaled(terms, scale * scales.reshape(1, -1, 1, 1))
+
+
+def _scaled(terms: Terms | None, scale: np.ndarray | float) -> Node | None:
+    if terms is None:
+        return None
+    first, *others = (Linear.of(node) * np.asarray(factor.value) for node, factor in terms if not factor.equals(0))
+    return (sum(others, first) * scale).node()

@@ -1,0 +1,56 @@
+"""The product of 8-bit data and weights, with exact 32-bit sums. It is tiled as a float32 product is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tvm import tirx
+
+from workbench.schedules.access import Index, extent
+from workbench.schedules.cpu.dots import DOT, WORD, Dot
+from workbench.schedules.cpu.gemm import Gemm
+from workbench.schedules.cpu.kernel import Sketch
+from workbench.schedules.expressions import cast
+from workbench.targets import Cpu
+
+INTEGER = "int8_"  # before the names of its families
+
+
+@dataclass(frozen=True)
+class IntegerGemm(Gemm):
+    """Its depth counts words of four bytes. Where a run of data ends within a word, the other weights are zero."""
+
+    dot: Dot = field(kw_only=True)
+    terms: int = field(kw_only=True)  # in each sum
+
+    @property
+    def family(self) -> str:
+        return INTEGER + self.kind
+
+    @property
+    def signature(self) -> str:
+        return f"{super().signature.rpartition('x')[0]}x{self.terms}"
+
+    @property
+    def flops(self) -> int:
+        return super().flops // extent(self.depth) * self.terms
+
+    @property
+    def executed_flops(self) -> int:
+        return super().flops * WORD
+
+    def workload(self) -> tirx.PrimFunc:
+        return super().workload().with_attr(DOT, self.dot.name)
+
+    def product(self, data: Any, source: Index, weights: Any, packed: Index, lane: Index) -> Any:
+        lanes = self.columns.lanes
+        first, *others = (
+            cast(data[source + byte], "int32")
+            * cast(weights[packed * lanes * WORD + self.dot.offset(byte, lane, lanes)], "int32")
+            for byte in range(WORD)
+        )
+        return sum(others, first)
+
+    def sketches(self, cpu: Cpu) -> Sequence[Sketch]:
+        fewer = replace(cpu, registers=cpu.registers - self.dot.spare_registers)
+        return [lambda sch, _, own=each: own(sch, fewer) for each in super().sketches(fewer)]  # type: ignore[misc]
