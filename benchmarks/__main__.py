@@ -13,6 +13,7 @@ BENCHMARKS = (
     "gpus",
     "gpu_graphs",
     "files",
+    "int8",
     "unseen",
     "shapes",
     "pretrained",

@@ -25,9 +25,10 @@ from workbench.compiler.user_passes import UserPass, as_user_passes
 from workbench.errors import CheckError, InputError
 from workbench.importers.own_kernels import OwnKernel, OwnKernels
 from workbench.kernels.checked import CheckedKernel
+from workbench.models.calibration_inputs import calibration_cases
 from workbench.models.catalog import is_file_name, named_module
 from workbench.models.files import FlatCall, open_file
-from workbench.models.model import quantised_file
+from workbench.models.model import quantised_files
 from workbench.models.rounding import allowances
 from workbench.models.sources import RelaxSource, Source, TorchSource
 from workbench.models.verifying import output_names, verify
@@ -131,8 +132,11 @@ def compile(
 
 
 def _quantised(source: Source, calibration: Any, folder: Path) -> Source:
-    path, exact = quantised_file(source, calibration, folder)
-    if exact and calibration is None:
+    if calibration is None and source.is_quantised:
+        return source
+    cases = [source.inputs] if calibration is None else calibration_cases(calibration, source.inputs)
+    path = quantised_files(source, cases, folder)[1]
+    if calibration is None:
         warnings.warn(
             "int8's ranges come from the example alone; give `calibration` some typical inputs.", stacklevel=3
         )

@@ -16,6 +16,7 @@ from workbench.measure.profiling.profile import Profile
 from workbench.measure.profiling.timelines import record_timelines
 from workbench.runtime.arrays import as_inputs
 from workbench.runtime.program import Program
+from workbench.schedules.cpu.integer_gemm import INTEGER
 
 
 def profile(model: Any, inputs: Any = None, *, rounds: int = 15, **options: Any) -> Profile:
@@ -53,4 +54,5 @@ def profile(model: Any, inputs: Any = None, *, rounds: int = 15, **options: Any)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(model) if is_folder else program.export(Path(scratch, "program"))
         (timeline,) = record_timelines([folder], rounds, inputs=timed, spec=spec)
-    return Profile(timeline, measure_limits(spec))
+    integers = any(kernel.family.startswith(INTEGER) for kernel in timeline.manifest.kernels.values())
+    return Profile(timeline, measure_limits(spec, integers))

@@ -25,7 +25,8 @@ INT8 = "int8"
 FLOAT32 = PRECISIONS["float32"]
 
 if TYPE_CHECKING:
-    Dtype = FloatDtype = str
+    Dtype = str
+    FloatDtype = str
 else:
     Dtype = Literal[*PRECISIONS]
     FloatDtype = Literal[*(name for name in PRECISIONS if name != INT8)]

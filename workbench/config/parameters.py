@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import Field
 
-from workbench.common.precisions import Dtype
+from workbench.common.precisions import INT8, Dtype, FloatDtype
 from workbench.common.validation import (
     Amount,
     AsList,
@@ -31,11 +31,12 @@ MAX_CELLS = 10_000  # in any grid
 
 Peer = Literal["pytorch", "onnxruntime", "openvino", "torch_compile", "stock_tvm"]
 Runtime = Literal["workbench", "onnxruntime", "openvino", "pytorch", "torch_compile", "stock_tvm"]
-Variant = Literal["unbound", "untuned", "one_thread", "onnxruntime", Dtype]  # type: ignore[valid-type]
+Variant = Literal["unbound", "untuned", "one_thread", "onnxruntime", FloatDtype]  # type: ignore[valid-type]
 Hierarchy = Literal["shared_local", "texture_shared_local", "texture_local"]
 TargetValue = Text | dict[str, Any]
 TARGET = "`host`, a preset, a TVM tag, an old target string, or a dict"
 DTYPE = "`float16` also sums in float16, `float16_acc32` in float32"
+MODEL_DTYPE = DTYPE + "; `int8` quantises the model"
 
 
 class Common(Declarations):
@@ -73,12 +74,19 @@ class Models(Measuring):
     )
     records: MaybeText = Field(None, description="A run folder, a database, an exported file or a shipped file's name")
     any_target: bool = Field(False, description="Also use records that were measured on another target")
+    calibration: MaybeText = Field(None, description="For int8: a .npy or .npz file of typical inputs")
+
+    @pydantic.model_validator(mode="after")
+    def _calibration_is_used(self) -> "Models":
+        if self.calibration and INT8 not in getattr(self, "dtype", INT8):
+            raise ValueError("calibration: applies only where dtype is int8")
+        return self
 
 
 class OneModel(Models):
     model: Name = Field("resnet50", description="A network, an operator, or a .pt2 or .onnx file")
     target: TargetValue = Field("host", description=TARGET)
-    dtype: Dtype = Field("float32", description=DTYPE)
+    dtype: Dtype = Field("float32", description=MODEL_DTYPE)
 
 
 class Pretuned(Declarations):
@@ -129,7 +137,7 @@ class VmProfiler(Pretuned, OneModel):
 class NetworkBenchmark(Pretuned, Models):
     model: OneOrMore[Name] = Field(["resnet18", "mobilenetv2"], description="Networks, operators or files")
     target: Annotated[list[TargetValue], AsTargets, Distinct, Field(min_length=1)] = Field(["host"], description=TARGET)
-    dtype: OneOrMore[Dtype] = Field(["float32"], description=DTYPE)
+    dtype: OneOrMore[Dtype] = Field(["float32"], description=MODEL_DTYPE)
     runtimes: OneOrMore[Runtime] = Field(
         ["workbench", "onnxruntime", "openvino", "pytorch"], description="What to time, where each can run"
     )
@@ -158,7 +166,7 @@ class TextureConv2d(SearchOptions, Measuring):
     hierarchies: OneOrMore[Hierarchy] = Field(
         ["shared_local", "texture_shared_local", "texture_local"], description="The paths from memory to registers"
     )
-    dtype: OneOrMore[Dtype] = Field(["float32"], description=DTYPE)
+    dtype: OneOrMore[FloatDtype] = Field(["float32"], description=DTYPE)
     target: TargetValue = Field("adreno", description="An OpenCL target. Its host matters only over RPC")
     trials: Annotated[Whole, Field(le=1_000_000)] = Field(
         0, description="Measured candidates for each strategy, shared evenly among the kernels"

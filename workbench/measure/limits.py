@@ -1,10 +1,12 @@
-"""Measures the machine's two ceilings: fused multiply-adds and memory bandwidth."""
+"""Measures the machine's ceilings: fused multiply-adds, 8-bit products and memory bandwidth."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import tvm
+from tvm import tirx
 
 from workbench.devices.spec import DeviceSpec
 from workbench.devices.workers.device_worker import DeviceService, DeviceWorker, on_device
@@ -12,7 +14,10 @@ from workbench.measure.kernels.calling import open_function
 from workbench.measure.turns import in_turns
 from workbench.runtime.example import Example
 from workbench.schedules.blocks import Operand, Stages
+from workbench.schedules.cpu.dots import EMITTERS, WORD, dot_for
+from workbench.schedules.cpu.integer_gemm import INTEGER
 from workbench.schedules.cpu.kernel import PIPELINE, as_register_tile, compute_locally
+from workbench.schedules.nests import loop, register_tile
 from workbench.targets import Cpu, is_gpu, parse_target
 
 STREAM_BYTES = 512 * 1024 * 1024
@@ -23,10 +28,18 @@ REMOTE_STREAM_BYTES = 64 * 1024 * 1024  # it has to be sent, and boards have sma
 class Limits:
     peak_gflops: float
     bandwidth_gb_s: float
+    integer_gops: float = np.nan  # of 8-bit products, where the program has some and the CPU an instruction for them
 
     @classmethod
     def unknown(cls) -> "Limits":
         return cls(np.nan, np.nan)
+
+    def peak_of(self, family: str) -> float:
+        return self.highest if family.startswith(INTEGER) else self.peak_gflops
+
+    @property
+    def highest(self) -> float:
+        return float(np.fmax(self.peak_gflops, self.integer_gops))
 
 
 @dataclass(frozen=True)
@@ -38,12 +51,18 @@ class Probe:
     work: int  # FLOPs or bytes
 
 
-def measure_limits(spec: DeviceSpec) -> Limits:
+def measure_limits(spec: DeviceSpec, integers: bool = False) -> Limits:
     """Unknown, for a GPU."""
-    if is_gpu(parse_target(spec.target)):
+    if is_gpu(target := parse_target(spec.target)):
         return Limits.unknown()
-    peak = on_device(spec, _Prober, lambda worker: worker.call(_Prober.peak, spec.target, timeout=spec.timeout_for()))
-    return Limits(peak, measure_bandwidth(spec))
+
+    def peak(probe: Callable[[Cpu], Probe]) -> float:
+        return on_device(
+            spec, _Prober, lambda worker: worker.call(_Prober.peak, probe, spec.target, timeout=spec.timeout_for())
+        )
+
+    integer_peak = peak(integer_probe) if integers and Cpu.of(target).integer_products else np.nan
+    return Limits(peak(arithmetic_probe), measure_bandwidth(spec), integer_peak)
 
 
 def measure_bandwidth(spec: DeviceSpec) -> float:
@@ -70,6 +89,37 @@ def arithmetic_probe(cpu: Cpu) -> Probe:
         lambda thread, vector, lane: source[(thread * shape[1] + vector) * cpu.lanes + lane],
     )
     return _probe(stages, sums, data, np.broadcast_to(2 * data[0, 0], shape), 2 * data.size * steps)
+
+
+def integer_probe(cpu: Cpu) -> Probe:
+    """A register tile of the quickest micro-kernel, on weights that stay in registers."""
+    dot, lanes, steps, jobs = dot_for(cpu, np.ones((2, 1), "int8"), cpu.lanes), cpu.lanes, 10_000, 16 * cpu.threads
+    rows, vectors = (6, 4) if cpu.registers > 16 else (5, 2)
+    data, size = np.full(1024, 0x01010101, "int32"), rows * vectors * lanes
+    stages = Stages([Operand(data.size, "int32"), Operand(jobs * size, "int32")])
+    source, result = stages.buffers
+
+    def job(number: Any) -> list[Any]:
+        sums, tile = (
+            tirx.decl_buffer((size,), "int32", "sums", scope="local"),
+            {"vector": rows * vectors, "lane": lanes},
+        )
+
+        def update(step: Any, place: int) -> Any:
+            at, word = tirx.Ramp(place * lanes, 1, lanes), source[step % 64 * rows + place // vectors]
+            weights = tirx.reinterpret(f"int8x{WORD * lanes}", source[tirx.Ramp(place % vectors * lanes, 1, lanes)])
+            return tirx.BufferStore(sums, EMITTERS[dot.name](sums[at], tirx.Broadcast(word, lanes), [weights]), [at])
+
+        return [
+            tirx.AllocBuffer(sums),
+            register_tile(tile, lambda vector, lane: tirx.BufferStore(sums, tirx.const(0), [vector * lanes + lane])),
+            loop("step", steps, lambda step: [update(step, place) for place in range(rows * vectors)]),
+            loop("each", size, lambda at: tirx.BufferStore(result, sums[at], [number * size + at])),
+        ]
+
+    stages.add(loop("job", jobs, job, tirx.ForKind.PARALLEL))
+    example = Example((data,), (np.full(jobs * size, WORD * steps, "int32"),), 0)
+    return Probe(tvm.IRModule({"main": stages.function()}), example, 2 * WORD * jobs * size * steps)
 
 
 def _memory_probe(cpu: Cpu, size: int) -> Probe:
@@ -108,8 +158,8 @@ def _probe(stages: Stages, sums: Any, data: np.ndarray, expected: np.ndarray, wo
 class _Prober(DeviceService):
     """A ceiling is the best that was seen, so both take their fastest call."""
 
-    def peak(self, target: str) -> float:
-        return self._rate(arithmetic_probe(Cpu.of(parse_target(target))), target, seconds=1.5)
+    def peak(self, probe: Callable[[Cpu], Probe], target: str) -> float:
+        return self._rate(probe(Cpu.of(parse_target(target))), target, seconds=1.5)
 
     def bandwidth(self, target: str, size: int) -> float:
         return self._rate(_memory_probe(Cpu.of(parse_target(target)), size), target, seconds=0.3)

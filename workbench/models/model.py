@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -15,13 +15,17 @@ import torch
 from workbench.common.precisions import PRECISIONS
 from workbench.compiler.network import Network
 from workbench.errors import InputError, first_line
+from workbench.models.calibration_inputs import calibration_cases
 from workbench.models.files import open_file
 from workbench.models.rounding import allowances
 from workbench.models.sources import Source, TorchSource
 from workbench.runtime.arrays import as_array
-from workbench.runtime.checking import is_blank, require_informative
+from workbench.runtime.checking import Arrays, is_blank, require_informative
 from workbench.runtime.example import Example
 from workbench.runtime.inputs import informative_case
+
+if TYPE_CHECKING:
+    from workbench.models.onnx_source import OnnxSource
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Model:
     source: torch.nn.Module | Path  # the module, or the .pt2 or .onnx file
     program: torch.export.ExportedProgram | None  # None for ONNX
     reference: Source
-    original: Source | None = None  # of a model that was quantised here, in float32
+    original: "OnnxSource | None" = None  # of a model that was quantised here, in float32
     _examples: dict[str, Example] = field(default_factory=dict)
 
     @classmethod
@@ -57,15 +61,23 @@ class Model:
             return self.source
         return write_onnx(self.program, folder)
 
+    @property
+    def is_quantised(self) -> bool:
+        return self.reference.is_quantised
+
+    def in_float32(self) -> "Model":
+        """Of a model that was quantised here."""
+        assert self.original
+        return Model.of(self.name, self.original, self.original.path)
+
     def quantised(self, calibration: Any, folder: Path) -> "Model":
-        """In int8. A file that is quantised already stays as it is."""
-        path, exact = quantised_file(self.reference, calibration, folder)
-        if exact is None:
+        """In int8. The last of several calibration inputs is held out, and becomes the example."""
+        if self.is_quantised and calibration is None:
             return self
-        return replace(
-            Model.of(self.name, open_file(path, inputs=self.inputs), path),
-            original=open_file(exact, inputs=self.inputs),
-        )
+        *cases, example = [self.inputs] if calibration is None else calibration_cases(calibration, self.inputs)
+        files = quantised_files(self.reference, cases or [example], folder)
+        original, source = (open_file(path, inputs=example) for path in files)
+        return replace(Model.of(self.name, source, files[1]), original=original)  # type: ignore[arg-type]
 
 
 def write_onnx(program: torch.export.ExportedProgram, folder: Path) -> Path:
@@ -77,16 +89,13 @@ def write_onnx(program: torch.export.ExportedProgram, folder: Path) -> Path:
     return path
 
 
-def quantised_file(source: Source, calibration: Any, folder: Path) -> tuple[Path, Path | None]:
-    """The int8 file, and the float32 one that it was made of here. Without `calibration`, the example stands in."""
-    from workbench.models import quantising  # ONNX is slow to import
-    from workbench.models.onnx_source import OnnxSource
+def quantised_files(source: Source, cases: Sequence[Arrays], folder: Path) -> tuple[Path, Path]:
+    """The model in ONNX, in float32 and in int8."""
+    from workbench.models.onnx_source import OnnxSource  # ONNX is slow to import
+    from workbench.models.quantising import quantise
 
-    if isinstance(source, OnnxSource) and quantising.is_quantised(source.model):
-        if calibration is not None:
-            raise InputError(f"calibration: {source.path} is quantised already")
-        return source.path, None
-    cases = [source.inputs] if calibration is None else quantising.calibration_cases(calibration, source.inputs)
+    if source.is_quantised:
+        raise InputError("calibration: the model is quantised already")
     if not isinstance(source, OnnxSource | TorchSource):
         raise InputError("dtype: int8 quantises a PyTorch or ONNX model, and not a Relax module")
     folder.mkdir(parents=True, exist_ok=True)
@@ -94,8 +103,7 @@ def quantised_file(source: Source, calibration: Any, folder: Path) -> tuple[Path
         path = source.path if isinstance(source, OnnxSource) else write_onnx(source.program, folder)
     except Exception as error:  # the exporter raises many kinds
         raise InputError(f"model: int8 needs it in ONNX, and the export fails: {first_line(error)}") from error
-    exact, result = quantising.quantise(path, cases, folder)
-    return result, exact
+    return quantise(path, cases, folder)
 
 
 def torch_outputs(module: Callable[..., Any], inputs: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:

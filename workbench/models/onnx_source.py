@@ -1,6 +1,7 @@
 """An ONNX graph as a source. Its reference is ONNX Runtime."""
 
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,7 @@ class _Given(Notes):
 class OnnxSource(Source):
     def __init__(self, path: Path, model: onnx.ModelProto, inputs: Arrays) -> None:
         self.path, self.model, self.inputs = path, model, tuple(inputs)
+        self.is_quantised = any(re.search("uantize|QLinear|Integer", node.op_type) for node in model.graph.node)
 
     def identity(self) -> list[str | np.ndarray]:
         graph = self.model.graph

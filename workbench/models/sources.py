@@ -29,6 +29,7 @@ from workbench.targets import resolve_target
 class Source(ABC):
     inputs: tuple[np.ndarray, ...]
     kernels = OwnKernels()  # they change the network, and not the reference
+    is_quantised = False
 
     @abstractmethod
     def identity(self) -> list[str | np.ndarray]:

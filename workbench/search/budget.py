@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import pandas as pd
 
+from workbench.measure.limits import Limits
 from workbench.search.tasks import Task
 
 # With fewer trials than this a search learns nothing, so small budgets go to few tasks.
@@ -20,10 +21,10 @@ def priority(total_ms: float, executed_gflops: float, peak_gflops: float) -> flo
     return total_ms * min(max(room, MIN_ROOM), 0.5)
 
 
-def priorities(kernels: pd.DataFrame, tasks: Mapping[str, Task], peak_gflops: float) -> dict[str, float]:
+def priorities(kernels: pd.DataFrame, tasks: Mapping[str, Task], limits: Limits) -> dict[str, float]:
     """From a profile indexed by kernel. A task needs fixed shapes to be timed alone, and more than one program."""
     return {
-        name: priority(row.total_ms, row.executed_gflops, peak_gflops)
+        name: priority(row.total_ms, row.executed_gflops, limits.peak_of(row.family))
         for name, row in kernels.iterrows()
         if all(operand.size for operand in tasks[name].kernel.operands) and tasks[name].space_size > 1
     }

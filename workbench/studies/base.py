@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 import tvm
 
+from workbench.common.precisions import INT8
 from workbench.compiler.backends.base import backend_for
+from workbench.compiler.planning import require_precision
 from workbench.config.parameters import Common, Models, OneModel
 from workbench.devices.finding import find_device_spec, name_of
 from workbench.devices.spec import DeviceSpec
@@ -37,6 +39,19 @@ def import_model(name: str, given: Models) -> "Model":
     options = Options(given.batch, given.input_size, given.sequence_length, given.pretrained)
     shapes = [[int(size) for size in shape.split("x")] for shape in given.input_shapes]
     return load_model(name, options, shapes, given.seed)
+
+
+def in_precision(model: "Model", dtype: str, given: Models, folder: Path) -> "Model":
+    return model.quantised(given.calibration, folder) if dtype == INT8 else model
+
+
+def dtype_of(model: "Model", dtype: str) -> str:
+    """For tables. A file that comes quantised computes in int8."""
+    return INT8 if model.is_quantised and dtype == "float32" else dtype
+
+
+def peer_dtype(model: "Model") -> str:
+    return dtype_of(model, "float32")
 
 
 class Study(Generic[Parameters]):
@@ -79,8 +94,14 @@ class ModelStudy(Study[ModelParameters], ABC):
     def model(self) -> "Model":
         _ = self.spec, self.records  # a fault in either should show before the slow import
         self.run.progress(f"Importing {self.parameters.model} for {self.device_name}")
-        self._require_same_model(model := import_model(self.parameters.model, self.parameters))
+        require_precision((given := self.parameters).dtype, self.target)
+        model = in_precision(import_model(given.model, given), given.dtype, given, self.scratch / INT8)
+        self._require_same_model(model)
         return model
+
+    @property
+    def dtype(self) -> str:
+        return dtype_of(self.model, self.parameters.dtype)
 
     @property
     def example(self) -> Example:
@@ -88,7 +109,7 @@ class ModelStudy(Study[ModelParameters], ABC):
 
     @functools.cached_property
     def limits(self) -> Limits:
-        return measure_limits(self.spec)
+        return measure_limits(self.spec, self.model.is_quantised)
 
     def _require_same_model(self, model: "Model") -> None:
         """Weights from a hub can change too, and older run folders hold no digest of a model's file."""

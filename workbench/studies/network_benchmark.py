@@ -14,12 +14,13 @@ from scipy.stats import gmean
 
 from workbench.common.files import slug
 from workbench.common.operator_names import is_operator_name
+from workbench.common.precisions import INT8
 from workbench.common.statistics import Interval, verdict
 from workbench.common.tables import number
 from workbench.compiler.backends.base import backend_for
 from workbench.compiler.build import build
 from workbench.compiler.pass_manager import optional_names
-from workbench.compiler.planning import make_plan
+from workbench.compiler.planning import make_plan, require_precision
 from workbench.config.parameters import NetworkBenchmark
 from workbench.devices.emulators import arm
 from workbench.devices.finding import find_device_spec, name_of
@@ -39,8 +40,8 @@ from workbench.runtime.library import NDK, linker
 from workbench.runtime.manifest import read_manifest
 from workbench.runtime.program import Program
 from workbench.search.record_files import choose_records
-from workbench.studies import cuda_kernels, operator_alone
-from workbench.studies.base import Study, import_model
+from workbench.studies import cuda_kernels, int8_loss, operator_alone
+from workbench.studies.base import Study, dtype_of, import_model, in_precision, peer_dtype
 from workbench.studies.wording import latency, takes
 from workbench.targets import describe, is_native, parse_target, resolve_target, threads_of, triple_of
 from workbench.views.certainty import Caveat
@@ -70,6 +71,10 @@ class NetworkStudy(Study[NetworkBenchmark]):
     @functools.cached_property
     def kernels(self) -> pd.DataFrame:
         return self.run.saved("kernels")
+
+    @functools.cached_property
+    def losses(self) -> pd.DataFrame:
+        return self.run.saved("losses")
 
     def target_table(self) -> pd.DataFrame:
         rows = [
@@ -101,7 +106,9 @@ class NetworkStudy(Study[NetworkBenchmark]):
                 self.run.step(f"{name} on {self._name(index)} in {dtype}", cell, len(cells))
                 try:
                     model = model or import_model(name, given)
-                    rows = self._cell(cell, model, index, dtype)
+                    require_precision(dtype, self._targets[index])
+                    own = in_precision(model, dtype, given, self.scratch / str(cell))
+                    rows = self._cell(cell, own, index, dtype_of(own, dtype))
                 except TrackerError:
                     raise
                 except Exception as error:  # importers and code generators raise many kinds
@@ -163,6 +170,7 @@ class NetworkStudy(Study[NetworkBenchmark]):
         if len(compiled := ok[ok.evidence == "compiled"]):
             yield f"Built and exported, but not run, for want of a device: {', '.join(compiled.target.unique())}."
         yield from cuda_kernels.findings(self.kernels, fact)
+        yield from int8_loss.findings(int8_loss.summary(self.losses, self.results), bool(self.parameters.calibration))
         used = self.results.records.dropna().unique() if "records" in self.results else []
         yield f"Tuning records applied: {'; '.join(used)}." if len(used) else "No tuning records applied."
         for row in self.results[self.results.status == "failed"].itertuples():
@@ -176,7 +184,7 @@ class NetworkStudy(Study[NetworkBenchmark]):
         """In the whole grid, whose intervals hold together."""
         given, devices = self.parameters, sum(isinstance(spec, DeviceSpec) for spec in self._specs)
         variants = len(given.runtimes) - 1 + len(self._without) + any("texture" in each.keys for each in self._targets)
-        return len(given.model) * len(given.dtype) * devices * variants
+        return len(given.model) * (len(given.dtype) * variants + (INT8 in given.dtype)) * devices
 
     @functools.cached_property
     def _given_targets(self) -> list[tvm.target.Target]:
@@ -234,6 +242,8 @@ class NetworkStudy(Study[NetworkBenchmark]):
         labels = {"workload": model.name, "target": self._name(index), "dtype": dtype}
         if programs and len(kernels := cuda_kernels.table_of(programs[OURS], **labels)):
             self.kernels = self._replace("kernels", self.kernels, cell, kernels)
+        if programs and len(losses := int8_loss.table_of(model, programs[OURS], **labels)):
+            self.losses = self._replace("losses", self.losses, cell, losses)
         flops = programs[OURS].flops if programs else make_plan(model.network, resolve_target()).flops
         peers = [name for name in given.runtimes if name != OURS]
         # A library for another machine is what the user came for, so it stays in the run folder.
@@ -253,6 +263,9 @@ class NetworkStudy(Study[NetworkBenchmark]):
                 exported(name, folder, dtype) for name, folder in folders.items()
             ]
             contenders += [self._ablated(model, programs[OURS], folders[OURS], dtype, name) for name in self._without]
+            if programs and model.original:
+                in_floats = self._compile(model.in_float32(), target, "float32")[0]
+                contenders.append(int8_loss.float_contender(in_floats, scratch / int8_loss.IN_FLOAT32))
             rows = race(
                 [*contenders, *(peer(name, model, spec, scratch) for name in peers)],
                 *(model.inputs, model.expected, spec, given.rounds),
@@ -275,7 +288,8 @@ class NetworkStudy(Study[NetworkBenchmark]):
                 for name in (*(WITHOUT + each for each in self._without), *peers)
             }
         table = results_table(rows.values(), model.name, self._name(index), dtype, flops)
-        table.loc[table.variant.isin(peers), "dtype"] = "float32"
+        table.loc[table.variant.isin(peers), "dtype"] = peer_dtype(model)
+        table.loc[table.variant == int8_loss.IN_FLOAT32, ["dtype", "error"]] = "float32", None
         speedups = ratios_to(rows.get(OURS), rows.values(), self._comparisons).set_axis([*SPEEDUP, "verdict"], axis=1)
         speedups.loc[table.variant == OURS] = None
         return operator_alone.with_operator_times(table.join(speedups), profiles).assign(

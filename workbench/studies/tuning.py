@@ -45,7 +45,7 @@ from workbench.search.tasks import LOGGER, Task, extract_tasks
 from workbench.search.tuner import Budget, tune
 from workbench.session.run import Run
 from workbench.studies import operator_alone, tuning_findings
-from workbench.studies.base import ModelStudy
+from workbench.studies.base import ModelStudy, peer_dtype
 from workbench.targets import is_gpu
 
 ALGORITHMS_ALONE = "algorithms alone"
@@ -180,7 +180,7 @@ class TuningStudy(ModelStudy[Tuning]):
         if given.trials and not strategies:
             raise InputError("strategies: name at least one, or set trials to 0")
         kernels = self.untuned[self.untuned.family != COPY] if is_operator_name(given.model) else self.untuned
-        shares = priorities(kernels, self.tasks, self.limits.peak_gflops)
+        shares = priorities(kernels, self.tasks, self.limits)
         seconds, from_default = given.minutes and given.minutes * 60, given.start == "default"
         budget = Budget(given.trials, shares, seconds, from_default, self._earlier, history=self._history)
         if self.journal.folder != self.run.workspace:  # the run was finished, and goes on in a copy
@@ -237,8 +237,8 @@ class TuningStudy(ModelStudy[Tuning]):
             given.flush_cache,
         )
         self._measurements = rows
-        table = results_table(rows.values(), self.model.name, self.device_name, given.dtype, self.plan.flops)
-        table.loc[table.variant.isin(given.peers), "dtype"] = "float32"
+        table = results_table(rows.values(), self.model.name, self.device_name, self.dtype, self.plan.flops)
+        table.loc[table.variant.isin(given.peers), "dtype"] = peer_dtype(self.model)
         table = table.join(ratios_to(rows["tuned"], rows.values()))
         if is_operator_name(given.model) and rows["untuned"].status == rows["tuned"].status == "ok":
             table = operator_alone.with_operator_times(table, self._stages())

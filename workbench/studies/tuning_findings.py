@@ -37,7 +37,7 @@ def of_programs(
         switched = fact("algorithms replaced", int((changes.kind == ALGORITHM).sum()))
         replaced += f", and {switched} of {counted(choices, 'algorithm')}"
     same = rows["tuned"].program == rows["untuned"].program
-    peak = study.limits.peak_gflops
+    peak = study.limits.highest
     return [
         " ".join([f"{study.model.name} runs in {latency(tuned)} ms.", *rivals[:1]]),
         *operator_alone.findings(results, "tuned"),
@@ -54,7 +54,7 @@ def of_programs(
             for row in changes[changes.low_ms > 0].head(1).itertuples()
         ),
         f"It reaches {number(tuned.gflops)} GFLOPS"
-        + ("." if np.isnan(peak) else f", where the measured FMA peak is {number(fact('FMA peak, GFLOPS', peak))}.")
+        + ("." if np.isnan(peak) else f", where the measured peak is {number(fact('FMA peak, GFLOPS', peak))}.")
         + f" Its output is within {tuned.error:.1g} of the reference, as a share of its size.",
         *overhead_findings(study.profile(), tuned, fact),
         *searched,

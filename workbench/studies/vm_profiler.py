@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import tvm
 
-from workbench.common.precisions import PRECISIONS
+from workbench.common.precisions import INT8, PRECISIONS
 from workbench.common.statistics import SLOWER
 from workbench.common.tables import counted, number
 from workbench.compiler.build import build
@@ -34,7 +34,7 @@ from workbench.runtime.manifest import EXAMPLE, read_manifest
 from workbench.runtime.program import Program
 from workbench.search.record_files import RecordSet, choose_records
 from workbench.studies import operator_alone
-from workbench.studies.base import ModelStudy
+from workbench.studies.base import ModelStudy, dtype_of
 from workbench.studies.wording import latency, overhead_findings, takes
 from workbench.targets import describe, resolve_target
 from workbench.views.certainty import Caveat
@@ -82,11 +82,11 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
 
     def results(self) -> pd.DataFrame:
         rows, flops = self._rows, self.profile.summary["flops"]
-        table = results_table(rows.values(), self.model.name, self.device_name, self.parameters.dtype, flops)
+        table = results_table(rows.values(), self.model.name, self.device_name, self.dtype, flops)
         for row, name in enumerate(table.variant):
             if name == "one_thread":
                 table.loc[row, "target"] = describe(self._target(name))
-            table.loc[row, "dtype"] = "float32" if name == ONNX_RUNTIME else self._dtype(name)
+            table.loc[row, "dtype"] = dtype_of(self.model, "float32" if name == ONNX_RUNTIME else self._dtype(name))
         return operator_alone.with_operator_times(table.join(ratios_to(rows[PROFILED], rows.values())), self._profiles)
 
     def findings(self) -> Iterator[str]:
@@ -185,6 +185,8 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
             return "no records apply, so the model is untuned already"
         if name in ("one_thread", "unbound") and not self.spec.is_own_cpu:
             return "this variant runs only on this machine's own CPU"
+        if name in PRECISIONS and self.parameters.dtype == INT8:
+            return "a quantised model is another model; network_benchmark times it beside float32"
         if name == self.parameters.dtype or (name == "one_thread" and self.threads == 1):
             return "it is the variant that was profiled"
         return None

@@ -67,3 +67,14 @@ def occupancy(kernels: pd.DataFrame, count: int = 6) -> Plot | None:
     title = of_all("Occupancy of the CUDA kernels", len(rows), len(kernels), "with the most FLOPs")
     unit = "% of a multiprocessor's warps"
     return grouped_bars(title, rows, "label", "limit", "percent", unit, panel="panel", mark=100, evidence="modelled")
+
+
+def losses(table: pd.DataFrame, count: int = 8) -> Plot | None:
+    """The layers of each quantised network that lose most by themselves."""
+    if table.empty:
+        return None
+    layers = table.dropna(subset="own_loss").drop_duplicates(["workload", "layer"])
+    rows = layers.sort_values("own_loss", ascending=False).groupby("workload").head(count)
+    rows = rows.assign(layer=rows.layer.astype(str).map(short), percent=100 * rows.own_loss, dtype="int8")
+    title = of_all("What each layer loses to int8", len(rows), len(layers), "that lose most")
+    return grouped_bars(title, rows, "layer", "dtype", "percent", "% of its float32 output", panel="workload")

@@ -85,7 +85,9 @@ def fallbacks(table: pd.DataFrame, count: int = 12) -> Plot | None:
     return plot
 
 
-def roofline(operators: pd.DataFrame, peak_gflops: float, bandwidth_gb_s: float) -> Plot | None:
+def roofline(
+    operators: pd.DataFrame, peak_gflops: float, bandwidth_gb_s: float, integer_gops: float = np.nan
+) -> Plot | None:
     rows = operators[operators.flops > 0]
     if rows.empty or np.isnan(peak_gflops):
         return None
@@ -95,6 +97,10 @@ def roofline(operators: pd.DataFrame, peak_gflops: float, bandwidth_gb_s: float)
     span = np.array([min(rows.intensity.min(), ridge) / 2, ridge, max(rows.intensity.max(), ridge) * 2])
     roof = f"{bandwidth_gb_s:.0f} GB/s from memory, {peak_gflops:.0f} GFLOPS peak"
     axes.plot(span, np.minimum(span * bandwidth_gb_s, peak_gflops), color=LIMIT, label=roof)
+    if np.isfinite(integer_gops):
+        span = np.array([ridge, integer_gops / bandwidth_gb_s, max(span[-1], 2 * integer_gops / bandwidth_gb_s)])
+        roof = f"{integer_gops:.0f} GOPS peak in int8"
+        axes.plot(span, np.minimum(span * bandwidth_gb_s, integer_gops), color=LIMIT, linestyle="--", label=roof)
     for (family, colour), marker in zip(palette.items(), itertools.cycle(MARKERS)):
         if len(part := rows[rows.family == family]):
             axes.scatter(part.intensity, part.gflops, 20 + 700 * part.share, colour, marker=marker, alpha=0.75)

@@ -28,7 +28,7 @@ def throughput(results: pd.DataFrame, peers: list[str], peak_gflops: float) -> P
     plot, axes = new_plot("Throughput", rows, bar_height(len(rows)) + 0.3)
     axes.bar_label(axes.barh(rows.variant, rows.gflops, color=_sides(rows, peers)), fmt="%.3g", padding=4)
     if np.isfinite(peak_gflops):
-        axes.axvline(peak_gflops, color=LIMIT, linestyle="--", label=f"FMA peak, {peak_gflops:.0f} GFLOPS")
+        axes.axvline(peak_gflops, color=LIMIT, linestyle="--", label=f"Peak, {peak_gflops:.0f} GFLOPS")
         plot.figure.legend(loc="outside lower right", frameon=False)
     axes.set(xlabel="GFLOPS of the direct algorithm (Winograd and Strassen can pass the peak)")
     axes.margins(x=0.1)

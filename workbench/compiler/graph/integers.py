@@ -49,7 +49,7 @@ def matmul_terms(left: Bytes, right: Bytes, shape: Shape, activations: str) -> T
     if depth > MAX_DEPTH or not by_row_and_column or (right.values.value is None and depth % WORD):
         return None
     left, right = left.as_type(activations), right.as_type("int8")
-    terms = [(IntegerMatMul([left.values, right.values], shape, "int32"), constant(1, "int32"))]
+    terms: Terms = [(IntegerMatMul([left.values, right.values], shape, "int32"), constant(1, "int32"))]
     terms.append((_total(right.values, -2), apply("negative", left.zero)))
     if not right.zero.equals(0):
         terms.append((_total(left.values, -1), apply("negative", right.zero)))

@@ -30,7 +30,7 @@ from workbench.compiler.layout.steps import Arguments, Step, Steps, store_to
 from workbench.compiler.layout.views import View
 from workbench.compiler.sites import describe_shapes
 from workbench.schedules.blocks import Operand
-from workbench.schedules.expressions import Apply, Formula, Gather, Result, Store
+from workbench.schedules.expressions import Apply, Formula, Gather, Load, Result, Store
 from workbench.schedules.kernel import Kernel
 
 SMALLEST_MASK = 1e4
@@ -192,7 +192,11 @@ class Planner(ABC):
                 formulas[node] = formulas[node.inputs[0]]
             else:
                 assert isinstance(node, Elementwise), f"no kernel family serves {type(node).__name__}"
-                terms = [formulas.get(source) or self._load(source, view, arguments) for source in node.inputs]
+                # Each layer has its own scales, so with those written into it no two would share a kernel.
+                literals = node.operator not in ("weighted_sum", "dequantise")
+                terms = [
+                    formulas.get(source) or self._load(source, view, arguments, literals) for source in node.inputs
+                ]
                 formulas[node] = Apply(node.operator, tuple(terms), node.dtype)
         order = (
             group.order
@@ -226,11 +230,13 @@ class Planner(ABC):
                 waiting += [user] * isinstance(user, Reindexing)
         return False
 
-    def _load(self, source: Node, within: View, arguments: Arguments) -> Formula:
+    def _load(self, source: Node, within: View, arguments: Arguments, literals: bool) -> Formula:
         if source.value is None:
             view = self.view(source).broadcast(within.shape)
         else:  # laid out in the order in which the kernel walks it
             view = View.of_constant(np.broadcast_to(source.value, within.shape), within.order)
+        if not literals:
+            return Load(arguments.access(view, within.order), source.dtype)
         return arguments.load(view, within.order, source.dtype)
 
     def _gather(self, node: Take, order: Sequence[int], arguments: Arguments) -> Formula:

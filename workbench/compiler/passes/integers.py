@@ -127,7 +127,7 @@ def _product(node: Node, activations: str) -> Node | None:
         return None
     if not isinstance(node, Conv):
         right = Bytes.of_weights(weights.steps, depth_axes)
-        return _scaled(right and matmul_terms(data, right, node.shape, activations), scale * scales)
+        return _scaled(matmul_terms(data, right, node.shape, activations) if right else None, scale * scales)
     terms: Terms | None
     if node.groups == node.shape[1] == data.values.shape[1] > 1 and weights.steps[0].size * 255**2 < 2**24:
         # Float32 holds these sums exactly, and a vector of it multiplies as many channels as one of int32.

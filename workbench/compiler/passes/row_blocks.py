@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from workbench.common.precisions import FLOAT32
 from workbench.compiler.choices import APART
+from workbench.compiler.graph.nodes import BYTES
 from workbench.compiler.layout.groups import Groups
 from workbench.compiler.layout.steps import Step, Steps, joined, outer_shapes
 from workbench.compiler.layout.views import Storage
@@ -67,12 +68,13 @@ def _is_by_row(step: Step, rows: int, cpu: Cpu) -> bool:
         fits = columns % (result_size(kernel) // rows) == 0
     else:
         return False
-    return fits and not gathers(store_of(kernel).formula) and step.outputs[0].storage.dtype == "float32"
+    return fits and not gathers(store_of(kernel).formula) and step.outputs[0].storage.dtype in ("float32", *BYTES)
 
 
 def _fills(step: Step) -> bool:
     assert isinstance(step.kernel, RowKernel)
-    return store_of(step.kernel).target == Access(-1, coalesce([(step.outputs[0].storage.size, 1)]))
+    result = step.outputs[0].storage
+    return result.dtype == "float32" and store_of(step.kernel).target == Access(-1, coalesce([(result.size, 1)]))
 
 
 def _reads_own_row(step: Step, storage: Storage, rows: int) -> bool:

@@ -45,10 +45,11 @@ class Profile:
     @property
     def operators(self) -> pd.DataFrame:
         """One row for each kernel, the slowest first."""
-        rows, sites, peak = [], self._sites(), self.limits.peak_gflops
+        rows, sites = [], self._sites()
         for name, calls in self.calls.groupby("kernel", sort=False):
             info, samples = self.timeline.manifest.kernels[name], self.timeline.kernel_ms(name)
             time, flops, moved = Interval.of(samples), info.flops * len(calls), info.bytes * len(calls)
+            peak = self.limits.peak_of(info.family)
             least_ms = max(info.executed_flops / peak, info.bytes / self.limits.bandwidth_gb_s) * len(calls) / 1e6
             rows.append(
                 {

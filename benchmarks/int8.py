@@ -1,0 +1,82 @@
+"""Quantised files beside ONNX Runtime and OpenVINO on the same file. It downloads one public model."""
+
+import argparse
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from huggingface_hub import hf_hub_download
+from scipy.stats import gmean
+
+import workbench
+from benchmarks.common import models, publish
+from workbench.common.statistics import time_ratio
+from workbench.devices.spec import DeviceSpec
+from workbench.measure.contenders import exported
+from workbench.measure.peers import onnx_session, peer
+from workbench.measure.race import race
+from workbench.models.catalog import load_model
+from workbench.models.files import open_file
+from workbench.models.model import Model
+from workbench.models.quantisation_loss import loss
+from workbench.runtime.inputs import other_inputs
+from workbench.targets import Cpu, resolve_target
+
+MODELS, ROUNDS, PEERS = ("resnet50", "mobilenetv2", "inceptionv3", "bert", "minilm"), 15, ("onnxruntime", "openvino")
+LOSS_INPUTS = 8
+
+
+def _models(name: str, scratch: Path) -> tuple[Model, Any]:
+    """The quantised model, and its float32 source."""
+    if name != "minilm":
+        model = load_model(name)
+        model = model.quantised([other_inputs(model.inputs), model.inputs, model.inputs], scratch)
+        return model, model.original
+    tokens = np.random.default_rng(0).integers(1000, 20000, (1, 128))
+    paths = [Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/model{end}.onnx")) for end in ("_quantized", "")]
+    ours, exact = (open_file(path, inputs=[tokens, np.ones_like(tokens), np.zeros_like(tokens)]) for path in paths)
+    return Model.of(name, ours, paths[0]), exact
+
+
+def _loss_ratio(model: Model, exact: Any, program: Any) -> tuple[float, float]:
+    """Ours, and ours over ONNX Runtime's: root mean squares over inputs whose elements are shuffled."""
+    session, draw, losses = onnx_session(model.onnx_file(Path()), 1), np.random.default_rng(0), []
+    for _ in range(LOSS_INPUTS):
+        inputs = [draw.permutation(each.reshape(-1)).reshape(each.shape) for each in model.inputs]
+        theirs = session.run(None, {each.name: array for each, array in zip(session.get_inputs(), inputs, strict=True)})
+        losses.append([loss(outputs, exact.run(inputs)) for outputs in (program.run(*inputs), theirs)])
+    ours, theirs = np.sqrt(np.mean(np.square(losses), axis=0))
+    return ours, ours / theirs
+
+
+def _rows(name: str, counts: list[int], scratch: Path) -> Iterator[dict[str, Any]]:
+    model, exact = _models(name, scratch)
+    for threads in counts:
+        program = workbench.compile(model.source, model.inputs, threads=threads, pretuned=False, cache=False)
+        here = DeviceSpec(str(program.target))
+        contenders = [
+            exported("workbench", program.export(scratch / "ours")),
+            *(peer(each, model, here, scratch) for each in PEERS),
+        ]
+        rows = race(contenders, model.inputs, model.expected, here, ROUNDS)
+        times = {key: np.median(each.samples_ms) for key, each in rows.items() if each.samples_ms}
+        rival = "onnxruntime" if name == "minilm" else min(times.keys() & set(PEERS), key=times.__getitem__)
+        ratio = time_ratio(rows["workbench"].samples_ms, rows[rival].samples_ms, rows["workbench"].processes)
+        row = {"model": name, "threads": threads, **times, "ratio": ratio.median, "low": ratio.low, "high": ratio.high}
+        row |= dict(zip(("loss", "of_onnxruntime"), _loss_ratio(model, exact, program), strict=True))
+        yield row | {"failed": "; ".join(f"{key}: {each.comment}" for key, each in rows.items() if key not in times)}
+
+
+def main(arguments: argparse.Namespace) -> None:
+    print("8-bit products:", Cpu.of(resolve_target()).integer_products or "no instruction")
+    rows = []
+    for name in models(arguments, MODELS):
+        with tempfile.TemporaryDirectory() as scratch:
+            for row in _rows(name, [arguments.threads] if arguments.threads else [1, 2], Path(scratch)):
+                print(row, flush=True)
+                rows.append(row)
+    publish(arguments, "int8", table := pd.DataFrame(rows))
+    print("Geometric means:", table[table.model != "minilm"].groupby("threads").ratio.agg(gmean).to_dict())

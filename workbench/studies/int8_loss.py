@@ -1,0 +1,63 @@
+"""The network benchmark's account of what quantising costs, beside what it gains."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from workbench.measure.contenders import Contender, exported
+from workbench.runtime.checking import Allowance
+from workbench.runtime.program import Program
+from workbench.targets import reason_not_runnable
+from workbench.views.certainty import Caveat
+
+if TYPE_CHECKING:
+    from workbench.models.model import Model
+
+IN_FLOAT32 = "workbench_float32"
+OUTPUT = "(output)"
+
+
+def table_of(model: "Model", program: Program, **labels: str) -> pd.DataFrame:
+    """Empty unless the model was quantised here. Its output's loss is the program's, where that can run."""
+    from workbench.models.quantisation_loss import layer_losses, loss
+
+    if model.original is None:
+        return pd.DataFrame()
+    outputs = model.expected if reason_not_runnable(program.target) else program.run(*model.inputs)
+    whole = pd.DataFrame({"layer": [OUTPUT], "loss": [loss(outputs, model.original.run(model.inputs))]})
+    layers = layer_losses(model.reference, model.original)  # type: ignore[arg-type]
+    return pd.concat([layers, whole], ignore_index=True).assign(**labels, evidence="measured")
+
+
+def float_contender(program: Program, folder: Path) -> Contender:
+    """It is checked on its own example, since the race's is the quantised model's."""
+    assert program.example
+    anything = (Allowance(np.inf, np.inf),) * len(program.example.expected)
+    return replace(exported(IN_FLOAT32, program.export(folder)), more_examples=(program.example,), allowances=anything)
+
+
+def summary(losses: pd.DataFrame, results: pd.DataFrame) -> pd.DataFrame:
+    """For each quantised network: its time, its speed-up over float32, its loss, and the layer that loses most."""
+    if losses.empty:
+        return losses
+    layers = losses[losses.layer != OUTPUT].sort_values("own_loss").drop_duplicates("cell", keep="last")
+    times = results.drop_duplicates("cell")[["cell", "median_ms"]]
+    gains = results[results.variant == IN_FLOAT32][["cell", "speedup", "speedup_low", "speedup_high"]]
+    table = losses[losses.layer == OUTPUT][["cell", "workload", "target", "loss"]]
+    for part in (times, gains, layers[["cell", "layer", "own_loss"]].rename(columns={"layer": "worst_layer"})):
+        table = table.merge(part, how="left")
+    return table.drop(columns="cell")
+
+
+def findings(table: pd.DataFrame, is_calibrated: bool) -> Iterator[str]:
+    for row in table.itertuples():
+        yield (
+            f"In int8, {row.workload}'s output differs from float32's by {row.loss:.1%}. "
+            f"The layer that loses most by itself is {row.worst_layer}, with {row.own_loss:.1%}."
+        )
+    if len(table) and not is_calibrated:
+        yield Caveat("Without `calibration`, int8's ranges come from the one example that the loss is measured on.")
