@@ -14,6 +14,7 @@ BENCHMARKS = (
     "gpu_graphs",
     "files",
     "int8",
+    "int8_graphs",
     "unseen",
     "shapes",
     "pretrained",

@@ -3,6 +3,7 @@
 import json
 import struct
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -13,7 +14,7 @@ from workbench import cli
 from workbench.devices.emulators import arm
 from workbench.runtime import nvrtc
 from workbench.search import record_files
-from workbench.studies import cuda_kernels
+from workbench.studies import cuda_kernels, int8_loss
 from workbench.studies.network_benchmark import NetworkStudy
 from workbench.targets import resolve_target
 from workbench.targets.names import PRESETS
@@ -124,3 +125,20 @@ def test_a_cuda_cell_is_compiled_by_nvrtc_and_lists_its_kernels(open_run):
     assert "no spills. 100% of its FLOPs are in kernels that use tensor cores" in " ".join(study.findings())
     assert network_plots.occupancy(study.kernels).title.endswith("(modelled)")
     assert cuda_kernels.shown(study.kernels).registers.iloc[0] == product.registers
+
+
+def test_int8_shows_its_speed_beside_its_loss_and_the_layer_that_loses_most(tmp_path, open_run):
+    torch.manual_seed(0)
+    module = torch.nn.Sequential(
+        torch.nn.Linear(32, 32), torch.nn.ReLU(), torch.nn.Linear(32, 32), torch.nn.Linear(32, 8)
+    )
+    module[2].bias.data[0] = 50  # which leaves its other outputs few steps
+    module[2].weight.data *= 4
+    torch.export.save(torch.export.export(module, (torch.randn(4, 32),)), tmp_path / "m.pt2")
+    np.save(tmp_path / "inputs.npy", np.random.default_rng(0).standard_normal((40, 32)))
+    files = {"model": str(tmp_path / "m.pt2"), "calibration": str(tmp_path / "inputs.npy")}
+    study = NetworkStudy(open_run("network_benchmark", **files, dtype="int8", runtimes="workbench,onnxruntime"))
+    results = study.measure().set_index("variant")
+    assert results.dtype.to_dict() == {"workbench": "int8", "workbench_float32": "float32", "onnxruntime": "int8"}
+    (row,) = int8_loss.summary(study.losses, study.results).itertuples()
+    assert 0 < row.loss < 0.1 and row.speedup > 0 and row.worst_layer.startswith(("2", "3"))

@@ -27,7 +27,7 @@ class InnerLoop:
 def readable(assembly: str) -> str:
     """Without directives, comments or debugging data."""
     code = re.split(r"\.section\s+\.debug_", assembly)[0]
-    lines = (re.split(r"//|\s#\s|\s@\s", line)[0].rstrip() for line in code.splitlines())
+    lines = (re.split(r"//|\s#\s|\s@\s", line)[0].rstrip().replace("{vex}\t", "") for line in code.splitlines())
     return "\n".join(line for line in lines if line.strip() and not re.match(r"\s+\.|\.L(?!BB)|#", line))
 
 

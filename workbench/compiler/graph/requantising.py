@@ -78,7 +78,7 @@ def _rounded(x: Node, how: Rounding) -> Node:
         case Permute():
             return primitives.permute(_rounded(x.inputs[0], how), x.axes)
         case Assemble():
-            return replace(x, inputs=[_rounded(each, how) for each in x.inputs], dtype=how.dtype)
+            return replace(x, inputs=[_rounded(each, how) for each in x.inputs], dtype=how.dtype, layers=())
     if _is_rounded_already(x, how):
         return x.inputs[0]
     # Ties go to the even side, so only an even zero point may be added before rounding.

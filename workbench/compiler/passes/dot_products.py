@@ -7,7 +7,7 @@ from tvm import tirx
 
 from workbench.compiler.passes.loops import at_first_iteration, mapping
 from workbench.compiler.passes.tile_loops import found_in
-from workbench.schedules.cpu.dots import DOT, EMITTERS, WORD
+from workbench.schedules.cpu.dots import DOT, EMITTERS, SDOT, WORD
 
 
 def _as_instruction(loop: tirx.For, function: tirx.PrimFunc) -> Any:
@@ -26,10 +26,24 @@ def _as_instruction(loop: tirx.For, function: tirx.PrimFunc) -> Any:
 
     lanes, size = int(loop.extent), weights[0].source.dtype.itemsize
     sums = vector(tirx.BufferLoad(store.buffer, store.indices), lanes)
-    words = tirx.Broadcast(tirx.reinterpret("int32", vector(_lowest(data), WORD)), lanes)
+    words = tirx.Broadcast(tirx.reinterpret("int32", vector(first := _lowest(data), WORD)), lanes)
+    if function.attrs[DOT] == SDOT.name and (step := _step_over_words(first, lanes, function)):
+        # It multiplies by a lane of a register, so one load serves as many steps as there are lanes.
+        start = tirx.BufferLoad(first.source, [at_first_iteration(first.indices[0], [step])])
+        words = tirx.Shuffle([tirx.reinterpret(f"int32x{lanes}", vector(start, WORD * lanes))], [step.loop_var] * lanes)
     count = WORD * lanes // size
     value = emit(sums, words, [vector(_lowest(weights), count, part * count) for part in range(size)])
     return tirx.BufferStore(store.buffer, value, sums.indices)
+
+
+def _step_over_words(load: Any, count: int, function: tirx.PrimFunc) -> tirx.For | None:
+    """The unrolled loop, if there is one, that takes a load through this many adjacent words."""
+    for loop in found_in(function.body, tirx.For):
+        if loop.kind == tirx.ForKind.UNROLLED and int(loop.extent) == count:
+            moved = load.indices[0] - at_first_iteration(load.indices[0], [loop])
+            if tvm.sym.Analyzer().can_prove_equal(moved, loop.loop_var * WORD):
+                return loop
+    return None
 
 
 def _lowest(loads: list[Any]) -> Any:

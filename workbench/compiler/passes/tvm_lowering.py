@@ -1,11 +1,14 @@
 """TVM's `s_tir` pipeline in three parts. Without its GPU passes and those that LLVM repeats, it builds far faster."""
 
 from tvm import tirx
+from tvm.ir import Op
 from tvm.ir.transform import Sequential
 from tvm.s_tir import transform as blocks
 from tvm.tirx import transform as loops
 
 from workbench.compiler.passes.loops import mapping
+
+Op.get("tirx.nearbyint").set_attr("TVectorizable", True)  # or a whole loop with it in would go lane by lane
 
 flatten = Sequential(
     [

@@ -1,0 +1,184 @@
+"""Quantised models: exact sums with each micro-kernel, every form of file, and the check that holds them to a step."""
+
+import random
+import re
+
+import numpy as np
+import onnx
+import pytest
+import torch
+import tvm
+from helpers import Function, families, needs, onnx_text
+from onnxruntime import quantization
+from torch import nn
+
+import workbench
+from workbench.compiler.build import build
+from workbench.compiler.planning import make_plan
+from workbench.devices.emulators import arm
+from workbench.kernels.inner_loop import inner_loop, readable
+from workbench.models.files import open_file
+from workbench.models.quantisation_loss import loss
+from workbench.runtime.example import Example
+from workbench.schedules import expressions
+from workbench.search.decisions import DecisionSpace
+from workbench.search.tasks import extract_tasks
+from workbench.targets import reason_not_runnable, resolve_target
+
+X86 = {"kind": "llvm", "mtriple": "x86_64-linux-gnu"}
+ARM = {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": "cortex-a76"}
+Type = quantization.QuantType
+
+
+def product_file(folder, weights, rows, data="uint8"):
+    depth, columns = weights.shape
+    values, zero = ", ".join(map(str, weights.reshape(-1))), 100 * (weights.dtype == "uint8")
+    graph = f"""m ({data}[{rows}, {depth}] x, {data}[1] zero) => (int32[{rows}, {columns}] y)
+        <{weights.dtype}[{depth}, {columns}] w = {{{values}}}, {weights.dtype} z = {{{zero}}}>
+        {{ y = MatMulInteger(x, w, zero, z) }}"""
+    return onnx_text(folder, graph)
+
+
+def exact_case(folder, target, largest, rows, depth, columns, kinds=("uint8", "int8")):
+    """With whole rows and columns at their extremes, which saturate a 16-bit sum of pairs."""
+    draw, limits = np.random.default_rng(depth), np.iinfo(kinds[0])
+    weights = draw.integers(-largest * (kinds[1] == "int8"), largest, (depth, columns), endpoint=True).astype(kinds[1])
+    x, zero = draw.integers(limits.min, limits.max, (rows, depth)).astype(kinds[0]), np.array([7], kinds[0])
+    x[0], weights[:, 0] = limits.max, largest
+    plan = make_plan(
+        open_file(product_file(folder, weights, rows, kinds[0]), inputs=[x, zero]).network, resolve_target(target, 2)
+    )
+    expected = (x.astype(int) - 7) @ (weights.astype(int) - 100 * (kinds[1] == "uint8"))
+    return plan, Example((x, zero), (expected.astype("int32"),), 0)
+
+
+@pytest.mark.parametrize(
+    ("target", "largest", "dot"),
+    [
+        (None, 127, None),
+        (X86 | {"mcpu": "haswell"}, 64, "vpmaddubsw"),
+        (X86 | {"mcpu": "haswell"}, 65, "vpmaddwd"),
+        (X86 | {"mcpu": "nehalem"}, 127, "plain"),
+    ],
+)
+def test_sums_are_exact_at_random_shapes_and_schedules(target, largest, dot, tmp_path):
+    needs(not reason_not_runnable(resolve_target(target)), "an x86 CPU with AVX2")
+    draw = random.Random(largest)
+    kinds = ("uint8", "int8") if dot else ("int8", "uint8")
+    shape = draw.randint(1, 30), draw.randint(5, 70), draw.randint(16, 70)
+    plan, example = exact_case(tmp_path, target, largest if dot else 255, *shape, kinds)
+    (task,) = (each for each in extract_tasks(plan).values() if each.kernel.family == "int8_dense")
+    assert dot in (None, task.kernel.dot.name) and plan.flops == 2 * np.prod(shape)
+    space = DecisionSpace(task.design_spaces)
+    point = tuple(draw.randrange(len(knob.options)) for knob in space.knobs)
+    for schedules in ({}, {task.name: space.schedule(point, task.context(None, seed=1))}):
+        np.testing.assert_array_equal(build(plan, schedules)(*example.inputs), example.expected[0])
+
+
+@pytest.mark.parametrize(
+    ("target", "instruction"),
+    [(X86 | {"mcpu": "cascadelake"}, "vpdpbusd"), (X86 | {"mcpu": "alderlake"}, "vpdpbusd"), (ARM, "sdot")],
+)
+def test_the_inner_loop_is_dot_products_without_spills(target, instruction, tmp_path):
+    plan, example = exact_case(tmp_path, target, 127, 48, 256, 64)
+    (kernel,) = (each for each in plan.kernels.values() if each.flops)
+    assembly = tvm.tirx.build(kernel.default(plan.target).mod, plan.target, kernel.pipeline).inspect_source("asm")
+    loop = inner_loop(readable(assembly), is_hexagon=False)
+    assert loop.fmas == len(re.findall(instruction, loop.text)) >= loop.instructions / 2 and loop.spills == 0
+    if target is ARM:
+        needs(not arm.reason_not_emulated(plan.target), "the ARM emulator")
+        assert arm.emulate(build(plan, example=example).export(tmp_path / "program")) == 0
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.wide = nn.Conv2d(3, 16, 3, 2, 1), nn.Conv2d(16, 16, 3, padding=1)
+        self.depthwise, self.side, self.head = (
+            nn.Conv2d(16, 16, 3, 1, 1, groups=16),
+            nn.Conv2d(16, 6, 1),
+            nn.Linear(22, 9),
+        )
+
+    def forward(self, x):
+        x = nn.functional.max_pool2d(self.stem(x).relu(), 3, 2, 1)
+        x = (x + self.depthwise(nn.functional.relu6(self.wide(x)))).relu()
+        x = torch.cat([x, self.side(nn.functional.avg_pool2d(x, 3, 1, 1))], 1)
+        return self.head(nn.functional.adaptive_avg_pool2d(x, 1).flatten(1))
+
+
+@pytest.fixture(scope="module")
+def block(tmp_path_factory):
+    torch.manual_seed(0)
+    path, images = tmp_path_factory.mktemp("block") / "block.onnx", torch.randn(4, 1, 3, 18, 18)
+    torch.onnx.export(Block().eval(), (images[0],), path, dynamo=False, input_names=["x"])
+    return path, images.numpy()
+
+
+def quantised(block, folder, **settings):
+    feeds = iter({"x": image} for image in block[1])
+    reader = type("Reader", (), {"get_next": lambda _: next(feeds, None)})()
+    quantization.quantize_static(block[0], folder / "int8.onnx", reader, **settings)
+    return folder / "int8.onnx"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"per_channel": True},
+        {"activation_type": Type.QUInt8, "weight_type": Type.QUInt8},
+        {"quant_format": quantization.QuantFormat.QOperator, "activation_type": Type.QUInt8, "per_channel": True},
+    ],
+    ids=["signed by channel", "unsigned by tensor", "operators"],
+)
+def test_each_form_of_file_runs_in_integers(settings, block, tmp_path):
+    path, image = quantised(block, tmp_path, **settings), block[1][0]
+    program = workbench.compile(path, image, cache=False)
+    plan = make_plan(open_file(path, inputs=[image]).network, program.target)
+    assert [each for each in families(plan) if "conv" in each or "dense" in each] == ["int8_conv"] * 3 + ["int8_dense"]
+    convolutions = [each for each in plan.kernels.values() if each.family in ("int8_conv", "depthwise", "max_pool")]
+    assert {each.operands[0].dtype for each in convolutions} == {"uint8"} and not program.fallback_layers
+    assert loss([program(image)], program.example.expected) < 0.01
+
+
+def test_the_check_names_a_layer_that_is_two_steps_off(block, tmp_path, monkeypatch):
+    right = expressions.OPERATORS["quantise"]
+    monkeypatch.setitem(
+        expressions.OPERATORS, "quantise", right._replace(tir=lambda x, *rest: right.tir(x + 2.0, *rest))
+    )
+    with pytest.raises(workbench.CheckError, match=r"layer x_QuantizeLinear is [23] rounding steps off"):
+        workbench.compile(quantised(block, tmp_path), block[1][0], cache=False)
+
+
+def test_attention_multiplies_two_quantised_tensors(tmp_path):
+    attention = Function(lambda self, x: (self.project(x) @ x.mT).softmax(-1) @ x, project=nn.Linear(16, 16))
+    cases = list(torch.randn(3, 2, 20, 16))
+    program = workbench.compile(attention, cases[0], dtype="int8", calibration=cases, cache=False)
+    kernels = [program.manifest.kernels[name] for name, _, _ in program.manifest.sites]
+    assert [each.family for each in kernels if each.flops] == ["int8_dense", "int8_batch_matmul", "int8_batch_matmul"]
+    assert 0 < loss([program(cases[0])], [attention(cases[0]).detach().numpy()]) < 0.05
+
+
+def test_a_dynamically_quantised_file(tmp_path):
+    torch.onnx.export(nn.Linear(24, 20), (x := torch.randn(1, 5, 24),), tmp_path / "m.onnx", dynamo=False)
+    quantization.quantize_dynamic(tmp_path / "m.onnx", tmp_path / "q.onnx")
+    assert "MatMulInteger" in [node.op_type for node in onnx.load(tmp_path / "q.onnx").graph.node]
+    program = workbench.compile(tmp_path / "q.onnx", x, cache=False)
+    assert "int8_dense" in [each.family for each in program.manifest.kernels.values()] and not program.fallback_layers
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dtype": "float32", "calibration": [np.ones((2, 4), "float32")]}, 'applies to dtype="int8"'),
+        ({"calibration": []}, "holds no inputs"),
+        ({"calibration": np.ones((2, 4), "float32")}, "must be a list"),
+        ({"calibration": [np.ones((3, 4), "float32")]}, r"item 0 must be float32 \[2, 4\]"),
+        ({"calibration": [np.full((2, 4), np.nan, "float32")]}, "not finite"),
+        ({"calibration": "absent.npy"}, "cannot be read"),
+        ({"target": "cuda"}, "only CPUs have int8 kernels"),
+    ],
+)
+def test_bad_calibration_is_refused(options, message):
+    with pytest.raises(workbench.InputError, match=message):
+        workbench.compile(nn.Linear(4, 4), torch.ones(2, 4), **{"dtype": "int8"} | options)
