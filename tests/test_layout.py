@@ -17,7 +17,7 @@ PACKAGE = ROOT / "workbench"
 # Each may import only those before it.
 ORDER = [
     *("errors", "common", "published"),
-    *("targets", "runtime", "schedules", "compiler", "importers", "models"),
+    *("targets", "runtime", "schedules", "compiler", "importers", "models", "decoding"),
     *("devices", "measure", "search", "kernels"),
     *("config", "runs", "logs", "views", "session", "studies", "api", "cli"),
 ]

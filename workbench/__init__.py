@@ -6,8 +6,9 @@ from typing import Any
 # Imported on first use: TVM and PyTorch take seconds, which a bad parameter or `--help` should not wait for.
 _HOMES = {
     "compile": "api.compiling",
+    "decoder": "api.decoding",
     "passes": "api.listing",
-    "load": "runtime.program",
+    "load": "api.varying",
     "profile": "api.profiling",
     "race": "api.racing",
     "race_sizes": "api.racing",

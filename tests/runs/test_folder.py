@@ -18,7 +18,7 @@ from workbench.config.parameters import Tuning
 from workbench.errors import InputError
 from workbench.runs.folder import RunFolder
 from workbench.runs.record import read_record
-from workbench.runtime.program import load
+from workbench import load
 from workbench.studies.tuning import TuningStudy
 
 

@@ -1,11 +1,9 @@
 """`workbench.compile`."""
 
-import functools
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,33 +11,29 @@ import numpy as np
 import torch
 import tvm
 
+from workbench.api.building import Settings, checked_program
 from workbench.api.progress import progress
-from workbench.common.precisions import INT8, PRECISIONS
+from workbench.api.specialising import varying_program
+from workbench.common.precisions import INT8
 from workbench.compiler.backends.base import backend_for
-from workbench.compiler.build import build
-from workbench.compiler.cache import cached
 from workbench.compiler.network import Network
 from workbench.compiler.pass_manager import optional_names
-from workbench.compiler.planning import make_plan, require_precision
+from workbench.compiler.planning import require_precision
 from workbench.compiler.user_passes import UserPass, as_user_passes
-from workbench.errors import CheckError, InputError
+from workbench.errors import InputError
 from workbench.importers.own_kernels import OwnKernel, OwnKernels
 from workbench.kernels.checked import CheckedKernel
 from workbench.models.calibration_inputs import calibration_cases
 from workbench.models.catalog import is_file_name, named_module
 from workbench.models.files import FlatCall, open_file
 from workbench.models.model import quantised_files
-from workbench.models.rounding import allowances
 from workbench.models.sources import RelaxSource, Source, TorchSource
-from workbench.models.verifying import output_names, verify
 from workbench.runtime.arrays import as_array, as_inputs
-from workbench.runtime.example import Example
 from workbench.runtime.program import Program
 from workbench.search.record_files import choose_records
-from workbench.targets import TargetLike, describe, is_hexagon, reason_not_runnable, resolve_target
+from workbench.targets import TargetLike, describe, is_hexagon, resolve_target
 
 CHECKS = ("raise", "warn", "off")
-STRASSEN = "strassen"  # the pass, and its kernels' family
 
 
 def compile(
@@ -61,6 +55,7 @@ def compile(
     dump: str | Path | None = None,
     kernels: Mapping[str, CheckedKernel | Sequence[CheckedKernel]] | None = None,
     calibration: Iterable[Any] | str | Path | None = None,
+    dynamic_shapes: Any = None,
 ) -> Program:
     """Compile a torch module, an exported program, a Relax module, a model's name, or a .pt2 or .onnx file.
 
@@ -77,9 +72,10 @@ def compile(
         dump: A folder for the program as text after each step.
         kernels: From `workbench.kernel`, by the name of the layer or the custom operator that each replaces.
         calibration: For `dtype="int8"`: the inputs of typical calls, or a .npy or .npz file of them.
+        dynamic_shapes: The sizes of a torch module's inputs that may vary, as `torch.export.export` takes them.
 
     Returns:
-        A program that takes numpy arrays shaped like `example_inputs`.
+        A program that takes numpy arrays shaped like `example_inputs`, or within `dynamic_shapes`.
 
     Raises:
         InputError: An argument is bad, a pass of the caller's fails, or the model cannot be compiled.
@@ -96,39 +92,19 @@ def compile(
         raise InputError(f'calibration: applies to dtype="int8", and the dtype is {dtype}')
     require_precision(dtype, resolved)
 
-    def make(network: Network, dump: Path | None = None) -> Program:
-        planning = functools.partial(
-            make_plan, network, resolved, dtype, disable=disabled, passes=own_passes, dump=dump
-        )
-        plan = chosen.plan(resolved, lambda algorithms: planning(algorithms=algorithms))
-        return build(plan, chosen.schedules(plan))
-
-    def kept(network: Callable[[], Network], *part: str) -> Program:
-        if not cache or own_passes or dump:
-            return make(network(), Path(dump).expanduser() if dump and not part else None)
-        identity = [str(resolved), dtype, repr(chosen), repr(disabled), *source.identity(), *own_kernels.identity()]
-        return cached([*identity, *part], lambda: make(network()), source.inputs)
-
-    def make_part(network: Network) -> Program:
-        return kept(lambda: network, *output_names(network))
-
+    folder = Path(dump).expanduser() if dump else None
+    settings = Settings(
+        resolved, dtype, chosen, check, disabled, cache and not (own_passes or dump), own_passes, folder
+    )
     with progress("Compiling"), tempfile.TemporaryDirectory() as scratch:
         source = _source(model, as_inputs(example_inputs), params or {})
-        source = _quantised(source, calibration, Path(scratch)) if dtype == INT8 else source
         source.kernels = own_kernels
-        while True:
-            program = kept(lambda: source.network)
-            try:
-                _attach_example(program, source, dtype, None if check == "off" else make_part)
-            except CheckError as error:
-                # Its sums mix rows and columns, which loses the small ones where sizes differ by orders of magnitude.
-                if any(kernel.family == STRASSEN for kernel in program.manifest.kernels.values()):
-                    disabled = (*disabled, STRASSEN)
-                    continue
-                if check == "raise":
-                    raise
-                warnings.warn(str(error), stacklevel=2)
-            return program
+        if varying := varying_program(source, settings, dynamic_shapes, pretuned):
+            return varying
+        if dtype == INT8:
+            source = _quantised(source, calibration, Path(scratch))
+            source.kernels = own_kernels
+        return checked_program(source, settings)
 
 
 def _quantised(source: Source, calibration: Any, folder: Path) -> Source:
@@ -141,17 +117,6 @@ def _quantised(source: Source, calibration: Any, folder: Path) -> Source:
             "int8's ranges come from the example alone; give `calibration` some typical inputs.", stacklevel=3
         )
     return open_file(path, inputs=source.inputs)
-
-
-def _attach_example(program: Program, source: Source, dtype: str, make: Callable[[Network], Program] | None) -> None:
-    """With `make`, which builds other programs to find a wrong layer, it also checks the program."""
-    if program.manifest.inputs and not source.inputs:
-        return
-    program.example = Example(source.inputs, source.run(source.inputs), PRECISIONS[dtype].tolerance)
-    if make and reason_not_runnable(program.target):  # a cross build is checked where it is profiled
-        program.example = replace(program.example, allowances=allowances(source, source.inputs, dtype))
-    elif make:
-        verify(program, source, dtype, make)
 
 
 def _own_kernels(kernels: Any, target: tvm.target.Target) -> OwnKernels:

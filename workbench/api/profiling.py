@@ -7,6 +7,7 @@ from typing import Any
 
 import workbench
 from workbench.api.timing import example_of, require_rounds
+from workbench.api.varying import load
 from workbench.common.validation import validated
 from workbench.devices.finding import find_device_spec
 from workbench.devices.options import Devices
@@ -41,18 +42,19 @@ def profile(model: Any, inputs: Any = None, *, rounds: int = 15, **options: Any)
     if (is_folder or isinstance(model, Program)) and options:
         raise InputError(f"{', '.join(options)}: the program is already compiled")
     program = (
-        Program.load(model)
+        load(model)
         if is_folder
         else model
         if isinstance(model, Program)
         else workbench.compile(model, inputs, **options)
     )
+    program = program.for_inputs(*given) if (given := as_inputs(inputs, "inputs")) else program
     example = example_of(program)
-    timed = as_inputs(inputs, "inputs") or example.inputs
+    timed = given or example.inputs
     timed = tuple(program.checked(timed))  # refuses a wrong shape here, with its own message
     spec = find_device_spec(program.target, devices, fixed_threads=True)
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(model) if is_folder else program.export(Path(scratch, "program"))
+        folder = Path(model) if is_folder and not program.lender else program.export(Path(scratch, "program"))
         (timeline,) = record_timelines([folder], rounds, inputs=timed, spec=spec)
     integers = any(kernel.family.startswith(INTEGER) for kernel in timeline.manifest.kernels.values())
     return Profile(timeline, measure_limits(spec, integers))

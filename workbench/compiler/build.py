@@ -7,6 +7,7 @@ import numpy as np
 import tvm
 from tvm import relax, s_tir
 
+from workbench.compiler.choices import DIRECT, WINOGRAD, layer_key
 from workbench.compiler.dump import CODE, RELAX
 from workbench.compiler.pass_manager import loop_pass_context
 from workbench.compiler.plan import Plan
@@ -62,6 +63,12 @@ def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None, example
         fixed={number: array.tolist() for number, array in plan.network.fixed.items()},
         state=list(plan.network.state),
         watched=list(plan.network.watched),
+        packings={
+            layer_key(each.kind, layer): each.taken
+            for each in plan.choices.values()
+            for layer in sorted(each.layers)
+            if each.kind == WINOGRAD and each.taken != DIRECT
+        },
         disabled=list(plan.options.disabled),
     )
     library = Library(plan.target, built.mod, plan.files)

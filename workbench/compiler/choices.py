@@ -7,9 +7,15 @@ from typing import TypeVar
 
 T = TypeVar("T")
 DIRECT, APART = "direct", "apart"
+WINOGRAD, STRASSEN = "winograd", "strassen"  # the passes whose choices change how weights are packed
 MOST_TRIED = 5
 # Stands for the first release's choices. Its records name kernels, but no algorithms.
 FIRST_RELEASE: Mapping[str, str] = MappingProxyType({})
+
+
+def layer_key(kind: str, layer: str) -> str:
+    """For a layer's algorithm, whatever its shapes."""
+    return f"{kind} of {layer}"
 
 
 @dataclass
@@ -24,14 +30,15 @@ class Choice:
 
 @dataclass
 class Choices:
-    given: Mapping[str, str] = field(default_factory=dict)  # algorithms by key
+    given: Mapping[str, str] = field(default_factory=dict)  # algorithms by key, by `layer_key`, or for all of a kind
     made: dict[str, Choice] = field(default_factory=dict)
 
     def choose(self, kind: str, shapes: str, offers: Mapping[str, T], first: str, layers: Iterable[str]) -> T:
         """`offers` has the default first, and the rest by their promise. `first` is the first release's."""
-        key = f"{kind} {shapes}"
-        wanted = first if self.given is FIRST_RELEASE else self.given.get(key, "")
-        taken = wanted if wanted in offers else next(iter(offers))
+        key, layers = f"{kind} {shapes}", list(layers)
+        given = (self.given.get(each, "") for each in (key, *(layer_key(kind, layer) for layer in layers), kind))
+        wanted = [first] if self.given is FIRST_RELEASE else given
+        taken = next(each for each in (*wanted, *offers) if each in offers)
         self.made.setdefault(key, Choice(kind, tuple(offers)[:MOST_TRIED], taken)).layers.update(layers)
         return offers[taken]
 

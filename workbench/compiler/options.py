@@ -15,4 +15,5 @@ class Options:
     precision: Precision
     disabled: tuple[str, ...] = ()  # the names of optional passes
     dump: Dump | None = None
+    state_count: int = 0  # of the buffers that each call updates
     choices: Choices = field(default_factory=Choices)

@@ -33,6 +33,7 @@ CPU: list[Pass] = [
         "row_blocks", "Runs attention and normalisations a few rows at a time", passes.row_blocks.run, optional=True
     ),
     _BETWEEN,
+    RelaxPass("in_place_state", "Updates rows of state where they lie", passes.in_place_state.run, optional=True),
     # Each kernel is scheduled.
     LoopPass("hide_arithmetic", "Hides from TVM's simplifier what it would get wrong", passes.exact_arithmetic.hide),
     LoopPass("flatten", "Turns blocks into loops over flat buffers", passes.tvm_lowering.flatten),

@@ -42,6 +42,7 @@ def make_plan(
         require_precision(dtype, target),
         disabled,
         Dump(dump) if dump else None,
+        len(network.state),
         Choices({} if algorithms is None else algorithms),
     )
     if network.state and is_gpu(target):

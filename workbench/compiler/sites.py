@@ -43,7 +43,6 @@ def find_sites(module: tvm.IRModule, layer_of: Callable[[str, str], str], planne
         if getattr(getattr(call, "op", None), "name", "").startswith("relax.call_tir"):
             name = call.args[0].name_hint
             *inputs, output = (each.shape for each in module[name].params if tirx.is_buffer_var(each))
-            sites.append(
-                planned.get(variable) or Site(name, (layer_of(variable, name),), describe_shapes(inputs, output))
-            )
+            site = planned.get(variable) or Site(name, (layer_of(variable, name),), describe_shapes(inputs, output))
+            sites.append(site if site.kernel == name else Site(name, site.layers, site.shapes))  # a pass replaced it
     return sites

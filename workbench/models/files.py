@@ -97,6 +97,7 @@ class FlatCall(torch.nn.Module):
     def __init__(self, program: torch.export.ExportedProgram) -> None:
         super().__init__()
         self.model, self._structure = program.module(), program.call_spec.in_spec
+        self.exported = lambda: program
 
     def forward(self, *inputs: torch.Tensor) -> Any:
         positional, named = torch.utils._pytree.tree_unflatten(inputs, self._structure)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import io
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -52,7 +53,7 @@ def evaluating(module: torch.nn.Module) -> Iterator[Callable[[], list[str]]]:
             (container.extend if isinstance(container, list) else container.update)(before)
 
 
-def export(module: torch.nn.Module, inputs: Sequence[Any]) -> torch.export.ExportedProgram:
+def export(module: torch.nn.Module, inputs: Sequence[Any], dynamic_shapes: Any = None) -> torch.export.ExportedProgram:
     """The module as it behaves in evaluation mode. If it needs a scalar input as a Python number, that is fixed."""
     arrays, errors = [as_array(value) for value in inputs], []
     attempts = (tuple(each.ndim == 0 and each.dtype.kind in kinds for each in arrays) for kinds in ("", "biu", "biuf"))
@@ -68,10 +69,19 @@ def export(module: torch.nn.Module, inputs: Sequence[Any]) -> torch.export.Expor
                 torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
                 contextlib.redirect_stderr(io.StringIO()),
             ):
-                return torch.export.export(module, values)
+                return torch.export.export(module, values, dynamic_shapes=_as_declared(module, dynamic_shapes))
         except Exception as error:
             errors.append(error)
     raise InputError(f"model: torch.export cannot trace it on these inputs: {first_line(errors[0])}") from errors[0]
+
+
+def _as_declared(module: torch.nn.Module, dynamic_shapes: Any) -> Any:
+    """A `forward` that takes `*inputs` has, to PyTorch, one argument."""
+    kinds = [each.kind for each in inspect.signature(module.forward).parameters.values()]
+    is_flat = isinstance(dynamic_shapes, list | tuple) and not any(
+        isinstance(each, list | tuple) for each in dynamic_shapes
+    )
+    return (tuple(dynamic_shapes),) if is_flat and kinds == [inspect.Parameter.VAR_POSITIONAL] else dynamic_shapes
 
 
 def import_program(program: torch.export.ExportedProgram) -> Network:

@@ -46,8 +46,8 @@ class Source(ABC):
         """Another reference, for where the first departs from what the model defines."""
         return None
 
-    def second_call(self, inputs: Arrays) -> Outputs:
-        """The reference after one earlier call, which may have changed the model's state."""
+    def second_call(self, inputs: Arrays) -> Outputs | None:
+        """The reference after one earlier call, which may have changed the model's state; None if it cannot say."""
         return self.run(inputs)
 
     def run_in_pytorch(self, inputs: Arrays) -> Sequence[torch.Tensor] | None:
@@ -100,9 +100,15 @@ class TorchSource(Source):
     """Its reference is the module itself, in evaluation mode."""
 
     def __init__(self, module: torch.nn.Module, inputs: Arrays, program: Any = None) -> None:
-        self.module, self.inputs = module, tuple(inputs)
-        self.program = program or export(module, inputs)
-        self._numbers = pytorch.constant_inputs(self.program)
+        self.module, self.inputs, self._given = module, tuple(inputs), program
+
+    @functools.cached_property
+    def program(self) -> torch.export.ExportedProgram:
+        return self._given or export(self.module, self.inputs)
+
+    @functools.cached_property
+    def _numbers(self) -> frozenset[int]:
+        return pytorch.constant_inputs(self.program)
 
     def identity(self) -> list[str | np.ndarray]:
         program = self.program
@@ -113,13 +119,15 @@ class TorchSource(Source):
             program.graph_module.print_readable(print_output=False),
             *layers,
             repr(program.graph_signature),
+            repr([each.shape for each in self.inputs]),  # the graph's may be symbols
             *weights,
         ]
 
     def import_network(self) -> Network:
-        return pytorch.import_decomposed(self._decomposed, self.inputs, self.kernels)
+        return pytorch.import_decomposed(self.decomposed, self.inputs, self.kernels)
 
     def run(self, inputs: Arrays) -> Outputs:
+        _ = self._numbers  # exporting changes the module's mode too, and must not do so in the midst of this
         with evaluating(self.module) as changed:
             outputs = self._call(inputs)
             if (names := changed()) and differ(self._call(inputs), outputs):
@@ -135,13 +143,13 @@ class TorchSource(Source):
             return None
         return tuple(each.astype(like.dtype) for each, like in zip(exact, self.run(inputs), strict=True))
 
-    def second_call(self, inputs: Arrays) -> Outputs:
+    def second_call(self, inputs: Arrays) -> Outputs | None:
         with evaluating(self.module):
             self._call(inputs)
             return self._call(inputs)
 
     def run_in_pytorch(self, inputs: Arrays) -> Sequence[torch.Tensor]:
-        return pytorch.run_graph(self._decomposed, self._arguments(inputs))
+        return pytorch.run_graph(self.decomposed, self._arguments(inputs))
 
     def intermediates(self, inputs: Arrays, names: Sequence[str]) -> Mapping[str, np.ndarray]:
         return {name: value for name, _, value in self._graph_values(inputs) if name in names}
@@ -167,7 +175,7 @@ class TorchSource(Source):
         return found[0] if found else f"{type(self.module).__name__}.forward"
 
     @functools.cached_property
-    def _decomposed(self) -> torch.export.ExportedProgram:
+    def decomposed(self) -> torch.export.ExportedProgram:
         return pytorch.decomposed(self.program)
 
     def _arguments(self, inputs: Arrays) -> list[Any]:
@@ -183,7 +191,7 @@ class TorchSource(Source):
 
     def _graph_values(self, inputs: Arrays) -> list[tuple[str, str, np.ndarray]]:
         with torch.no_grad():
-            pytorch.run_graph(self._decomposed, self._arguments(inputs), None, notes := Recorded())
+            pytorch.run_graph(self.decomposed, self._arguments(inputs), None, notes := Recorded())
         return notes.tensors
 
 

@@ -40,9 +40,9 @@ def verify(program: Program, source: Source, dtype: str, make: Compile) -> None:
             _passed(
                 program, source, Example(*second, PRECISIONS[dtype].tolerance), dtype, compile_part, "On a second input"
             )
-    if program.manifest.state:
+    if program.manifest.state and (wanted := source.second_call(source.inputs)):
         program.run(*source.inputs)
-        actual, wanted = program.run(*source.inputs), source.second_call(source.inputs)
+        actual = program.run(*source.inputs)
         program.reset()
         if fault := _fault(replace(program.example, expected=wanted), actual):
             raise CheckError(f"On a second call the program gives a {fault}.")

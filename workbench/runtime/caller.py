@@ -27,10 +27,17 @@ class Caller:
         self._device, self._weights, self._on_cpu = device, weights, device == tvm.cpu()
         self._buffers: dict[int, tuple[np.ndarray, Any]] = {}
 
-    def __call__(self, inputs: Sequence[np.ndarray], state: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
-        """`state` takes the place of the first weights."""
-        tensors = [self._tensor(number, array) for number, array in enumerate((*inputs, *state))]
-        return as_arrays(self._main(*tensors, *self._weights[len(state) :]), self._on_cpu)
+    def __call__(self, inputs: Sequence[np.ndarray], state: list[Any]) -> tuple[np.ndarray, ...]:
+        """`state` takes the place of the first weights. The last results replace it, as the tensors that they are."""
+        tensors = [self._tensor(number, array) for number, array in enumerate(inputs)]
+        results = self._main(*tensors, *state, *self._weights[len(state) :])
+        if not state:
+            return as_arrays(results, self._on_cpu)
+        results, passing = list(results), {each.data_ptr() for each in tensors}
+        state[:] = (
+            each.copyto(self._device) if each.data_ptr() in passing else each for each in results[-len(state) :]
+        )
+        return as_arrays(results[: -len(state)], self._on_cpu)
 
     def _tensor(self, number: int, array: np.ndarray) -> Any:
         if not self._on_cpu or not array.size:

@@ -11,6 +11,8 @@ import tvm
 from workbench.errors import InputError, first_line
 
 MANIFEST, WEIGHTS, EXAMPLE = "program.json", "weights.bin", "example.npz"
+# Beside those, where shapes may vary: their ranges, the model to specialise, and the sizes that have been met.
+RANGES, GRAPH, SIZES = VARYING_FILES = "ranges.json", "graph.pt2", "sizes.zip"
 
 
 class IndexRange(pydantic.BaseModel):
@@ -54,6 +56,8 @@ class Manifest(pydantic.BaseModel):
     fixed: dict[int, Any] = {}  # the values that these inputs must have
     watched: list[IndexRange] = []  # one for each of the tensors that follow the outputs
     state: list[str] = []  # the buffers that each call updates; the first weights are their starting values
+    packings: dict[str, str] = {}  # the layers whose weights Winograd transformed, with their algorithms
+    borrowed: dict[int, int] = {}  # the weights that are another program's, each with its number there
     disabled: list[str] = []  # the passes that were switched off
     checksums: dict[str, int] = {}  # CRC-32 of the folder's other files
 

@@ -1,6 +1,7 @@
 """A compiled model: call it, export it to a folder, load it in another process."""
 
 import functools
+import hashlib
 import importlib
 import threading
 import warnings
@@ -16,11 +17,11 @@ from tvm import relax
 
 from workbench.common.files import replacing_files
 from workbench.errors import InputError, first_line
-from workbench.runtime.arrays import aligned_bytes, as_array
+from workbench.runtime.arrays import aligned_bytes, as_array, pack_weights
 from workbench.runtime.caller import Caller, open_vm
 from workbench.runtime.example import Example
 from workbench.runtime.library import FILES, Library, generated_code
-from workbench.runtime.manifest import EXAMPLE, MANIFEST, WEIGHTS, Manifest, read_manifest
+from workbench.runtime.manifest import EXAMPLE, MANIFEST, VARYING_FILES, WEIGHTS, Manifest, read_manifest
 from workbench.runtime.threads import use_threads
 from workbench.targets import describe, is_gpu, parse_target, require_runnable
 
@@ -30,6 +31,12 @@ def _read_example(folder: Path) -> Example | None:
         return Example.load(folder / EXAMPLE) if (folder / EXAMPLE).exists() else None
     except (EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
         raise ValueError(f"{EXAMPLE} is damaged: {first_line(error)}") from error
+
+
+def _checksum(path: Path) -> int:
+    """A piece at a time, as a file may be as large as the weights."""
+    with path.open("rb") as file:
+        return functools.reduce(lambda total, piece: zlib.crc32(piece, total), iter(lambda: file.read(2**20), b""), 0)
 
 
 class Program:
@@ -44,7 +51,8 @@ class Program:
         self.example = example
         self._idle: list[Caller] = []
         self._opening, self._updating = threading.Lock(), threading.Lock()
-        self._state: Sequence[Any] = ()
+        self._state: list[Any] = []
+        self.lender: Program | None = None  # holds the weights that the manifest marks as borrowed
 
     def __repr__(self) -> str:
         layers = self.fallback_layers
@@ -65,7 +73,25 @@ class Program:
 
     @property
     def weights(self) -> list[np.ndarray]:
-        return [np.frombuffer(self._weights, dtype, size, start) for start, size, dtype in self.manifest.weights]
+        lent, borrowed = self.lender.weights if self.lender else [], self.manifest.borrowed
+        return [
+            lent[borrowed[number]] if number in borrowed else np.frombuffer(self._weights, dtype, size, start)
+            for number, (start, size, dtype) in enumerate(self.manifest.weights)
+        ]
+
+    @functools.cached_property
+    def digests(self) -> list[str]:
+        return [hashlib.sha256(each.data).hexdigest() + each.dtype.name for each in self.weights]
+
+    def borrowing(self, digests: Sequence[str]) -> "Program":
+        """This program without the weights that another has too. It runs once that one is its `lender`."""
+        numbers = {digest: number for number, digest in enumerate(digests)}
+        borrowed = {
+            number: numbers[each] for number, each in enumerate(self.digests if digests else ()) if each in numbers
+        }
+        weights, layout = pack_weights([each[: each.size * (n not in borrowed)] for n, each in enumerate(self.weights)])
+        manifest = self.manifest.model_copy(update={"weights": layout, "borrowed": borrowed})
+        return Program(self.library, manifest, weights, self.example)
 
     def source(self) -> str:
         """The generated code: CUDA, OpenCL or Metal, or a CPU's assembly. It needs no device.
@@ -88,33 +114,41 @@ class Program:
         if not self.manifest.state:
             return self.run_afresh(*inputs)
         with self._updating:
-            results = self._call(inputs, self._state)
-            outputs, self._state = self.outputs(results), results[-len(self.manifest.state) :]
-        return outputs
+            self._state = self._state or self._first_state()
+            return self.for_inputs(*inputs)._call(inputs, self._state)
 
     def run_afresh(self, *inputs: Any) -> tuple[np.ndarray, ...]:
         """Like `run`, from the state that the program was compiled with. Its current state stays as it is."""
-        return self.outputs(self._call(inputs, ()))
+        return self.for_inputs(*inputs)._call(inputs, self._first_state() if self.manifest.state else [])
 
     def reset(self) -> None:
         """Put the buffers that calls update back to their values at compiling."""
-        self._state = ()
+        self._state = []
 
-    def _call(self, inputs: Sequence[Any], state: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
+    def for_inputs(self, *inputs: Any) -> "Program":
+        """The program of fixed shapes that runs these inputs."""
+        return self
+
+    def _first_state(self) -> list[Any]:
+        """Copies, since kernels update them in place."""
+        return [tvm.runtime.tensor(each, self._device) for each in self.weights[: len(self.manifest.state)]]
+
+    def _call(self, inputs: Sequence[Any], state: list[Any]) -> tuple[np.ndarray, ...]:
         use_threads(self.threads)
         arrays = self.checked(inputs)
         with self._opening:
             caller = self._idle.pop() if self._idle else Caller(self.new_vm(), self._device, self._weight_tensors)
         try:
-            results = caller(arrays, state)
+            results = caller(arrays, after := list(state))
         except (RuntimeError, ValueError) as error:  # sizes that depend on data are checked as it runs
             raise InputError(f"the program cannot run on these inputs: {first_line(error)}") from error
         self._idle.append(caller)
-        return results
+        outputs, state[:] = self.outputs(results, has_state=False), after
+        return outputs
 
-    def outputs(self, results: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
+    def outputs(self, results: Sequence[np.ndarray], has_state: bool = True) -> tuple[np.ndarray, ...]:
         """The outputs among all that the VM's `main` returned. Then come indices, which are checked here, and state."""
-        count = len(results) - len(self.manifest.watched) - len(self.manifest.state)
+        count = len(results) - len(self.manifest.watched) - len(self.manifest.state) * has_state
         for allowed, values in zip(self.manifest.watched, results[count:], strict=False):
             if values.size and (values.min() < allowed.low or values.max() >= allowed.high):
                 if allowed.refusal:
@@ -123,7 +157,7 @@ class Program:
                 warnings.warn(
                     f"Layer {allowed.layer} got {outside.size} index(es) outside its table of {allowed.high} entries, "
                     f"such as {outside[0]}. They were clamped to it.",
-                    stacklevel=5,
+                    stacklevel=6,
                 )
         return tuple(results[:count])
 
@@ -133,7 +167,8 @@ class Program:
 
     def arguments(self, inputs: Sequence[Any]) -> list[Any]:
         """What the VM's `main` takes: these inputs, checked, then the weights."""
-        return [tvm.runtime.tensor(array, self._device) for array in self.checked(inputs)] + self._weight_tensors
+        tensors = [tvm.runtime.tensor(array, self._device) for array in self.checked(inputs)]
+        return tensors + self._first_state() + self._weight_tensors[len(self.manifest.state) :]
 
     def checked(self, inputs: Sequence[Any]) -> list[np.ndarray]:
         specs = self.manifest.inputs
@@ -167,8 +202,8 @@ class Program:
             visible = [] if not folder.is_dir() else [each for each in folder.iterdir() if each.name[0] != "."]
             if folder.is_file() or (visible and not (folder / MANIFEST).exists()):
                 raise InputError(f"{folder} exists and is not an exported program; choose a new or empty folder")
-            with replacing_files(folder, [*FILES, WEIGHTS, EXAMPLE, MANIFEST]) as draft:
-                self.write(draft)
+            with replacing_files(folder, [*FILES, *VARYING_FILES, WEIGHTS, EXAMPLE, MANIFEST]) as draft:
+                (self.borrowing(()) if self.lender else self).write(draft)
         except OSError as error:
             raise InputError(f"cannot export to {folder}: {error.strerror or error}") from error
         return folder
@@ -178,17 +213,14 @@ class Program:
         self.library.write(folder)
         if self.example:
             self.example.save(folder / EXAMPLE)
-        checksums = {path.name: zlib.crc32(path.read_bytes()) for path in folder.iterdir()}
+        checksums = {path.name: _checksum(path) for path in folder.iterdir()}
         (folder / WEIGHTS).write_bytes(self._weights.data)
         update = {"checksums": checksums | {WEIGHTS: zlib.crc32(self._weights.data)}}
         (folder / MANIFEST).write_text(self.manifest.model_copy(update=update).model_dump_json())
 
     @classmethod
     def load(cls, folder: str | Path) -> "Program":
-        """Open what `export` wrote. It holds native code, so load only folders that you trust.
-
-        A folder that is damaged or is no export raises InputError, which names the file.
-        """
+        """For the example's shapes alone. A folder that is damaged or is no export raises InputError."""
         folder = Path(folder)
         manifest = read_manifest(folder)
         try:
@@ -198,7 +230,7 @@ class Program:
             if any(start + size * np.dtype(dtype).itemsize > weights.size for start, size, dtype in manifest.weights):
                 raise ValueError(f"{WEIGHTS} is cut short")
             for name, checksum in manifest.checksums.items():
-                if zlib.crc32(weights.data if name == WEIGHTS else (folder / name).read_bytes()) != checksum:
+                if (zlib.crc32(weights.data) if name == WEIGHTS else _checksum(folder / name)) != checksum:
                     raise ValueError(f"{name} is damaged: it is not as it was written")
             return cls(Library.read(folder, parse_target(manifest.target)), manifest, weights, _read_example(folder))
         except (OSError, ValueError, RuntimeError) as error:
@@ -223,6 +255,3 @@ class Program:
         if is_gpu(self.target):
             return [tvm.runtime.tensor(view, self._device) for view in self.weights]
         return [tvm.runtime.from_dlpack(view) for view in self.weights]
-
-
-load = Program.load

@@ -126,6 +126,10 @@ class IntegerMatMul(Node):
     """A `MatMul` of 8-bit tensors, the second of them signed, with exact 32-bit sums."""
 
 
+class GroupedMatMul(MatMul):
+    """Its second input is a constant matrix that 8 bits hold, with a scale for each group of its rows."""
+
+
 class StrassenMatMul(MatMul):
     """Its second input is a constant matrix."""
 

@@ -11,6 +11,7 @@ from tvm.script.ir_builder import tirx as script
 from workbench.compiler.options import Options
 from workbench.targets import is_gpu
 
+SCATTER = "workbench.scatter"  # on its function: how it combines the old and the new
 COMBINE = {"update": lambda _, new: new, "add": tirx.Add, "mul": tirx.Mul, "min": tirx.Min, "max": tirx.Max}
 
 
@@ -26,33 +27,37 @@ def to_tensor_ir(target: tvm.target.Target) -> list[Any]:
 
 def _scatter(builder: relax.BlockBuilder, call: tvm.ir.Call) -> Any:
     """TVM's starts its threads once for each index."""
-    combine = COMBINE[str(call.attrs.reduction)]
-
-    def body(inputs: Any, outputs: Any) -> Any:
-        depth = int(inputs[1].shape[-1])
-        sizes, count = inputs[0].shape, math.prod(inputs[1].shape[:-1])
-        width = math.prod(sizes[depth:])
-        count *= tirx.min(math.prod(sizes), 1)  # a size that depends on data may be zero
-        with IRBuilder() as ir:
-            data, indices, updates, result = map(script.buffer_proxy, (*inputs, *outputs))
-            with script.seq_scope():
-                with script.serial(0, math.prod(sizes)) as at:
-                    result[at] = data[at]
-                with script.serial(0, count) as number, script.serial(0, width) as column:
-                    row = 0
-                    for axis in range(depth):
-                        index = tirx.Cast("int64", indices[number * depth + axis])
-                        index = tirx.Select(index < 0, index + sizes[axis], index)
-                        row = row * sizes[axis] + tirx.max(tirx.min(index, sizes[axis] - 1), 0)
-                    result[row * width + column] = combine(
-                        result[row * width + column], updates[number * width + column]
-                    )
-            return ir.get()
+    reduction = str(call.attrs.reduction)
 
     def scatter(data: te.Tensor, *others: te.Tensor) -> te.Tensor:
+        def body(inputs: Any, outputs: Any) -> Any:
+            return scatter_loops(*inputs, *outputs, reduction)  # type: ignore[call-arg]
+
         return te.extern([data.shape], [data, *others], body, "scatter", dtype=str(data.dtype))
 
-    return builder.call_te(scatter, *call.args)
+    return builder.call_te(scatter, *call.args, primfunc_attrs={SCATTER: reduction})
+
+
+def scatter_loops(source: Any, rows: Any, new: Any, target: Any, reduction: str) -> Any:
+    """Without a source, the target holds it already."""
+    depth, sizes, count = int(rows.shape[-1]), target.shape, math.prod(rows.shape[:-1])
+    width = math.prod(sizes[depth:])
+    count *= tirx.min(math.prod(sizes), 1)  # a size that depends on data may be zero
+    with IRBuilder() as ir:
+        indices, updates, result = map(script.buffer_proxy, (rows, new, target))
+        with script.seq_scope():
+            if source is not None:
+                with script.serial(0, math.prod(sizes)) as at:
+                    result[at] = script.buffer_proxy(source)[at]
+            with script.serial(0, count) as number, script.serial(0, width) as column:
+                row = 0
+                for axis in range(depth):
+                    index = tirx.Cast("int64", indices[number * depth + axis])
+                    index = tirx.Select(index < 0, index + sizes[axis], index)
+                    row = row * sizes[axis] + tirx.max(tirx.min(index, sizes[axis] - 1), 0)
+                place = row * width + column
+                result[place] = COMBINE[reduction](result[place], updates[number * width + column])
+        return ir.get()
 
 
 def _running_sum(builder: relax.BlockBuilder, call: tvm.ir.Call) -> Any:

@@ -63,7 +63,6 @@ class Gemm(CpuKernel):
 
     def workload(self) -> tirx.PrimFunc:
         stages, columns = Stages(self.operands), self.columns
-        data, weights = stages.buffers[:2]
         batches, rows, depth = extent(self.batch), extent(self.rows), self.depth or ((1, 0),)
 
         def term(batch: Index, row: Index, vector: Index, lane: Index, *taps: Index) -> Any:
@@ -71,7 +70,7 @@ class Gemm(CpuKernel):
             packed = batch * columns.count + tirx.min(vector, columns.count - 1)
             for tap, (size, stride) in zip(taps, depth, strict=True):
                 source, packed = source + tap * stride, packed * size + tap
-            return self.product(data, source, weights, packed, lane)
+            return self.product(stages.buffers, source, packed, lane)
 
         def finish(batch: Index, row: Index, vector: Index, lane: Index) -> Any:
             at, extents = [batch, row, columns.element(vector, lane)], [batches, rows, columns.size]
@@ -86,8 +85,9 @@ class Gemm(CpuKernel):
         stages.store("result", axes, finish)
         return stages.function()
 
-    def product(self, data: Any, source: Index, weights: Any, packed: Index, lane: Index) -> Any:
+    def product(self, buffers: list[Any], source: Index, packed: Index, lane: Index) -> Any:
         """What one step of the depth adds. `packed` is the number of its vector of weights."""
+        data, weights = buffers[:2]
         return cast(data[source], self.accumulator) * cast(
             weights[packed * self.columns.lanes + lane], self.accumulator
         )

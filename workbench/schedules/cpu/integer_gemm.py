@@ -42,8 +42,8 @@ class IntegerGemm(Gemm):
     def workload(self) -> tirx.PrimFunc:
         return super().workload().with_attr(DOT, self.dot.name)
 
-    def product(self, data: Any, source: Index, weights: Any, packed: Index, lane: Index) -> Any:
-        lanes = self.columns.lanes
+    def product(self, buffers: list[Any], source: Index, packed: Index, lane: Index) -> Any:
+        (data, weights), lanes = buffers[:2], self.columns.lanes
         first, *others = (
             cast(data[source + byte], "int32")
             * cast(weights[packed * lanes * WORD + self.dot.offset(byte, lane, lanes)], "int32")

@@ -1,5 +1,8 @@
 """Any CPU that LLVM compiles for."""
 
+from collections.abc import Sequence
+from typing import ClassVar
+
 import tvm
 
 from workbench.compiler import pipelines
@@ -8,13 +11,15 @@ from workbench.compiler.backends.cpu.planner import CpuPlanner
 from workbench.compiler.backends.laid_out import LaidOutBackend
 from workbench.compiler.graph.graph import Graph
 from workbench.compiler.options import Options
+from workbench.compiler.pass_manager import Pass
 from workbench.schedules.cpu.fallback import Fallback
 from workbench.targets import Cpu
 
 
 @register
 class CpuBackend(LaidOutBackend):
-    passes, fallback = pipelines.CPU, Fallback
+    passes: ClassVar[Sequence[Pass]] = pipelines.CPU
+    fallback = Fallback
 
     def accepts(self, target: tvm.target.Target) -> bool:
         return target.kind.name == "llvm"

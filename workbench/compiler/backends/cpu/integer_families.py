@@ -1,4 +1,4 @@
-"""The families of integer products. Their kernels read the data in words of four adjacent bytes."""
+"""The families of products with 8-bit weights. The integer ones read their data in words of four adjacent bytes."""
 
 import math
 from dataclasses import replace
@@ -7,13 +7,14 @@ import numpy as np
 
 from workbench.compiler.backends.cpu.families import CpuContext, Product, as_product, conv_as_product, family
 from workbench.compiler.backends.cpu.packing import pack
-from workbench.compiler.graph.nodes import IntegerConv, IntegerMatMul, Node
+from workbench.compiler.graph.nodes import GroupedMatMul, IntegerConv, IntegerMatMul, Node
 from workbench.compiler.layout.anchors import CHANNELS_LAST, Anchor
 from workbench.compiler.layout.steps import Arguments
 from workbench.compiler.layout.views import View
 from workbench.schedules.access import Dims, extent
 from workbench.schedules.blocks import Vectors
 from workbench.schedules.cpu.dots import WORD, dot_for
+from workbench.schedules.cpu.grouped_gemm import GROUP, GroupedGemm, in_groups
 from workbench.schedules.cpu.integer_gemm import IntegerGemm
 from workbench.schedules.kernel import ceil_div
 
@@ -71,4 +72,17 @@ def _anchor(product: Product, node: Node, context: CpuContext, arguments: Argume
         lambda operands, store: IntegerGemm(
             operands, product.kind, start, *dims, columns, store, "int32", dot=dot, terms=terms
         ),
+    )
+
+
+@family(GroupedMatMul)
+def grouped_matmul(node: GroupedMatMul, context: CpuContext, arguments: Arguments) -> Anchor:
+    product, columns = as_product(node, *map(context.view, node.inputs)), Vectors(node.shape[-1], context.cpu.lanes)
+    arguments.add(product.data)
+    for part in in_groups(np.asarray(node.inputs[1].value)):
+        arguments.add(pack(View.of_constant(part), columns, 2, (part.dtype.name, (0,)), node, context))
+    ((depth, stride),) = product.depth
+    dims = product.batch, product.rows, ((depth // GROUP, GROUP * stride), (GROUP, stride))
+    return Anchor(
+        product.order, lambda operands, store: GroupedGemm(operands, "dense", product.data.start, *dims, columns, store)
     )

@@ -1,0 +1,94 @@
+"""Programs whose shapes vary, and state that is updated in place."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import Function, assert_close, families, plan_of
+from torch import nn
+from torch.export import Dim
+
+import workbench
+
+
+@pytest.fixture(scope="module")
+def encoder():
+    torch.manual_seed(0)
+    module = Function(
+        lambda self, x, mask: self.layer(x * mask[..., None]),
+        layer=nn.TransformerEncoderLayer(32, 2, 64, batch_first=True),
+    )
+    tokens = Dim("tokens", max=40)
+    inputs = torch.randn(1, 12, 32), torch.ones(1, 12)
+    return module.eval(), workbench.compile(module, inputs, threads=1, dynamic_shapes=({1: tokens}, {1: tokens}))
+
+
+def test_other_sizes_share_the_weights_and_survive_an_export(encoder, tmp_path, monkeypatch):
+    module, program = encoder
+    assert_close(program, module, *(one := (torch.randn(1, 1, 32), torch.ones(1, 1))))
+    own = program.for_inputs(*one).weights
+    shared = [each for each in own if any(np.shares_memory(each, other) for other in program.weights)]
+    assert sum(each.nbytes for each in shared) == sum(each.nbytes for each in own) > 0
+
+    loaded = workbench.load(program.export(tmp_path / "program"))
+    with monkeypatch.context() as patched:
+        patched.delattr(type(loaded), "_specialise")  # a size that was met needs no compiler
+        assert_close(loaded, module, *one)
+    profile = workbench.profile(loaded, longest := (torch.randn(1, 40, 32), torch.ones(1, 40)), rounds=3)
+    assert profile.summary["flops"] > 3 * program.flops
+    assert_close(loaded, module, *longest)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        ([(1, 41, 32), (1, 41)], "axis 1 of input 0 must be 1 to 40, got 41"),
+        ([(2, 5, 32), (2, 5)], "axis 0 of input 0 must be 1, got 2"),
+        ([(1, 5, 32), (1, 6)], "axis 1 of input 1 must be 5, to go with axis 1 of input 0"),
+        ([(1, 5, 32)], "takes 2 input"),
+    ],
+)
+def test_a_size_out_of_range_is_refused(encoder, shapes, message):
+    with pytest.raises(workbench.InputError, match=message):
+        encoder[1](*(np.ones(shape, "float32") for shape in shapes))
+
+
+def test_a_dynamic_export_takes_other_batches_and_image_sizes_with_the_same_winograd_weights():
+    module, side = nn.Conv2d(32, 32, 3, padding=1).eval(), 2 * Dim("half", min=4, max=32)
+    exported = torch.export.export(
+        module, (torch.randn(2, 32, 28, 28),), dynamic_shapes=({0: Dim("batch"), 2: side, 3: side},)
+    )
+    program = workbench.compile(exported, threads=1)
+    assert_close(program, module, image := torch.randn(3, 32, 10, 10))
+    assert program.manifest.packings and program.for_inputs(image).manifest.weight_bytes == 0
+    with pytest.raises(workbench.InputError, match="8 to 64, in steps of 2, got 11"):
+        program(torch.randn(1, 32, 11, 11))
+    with pytest.warns(UserWarning, match="fixed at its example's shapes"):
+        workbench.compile(exported, passes=[lambda module: module])
+
+
+class Ring(nn.Module):
+    def __init__(self, reads_old):
+        super().__init__()
+        self.reads_old = reads_old
+        self.register_buffer("rows", torch.zeros(6, 4))
+        self.register_buffer("last", torch.zeros(4))
+
+    def forward(self, x, row):
+        old, last = self.rows.clone(), self.last.clone()
+        self.rows.index_copy_(0, row, x[None])
+        self.last.copy_(x)
+        return self.rows.sum(0) + last, (old * self.rows if self.reads_old else x)
+
+
+@pytest.mark.parametrize("reads_old", [False, True])
+def test_rows_of_state_are_written_in_place_unless_the_old_ones_are_still_needed(reads_old):
+    module, inputs = Ring(reads_old), (torch.ones(4), torch.tensor([[2]])[0])
+    assert ("update" in families(plan_of(module, *inputs))) != reads_old
+    program = workbench.compile(module, inputs, cache=False)
+    for _ in range(2):
+        fresh = Ring(reads_old)
+        for row in (1, 4, 1):
+            case = torch.randn(4), torch.tensor([row])
+            for found, wanted in zip(program.run(*case), fresh(*case), strict=True):
+                np.testing.assert_allclose(found, wanted, atol=1e-6)
+        program.reset()

@@ -1,0 +1,71 @@
+"""Compiles a model whose shapes vary: for its example, and later, in a worker, for each other size."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from workbench.api.building import Settings, checked_program
+from workbench.api.varying import VaryingProgram, private_folder
+from workbench.common.files import replacing_folder
+from workbench.common.precisions import INT8
+from workbench.compiler.choices import DIRECT, STRASSEN, WINOGRAD
+from workbench.errors import InputError
+from workbench.models.files import FlatCall
+from workbench.models.importing import export
+from workbench.models.sources import Source, TorchSource
+from workbench.models.symbolic import GraphSource, input_sizes, save_graph
+from workbench.runtime.checking import Arrays
+from workbench.runtime.manifest import GRAPH, Manifest
+from workbench.runtime.ranges import Ranges
+from workbench.search.record_files import choose_records
+from workbench.targets import is_gpu, parse_target, reason_not_runnable
+
+
+def varying_program(source: Source, settings: Settings, dynamic_shapes: Any, pretuned: bool) -> VaryingProgram | None:
+    """None if its shapes are fixed. A dynamic export that cannot vary is fixed at its example's, with a warning."""
+    module = source.module if isinstance(source, TorchSource) else None
+    if dynamic_shapes is not None and (module is None or isinstance(module, FlatCall)):
+        raise InputError(
+            "dynamic_shapes: applies to a torch module; an export brings its own, and other models have none"
+        )
+    if dynamic_shapes is None and not (isinstance(module, FlatCall) and input_sizes(module.exported())):
+        return None
+    assert module is not None
+    if obstacle := _obstacle(source, settings):
+        if dynamic_shapes is not None:
+            raise InputError(f"dynamic_shapes: shapes cannot vary {obstacle}")
+        return warnings.warn(f"The export is fixed at its example's shapes: they cannot vary {obstacle}.", stacklevel=3)
+    exported = module.exported() if isinstance(module, FlatCall) else export(module, source.inputs, dynamic_shapes)
+    if not (sizes := input_sizes(exported)):
+        return None
+    ranges = Ranges(inputs=sizes, dtype=settings.dtype, check=settings.check, pretuned=pretuned)
+    ranges.require(tuple(each.shape for each in source.inputs))
+    symbolic, folder = TorchSource(module, source.inputs, exported), private_folder()
+    # Strassen's weights serve only long inputs, so with it there would be two copies.
+    example = checked_program(symbolic, replace(settings, disabled=(*settings.disabled, STRASSEN)))
+    save_graph(symbolic, Path(folder.name, GRAPH))
+    return VaryingProgram(example, ranges, folder)
+
+
+def _obstacle(source: Source, settings: Settings) -> str | None:
+    obstacles = {
+        "on another device than this machine's CPU": is_gpu(settings.target) or reason_not_runnable(settings.target),
+        "in int8": settings.dtype == INT8,
+        "with kernels or passes of your own": source.kernels.kernels or settings.passes,
+    }
+    return next((name for name, applies in obstacles.items() if applies), None)
+
+
+def specialise(
+    graph: Path, inputs: Arrays, like: Manifest, ranges: Ranges, digests: Sequence[str], folder: Path
+) -> None:
+    """Writes the program for these inputs, without the weights that have these digests."""
+    target = parse_target(like.target)
+    records = choose_records(None, shipped_for=target if ranges.pretuned else None)
+    algorithms = like.packings | {WINOGRAD: DIRECT}
+    settings = Settings(target, ranges.dtype, records, ranges.check, tuple(like.disabled), algorithms=algorithms)
+    program = checked_program(GraphSource(graph, inputs), settings).borrowing(digests)
+    with replacing_folder(folder) as draft:
+        program.write(draft)

@@ -1,0 +1,80 @@
+"""Writes a few rows of a buffer that is state where it lies. A scatter would otherwise copy all of it at each call."""
+
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from workbench.compiler.options import Options
+from workbench.compiler.passes.legalising import SCATTER, scatter_loops
+
+
+def run(options: Options) -> list[Any]:
+    @tvm.transform.module_pass(opt_level=0)
+    def in_place(module: tvm.IRModule, _: Any) -> tvm.IRModule:
+        builder, main = relax.BlockBuilder(module), module["main"]
+        bindings = [binding for block in main.body.blocks for binding in block.bindings]
+        values = {binding.var: binding.value for binding in bindings}
+        results = [_origin(each, values) for each in _origin(main.body.body, values).fields]
+        states = list(main.params)[: int(main.attrs["num_input"])][-options.state_count :]
+        calls = {}
+        for state, result in zip(states, results[-len(states) :], strict=True):
+            is_scatter = _name(result) == "relax.call_tir" and SCATTER in module[result.args[0]].attrs
+            if is_scatter and _is_last_use(state, result, values, results, len(states)):
+                calls[result] = _updating(builder, result, str(module[result.args[0]].attrs[SCATTER]))
+        blocks = [
+            relax.BindingBlock(
+                [
+                    relax.VarBinding(each.var, calls[each.value]) if each.value in calls else each
+                    for each in block.bindings
+                ]
+            )
+            for block in main.body.blocks
+        ]
+        body = builder.normalize(relax.SeqExpr(blocks, main.body.body))
+        builder.update_func(
+            module.get_global_var("main"), relax.Function(main.params, body, main.ret_ty, main.is_pure, main.attrs)
+        )
+        return builder.get()
+
+    return [in_place] * bool(options.state_count)
+
+
+def _name(value: Any) -> str:
+    return getattr(getattr(value, "op", None), "name", "")
+
+
+def _origin(value: Any, values: dict[Any, Any]) -> Any:
+    """The parameter or the computation whose memory this is."""
+    while value in values or _name(value) == "relax.reshape":
+        value = values[value] if value in values else value.args[0]
+    return value
+
+
+def _is_last_use(state: Any, scatter: Any, values: dict[Any, Any], results: list[Any], count: int) -> bool:
+    """Whether the scatter updates this state alone, and only earlier kernels read its old value."""
+    data, *others = (_origin(each, values) for each in scatter.args[1].fields)
+    returned = sum(each.same_as(scatter) for each in results[-count:])
+    if not data.same_as(state) or returned > 1 or any(each.same_as(state) for each in (*others, *results)):
+        return False
+    is_before = True
+    for value in values.values():
+        reads = any(_origin(each, values).same_as(state) for each in relax.analysis.free_vars(value))
+        is_view = _origin(value, values).same_as(state)
+        if value.same_as(scatter):
+            is_before = False
+        elif reads and not is_view and not (is_before and _name(value) == "relax.call_tir"):
+            return False
+    return True
+
+
+def _updating(builder: relax.BlockBuilder, call: Any, reduction: str) -> Any:
+    data, indices, updates = (
+        tvm.tirx.decl_buffer(list(each.ty.shape.values), str(each.ty.dtype)) for each in call.args[1].fields
+    )
+    loops = scatter_loops(None, indices, updates, data, reduction)
+    function = tvm.tirx.PrimFunc([indices, updates, data], loops).with_attrs({"tirx.noalias": True, "s_tir": True})
+    first, *others = call.args[1].fields
+    return builder.normalize(
+        relax.op.call_tir_inplace(builder.add_func(function, "update"), [*others, first], 2, call.ty)
+    )

@@ -1,0 +1,57 @@
+"""The sizes that a program of varying shapes takes."""
+
+from collections.abc import Sequence
+
+import pydantic
+
+from workbench.errors import InputError
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+class Size(pydantic.BaseModel):
+    """`step` times a number, plus `offset`. Sizes with the same name share that number."""
+
+    name: str
+    low: int
+    high: int | None
+    step: int = 1
+    offset: int = 0
+
+    def __str__(self) -> str:
+        span = f"{self.low} or more" if self.high is None else f"{self.low} to {self.high}"
+        return span + f", in steps of {self.step}" * (self.step > 1)
+
+
+class Ranges(pydantic.BaseModel):
+    inputs: list[list[int | Size]]
+    # How the example was compiled, and so how other sizes are.
+    dtype: str
+    check: str
+    pretuned: bool
+
+    def require(self, shapes: Shapes) -> None:
+        if len(shapes) != len(self.inputs):
+            raise InputError(f"the program takes {len(self.inputs)} input(s), got {len(shapes)}")
+        numbers: dict[str, tuple[int, str]] = {}
+        for number, (shape, wanted) in enumerate(zip(shapes, self.inputs, strict=True)):
+            if len(shape) != len(wanted):
+                raise InputError(f"input {number} must have {len(wanted)} axes, got the shape {list(shape)}")
+            for axis, (size, allowed) in enumerate(zip(shape, wanted, strict=True)):
+                where = f"axis {axis} of input {number}"
+                if not _fits(size, allowed):
+                    raise InputError(f"{where} must be {allowed}, got {size}")
+                if isinstance(allowed, Size):
+                    first, place = numbers.setdefault(allowed.name, ((size - allowed.offset) // allowed.step, where))
+                    if size != (due := first * allowed.step + allowed.offset):
+                        raise InputError(f"{where} must be {due}, to go with {place}; got {size}")
+
+
+def _fits(size: int, allowed: int | Size) -> bool:
+    if isinstance(allowed, int):
+        return size == allowed
+    return allowed.low <= size <= (allowed.high or size) and (size - allowed.offset) % allowed.step == 0
+
+
+def name_of(shapes: Sequence[Sequence[int]]) -> str:
+    return "_".join("x".join(map(str, shape)) for shape in shapes)
