@@ -18,7 +18,7 @@ PACKAGE = ROOT / "workbench"
 ORDER = [
     *("errors", "common", "published"),
     *("targets", "runtime", "schedules", "compiler", "importers", "models", "decoding"),
-    *("devices", "measure", "search", "kernels"),
+    *("devices", "measure", "search", "kernels", "programs"),
     *("config", "runs", "logs", "views", "session", "studies", "api", "cli"),
 ]
 

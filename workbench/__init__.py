@@ -8,7 +8,7 @@ _HOMES = {
     "compile": "api.compiling",
     "decoder": "api.decoding",
     "passes": "api.listing",
-    "load": "api.varying",
+    "load": "programs.varying",
     "profile": "api.profiling",
     "race": "api.racing",
     "race_sizes": "api.racing",

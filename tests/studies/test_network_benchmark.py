@@ -127,6 +127,19 @@ def test_a_cuda_cell_is_compiled_by_nvrtc_and_lists_its_kernels(open_run):
     assert cuda_kernels.shown(study.kernels).registers.iloc[0] == product.registers
 
 
+def test_a_dynamic_export_is_timed_at_each_size(tmp_path, open_run):
+    batch = ({0: torch.export.Dim("batch")},)
+    torch.export.save(
+        torch.export.export(torch.nn.Linear(8, 8), (torch.randn(4, 8),), dynamic_shapes=batch), tmp_path / "m.pt2"
+    )
+    study = NetworkStudy(
+        open_run("network_benchmark", model=str(tmp_path / "m.pt2"), sizes="6,1", runtimes="workbench")
+    )
+    study.measure()
+    assert (study.sweep.gflops * study.sweep.median_ms * 1e6).round().tolist() == [128, 6 * 128]
+    assert network_plots.sizes(study.sweep, "batch") and "any batch" in " ".join(study.findings())
+
+
 def test_int8_shows_its_speed_beside_its_loss_and_the_layer_that_loses_most(tmp_path, open_run):
     torch.manual_seed(0)
     module = torch.nn.Sequential(

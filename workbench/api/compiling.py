@@ -11,9 +11,9 @@ import numpy as np
 import torch
 import tvm
 
-from workbench.api.building import Settings, checked_program
+from workbench.programs.building import Settings, checked_program
 from workbench.api.progress import progress
-from workbench.api.specialising import varying_program
+from workbench.programs.specialising import varying_program
 from workbench.common.precisions import INT8
 from workbench.compiler.backends.base import backend_for
 from workbench.compiler.network import Network

@@ -7,7 +7,7 @@ from typing import Any
 
 import workbench
 from workbench.api.timing import example_of, require_rounds
-from workbench.api.varying import load
+from workbench.programs.varying import load
 from workbench.common.validation import validated
 from workbench.devices.finding import find_device_spec
 from workbench.devices.options import Devices

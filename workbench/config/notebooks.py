@@ -8,6 +8,7 @@ from workbench.config.own_notebooks import own_declarations
 from workbench.config.parameters import (
     Common,
     Compare,
+    Decoding,
     HvxElementwise,
     NetworkBenchmark,
     OneModel,
@@ -29,6 +30,7 @@ NOTEBOOKS: dict[str, type[Common]] = {
     "tuning": Tuning,
     "network_benchmark": NetworkBenchmark,
     "vm_profiler": VmProfiler,
+    "decoding": Decoding,
     "texture_conv2d": TextureConv2d,
     "hvx_elementwise": HvxElementwise,
     "compiler_passes": declared_by("compiler_passes"),

@@ -134,6 +134,27 @@ class VmProfiler(Pretuned, OneModel):
     top: Annotated[Count, Field(le=100)] = Field(3, description="How many kernels' code the report shows")
 
 
+class Decoding(Common):
+    model: Name = Field(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", description="A causal model's name or folder, or `miniature`"
+    )
+    dtype: OneOrMore[Literal["float32", "int8"]] = Field(["float32", "int8"], description="The weights' precisions")
+    runtimes: OneOrMore[Literal["workbench", "pytorch", "llama_cpp"]] = Field(
+        ["workbench", "pytorch", "llama_cpp"], description="What to time, where each is installed"
+    )
+    threads: Annotated[Annotated[Count, Field(le=1024)] | None, OrEmpty] = Field(
+        None, description="Threads for every runtime; all cores if empty"
+    )
+    sequence_length: Annotated[Count, Field(le=32768)] = Field(128, description="Tokens in the prompt that is timed")
+    contexts: OneOrMore[Annotated[Count, Field(le=32768)]] = Field(
+        [1, 128, 512], description="Generation is timed after this many tokens"
+    )
+    tokens: Annotated[Count, Field(le=4096)] = Field(32, description="Tokens generated in each turn")
+    text: MaybeText = Field(None, description="A text file for perplexity; Python's language reference if empty")
+    text_tokens: Annotated[Count, Field(ge=2, le=32768)] = Field(1024, description="How much of that text is used")
+    rounds: Annotated[Count, Field(ge=3, le=10_000)] = Field(7, description="Interleaved rounds of timing")
+
+
 class NetworkBenchmark(Pretuned, Models):
     model: OneOrMore[Name] = Field(["resnet18", "mobilenetv2"], description="Networks, operators or files")
     target: Annotated[list[TargetValue], AsTargets, Distinct, Field(min_length=1)] = Field(["host"], description=TARGET)
@@ -144,6 +165,10 @@ class NetworkBenchmark(Pretuned, Models):
     without: Several[Name] = Field(
         [], description="Compiler passes to switch off one at a time, to see what each is worth"
     )
+    sizes: Several[Annotated[Count, Field(le=32768)]] = Field(
+        [], description="Also compile each network once for all these sizes, and time it at each"
+    )
+    vary: Literal["batch", "input_size", "sequence_length"] = Field("batch", description="What `sizes` sets")
     run_networks: bool = Field(True, description="If off, only build and export, even where there is a device")
     emulate: bool = Field(False, description="Check 64-bit ARM Linux builds under QEMU")
     per_layer: bool = Field(False, description="Also time each layer")

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from workbench.config.parameters import Common
 
-INPUTS = ("model", "records", "calibration", "history", "runs", "logs")
+INPUTS = ("model", "records", "calibration", "text", "history", "runs", "logs")
 P = TypeVar("P", bound=Common)
 
 

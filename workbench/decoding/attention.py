@@ -37,7 +37,7 @@ def _attend(*arguments: Any) -> torch.Tensor:
 
 
 @dataclass
-class Pass:
+class Call:
     """What the layers' attention needs during one call of the model. Without caches, it only notes their sizes."""
 
     span: torch.Tensor | None = None
@@ -50,7 +50,7 @@ def attention(
     module: Any, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, _mask: Any, **options: Any
 ) -> tuple[torch.Tensor, None]:
     """Its tensors are [1, head, token, channel]."""
-    current: Pass = module.workbench_pass
+    current: Call = module.workbench_call
     if values.shape != keys.shape:
         raise NotImplementedError("its keys and values differ in size")
     current.sizes.append(2 * keys.shape[1] * keys.shape[3])

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import transformers
 
-from workbench.decoding import attention
+from workbench.decoding.attention import NAME, Call
 from workbench.errors import InputError, first_line
 from workbench.models.networks import Tensors
 from workbench.schedules.cpu.grouped_gemm import GROUP, in_groups
@@ -19,14 +19,15 @@ MINIATURE_SIZES = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_lay
 MINIATURE_SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096}
 
 
-def load(name: str | Path) -> Any:
+def load(name: str | Path, attention: str | None = "eager") -> Any:
+    """Eager attention does all that a model defines. With None it has its fastest."""
     transformers.logging.disable_progress_bar()
     if name == MINIATURE:
         with torch.random.fork_rng():
             torch.manual_seed(0)
             config = transformers.LlamaConfig(**MINIATURE_SIZES, initializer_range=0.08)
-            return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    settings = {"use_safetensors": True, "trust_remote_code": False, "attn_implementation": "eager"}
+            return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+    settings = {"use_safetensors": True, "trust_remote_code": False, "attn_implementation": attention}
     try:
         return transformers.AutoModelForCausalLM.from_pretrained(location(name), dtype=torch.float32, **settings).eval()
     except Exception as error:  # the hub and transformers raise many kinds
@@ -56,16 +57,16 @@ def next_logits(model: Any, tokens: Sequence[int] | np.ndarray) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def _attending(model: Any, current: attention.Pass) -> Iterator[None]:
-    model.config._attn_implementation = attention.NAME
+def _attending(model: Any, current: Call) -> Iterator[None]:
+    model.config._attn_implementation = NAME
     for part in model.modules():
-        part.workbench_pass = current
+        part.workbench_call = current
     try:
         yield
     finally:
         model.config._attn_implementation = "eager"
         for part in model.modules():
-            del part.workbench_pass
+            del part.workbench_call
 
 
 @torch.no_grad()
@@ -73,7 +74,7 @@ def cache_sizes(model: Any) -> list[int]:
     """The elements that each layer caches for a position."""
     refusal = f"model: {type(model).__name__} cannot take the workbench's attention"
     try:
-        with _attending(model, noted := attention.Pass()):
+        with _attending(model, noted := Call()):
             model(torch.zeros(1, 1, dtype=torch.int64), use_cache=False)
     except Exception as error:
         raise InputError(f"{refusal}: {first_line(error)}") from error
@@ -89,7 +90,7 @@ def with_cache(model: Any, threads: int) -> torch.nn.Module:
         start, last = span.long()[:1], span.long()[1:] - 1
         positions = start + torch.minimum(torch.arange(tokens.shape[1]), last)
         kept = last if tokens.shape[1] > 1 else 1
-        with _attending(model, attention.Pass(span, caches, threads)):
+        with _attending(model, Call(span, caches, threads)):
             return model(tokens, position_ids=positions[None], use_cache=False, logits_to_keep=kept).logits[0, -1]
 
     return Tensors(model, forward)

@@ -57,7 +57,7 @@ class Decoder:
         if not isinstance(self.context, int) or not 1 <= self.context <= most:
             raise InputError(f"context: must be a whole number from 1 to {most:,} for this model, got {context!r}")
         # Filled now, so that memory stays flat while tokens arrive.
-        held = -(-self.context // BLOCK) * BLOCK
+        self._held = held = -(-self.context // BLOCK) * BLOCK
         self._caches = [aligned_copy(np.zeros(size * held, "float32")) for size in causal_model.cache_sizes(model)]
         self._identity = [_digest(model), dtype, str(self.target), str(held)]
         self._passes: dict[int, Pass] = {}
@@ -89,6 +89,16 @@ class Decoder:
         """It is compiled, or read from the cache, when it is first needed."""
         length = next(each for each in LENGTHS if each >= count)
         return self._passes.get(length) or self._open(length, lambda: causal_model.load(self.name))
+
+    def step_inputs(self, position: int) -> tuple[np.ndarray, ...]:
+        """For the program of one token, at this position."""
+        return np.zeros((1, 1), "int64"), np.array([position, 1], "int32"), *self._caches
+
+    def bytes_per_token(self, position: int) -> int:
+        """The dense layers' operands, and the filled part of the cache."""
+        manifest = self.pass_for(1).program.manifest
+        dense = sum(manifest.kernels[name].bytes for name, _, _ in manifest.sites if manifest.kernels[name].flops)
+        return dense + sum(each.nbytes for each in self._caches) // self._held * position
 
     def _generated(self, tokens: np.ndarray, count: int) -> Iterator[int]:
         owner, position = self._claim(), 0

@@ -40,7 +40,7 @@ from workbench.runtime.library import NDK, linker
 from workbench.runtime.manifest import read_manifest
 from workbench.runtime.program import Program
 from workbench.search.record_files import choose_records
-from workbench.studies import cuda_kernels, int8_loss, operator_alone
+from workbench.studies import cuda_kernels, int8_loss, operator_alone, sizes
 from workbench.studies.base import Study, dtype_of, import_model, in_precision, peer_dtype
 from workbench.studies.wording import latency, takes
 from workbench.targets import describe, is_native, parse_target, resolve_target, threads_of, triple_of
@@ -76,6 +76,10 @@ class NetworkStudy(Study[NetworkBenchmark]):
     def losses(self) -> pd.DataFrame:
         return self.run.saved("losses")
 
+    @functools.cached_property
+    def sweep(self) -> pd.DataFrame:
+        return self.run.saved("sizes")
+
     def target_table(self) -> pd.DataFrame:
         rows = [
             (
@@ -109,6 +113,9 @@ class NetworkStudy(Study[NetworkBenchmark]):
                     require_precision(dtype, self._targets[index])
                     own = in_precision(model, dtype, given, self.scratch / str(cell))
                     rows = self._cell(cell, own, index, dtype_of(own, dtype))
+                    if given.sizes and isinstance(spec := self._specs[index], DeviceSpec):
+                        swept = sizes.sweep(own, dtype, spec, given, self.scratch / "cell")
+                        self.sweep = self._replace("sizes", self.sweep, cell, swept.assign(target=self._name(index)))
                 except TrackerError:
                     raise
                 except Exception as error:  # importers and code generators raise many kinds
@@ -171,6 +178,7 @@ class NetworkStudy(Study[NetworkBenchmark]):
             yield f"Built and exported, but not run, for want of a device: {', '.join(compiled.target.unique())}."
         yield from cuda_kernels.findings(self.kernels, fact)
         yield from int8_loss.findings(int8_loss.summary(self.losses, self.results), bool(self.parameters.calibration))
+        yield from sizes.findings(self.sweep, self.parameters.vary)
         used = self.results.records.dropna().unique() if "records" in self.results else []
         yield f"Tuning records applied: {'; '.join(used)}." if len(used) else "No tuning records applied."
         for row in self.results[self.results.status == "failed"].itertuples():

@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from workbench.views.curves import curves
 from workbench.views.theme import Plot, error_bars, grouped_bars, of_all, short, with_gflops_interval
 
 
@@ -78,3 +79,9 @@ def losses(table: pd.DataFrame, count: int = 8) -> Plot | None:
     rows = rows.assign(layer=rows.layer.astype(str).map(short), percent=100 * rows.own_loss, dtype="int8")
     title = of_all("What each layer loses to int8", len(rows), len(layers), "that lose most")
     return grouped_bars(title, rows, "layer", "dtype", "percent", "% of its float32 output", panel="workload")
+
+
+def sizes(table: pd.DataFrame, vary: str) -> Plot | None:
+    rows = table.assign(panel=table.workload + ", " + table.dtype) if len(table) else table
+    columns, labels = ("size", "median_ms", "low_ms", "high_ms"), (vary.replace("_", " "), "milliseconds")
+    return curves("Latency against size", rows, columns, labels, "panel", logarithmic=True)

@@ -81,7 +81,7 @@ def record_timelines(
         raise (CheckError if error.cause == Cause.WRONG else RunError)(str(error)) from error
 
 
-class _Probe:
+class Probe:
     def __init__(self, program: Program, inputs: Arrays) -> None:
         self._program, self._arguments = program, program.arguments(inputs)
         self._vm = program.new_vm()
@@ -180,11 +180,11 @@ class _Profiler(DeviceService):
         return errors
 
     def record(self, inputs: Arrays | None, rounds: int, plain: bool) -> list[dict[str, Any]]:
-        probes: list[_Probe | _DeviceProbe] = []
+        probes: list[Probe | _DeviceProbe] = []
         for program, runner in zip(self._programs, self._runners, strict=True):
             assert program.example
             timed = inputs or program.example.inputs
-            probes.append(_DeviceProbe(self.device, program, runner, timed) if runner.timed else _Probe(program, timed))
+            probes.append(_DeviceProbe(self.device, program, runner, timed) if runner.timed else Probe(program, timed))
         # Only weights that fit a cache can be pushed out of it by the other programs.
         warm_ups = [len(probes) > 1 and each.manifest.weight_bytes < 64 * 1024 * 1024 for each in self._programs]
         turns = [functools.partial(probe.turn, plain, warm) for probe, warm in zip(probes, warm_ups, strict=True)]

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from workbench.api.building import Settings, checked_program
-from workbench.api.varying import VaryingProgram, private_folder
+from workbench.programs.building import Settings, checked_program
+from workbench.programs.varying import VaryingProgram, private_folder
 from workbench.common.files import replacing_folder
 from workbench.common.precisions import INT8
 from workbench.compiler.choices import DIRECT, STRASSEN, WINOGRAD

@@ -98,7 +98,7 @@ class _Specialiser:
         """Returns the warnings. An error is returned too, so that it keeps its type."""
         try:
             with warnings.catch_warnings(record=True) as caught:
-                importlib.import_module("workbench.api.specialising").specialise(*arguments)
+                importlib.import_module("workbench.programs.specialising").specialise(*arguments)
         except (InputError, CheckError) as error:
             return error
         return [str(each.message) for each in caught if each.category is UserWarning]

@@ -1,0 +1,1 @@
+"""From a model to a checked program, of fixed or varying shapes."""

@@ -1,0 +1,186 @@
+"""The decoding study: a causal model's prompt and tokens, by precision and context, beside other runtimes."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import transformers
+
+from workbench.common.files import decoded
+from workbench.common.tables import number
+from workbench.config.parameters import Decoding
+from workbench.decoding import causal_model
+from workbench.decoding.decoder import Decoder
+from workbench.devices.spec import DeviceSpec
+from workbench.errors import CheckError, InputError, RunError, first_line
+from workbench.measure import generating, llama_cpp
+from workbench.measure.limits import measure_bandwidth
+from workbench.measure.profiling.timelines import Probe
+from workbench.measure.results import Measurement, ratios_to, results_table
+from workbench.measure.turns import in_turns
+from workbench.studies.base import Study
+from workbench.studies.wording import latency, takes
+from workbench.targets import describe, resolve_target, threads_of
+from workbench.views.certainty import Caveat
+
+OURS = "workbench"
+PARTS = {
+    "dense": "dense layers",
+    "grouped_dense": "dense layers",
+    "attention": "attention",
+    "normalisation": "normalisation",
+}
+
+
+class DecodingStudy(Study[Decoding]):
+    @functools.cached_property
+    def decoders(self) -> dict[str, Decoder]:
+        given, found = self.parameters, dict[str, Decoder]()
+        self.run.note(target=str(self._target), threads=threads_of(self._target))
+        context = max(given.sequence_length, max(given.contexts) + given.tokens, len(self._text[1]))
+        for dtype in given.dtype:
+            self.run.progress(f"Compiling {given.model} in {dtype}")
+            found[dtype] = Decoder(given.model, dtype, given.threads, context)
+        return found
+
+    @functools.cached_property
+    def results(self) -> pd.DataFrame:
+        """For the prompt, and for a token after each context. All of one step's variants take turns."""
+        given, tables = self.parameters, []
+        steps = [("prompt", given.sequence_length, 0), *(("token", each, given.tokens) for each in given.contexts)]
+        for done, (step, length, count) in enumerate(steps):
+            self.run.step(f"Timing a {step} at {length:,} tokens", done, len(steps))
+            prompt = np.resize(self._text[1], length).tolist()
+            turns = {
+                key: timer(prompt, count) for key, timer in self._timers.items() if not isinstance(timer, Measurement)
+            }
+            for dtype in given.dtype:
+                next(self.decoders[dtype].generate(prompt, 1))  # a new length of pass is compiled first
+            samples = dict(zip(turns, in_turns(list(turns.values()), given.rounds), strict=True))
+            for dtype, keys in itertools.groupby(self._timers, lambda key: key[0]):
+                rows = [
+                    Measurement(key[1], samples_ms=samples[key]) if key in samples else self._timers[key]
+                    for key in keys
+                ]
+                table = results_table(rows, given.model, describe(self._target), dtype, np.nan)
+                ours = next((row for row in rows if row.variant == OURS), None)
+                table = table.join(ratios_to(ours, rows, len(steps) * max(len(turns) - len(given.dtype), 1)))
+                tables.append(
+                    table.assign(
+                        step=step, context=length, tokens_per_s=1e3 * (1 if count else length) / table.median_ms
+                    )
+                )
+        return pd.concat(tables, ignore_index=True)
+
+    @functools.cached_property
+    def bandwidth(self) -> pd.DataFrame:
+        """A token reads each weight once, and the filled part of the cache."""
+        rows = self.results.query("step == 'token' and variant == @OURS")[["dtype", "context", "median_ms"]]
+        filled = rows.context + self.parameters.tokens // 2
+        read = [self.decoders[dtype].bytes_per_token(size) for dtype, size in zip(rows.dtype, filled, strict=True)]
+        rate, most = np.array(read) / rows.median_ms / 1e6, measure_bandwidth(DeviceSpec(str(self._target)))
+        return rows.assign(read_mb=np.array(read) / 1e6, gb_s=rate, memory_gb_s=most, bandwidth_share=rate / most)
+
+    @functools.cached_property
+    def breakdown(self) -> pd.DataFrame:
+        """At the longest context, from a clock around each kernel."""
+        tables = []
+        for dtype, decoder in self.decoders.items():
+            program = decoder.pass_for(1).program
+            probe = Probe(program, decoder.step_inputs(max(self.parameters.contexts)))
+            (turns,) = in_turns([functools.partial(probe.turn, False, False)], 3 * self.parameters.rounds)
+            times = np.median([stamps[:, 1] - stamps[:, 0] for stamps, _ in turns], axis=0)
+            families = (program.manifest.kernels[name].family for name in probe.calls_and_memory["kernels"])
+            calls = pd.DataFrame({"part": [PARTS.get(each, "the rest") for each in families], "median_ms": times})
+            table = calls.groupby("part", as_index=False).agg(
+                calls=("median_ms", "size"), median_ms=("median_ms", "sum")
+            )
+            tables.append(table.assign(dtype=dtype, share=table.median_ms / times.sum(), evidence="measured"))
+        return pd.concat(tables, ignore_index=True).sort_values("median_ms", ascending=False, ignore_index=True)
+
+    @functools.cached_property
+    def perplexity(self) -> pd.DataFrame:
+        name, tokens = self._text
+        found = pd.Series({dtype: decoder.perplexity(tokens) for dtype, decoder in self.decoders.items()})
+        table = found.rename_axis("dtype").reset_index(name="perplexity").assign(text=name, tokens=len(tokens))
+        return table.assign(over_float32=table.perplexity / found.get("float32", np.nan), evidence="measured")
+
+    def findings(self) -> Iterator[str]:
+        timed = self.results[self.results.status == "ok"]
+        shown = timed[(timed.step == "prompt") | (timed.context == min(self.parameters.contexts))]
+        for (step, dtype), rows in shown.sort_values("step", ascending=False, kind="stable").groupby(
+            ["step", "dtype"], sort=False
+        ):
+            first, *others = rows.sort_values("variant", key=lambda names: names != OURS).itertuples()
+            said = f"a token in {latency(first)} ms, or {number(first.tokens_per_s)} a second"
+            said = said if step == "token" else f"the first token after {first.context:,} others in {latency(first)} ms"
+            rivals = (f" {row.variant} {takes(row)}." for row in others if pd.notna(row.ratio))
+            yield f"In {dtype}, {first.variant} gives {said}.{''.join(rivals)}"
+        for row in self.bandwidth.drop_duplicates("dtype").itertuples():
+            share = f"{row.bandwidth_share:.0%} of the memory's bandwidth"
+            yield f"In {row.dtype}, a token reads {number(row.read_mb)} MB, at {share}."
+        for row in self.perplexity.query("dtype != 'float32'").dropna().itertuples():
+            yield f"In {row.dtype}, perplexity on {row.text} is {row.over_float32:.3f} times float32's."
+        for row in self.results[self.results.status != "ok"].drop_duplicates("variant").itertuples():
+            yield f"{row.variant} {row.status}: {row.comment}."
+        if self.parameters.model == causal_model.MINIATURE:
+            yield Caveat("This model is random and fits a cache, so its speed and perplexity are no real model's.")
+
+    @functools.cached_property
+    def _target(self) -> Any:
+        return resolve_target(threads=self.parameters.threads)
+
+    @functools.cached_property
+    def _model(self) -> Any:
+        return causal_model.load(self.parameters.model, attention=None)
+
+    @functools.cached_property
+    def _text(self) -> tuple[str, list[int]]:
+        given, config = self.parameters, self._model.config
+        count = min(given.text_tokens, getattr(config, "max_position_embeddings", given.text_tokens))
+        if given.model == causal_model.MINIATURE and not given.text:
+            return "random tokens", np.random.default_rng(0).integers(0, config.vocab_size, count).tolist()
+        try:
+            text = (
+                decoded(Path(given.text).expanduser().read_bytes())
+                if given.text
+                else topics["objects"] + topics["types"]
+            )
+        except OSError as error:
+            raise InputError(f"text: {given.text} cannot be read: {error.strerror}") from error
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                causal_model.location(given.model), trust_remote_code=False
+            )
+        except Exception as error:  # the hub and transformers raise many kinds
+            raise InputError(f"model: {given.model} has no tokenizer for the text: {first_line(error)}") from error
+        if len(tokens := tokenizer(" ".join(text.split()[:count]), truncation=True, max_length=count).input_ids) < 2:
+            raise InputError("text: perplexity needs at least two tokens")
+        return Path(given.text).name if given.text else "Python's language reference", tokens
+
+    @functools.cached_property
+    def _timers(self) -> dict[tuple[str, str], Any]:
+        """By precision and runtime. One that cannot take part has the row that says why."""
+        pairs = itertools.product(self.parameters.dtype, self.parameters.runtimes)
+        return {
+            (dtype, name): self._timer(dtype, name) for dtype, name in pairs if name != "pytorch" or dtype == "float32"
+        }
+
+    def _timer(self, dtype: str, name: str) -> generating.Timer | Measurement:
+        threads = threads_of(self._target)
+        if name != "llama_cpp":
+            generate = (
+                self.decoders[dtype].generate if name == OURS else generating.pytorch_generate(self._model, threads)
+            )
+            return generating.timer_of(generate)
+        if reason := llama_cpp.reason_absent(self._model.config):
+            return Measurement(name, "skipped", comment=reason)
+        try:
+            return generating.llama_cpp_timer(self._model, dtype, threads, self._text[1][:16], self.scratch)
+        except (CheckError, RunError) as error:
+            return Measurement(name, "failed", comment=first_line(error))

@@ -1,0 +1,77 @@
+"""The network benchmark's sweep over sizes: one program of varying shapes, raced at each."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from workbench.config.parameters import NetworkBenchmark
+from workbench.devices.spec import DeviceSpec
+from workbench.errors import InputError
+from workbench.measure.contenders import exported
+from workbench.measure.peers import peer
+from workbench.measure.race import race
+from workbench.measure.results import ratios_to, results_table
+from workbench.runtime.checking import Outputs
+from workbench.search.record_files import choose_records
+from workbench.studies.wording import latency
+from workbench.targets import parse_target
+
+if TYPE_CHECKING:
+    from workbench.models.model import Model
+
+AXES = {"batch": (0,), "sequence_length": (1,), "input_size": (2, 3)}
+OURS = "workbench"
+
+
+def sweep(model: "Model", dtype: str, spec: DeviceSpec, given: NetworkBenchmark, scratch: Path) -> pd.DataFrame:
+    """The peers get a model of fixed shapes for each size, which suits them best."""
+    import torch  # late, as in `import_model`
+
+    from workbench.models.files import FlatCall
+    from workbench.models.model import from_module
+    from workbench.models.sources import TorchSource
+    from workbench.programs.building import Settings
+    from workbench.programs.specialising import varying_program
+
+    axes, target, source = AXES[given.vary], parse_target(spec.target), model.reference
+    if not isinstance(source, TorchSource) or not spec.is_own_cpu:
+        raise InputError("sizes: they vary only for a PyTorch model in floats, on this machine's own CPU")
+    if any(each.ndim <= max(axes) for each in model.inputs):
+        raise InputError(f"vary: {model.name}'s inputs have no {given.vary}")
+    example = _resized(model.inputs, axes, max(*given.sizes, 2))  # export takes a size of 1 for fixed
+    marks = (
+        None if isinstance(source.module, FlatCall) else [dict.fromkeys(axes, torch.export.Dim.DYNAMIC)] * len(example)
+    )
+    records = choose_records(given.records, given.any_target, target if given.pretuned else None)
+    settings = Settings(target, dtype, records, "raise", ())
+    if not (program := varying_program(TorchSource(source.module, example), settings, marks, given.pretuned)):
+        raise InputError(f"sizes: {model.name} was exported with fixed shapes")
+    tables = []
+    for size in sorted(given.sizes):
+        sized, folder = from_module(model.name, source.module, _resized(model.inputs, axes, size)), scratch / str(size)
+        own = program.for_inputs(*sized.inputs)
+        ours = exported(OURS, own.export(folder / OURS), dtype)
+        peers = [peer(name, sized, spec, folder) for name in given.runtimes if name != OURS]
+        rows = race([ours, *peers], sized.inputs, sized.expected, spec, given.rounds)
+        table = results_table(rows.values(), model.name, "", dtype, own.flops).assign(size=size)
+        tables.append(table.join(ratios_to(rows[OURS], rows.values())))
+    return pd.concat(tables, ignore_index=True)
+
+
+def _resized(inputs: Outputs, axes: tuple[int, ...], size: int) -> Outputs:
+    """Cut short, or repeated."""
+    for axis in axes:
+        inputs = tuple(each.take(np.arange(size), axis, mode="wrap") for each in inputs)
+    return inputs
+
+
+def findings(table: pd.DataFrame, vary: str) -> Iterator[str]:
+    ours = table[(table.variant == OURS) & (table.status == "ok")] if len(table) else table
+    for (workload, dtype), rows in ours.groupby(["workload", "dtype"], sort=False) if len(ours) else ():
+        times = " and ".join(
+            f"{latency(row)} ms at {row.size}" for row in rows.iloc[[0, -1]].drop_duplicates().itertuples()
+        )
+        yield f"Compiled once for any {vary}, {workload} in {dtype} takes {times}."
