@@ -6,7 +6,7 @@ import pytest
 import torch
 import tvm
 import tvm_ffi
-from helpers import plan_of
+from helpers import Function, plan_of
 from torch import nn
 from tvm import relax
 
@@ -105,3 +105,13 @@ def test_stock_tvm_is_tvms_own_pipeline_and_fusion_can_be_switched_off(target):
     assert len(plans["fusion"].sites) > len(plans[""].sites)
     programs = {name: build(plan, example=model.example()) for name, plan in plans.items()}
     assert workbench.race(programs, rounds=3).error.lt(1e-4).all()
+
+
+def test_planning_for_textures_leaves_the_network_as_it_was():
+    def forward(self, x):
+        return self.b(torch.cat([nn.functional.interpolate(self.a(x), size=(8, 8), mode="bilinear"), x], 1))
+
+    module = Function(forward, a=nn.Conv2d(4, 8, 3), b=nn.Conv2d(12, 4, 1)).eval()
+    network = from_module("small", module, [torch.randn(1, 4, 8, 8)]).network
+    make_plan(network, resolve_target("adreno"))
+    assert "vdevice" not in make_plan(network, resolve_target("opencl"), algorithms=FIRST_RELEASE).module.script()

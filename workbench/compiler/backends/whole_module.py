@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import relax
 
 from workbench.compiler.backends.base import Backend
@@ -25,13 +26,21 @@ class WholeModuleBackend(Backend):
         """The class that schedules each function."""
 
     def plan(self, network: Network, options: Options) -> Plan:
-        module = relax.transform.DecomposeOpsForInference()(network.with_weights_bound())
+        module = relax.transform.DecomposeOpsForInference()(network.with_weights_bound()).clone()
+        # TVM's passes for memory scopes change the types of variables and constants in place.
+        module["main"] = tvm_ffi.structural_map(
+            relax.utils.copy_with_new_vars(module["main"]), (tvm.ir.GenericConst, _copied)
+        )
         module = relax.transform.DeadCodeElimination()(run_relax_passes(module, self.passes, options))
         sites, kind = find_sites(module, lambda _, kernel: kernel, {}), self.kernel_kind(options.target)
         kernels = {site.kernel: kind.of(site.kernel, module[site.kernel]) for site in sites}
         files = launch_files(module["main"], options.target)
         sites, in_order = _with_layers(sites, kernels, network), len(sequences_in(module)) == 1
         return Plan(module, options, self.passes, dict(kernels), sites, [], in_order, network, files)
+
+
+def _copied(constant: Any) -> Any:
+    return relax.const(constant.value) if isinstance(constant.ty, relax.TensorType) else constant
 
 
 def _with_layers(sites: list[Site], kernels: dict[str, FunctionKernel], network: Network) -> list[Site]:
