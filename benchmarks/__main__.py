@@ -13,6 +13,8 @@ BENCHMARKS = (
     "gpus",
     "gpu_graphs",
     "files",
+    "varying",
+    "decoding",
     "int8",
     "int8_graphs",
     "unseen",

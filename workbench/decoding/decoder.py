@@ -12,13 +12,11 @@ import numpy as np
 import tvm
 
 from workbench.common.precisions import INT8
-from workbench.compiler import passes, pipelines
-from workbench.compiler.backends.cpu.backend import CpuBackend
 from workbench.compiler.build import build
 from workbench.compiler.cache import cached
-from workbench.compiler.pass_manager import GraphPass
 from workbench.compiler.planning import make_plan
 from workbench.decoding import causal_model
+from workbench.decoding.backend import BACKENDS
 from workbench.errors import CheckError, InputError
 from workbench.models.importing import export
 from workbench.models.sources import TorchSource
@@ -29,26 +27,18 @@ from workbench.runtime.threads import use_threads
 from workbench.schedules.cpu.cached_attention import BLOCK
 from workbench.targets import resolve_target, threads_of
 
-DTYPES = ("float32", INT8)
 LENGTHS = (1, 16, 32, 64, 128, 192, 256, 384, 512)  # a pass is filled up to the next of these
 USUAL_CONTEXT, MAX_CONTEXT = 4096, 2**20
 TOLERANCE = 1e-3  # logits sum the rounding of all the layers
 CHECKED_STEPS = 3
 
 
-class _GroupedBackend(CpuBackend):
-    passes = (
-        GraphPass("grouped_weights", "Stores rounded weights in 8 bits", passes.grouped_weights.run),
-        *pipelines.CPU,
-    )
-
-
 class Decoder:
     """Holds one context at a time."""
 
     def __init__(self, name: str | Path, dtype: str, threads: int | None, context: int | None) -> None:
-        if dtype not in DTYPES:
-            raise InputError(f"dtype: a decoder takes {' or '.join(DTYPES)}, got {dtype!r}")
+        if dtype not in BACKENDS:
+            raise InputError(f"dtype: a decoder takes {' or '.join(BACKENDS)}, got {dtype!r}")
         self.name, self.dtype, self.target = name, dtype, resolve_target(threads=threads)
         self.threads, model = threads_of(self.target), causal_model.load(name)
         self.vocabulary = int(model.get_input_embeddings().num_embeddings)
@@ -153,9 +143,7 @@ class Decoder:
         inputs = (np.zeros((1, length), "int64"), np.array([0, 1], "int32"), *caches)
         module = causal_model.with_cache(model, self.threads)
         network = TorchSource(module, inputs, export(module, inputs)).network
-        # Strassen's weights could not be shared with the single step.
-        backend = _GroupedBackend() if self.dtype == INT8 else None
-        program = build(make_plan(network, self.target, backend=backend, disable="strassen"))
+        program = build(make_plan(network, self.target, backend=BACKENDS[self.dtype]))
         self._check(Pass(program, caches), model)
         return program.borrowing(lender.digests) if lender else program
 

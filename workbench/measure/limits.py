@@ -69,7 +69,7 @@ def measure_bandwidth(spec: DeviceSpec) -> float:
     size = REMOTE_STREAM_BYTES if spec.tracker else STREAM_BYTES
 
     def job(worker: DeviceWorker[_Prober]) -> float:
-        return worker.call(_Prober.bandwidth, spec.target, size, timeout=spec.timeout_for(size))
+        return worker.call(_Prober.bandwidth, spec.target, size, timeout=spec.timeout_for(2 * size))
 
     return on_device(spec, _Prober, job)
 
@@ -122,16 +122,20 @@ def integer_probe(cpu: Cpu) -> Probe:
     return Probe(tvm.IRModule({"main": stages.function()}), example, 2 * WORD * jobs * size * steps)
 
 
-def _memory_probe(cpu: Cpu, size: int) -> Probe:
+def _memory_probe(cpu: Cpu, size: int, is_one_stream: bool) -> Probe:
+    """Some cores read one stream fastest, and others several."""
     data, streams = np.ones(size // 4, "float32"), 8
     shape, steps = (cpu.threads, streams, cpu.lanes), data.size // (cpu.threads * streams * cpu.lanes)
+    apart, stride = (1, streams) if is_one_stream else (steps, 1)
     stages = Stages([Operand(data.size, "float32"), Operand(int(np.prod(shape)), "float32")])
     source = stages.buffers[0]
     sums = stages.reduce(
         "sums",
         dict(zip(("thread", "vector", "lane"), shape, strict=True)),
         {"step": steps},
-        lambda thread, vector, lane, step: source[((thread * streams + vector) * steps + step) * cpu.lanes + lane],
+        lambda thread, vector, lane, step: source[
+            (thread * streams * steps + vector * apart + step * stride) * cpu.lanes + lane
+        ],
     )
     return _probe(stages, sums, data, np.full(shape, steps, "float32"), data.nbytes)
 
@@ -162,7 +166,8 @@ class _Prober(DeviceService):
         return self._rate(probe(Cpu.of(parse_target(target))), target, seconds=1.5)
 
     def bandwidth(self, target: str, size: int) -> float:
-        return self._rate(_memory_probe(Cpu.of(parse_target(target)), size), target, seconds=0.3)
+        probes = (_memory_probe(Cpu.of(parse_target(target)), size, each) for each in (False, True))
+        return max(self._rate(probe, target, seconds=0.2) for probe in probes)
 
     def _rate(self, probe: Probe, target: str, seconds: float) -> float:
         runner = open_function(probe.module, target, PIPELINE, probe.example.inputs, self.device)

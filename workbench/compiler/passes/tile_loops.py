@@ -52,7 +52,9 @@ class TileLoop:
         def loads(statement: Any) -> dict[bool, Any]:
             every = found_in(statement.value, tvm.ir.TensorLoad) if isinstance(statement, tirx.BufferStore) else []
             return {
-                each.source.name == function.params[1].name: each for each in every if each.source.scope() != "local"
+                each.source.name == function.params[1].name: each
+                for each in reversed(every)
+                if each.source.scope() != "local"
             }
 
         path = path_to(loop, lambda statement: True in loads(statement))

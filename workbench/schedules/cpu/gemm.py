@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -95,7 +95,15 @@ class Gemm(CpuKernel):
     def schedule(self, sch: s_tir.Schedule, cpu: Cpu) -> None:
         self.sketches(cpu)[0](sch, cpu)
 
+    def spare_registers(self, cpu: Cpu) -> int:
+        """Those that its `product` needs beside a tile's sums, weights and data."""
+        return 0
+
     def sketches(self, cpu: Cpu) -> Sequence[Sketch]:
+        fewer = replace(cpu, registers=cpu.registers - self.spare_registers(cpu))
+        return [lambda sch, _, own=each: own(sch, fewer) for each in self._sketches(fewer)]  # type: ignore[misc]
+
+    def _sketches(self, cpu: Cpu) -> Sequence[Sketch]:
         """The whole depth at once, or in blocks, where a panel of weights and its rows would crowd L2."""
         rows, depth = extent(self.rows), extent(self.depth)
         tile = best_tile(rows, self.columns.count, cpu)

@@ -8,6 +8,7 @@ import numpy as np
 from workbench.schedules.access import Index
 from workbench.schedules.cpu.gemm import Gemm
 from workbench.schedules.expressions import cast
+from workbench.targets import Cpu
 
 GROUP = 32
 
@@ -27,6 +28,10 @@ class GroupedGemm(Gemm):
     @property
     def family(self) -> str:
         return "grouped_dense"
+
+    def spare_registers(self, cpu: Cpu) -> int:
+        """For the scales."""
+        return cpu.registers // 8
 
     def product(self, buffers: list[Any], source: Index, packed: Index, lane: Index) -> Any:
         (data, weights, scales), lanes = buffers[:3], self.columns.lanes

@@ -1,7 +1,6 @@
 """The product of 8-bit data and weights, with exact 32-bit sums. It is tiled as a float32 product is."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from tvm import tirx
@@ -9,7 +8,6 @@ from tvm import tirx
 from workbench.schedules.access import Index, extent
 from workbench.schedules.cpu.dots import DOT, WORD, Dot
 from workbench.schedules.cpu.gemm import Gemm
-from workbench.schedules.cpu.kernel import Sketch
 from workbench.schedules.expressions import cast
 from workbench.targets import Cpu
 
@@ -51,6 +49,5 @@ class IntegerGemm(Gemm):
         )
         return sum(others, first)
 
-    def sketches(self, cpu: Cpu) -> Sequence[Sketch]:
-        fewer = replace(cpu, registers=cpu.registers - self.dot.spare_registers)
-        return [lambda sch, _, own=each: own(sch, fewer) for each in super().sketches(fewer)]  # type: ignore[misc]
+    def spare_registers(self, cpu: Cpu) -> int:
+        return self.dot.spare_registers
