@@ -72,6 +72,4 @@ def main(arguments: argparse.Namespace) -> None:
     decoder = workbench.decoder(names[0])
     tokens = decoder.generate([1], min(LONG_RUN, decoder.context))
     memory = [psutil.Process().memory_info().rss / 1e6 for _ in tokens]
-    print(
-        f"Over {len(memory):,} tokens, memory goes from {memory[0]:.1f} to {memory[-1]:.1f} MB; at most {max(memory):.1f}"
-    )
+    print(f"Over {len(memory):,} tokens, MB held: first {memory[0]:.1f}, last {memory[-1]:.1f}, most {max(memory):.1f}")
