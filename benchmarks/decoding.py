@@ -66,7 +66,7 @@ def main(arguments: argparse.Namespace) -> None:
                     "ratio_high",
                 ]
                 publish(arguments, f"decoding_{number}_{threads}", study.results[columns].assign(threads=threads))
-                print(study.bandwidth.to_string(), study.perplexity.to_string(), sep="\n")
+                print(study.bandwidth.to_string(), study.perplexity.to_string(), *study.findings(), sep="\n")
                 run.finish([])
     publish(arguments, "decoding_tokens", _tokens(names))
     decoder = workbench.decoder(names[0])

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import json
+import re
 import socket
 import subprocess
 import time
@@ -19,7 +20,7 @@ from workbench.errors import RunError
 
 FORMATS = {"float32": "F32", "int8": "Q8_0"}
 ARCHITECTURES = ("llama", "gpt2")  # that `write_model` knows
-LOOPBACK = "127.0.0.1"
+LOOPBACK, SERVER_LOG = "127.0.0.1", "llama-server.log"
 
 
 def reason_absent(config: Any) -> str | None:
@@ -79,8 +80,8 @@ def greedy_tokens(path: Path, prompt: Sequence[int], count: int, threads: int) -
     settings = {"prompt": list(prompt), "n_predict": count, "temperature": 0, "ignore_eos": True, "return_tokens": True}
     request = urllib.request.Request(f"http://{LOOPBACK}:{port}/completion", json.dumps(settings).encode())
     opener, deadline = urllib.request.build_opener(urllib.request.ProxyHandler({})), time.monotonic() + TOOL_SECONDS
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([*command, "--host", LOOPBACK, "--port", str(port)], **quiet) as server:  # type: ignore[call-overload]
+    command += ["--host", LOOPBACK, "--port", str(port), "--verbosity", "4"]
+    with path.with_name(SERVER_LOG).open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
         try:
             while server.poll() is None and time.monotonic() < deadline:
                 with contextlib.suppress(OSError), opener.open(request, timeout=TOOL_SECONDS) as answer:
@@ -89,6 +90,11 @@ def greedy_tokens(path: Path, prompt: Sequence[int], count: int, threads: int) -
         finally:
             server.kill()
     raise RunError("llama-server gave no tokens")
+
+
+def built_with(folder: Path) -> list[str]:
+    """The instructions and options of the build that last gave tokens for a model in this folder."""
+    return re.findall(r"(\w+) = 1 \|", "".join(re.findall(r"CPU : .*", (folder / SERVER_LOG).read_text())))
 
 
 def milliseconds(

@@ -25,10 +25,10 @@ from workbench.measure.results import Measurement, ratios_to, results_table
 from workbench.measure.turns import in_turns
 from workbench.studies.base import Study
 from workbench.studies.wording import latency, takes
-from workbench.targets import describe, resolve_target, threads_of
+from workbench.targets import Cpu, describe, resolve_target, threads_of
 from workbench.views.certainty import Caveat
 
-OURS = "workbench"
+OURS, AVX2_LANES = "workbench", 8
 PARTS = {
     "dense": "dense layers",
     "grouped_dense": "dense layers",
@@ -128,6 +128,15 @@ class DecodingStudy(Study[Decoding]):
             yield f"In {row.dtype}, perplexity on {row.text} is {row.over_float32:.3f} times float32's."
         for row in self.results[self.results.status != "ok"].drop_duplicates("variant").itertuples():
             yield f"{row.variant} {row.status}: {row.comment}."
+        if "llama_cpp" in set(timed.variant):
+            flags = llama_cpp.built_with(self.scratch)
+            is_weak = Cpu.of(self._target).lanes >= AVX2_LANES and "AVX2" not in flags
+            said = f"llama.cpp was built with {', '.join(flags)}"
+            yield (
+                Caveat(f"{said}, and without this CPU's AVX2. A build from source is faster.")
+                if is_weak
+                else f"{said}."
+            )
         if self.parameters.model == causal_model.MINIATURE:
             yield Caveat("This model is random and fits a cache, so its speed and perplexity are no real model's.")
 
