@@ -12,13 +12,12 @@ import torch
 from helpers import SHOW, STUDY, WORKBENCH, workbench, write_notebook, write_study
 from torch import nn
 
-from workbench import compile
+from workbench import compile, load
 from workbench.common import host
 from workbench.config.parameters import Tuning
 from workbench.errors import InputError
 from workbench.runs.folder import RunFolder
 from workbench.runs.record import read_record
-from workbench import load
 from workbench.studies.tuning import TuningStudy
 
 

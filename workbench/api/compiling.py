@@ -11,9 +11,7 @@ import numpy as np
 import torch
 import tvm
 
-from workbench.programs.building import Settings, checked_program
 from workbench.api.progress import progress
-from workbench.programs.specialising import varying_program
 from workbench.common.precisions import INT8
 from workbench.compiler.backends.base import backend_for
 from workbench.compiler.network import Network
@@ -28,6 +26,8 @@ from workbench.models.catalog import is_file_name, named_module
 from workbench.models.files import FlatCall, open_file
 from workbench.models.model import quantised_files
 from workbench.models.sources import RelaxSource, Source, TorchSource
+from workbench.programs.building import Settings, checked_program
+from workbench.programs.specialising import varying_program
 from workbench.runtime.arrays import as_array, as_inputs
 from workbench.runtime.program import Program
 from workbench.search.record_files import choose_records

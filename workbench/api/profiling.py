@@ -7,7 +7,6 @@ from typing import Any
 
 import workbench
 from workbench.api.timing import example_of, require_rounds
-from workbench.programs.varying import load
 from workbench.common.validation import validated
 from workbench.devices.finding import find_device_spec
 from workbench.devices.options import Devices
@@ -15,6 +14,7 @@ from workbench.errors import InputError
 from workbench.measure.limits import measure_limits
 from workbench.measure.profiling.profile import Profile
 from workbench.measure.profiling.timelines import record_timelines
+from workbench.programs.varying import load
 from workbench.runtime.arrays import as_inputs
 from workbench.runtime.program import Program
 from workbench.schedules.cpu.integer_gemm import INTEGER

@@ -6,8 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from workbench.programs.building import Settings, checked_program
-from workbench.programs.varying import VaryingProgram, private_folder
 from workbench.common.files import replacing_folder
 from workbench.common.precisions import INT8
 from workbench.compiler.choices import DIRECT, STRASSEN, WINOGRAD
@@ -16,6 +14,8 @@ from workbench.models.files import FlatCall
 from workbench.models.importing import export
 from workbench.models.sources import Source, TorchSource
 from workbench.models.symbolic import GraphSource, input_sizes, save_graph
+from workbench.programs.building import Settings, checked_program
+from workbench.programs.varying import VaryingProgram, private_folder
 from workbench.runtime.checking import Arrays
 from workbench.runtime.manifest import GRAPH, Manifest
 from workbench.runtime.ranges import Ranges

@@ -15,11 +15,13 @@ def sequence(statements: Any) -> Any:
     return tirx.stmt_seq(*statements) if isinstance(statements, list) else statements
 
 
-def loop(name: str, extent: Index, body: Body, kind: tirx.ForKind = tirx.ForKind.SERIAL) -> Any:
+def loop(
+    name: str, extent: Index, body: Body, kind: tirx.ForKind = tirx.ForKind.SERIAL, notes: dict[str, int] | None = None
+) -> Any:
     if isinstance(extent, int) and extent == 1:
         return sequence(body(0))
     index = tirx.Var(name, "int32")
-    return tirx.For(index, 0, extent, kind, sequence(body(index)))
+    return tirx.For(index, 0, extent, kind, sequence(body(index)), annotations=notes)
 
 
 def tiles(name: str, extent: int, size: int, body: Body) -> Any:

@@ -3,12 +3,22 @@
 import math
 from typing import Any
 
+import tvm
 import tvm_ffi
 from tvm import tirx
 
-from workbench.compiler.passes.loops import at_first_iteration
-from workbench.compiler.passes.tile_loops import INTO_L1, INTO_L2, TileLoop, fetch, found_in, line_elements, walking
-from workbench.schedules.cpu.tiles import DEPTH_BLOCKS, PANEL_VECTORS, PREFETCH, PREFETCH_STEPS
+from workbench.compiler.passes.loops import at_first_iteration, with_body
+from workbench.compiler.passes.tile_loops import (
+    INTO_L1,
+    INTO_L2,
+    TileLoop,
+    fetch,
+    found_in,
+    line_elements,
+    substituted,
+    walking,
+)
+from workbench.schedules.cpu.tiles import DEPTH_BLOCKS, PANEL_VECTORS, PREFETCH, PREFETCH_STEPS, PREFETCH_STREAM
 
 
 def _into_level_two(tiles: TileLoop, distance: int, turns: tirx.For | None) -> tirx.For:
@@ -46,6 +56,15 @@ def _into_level_one(tiles: TileLoop, steps: int) -> tirx.For:
     return tiles.with_first(depth[-1], [fetch(tiles.weights.source, ahead, INTO_L1, moving[len(depth) :])])
 
 
+def _along_stream(loop: tirx.For, ahead: int, function: tirx.PrimFunc) -> tirx.For:
+    """Each turn fetches as many lines as it reads."""
+    load = next(each for each in found_in(loop, tvm.ir.TensorLoad) if each.source.name == function.params[1].name)
+    weights, here = load.source, at_first_iteration(load.indices[0], found_in(loop.body, tirx.For))
+    turn = tvm.sym.Analyzer().simplify(substituted(here, {loop.loop_var: loop.loop_var + 1}) - here)
+    lines, start = range(0, int(turn), line_elements(weights)), here + ahead // weights.dtype.itemsize
+    return with_body(loop, tirx.stmt_seq(*(fetch(weights, start + each, INTO_L1) for each in lines), loop.body))
+
+
 @tirx.transform.prim_func_pass(opt_level=0)
 def run(function: tirx.PrimFunc, _module: Any, _context: Any) -> tirx.PrimFunc:
     turns = next((each for each in found_in(function.body, tirx.For) if DEPTH_BLOCKS in each.annotations), None)
@@ -55,6 +74,8 @@ def run(function: tirx.PrimFunc, _module: Any, _context: Any) -> tirx.PrimFunc:
             loop = _into_level_two(TileLoop(loop, function), distance, turns)
         if steps := int(loop.annotations.get(PREFETCH_STEPS, 0)):
             loop = _into_level_one(TileLoop(loop, function), steps)
+        if ahead := int(loop.annotations.get(PREFETCH_STREAM, 0)):
+            loop = _along_stream(loop, ahead, function)
         return loop
 
     return function.with_body(tvm_ffi.structural_map(function.body, (tirx.For, visit)))

@@ -10,11 +10,13 @@ from workbench.schedules.blocks import Stages
 from workbench.schedules.cpu.gemm import Gemm
 from workbench.schedules.cpu.grouped_gemm import GROUP, GroupedGemm
 from workbench.schedules.cpu.kernel import CpuKernel
+from workbench.schedules.cpu.tiles import PREFETCH_STREAM
 from workbench.schedules.expressions import cast
 from workbench.schedules.kernel import divisors
 from workbench.schedules.nests import loop, register_tile, with_buffer
 from workbench.targets import Cpu
 
+AHEAD = 4096  # bytes. For 8-bit weights alone: with float32 the hardware keeps up, and fetching ahead slows it
 WAYS = 4  # sums in flight, each over every fourth step of the depth
 
 
@@ -71,7 +73,7 @@ class Gemv(CpuKernel):
 
             return [
                 register_tile({"lane": lanes}, lambda lane: tirx.BufferStore(totals, zero, [lane])),
-                loop("group", groups, group),
+                loop("group", groups, group, notes={PREFETCH_STREAM: AHEAD * is_grouped}),
                 register_tile({"lane": lanes}, finish),
             ]
 
