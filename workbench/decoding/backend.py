@@ -10,7 +10,7 @@ from workbench.compiler.pass_manager import GraphPass, StepPass
 class FloatBackend(CpuBackend):
     passes = (
         *(each for each in pipelines.CPU if each.name != STRASSEN),  # its weights could not serve a single token too
-        StepPass("streaming", "Reads a single row's weights as one stream", passes.streaming.run),
+        StepPass("streaming", "Reads a single row's weights in long streams", passes.streaming.run),
     )
 
 

@@ -1,4 +1,4 @@
-"""For a model whose weights outgrow the caches: a product with one row reads them as one stream."""
+"""For a model whose weights outgrow the caches: a product with one row reads them in long streams."""
 
 from dataclasses import replace
 
@@ -6,10 +6,15 @@ from workbench.compiler.layout.steps import Steps
 from workbench.compiler.options import Options
 from workbench.schedules.cpu.gemm import Gemm
 from workbench.schedules.cpu.gemv import Gemv
-from workbench.targets import threads_of
+from workbench.targets import Cpu
+
+AVX512_LANES = 16
 
 
 def run(steps: Steps, options: Options) -> None:
+    cpu = Cpu.of(options.target)
+    # As measured: Zen 4, with AVX-512, reads one stream fastest, and Zen 2 reads four 1.4 times as fast as one.
+    streams = 1 if cpu.lanes >= AVX512_LANES else 4
     for number, step in enumerate(steps.calls):
         kernel = step.kernel
         if (
@@ -18,4 +23,4 @@ def run(steps: Steps, options: Options) -> None:
             and kernel.depth
             and not kernel.rows
         ):
-            steps.calls[number] = replace(step, kernel=Gemv(kernel.operands, kernel, threads_of(options.target) > 1))
+            steps.calls[number] = replace(step, kernel=Gemv(kernel.operands, kernel, streams, cpu.threads > 1))

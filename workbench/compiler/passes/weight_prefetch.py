@@ -18,7 +18,7 @@ from workbench.compiler.passes.tile_loops import (
     substituted,
     walking,
 )
-from workbench.schedules.cpu.tiles import DEPTH_BLOCKS, PANEL_VECTORS, PREFETCH, PREFETCH_STEPS, PREFETCH_STREAM
+from workbench.schedules.cpu.tiles import DEPTH_BLOCKS, PANEL_VECTORS, PREFETCH, PREFETCH_STEPS, PREFETCH_STREAM, STREAM
 
 
 def _into_level_two(tiles: TileLoop, distance: int, turns: tirx.For | None) -> tirx.For:
@@ -57,12 +57,16 @@ def _into_level_one(tiles: TileLoop, steps: int) -> tirx.For:
 
 
 def _along_stream(loop: tirx.For, ahead: int, function: tirx.PrimFunc) -> tirx.For:
-    """Each turn fetches as many lines as it reads."""
+    """Each turn fetches as many lines of each stream as it reads."""
     load = next(each for each in found_in(loop, tvm.ir.TensorLoad) if each.source.name == function.params[1].name)
-    weights, here = load.source, at_first_iteration(load.indices[0], found_in(loop.body, tirx.For))
+    weights, moving = load.source, walking(found_in(loop.body, tirx.For), load.indices[0])
+    streams = [each for each in moving if each.loop_var.name == STREAM]
+    here = at_first_iteration(load.indices[0], [each for each in moving if each.loop_var.name != STREAM])
     turn = tvm.sym.Analyzer().simplify(substituted(here, {loop.loop_var: loop.loop_var + 1}) - here)
     lines, start = range(0, int(turn), line_elements(weights)), here + ahead // weights.dtype.itemsize
-    return with_body(loop, tirx.stmt_seq(*(fetch(weights, start + each, INTO_L1) for each in lines), loop.body))
+    return with_body(
+        loop, tirx.stmt_seq(*(fetch(weights, start + each, INTO_L1, streams) for each in lines), loop.body)
+    )
 
 
 @tirx.transform.prim_func_pass(opt_level=0)

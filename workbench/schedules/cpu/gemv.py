@@ -1,4 +1,4 @@
-"""One row times weights that come from memory. A core reads one stream faster than the several of a wide tile."""
+"""One row times weights that come from memory, read in as many streams as suit the core."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +10,14 @@ from workbench.schedules.blocks import Stages
 from workbench.schedules.cpu.gemm import Gemm
 from workbench.schedules.cpu.grouped_gemm import GROUP, GroupedGemm
 from workbench.schedules.cpu.kernel import CpuKernel
-from workbench.schedules.cpu.tiles import PREFETCH_STREAM
+from workbench.schedules.cpu.tiles import PREFETCH_STREAM, STREAM
 from workbench.schedules.expressions import cast
-from workbench.schedules.kernel import divisors
+from workbench.schedules.kernel import ceil_div, divisors
 from workbench.schedules.nests import loop, register_tile, with_buffer
 from workbench.targets import Cpu
 
-AHEAD = 4096  # bytes. For 8-bit weights alone: with float32 the hardware keeps up, and fetching ahead slows it
-WAYS = 4  # sums in flight, each over every fourth step of the depth
+AHEAD = 4096  # bytes, over all streams. For 8-bit weights alone: it slows float32, where the hardware keeps up
+WAYS = 4  # sums in flight, shared among the streams
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Gemv(CpuKernel):
     """It takes the operands of `product` as they are packed. Its loops are written out."""
 
     product: Gemm
+    streams: int  # vectors of columns that are summed at once
     parallel: bool
 
     @property
@@ -43,50 +44,54 @@ class Gemv(CpuKernel):
         stages, gemm, is_grouped = Stages(self.operands), self.product, isinstance(self.product, GroupedGemm)
         (data, weights, scales), depth, lanes = stages.buffers[:3], extent(gemm.depth), gemm.columns.lanes
         size = divisors(depth, GROUP)[-1]
-        ways, groups = divisors(size, WAYS)[-1], depth // size
-        tile, zero = {"way": ways, "lane": lanes}, tirx.const(0, "float32")
+        streams = min(self.streams, gemm.columns.count)
+        turns = ceil_div(gemm.columns.count, streams)
+        ways, groups = divisors(size, ceil_div(WAYS, streams))[-1], depth // size
+        across, zero = {STREAM: streams, "lane": lanes}, tirx.const(0, "float32")
+        tile = {"way": ways} | across
 
-        def column(vector: Index, totals: Any, sums: Any) -> list[Any]:
-            def add(group: Index, step: Index, way: Index, lane: Index) -> Any:
-                at = group * size + step * ways + way
-                weight = cast(weights[(vector * depth + at) * lanes + lane], "float32")
-                return tirx.BufferStore(
-                    sums, sums[way, lane] + data[gemm.start + at * gemm.depth[-1][1]] * weight, [way, lane]
-                )
+        def columns(turn: Index, totals: Any, sums: Any) -> list[Any]:
+            def vector(stream: Index) -> Index:
+                """Each stream has a run of the columns. The last run may overlap its neighbour."""
+                return tirx.min(stream * turns, gemm.columns.count - turns) + turn
 
-            def gather(group: Index, lane: Index) -> Any:
-                first, *others = (sums[way, lane] for way in range(ways))
-                part = sum(others, first)
-                part = part * cast(scales[(vector * groups + group) * lanes + lane], "float32") if is_grouped else part
-                return tirx.BufferStore(totals, totals[lane] + part, [lane])
+            def add(group: Index, step: Index, way: Index, stream: Index, lane: Index) -> Any:
+                at, own = group * size + step * ways + way, (way, stream, lane)
+                weight = cast(weights[(vector(stream) * depth + at) * lanes + lane], "float32")
+                return tirx.BufferStore(sums, sums[own] + data[gemm.start + at * gemm.depth[-1][1]] * weight, list(own))
+
+            def gather(group: Index, stream: Index, lane: Index) -> Any:
+                part, *others = (sums[way, stream, lane] for way in range(ways))
+                part = sum(others, part)
+                if is_grouped:
+                    part *= cast(scales[(vector(stream) * groups + group) * lanes + lane], "float32")
+                return tirx.BufferStore(totals, totals[stream, lane] + part, [stream, lane])
 
             def group(number: Index) -> list[Any]:
                 return [
                     register_tile(tile, lambda *at: tirx.BufferStore(sums, zero, list(at))),
                     register_tile({"step": size // ways} | tile, add, number),
-                    register_tile({"lane": lanes}, gather, number),
+                    register_tile(across, gather, number),
                 ]
 
-            def finish(lane: Index) -> Any:
-                at, extents = [gemm.columns.element(vector, lane)], [gemm.columns.size]
-                return gemm.store.statement(stages.buffers, at, extents, totals[lane])
+            def finish(stream: Index, lane: Index) -> Any:
+                at, extents = [gemm.columns.element(vector(stream), lane)], [gemm.columns.size]
+                return gemm.store.statement(stages.buffers, at, extents, totals[stream, lane])
 
             return [
-                register_tile({"lane": lanes}, lambda lane: tirx.BufferStore(totals, zero, [lane])),
-                loop("group", groups, group, notes={PREFETCH_STREAM: AHEAD * is_grouped}),
-                register_tile({"lane": lanes}, finish),
+                register_tile(across, lambda *at: tirx.BufferStore(totals, zero, list(at))),
+                loop("group", groups, group, notes={PREFETCH_STREAM: AHEAD // streams * is_grouped}),
+                register_tile(across, finish),
             ]
 
-        def with_sums(vector: Index) -> Any:
-            return with_buffer(
-                "totals",
-                (lanes,),
-                "local",
-                lambda totals: with_buffer("sums", (ways, lanes), "local", lambda sums: column(vector, totals, sums)),
-            )
+        def with_sums(turn: Index) -> Any:
+            def with_totals(totals: Any) -> Any:
+                return with_buffer("sums", (ways, streams, lanes), "local", lambda sums: columns(turn, totals, sums))
+
+            return with_buffer("totals", (streams, lanes), "local", with_totals)
 
         kind = tirx.ForKind.PARALLEL if self.parallel else tirx.ForKind.SERIAL
-        stages.add(loop("vector", gemm.columns.count, with_sums, kind))
+        stages.add(loop("turn", turns, with_sums, kind))
         return stages.function()
 
     def schedule(self, sch: s_tir.Schedule, cpu: Cpu) -> None:

@@ -18,8 +18,8 @@ PREFETCH = "workbench.prefetch"
 PREFETCH_STEPS = "workbench.prefetch_steps"
 # On that loop: whether each tile fetches the lines of its epilogue.
 PREFETCH_RESULT = "workbench.prefetch_result"
-# On a loop that reads the weights as one stream: how many bytes ahead to fetch.
-PREFETCH_STREAM = "workbench.prefetch_stream"
+# On a loop that reads the weights in streams: how many bytes ahead to fetch. And the name of the loop over them.
+PREFETCH_STREAM, STREAM = "workbench.prefetch_stream", "stream"
 # On a loop over (block of the depth, panel), whose panels do not follow each other in memory.
 DEPTH_BLOCKS, PANEL_VECTORS = "workbench.depth_blocks", "workbench.panel_vectors"
 
