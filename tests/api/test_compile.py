@@ -12,7 +12,7 @@ from helpers import Function, assert_close
 from torch import nn
 
 import workbench
-from workbench.api import compiling
+from workbench.programs import building
 
 
 def test_compile_leaves_the_module_alone_and_checks_its_inputs(network, image):
@@ -32,8 +32,8 @@ def test_several_outputs_come_as_a_tuple():
 
 def test_the_cache_is_keyed_on_graph_weights_and_target(network, image, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    builds, build = [], compiling.build
-    monkeypatch.setattr(compiling, "build", lambda *arguments: builds.append(1) or build(*arguments))
+    builds, build = [], building.build
+    monkeypatch.setattr(building, "build", lambda *arguments: builds.append(1) or build(*arguments))
 
     def builds_after(**options):
         assert_close(workbench.compile(network, [image], **{"threads": 1} | options), network, image)

@@ -141,6 +141,15 @@ def test_each_form_of_file_runs_in_integers(settings, block, tmp_path):
     assert loss([program(image)], program.example.expected) < 0.01
 
 
+def test_without_its_passes_a_file_gives_the_same_from_other_code(block, tmp_path):
+    path, image = quantised(block, tmp_path), block[1][0]
+    usual, *others = (
+        workbench.compile(path, image, disable=names, cache=False) for names in ([], ["integers"], ["dot_products"])
+    )
+    for program in others:
+        assert program.source() != usual.source() and loss([program(image)], [usual(image)]) < 0.01
+
+
 def test_the_check_names_a_layer_that_is_two_steps_off(block, tmp_path, monkeypatch):
     right = expressions.OPERATORS["quantise"]
     monkeypatch.setitem(

@@ -20,7 +20,8 @@ from workbench.runtime.checking import relative_error
 from workbench.targets import resolve_target
 from workbench.views import dumps
 
-OPTIONAL = [each.name for each in pipelines.CPU if each.optional]
+ELSEWHERE = ("integers", "dot_products", "in_place_state")  # switched off in the tests of int8 and of state
+OPTIONAL = [each.name for each in pipelines.CPU if each.optional and each.name not in ELSEWHERE]
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +97,7 @@ def test_a_random_graph_matches_torch(case):
     [
         ({"disable": ["vinograd"]}, "'vinograd' is no pass.*weight_folding, .*winograd"),
         ({"disable": "padding"}, "cannot be switched off"),
-        ({"disable": "winograd", "target": "opencl"}, "the optional ones are fusion$"),
+        ({"disable": "winograd", "target": "opencl"}, "'winograd' is no pass for this target.*split_depth"),
         ({"target": {"kind": "vulkan"}}, "kind must be one of"),
         ({"passes": ["FoldConstant"]}, "each must be a TVM pass"),
         ({"passes": [lambda module: None]}, "<lambda> must return an IRModule"),

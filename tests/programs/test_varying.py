@@ -84,6 +84,7 @@ class Ring(nn.Module):
 def test_rows_of_state_are_written_in_place_unless_the_old_ones_are_still_needed(reads_old):
     module, inputs = Ring(reads_old), (torch.ones(4), torch.tensor([[2]])[0])
     assert ("update" in families(plan_of(module, *inputs))) != reads_old
+    assert "update" not in families(plan_of(module, *inputs, disable=["in_place_state"]))
     program = workbench.compile(module, inputs, cache=False)
     for _ in range(2):
         fresh = Ring(reads_old)
