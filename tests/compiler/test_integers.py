@@ -76,6 +76,34 @@ def test_sums_are_exact_at_random_shapes_and_schedules(target, largest, dot, tmp
 
 
 @pytest.mark.parametrize(
+    ("window", "channels", "is_full", "tile"),
+    [
+        ((3, 3), 40, False, [4, 4]),
+        ((3, 3), 120, True, [2, 4]),  # 4x4 would overflow
+        ((1, 7), 33, False, [1, 2]),
+    ],
+)
+def test_winograd_in_whole_numbers_is_exact_at_the_extremes(window, channels, is_full, tile, tmp_path):
+    needs(not reason_not_runnable(target := resolve_target(X86 | {"mcpu": "haswell"}, 2)), "an x86 CPU with AVX2")
+    draw, pads = np.random.default_rng(channels), [each // 2 for each in window]
+    weights, x = draw.choice([-127, 127], (19, channels, *window)), draw.choice([0, 255], (1, channels, 15, 16))
+    x[:, :, :7], weights[0] = 255, 127 if is_full else weights[0]
+    graph = f"""m (uint8{list(x.shape)} x) => (float[1, 19, 15, 16] y)
+        <int8{list(weights.shape)} w = {{{", ".join(map(str, weights.flat))}}}, float one = {{1}}, uint8 zero = {{9}}>
+        {{ a = DequantizeLinear(x, one, zero) b = DequantizeLinear(w, one) y = Conv<pads = {pads * 2}>(a, b) }}"""
+    network = open_file(onnx_text(tmp_path, graph), inputs=[image := x.astype("uint8")]).network
+    wanted = nn.functional.conv2d(torch.tensor(x - 9.0), torch.tensor(weights).double(), padding=pads).numpy()
+    plan = make_plan(network, target, algorithms={"winograd": "winograd 4x4"})
+    (task,) = (each for each in extract_tasks(plan).values() if each.kernel.family == "int8_winograd")
+    assert sorted(each.outputs for each in task.kernel.transforms) == tile
+    space = DecisionSpace(task.design_spaces)
+    point = tuple(int(draw.integers(len(knob.options))) for knob in space.knobs)
+    for schedules in ({}, {task.name: space.schedule(point, task.context(None, seed=1))}):
+        # Float32 rounds the sums that are past 2**24.
+        np.testing.assert_allclose(build(plan, schedules)(image), wanted, rtol=2e-7, atol=0.5)
+
+
+@pytest.mark.parametrize(
     ("target", "instruction"),
     [(X86 | {"mcpu": "cascadelake"}, "vpdpbusd"), (X86 | {"mcpu": "alderlake"}, "vpdpbusd"), (ARM, "sdot")],
 )

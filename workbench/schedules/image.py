@@ -23,14 +23,14 @@ class Image:
         """The first channel of a pixel, given in padded coordinates."""
         return self._address(batch, y - self.padding[0], x - self.padding[1])
 
-    def pixel_or_zero(self, data: Any, batch: Index, y: Index, x: Index, channel: Index) -> Any:
+    def pixel_or_zero(self, data: Any, batch: Index, y: Index, x: Index, channel: Index, zero: int = 0) -> Any:
         """Loads the nearest pixel and masks it, which is cheaper than a branch."""
         row = tirx.max(tirx.min(y - self.padding[0], self.shape[1] - 1), 0)
         column = tirx.max(tirx.min(x - self.padding[1], self.shape[2] - 1), 0)
         # Inside the Select, TVM would drop the clamps as redundant and then read out of bounds.
-        pixel = tirx.Var("pixel", "float32")
         load = data[self._address(batch, row, column) + channel]
-        return tirx.Let(pixel, load, tirx.Select(self.inside(y, x), pixel, 0.0))
+        pixel = tirx.Var("pixel", load.ty.dtype)
+        return tirx.Let(pixel, load, tirx.Select(self.inside(y, x), pixel, tirx.const(zero, load.ty.dtype)))
 
     def _address(self, batch: Index, row: Index, column: Index) -> Index:
         return self.start + batch * self.strides[0] + row * self.strides[1] + column * self.strides[2]

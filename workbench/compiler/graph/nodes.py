@@ -178,6 +178,10 @@ class WinogradConv(Sliding):
     transforms: tuple[Transform, Transform]
 
 
+class IntegerWinogradConv(WinogradConv):
+    """It gives what an `IntegerConv` gives."""
+
+
 @dataclass(eq=False)
 class Pool(Sliding):
     kind: Literal["max_pool", "sum_pool"]

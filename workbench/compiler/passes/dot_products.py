@@ -15,8 +15,10 @@ def _as_instruction(loop: tirx.For, function: tirx.PrimFunc) -> Any:
     if not emit or loop.kind != tirx.ForKind.VECTORIZED or not isinstance(store, tirx.BufferStore):
         return loop
     loads = found_in(store.value, tvm.ir.TensorLoad)
-    data, weights = ([each for each in loads if each.source.name == own.name] for own in function.params[:2])
-    if store.buffer.scope() != "local" or len(data) != WORD or len(weights) != WORD:
+    weights = [each for each in loads if each.source.name == function.params[1].name]
+    data = [each for each in loads if each.source.name not in (function.params[1].name, store.buffer.name)]
+    is_word = sum(each.source.dtype.itemsize for each in data) == WORD
+    if store.buffer.scope() != "local" or not is_word or not 1 < len(data) == len(weights):
         return loop
 
     def vector(load: Any, count: int, skipped: int = 0) -> Any:
@@ -26,13 +28,15 @@ def _as_instruction(loop: tirx.For, function: tirx.PrimFunc) -> Any:
 
     lanes, size = int(loop.extent), weights[0].source.dtype.itemsize
     sums = vector(tirx.BufferLoad(store.buffer, store.indices), lanes)
-    words = tirx.Broadcast(tirx.reinterpret("int32", vector(first := _lowest(data), WORD)), lanes)
+    words = tirx.Broadcast(tirx.reinterpret("int32", vector(first := _lowest(data), len(data))), lanes)
     if function.attrs[DOT] == SDOT.name and (step := _step_over_words(first, lanes, function)):
         # It multiplies by a lane of a register, so one load serves as many steps as there are lanes.
         start = tirx.BufferLoad(first.source, [at_first_iteration(first.indices[0], [step])])
         words = tirx.Shuffle([tirx.reinterpret(f"int32x{lanes}", vector(start, WORD * lanes))], [step.loop_var] * lanes)
     count = WORD * lanes // size
-    value = emit(sums, words, [vector(_lowest(weights), count, part * count) for part in range(size)])
+    value = emit(
+        sums, words, [vector(_lowest(weights), count, part * count) for part in range(len(weights) * lanes // count)]
+    )
     return tirx.BufferStore(store.buffer, value, sums.indices)
 
 

@@ -9,7 +9,7 @@ import tvm_ffi
 from tvm import tirx
 
 from workbench.compiler.passes.loops import path_to, with_body
-from workbench.schedules.cpu.dots import DOT, WORD
+from workbench.schedules.cpu.dots import DOT, SHORTS, WORD
 
 CACHE_LINE = 64
 INTO_L1, INTO_L2 = 3, 2
@@ -62,7 +62,8 @@ class TileLoop:
         self.loop, self.loops = loop, [each for each in path if isinstance(each, tirx.For)]
         self.weights, self.data = loads(path[-1])[True], loads(path[-1]).get(False)
         # An integer product takes a word of weights in each lane.
-        self.lane_elements = WORD if DOT in function.attrs else 1
+        dot = str(function.attrs.get(DOT, ""))
+        self.lane_elements = WORD // 2 if dot == SHORTS.name else WORD if dot else 1
         self.serial = [each for each in self.loops if each.kind == tirx.ForKind.SERIAL]
 
     @staticmethod

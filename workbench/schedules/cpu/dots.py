@@ -34,6 +34,7 @@ VNNI = Dot("vpdpbusd", "int8", (2, 0, 1))
 SDOT = Dot("sdot", "int8", (2, 0, 1))
 BYTE_PAIRS = Dot("vpmaddubsw", "int8", (2, 0, 1), spare_registers=2)
 SHORT_PAIRS = Dot("vpmaddwd", "int16", (1, 2, 0), spare_registers=5)
+SHORTS = Dot("shorts", "int16", (2, 0, 1), spare_registers=1)  # one vpmaddwd, for a word of two 16-bit values
 PLAIN = Dot("plain", "int16", (0, 1, 2))  # LLVM makes what it can of this: on ARM, smlal
 
 
@@ -92,9 +93,15 @@ def _short_pairs(sums: Any, words: Any, weights: list[Any]) -> Any:
     return sums
 
 
+def _shorts(sums: Any, words: Any, weights: list[Any]) -> Any:
+    lanes = _lanes(sums)
+    return sums + _as("uint32", lanes, _x86("vpmaddwd", "int32", lanes, _as("int16", 2 * lanes, words), *weights))
+
+
 EMITTERS: dict[str, Emit] = {
     VNNI.name: _vnni,
     SDOT.name: _sdot,
     BYTE_PAIRS.name: _byte_pairs,
     SHORT_PAIRS.name: _short_pairs,
+    SHORTS.name: _shorts,
 }

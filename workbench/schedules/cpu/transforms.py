@@ -91,7 +91,7 @@ def combination(matrix: np.ndarray, row: Index, values: Sequence[Any]) -> Any:
 
 def _select_row(matrix: np.ndarray, row: Index, values: Sequence[Any], line: Any) -> Any:
     """A choice among all rows, which folds away once the loop over `row` is unrolled."""
-    names = [tirx.Var(f"x{number}", "float32") for number in range(len(values))]
+    names = [tirx.Var(f"x{number}", value.ty.dtype) for number, value in enumerate(values)]
     result = line(matrix[-1], names)
     for number, weights in enumerate(matrix[:-1]):
         result = tirx.Select(row == number, line(weights, names), result)
@@ -106,7 +106,12 @@ def _weighted_sum(terms: Sequence[tuple[float, Any]]) -> Any:
     weight, total = ordered[0]
     steps = {1.0: operator.add, -1.0: operator.sub}
     return functools.reduce(
-        lambda total, term: steps[term[0]](total, term[1]) if term[0] in steps else total + term[1] * float(term[0]),
+        lambda total, term: steps[term[0]](total, term[1]) if term[0] in steps else total + _times(*term),
         ordered[1:],
-        total if weight == 1 else total * float(weight),
+        total if weight == 1 else _times(weight, total),
     )
+
+
+def _times(weight: float, value: Any) -> Any:
+    dtype = str(value.ty.dtype)
+    return value * tirx.const(int(weight) % 2**32 if dtype == "uint32" else np.dtype(dtype).type(weight).item(), dtype)

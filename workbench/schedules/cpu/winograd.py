@@ -1,11 +1,10 @@
 """Winograd convolution: transform input tiles, multiply each position by its weights, transform back."""
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import numpy as np
 from tvm import s_tir, tirx
@@ -22,7 +21,7 @@ from workbench.schedules.cpu.tiles import (
     product_cycles,
 )
 from workbench.schedules.cpu.transforms import MAX_PRODUCTS, Transform, transformed_input, transformed_output
-from workbench.schedules.expressions import Store
+from workbench.schedules.expressions import Store, cast
 from workbench.schedules.image import Image
 from workbench.schedules.kernel import ceil_div, choose, divisors
 from workbench.targets import Cpu
@@ -100,6 +99,11 @@ class Winograd(CpuKernel):
     filters: Vectors
     transforms: tuple[Transform, Transform]
     store: Store
+    # The types of the transformed input and of the sums, and the channels that a step of the sum takes.
+    input_type: ClassVar[str] = "float32"
+    sum_type: ClassVar[str] = "float32"
+    step: ClassVar[int] = 1
+    spare_registers: ClassVar[int] = 0
 
     @property
     def family(self) -> str:
@@ -128,11 +132,18 @@ class Winograd(CpuKernel):
     def _positions(self) -> int:
         return self.transforms[0].size * self.transforms[1].size
 
+    def pixel(self, data: Any, *at: Index) -> Any:
+        return self.image.pixel_or_zero(data, *at)
+
+    def convolution(self, transformed: Any) -> Any:
+        """From what the output's transform gives."""
+        return transformed
+
     def workload(self) -> tirx.PrimFunc:
         stages, channels, filters = Stages(self.operands), self.channels, self.filters
         data, weights = stages.buffers[:2]
         (down, across), (_, grid_rows, grid_columns) = self.transforms, self._grid
-        tiles = math.prod(self._grid)
+        tiles, steps = math.prod(self._grid), channels.lanes // self.step
 
         def corner(tile: Index) -> tuple[Index, Index, Index]:
             row = tile // grid_columns
@@ -141,7 +152,7 @@ class Winograd(CpuKernel):
         def input_column(tile: Index, vector: Index, j: Index, i: Index, lane: Index) -> Any:
             batch, top, left = corner(tirx.min(tile, tiles - 1))
             channel = channels.element(vector, lane)
-            pixels = [self.image.pixel_or_zero(data, batch, top + y, left + j, channel) for y in range(down.size)]
+            pixels = [self.pixel(data, batch, top + y, left + j, channel) for y in range(down.size)]
             return transformed_input(down, i, pixels)
 
         def input_tile(tile: Index, i: Index, j: Index, vector: Index, lane: Index) -> Any:
@@ -149,15 +160,20 @@ class Winograd(CpuKernel):
 
         def product(i: Index, j: Index, tile: Index, vector: Index, lane: Index, outer: Index, inner: Index) -> Any:
             panel = (i * across.size + j) * filters.count + tirx.min(vector, filters.count - 1)
-            step = (panel * channels.count + outer) * channels.lanes + inner
-            return inputs[tile, i, j, outer, inner] * weights[step * filters.lanes + lane]
+            at = ((panel * channels.count + outer) * steps + inner) * filters.lanes + lane
+            first, *others = (
+                cast(inputs[tile, i, j, outer, inner * self.step + part], self.sum_type)
+                * cast(weights[at * self.step + part], self.sum_type)
+                for part in range(self.step)
+            )
+            return sum(others, first)
 
         def output_column(tile: Index, vector: Index, j: Index, y: Index, lane: Index) -> Any:
             return transformed_output(down, y, [products[tile, i, j, vector, lane] for i in range(down.size)])
 
         def finish(tile: Index, vector: Index, y: Index, x: Index, lane: Index) -> Any:
-            result = tirx.Var("result", "float32")
             value = transformed_output(across, x, [half_out[tile, vector, j, y, lane] for j in range(across.size)])
+            result = tirx.Var("result", (value := self.convolution(value)).ty.dtype)
             batch, top, left = corner(tile)
             at = (batch, top + y, left + x, filters.element(vector, lane))
             store = self.store.statement(stages.buffers, at, (*self.output, filters.size), result)
@@ -169,24 +185,30 @@ class Winograd(CpuKernel):
             "half_in",
             rows | {"vector": channels.count, "j": across.size, "i": down.size, "lane": channels.lanes},
             input_column,
+            self.input_type,
         )
         inputs = stages.compute(
-            "inputs", rows | position | {"vector": channels.count, "lane": channels.lanes}, input_tile
+            "inputs", rows | position | {"vector": channels.count, "lane": channels.lanes}, input_tile, self.input_type
         )
         sums = stages.reduce(
             "sums",
             position | rows | {"vector": filters.count + MAX_VECTORS, "lane": filters.lanes},
-            {"outer": channels.count, "inner": channels.lanes},
+            {"outer": channels.count, "inner": steps},
             product,
+            dtype=self.sum_type,
         )
         products = stages.compute(
             "products",
             {"tile": tiles} | position | {"vector": filters.count, "lane": filters.lanes},
             lambda tile, i, j, vector, lane: sums[i, j, tile, vector, lane],
+            self.sum_type,
         )
         tile_axes = {"tile": tiles, "vector": filters.count}
         half_out = stages.compute(
-            "half_out", tile_axes | {"j": across.size, "y": down.outputs, "lane": filters.lanes}, output_column
+            "half_out",
+            tile_axes | {"j": across.size, "y": down.outputs, "lane": filters.lanes},
+            output_column,
+            self.sum_type,
         )
         stages.store("result", tile_axes | {"y": down.outputs, "x": across.outputs, "lane": filters.lanes}, finish)
         return stages.function()
@@ -198,13 +220,14 @@ class Winograd(CpuKernel):
         # Threads that take whole blocks keep their tiles in their own cache, but each reads all the weights.
         whole_blocks = math.prod(self._grid) >= 40 * cpu.threads
         choices = [whole_blocks, not whole_blocks] if cpu.threads > 1 else [True]
-        return [functools.partial(self._schedule, whole_blocks=choice) for choice in choices]
+        fewer = replace(cpu, registers=cpu.registers - self.spare_registers)
+        return [lambda sch, _, own=each: self._schedule(sch, fewer, own) for each in choices]  # type: ignore[misc]
 
     def _schedule(self, sch: s_tir.Schedule, cpu: Cpu, whole_blocks: bool) -> None:
         tiles, vectors = math.prod(self._grid), self.filters.count
         register_tile = best_tile(tiles, vectors, cpu)
-        row_tiles, weight_bytes = ceil_div(tiles, register_tile.rows), self.operands[1].size * 4
-        tile_bytes = 4 * register_tile.rows * self._positions * (self.channels.size + self.filters.size)
+        row_tiles, weight_bytes = ceil_div(tiles, register_tile.rows), self.operands[1].size * 4 // self.step
+        tile_bytes = 4 * register_tile.rows * self._positions * (self.channels.size // self.step + self.filters.size)
         most = block_tiles(weight_bytes, tile_bytes, cpu)
         default_block = even_block(row_tiles, most, cpu.threads if whole_blocks else 1)
         height, width = choose_tile(sch, register_tile, tiles, vectors, cpu)
@@ -232,7 +255,7 @@ class Winograd(CpuKernel):
             row_tile,
             cpu,
             outer_axes=2,
-            depth=[self.channels.count, self.channels.lanes],
+            depth=[self.channels.count, self.channels.lanes // self.step],
             prefetch=weight_bytes > cpu.l2_bytes // 2,
             far_result=default_block * tile_bytes + weight_bytes > cpu.l2_bytes,
         )
@@ -257,7 +280,7 @@ class Winograd(CpuKernel):
         sch.reorder(j, vector)
         as_register_tile(sch, [i, lane])
 
-        for stage in (inputs, products):
+        for stage, line in ((inputs, 16 * self.step), (products, 16)):
             # Odd numbers of cache lines between tiles and between positions spread them over the cache's sets.
             for axis in (0, 2):
-                sch.storage_align(stage, 0, axis=axis, factor=32, offset=16)
+                sch.storage_align(stage, 0, axis=axis, factor=2 * line, offset=line)

@@ -7,8 +7,8 @@ import numpy as np
 
 from workbench.compiler.backends.cpu.families import CpuContext, Product, as_product, conv_as_product, family
 from workbench.compiler.backends.cpu.packing import pack
-from workbench.compiler.graph.nodes import GroupedMatMul, IntegerConv, IntegerMatMul, Node
-from workbench.compiler.layout.anchors import CHANNELS_LAST, Anchor
+from workbench.compiler.graph.nodes import GroupedMatMul, IntegerConv, IntegerMatMul, IntegerWinogradConv, Node
+from workbench.compiler.layout.anchors import CHANNELS_LAST, Anchor, channels_last, image_of, pixels_of
 from workbench.compiler.layout.steps import Arguments
 from workbench.compiler.layout.views import View
 from workbench.schedules.access import Dims, extent
@@ -16,6 +16,8 @@ from workbench.schedules.blocks import Vectors
 from workbench.schedules.cpu.dots import WORD, dot_for
 from workbench.schedules.cpu.grouped_gemm import GROUP, GroupedGemm, in_groups
 from workbench.schedules.cpu.integer_gemm import IntegerGemm
+from workbench.schedules.cpu.integer_winograd import IntegerWinograd
+from workbench.schedules.cpu.winograd import transformed_weights
 from workbench.schedules.kernel import ceil_div
 
 
@@ -36,6 +38,18 @@ def integer_conv(node: IntegerConv, context: CpuContext, arguments: Arguments) -
     if run % WORD or not (is_planar or data.strides[1] == 1):
         data = _with_room(data, None if is_planar else CHANNELS_LAST, node, context)
     return _anchor(conv_as_product(node, data, weights), node, context, arguments)
+
+
+@family(IntegerWinogradConv)
+def integer_winograd(node: IntegerWinogradConv, context: CpuContext, arguments: Arguments) -> Anchor:
+    data, lanes, step = channels_last(node, context), context.cpu.lanes, IntegerWinograd.step
+    channels, filters = Vectors(data.shape[1], step * lanes), Vectors(node.shape[1], lanes)
+    weights = transformed_weights(np.asarray(node.inputs[1].value), node.transforms, channels).astype("int16")
+    pairs = View.of_constant(weights.reshape(len(weights), -1, step, filters.size))
+    arguments.add(data)
+    arguments.add(pack(pairs, filters, 2, ("int16", (1, 0)), node, context))
+    parts = image_of(data, node), pixels_of(node), channels, filters, node.transforms
+    return Anchor(CHANNELS_LAST, lambda operands, store: IntegerWinograd(operands, *parts, store, node.zero))
 
 
 def _run(depth: Dims) -> int:
