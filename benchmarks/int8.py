@@ -63,9 +63,12 @@ def _rows(name: str, counts: list[int], scratch: Path) -> Iterator[dict[str, Any
         ]
         rows = race(contenders, model.inputs, model.expected, here, ROUNDS)
         times = {key: np.median(each.samples_ms) for key, each in rows.items() if each.samples_ms}
-        rival = "onnxruntime" if name == "minilm" else min(times.keys() & set(PEERS), key=times.__getitem__)
-        ratio = time_ratio(rows["workbench"].samples_ms, rows[rival].samples_ms, rows["workbench"].processes)
-        row = {"model": name, "threads": threads, **times, "ratio": ratio.median, "low": ratio.low, "high": ratio.high}
+        row = {"model": name, "threads": threads, **times, "ratio": np.nan}
+        # A runtime that fails its check has no time.
+        if "workbench" in times and (rivals := times.keys() & ({"onnxruntime"} if name == "minilm" else set(PEERS))):
+            rival = rows[min(rivals, key=times.__getitem__)]
+            ratio = time_ratio(rows["workbench"].samples_ms, rival.samples_ms, rows["workbench"].processes)
+            row |= {"ratio": ratio.median, "low": ratio.low, "high": ratio.high}
         row |= dict(zip(("loss", "of_onnxruntime"), _loss_ratio(model, exact, program), strict=True))
         yield row | {"failed": "; ".join(f"{key}: {each.comment}" for key, each in rows.items() if key not in times)}
 

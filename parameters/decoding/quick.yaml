@@ -4,4 +4,4 @@ sequence_length: 64
 contexts: [1, 64]
 tokens: 16
 text_tokens: 128
-rounds: 6
+rounds: 9

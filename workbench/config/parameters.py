@@ -152,7 +152,7 @@ class Decoding(Common):
     tokens: Annotated[Count, Field(le=4096)] = Field(32, description="Tokens generated in each turn")
     text: MaybeText = Field(None, description="A text file for perplexity; Python's language reference if empty")
     text_tokens: Annotated[Count, Field(ge=2, le=32768)] = Field(1024, description="How much of that text is used")
-    rounds: Annotated[Count, Field(ge=3, le=10_000)] = Field(7, description="Interleaved rounds of timing")
+    rounds: Annotated[Count, Field(ge=3, le=10_000)] = Field(11, description="Interleaved rounds of timing")
 
 
 class NetworkBenchmark(Pretuned, Models):

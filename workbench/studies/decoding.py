@@ -54,7 +54,7 @@ class DecodingStudy(Study[Decoding]):
         given, tables = self.parameters, []
         steps = [("prompt", given.sequence_length, 0), *(("token", each, given.tokens) for each in given.contexts)]
         for done, (step, length, count) in enumerate(steps):
-            self.run.step(f"Timing a {step} at {length:,} tokens", done, len(steps))
+            self.run.step(f"Timing a {step}, with a context of {length:,}", done, len(steps))
             prompt = np.resize(self._text[1], length).tolist()
             turns = {
                 key: timer(prompt, count) for key, timer in self._timers.items() if not isinstance(timer, Measurement)
