@@ -60,4 +60,6 @@ def findings(table: pd.DataFrame, is_calibrated: bool) -> Iterator[str]:
             f"The layer that loses most by itself is {row.worst_layer}, with {row.own_loss:.1%}."
         )
     if len(table) and not is_calibrated:
-        yield Caveat("Without `calibration`, int8's ranges come from the one example that the loss is measured on.")
+        yield Caveat(
+            "Without calibration inputs, int8's ranges come from the one example that the loss is measured on."
+        )

@@ -218,10 +218,9 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
     def _difference_from_onnx_runtime(self) -> pd.DataFrame:
         """Its profiler cannot run in turns with ours, so each side's layers are scaled to its time in the race."""
         self.run.progress("Profiling ONNX Runtime")
-        path, example = self.model.onnx_file(self.scratch), self.example
-        theirs = onnx_layer_times(
-            path, example.inputs, example.expected, self.threads, len(self.profile.timeline.duration_ms)
-        )
+        path, example = self.model.onnx_file(self.scratch), self.model.example()
+        rounds, by_module = len(self.profile.timeline.duration_ms), self.model.program is not None
+        theirs = onnx_layer_times(path, example, self.threads, rounds, by_module)
 
         def scaled(name: str, side: LayerTimes) -> LayerTimes:
             scale = np.median(self._rows[name].samples_ms) / sum(np.median(times) for _, times in side)

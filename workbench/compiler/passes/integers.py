@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from workbench.compiler.graph.graph import Graph
+from workbench.compiler.graph.graph import Graph, label
 from workbench.compiler.graph.integers import SIGN, Bytes, Terms, conv_terms, flipped, matmul_terms
 from workbench.compiler.graph.linear import Linear
 from workbench.compiler.graph.nodes import (
@@ -39,7 +39,9 @@ def run(graph: Graph, options: Options) -> None:
     def rewritten(node: Node) -> Node | None:
         match node:
             case Elementwise(operator="astype") if node.dtype in BYTES:
-                return requantised(node, activations)
+                if found := requantised(node, activations):
+                    label(found, _layers_replaced(node, found))
+                return found
             case Elementwise() if node.dtype == "float32":
                 return _dequantised(node) or _folded(node)
             case Reindexing() | Pool(kind="max_pool") | Assemble():
@@ -49,6 +51,21 @@ def run(graph: Graph, options: Options) -> None:
         return None
 
     graph.rewrite(rewritten)
+
+
+def _layers_replaced(old: Node, new: Node) -> tuple[str, ...]:
+    """A residual sum or an activation that vanishes into a rounding is still one of its kernel's layers."""
+    kept, stack = set[Node](), [new]
+    while stack:
+        kept.add(node := stack.pop())
+        stack += [] if node.layers else node.inputs
+    gone, stack = dict[Node, None](), [old]
+    while stack:
+        node = stack.pop()
+        if isinstance(node, Elementwise) and node.operator != "dequantise" and not (node in kept or node in gone):
+            gone[node] = None
+            stack += node.inputs
+    return tuple(dict.fromkeys(layer for node in gone for layer in node.layers))
 
 
 def _dequantised(node: Elementwise) -> Node | None:

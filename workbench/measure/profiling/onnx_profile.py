@@ -9,29 +9,29 @@ from pathlib import Path
 
 import numpy as np
 
-from workbench.common.precisions import FLOAT32
 from workbench.devices.workers.worker import START_SECONDS, Worker
 from workbench.measure.peers import onnx_session
 from workbench.measure.profiling.difference import LayerTimes
-from workbench.runtime.checking import Arrays, check
+from workbench.runtime.example import Example
 
 WARM_UP_RUNS = 2
 
 
-def onnx_layer_times(path: Path, inputs: Arrays, expected: Arrays, threads: int, rounds: int) -> LayerTimes:
-    with contextlib.closing(Worker(_Profiler, path, threads=threads)) as worker:
-        return worker.call(_Profiler.layer_times, inputs, expected, threads, rounds, timeout=START_SECONDS)
+def onnx_layer_times(path: Path, example: Example, threads: int, rounds: int, by_module: bool) -> LayerTimes:
+    """The layers of a PyTorch model are its modules. Those of an ONNX file are its nodes, wherever it came from."""
+    with contextlib.closing(Worker(_Profiler, path, by_module, threads=threads)) as worker:
+        return worker.call(_Profiler.layer_times, example, threads, rounds, timeout=START_SECONDS)
 
 
 class _Profiler:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, by_module: bool) -> None:
+        self._path, self._by_module = path, by_module
 
-    def layer_times(self, inputs: Arrays, expected: Arrays, threads: int, rounds: int) -> LayerTimes:
+    def layer_times(self, example: Example, threads: int, rounds: int) -> LayerTimes:
         with tempfile.TemporaryDirectory() as scratch:
             session = onnx_session(self._path, threads, Path(scratch, "profile"))
-            feed = dict(zip((each.name for each in session.get_inputs()), inputs, strict=True))
-            check(session.run(None, feed), expected, FLOAT32.tolerance)
+            feed = dict(zip((each.name for each in session.get_inputs()), example.inputs, strict=True))
+            example.check(session.run(None, feed))
             for _ in range(rounds + WARM_UP_RUNS - 1):
                 session.run(None, feed)
             events = json.loads(Path(session.end_profiling()).read_text())
@@ -59,7 +59,7 @@ class _Profiler:
                 ),
                 [],
             )
-            layer = (scopes[-2] or scopes[-1]) if len(scopes) > 1 else node.name
+            layer = (scopes[-2] or scopes[-1]) if self._by_module and len(scopes) > 1 else node.name
             by_node[node.name] = [layer]
             # An activation or a residual sum is fused into the convolution that ran last before it.
             fused = node.op_type in ("Relu", "Clip", "Add", "HardSigmoid", "HardSwish", "LeakyRelu", "Sigmoid", "Tanh")

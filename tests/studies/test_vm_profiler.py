@@ -1,0 +1,25 @@
+import torch
+
+from workbench.studies.vm_profiler import ProfilerStudy
+
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.Conv2d(16, 16, 1), torch.nn.Conv2d(16, 16, 1)
+        self.norm = torch.nn.BatchNorm2d(16)
+
+    def forward(self, x):
+        y = self.norm(self.first(x)).relu()
+        return (self.second(y) + y).relu()
+
+
+def test_an_int8_model_is_compared_with_onnx_runtime_layer_by_layer(tmp_path, open_run):
+    torch.manual_seed(0)
+    module = torch.nn.Sequential(Block(), Block()).eval()
+    torch.export.save(torch.export.export(module, (torch.randn(1, 16, 24, 24),)), tmp_path / "m.pt2")
+    given = {"model": str(tmp_path / "m.pt2"), "dtype": "int8", "against": "onnxruntime", "threads": 1}
+    table = ProfilerStudy(open_run("vm_profiler", **given)).differences["onnxruntime"].set_index("layer")
+    assert table.other_ms[["0.first", "0.second", "1.first", "1.second"]].notna().all()
+    # The residual sums count with the convolutions that they are fused into.
+    assert set(table.index[table.ours_ms.isna()]) <= {"(unmatched)"}
