@@ -103,6 +103,24 @@ def test_winograd_in_whole_numbers_is_exact_at_the_extremes(window, channels, is
         np.testing.assert_allclose(build(plan, schedules)(image), wanted, rtol=2e-7, atol=0.5)
 
 
+@pytest.mark.parametrize("target", [None, X86 | {"mcpu": "haswell"}], ids=["host", "avx2"])
+@pytest.mark.parametrize(("groups", "channels", "filters"), [(8, 4, 4), (6, 3, 5), (16, 1, 2), (3, 8, 7)])
+def test_narrow_groups_share_a_vector_and_stay_exact(groups, channels, filters, target, tmp_path):
+    needs(not reason_not_runnable(target := resolve_target(target, 2)), "an x86 CPU with AVX2")
+    draw = np.random.default_rng(groups)
+    weights = draw.integers(-127, 128, (groups * filters, channels, 3, 3))
+    x = draw.integers(0, 256, (2, groups * channels, 7, 9))
+    wanted = nn.functional.conv2d(torch.tensor(x - 9.0), torch.tensor(weights).double(), padding=1, groups=groups)
+    graph = f"""m (uint8{list(x.shape)} x) => (float{list(wanted.shape)} y)
+        <int8{list(weights.shape)} w = {{{", ".join(map(str, weights.flat))}}}, float one = {{1}}, uint8 zero = {{9}}>
+        {{ a = DequantizeLinear(x, one, zero) b = DequantizeLinear(w, one)
+           y = Conv<pads = [1, 1, 1, 1], group = {groups}>(a, b) }}"""
+    plan = make_plan(open_file(onnx_text(tmp_path, graph), inputs=[image := x.astype("uint8")]).network, target)
+    (kernel,) = (each for each in plan.kernels.values() if each.family == "int8_conv")
+    assert kernel.dot.name != "plain" and kernel.flops == 2 * wanted.numel() * channels * 9
+    np.testing.assert_array_equal(build(plan)(image), wanted.numpy())
+
+
 @pytest.mark.parametrize(
     ("target", "instruction"),
     [(X86 | {"mcpu": "cascadelake"}, "vpdpbusd"), (X86 | {"mcpu": "alderlake"}, "vpdpbusd"), (ARM, "sdot")],

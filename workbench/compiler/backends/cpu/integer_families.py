@@ -18,7 +18,8 @@ from workbench.schedules.cpu.grouped_gemm import GROUP, GroupedGemm, in_groups
 from workbench.schedules.cpu.integer_gemm import IntegerGemm
 from workbench.schedules.cpu.integer_winograd import IntegerWinograd
 from workbench.schedules.cpu.winograd import transformed_weights
-from workbench.schedules.kernel import ceil_div
+from workbench.schedules.kernel import ceil_div, divisors
+from workbench.targets import Cpu
 
 
 @family(IntegerMatMul)
@@ -31,13 +32,26 @@ def integer_matmul(node: IntegerMatMul, context: CpuContext, arguments: Argument
 
 @family(IntegerConv)
 def integer_conv(node: IntegerConv, context: CpuContext, arguments: Arguments) -> Anchor:
-    data, weights = map(context.view, node.inputs)
-    run = _run(conv_as_product(node, data, weights).depth)
+    (data, weights), merged = map(context.view, node.inputs), _groups_to_merge(node, context.cpu)
+    wide = replace(node, groups=node.groups // merged)
+    if merged > 1:
+        own = np.eye(merged, dtype="int8").reshape(merged, 1, merged, 1)
+        blocks = weights.array().reshape(wide.groups, merged, -1, 1, math.prod(weights.shape[1:])) * own
+        weights = View.of_constant(blocks.reshape(node.shape[1], -1, *node.window.size))
+    run = _run(conv_as_product(wide, data, weights).depth)
     # A first layer's few channels stay apart, and a word is four pixels of one.
     is_planar = data.shape[1] < WORD and data.strides[3] == 1 and run > 1
     if run % WORD or not (is_planar or data.strides[1] == 1):
         data = _with_room(data, None if is_planar else CHANNELS_LAST, node, context)
-    return _anchor(conv_as_product(node, data, weights), node, context, arguments)
+    return _anchor(conv_as_product(wide, data, weights), node, context, arguments, merged)
+
+
+def _groups_to_merge(node: IntegerConv, cpu: Cpu) -> int:
+    """The dot products need a whole vector of filters, so narrow groups share one, with zero weights for each other."""
+    wide_enough = (
+        count for count in divisors(node.groups, cpu.lanes) if count * node.shape[1] >= cpu.lanes * node.groups
+    )
+    return next(wide_enough, 1) if cpu.integer_products else 1
 
 
 @family(IntegerWinogradConv)
@@ -65,8 +79,8 @@ def _with_room(data: View, order: tuple[int, ...] | None, node: Node, context: C
     return copy
 
 
-def _anchor(product: Product, node: Node, context: CpuContext, arguments: Arguments) -> Anchor:
-    weights, terms, run = product.weights, extent(product.depth), _run(product.depth)
+def _anchor(product: Product, node: Node, context: CpuContext, arguments: Arguments, merged: int = 1) -> Anchor:
+    weights, terms, run = product.weights, extent(product.depth) // merged, _run(product.depth)
     batch, columns = weights.shape[: -product.depth_axes - 1], Vectors(weights.shape[-1], context.cpu.lanes)
     depth = (*(product.depth[:-1] if run > 1 else product.depth), (ceil_div(run, WORD), WORD))
     shape, words = (*batch, extent(depth), 2, 2, columns.size), None
