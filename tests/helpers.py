@@ -106,8 +106,12 @@ def here(threads=1):
     return DeviceSpec(str(resolve_target(threads=threads)))
 
 
-def dense_tasks(rows=24, columns=32, depth=16):
-    return extract_tasks(plan_of(torch.nn.Linear(depth, columns), torch.randn(rows, depth)))
+# For searches that run nothing, and whose outcome depends on the spaces, which differ from CPU to CPU.
+ZEN_3 = {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "znver3"}
+
+
+def dense_tasks(rows=24, columns=32, depth=16, target=None):
+    return extract_tasks(plan_of(torch.nn.Linear(depth, columns), torch.randn(rows, depth), target=target))
 
 
 def workbench(*arguments, cwd):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import FixedTimings, dense_tasks, example_in, search
+from helpers import ZEN_3, FixedTimings, dense_tasks, example_in, search
 from kernel_cases import matmul, sampled
 from tvm.s_tir import meta_schedule as ms
 
@@ -56,7 +56,7 @@ def test_one_of_tvms_own_strategies_can_be_used_twice(kernel):
 
 
 def test_a_share_grows_when_another_tasks_space_runs_out(tmp_path):
-    tasks = dense_tasks(1, 4, 2) | dense_tasks()
+    tasks = dense_tasks(1, 4, 2, ZEN_3) | dense_tasks(target=ZEN_3)
     trials = search(tmp_path, tasks, "random", 48, FixedTimings()).table().task.value_counts()
     assert trials.sum() == 48 and trials.min() < 16
 

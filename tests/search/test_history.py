@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from helpers import FixedTimings, dense_tasks, search
+from helpers import ZEN_3, FixedTimings, dense_tasks, search
 
 import workbench
 from workbench.compiler.planning import make_stock_plan
@@ -81,7 +81,7 @@ def test_another_shapes_run_guides_the_first_trials(likes_five_rows, tmp_path):
 
 
 def test_a_networks_tasks_learn_from_each_other(likes_five_rows, tmp_path):
-    first, second = tasks = dense_tasks(40, 64, 8) | dense_tasks()
+    first, second = tasks = dense_tasks(40, 64, 8, ZEN_3) | dense_tasks(target=ZEN_3)
     journal = search(tmp_path, tasks, "bayesian", 20, likes_five_rows, start_from_default=False)
     assert np.mean(first_times(journal, second)) < min(np.mean(first_times(journal, first)), 2)
 
