@@ -27,6 +27,10 @@ CORES = {
     "apple-a1[4-9] apple-m*": (128, 3072, 4),
     "*": (32, 512, 2),
 }
+# In how many streams a core reads memory fastest: floats, and 8-bit weights. As measured: Zen 2 reads four 1.4 times
+# as fast as one, and Zen 4 reads one fastest. Zen 5 reads floats 1.1 times as fast in four, and bytes no faster.
+STREAMS = {"znver5": (4, 1)}
+STREAMS_WITH_AVX512, STREAMS_WITHOUT = (1, 1), (4, 4)
 
 
 @dataclass(frozen=True)
@@ -40,10 +44,12 @@ class Cpu:
     l2_bytes: int = 512 * 1024
     fma_units: int = 2
     integer_products: str = ""  # its best instruction for 8-bit sums: vpdpbusd, vpmaddubsw or sdot
+    streams: tuple[int, int] = STREAMS_WITHOUT
 
     @classmethod
     def of(cls, target: Target) -> "Cpu":
-        triple, threads, core = triple_of(target), threads_of(target), _core(str(target.attrs.get("mcpu", "")))
+        name = str(target.attrs.get("mcpu", ""))
+        triple, threads, core = triple_of(target), threads_of(target), _core(name)
 
         def has(feature: str) -> bool:
             return bool(codegen.target_has_features(feature, target))
@@ -51,9 +57,8 @@ class Cpu:
         if triple.startswith(("aarch64", "arm64")):
             return cls(4, 32, threads, True, *core, "sdot" * has("dotprod"))
         if triple.startswith("x86_64") and has("avx512f"):
-            return cls(
-                16, 32, threads, False, *core, "vpdpbusd" if has("avx512vnni") else "vpmaddubsw" * has("avx512bw")
-            )
+            products = "vpdpbusd" if has("avx512vnni") else "vpmaddubsw" * has("avx512bw")
+            return cls(16, 32, threads, False, *core, products, STREAMS.get(name, STREAMS_WITH_AVX512))
         if triple.startswith("x86_64") and has("avx"):
             return cls(8, 16, threads, False, *core, "vpdpbusd" if has("avxvnni") else "vpmaddubsw" * has("avx2"))
         return cls(4, 16, threads, False, *core)
