@@ -1,5 +1,6 @@
 """Quantised models: exact sums with each micro-kernel, every form of file, and the check that holds them to a step."""
 
+import contextlib
 import random
 import re
 
@@ -8,7 +9,7 @@ import onnx
 import pytest
 import torch
 import tvm
-from helpers import Function, families, needs, onnx_text
+from helpers import Function, families, here, needs, onnx_text
 from onnxruntime import quantization
 from torch import nn
 
@@ -17,6 +18,8 @@ from workbench.compiler.build import build
 from workbench.compiler.planning import make_plan
 from workbench.devices.emulators import arm
 from workbench.kernels.inner_loop import inner_loop, readable
+from workbench.measure.kernels.runner import operands
+from workbench.measure.kernels.timer import KernelTimer
 from workbench.models.files import open_file
 from workbench.models.quantisation_loss import loss
 from workbench.runtime.example import Example
@@ -185,6 +188,20 @@ def test_each_form_of_file_runs_in_integers(settings, block, tmp_path):
     convolutions = [each for each in plan.kernels.values() if each.family in ("int8_conv", "depthwise", "max_pool")]
     assert {each.operands[0].dtype for each in convolutions} == {"uint8"} and not program.fallback_layers
     assert loss([program(image)], program.example.expected) < 0.01
+
+
+def test_the_tuner_checks_quantised_kernels_on_outputs_that_vary(block, tmp_path):
+    network = open_file(quantised(block, tmp_path, per_channel=True), inputs=[block[1][0]]).network
+    tasks = [each for each in extract_tasks(make_plan(network, resolve_target(None, 1))).values() if each.kernel.flops]
+    assert {"int8_conv", "depthwise"} <= {task.kernel.family for task in tasks}
+    with contextlib.closing(KernelTimer(here())) as timer:
+        for task in tasks:
+            arrays, (output,) = operands(task.module["main"], task.quantised_weights)
+            tensors = [tvm.runtime.tensor(array) for array in arrays]
+            tvm.tirx.build(task.module, task.target)["main"](*tensors)
+            assert len(np.unique(tensors[output].numpy())) >= min(20, arrays[output].size // 3), task.name
+            (outcome,) = timer.measure(task.workload, [task.default().mod])
+            assert outcome.cause is None, outcome.comment
 
 
 def test_without_its_passes_a_file_gives_the_same_from_other_code(block, tmp_path):

@@ -1,9 +1,10 @@
 """The places where a program calls its kernels."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import tvm
 from tvm import relax, tirx
 
@@ -18,6 +19,8 @@ class Site:
     layers: tuple[str, ...]
     shapes: str
     weight_operands: tuple[int, ...] = ()
+    # Those operands' values, where it reads or writes bytes: at random scales, all would round to one number.
+    quantised_weights: Mapping[int, np.ndarray] | None = field(default=None, compare=False, repr=False)
 
 
 def describe_shapes(inputs: Sequence[Shape], output: Shape) -> str:

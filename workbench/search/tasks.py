@@ -5,9 +5,11 @@ import importlib.util
 import logging
 import random
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import tvm
 import tvm_ffi
 from tvm import s_tir
@@ -52,6 +54,7 @@ class Task:
     # The constant operands, and the size of all the model's weights: these decide how warm the caches are.
     weight_operands: tuple[int, ...] = ()
     model_weight_bytes: int = 0
+    quantised_weights: Mapping[int, np.ndarray] | None = None
 
     @functools.cached_property
     def module(self) -> tvm.IRModule:
@@ -76,7 +79,7 @@ class Task:
         baseline = self.default().mod if self.kernel.has_rule else None
         weights = self.weight_operands, self.model_weight_bytes
         basics = self.identity, self.module, str(self.target), self.kernel.pipeline
-        return Workload(*basics, *weights, baseline, self.kernel.example())
+        return Workload(*basics, *weights, baseline, self.kernel.example(), self.quantised_weights)
 
     def default(self) -> s_tir.Schedule:
         return self.kernel.default(self.target)
@@ -114,7 +117,8 @@ def _import_intrinsics(target: tvm.target.Target) -> None:
 
 def extract_tasks(plan: Plan) -> dict[str, Task]:
     weight_bytes = sum(array.nbytes for array in plan.weights)
-    operands = {site.kernel: site.weight_operands for site in plan.sites}
+    sites = {site.kernel: site for site in plan.sites}
     return {
-        name: Task(name, kernel, plan.target, operands[name], weight_bytes) for name, kernel in plan.kernels.items()
+        name: Task(name, kernel, plan.target, sites[name].weight_operands, weight_bytes, sites[name].quantised_weights)
+        for name, kernel in plan.kernels.items()
     }

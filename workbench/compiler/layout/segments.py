@@ -14,9 +14,9 @@ from tvm import relax
 
 from workbench.compiler.graph import primitives
 from workbench.compiler.graph.graph import Graph
-from workbench.compiler.graph.nodes import Node
+from workbench.compiler.graph.nodes import BYTES, Node
 from workbench.compiler.graph.reader import Reader, bindings_of, nodes_in
-from workbench.compiler.layout.steps import Steps
+from workbench.compiler.layout.steps import Step, Steps
 from workbench.compiler.layout.views import Storage, View
 from workbench.compiler.network import Network
 from workbench.compiler.sites import Site
@@ -147,8 +147,7 @@ class Segments:
             result = builder.emit(call, f"step{len(self.sites)}")
             for number, view in enumerate(step.outputs):
                 values[view.storage] = builder.emit(result[number]) if len(types) > 1 else result
-            weights = tuple(number for number, view in enumerate(step.inputs) if view.storage.data is not None)
-            self.sites[result.name] = Site(function.name_hint, step.layers, step.shapes, weights)
+            self.sites[result.name] = _site(function.name_hint, step)
         return [shaped(view) for view in steps.outputs]
 
     def _function_of(self, kernel: Kernel) -> Any:
@@ -158,3 +157,9 @@ class Segments:
             name += f"_{self._name_counts[name]}" if self._name_counts[name] > 1 else ""
             self._functions[kernel] = self._builder.add_func(kernel.workload().without_attr("global_symbol"), name)
         return self._functions[kernel]
+
+
+def _site(kernel: str, step: Step) -> Site:
+    weights = {at: view.storage.data for at, view in enumerate(step.inputs) if view.storage.data is not None}
+    is_quantised = any(view.storage.dtype in BYTES for view in (*step.inputs, *step.outputs))
+    return Site(kernel, step.layers, step.shapes, tuple(weights), weights if is_quantised else None)

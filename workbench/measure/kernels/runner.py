@@ -3,7 +3,7 @@
 import functools
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +42,7 @@ class Workload:
     # candidates differ, so a latency is the ratio to this one, times its latency when the search began.
     baseline: tvm.IRModule | None = None
     example: Example | None = None  # in place of random inputs and that reference
+    quantised_weights: Mapping[int, np.ndarray] | None = None  # the model's own, by operand
 
     @property
     def operand_bytes(self) -> int:
@@ -49,15 +50,23 @@ class Workload:
         return sum(int(np.prod([int(size) for size in each.shape])) * each.dtype.itemsize for each in buffers)
 
 
-def operands(function: tvm.tirx.PrimFunc) -> tuple[list[np.ndarray], list[int]]:
+def operands(
+    function: tvm.tirx.PrimFunc, quantised_weights: Mapping[int, np.ndarray] | None = None
+) -> tuple[list[np.ndarray], list[int]]:
     """Random inputs and junk-filled outputs, the same in every worker, and which of them are the outputs."""
     random, written = np.random.default_rng(0), set[Any]()
     tvm_ffi.structural_walk(function.body, (tvm.tirx.BufferStore, lambda store: written.add(store.buffer)))
     arrays = []
-    for buffer in function.params:
+    for number, buffer in enumerate(function.params):
         shape, dtype = tuple(int(size) for size in buffer.shape), np.dtype(str(buffer.dtype))
         if buffer in written:
             arrays.append(junk(buffer))
+        elif quantised_weights and number in quantised_weights:
+            arrays.append(np.ascontiguousarray(quantised_weights[number]).reshape(shape))
+        elif quantised_weights is not None and dtype.name in (*BYTES, "int16"):  # the last holds widened bytes
+            arrays.append(
+                random.integers(0, 256, shape, "uint8").view("uint8" if dtype.kind == "u" else "int8").astype(dtype)
+            )
         elif dtype.kind == "f":  # small, so that a clipped activation does not hide the sums
             arrays.append(np.asarray(0.1 * random.standard_normal(shape, "float32"), dtype))
         else:  # valid as an index or a mask
@@ -82,7 +91,7 @@ class KernelRunner(DeviceService):
         if workload.example:
             expected = list(workload.example.expected)
         else:
-            arrays, outputs = operands(workload.module["main"])
+            arrays, outputs = operands(workload.module["main"], workload.quantised_weights)
             tensors = [tvm.runtime.tensor(array) for array in arrays]
             tvm.tirx.build(workload.module, resolve_target())["main"](*tensors)
             expected = [tensors[number].numpy() for number in outputs]
@@ -96,7 +105,7 @@ class KernelRunner(DeviceService):
             outputs, self._tolerance = list(range(len(example.inputs), len(buffers))), example.tolerance
             self._arrays = [*example.inputs, *(junk(buffers[number]) for number in outputs)]
         else:
-            self._arrays, outputs = operands(workload.module["main"])
+            self._arrays, outputs = operands(workload.module["main"], workload.quantised_weights)
         self._operands = Operands(self.device, buffers, self._arrays, outputs)
         self._ring = itertools.cycle(self._argument_ring())  # shared, so no kernel meets weights just used
         self._baseline: Timed | None = None
