@@ -38,6 +38,7 @@ def of_programs(
         replaced += f", and {switched} of {counted(choices, 'algorithm')}"
     same = rows["tuned"].program == rows["untuned"].program
     peak = study.limits.highest
+    peak_name = "int8 peak, GOPS" if peak > study.limits.peak_gflops else "FMA peak, GFLOPS"
     return [
         " ".join([f"{study.model.name} runs in {latency(tuned)} ms.", *rivals[:1]]),
         *operator_alone.findings(results, "tuned"),
@@ -54,15 +55,15 @@ def of_programs(
             for row in changes[changes.low_ms > 0].head(1).itertuples()
         ),
         f"It reaches {number(tuned.gflops)} GFLOPS"
-        + ("." if np.isnan(peak) else f", where the measured peak is {number(fact('FMA peak, GFLOPS', peak))}.")
+        + ("." if np.isnan(peak) else f", where the measured peak is {number(fact(peak_name, peak))}.")
         + f" Its output is within {tuned.error:.1g} of the reference, as a share of its size.",
         *overhead_findings(study.profile(), tuned, fact),
         *searched,
         *(f"{name} {row.status}: {row.comment}" for name, row in rows.items() if row.status != "ok"),
         *(
-            [Caveat(f"The other runtimes ran in float32, not {given.dtype}.")]
-            if rivals and given.dtype != "float32"
-            else []
+            Caveat(f"The other runtimes ran in {dtype}, not {tuned['dtype']}.")
+            for dtype in peers["dtype"].unique()
+            if dtype != tuned["dtype"]
         ),
     ]
 
