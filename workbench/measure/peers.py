@@ -30,6 +30,8 @@ from workbench.targets import parse_target
 if TYPE_CHECKING:
     from workbench.models.model import Model
 
+EXACT_PRODUCTS = "with its exact 8-bit products, since its usual ones failed the check"
+
 
 def peer(name: str, model: "Model", spec: DeviceSpec, scratch: Path) -> Contender | Measurement:
     """A peer runtime for `model`, or the row that says why it cannot take part."""
@@ -61,16 +63,28 @@ def peer(name: str, model: "Model", spec: DeviceSpec, scratch: Path) -> Contende
         return Measurement(name, "failed", comment=f"export to ONNX failed: {first_line(error)}")
     opener = {"onnxruntime": _open_onnxruntime, "openvino": _open_openvino}[name]
     plain = Contender(name, functools.partial(opener, path, spec.threads), allowances=model.example().allowances)
-    if name != "onnxruntime" or not (optimised := optimised_transformer(path, scratch / "optimised")):
+    return _best_onnxruntime(plain, path, model, spec, scratch) if name == "onnxruntime" else plain
+
+
+def _best_onnxruntime(plain: Contender, path: Path, model: "Model", spec: DeviceSpec, scratch: Path) -> Contender:
+    """Its fastest setting that passes the check."""
+
+    def variant(comment: str, file: Path, exact: bool = False) -> Contender:
+        return replace(
+            plain, open=functools.partial(_open_onnxruntime, file, spec.threads, exact=exact), comment=comment
+        )
+
+    settings = {"usual": plain}
+    if optimised := optimised_transformer(path, scratch / "optimised"):  # it does not always help
+        settings["fused"] = variant("with its transformer optimiser", optimised)
+    if not (optimised or model.is_quantised):
         return plain
-    # It does not always help, so the two meet first.
-    other = replace(
-        plain, open=functools.partial(opener, optimised, spec.threads), comment="with its transformer optimiser"
+    rows = race(
+        [replace(each, name=key) for key, each in settings.items()], model.inputs, model.expected, spec, MIN_ROUNDS
     )
-    usual, fused = race([plain, replace(other, name="fused")], model.inputs, model.expected, spec, MIN_ROUNDS).values()
-    return (
-        other if fused.samples_ms and np.median(fused.samples_ms) < np.median(usual.samples_ms or [np.inf]) else plain
-    )
+    if times := {key: np.median(row.samples_ms) for key, row in rows.items() if row.samples_ms}:
+        return settings[min(times, key=times.__getitem__)]
+    return variant(EXACT_PRODUCTS, path, exact=True) if model.is_quantised else plain
 
 
 def _stock_tvm(model: "Model", spec: DeviceSpec, folder: Path) -> Contender | Measurement:
@@ -81,8 +95,8 @@ def _stock_tvm(model: "Model", spec: DeviceSpec, folder: Path) -> Contender | Me
     return exported("stock_tvm", program.export(folder))
 
 
-def _open_onnxruntime(path: Path, threads: int, _: Device) -> Runner:
-    session = onnx_session(path, threads)
+def _open_onnxruntime(path: Path, threads: int, _: Device, exact: bool = False) -> Runner:
+    session = onnx_session(path, threads, exact=exact)
     names = [each.name for each in session.get_inputs()]
     return Runner(lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True))))
 
@@ -133,11 +147,13 @@ def _open_torch(source: Any, example: Arrays, threads: int, compiled: bool, devi
     return Runner(run, on_gpu if device == "cuda" else None)
 
 
-def onnx_session(path: Path, threads: int, profile_prefix: Path | None = None) -> Any:
+def onnx_session(path: Path, threads: int, profile_prefix: Path | None = None, exact: bool = False) -> Any:
     onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
+    if exact:  # without VNNI, its usual products of bytes can saturate
+        options.add_session_config_entry("session.x64quantprecision", "1")
     if profile_prefix:
         options.enable_profiling, options.profile_file_prefix = True, str(profile_prefix)
     return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])

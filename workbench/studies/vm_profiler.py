@@ -21,7 +21,7 @@ from workbench.devices.spec import DeviceSpec
 from workbench.devices.workers.worker import WorkerError
 from workbench.errors import RunError
 from workbench.measure.contenders import Contender, exported
-from workbench.measure.peers import peer
+from workbench.measure.peers import EXACT_PRODUCTS, peer
 from workbench.measure.profiling.difference import LayerTimes, layer_difference
 from workbench.measure.profiling.onnx_profile import onnx_layer_times
 from workbench.measure.profiling.profile import Profile
@@ -220,7 +220,8 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
         self.run.progress("Profiling ONNX Runtime")
         path, example = self.model.onnx_file(self.scratch), self.model.example()
         rounds, by_module = len(self.profile.timeline.duration_ms), self.model.program is not None
-        theirs = onnx_layer_times(path, example, self.threads, rounds, by_module)
+        exact = self._rows[ONNX_RUNTIME].comment == EXACT_PRODUCTS
+        theirs = onnx_layer_times(path, example, self.threads, rounds, by_module, exact)
 
         def scaled(name: str, side: LayerTimes) -> LayerTimes:
             scale = np.median(self._rows[name].samples_ms) / sum(np.median(times) for _, times in side)

@@ -17,19 +17,21 @@ from workbench.runtime.example import Example
 WARM_UP_RUNS = 2
 
 
-def onnx_layer_times(path: Path, example: Example, threads: int, rounds: int, by_module: bool) -> LayerTimes:
+def onnx_layer_times(
+    path: Path, example: Example, threads: int, rounds: int, by_module: bool, exact: bool
+) -> LayerTimes:
     """The layers of a PyTorch model are its modules. Those of an ONNX file are its nodes, wherever it came from."""
     with contextlib.closing(Worker(_Profiler, path, by_module, threads=threads)) as worker:
-        return worker.call(_Profiler.layer_times, example, threads, rounds, timeout=START_SECONDS)
+        return worker.call(_Profiler.layer_times, example, threads, rounds, exact, timeout=START_SECONDS)
 
 
 class _Profiler:
     def __init__(self, path: Path, by_module: bool) -> None:
         self._path, self._by_module = path, by_module
 
-    def layer_times(self, example: Example, threads: int, rounds: int) -> LayerTimes:
+    def layer_times(self, example: Example, threads: int, rounds: int, exact: bool) -> LayerTimes:
         with tempfile.TemporaryDirectory() as scratch:
-            session = onnx_session(self._path, threads, Path(scratch, "profile"))
+            session = onnx_session(self._path, threads, Path(scratch, "profile"), exact)
             feed = dict(zip((each.name for each in session.get_inputs()), example.inputs, strict=True))
             example.check(session.run(None, feed))
             for _ in range(rounds + WARM_UP_RUNS - 1):
