@@ -139,6 +139,31 @@ def test_the_inner_loop_is_dot_products_without_spills(target, instruction, tmp_
         assert arm.emulate(build(plan, example=example).export(tmp_path / "program")) == 0
 
 
+@pytest.mark.parametrize("target", [X86 | {"mcpu": "haswell"}, ARM], ids=["avx2", "arm"])
+@pytest.mark.parametrize(("dtype", "zero"), [("uint8", 131), ("int8", -3)])
+def test_a_gated_activation_is_looked_up_for_every_byte(target, dtype, zero, tmp_path):
+    target = resolve_target(target, 1)
+    needs(not (arm.reason_not_emulated if "aarch64" in str(target) else reason_not_runnable)(target), "that CPU")
+    graph = f"""m ({dtype}[3, 256] x) => ({dtype}[3, 256] y) <float s = {{0.047}}, float t = {{0.0041}},
+        float u = {{0.029}}, {dtype} z = {{{zero}}}, {dtype} low = {{{np.iinfo(dtype).min}}}>
+        {{ a = DequantizeLinear(x, s, z)  b = Sigmoid(a)  c = QuantizeLinear(b, t, low)  d = DequantizeLinear(c, t, low)
+           e = Mul(a, d)  y = QuantizeLinear(e, u, z) }}"""
+    x = np.random.default_rng(0).permutation(768).astype(dtype).reshape(3, 256)
+    a = (x.astype(float) - zero) * 0.047
+    wanted = np.clip(
+        np.rint(a * np.rint(1 / (1 + np.exp(-a)) / 0.0041) * 0.0041 / 0.029) + zero, None, np.iinfo(dtype).max
+    )
+    network = open_file(onnx_text(tmp_path, graph), inputs=[x]).network
+    for disable in ([], ["byte_tables"]):
+        plan = make_plan(network, target, disable=disable)
+        assert any("sigmoid" in repr(kernel) for kernel in plan.kernels.values()) == bool(disable)
+        program = build(plan, example=Example((x,), (wanted.astype(dtype),), 0))
+        if "aarch64" in str(target):
+            assert arm.emulate(program.export(tmp_path / str(len(disable)))) == 0
+        else:
+            np.testing.assert_array_equal(program(x), wanted)
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()

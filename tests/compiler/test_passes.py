@@ -20,7 +20,7 @@ from workbench.runtime.checking import relative_error
 from workbench.targets import resolve_target
 from workbench.views import dumps
 
-ELSEWHERE = ("integers", "dot_products", "in_place_state")  # switched off in the tests of int8 and of state
+ELSEWHERE = ("integers", "byte_tables", "dot_products", "in_place_state")  # switched off in the tests of int8 and state
 OPTIONAL = [each.name for each in pipelines.CPU if each.optional and each.name not in ELSEWHERE]
 
 

@@ -22,6 +22,7 @@ _BETWEEN = RelaxPass("legalise", "Turns the operators between those stretches in
 CPU: list[Pass] = [
     # Each stretch of static operators is read into a graph.
     GraphPass("integers", "Computes a quantised model's layers in integers", passes.integers.run, optional=True),
+    GraphPass("byte_tables", "Looks up costly functions of 8-bit tensors", passes.byte_tables.run, optional=True),
     *_GRAPH_START,
     GraphPass("winograd", "Picks Winograd convolution where it is cheaper", passes.winograd.run, optional=True),
     GraphPass("strassen", "Picks Strassen's algorithm for large products", passes.strassen.run, optional=True),

@@ -79,7 +79,7 @@ def _settings(node: Node) -> Iterator[str]:
     for name in (each.name for each in dataclasses.fields(node)):
         value = getattr(node, name)
         if (
-            name not in ("inputs", "shape", "dtype", "layers", "operator", "count")
+            name not in ("inputs", "shape", "dtype", "layers", "operator", "count", "table")
             and value is not False
             and (name, value) != ("zero", 0)
         ):

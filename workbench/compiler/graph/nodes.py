@@ -71,6 +71,13 @@ class Mean(Elementwise):
     count: np.ndarray
 
 
+@dataclass(eq=False)
+class Lookup(Elementwise):
+    """The entry of `table` at each byte of its input, read as unsigned."""
+
+    table: np.ndarray
+
+
 class Reindexing(Node):
     """Its input's elements in other positions. It needs no kernel where strides can express it."""
 

@@ -16,6 +16,7 @@ from workbench.compiler.graph.nodes import (
     IntegerMatMul,
     Item,
     KernelCall,
+    Lookup,
     MatMul,
     Node,
     Permute,
@@ -70,6 +71,9 @@ def _shape(node: Node) -> Shape:
     match node:
         case Constant():
             return node.data.shape
+        case Lookup():
+            _require(node.inputs[0].dtype in BYTES and node.table.shape == (256,), "it needs an entry for each byte")
+            return shapes[0]
         case Elementwise():
             _require(node.operator in OPERATORS, f"there is no operator {node.operator!r}")
             return np.broadcast_shapes(*shapes)

@@ -15,6 +15,7 @@ from workbench.compiler.graph.nodes import (
     Elementwise,
     Item,
     KernelCall,
+    Lookup,
     MatMul,
     Node,
     Permute,
@@ -197,7 +198,11 @@ class Planner(ABC):
                 terms = [
                     formulas.get(source) or self._load(source, view, arguments, literals) for source in node.inputs
                 ]
-                formulas[node] = Apply(node.operator, tuple(terms), node.dtype)
+                formulas[node] = (
+                    _looked_up(node, terms[0], view, arguments)
+                    if isinstance(node, Lookup)
+                    else Apply(node.operator, tuple(terms), node.dtype)
+                )
         order = (
             group.order
             if len(last.shape) == len(seed.shape) and group.members[last] == group.members[seed]
@@ -253,3 +258,9 @@ class Planner(ABC):
             table.strides[axis],
             node.wraps,
         )
+
+
+def _looked_up(node: Lookup, steps: Formula, within: View, arguments: Arguments) -> Formula:
+    start = replace(View.of_constant(node.table), shape=within.shape, strides=(0,) * len(within.shape))
+    index = Apply("astype", (Apply("astype", (steps,), "uint8"),), "int32")
+    return Gather(arguments.access(start, within.order), node.dtype, index, node.table.size, 1, wraps=False)
