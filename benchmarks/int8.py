@@ -70,7 +70,7 @@ def _rows(name: str, counts: list[int], scratch: Path) -> Iterator[dict[str, Any
             ratio = time_ratio(rows["workbench"].samples_ms, rival.samples_ms, rows["workbench"].processes)
             row |= {"ratio": ratio.median, "low": ratio.low, "high": ratio.high}
         row |= dict(zip(("loss", "of_onnxruntime"), _loss_ratio(model, exact, program), strict=True))
-        yield row | {"failed": "; ".join(f"{key}: {each.comment}" for key, each in rows.items() if key not in times)}
+        yield row | {"comment": "; ".join(f"{key}: {each.comment}" for key, each in rows.items() if each.comment)}
 
 
 def main(arguments: argparse.Namespace) -> None:
