@@ -19,7 +19,11 @@ def test_an_int8_model_is_compared_with_onnx_runtime_layer_by_layer(tmp_path, op
     module = torch.nn.Sequential(Block(), Block()).eval()
     torch.export.save(torch.export.export(module, (torch.randn(1, 16, 24, 24),)), tmp_path / "m.pt2")
     given = {"model": str(tmp_path / "m.pt2"), "dtype": "int8", "against": "onnxruntime", "threads": 1}
-    table = ProfilerStudy(open_run("vm_profiler", **given)).differences["onnxruntime"].set_index("layer")
+    study = ProfilerStudy(open_run("vm_profiler", **given))
+    table = study.differences["onnxruntime"].set_index("layer")
+    # Without VNNI, its usual products saturate on this model.
+    was_exact = "exact" in study.results().set_index("variant").comment["onnxruntime"]
+    assert any("exact 8-bit products" in line for line in study.findings()) == was_exact
     assert table.other_ms[["0.first", "0.second", "1.first", "1.second"]].notna().all()
     # The residual sums count with the convolutions that they are fused into.
     assert set(table.index[table.ours_ms.isna()]) <= {"(unmatched)"}

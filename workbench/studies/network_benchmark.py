@@ -42,7 +42,7 @@ from workbench.runtime.program import Program
 from workbench.search.record_files import choose_records
 from workbench.studies import cuda_kernels, int8_loss, operator_alone, sizes
 from workbench.studies.base import Study, dtype_of, import_model, in_precision, peer_dtype
-from workbench.studies.wording import latency, takes
+from workbench.studies.wording import latency, slower_mode_findings, takes
 from workbench.targets import describe, is_native, parse_target, resolve_target, threads_of, triple_of
 from workbench.views.certainty import Caveat
 
@@ -140,6 +140,7 @@ class NetworkStudy(Study[NetworkBenchmark]):
     def findings(self) -> Iterator[str]:
         ok, fact = self._with_ratios()[self.results.status == "ok"], self.run.fact
         self.run.require_latest()
+        yield from slower_mode_findings(ok)
         timed = ok[ok.evidence == "measured"]
         timed = timed.assign(
             ours=timed.groupby("cell").dtype.transform("first")

@@ -13,7 +13,7 @@ from workbench.search.decisions import DecisionSpace
 from workbench.search.gains import ALGORITHM
 from workbench.search.records import Record
 from workbench.studies import operator_alone
-from workbench.studies.wording import latency, overhead_findings, takes
+from workbench.studies.wording import latency, overhead_findings, slower_mode_findings, takes
 from workbench.views.certainty import Caveat
 
 if TYPE_CHECKING:
@@ -59,6 +59,7 @@ def of_programs(
         + f" Its output is within {tuned.error:.1g} of the reference, as a share of its size.",
         *overhead_findings(study.profile(), tuned, fact),
         *searched,
+        *slower_mode_findings(results),
         *(f"{name} {row.status}: {row.comment}" for name, row in rows.items() if row.status != "ok"),
         *(
             Caveat(f"The other runtimes ran in {dtype}, not {tuned['dtype']}.")

@@ -35,7 +35,7 @@ from workbench.runtime.program import Program
 from workbench.search.record_files import RecordSet, choose_records
 from workbench.studies import operator_alone
 from workbench.studies.base import ModelStudy, dtype_of
-from workbench.studies.wording import latency, overhead_findings, takes
+from workbench.studies.wording import latency, overhead_findings, slower_mode_findings, takes
 from workbench.targets import describe, resolve_target
 from workbench.views.certainty import Caveat
 
@@ -106,6 +106,7 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
             f"{top.layer.partition(', ')[0]}"
             + ("." if np.isnan(top.roofline_share) else f", and runs at {top.roofline_share:.0%} of its roofline.")
         )
+        yield from slower_mode_findings(self.results())
         yield from overhead_findings(self.profile, ours, fact)
         if len(slow := self.profile.fallbacks):
             count, share = fact("layers on the fallback", len(slow)), fact("their share", summary["fallback_share"])

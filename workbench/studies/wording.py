@@ -3,9 +3,13 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import pandas as pd
+
 from workbench.common.statistics import SAME_PROGRAM, Interval
 from workbench.common.tables import number
+from workbench.measure.peers import EXACT_PRODUCTS
 from workbench.measure.profiling.profile import Profile
+from workbench.views.certainty import Caveat
 
 LARGE_OVERHEAD = 0.1
 
@@ -30,3 +34,8 @@ def overhead_findings(profile: Profile, row: Any, fact: Callable[[str, float], f
             f"{number(overhead)} ms of its time is the overhead of a call: checking and copying arrays, and the VM. "
             f"Without that, its kernels reach {number(alone)} GFLOPS."
         )
+
+
+def slower_mode_findings(results: pd.DataFrame) -> Iterator[str]:
+    if workloads := ", ".join(results.workload[results.comment == EXACT_PRODUCTS].unique()):
+        yield Caveat(f"On {workloads}, ONNX Runtime ran {EXACT_PRODUCTS}. The exact ones are slower.")
