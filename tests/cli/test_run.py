@@ -163,7 +163,7 @@ def test_plain_papermill_refuses_a_misspelled_parameter(tmp_path):
 )
 def test_bad_input_exits_2(arguments, message, tmp_path):
     done = workbench("run", *arguments, cwd=tmp_path)
-    assert (done.returncode, message in done.stderr, "Traceback" in done.stderr) == (2, True, False)
+    assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr, done.stderr
 
 
 def test_a_run_with_no_valid_trial_exits_1_with_the_first_cause(tmp_path):

@@ -27,6 +27,7 @@ from workbench.devices.rpc.tracker import Tracker
 from workbench.errors import InputError, NoDeviceError, RunError, first_line
 from workbench.runs.folder import RunFolder, check_folder, new_folder
 from workbench.runs.record import RECORD, REPORT, in_use, read_record, write_record
+from workbench.session import shutdown
 
 GRACE_SECONDS = 15
 
@@ -89,12 +90,17 @@ def _run_own(source: Path, parameters: Common) -> None:
 
 def _execute(source: Path, parameters: dict[str, Any], executed: Path | None = None) -> None:
     import papermill
+    from traitlets.config import Config
 
     # The kernel is this environment's own, even if the user has registered another as `python3`.
     os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"
     os.environ[SOURCE_VARIABLE] = str(source.absolute())
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
-    with tempfile.TemporaryDirectory() as scratch, concurrent.futures.ThreadPoolExecutor(1) as pool:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        tempfile.TemporaryDirectory(dir="/tmp") as sockets,  # TMPDIR may be longer than a socket's path can be
+        concurrent.futures.ThreadPoolExecutor(1) as pool,
+    ):
         # On the main thread, papermill would answer Ctrl-C by killing the kernel before it can save anything.
         future = pool.submit(
             papermill.execute_notebook,
@@ -105,7 +111,9 @@ def _execute(source: Path, parameters: dict[str, Any], executed: Path | None = N
             request_save_on_cell_execute=False,
             stdout_file=sys.stdout,
             stderr_file=sys.stderr,
-            extra_arguments=["--log-level=ERROR"],
+            extra_arguments=["--log-level=ERROR", f"--ext={shutdown.__name__}"],
+            # A TCP port is chosen seconds before the kernel binds it, and is sometimes taken by then.
+            config=Config(KernelManager={"transport": "ipc", "ip": f"{sockets}/kernel"}),
         )
         try:
             future.result()

@@ -6,7 +6,6 @@ notebook and report from JupyterLab, from plain papermill and from the command l
 
 import base64
 import signal
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,7 @@ import nbformat
 from nbformat import v4
 
 from workbench.errors import first_line
+from workbench.session import shutdown
 from workbench.session.ticker import Ticker
 from workbench.views.progress import is_interactive
 
@@ -55,7 +55,7 @@ class Transcript:
         shell.events.register("pre_run_cell", self._on_cell_start)
         shell.display_pub.register_hook(self._on_display)
         shell.events.register("post_run_cell", self._on_cell_end)
-        shell.kernel.shell_handlers["kernel_info_request"] = self._on_kernel_info
+        shell.extension_manager.load_extension(shutdown.__name__)
 
     def stop(self) -> None:
         self.ticker.close()
@@ -105,12 +105,6 @@ class Transcript:
         self.ticker.close()
         self.ticker = Ticker("Working")
         signal.signal(signal.SIGINT, interrupt)  # the kernel puts its own handler back after each cell
-
-    def _on_kernel_info(self, *message: Any) -> Any:
-        """Papermill's last request. It interrupts the kernel on the reply, which may be before the handler ends."""
-        if threading.current_thread() is threading.main_thread():  # a subshell may not set handlers
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
-        return self._shell.kernel.kernel_info_request(*message)
 
     def _on_display(self, message: dict[str, Any]) -> dict[str, Any]:
         if message["msg_type"] == "display_data":
