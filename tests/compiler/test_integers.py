@@ -139,7 +139,7 @@ def test_the_inner_loop_is_dot_products_without_spills(target, instruction, tmp_
         assert arm.emulate(build(plan, example=example).export(tmp_path / "program")) == 0
 
 
-@pytest.mark.parametrize("target", [X86 | {"mcpu": "haswell"}, ARM], ids=["avx2", "arm"])
+@pytest.mark.parametrize("target", [None, X86 | {"mcpu": "haswell"}, ARM], ids=["host", "avx2", "arm"])
 @pytest.mark.parametrize(("dtype", "zero"), [("uint8", 131), ("int8", -3)])
 def test_a_gated_activation_is_looked_up_for_every_byte(target, dtype, zero, tmp_path):
     target = resolve_target(target, 1)

@@ -8,10 +8,8 @@ from workbench.compiler.graph.graph import Graph
 from workbench.compiler.graph.nodes import BYTES, Elementwise, Lookup, Node
 from workbench.compiler.graph.primitives import apply, constant
 from workbench.compiler.options import Options
-from workbench.targets import Cpu
 
 COSTLY = ("exp", "sigmoid", "tanh", "erf")
-MAX_LANES = 8  # a lookup costs a load for each lane, while the arithmetic costs the same for a vector of any width
 
 
 class Function(NamedTuple):
@@ -21,9 +19,7 @@ class Function(NamedTuple):
     is_costly: bool = False
 
 
-def run(graph: Graph, options: Options) -> None:
-    if Cpu.of(options.target).lanes > MAX_LANES:
-        return
+def run(graph: Graph, _: Options) -> None:
     functions: dict[Node, Function] = {}
 
     def rewritten(node: Node) -> Node | None:
