@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -13,12 +14,21 @@ from workbench.devices.opencl.drivers import reason_no_device
 # A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 pass_manager.ALWAYS_VERIFY = True
-os.environ["TVM_TRACEBACK_LIMIT"] = "0"  # TVM takes a backtrace on import, which costs each new process a second or two
+os.environ["TVM_TRACEBACK_LIMIT"] = "0"  # TVM takes a backtrace on import, which slows each new process
+gc.set_threshold(50_000)  # each full collection walks all of PyTorch's and TVM's modules
 
 
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_iri_grammar(tmp_path_factory):
+    """jsonschema builds this optional grammar on import. No notebook needs it, and each process would wait 1.5 s."""
+    folder = tmp_path_factory.mktemp("hidden")
+    (folder / "rfc3987_syntax.py").write_text("raise ImportError\n")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
 
 
 @pytest.fixture
