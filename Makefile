@@ -11,7 +11,8 @@ export JUPYTER_PREFER_ENV_PATH := 1
 report: $(READY)
 	$(BIN)/workbench report
 
-# A thread that spins while idle takes a core from the other worker. By default the few, slow notebook tests go last.
+# A thread that spins while idle takes a core from the other worker.
+# Reordered by their number of tests, the slow notebook files would start last.
 test: $(READY)
 	OMP_WAIT_POLICY=PASSIVE TVM_THREAD_POOL_SPIN_COUNT=0 \
 		$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
