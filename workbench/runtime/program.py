@@ -15,13 +15,13 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from workbench.common.files import replacing_files
 from workbench.errors import InputError, first_line
 from workbench.runtime.arrays import aligned_bytes, as_array, pack_weights
 from workbench.runtime.caller import Caller, open_vm
 from workbench.runtime.example import Example
-from workbench.runtime.library import FILES, Library, generated_code
-from workbench.runtime.manifest import EXAMPLE, MANIFEST, VARYING_FILES, WEIGHTS, Manifest, read_manifest
+from workbench.runtime.exporting import write_export
+from workbench.runtime.library import Library, generated_code
+from workbench.runtime.manifest import EXAMPLE, MANIFEST, WEIGHTS, Manifest, read_manifest
 from workbench.runtime.threads import use_threads
 from workbench.targets import describe, is_gpu, parse_target, require_runnable
 
@@ -197,16 +197,7 @@ class Program:
 
     def export(self, folder: str | Path) -> Path:
         """Write the program with its weights, for `workbench.load`. Other files in an earlier export stay."""
-        folder = Path(folder)
-        try:
-            visible = [] if not folder.is_dir() else [each for each in folder.iterdir() if each.name[0] != "."]
-            if folder.is_file() or (visible and not (folder / MANIFEST).exists()):
-                raise InputError(f"{folder} exists and is not an exported program; choose a new or empty folder")
-            with replacing_files(folder, [*FILES, *VARYING_FILES, WEIGHTS, EXAMPLE, MANIFEST]) as draft:
-                (self.borrowing(()) if self.lender else self).write(draft)
-        except OSError as error:
-            raise InputError(f"cannot export to {folder}: {error.strerror or error}") from error
-        return folder
+        return write_export(Path(folder), (self.borrowing(()) if self.lender else self).write)
 
     def write(self, folder: Path) -> None:
         """The program's files, into an empty folder."""
