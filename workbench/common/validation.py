@@ -1,5 +1,6 @@
 """The types that parameters are declared with, and errors that name the parameter, its rule and where it was set."""
 
+import ast
 import difflib
 import re
 from collections.abc import Mapping
@@ -11,14 +12,34 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from workbench.errors import InputError
 
 
+def _spelled_out(value: Any) -> Any:
+    """The items of a tuple, list or set that is written as Python writes it. papermill passes a tuple so."""
+
+    def item(node: ast.expr) -> Any:
+        if isinstance(node, ast.Call) and len(node.args) == 1:  # PosixPath('a'), np.int64(1), array([1, 2])
+            return item(node.args[0])
+        if isinstance(node, ast.Tuple | ast.List | ast.Set):
+            return list(map(item, node.elts))
+        return node.id if isinstance(node, ast.Name) else ast.literal_eval(node)
+
+    if not isinstance(value, str) or not re.fullmatch(r"\s*(\(.*\)|\[.*\]|\{.*\}|\w+\(\[.*\]\))\s*", value, re.DOTALL):
+        return value
+    try:
+        found = item(ast.parse(value.strip(), mode="eval").body)
+    except (SyntaxError, ValueError, TypeError, RecursionError):
+        return value
+    return found if isinstance(found, list) else value
+
+
 def _as_list(value: Any) -> Any:
-    if isinstance(value, str):
+    if isinstance(value := _spelled_out(value), str):
         return [item.strip() for item in value.split(",") if item.strip()]
     return [] if value is None else value if isinstance(value, list | tuple) else [value]
 
 
 def _as_targets(value: Any) -> Any:
     """An old target string or JSON may hold commas of its own."""
+    value = _spelled_out(value)
     return [value] if isinstance(value, str) and (" -" in value or "{" in value) else _as_list(value)
 
 
@@ -38,6 +59,8 @@ def _text(value: Any) -> Any:
     if isinstance(value, int | float):
         # By now `007` has become 7, and there is no telling what was typed.
         raise ValueError("must be text: put it in quotes, or give it to papermill with -r")
+    if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
+        raise ValueError("must be valid Unicode text")
     return value
 
 
@@ -83,7 +106,7 @@ class Declarations(pydantic.BaseModel):
     def _in_any_case(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
         if not choices_of(cls.model_fields[str(info.field_name)].annotation):
             return value
-        if isinstance(value, list):
+        if isinstance(value, list | tuple):
             return [item.lower() if isinstance(item, str) else item for item in value]
         return value.lower() if isinstance(value, str) else value
 

@@ -1,5 +1,6 @@
 """Reads YAML and JSON parameter files. Values stay text until their declaration gives them a type."""
 
+import bisect
 import json
 import re
 from collections.abc import Mapping
@@ -23,9 +24,9 @@ def read_parameters(path: Path) -> Values:
         if len(content) > MAX_BYTES:
             raise InputError(f"{path}: a parameter file may have at most {MAX_BYTES:,} bytes")
         text = decoded(content, errors="strict")
-        # YAML contains JSON, except that it forbids tabs between values.
-        text = text.replace("\t", " ") if path.suffix.lower() == ".json" else text
-        root = yaml.compose(text, yaml.BaseLoader)
+        # YAML also takes JSON with comments or a comma too many, though not with tabs between its values.
+        loose = text.replace("\t", " ") if path.suffix.lower() == ".json" else text
+        root = _compose_json(text) or yaml.compose(loose, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise InputError(f"{path}, line {line}: {error.problem}") from error
@@ -38,6 +39,30 @@ def read_parameters(path: Path) -> Values:
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{_origin(path, root)}: expected lines of the form `name: value`")
     return _value(root, path, set(), depth=0, in_target=False)
+
+
+def _compose_json(text: str) -> yaml.Node | None:
+    """The same nodes as YAML gives, or None if it is not JSON. YAML would misread some of JSON's strings."""
+    try:
+        # An object stays a tuple of pairs, so that a name given twice shows.
+        root = json.loads(text, object_pairs_hook=tuple)
+    except ValueError:
+        return None
+    # The parser keeps no places, but it meets the values and names in the order in which they stand.
+    tokens = re.finditer(r'"(?:[^"\\]|\\.)*"|[\[{]|[-+.\w]+', text)
+    newlines = [found.start() for found in re.finditer("\n", text)]
+
+    def node(value: Any) -> yaml.Node:
+        token = next(tokens)
+        mark = yaml.Mark("", 0, bisect.bisect(newlines, token.start()), 0, None, 0)
+        if isinstance(value, tuple):
+            return yaml.MappingNode("", [(node(name), node(each)) for name, each in value], mark)
+        if isinstance(value, list):
+            return yaml.SequenceNode("", list(map(node, value)), mark)
+        is_text = isinstance(value, str)
+        return yaml.ScalarNode("", value if is_text else token[0], mark, style='"' if is_text else None)
+
+    return node(root)
 
 
 def _origin(path: Path, node: yaml.Node) -> str:
