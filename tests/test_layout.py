@@ -71,4 +71,4 @@ def test_parameters_runs_logs_and_views_need_no_tvm():
 def test_a_studys_constructor_does_no_work(notebook, study, arguments, open_run):
     run = open_run(notebook, target="no such target")
     assert study(run, *arguments).run is run
-    assert {path.name for path in run.folder.iterdir()} == {"run.json", ".lock"}
+    assert {path.name for path in run.folder.iterdir()} == {"run.json", ".lock", ".workbench-run"}

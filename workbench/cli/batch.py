@@ -16,17 +16,16 @@ from typing import Any
 import psutil
 
 from workbench import errors
-from workbench.common.files import decoded
 from workbench.common.shipped import SOURCE_VARIABLE, notebook_path
 from workbench.common.validation import validated
 from workbench.config.notebooks import declarations_of
-from workbench.config.own_notebooks import OWN, own_declarations, own_defaults
+from workbench.config.own_notebooks import OWN, own_declarations, own_defaults, read_notebook
 from workbench.config.parameters import Common
 from workbench.devices.options import Devices
 from workbench.devices.rpc.tracker import Tracker
 from workbench.errors import InputError, NoDeviceError, RunError, first_line
 from workbench.runs.folder import RunFolder, check_folder, new_folder
-from workbench.runs.record import RECORD, REPORT, in_use, read_record, write_record
+from workbench.runs.record import NOTEBOOK, RECORD, REPORT, in_use, read_record, run_files, write_record
 from workbench.session import shutdown
 
 GRACE_SECONDS = 15
@@ -37,11 +36,7 @@ def find_notebook(name: str) -> tuple[Path, str]:
     if not name.endswith(".ipynb"):
         declarations_of(name)
         return notebook_path(name), name
-    try:
-        cells = json.loads(decoded(Path(name).read_bytes()))["cells"]
-        code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise InputError(f"{name} is not a notebook that can be read: {first_line(error)}") from error
+    code = "\n".join(cell["source"] for cell in read_notebook(Path(name))["cells"] if cell["cell_type"] == "code")
     found = re.search(r"""\bRun\(\s*["'](\w+)["']""", code)
     return Path(name), found[1] if found else OWN
 
@@ -52,6 +47,7 @@ def run_notebook(name: str, values: Mapping[str, Any]) -> Path:
     parameters = checked_parameters(source, notebook, values)
     folder = Path(parameters.out).expanduser() if parameters.out else new_folder(notebook, parameters)
     check_folder(folder, notebook, parameters)
+    _kernel_of(source)  # a refusal should leave no folder
     if isinstance(parameters, Devices) and parameters.rpc_key:  # before the seconds that a kernel takes to start
         Tracker(parameters.rpc_host, parameters.rpc_port).require(parameters.rpc_key)
     try:
@@ -77,11 +73,15 @@ def _run_own(source: Path, parameters: Common) -> None:
 
     from workbench.views import pages
 
-    with contextlib.closing(RunFolder(OWN, parameters)) as folder:
-        executed, given = folder.path / "notebook.ipynb", parameters.model_dump(exclude_unset=True)
-        _execute(source, {name: given[name] for name in given if name in own_defaults(source)}, executed)
+    with contextlib.closing(RunFolder(OWN, parameters)) as folder, tempfile.TemporaryDirectory() as scratch:
+        executed, given = Path(scratch, NOTEBOOK), parameters.model_dump(exclude_unset=True)
+        try:
+            _execute(source, {name: given[name] for name in given if name in own_defaults(source)}, executed)
+        finally:
+            if executed.exists():
+                folder.files.write({NOTEBOOK: executed.read_bytes()})
         pages.write_report(
-            folder.path, folder.record.model_copy(update={"status": "complete"}), nbformat.read(executed, 4)
+            folder.files, folder.record.model_copy(update={"status": "complete"}), nbformat.read(executed, 4)
         )
         folder.update({"status": "complete"})
     pages.refresh_index(folder.path)
@@ -101,12 +101,15 @@ def _execute(source: Path, parameters: dict[str, Any], executed: Path | None = N
         tempfile.TemporaryDirectory(dir="/tmp") as sockets,  # TMPDIR may be longer than a socket's path can be
         concurrent.futures.ThreadPoolExecutor(1) as pool,
     ):
+        # papermill takes only a well-formed notebook in plain UTF-8.
+        (copy := Path(scratch, "source.ipynb")).write_text(json.dumps(read_notebook(source)))
         # On the main thread, papermill would answer Ctrl-C by killing the kernel before it can save anything.
         future = pool.submit(
             papermill.execute_notebook,
-            _escaped(source),
+            _escaped(copy),
             _escaped(executed or Path(scratch, "executed.ipynb")),
             parameters,
+            **_kernel_of(source),
             progress_bar=False,
             request_save_on_cell_execute=False,
             stdout_file=sys.stdout,
@@ -127,6 +130,20 @@ def _execute(source: Path, parameters: dict[str, Any], executed: Path | None = N
             raise RunError(error.evalue if kind else f"{error.ename}: {error.evalue}") from None
         except RuntimeError as error:
             raise RunError(f"the notebook's kernel stopped: {first_line(error)}") from error
+
+
+def _kernel_of(source: Path) -> dict[str, str]:
+    """A Python notebook that names no kernel, or one that this machine lacks, runs in this environment's."""
+    from jupyter_client.kernelspec import NATIVE_KERNEL_NAME, KernelSpecManager
+
+    metadata = read_notebook(source)["metadata"]
+    named, manager = metadata.get("kernelspec", {}), KernelSpecManager()
+    if (name := str(named.get("name")).lower()) in manager.find_kernel_specs():
+        return {"kernel_name": name, "language": manager.get_kernel_spec(name).language}
+    language = named.get("language") or metadata.get("language_info", {}).get("name") or "python"
+    if not language.lower().startswith("python"):
+        raise InputError(f"{source} is written in {language}, for the kernel {name!r}; install that kernel first")
+    return {"kernel_name": NATIVE_KERNEL_NAME, "language": "python"}
 
 
 def _escaped(path: Path) -> str:
@@ -151,6 +168,6 @@ def _mark_unfinished(folder: Path, error: BaseException) -> None:
     if (folder / RECORD).exists() and not in_use(folder) and (record := read_record(folder)).status == "running":
         status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
         record = record.model_copy(update={"status": status, "error": first_line(error)})
-        pages.write_report(folder, record, None)
+        pages.write_report(run_files(folder), record, None)
         write_record(folder, record)
         pages.refresh_index(folder)

@@ -1,9 +1,12 @@
 """`workbench sweep`: a grid of runs from one file, then their comparison."""
 
+import contextlib
 import hashlib
+import io
 import itertools
 import json
 import math
+import re
 import shutil
 import sys
 from collections.abc import Mapping
@@ -13,11 +16,12 @@ from typing import Any
 import filelock
 
 from workbench.cli.batch import checked_parameters, find_notebook, run_notebook
-from workbench.common.files import cache_folder, slug
+from workbench.common.files import cache_folder, slug, write_atomically
+from workbench.common.folders import Folder
 from workbench.common.validation import Values
 from workbench.config.parameter_files import read_parameters
 from workbench.errors import InputError, RunError
-from workbench.runs.record import OUTPUTS, RECORD, read_record
+from workbench.runs.record import NOTEBOOK, OUTPUTS, RECORD, REPORT, read_record, run_files
 
 MAX_POINTS = 1000
 COMPARISON = "comparison"
@@ -56,7 +60,8 @@ def read_sweep(path: Path) -> tuple[str, dict[str, Values]]:
 def sweep(path: Path, out: Path | None) -> list[str]:
     """Returns the points that failed."""
     notebook, points = read_sweep(path)
-    out, failed = out or OUTPUTS / f"sweep-{slug(path.stem)}", []
+    out, failed = (out or OUTPUTS / f"sweep-{slug(path.stem)}").expanduser(), []
+    _comparison(out)  # a refusal should come before the work
     # A point is known by its digest, whatever an earlier version called it.
     known = {path.name.rpartition("-")[2]: path.name for path in out.glob("*-*")}
     points = {known.get(name.rpartition("-")[2], name): values for name, values in points.items()}
@@ -71,11 +76,39 @@ def sweep(path: Path, out: Path | None) -> list[str]:
                 print(f"workbench: {name}: {error}", file=sys.stderr)
                 failed.append(name)
     if finished_runs := [str(out / name) for name in points if name not in failed]:
-        # Its parameters change as points finish, and nothing in it is measured, so it is written anew.
-        if (out / COMPARISON / RECORD).exists():
-            shutil.rmtree(out / COMPARISON)
-        run_notebook("compare", {"runs": finished_runs, "out": str(out / COMPARISON), "tag": path.stem})
+        with _device_lock(values):
+            _compare(finished_runs, out, path.stem)
     return failed
+
+
+def _comparison(out: Path) -> Folder:
+    """It raises InputError if that name is taken by anything but a comparison of a sweep's points."""
+    (files := run_files(out / COMPARISON)).require_ours_or_empty("a sweep's comparison")
+    if (files.path / RECORD).exists():
+        runs = (record := read_record(files.path)).parameters.get("runs")
+        if record.notebook != "compare" or not runs or not all(re.search(r"-[0-9a-f]{8}$", each) for each in runs):
+            raise InputError(f"{files.path} holds a run that is not the sweep's; move it, or choose another --out")
+    files.require_free([RECORD, REPORT, NOTEBOOK])
+    return files
+
+
+def _compare(runs: list[str], out: Path, tag: str) -> None:
+    """Its parameters change as points finish, and nothing in it is measured, so it is written anew."""
+    from workbench.views.pages import refresh_index
+
+    fresh = out / f".{COMPARISON}.tmp"  # beside the old one, so that its links to the points hold there too
+    shutil.rmtree(fresh, ignore_errors=True)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):  # it would name a report that is about to move
+            run_notebook("compare", {"runs": runs, "out": str(fresh), "tag": tag})
+        with _comparison(out).replacing() as draft:
+            files = run_files(fresh)
+            for name in filter(files.owns, files.listed):
+                write_atomically(draft / name, (fresh / name).read_bytes())
+    finally:
+        shutil.rmtree(fresh, ignore_errors=True)
+    refresh_index(out / COMPARISON)
+    print(f"Report: {out / COMPARISON / REPORT}")
 
 
 def _is_complete(folder: Path) -> bool:

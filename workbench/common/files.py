@@ -5,11 +5,15 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+DRAFT = "." + "[0-9a-f]" * 8 + ".tmp"  # how a draft's name ends, for `glob`
+# The folders that a run or a search has open, each with the function that lists a file in it, or refuses to.
+OPEN_FOLDERS: dict[Path, Callable[[str], None]] = {}
 
-def _draft_name(path: Path) -> Path:
+
+def draft_name(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
 
 
@@ -23,8 +27,17 @@ def slug(*words: str) -> str:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
+    """In a folder that is open, the file joins the listing, and a user's file of that name raises InputError."""
+    spellings = (Path(os.path.normpath(path.absolute())), path.resolve())
+    if inside := [(folder, each) for each in spellings for folder in each.parents if folder in OPEN_FOLDERS]:
+        folder, file = inside[0]
+        OPEN_FOLDERS[folder](file.relative_to(folder).as_posix())
+    replace_file(path.resolve(), content)  # a link stays one
+
+
+def replace_file(path: Path, content: str | bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = _draft_name(path)
+    draft = draft_name(path)
     try:
         with draft.open("wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
@@ -37,9 +50,9 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 @contextlib.contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
-    """Yields an empty folder that takes the place of `path` once it is filled."""
-    path = path.absolute()
-    draft, old = _draft_name(path), _draft_name(path)
+    """Yields an empty folder that takes the place of `path` once it is filled. It is not for a user's folder."""
+    path = path.resolve()
+    draft, old = draft_name(path), draft_name(path)
     draft.mkdir(parents=True)
     try:
         yield draft
@@ -49,22 +62,6 @@ def replacing_folder(path: Path) -> Iterator[Path]:
     finally:
         shutil.rmtree(draft, ignore_errors=True)
         shutil.rmtree(old, ignore_errors=True)
-
-
-@contextlib.contextmanager
-def replacing_files(folder: Path, names: Sequence[str]) -> Iterator[Path]:
-    """Yields an empty folder. Once it is filled, its files take the place of these in `folder`, in this order."""
-    draft = _draft_name(folder / "draft")
-    draft.mkdir(parents=True)
-    try:
-        yield draft
-        for name in names:
-            if (draft / name).exists():
-                (draft / name).replace(folder / name)
-            else:
-                (folder / name).unlink(missing_ok=True)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def append_line(path: Path, line: str) -> None:

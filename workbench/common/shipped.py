@@ -17,7 +17,7 @@ def lay_out(folder: Path) -> list[Path]:
     """Copy the notebooks and parameter files for editing. Files that are already there stay as they are."""
     sources = [*_ROOT.glob("notebooks/*.ipynb"), *_ROOT.glob("parameters/*/*.yaml")]
     copies = {source: folder / source.relative_to(_ROOT) for source in sorted(sources)}
-    new = {source: copy for source, copy in copies.items() if not copy.exists()}
+    new = {source: copy for source, copy in copies.items() if not (copy.exists() or copy.is_symlink())}
     for source, copy in new.items():
         write_atomically(copy, source.read_bytes())
     return list(new.values())

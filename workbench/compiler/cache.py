@@ -4,17 +4,19 @@ import contextlib
 import functools
 import hashlib
 import shutil
+import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from workbench.common import host
-from workbench.common.files import cache_folder, replacing_folder
+from workbench.common.files import DRAFT, cache_folder, replacing_folder
 from workbench.errors import InputError, RunError
 from workbench.runtime.program import Program
 
 MAX_BYTES = 4 * 1024**3
+ABANDONED_SECONDS = 24 * 3600  # a draft this old was left by a process that was killed
 
 
 @functools.cache
@@ -50,8 +52,11 @@ def cached(
 
 
 def _evict() -> None:
+    for draft in cache_folder().glob(f".*{DRAFT}"):
+        if draft.stat().st_mtime < time.time() - ABANDONED_SECONDS:
+            shutil.rmtree(draft, ignore_errors=True)
     total = 0
-    for entry in sorted(cache_folder().glob("[0-9a-f]*"), key=lambda entry: -entry.stat().st_mtime):
+    for entry in sorted(cache_folder().glob("[0-9a-f]" * 32), key=lambda entry: -entry.stat().st_mtime):
         total += sum(path.stat().st_size for path in entry.iterdir())
         if total > MAX_BYTES:
             shutil.rmtree(entry, ignore_errors=True)

@@ -75,6 +75,9 @@ class Models(Measuring):
     records: MaybeText = Field(None, description="A run folder, a database, an exported file or a shipped file's name")
     any_target: bool = Field(False, description="Also use records that were measured on another target")
     calibration: MaybeText = Field(None, description="For int8: a .npy or .npz file of typical inputs")
+    max_loss: Annotated[float, Number, Field(gt=0)] = Field(
+        0.25, description="For int8: the largest loss that quantising may cause"
+    )
 
     @pydantic.model_validator(mode="after")
     def _calibration_is_used(self) -> "Models":
@@ -251,4 +254,4 @@ class Compare(Common):
 
 
 # These may change when a run is resumed: they leave earlier trials valid.
-RESUMABLE = {"trials", "minutes", "rounds", "peers", "out", "rpc_host", "rpc_port", "rpc_timeout"}
+RESUMABLE = {"trials", "minutes", "rounds", "peers", "max_loss", "out", "rpc_host", "rpc_port", "rpc_timeout"}

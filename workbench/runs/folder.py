@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import hashlib
+import json
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +15,19 @@ from workbench.common import host
 from workbench.common.files import slug
 from workbench.config.parameters import RESUMABLE, Common
 from workbench.errors import InputError
-from workbench.runs.record import LOCK, OUTPUTS, RECORD, RunRecord, current_record, read_record, subject, write_record
+from workbench.runs.record import (
+    LOCK,
+    NOTEBOOK,
+    OUTPUTS,
+    RECORD,
+    REPORT,
+    RunRecord,
+    current_record,
+    read_record,
+    run_files,
+    subject,
+    write_record,
+)
 
 LOCK_WAIT_SECONDS = 4  # the kernel of a killed run takes a moment to notice and exit
 
@@ -34,7 +47,21 @@ def check_folder(folder: Path, notebook: str, parameters: Common) -> None:
             not entry.name.startswith(".") and entry.suffix != ".ipynb" for entry in folder.iterdir()
         ):
             raise InputError(f"out: {folder} is not empty and is not a run folder")
-        return
+    else:
+        _require_same_run(folder, notebook, parameters)
+    # These two are written last, and a refusal should come before the work.
+    run_files(folder).require_free([REPORT] if _is_papermills(folder / NOTEBOOK) else [REPORT, NOTEBOOK])
+
+
+def _is_papermills(path: Path) -> bool:
+    """Whether papermill is writing its output there, as it does when told to."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        about = json.loads(path.read_bytes())["metadata"]["papermill"]
+        return about["end_time"] is None and path.samefile(about["output_path"])
+    return False
+
+
+def _require_same_run(folder: Path, notebook: str, parameters: Common) -> None:
     earlier = read_record(folder)
     if earlier.notebook != notebook:
         raise InputError(f"out: {folder} holds a run of {earlier.notebook}, not of {notebook}")
@@ -118,6 +145,10 @@ class RunFolder:
             # A file that is missing for now must not erase what the run was made from.
             model_files=(earlier and earlier.model_files) or model_files(parameters),
         )
+        self.files = run_files(self.path)
+        self.files.open()
+        for name in [RECORD, *[NOTEBOOK] * _is_papermills(self.path / NOTEBOOK)]:
+            self.files.adopt(name)
         self.update({})
 
     def update(self, fields: Mapping[str, Any]) -> None:
@@ -126,5 +157,12 @@ class RunFolder:
         if not self.finished:
             write_record(self.path, self.record)
 
+    def move(self, path: Path) -> None:
+        self.files.close()
+        self.path = self.path.rename(path)
+        self.files = run_files(self.path)
+        self.files.open()
+
     def close(self) -> None:
+        self.files.close()
         self._lock.release()

@@ -1,7 +1,8 @@
 """A run's record in run.json, and finding runs by it."""
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,12 +10,13 @@ import filelock
 import pydantic
 
 from workbench.common.files import write_atomically
+from workbench.common.folders import Folder, listing_name
 from workbench.errors import InputError, first_line
 
 FORMAT_VERSION = 1
 RECORD, LOCK, REPORT, NOTEBOOK = "run.json", ".lock", "report.html", "notebook.ipynb"
 BUNDLE = "bundle"  # in place of a notebook, for a run of the script in a bundle
-SITE_MARK = ".workbench-site"
+SITE_MARK = listing_name("site")
 # JupyterLab starts a kernel in its notebook's folder.
 OUTPUTS = Path("../outputs" if Path.cwd().name == "notebooks" else "outputs")
 
@@ -46,6 +48,18 @@ def read_record(folder: Path) -> RunRecord:
         return RunRecord.model_validate(content)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{folder / RECORD} cannot be read: {first_line(error)}") from error
+
+
+def run_files(folder: Path) -> Folder:
+    (files := Folder(folder, "run")).finish_replacing()
+    return files
+
+
+def parameters_of(folders: Iterable[str]) -> Iterator[dict[str, Any]]:
+    """Those of the runs that are still there to be read."""
+    for folder in folders:
+        with contextlib.suppress(InputError):
+            yield read_record(Path(folder)).parameters
 
 
 def subject(parameters: Mapping[str, Any]) -> str:

@@ -6,6 +6,7 @@ import os
 import shutil
 from pathlib import Path
 
+from workbench.common.folders import Folder
 from workbench.runs.record import LOCK, NOTEBOOK, OUTPUTS, RECORD, REPORT
 
 WEIGHTS = "weights.bin"
@@ -20,16 +21,21 @@ def share_weights(folder: Path) -> None:
         for depth in ("*", "*/*")[: 1 + (root.name == OUTPUTS.name)]
         for inside in ("library", "libraries/*")
     ]
-    for ours in folder.glob(f"librar*/**/{WEIGHTS}"):
-        if ours.stat().st_size < MIN_SHARED_BYTES:
+    for ours in (*folder.glob(f"library/{WEIGHTS}"), *folder.glob(f"libraries/*/{WEIGHTS}")):
+        if ours.stat().st_size < MIN_SHARED_BYTES or not _is_exported(ours):
             continue
         for other in (path for pattern in patterns for path in root.glob(pattern)):
             with contextlib.suppress(OSError):  # the file system may have no links, or the other run may go
-                if not ours.samefile(other) and filecmp.cmp(ours, other, shallow=False):
+                if not ours.samefile(other) and filecmp.cmp(ours, other, shallow=False) and _is_exported(other):
                     (link := ours.with_name(".link.tmp")).unlink(missing_ok=True)
                     link.hardlink_to(other)
                     link.replace(ours)
                     break
+
+
+def _is_exported(weights: Path) -> bool:
+    """Only our own files are shared: another tool may write into its own in place."""
+    return WEIGHTS in Folder(weights.parent, "export").listed and not weights.is_symlink()
 
 
 def copy_results(source: Path, destination: Path) -> None:

@@ -1,6 +1,7 @@
 """A notebook's side of a run: validates its parameters, saves what it shows, and writes the report."""
 
 import ast
+import dataclasses
 import os
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +13,6 @@ import nbformat
 from IPython import get_ipython
 from IPython.display import HTML, display
 
-from workbench.common.files import write_atomically
 from workbench.common.shipped import SOURCE_VARIABLE, notebook_path
 from workbench.common.tables import csv_text, read_table
 from workbench.common.validation import validated
@@ -20,12 +20,13 @@ from workbench.config.notebooks import declarations_of
 from workbench.config.paths import with_full_paths
 from workbench.errors import RunError, first_line
 from workbench.runs.folder import RunFolder, new_folder, unfinished_run
-from workbench.runs.record import NOTEBOOK, RECORD, REPORT
+from workbench.runs.record import NOTEBOOK, RECORD, REPORT, parameters_of
 from workbench.runs.storage import copy_results, share_weights
 from workbench.session.transcript import Transcript
 from workbench.views import pages
 from workbench.views.certainty import Caveat, caveats
 from workbench.views.progress import Progress, is_interactive
+from workbench.views.redacting import Redactor
 from workbench.views.tables import table_html, table_latex, table_markdown
 
 if TYPE_CHECKING:
@@ -105,13 +106,23 @@ class Run:
     def save(self, name: str, table: "pd.DataFrame") -> None:
         """As CSV, and for a paper as LaTeX and Markdown."""
         if self._write({f"{name}.csv": csv_text(table)}, is_result=True) and "/" not in name:
-            for suffix, text in (("tex", table_latex), ("md", table_markdown)):
-                path = self.folder / f"{name}.{suffix}"
-                write_atomically(path, text(table)) if len(table) else path.unlink(missing_ok=True)
+            forms = {f"{name}.tex": table_latex, f"{name}.md": table_markdown}
+            if len(table):
+                self._folder.files.write({file: text(table) for file, text in forms.items()})
+            else:
+                self._folder.files.remove(forms)
+
+    def remove(self, subfolder: str) -> None:
+        """Remove what the run wrote under this folder of its own. Any other file there stays."""
+        _ = self.workspace  # a finished run goes on in a copy
+        files = self._folder.files
+        files.remove(name for name in files.listed if name.startswith(f"{subfolder}/"))
 
     def saved(self, name: str) -> "pd.DataFrame":
         """A table from an earlier attempt at this run; empty if there is none."""
-        return read_table(self.folder / f"{name}.csv")
+        table = read_table(self.folder / f"{name}.csv")
+        self._folder.files.accept_edits(f"{name}.csv")  # the run goes on from them, so they are not lost
+        return table
 
     def show(
         self,
@@ -142,11 +153,15 @@ class Run:
         if plot is not None:
             from workbench.views.print import for_print  # a bad parameter should not wait for matplotlib
 
-            image, (pdf, narrow) = plot.png(), for_print(plot)
+            # A figure goes into papers and onto sites as it is drawn.
+            record = self._folder.record
+            redactor = Redactor([record.parameters, *parameters_of(record.inputs)])
+            redactor.figure(plot.figure)
+            plot = dataclasses.replace(plot, title=redactor.text(plot.title))
+            image, (pdf, narrow), data = plot.png(), for_print(plot), redactor.table(csv_text(plot.data))
             self._figures = [*dict.fromkeys([*self._figures, name])]
-            if self._write({f"figures/{name}.png": image, f"figures/{name}.csv": csv_text(plot.data)}, is_result=False):
-                write_atomically(self.folder / "figures" / f"{name}.pdf", pdf)
-                write_atomically(self.folder / pages.NARROW / f"{name}.png", narrow)
+            if self._write({f"figures/{name}.png": image, f"figures/{name}.csv": data}, is_result=False):
+                self._folder.files.write({f"figures/{name}.pdf": pdf, f"{pages.NARROW}/{name}.png": narrow})
             display(HTML(pages.image_html(image, plot.title, narrow)))
 
     def fact(self, name: str, value: Figure) -> Figure:
@@ -196,15 +211,9 @@ class Run:
         present = {name: (self.folder / name).read_bytes() for name in files if (self.folder / name).exists()}
         if present == contents and (self._is_finished or self._folder.finished):
             return False
-        folder = (
-            self.folder
-            if self._is_finished and not present
-            else self.workspace
-            if is_result and present != contents
-            else self._writable()
-        )
-        for name, content in contents.items():
-            write_atomically(folder / name, content)
+        if present or not self._is_finished:
+            _ = self.workspace if is_result and present != contents else self._writable()
+        self._folder.files.write(contents)
         return True
 
     def _writable(self) -> Path:
@@ -223,6 +232,7 @@ class Run:
         self._folder, self._is_finished, Run._open = self._opened(path), False, self
         if is_new:
             copy_results(old.path, path)
+            self._folder.files.open()  # the listing came too
         self._folder.update(old.record.model_dump(include={"target", "threads", "inputs", "earlier_machines"}))
         print(f"The finished run in {old.path} stays as it is. New results go to {path}.")
         return old
@@ -245,13 +255,11 @@ class Run:
             print(f"Report: {self.folder / REPORT}")
 
     def _complete(self, findings: list[str]) -> None:
-        share_weights(folder := self._writable())
-        for name in {path.stem for path in (folder / pages.NARROW).glob("*.png")} - set(self._figures):
-            for path in (
-                *(f"figures/{name}.{suffix}" for suffix in ("png", "csv", "pdf")),
-                f"{pages.NARROW}/{name}.png",
-            ):
-                (folder / path).unlink(missing_ok=True)  # it showed an earlier attempt's results
+        share_weights(self._writable())
+        files = self._folder.files
+        drawn = {name.removeprefix(f"{pages.NARROW}/")[:-4] for name in files.listed if name.startswith(pages.NARROW)}
+        for name in drawn - set(self._figures):  # it showed an earlier attempt's results
+            files.remove([*(f"figures/{name}.{each}" for each in ("png", "csv", "pdf")), f"{pages.NARROW}/{name}.png"])
         fields = {
             "findings": list(map(str, findings)),
             "caveats": [str(each) for each in findings if isinstance(each, Caveat)],
@@ -259,8 +267,9 @@ class Run:
         self._publish(fields | {"status": "complete", "error": None, "figures": self._figures})
         if old := self._replaced:
             aside = old.path.rename(old.path.with_name(f"{old.path.name}-{uuid.uuid4().hex[:4]}"))
-            self._folder.path, self._replaced = self.folder.rename(old.path), None
             old.close()
+            self._folder.move(old.path)
+            self._replaced = None
             pages.refresh_index(self.folder)
             print(f"The run that was there before is now in {aside}.")
 
@@ -281,8 +290,8 @@ class Run:
             if self._transcript
             else nbformat.v4.new_notebook()
         )
-        write_atomically(self.folder / NOTEBOOK, nbformat.writes(notebook))
-        pages.write_report(self.folder, self._folder.record.model_copy(update=fields), notebook)
+        self._folder.files.write({NOTEBOOK: nbformat.writes(notebook)})
+        pages.write_report(self._folder.files, self._folder.record.model_copy(update=fields), notebook)
         self._folder.update(fields)  # last, so that `complete` vouches for everything else
         pages.refresh_index(self.folder)
 

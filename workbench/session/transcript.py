@@ -5,6 +5,7 @@ notebook and report from JupyterLab, from plain papermill and from the command l
 """
 
 import base64
+import json
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from typing import Any
 import nbformat
 from nbformat import v4
 
+from workbench.config.own_notebooks import read_notebook
 from workbench.errors import first_line
 from workbench.session import shutdown
 from workbench.session.ticker import Ticker
@@ -41,7 +43,7 @@ class Transcript:
     def __init__(self, shell: Any, source: Path, after_cell: Callable[[BaseException | None], None]) -> None:
         """`source` lends its prose: each Markdown cell goes before the code that follows it there."""
         self._shell, self._after_cell = shell, after_cell
-        self._source = nbformat.read(source, as_version=4)
+        self._source = nbformat.reads(json.dumps(read_notebook(source)), as_version=4)
         history = shell.history_manager.input_hist_raw[1:-1]
         self._set_up = [v4.new_code_cell(text, metadata={"tags": ["set-up"]}) for text in dict.fromkeys(history)]
         self._cells: list[_Cell] = []

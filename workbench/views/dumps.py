@@ -4,11 +4,13 @@ import difflib
 import itertools
 from pathlib import Path
 
+from workbench.common.folders import Folder
+
 MAX_COMPARED_LINES, MAX_CHANGED_LINES, MAX_LISTED_LINES = 1500, 40, 2000
 
 
 def names(folder: Path) -> list[str]:
-    return sorted(path.name for path in folder.glob("[0-9][0-9]_*.*.*"))
+    return sorted(Folder(folder, "dump").listed)
 
 
 def listing(folder: Path, name: str) -> dict[str, str]:

@@ -5,7 +5,7 @@ import contextlib
 import copy
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from workbench.common.files import write_atomically
+from workbench.common.folders import Folder
 from workbench.common.tables import counted
 from workbench.config.notebooks import NOTEBOOKS
 from workbench.errors import InputError
@@ -70,17 +70,17 @@ def findings_html(findings: Sequence[str]) -> str:
     return f'<ul class="{FINDINGS_CLASS}">' + "".join(f"<li>{escape(finding)}</li>" for finding in findings) + "</ul>"
 
 
-def write_report(folder: Path, record: RunRecord, notebook: Any) -> None:
-    write_atomically(folder / REPORT, report_html(folder, record, notebook))
+def write_report(files: Folder, record: RunRecord, notebook: Any) -> None:
+    files.write({REPORT: report_html(filter(files.owns, data_files(files.listed)), record, notebook)})
 
 
-def data_files(folder: Path) -> list[str]:
-    found = [*folder.iterdir(), *folder.glob("figures/*")]
-    names = (path.relative_to(folder).as_posix() for path in found if path.suffix in DATA_SUFFIXES and path.is_file())
-    return sorted(names, key=lambda name: ("/" in name, name.rpartition(".")))
+def data_files(names: Iterable[str]) -> list[str]:
+    """Those of a run's files that are for readers."""
+    found = (name for name in names if name.endswith(DATA_SUFFIXES) and name.rpartition("/")[0] in ("", "figures"))
+    return sorted(found, key=lambda name: ("/" in name, name.rpartition(".")))
 
 
-def report_html(folder: Path, record: RunRecord, notebook: Any, **extras: Any) -> str:
+def report_html(files: Iterable[str], record: RunRecord, notebook: Any, **extras: Any) -> str:
     from nbconvert.filters import markdown2html
 
     cells = copy.deepcopy(list(notebook.cells)) if notebook else []
@@ -98,7 +98,7 @@ def report_html(folder: Path, record: RunRecord, notebook: Any, **extras: Any) -
         cells=_without_empty_sections(cells),
         files={
             stem: list(names)
-            for stem, names in itertools.groupby(data_files(folder), lambda name: name.rpartition(".")[0])
+            for stem, names in itertools.groupby(data_files(files), lambda name: name.rpartition(".")[0])
         },
         **extras,
         markdown=lambda text: Markup(markdown2html(text)),
@@ -140,10 +140,14 @@ def index_html(entries: Sequence[Entry]) -> str:
 
 
 def write_index(outputs: Path) -> Path:
-    write_atomically(outputs / INDEX, index_html(index_entries(outputs)))
+    with Folder(outputs, "index").replacing() as draft:
+        (draft / INDEX).write_text(index_html(index_entries(outputs)), "utf-8")
     return outputs / INDEX
 
 
 def refresh_index(run: Path) -> None:
     if outputs := [folder for folder in run.absolute().parents[:2] if folder.name == OUTPUTS.name]:
-        write_index(outputs[0])
+        try:
+            write_index(outputs[0])
+        except InputError as error:  # the run itself is whole
+            print(f"The index of runs is not written: {error}")
