@@ -57,12 +57,14 @@ class Device(ABC):
     def tensor(self, array: np.ndarray, scope: str = "global") -> Any:
         """A copy on the device, with `numpy` and `copyfrom`."""
 
-    def guarded_tensor(self, array: np.ndarray, scope: str = "global") -> tuple[Any, Callable[[], bool]]:
-        """A tensor followed by `GUARD`, and a test of whether that is still whole."""
+    def guarded_tensor(
+        self, array: np.ndarray, scope: str = "global", guard: np.ndarray = GUARD
+    ) -> tuple[Any, Callable[[], bool]]:
+        """A tensor followed by `guard`, and a test of whether that is still whole."""
         if scope != "global":
             return self.tensor(array, scope), lambda: True
-        whole = self.tensor(np.concatenate([np.frombuffer(array.tobytes(), np.uint8), GUARD]))
-        return self.view(whole, array), lambda: np.array_equal(whole.numpy()[array.nbytes :], GUARD)
+        whole = self.tensor(np.concatenate([np.frombuffer(array.tobytes(), np.uint8), guard]))
+        return self.view(whole, array), lambda: np.array_equal(whole.numpy()[array.nbytes :], guard)
 
     def view(self, tensor: Any, like: np.ndarray) -> Any:
         """The beginning of a tensor, in another shape and type."""

@@ -29,12 +29,14 @@ class OwnCpu(Device):
             return tvm.runtime.tensor(array)
         return tvm.runtime.from_dlpack(aligned_copy(array))
 
-    def guarded_tensor(self, array: np.ndarray, scope: str = "global") -> tuple[Any, Callable[[], bool]]:
+    def guarded_tensor(
+        self, array: np.ndarray, scope: str = "global", guard: np.ndarray = GUARD
+    ) -> tuple[Any, Callable[[], bool]]:
         """Here there is a guard before it too."""
-        whole = aligned_copy(np.concatenate([GUARD, np.frombuffer(array.tobytes(), np.uint8), GUARD]))
-        before, inside, after = np.split(whole, [GUARD.size, -GUARD.size])
+        whole = aligned_copy(np.concatenate([guard, np.frombuffer(array.tobytes(), np.uint8), guard]))
+        before, inside, after = np.split(whole, [guard.size, -guard.size])
         tensor = tvm.runtime.from_dlpack(inside.view(array.dtype).reshape(array.shape))
-        return tensor, lambda: np.array_equal(before, GUARD) and np.array_equal(after, GUARD)
+        return tensor, lambda: np.array_equal(before, guard) and np.array_equal(after, guard)
 
     def timed(self, loaded: Any, name: str, arguments: Iterator[Sequence[Any]]) -> Timed:
         kernel = loaded[name]

@@ -16,7 +16,7 @@ from tvm import tirx
 
 from workbench.common.host import find_tool
 from workbench.devices.clock import Timed
-from workbench.devices.device import Counts, Device, Runner
+from workbench.devices.device import GUARD, Counts, Device, Runner
 from workbench.devices.emulators import hexagon_runtime as runtime
 from workbench.devices.emulators import install
 from workbench.devices.toolchain import assemble, run_tool
@@ -85,7 +85,9 @@ class EmulatedHexagon(Device):
     def tensor(self, array: np.ndarray, scope: str = "global") -> _Tensor:
         return _Tensor(array)
 
-    def guarded_tensor(self, array: np.ndarray, scope: str = "global") -> tuple[Any, Callable[[], bool]]:
+    def guarded_tensor(
+        self, array: np.ndarray, scope: str = "global", guard: np.ndarray = GUARD
+    ) -> tuple[Any, Callable[[], bool]]:
         """Each run checks all the memory outside the outputs."""
         return _Tensor(array, is_output=True), lambda: True
 
