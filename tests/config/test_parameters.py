@@ -1,11 +1,15 @@
 """Parameter declarations, and that notebooks, parameter files and docs agree with them."""
 
 import ast
+import json
+from pathlib import Path
 
 import nbformat
+import numpy as np
 import pytest
 import yaml
 from helpers import ROOT
+from papermill.translators import PythonTranslator
 
 import workbench
 from workbench.common.validation import validated
@@ -118,3 +122,31 @@ def test_bad_files_name_the_line(text, message, tmp_path):
     (path := tmp_path / "p.yaml").write_text(text)
     with pytest.raises(workbench.InputError, match=message):
         read_parameters(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "wanted"),
+    [
+        ("model", ("resnet18", "a, b.onnx"), ["resnet18", "a, b.onnx"]),
+        ("model", (Path("a.onnx"),), ["a.onnx"]),
+        ("dtype", ("Float32", "int8"), ["float32", "int8"]),
+        ("sizes", (1, np.int64(8)), [1, 8]),
+        ("sizes", (), []),
+        ("target", ("llvm -mattr=+a,+b", {"kind": "llvm"}), ["llvm -mattr=+a,+b", {"kind": "llvm"}]),
+        ("target", '{"kind": "llvm", "a": 1}', ['{"kind": "llvm", "a": 1}']),
+        ("model", "(old) a.onnx,b (new)", ["(old) a.onnx", "b (new)"]),
+    ],
+)
+def test_a_tuple_survives_papermill(name, given, wanted):
+    passed = ast.literal_eval(PythonTranslator.translate(given))
+    assert getattr(validated(NOTEBOOKS["network_benchmark"], {name: passed}), name) == wanted
+
+
+@pytest.mark.parametrize("ensure_ascii", [True, False])
+def test_json_is_read_as_json(ensure_ascii, tmp_path):
+    values = {"tag": 'fast \N{ROCKET} \x85\x7f "[1]"', "peers": [], "sdr": True, "threads": None, "xi": 1e-07}
+    (path := tmp_path / "p.json").write_text(json.dumps(values, ensure_ascii=ensure_ascii, indent="\t"))
+    assert validated(Tuning, read_parameters(path)) == Tuning(**values)
+    path.write_text('{"peers": ["pytorch"],\n"tag": "\\ud83d"}')
+    with pytest.raises(workbench.InputError, match="line 2: tag: must be valid Unicode"):
+        validated(Tuning, read_parameters(path))

@@ -13,11 +13,12 @@ from helpers import SHOW, STUDY, WORKBENCH, workbench, write_notebook, write_stu
 from torch import nn
 
 from workbench import compile, load
+from workbench.cli.batch import run_notebook
 from workbench.common import host
 from workbench.config.parameters import Tuning
 from workbench.errors import InputError
 from workbench.runs.folder import RunFolder
-from workbench.runs.record import read_record
+from workbench.runs.record import REPORT, read_record
 from workbench.studies.tuning import TuningStudy
 
 
@@ -107,3 +108,38 @@ def test_a_resumed_run_says_that_it_moved_to_another_machine(open_run, monkeypat
     assert run.has_moved
     run.finish([])
     assert "another machine (Other CPU)" in read_record(run.folder).caveats[0]
+
+
+def test_a_run_leaves_the_users_files_alone(open_run, tmp_path):
+    (folder := tmp_path / "run").mkdir()
+    (folder / "notebook.ipynb").write_text("mine")
+    with pytest.raises(InputError, match=r"notebook\.ipynb is not the workbench's"):
+        open_run("tuning")
+    (folder / "notebook.ipynb").rename(folder / "mine.ipynb")
+    run = open_run("tuning")
+    (folder / "empty.md").write_text("mine")
+    run.save("empty", pd.DataFrame({"a": []}))
+    with pytest.raises(InputError, match=r"empty\.md is not the workbench's"):
+        run.save("empty", pd.DataFrame({"a": [1]}))
+    run.save("code/ours", pd.DataFrame({"a": [1]}))
+    (folder / "code" / "mine.csv").write_text("mine")
+    run.remove("code")
+    run.finish([])
+    assert [path.read_text() for path in (folder / "empty.md", *(folder / "code").iterdir())] == ["mine"] * 2
+    (folder / "notebook.ipynb").write_text("edited")
+    with pytest.raises(InputError, match=r"notebook\.ipynb has changed"):
+        open_run("tuning")
+
+
+@pytest.mark.parametrize("kernel", [None, {"name": "another-machines", "display_name": "Research"}])
+def test_a_python_notebook_runs_whatever_kernel_it_names(kernel, tmp_path):
+    cells = [
+        {"cell_type": "code", "source": "shape = (3, 3)", "metadata": {"tags": ["parameters"]}},
+        {"cell_type": "code", "source": "print('area', shape[0] * shape[1])"},
+    ]
+    notebook = {"cells": cells, "metadata": {"kernelspec": kernel} if kernel else {}}
+    (source := tmp_path / "mine.ipynb").write_text(json.dumps(notebook), "utf-8-sig")
+    assert "area 25" in (run_notebook(str(source), {"shape": "5,5", "out": str(tmp_path / "run")}) / REPORT).read_text()
+    source.write_text(json.dumps(notebook | {"metadata": {"kernelspec": {"name": "absent", "language": "R"}}}))
+    with pytest.raises(InputError, match="written in R"):
+        run_notebook(str(source), {"out": str(tmp_path / "other")})
