@@ -33,7 +33,8 @@ def _models(name: str, scratch: Path) -> tuple[Model, Any]:
     """The quantised model, and its float32 source."""
     if name != "minilm":
         model = load_model(name)
-        model = model.quantised([other_inputs(model.inputs), model.inputs, model.inputs], scratch)
+        # The loss is what the table reports, so none is refused.
+        model = model.quantised([other_inputs(model.inputs), model.inputs, model.inputs], scratch, max_loss=np.inf)
         return model, model.original
     tokens = np.random.default_rng(0).integers(1000, 20000, (1, 128))
     paths = [Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/model{end}.onnx")) for end in ("_quantized", "")]

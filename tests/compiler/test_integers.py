@@ -271,7 +271,7 @@ def test_a_dynamically_quantised_file(tmp_path):
         ({"calibration": []}, "holds no inputs"),
         ({"calibration": np.ones((2, 4), "float32")}, "must be a list"),
         ({"calibration": [np.ones((3, 4), "float32")]}, r"item 0 must be float32 \[2, 4\]"),
-        ({"calibration": [np.full((2, 4), np.nan, "float32")]}, "not finite"),
+        ({"calibration": [np.full((2, 4), np.nan, "float32")]}, "item 0 holds NaN"),
         ({"calibration": "absent.npy"}, "cannot be read"),
         ({"target": "cuda"}, "only CPUs have int8 kernels"),
     ],

@@ -13,7 +13,7 @@ import workbench
 from workbench.compiler.graph.primitives import apply
 from workbench.compiler.graph.rules.registry import RULES
 from workbench.models.catalog import load_model
-from workbench.runtime.checking import check
+from workbench.runtime.checking import Allowance, check
 
 
 @pytest.fixture(autouse=True)
@@ -58,6 +58,7 @@ HIDING = {
     "large columns": (lambda x: torch.cat([x.abs() * 640, x[:, :1].tanh()], 1), torch.randn(50, 4)),
     "a zero example": (lambda x: x.tanh(), torch.zeros(4, 8)),
     "a dead example": (lambda x: (x - 5).relu().tanh(), torch.randn(4, 8)),
+    "a distant threshold": (lambda x: (x - 1e4).relu().tanh(), torch.randn(4, 8)),
 }
 
 
@@ -73,9 +74,13 @@ def test_a_module_that_export_misreads_is_caught():
         compiled(nn.Sequential(nn.Linear(4, 4), odd, nn.Linear(4, 4)), torch.randn(2, 4))
 
 
-def test_a_blank_output_earns_a_warning():
-    with pytest.warns(UserWarning, match="all zero on every input"):
-        compiled(lambda x: x.abs().neg().relu(), torch.randn(4, 8))
+def test_a_model_that_is_rightly_zero_is_checked_by_its_inner_layers(faulty_tanh):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        program = compiled(lambda x: x.abs().neg().relu(), x := torch.randn(4, 8))
+    assert not program(x).any()
+    with pytest.raises(workbench.CheckError, match="all zero, but before it layer tanh"):
+        compiled(lambda x: (x.tanh() - 5).relu(), x)
 
 
 ILL_CONDITIONED = {
@@ -99,6 +104,41 @@ def test_an_ill_conditioned_model_is_judged_against_its_own_rounding(name):
 def test_rounding_does_not_excuse_a_fault_before_a_step(faulty_tanh):
     with pytest.raises(workbench.CheckError):
         compiled(Function(lambda m, x: (m.dense(x).tanh() * 100).round(), dense=nn.Linear(64, 64)), torch.randn(64, 64))
+
+
+def with_ties(end):
+    """Rounding decides which of the similarities on the diagonal are below 1."""
+    return lambda x: end(F.normalize(x) @ F.normalize(x).T)
+
+
+@pytest.mark.parametrize("end", [lambda s: s.tanh()[s < 1], lambda s: s.tanh() + (s < 1)], ids=["selects", "adds"])
+def test_a_near_tie_excuses_only_the_values_that_it_decides(end, request):
+    example = compiled(with_ties(end), x := torch.randn(16, 8)).example
+    (wanted,) = example.expected
+    assert example.allowances and np.isfinite(example.allowances).all()
+    for wrong in (wanted * 0, wanted[::-1], wanted[:8], wanted * 1.1):
+        with pytest.raises(workbench.CheckError):
+            example.check([wrong])
+    request.getfixturevalue("faulty_tanh")
+    with pytest.raises(workbench.CheckError):
+        compiled(with_ties(end), x)
+
+
+def test_a_selection_may_gain_and_lose_only_so_many_items():
+    draw = np.random.default_rng(0)
+    for _ in range(30):
+        items, axis = draw.standard_normal((int(draw.integers(50, 3000)), 3)), int(draw.integers(2))
+        gone = draw.choice(len(items), 2 * (count := int(draw.integers(1, 12))), replace=False)
+        found, wanted = (np.moveaxis(np.delete(items, each, 0), 0, axis) for each in (gone[:count], gone[count + 1 :]))
+        check([found], [wanted], 1e-4, [Allowance(0, count, 0, axis)])
+        with pytest.raises(workbench.CheckError, match="have no match"):
+            check([found], [wanted], 1e-4, [Allowance(0, count - 1, 0, axis)])
+
+
+def test_an_output_that_is_nothing_but_rounding_is_refused():
+    noise = Function(lambda m, x: m.dense(x * 3) / 3 - m.dense(x), dense=nn.Linear(256, 16, bias=False))
+    with pytest.raises(workbench.CheckError, match="Rounding alone can change all of output 0"):
+        compiled(noise, torch.randn(4, 256))
 
 
 def test_a_column_that_underflows_raises_no_alarm():

@@ -1,3 +1,4 @@
+import numpy as np
 import torch
 
 from workbench.studies.vm_profiler import ProfilerStudy
@@ -18,8 +19,9 @@ def test_an_int8_model_is_compared_with_onnx_runtime_layer_by_layer(tmp_path, op
     torch.manual_seed(0)
     module = torch.nn.Sequential(Block(), Block()).eval()
     torch.export.save(torch.export.export(module, (torch.randn(1, 16, 24, 24),)), tmp_path / "m.pt2")
+    np.save(tmp_path / "inputs.npy", torch.randn(3, 16, 24, 24).numpy())
     given = {"model": str(tmp_path / "m.pt2"), "dtype": "int8", "against": "onnxruntime", "threads": 1}
-    study = ProfilerStudy(open_run("vm_profiler", **given))
+    study = ProfilerStudy(open_run("vm_profiler", **given, calibration=str(tmp_path / "inputs.npy")))
     table = study.differences["onnxruntime"].set_index("layer")
     # Without VNNI, its usual products saturate on this model.
     was_exact = "exact" in study.results().set_index("variant").comment["onnxruntime"]

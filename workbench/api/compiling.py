@@ -1,8 +1,8 @@
 """`workbench.compile`."""
 
+import numbers
 import os
 import tempfile
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -12,7 +12,7 @@ import torch
 import tvm
 
 from workbench.api.progress import progress
-from workbench.common.precisions import INT8
+from workbench.common.precisions import INT8, MAX_LOSS
 from workbench.compiler.backends.base import backend_for
 from workbench.compiler.network import Network
 from workbench.compiler.pass_manager import optional_names
@@ -24,7 +24,7 @@ from workbench.kernels.checked import CheckedKernel
 from workbench.models.calibration_inputs import calibration_cases
 from workbench.models.catalog import is_file_name, named_module
 from workbench.models.files import FlatCall, open_file
-from workbench.models.model import quantised_files
+from workbench.models.model import quantised_sources
 from workbench.models.sources import RelaxSource, Source, TorchSource
 from workbench.programs.building import Settings, checked_program
 from workbench.programs.specialising import varying_program
@@ -55,6 +55,7 @@ def compile(
     dump: str | Path | None = None,
     kernels: Mapping[str, CheckedKernel | Sequence[CheckedKernel]] | None = None,
     calibration: Iterable[Any] | str | Path | None = None,
+    max_loss: float = MAX_LOSS,
     dynamic_shapes: Any = None,
 ) -> Program:
     """Compile a torch module, an exported program, a Relax module, a model's name, or a .pt2 or .onnx file.
@@ -72,6 +73,7 @@ def compile(
         dump: A folder for the program as text after each step.
         kernels: From `workbench.kernel`, by the name of the layer or the custom operator that each replaces.
         calibration: For `dtype="int8"`: the inputs of typical calls, or a .npy or .npz file of them.
+        max_loss: For `dtype="int8"`: the model is refused if quantising moves its outputs by more than this share.
         dynamic_shapes: The sizes of a torch module's inputs that may vary, as `torch.export.export` takes them.
 
     Returns:
@@ -90,6 +92,10 @@ def compile(
     own_kernels = _own_kernels(kernels or {}, resolved)
     if calibration is not None and dtype != INT8:
         raise InputError(f'calibration: applies to dtype="int8", and the dtype is {dtype}')
+    if not (isinstance(max_loss, numbers.Real) and max_loss > 0):
+        raise InputError(f"max_loss: must be a number above 0, such as {MAX_LOSS}; got {max_loss!r}")
+    if max_loss != MAX_LOSS and dtype != INT8:
+        raise InputError(f'max_loss: applies to dtype="int8", and the dtype is {dtype}')
     require_precision(dtype, resolved)
 
     folder = Path(dump).expanduser() if dump else None
@@ -101,22 +107,11 @@ def compile(
         source.kernels = own_kernels
         if varying := varying_program(source, settings, dynamic_shapes, pretuned):
             return varying
-        if dtype == INT8:
-            source = _quantised(source, calibration, Path(scratch))
+        if dtype == INT8 and not (source.is_quantised and calibration is None):
+            cases = calibration_cases(calibration, source.inputs)
+            source = quantised_sources(source, cases, source.inputs, max_loss, Path(scratch))[1]
             source.kernels = own_kernels
         return checked_program(source, settings)
-
-
-def _quantised(source: Source, calibration: Any, folder: Path) -> Source:
-    if calibration is None and source.is_quantised:
-        return source
-    cases = [source.inputs] if calibration is None else calibration_cases(calibration, source.inputs)
-    path = quantised_files(source, cases, folder)[1]
-    if calibration is None:
-        warnings.warn(
-            "int8's ranges come from the example alone; give `calibration` some typical inputs.", stacklevel=3
-        )
-    return open_file(path, inputs=source.inputs)
 
 
 def _own_kernels(kernels: Any, target: tvm.target.Target) -> OwnKernels:

@@ -22,6 +22,7 @@ PRECISIONS = {
     "int8": Precision("float32", "float32", tolerance=1e-4, sum_error=5e-7),
 }
 INT8 = "int8"
+MAX_LOSS = 0.25  # by default, a model that quantising moves further than this is refused
 FLOAT32 = PRECISIONS["float32"]
 
 if TYPE_CHECKING:

@@ -13,6 +13,11 @@ from workbench.runtime.checking import Arrays, Outputs
 
 def calibration_cases(given: Any, example: Arrays) -> list[Outputs]:
     """Each is one call's inputs, shaped as the example's are."""
+    if given is None:
+        raise InputError(
+            "calibration: int8 takes its ranges from typical inputs. Give a list with the inputs of one call in each "
+            f"item, or a .npy or .npz file of them; a call here takes {_forms(example)}"
+        )
     if isinstance(given, str | Path):
         return calibration_cases(_read_cases(Path(given).expanduser(), example), example)
     if not isinstance(given, Iterable) or hasattr(given, "shape"):
@@ -23,11 +28,17 @@ def calibration_cases(given: Any, example: Arrays) -> list[Outputs]:
     for number, case in enumerate(cases):
         if _forms(case) != wanted:
             raise InputError(f"calibration: item {number} must be {wanted}, as the example is; got {_forms(case)}")
-        if not all(np.isfinite(each).all() for each in case):
-            raise InputError(f"calibration: item {number} has values that are not finite")
+        if any(np.isnan(each).any() for each in case):  # an infinity may be a mask
+            raise InputError(f"calibration: item {number} holds NaN")
     if not cases:
         raise InputError("calibration: it holds no inputs")
     return cases
+
+
+def shuffled(inputs: Arrays, seed: int) -> Outputs:
+    """The same values in other places, which are as typical as the first if those were drawn at random."""
+    random = np.random.default_rng(seed)
+    return tuple(random.permutation(each.reshape(-1)).reshape(each.shape) for each in inputs)
 
 
 def _forms(inputs: Arrays) -> str:

@@ -12,17 +12,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from workbench.common.precisions import PRECISIONS
+from workbench.common.precisions import MAX_LOSS, PRECISIONS
+from workbench.compiler.build import build
 from workbench.compiler.network import Network
+from workbench.compiler.planning import make_plan
 from workbench.errors import InputError, first_line
 from workbench.models.calibration_inputs import calibration_cases
-from workbench.models.files import open_file
 from workbench.models.rounding import allowances
 from workbench.models.sources import Source, TorchSource
+from workbench.models.verifying import output_names, verify
 from workbench.runtime.arrays import as_array
 from workbench.runtime.checking import Arrays, is_blank, require_informative
 from workbench.runtime.example import Example
 from workbench.runtime.inputs import informative_case
+from workbench.runtime.program import Program
+from workbench.targets import reason_not_runnable
 
 if TYPE_CHECKING:
     from workbench.models.onnx_source import OnnxSource
@@ -38,7 +42,9 @@ class Model:
     program: torch.export.ExportedProgram | None  # None for ONNX
     reference: Source
     original: "OnnxSource | None" = None  # of a model that was quantised here, in float32
+    held_out: Arrays = ()  # the inputs that its loss is measured on
     _examples: dict[str, Example] = field(default_factory=dict)
+    _parts: dict[tuple[str, ...], Program] = field(default_factory=dict)  # that the check has compiled
 
     @classmethod
     def of(cls, name: str, reference: Source, source: torch.nn.Module | Path) -> "Model":
@@ -70,14 +76,30 @@ class Model:
         assert self.original
         return Model.of(self.name, self.original, self.original.path)
 
-    def quantised(self, calibration: Any, folder: Path) -> "Model":
-        """In int8. The last of several calibration inputs is held out, and becomes the example."""
+    def quantised(self, calibration: Any, folder: Path, max_loss: float = MAX_LOSS) -> "Model":
+        """In int8. The last of several calibration inputs is held out. None becomes the example, which exports hold."""
         if self.is_quantised and calibration is None:
             return self
-        *cases, example = [self.inputs] if calibration is None else calibration_cases(calibration, self.inputs)
-        files = quantised_files(self.reference, cases or [example], folder)
-        original, source = (open_file(path, inputs=example) for path in files)
-        return replace(Model.of(self.name, source, files[1]), original=original)  # type: ignore[arg-type]
+        *cases, held_out = calibration_cases(calibration, self.inputs)
+        original, source = quantised_sources(self.reference, cases or [held_out], held_out, max_loss, folder)
+        return replace(Model.of(self.name, source, source.path), original=original, held_out=held_out)
+
+    def checked(self, program: Program, dtype: str) -> Program:
+        """The program, after `workbench.compile`'s check if the model is quantised and the program can run here.
+
+        A race sees only the outputs, which may differ by far more than the layers of a quantised model.
+        """
+
+        def make(part: Network) -> Program:
+            if (key := (str(program.target), dtype, *output_names(part))) not in self._parts:
+                self._parts[key] = build(make_plan(part, program.target, dtype))
+            return self._parts[key]
+
+        if self.is_quantised and not reason_not_runnable(program.target):
+            program.example = example = self.example(dtype)
+            verify(program, self.reference, dtype, make)
+            program.example = example
+        return program
 
 
 def write_onnx(program: torch.export.ExportedProgram, folder: Path) -> Path:
@@ -89,21 +111,41 @@ def write_onnx(program: torch.export.ExportedProgram, folder: Path) -> Path:
     return path
 
 
-def quantised_files(source: Source, cases: Sequence[Arrays], folder: Path) -> tuple[Path, Path]:
-    """The model in ONNX, in float32 and in int8."""
-    from workbench.models.onnx_source import OnnxSource  # ONNX is slow to import
+def quantised_sources(
+    source: Source, cases: Sequence[Arrays], held_out: Arrays, max_loss: float, folder: Path
+) -> tuple["OnnxSource", "OnnxSource"]:
+    """The model in ONNX, in float32 and in int8. One that has side effects, or that loses too much, is refused."""
+    import onnx  # it is slow to import
+
+    from workbench.models.onnx_source import OnnxSource
+    from workbench.models.quantisation_loss import require_small_loss
     from workbench.models.quantising import quantise
 
     if source.is_quantised:
         raise InputError("calibration: the model is quantised already")
     if not isinstance(source, OnnxSource | TorchSource):
         raise InputError("dtype: int8 quantises a PyTorch or ONNX model, and not a Relax module")
+    if isinstance(source, TorchSource):
+        _require_no_side_effects(source)
     folder.mkdir(parents=True, exist_ok=True)
     try:
         path = source.path if isinstance(source, OnnxSource) else write_onnx(source.program, folder)
     except Exception as error:  # the exporter raises many kinds
         raise InputError(f"model: int8 needs it in ONNX, and the export fails: {first_line(error)}") from error
-    return quantise(path, cases, folder)
+    original, quantised = (OnnxSource(each, onnx.load(each), source.inputs) for each in quantise(path, cases, folder))
+    require_small_loss(quantised, original, source, [*cases, held_out], max_loss)
+    return original, quantised
+
+
+def _require_no_side_effects(source: TorchSource) -> None:
+    """ONNX has none, so the quantised model would lose them."""
+    source.run(source.inputs)  # it refuses state that is kept outside a buffer
+    signature = source.decomposed.graph_signature
+    if written := [*signature.buffers_to_mutate.values(), *signature.user_inputs_to_mutate.values()]:
+        raise InputError(
+            f"dtype: int8 cannot keep state, and the model writes into {', '.join(map(repr, written))} at each call. "
+            "Use float32, or have the model take its state as an input and return the new one"
+        )
 
 
 def torch_outputs(module: Callable[..., Any], inputs: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:

@@ -1,4 +1,4 @@
-"""An ONNX graph as a source. Its reference is ONNX Runtime."""
+"""An ONNX graph as a source. Its reference is ONNX Runtime, and our importer has no part in it."""
 
 import functools
 import re
@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 import onnx
-import torch
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 from torch.utils._pytree import tree_leaves
 
 from workbench.compiler.network import Network
-from workbench.errors import InputError, first_line
+from workbench.errors import CheckError, InputError, first_line
 from workbench.importers.onnx.graph import STANDARD, fed_inputs, names_of, run_model
 from workbench.importers.own_kernels import type_of
-from workbench.importers.tracing import Notes, trace
+from workbench.importers.tracing import trace
+from workbench.models.onnx_nodes import BYTE_WEIGHTS, NodeRunner, Values, Visit, as_written
 from workbench.models.onnx_runtime import reference_session
 from workbench.models.sources import Source
 from workbench.runtime.checking import Arrays, Outputs
@@ -25,19 +25,9 @@ from workbench.runtime.checking import Arrays, Outputs
 MAX_EVALUATED_BYTES = 256 * 1024  # ONNX's own evaluator loops in Python
 
 
-class _Given(Notes):
-    def __init__(self, values: Mapping[str, np.ndarray]) -> None:
-        super().__init__()
-        self._given, self.own = values, dict[str, np.ndarray]()
-
-    def replaced(self, name: str, value: Any) -> Any:
-        if name not in self._given:
-            return value
-        self.own[name] = value.numpy()
-        return torch.tensor(self._given[name])
-
-
 class OnnxSource(Source):
+    has_nodes = True
+
     def __init__(self, path: Path, model: onnx.ModelProto, inputs: Arrays) -> None:
         self.path, self.model, self.inputs = path, model, tuple(inputs)
         self.is_quantised = any(re.search("uantize|QLinear|Integer", node.op_type) for node in model.graph.node)
@@ -53,6 +43,8 @@ class OnnxSource(Source):
         return trace(lambda inputs, _, notes: run_model(self.model, inputs, notes, self.kernels), self.inputs, {})
 
     def run(self, inputs: Arrays) -> Outputs:
+        if any(node.op_type in BYTE_WEIGHTS for node in self.model.graph.node):
+            return self.run_by_node(inputs, as_written)  # which keeps their sums exact
         return self._outputs(self._reference, inputs)
 
     def second_opinion(self, inputs: Arrays) -> Outputs | None:
@@ -64,19 +56,23 @@ class OnnxSource(Source):
         except (InputError, RuntimeError):
             return None
 
-    def run_in_pytorch(self, inputs: Arrays, notes: Notes | None = None) -> Sequence[torch.Tensor]:
-        return run_model(self.model, [torch.tensor(each) for each in inputs], notes or Notes())
-
-    def run_on_steps(self, inputs: Arrays, steps: Mapping[str, np.ndarray]) -> tuple[Outputs, dict[str, np.ndarray]]:
-        outputs = self.run_in_pytorch(inputs, notes := _Given(steps))
-        return tuple(each.numpy() for each in outputs), notes.own
+    def run_by_node(self, inputs: Arrays, visit: Visit) -> Outputs:
+        return self._outputs(lambda _, feed: self._nodes.run(feed, visit), inputs)
 
     def intermediates(self, inputs: Arrays, names: Sequence[str]) -> Mapping[str, np.ndarray]:
-        probed = onnx.ModelProto()
-        probed.CopyFrom(self.model)
-        del probed.graph.output[:]
-        probed.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
-        return dict(zip(names, self._outputs(self._open(probed.SerializeToString()), inputs), strict=True))
+        found, wanted = {}, set(names)
+
+        def keep(_node: onnx.NodeProto, given: Values, run: Callable[[Values], Values]) -> Values:
+            made = run(given)
+            found.update({name: made[name] for name in wanted.intersection(made)})
+            return made
+
+        self.run_by_node(inputs, keep)
+        return found
+
+    @functools.cached_property
+    def _nodes(self) -> NodeRunner:
+        return NodeRunner(self.model, self._open)
 
     @functools.cached_property
     def _reference(self) -> Callable[..., Any]:
@@ -117,6 +113,8 @@ class OnnxSource(Source):
         try:
             with np.errstate(all="ignore"):
                 return tuple(np.asarray(leaf) for leaf in tree_leaves(run(None, feed)) if leaf is not None)
+        except CheckError:
+            raise
         except Exception as error:
             raise InputError(
                 f"model: the reference cannot run {self.path} on these inputs: {first_line(error)}"

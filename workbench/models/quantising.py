@@ -3,10 +3,12 @@
 import ast
 import logging
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import numpy as np
 import onnx
+from onnx import numpy_helper
 
 from workbench.errors import InputError, first_line
 from workbench.importers.onnx.graph import fed_inputs
@@ -15,6 +17,8 @@ from workbench.runtime.checking import Arrays
 
 PRODUCTS = ["Conv", "MatMul", "Gemm"]
 PER_CHANNEL_OPSET = 13
+MASK_SIZE = 50  # a constant this large can switch a value off
+BOUNDING = ("Softmax", "Sigmoid", "Tanh", "Exp", "Relu")  # nothing of a mask's size is left in their results
 
 
 def quantise(source: Path, cases: Iterable[Arrays], folder: Path) -> tuple[Path, Path]:
@@ -29,8 +33,9 @@ def quantise(source: Path, cases: Iterable[Arrays], folder: Path) -> tuple[Path,
     names = [each.name for each in fed_inputs(model)]
     feeds = (dict(zip(names, case, strict=True)) for case in cases)
     reader = type("Reader", (quantization.CalibrationDataReader,), {"get_next": lambda _: next(feeds, None)})()
-    # Attention's masks and residual sums span ranges that 8 bits cannot hold, so there only the products' inputs are.
-    has_attention = sum(node.op_type == "Softmax" for node in model.graph.node) > 1
+    # Attention's scores and residual sums span ranges that 8 bits cannot hold, so there only the products' inputs are.
+    read = {name for node in model.graph.node for name in node.input}
+    has_attention = any(node.op_type == "Softmax" and node.output[0] in read for node in model.graph.node)
     only_products = {
         "op_types_to_quantize": PRODUCTS,
         "extra_options": {"OpTypesToExcludeOutputQuantization": PRODUCTS},
@@ -42,12 +47,45 @@ def quantise(source: Path, cases: Iterable[Arrays], folder: Path) -> tuple[Path,
         _name_after_layers(model)
         onnx.save(model, named)
         settings = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
-        quantization.quantize_static(named, result, reader, **settings, **only_products if has_attention else {})
+        settings["nodes_to_exclude"] = list(_kept_in_floats(model.graph))
+        with np.errstate(all="ignore"):  # it also finds the range of an infinite mask, and never uses it
+            quantization.quantize_static(named, result, reader, **settings, **only_products if has_attention else {})
     except Exception as error:  # it raises many kinds
         raise InputError(f"model: ONNX Runtime cannot quantise it: {first_line(error)}") from error
     finally:
         logging.disable(logging.NOTSET)
     return named, result
+
+
+def _kept_in_floats(graph: onnx.GraphProto) -> Iterator[str]:
+    """The nodes that may make, apply or carry a mask, whose size would leave no steps for the values beside it.
+
+    The graph decides this, since the calibration inputs need not mask anything. A node is quantised only if all that
+    it reads is a small constant, or comes from a product by way of such nodes.
+    """
+    constants, activations = {each.name: each for each in graph.initializer}, {""}
+
+    def is_plain(name: str) -> bool:
+        return name in activations or (name in constants and not _is_large(constants[name]))
+
+    for node in graph.node:
+        tensors = [each.t for each in node.attribute if each.HasField("t")]
+        if node.op_type == "Constant" and tensors:
+            constants[node.output[0]] = tensors[0]
+        elif node.op_type == "Identity" and node.input[0] in constants:
+            constants[node.output[0]] = constants[node.input[0]]
+        else:
+            operands = node.input if node.op_type not in PRODUCTS else node.input[2:] if node.op_type == "Gemm" else []
+            is_safe = all(map(is_plain, operands)) and not any(map(_is_large, tensors))
+            if not (is_safe := is_safe and node.op_type not in ("Where", "Softmax", "Constant")):
+                yield node.name
+            if is_safe or node.op_type in BOUNDING:
+                activations.update(node.output)
+
+
+def _is_large(tensor: onnx.TensorProto) -> bool:
+    values = numpy_helper.to_array(tensor)
+    return values.dtype.kind == "f" and bool(np.abs(values).max(initial=0) >= MASK_SIZE)
 
 
 def _name_after_layers(model: onnx.ModelProto) -> None:

@@ -1,7 +1,9 @@
 """How far rounding alone moves a model's outputs. An ill-conditioned model is judged against that."""
 
 import contextlib
+import functools
 import re
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,20 +12,43 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from workbench.common.precisions import PRECISIONS
-from workbench.errors import InputError
+from workbench.errors import CheckError, InputError
 from workbench.runtime.arrays import as_array
-from workbench.runtime.checking import Allowance, Arrays, element_errors, limit_for
+from workbench.runtime.checking import (
+    FAR,
+    MAX_ERROR,
+    Allowance,
+    Arrays,
+    check,
+    differing_axes,
+    element_errors,
+    is_blank,
+    limit_for,
+    unmatched_items,
+)
 
 if TYPE_CHECKING:
     from workbench.models.sources import Source
 
 aten = torch.ops.aten
 MARGIN = 3  # a few runs do not show the worst that rounding can do
+ITEM_ERRORS = (0, 0.003, 0.03)  # the first at which most selected items pair up is allowed in each
 LAST_BIT = 2.0**-23
 CONVOLUTION_ERROR = 5e-6  # Winograd's, as a share of the usual size of its layer's sums
 PRODUCTS = re.compile(r"convolution|(add|b|badd)?b?mm")
 INEXACT = re.compile(r"sum|mean|var.*|cumsum|.*norm.*|.*softmax|.*avg_pool.*|_?upsample_[blt].*|grid_sampler.*")
 EXACT = {aten.where, aten.maximum, aten.minimum, aten.clamp, aten.hardtanh, aten.relu, aten.abs, aten.neg, aten.clone}
+# ONNX's operators that round, each under the PyTorch operator that rounds alike. Any other is taken for a sum.
+ONNX_KINDS = {
+    "convolution": "Conv|ConvTranspose",
+    "mm": ".*MatMul.*|Gemm|Einsum|LSTM|GRU|RNN|Attention|DFT|STFT",
+    "gelu": "Gelu",
+    "add": "Add|Sub|Mul|Div|Pow|Mod|Sqrt|Reciprocal|Exp|Log|Erf|Sigmoid|A?([Ss]in|[Cc]os|[Tt]an)h?|(Leaky|P)Relu",
+    "": "Constant.*|Cast.*|Identity|Dropout|Re(shape|verseSequence|lu)|Flatten|(S|Uns)queeze|Transpose|Expand|Tile|"
+    "Concat.*|Split.*|Slice|Pad|Gather.*|Compress|Trilu|.*ToSpace|SpaceTo.*|Where|Clip|Abs|Neg|Sign|Floor|Ceil|Round|"
+    "(Reduce|Arg)?(Max|Min)|.*MaxPool|TopK|Unique|Non(Zero|MaxSuppression)|Equal|Less.*|Greater.*|Is(NaN|Inf)|Hardmax|"
+    "Shape|Size|OneHot|Sequence.*|Optional.*|DequantizeLinear",
+}
 
 
 class InFloat64(TorchDispatchMode):
@@ -56,6 +81,23 @@ class _Nudged(TorchDispatchMode):
             return result
         return tree_map_only(torch.Tensor, lambda each: self._nudged(name, each, args[0]), result)
 
+    def run_node(self, node: Any, given: dict[str, Any], run: Callable[..., dict[str, Any]]) -> dict[str, Any]:
+        """The same for a node of an ONNX graph. Nudging what it reads shows the cancellation and ties inside it."""
+        name = next((name for name, kinds in ONNX_KINDS.items() if re.fullmatch(kinds, node.op_type)), "sum")
+        if not name:
+            return run(given)
+
+        def nudged(name: str, x: Any, operand: Any) -> Any:
+            is_float = isinstance(x, np.ndarray) and x.dtype.kind == "f"
+            return self._nudged(name, torch.tensor(x), torch.tensor(operand)).numpy() if is_float else x
+
+        if node.op_type.startswith(("QLinear", "QGemm")):  # its only floats are scales
+            given = {key: nudged("sum", each, 0) for key, each in given.items()}
+        elif name not in ("add", "gelu") and (first := next(iter(node.input), "")):
+            given = given | {first: nudged("add", given[first], 0)}
+        operand = given[node.input[0]] if name == "gelu" else 0
+        return {key: nudged(name, each, operand) for key, each in run(given).items()}
+
     def _nudged(self, name: str, x: torch.Tensor, operand: Any) -> torch.Tensor:
         if not x.is_floating_point() or not x.numel():
             return x
@@ -71,31 +113,83 @@ class _Nudged(TorchDispatchMode):
 
 
 def allowances(source: "Source", inputs: Arrays, dtype: str) -> tuple[Allowance, ...]:
-    """From runs of the source in float64 and with nudged results. The program under test has no part in it."""
+    """What a program may differ by. An output that rounding could change entirely gets no allowance."""
+    return measured_allowances(source, inputs, dtype)[0]
 
-    def run(mode: Any) -> list[np.ndarray]:
+
+def measured_allowances(
+    source: "Source", inputs: Arrays, dtype: str, steps: Mapping[str, np.ndarray] | None = None
+) -> tuple[tuple[Allowance, ...], list[int]]:
+    """The allowances, and the numbers of the outputs that get none because theirs would pass anything.
+
+    They come from runs of the reference alone. An ONNX graph's quantised tensors can be held at `steps`.
+    """
+    precision = PRECISIONS[dtype]
+    nudges = [_Nudged(precision.sum_error, seed, sign) for seed in range(2) for sign in (1, -1)]
+
+    def in_mode(mode: Any) -> Arrays:
         with torch.no_grad(), mode:
             outputs = source.run_in_pytorch(inputs) or []
         return [as_array(each) for each in outputs]
 
+    def by_node(nudge: _Nudged | None) -> Arrays:
+        def visit(node: Any, given: Any, run: Any) -> Any:
+            made = nudge.run_node(node, given, run) if nudge else run(given)
+            return {name: (steps or {}).get(name, each) for name, each in made.items()}
+
+        return (source.run_by_node(inputs, visit) if nudge or steps else source.run(inputs)) or ()
+
+    ways = [functools.partial(in_mode, each) for each in (contextlib.nullcontext(), InFloat64(), *nudges)]
+    if getattr(source, "has_nodes", False):
+        ways = [functools.partial(by_node, each) for each in (None, *nudges)]
     runs = []
-    nudges = [_Nudged(PRECISIONS[dtype].sum_error, seed, sign) for seed in range(2) for sign in (1, -1)]
-    for mode in (contextlib.nullcontext(), InFloat64(), *nudges):
+    for way in ways:
         try:
-            runs.append(run(mode))
-        except InputError:  # PyTorch lacks some operators for some types
+            runs.append(way())
+        except InputError:  # PyTorch lacks some operators for some types, and a nudge can break a later shape
             if not runs:
-                return ()
-    return tuple(_allowance(plain, others, PRECISIONS[dtype].tolerance) for plain, *others in zip(*runs, strict=True))
+                return (), []
+    runs = [each for each in runs if len(each) == len(runs[0])]
+    found = [_allowance(plain, others, precision.tolerance) for plain, *others in zip(*runs, strict=True)]
+    undecided = [number for number, each in enumerate(found) if each is None]
+    return tuple(each or Allowance(0, 0) for each in found), undecided
 
 
-def _allowance(plain: np.ndarray, others: list[np.ndarray], tolerance: float) -> Allowance:
-    if any(other.shape != plain.shape for other in others):
-        return Allowance(np.inf, np.inf)
-    with np.errstate(over="ignore"):
-        errors = [element_errors(other.astype(plain.dtype), plain) for other in others]
-    worst = max((float(each.max(initial=0)) for each in errors), default=0)
-    # The elements that the margin could take past the tolerance.
-    moved = max((np.count_nonzero(each * MARGIN * 2 > limit_for(plain, tolerance)) for each in errors), default=0)
-    # Which of several near ties flips is chance, and so is how far its neighbour lies.
-    return Allowance(np.inf if moved and plain.dtype.kind != "f" else MARGIN * worst, MARGIN * int(moved))
+def _allowance(plain: np.ndarray, others: list[np.ndarray], tolerance: float) -> Allowance | None:
+    """None where it would be so wide that an output of zeros passes, or of ones if the reference is zero."""
+    limit, axes = limit_for(plain, tolerance), {axis for other in others for axis in differing_axes(other, plain)}
+    if len(axes) > 1 or any(other.ndim != plain.ndim for other in others):
+        return None
+    if axes:
+        (axis,) = axes
+        for error in ITEM_ERRORS:
+            moved = max(unmatched_items(other, plain, axis, limit + error / MARGIN)[0] for other in others)
+            if 2 * moved <= plain.shape[axis] or plain.dtype.kind != "f":
+                break
+        allowed = Allowance(error, _with_margin(moved, plain.shape[axis]), 0, axis)
+    else:
+        with np.errstate(over="ignore"):
+            errors = [element_errors(other.astype(plain.dtype), plain) for other in others]
+        worst = max((float(each.max(initial=0)) for each in errors), default=0)
+        # The elements that the margin could take past each limit.
+        moved, far = (
+            max((int(np.count_nonzero(each * MARGIN * 2 > past)) for each in errors), default=0)
+            for past in (limit, limit + FAR)
+        )
+        if not moved:
+            return Allowance(MARGIN * worst, 0, 0)
+        if plain.dtype.kind == "f" or (plain.itemsize == 1 and plain.dtype.kind != "b"):
+            allowed = Allowance(min(MARGIN * worst, MAX_ERROR), MARGIN * moved, _with_margin(far, plain.size))
+        else:  # which of several near ties flips is chance, and so is how far its neighbour lies
+            count = _with_margin(moved, plain.size)
+            allowed = Allowance(MAX_ERROR if moved < plain.size else MARGIN * worst, count, count)
+    try:
+        check([np.full_like(plain, is_blank([plain]))], [plain], tolerance, [allowed])
+    except CheckError:
+        return allowed
+    return None
+
+
+def _with_margin(moved: int, total: int) -> int:
+    """At least half of what no run moved must be right."""
+    return min(MARGIN * moved, (moved + total) // 2)

@@ -1,5 +1,6 @@
 """No time without a check: compares outputs with a reference."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,9 @@ HALF_TOLERANCE = 4e-3  # for an output that is itself float16
 OUTLIER = 100  # times an output's usual values
 SMALLEST_SIZE = 1e-30  # near the end of float32's range, values lose their digits or are flushed to zero
 MIN_SLICE = 8  # the elements that a column needs to have a size of its own
+FAR = 0.02  # an error that rounding causes only where it tips a decision, such as a near tie
+WINDOW = 1024  # how far ahead a selected item's counterpart is sought
+MAX_ERROR = 1e6  # what a NaN in place of a number counts as, where rounding can cause one
 
 Arrays = Sequence[np.ndarray]
 Outputs = tuple[np.ndarray, ...]
@@ -22,6 +26,9 @@ class Allowance(NamedTuple):
 
     error: float
     elements: float  # how many may lie outside the tolerance
+    far_elements: float = np.inf  # how many of those may be off by more than FAR
+    # Where rounding changes how many items are selected, the axis that lists them. `elements` then counts items.
+    axis: float = -1
 
 
 def usual_size(magnitudes: np.ndarray) -> float:
@@ -86,25 +93,67 @@ def check(
         raise other_shapes
     worst = 0.0
     for number, (found, wanted) in enumerate(zip(actual, expected, strict=True)):
-        allowed = allowances[number] if allowances else Allowance(0, 0)
-        if found.shape != wanted.shape:
+        allowed, limit = allowances[number] if allowances else Allowance(0, 0), limit_for(wanted, tolerance)
+        which = f"output {number}" if len(expected) > 1 else "it"
+        if allowed.axis >= 0 and differing_axes(found, wanted) <= {axis := int(allowed.axis)}:
+            count, error = unmatched_items(found, wanted, axis, limit + allowed.error)
+            if count > allowed.elements:
+                raise CheckError(
+                    f"wrong output: {which} selects {found.shape[axis]:,} items for {wanted.shape[axis]:,}, "
+                    f"and {count:,} have no match, where rounding explains {allowed.elements:,.0f}"
+                )
+            worst = max(worst, error)
+        elif found.shape != wanted.shape:
             if same_shapes or np.isfinite(allowed.elements):
                 raise other_shapes
-            continue  # rounding alone changes how many items are selected
-        if np.array_equal(found, wanted):
-            continue
-        errors, limit = element_errors(found, wanted), limit_for(wanted, tolerance)
-        error, count = float(errors.max(initial=0)), np.count_nonzero(errors > limit)
-        if error > limit + allowed.error or count > allowed.elements:
-            at = np.unravel_index(errors.argmax(), wanted.shape)
-            which = f"output {number}" if len(expected) > 1 else "it"
-            raise CheckError(
-                f"wrong output: {count:,} of {wanted.size:,} values are off, by up to {error:.2g} of the reference's "
-                f"size where the limit is {limit + allowed.error:.2g}; at {list(map(int, at))} {which} is "
-                f"{found[at]:.7g} for {wanted[at]:.7g}"
-            )
-        worst = max(worst, error)
+        elif not np.array_equal(found, wanted):
+            errors = element_errors(found, wanted)
+            error, count = float(errors.max(initial=0)), np.count_nonzero(errors > limit)
+            is_far = np.count_nonzero(errors > limit + FAR) > allowed.far_elements
+            if min(error, MAX_ERROR) > limit + allowed.error or count > allowed.elements or is_far:
+                at = np.unravel_index(errors.argmax(), wanted.shape)
+                most = limit + allowed.error if error > limit + allowed.error else limit
+                raise CheckError(
+                    f"wrong output: {count:,} of {wanted.size:,} values are off, by up to {error:.2g} of the "
+                    f"reference's size where the limit is {most:.2g}; at {list(map(int, at))} {which} is "
+                    f"{found[at]:.7g} for {wanted[at]:.7g}"
+                )
+            worst = max(worst, error)
     return worst
+
+
+def differing_axes(first: np.ndarray, second: np.ndarray) -> set[int]:
+    return {axis for axis, (a, b) in enumerate(itertools.zip_longest(first.shape, second.shape)) if a != b}
+
+
+def unmatched_items(actual: np.ndarray, expected: np.ndarray, axis: int, limit: float) -> tuple[int, float]:
+    """Pairs up the items along an axis, in order. Returns how many the longer has left, and the pairs' worst error."""
+    found, wanted = (np.moveaxis(each, axis, 0).astype("float64") for each in (actual, expected))
+    magnitudes = np.abs(wanted[np.isfinite(wanted)])
+    usual, others = max(usual_size(magnitudes), SMALLEST_SIZE), tuple(range(1, wanted.ndim))
+
+    def errors(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            apart = np.abs(a - b) / np.maximum(np.abs(b), usual)
+        return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, apart).max(others, initial=0)
+
+    longer, paired, worst = max(len(found), len(wanted)), 0, 0.0
+    while length := min(len(found), len(wanted), WINDOW):
+        ahead = errors(found[:length], wanted[:length])
+        if run := int(np.logical_and.accumulate(ahead <= limit).sum()):
+            found, wanted, paired, worst = found[run:], wanted[run:], paired + run, max(worst, ahead[:run].max())
+            continue
+        # Skip as few items of the two as brings a pair together again.
+        skip = (WINDOW, WINDOW)
+        for i, item in enumerate(found[:WINDOW]):
+            if i >= sum(skip):
+                break
+            if (near := np.flatnonzero(errors(item, wanted[:WINDOW]) <= limit)).size and i + near[0] < sum(skip):
+                skip = (i, near[0])
+        if skip[0] == WINDOW:
+            break
+        found, wanted = found[skip[0] :], wanted[skip[1] :]
+    return longer - paired, float(worst)
 
 
 def is_blank(outputs: Arrays) -> bool:

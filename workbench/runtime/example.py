@@ -46,7 +46,9 @@ def stored_allowances(path: Path) -> tuple[Allowance, ...]:
 
 
 def _allowances_in(stored: np.lib.npyio.NpzFile) -> tuple[Allowance, ...]:
-    return tuple(Allowance(*map(float, row)) for row in stored.get("allowances", ()))
+    rows = (Allowance(*map(float, row)) for row in stored.get("allowances", ()))
+    # Earlier exports allowed anything at all in an output whose shape rounding could change.
+    return tuple(each if np.isfinite(each.elements) else Allowance(0, 0) for each in rows)
 
 
 def coarse_error(actual: Arrays, expected: Arrays) -> float:

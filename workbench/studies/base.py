@@ -5,7 +5,7 @@ import tempfile
 import zipfile
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import tvm
 
@@ -17,6 +17,7 @@ from workbench.devices.finding import find_device_spec, name_of
 from workbench.devices.spec import DeviceSpec
 from workbench.errors import InputError
 from workbench.measure.limits import Limits, measure_limits
+from workbench.models.calibration_inputs import shuffled
 from workbench.runtime.example import Example, coarse_error
 from workbench.runtime.manifest import EXAMPLE
 from workbench.search.record_files import RecordSet
@@ -42,7 +43,13 @@ def import_model(name: str, given: Models) -> "Model":
 
 
 def in_precision(model: "Model", dtype: str, given: Models, folder: Path) -> "Model":
-    return model.quantised(given.calibration, folder) if dtype == INT8 else model
+    if dtype != INT8:
+        return model
+    calibration: Any = given.calibration
+    if not (calibration or given.pretrained or isinstance(model.source, Path)):
+        # Random weights have no typical inputs but random ones.
+        calibration = [model.inputs, shuffled(model.inputs, given.seed)]
+    return model.quantised(calibration, folder, given.max_loss)
 
 
 def dtype_of(model: "Model", dtype: str) -> str:

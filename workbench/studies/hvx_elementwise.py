@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import shutil
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
@@ -104,7 +103,7 @@ class HvxStudy(Study[HvxElementwise]):
         """Builds and emulates every configuration. A resumed run starts over, since its schedules may have changed."""
         _ = self.configurations, self._spec  # a bad name or device should show before the sweep
         self.run.note(target="\n".join(str(hvx.hexagon_target(name, False)) for name in self.parameters.architectures))
-        shutil.rmtree(self.run.workspace / "configurations", ignore_errors=True)  # an earlier schedule's code
+        self.run.remove("configurations")  # an earlier schedule's code
         rows: list[dict[str, Any]] = []
         configurations, step = list(self.configurations.values()), 16 * core_count()
 

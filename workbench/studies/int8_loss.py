@@ -12,7 +12,6 @@ from workbench.measure.contenders import Contender, exported
 from workbench.runtime.checking import Allowance
 from workbench.runtime.program import Program
 from workbench.targets import reason_not_runnable
-from workbench.views.certainty import Caveat
 
 if TYPE_CHECKING:
     from workbench.models.model import Model
@@ -27,9 +26,10 @@ def table_of(model: "Model", program: Program, **labels: str) -> pd.DataFrame:
 
     if model.original is None:
         return pd.DataFrame()
-    outputs = model.expected if reason_not_runnable(program.target) else program.run(*model.inputs)
-    whole = pd.DataFrame({"layer": [OUTPUT], "loss": [loss(outputs, model.original.run(model.inputs))]})
-    layers = layer_losses(model.reference, model.original)  # type: ignore[arg-type]
+    inputs = model.held_out
+    outputs = model.reference.run(inputs) if reason_not_runnable(program.target) else program.run(*inputs)
+    whole = pd.DataFrame({"layer": [OUTPUT], "loss": [loss(outputs, model.original.run(inputs))]})
+    layers = layer_losses(model.reference, model.original, inputs)  # type: ignore[arg-type]
     return pd.concat([layers, whole], ignore_index=True).assign(**labels, evidence="measured")
 
 
@@ -53,13 +53,9 @@ def summary(losses: pd.DataFrame, results: pd.DataFrame) -> pd.DataFrame:
     return table.drop(columns="cell")
 
 
-def findings(table: pd.DataFrame, is_calibrated: bool) -> Iterator[str]:
+def findings(table: pd.DataFrame) -> Iterator[str]:
     for row in table.itertuples():
         yield (
             f"In int8, {row.workload}'s output differs from float32's by {row.loss:.1%}. "
             f"The layer that loses most by itself is {row.worst_layer}, with {row.own_loss:.1%}."
-        )
-    if len(table) and not is_calibrated:
-        yield Caveat(
-            "Without calibration inputs, int8's ranges come from the one example that the loss is measured on."
         )

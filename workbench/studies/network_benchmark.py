@@ -178,7 +178,7 @@ class NetworkStudy(Study[NetworkBenchmark]):
         if len(compiled := ok[ok.evidence == "compiled"]):
             yield f"Built and exported, but not run, for want of a device: {', '.join(compiled.target.unique())}."
         yield from cuda_kernels.findings(self.kernels, fact)
-        yield from int8_loss.findings(int8_loss.summary(self.losses, self.results), bool(self.parameters.calibration))
+        yield from int8_loss.findings(int8_loss.summary(self.losses, self.results))
         yield from sizes.findings(self.sweep, self.parameters.vary)
         used = self.results.records.dropna().unique() if "records" in self.results else []
         yield f"Tuning records applied: {'; '.join(used)}." if len(used) else "No tuning records applied."
@@ -312,7 +312,7 @@ class NetworkStudy(Study[NetworkBenchmark]):
         chosen = choose_records(given.records, given.any_target, target if given.pretuned else None)
         plan = chosen.plan(target, lambda own: make_plan(model.network, target, dtype, disable=disable, algorithms=own))
         tuned = chosen.schedules(plan)
-        program = build(plan, tuned, model.example(dtype))
+        program = model.checked(build(plan, tuned, model.example(dtype)), dtype)
         used = f"{chosen.name}, to {len(tuned)} of {model.name}'s {len(plan.kernels)} kernels"
         return program, used if tuned or chosen.algorithms else None
 

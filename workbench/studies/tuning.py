@@ -123,7 +123,8 @@ class TuningStudy(ModelStudy[Tuning]):
     @functools.cached_property
     def _untuned_program(self) -> Path:
         self.run.progress(f"Compiling {len(self._default_plan.kernels)} kernels with their default schedules")
-        return build(self._default_plan, example=self.example).export(self.scratch / "untuned")
+        program = build(self._default_plan, example=self.example)
+        return self.model.checked(program, self.parameters.dtype).export(self.scratch / "untuned")
 
     @property
     def _programs(self) -> dict[str, Path]:
@@ -347,7 +348,7 @@ class TuningStudy(ModelStudy[Tuning]):
 
     def _build(self, records: Mapping[str, Record], folder: Path) -> Path:
         schedules = {name: record.schedule(self.tasks[name]) for name, record in records.items()}
-        return build(self.plan, schedules, self.example).export(folder)
+        return self.model.checked(build(self.plan, schedules, self.example), self.parameters.dtype).export(folder)
 
     def _report(self, trial: Trial) -> None:
         given = self.parameters

@@ -214,7 +214,8 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
         target, records = self._target(variant), self.records if variant == PROFILED else RecordSet([])
         plan = records.plan(target, lambda algorithms: make_plan(network, target, dtype, algorithms=algorithms))
         tuned = records.schedules(plan)
-        return build(plan, tuned, dataclasses.replace(self.model.example(dtype), inputs=inputs)).export(folder)
+        program = build(plan, tuned, dataclasses.replace(self.model.example(dtype), inputs=inputs))
+        return self.model.checked(program, dtype).export(folder)
 
     def _difference_from_onnx_runtime(self) -> pd.DataFrame:
         """Its profiler cannot run in turns with ours, so each side's layers are scaled to its time in the race."""

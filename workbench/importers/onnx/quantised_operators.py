@@ -89,12 +89,22 @@ def _concatenation(scale: Tensor, zero: Tensor, *parts: Tensor, axis: int) -> Te
     return quantise(torch.cat([dequantise(*parts[at : at + 3]) for at in range(0, len(parts), 3)], axis), scale, zero)
 
 
+def _average_pool(x: Tensor, count_include_pad: int = 0, **attributes: Any) -> Tensor:
+    """Unlike ONNX's float operator, ONNX Runtime's counts as padding the overhang that `ceil_mode` adds."""
+    if count_include_pad and attributes.get("ceil_mode"):
+        settings = (attributes.get(name) for name in ("pads", "strides", "dilations"))
+        window = layers.Window(x, attributes["kernel_shape"], attributes.get("auto_pad", "NOTSET"), *settings, 1)
+        return RULES["AveragePool"](window.filled(x, 0), window.size, strides=window.stride)
+    return RULES["AveragePool"](x, count_include_pad=count_include_pad, **attributes)
+
+
 def _between_quantisers(name: str, count: int, *inputs: Any, channels_last: int = 0, **attributes: Any) -> Tensor:
     floats = [dequantise(*inputs[at : at + 3]) for at in range(0, 3 * count, 3)]
     scale, zero = (*inputs[3 * count :], None)[:2]
+    run: Callable[..., Tensor] = _average_pool if name == "AveragePool" else RULES[name]
     if not channels_last:
-        return _result(RULES[name](*floats, **attributes), scale, zero, inputs[0])
-    return _result(RULES[name](floats[0].movedim(-1, 1), **attributes).movedim(1, -1), scale, zero, inputs[0])
+        return _result(run(*floats, **attributes), scale, zero, inputs[0])
+    return _result(run(floats[0].movedim(-1, 1), **attributes).movedim(1, -1), scale, zero, inputs[0])
 
 
 @rule(MICROSOFT + "QLinearWhere")
