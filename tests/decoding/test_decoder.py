@@ -1,12 +1,14 @@
 """Generating tokens, against the model's own code with its own cache."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
 import transformers
 
 import workbench
-from workbench.decoding import causal_model
+from workbench.decoding import causal_model, layers
 
 SIZES = {
     "vocab_size": 97,
@@ -89,6 +91,62 @@ def test_a_generator_whose_context_was_taken_says_so(gpt2):
         next(first)
 
 
-def test_a_model_with_attention_of_its_own_is_refused(tmp_path):
-    with pytest.raises(workbench.InputError, match="cannot take the workbench's attention"):
-        workbench.decoder(saved(transformers.BloomConfig(vocab_size=97, hidden_size=32, n_layer=1, n_head=2), tmp_path))
+def tiny(kind, **settings):
+    sizes = SIZES | {"num_hidden_layers": 1, "intermediate_size": 32, "num_key_value_heads": 4, "head_dim": 16}
+    tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
+    return transformers.AutoConfig.for_model(kind, **sizes | tokens | {"max_position_embeddings": 64} | settings)
+
+
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+WINDOW = {"use_sliding_window": True, "sliding_window": 12, "layer_types": ["sliding_attention"]}
+BY_LENGTH = {
+    "long_rope": tiny("phi3", original_max_position_embeddings=12, rope_parameters=LONG_ROPE),
+    "window_in_the_mask_and_dynamic_rope": tiny(
+        "qwen2_moe", **WINDOW, mlp_only_layers=[0], rope_parameters={"rope_type": "dynamic", "factor": 2.0}
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BY_LENGTH)
+def test_what_changes_with_length_is_followed(name, tmp_path):
+    decoder, model = workbench.decoder(saved(BY_LENGTH[name], tmp_path), threads=1), causal_model.load(tmp_path)
+    wanted = greedy(model, [5], 40)
+    assert list(decoder.generate([5], 40)) == wanted
+    tokens = torch.tensor([wanted])
+    assert decoder.perplexity(tokens) == pytest.approx(model(tokens, labels=tokens).loss.exp().item(), rel=1e-3)
+
+
+def test_the_check_reaches_the_end_of_the_context(tmp_path, monkeypatch):
+    monkeypatch.setattr(layers, "_window_and_reach", lambda _, context: (0, context))
+    with pytest.raises(workbench.CheckError, match="After 64 tokens"):
+        workbench.decoder(saved(tiny("mistral", sliding_window=40), tmp_path), threads=1)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (transformers.BloomConfig(vocab_size=97, hidden_size=32, n_layer=1, n_head=2), "AttentionInterface"),
+        (transformers.FalconConfig(**SIZES, alibi=True), "ALiBi"),
+        (tiny("bert"), "as in an encoder"),
+        (tiny("llama4_text", attention_chunk_size=24, intermediate_size_mlp=32, moe_layers=[]), "at most 24.*chunked"),
+    ],
+)
+def test_attention_that_does_more_than_ours_is_refused(config, message, tmp_path):
+    with pytest.raises(workbench.InputError, match=message):
+        workbench.decoder(saved(config, tmp_path), context=64)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"num_hidden_layers": 3}, r"missing from the checkpoint: model\.layers\.2"),
+        ({"num_hidden_layers": 1}, r"unused: model\.layers\.1"),
+        ({"intermediate_size": 48}, "another shape.*down_proj"),
+        ({"is_encoder_decoder": True}, "encoder-decoder"),
+    ],
+)
+def test_a_checkpoint_that_is_not_the_whole_model_is_refused(change, message, tmp_path):
+    path = saved(tiny("llama", num_hidden_layers=2), tmp_path) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(workbench.InputError, match=message):
+        workbench.decoder(tmp_path)

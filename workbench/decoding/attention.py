@@ -1,12 +1,14 @@
 """The operator that stands in for a model's attention, through the hook that Hugging Face's models have for that."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers
 from tvm import relax
 
+from workbench.decoding.layers import Layer
 from workbench.importers.own_kernels import OwnKernel
 from workbench.importers.tracer import rule, tracer
 from workbench.schedules.cpu.cached_attention import CachedAttention
@@ -38,30 +40,23 @@ def _attend(*arguments: Any) -> torch.Tensor:
 
 @dataclass
 class Call:
-    """What the layers' attention needs during one call of the model. Without caches, it only notes their sizes."""
+    """What the layers' attention needs during one call of the model."""
 
-    span: torch.Tensor | None = None
-    caches: tuple[torch.Tensor, ...] = ()
-    threads: int = 1
-    sizes: list[int] = field(default_factory=list)  # the elements that each layer so far caches for a position
+    span: torch.Tensor
+    waiting: Iterator[tuple[Layer, torch.Tensor]]  # the layers that are still to come, with their caches
+    threads: int
 
 
 def attention(
-    module: Any, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, _mask: Any, **options: Any
+    module: Any, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, *_: Any, **options: Any
 ) -> tuple[torch.Tensor, None]:
     """Its tensors are [1, head, token, channel]."""
     current: Call = module.workbench_call
-    if values.shape != keys.shape:
-        raise NotImplementedError("its keys and values differ in size")
-    current.sizes.append(2 * keys.shape[1] * keys.shape[3])
-    if not current.caches:
-        return queries.transpose(1, 2), None
+    layer, cache = next(current.waiting)
     scale = queries.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
-    settings = float(scale), options.get("sliding_window") or 0, float(options.get("softcap") or 0), current.threads
+    settings = float(scale), layer.window, float(options.get("softcap") or 0), current.threads
     tensors = (each[0].transpose(0, 1) for each in (queries, keys, values))
-    return torch.ops.workbench.attend(*tensors, current.span, current.caches[len(current.sizes) - 1], *settings)[
-        None
-    ], None
+    return torch.ops.workbench.attend(*tensors, current.span, cache, *settings)[None], None
 
 
 transformers.AttentionInterface.register(NAME, attention)

@@ -1,6 +1,8 @@
 """A Hugging Face causal model: loading it, rounding its weights, and calling it on a static cache."""
 
 import contextlib
+import inspect
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,7 @@ import numpy as np
 import torch
 import transformers
 
-from workbench.decoding.attention import NAME, Call
+from workbench.decoding import attention, layers
 from workbench.errors import InputError, first_line
 from workbench.models.networks import Tensors
 from workbench.schedules.cpu.grouped_gemm import GROUP, in_groups
@@ -27,11 +29,38 @@ def load(name: str | Path, attention: str | None = "eager") -> Any:
             torch.manual_seed(0)
             config = transformers.LlamaConfig(**MINIATURE_SIZES, initializer_range=0.08)
             return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
-    settings = {"use_safetensors": True, "trust_remote_code": False, "attn_implementation": attention}
+    refusal, settings = f"model: cannot load {str(name)!r} as a causal language model", {"trust_remote_code": False}
     try:
-        return transformers.AutoModelForCausalLM.from_pretrained(location(name), dtype=torch.float32, **settings).eval()
+        if transformers.AutoConfig.from_pretrained(location(name), **settings).is_encoder_decoder:
+            raise NotImplementedError("it is an encoder-decoder, whose decoder needs its encoder's output")
+        settings |= {"use_safetensors": True, "ignore_mismatched_sizes": True, "output_loading_info": True}
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            location(name), dtype=torch.float32, attn_implementation=attention, **settings
+        )
     except Exception as error:  # the hub and transformers raise many kinds
-        raise InputError(f"model: cannot load {str(name)!r} as a causal language model: {first_line(error)}") from error
+        raise InputError(f"{refusal}: {first_line(error)}") from error
+    for fault, names in _faults(model, report).items():
+        if names:
+            listed = ", ".join(sorted(names)[:3]) + ", ..." * (len(names) > 3)
+            raise InputError(
+                f"{refusal}: {len(names)} weight(s) of {type(model).__name__} {fault}: {listed}. "
+                "Give the whole checkpoint of a decoder-only model, with its own config.json"
+            )
+    return model.eval()
+
+
+def _faults(model: Any, report: dict[str, Any]) -> dict[str, list[str]]:
+    """transformers only warns: it draws random weights for those that it lacks, and drops the spare ones."""
+
+    def kind_of_layer(weight: str) -> str:
+        return re.sub(r"\d+", "", weight.removeprefix(f"{model.base_model_prefix}.").rpartition(".")[0])
+
+    own = {kind_of_layer(name) for name, _ in model.named_parameters()}  # another head or tower may well be spare
+    return {
+        "are missing from the checkpoint": list(report["missing_keys"]),
+        "have another shape in the checkpoint": [name for name, *_ in report["mismatched_keys"]],
+        "are in the checkpoint, and unused": [name for name in report["unexpected_keys"] if kind_of_layer(name) in own],
+    }
 
 
 def location(name: str | Path) -> str:
@@ -56,9 +85,16 @@ def next_logits(model: Any, tokens: Sequence[int] | np.ndarray) -> np.ndarray:
     return model(torch.tensor(np.array([tokens])), use_cache=False, logits_to_keep=1).logits[0, -1].numpy()
 
 
+@torch.no_grad()
+def cached_logits(model: Any, tokens: torch.Tensor, cache: transformers.Cache) -> torch.Tensor:
+    """The logits after these tokens, which the model adds to a cache of its own kind."""
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    return model(tokens, **{keyword: cache}, use_cache=True, logits_to_keep=1).logits[0, -1]
+
+
 @contextlib.contextmanager
-def _attending(model: Any, current: Call) -> Iterator[None]:
-    model.config._attn_implementation = NAME
+def _attending(model: Any, implementation: str, current: attention.Call | layers.Notes) -> Iterator[None]:
+    model.config._attn_implementation = implementation
     for part in model.modules():
         part.workbench_call = current
     try:
@@ -70,27 +106,32 @@ def _attending(model: Any, current: Call) -> Iterator[None]:
 
 
 @torch.no_grad()
-def cache_sizes(model: Any) -> list[int]:
-    """The elements that each layer caches for a position."""
+def layers_of(model: Any, context: int) -> list[layers.Layer]:
+    """Its attention layers, as they act on up to `context` tokens."""
     refusal = f"model: {type(model).__name__} cannot take the workbench's attention"
+    if getattr(model.config, "alibi", False):
+        raise InputError(f"{refusal}: its own has ALiBi's bias by position")
     try:
-        with _attending(model, noted := Call()):
+        with _attending(model, layers.NAME, notes := layers.Notes(context)):
             model(torch.zeros(1, 1, dtype=torch.int64), use_cache=False)
     except Exception as error:
         raise InputError(f"{refusal}: {first_line(error)}") from error
-    if not noted.sizes:
-        raise InputError(f"{refusal}: it does not go through transformers' AttentionInterface")
-    return noted.sizes
+    if not notes.layers:
+        raise InputError(
+            f"{refusal}: it does not go through transformers' AttentionInterface, "
+            "as most models with ALiBi or recurrence do not"
+        )
+    return notes.layers
 
 
-def with_cache(model: Any, threads: int) -> torch.nn.Module:
+def with_cache(model: Any, found: Sequence[layers.Layer], threads: int) -> torch.nn.Module:
     """It takes tokens, their span and the caches, and returns the logits after the last real token."""
 
     def forward(model: Any, tokens: torch.Tensor, span: torch.Tensor, *caches: torch.Tensor) -> torch.Tensor:
         start, last = span.long()[:1], span.long()[1:] - 1
         positions = start + torch.minimum(torch.arange(tokens.shape[1]), last)
         kept = last if tokens.shape[1] > 1 else 1
-        with _attending(model, Call(span, caches, threads)):
+        with _attending(model, attention.NAME, attention.Call(span, zip(found, caches, strict=True), threads)):
             return model(tokens, position_ids=positions[None], use_cache=False, logits_to_keep=kept).logits[0, -1]
 
     return Tensors(model, forward)

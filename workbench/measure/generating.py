@@ -1,7 +1,6 @@
 """The runtimes that generate text, each as something that times a prompt or a run of tokens."""
 
 import functools
-import inspect
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -34,15 +33,13 @@ def timer_of(generate: Generate) -> Timer:
 
 def pytorch_generate(model: Any, threads: int) -> Generate:
     """The model's own code and cache, in a plain greedy loop."""
-    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
     def generate(prompt: Sequence[int], count: int) -> Iterator[int]:
         torch.set_num_threads(threads)
-        tokens, cache = torch.tensor([list(prompt)]), {keyword: transformers.DynamicCache(config=model.config)}
+        tokens, cache = torch.tensor([list(prompt)]), transformers.DynamicCache(config=model.config)
         for _ in range(count):
             with torch.inference_mode():
-                result = model(tokens, **cache, use_cache=True, logits_to_keep=1)
-            tokens = result.logits.argmax(-1)
+                tokens = causal_model.cached_logits(model, tokens, cache).argmax().view(1, 1)
             yield int(tokens)
 
     return generate
