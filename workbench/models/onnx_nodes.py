@@ -31,7 +31,7 @@ def as_written(_node: onnx.NodeProto, given: Values, run: Callable[[Values], Val
 class NodeRunner:
     def __init__(self, model: onnx.ModelProto, open_model: Callable[[bytes], Callable[..., Any]]) -> None:
         """`open_model` returns a function that is called as an ONNX Runtime session's `run` is."""
-        self._model, self._open, self._opened = model, open_model, dict[str, Callable[..., Any]]()
+        self._model, self._open, self._opened = model, open_model, dict[Any, Callable[..., Any]]()
 
     def run(self, feed: Mapping[str, np.ndarray], visit: Visit = as_written) -> list[Any]:
         graph, values = self._model.graph, dict(feed)
@@ -52,15 +52,15 @@ class NodeRunner:
     def _run_node(self, node: onnx.NodeProto, given: Values) -> Values:
         node, given = _with_unsigned_weights(node, given)
         made = list(filter(None, node.output))
-        if made[0] not in self._opened:
-            inputs = [helper.make_value_info(name, _type_of(value)) for name, value in given.items()]
+        inputs = [helper.make_value_info(name, _type_of(value)) for name, value in given.items()]
+        if (key := (made[0], *(each.SerializeToString() for each in inputs))) not in self._opened:
             graph = helper.make_graph([node], "node", inputs, list(map(helper.make_empty_tensor_value_info, made)))
             whole = self._model
             part = helper.make_model(
                 graph, ir_version=whole.ir_version, opset_imports=whole.opset_import, functions=whole.functions
             )
-            self._opened[made[0]] = self._open(part.SerializeToString())
-        results = self._opened[made[0]](None, given)
+            self._opened[key] = self._open(part.SerializeToString())
+        results = self._opened[key](None, given)
         return {name: np.asarray(each) if np.isscalar(each) else each for name, each in zip(made, results, strict=True)}
 
 
@@ -73,9 +73,10 @@ def _reads(node: onnx.NodeProto) -> Iterator[str]:
 
 
 def _type_of(value: Any) -> onnx.TypeProto:
-    if isinstance(value, list):
-        return helper.make_sequence_type_proto(_type_of(value[0] if value else np.float32()))
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), None)
+    if isinstance(value, list):  # a sequence, whose tensors may differ in shape
+        kind = helper.np_dtype_to_tensor_dtype(value[0].dtype) if value else onnx.TensorProto.FLOAT
+        return helper.make_sequence_type_proto(helper.make_tensor_type_proto(kind, None))
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
 
 
 def _with_unsigned_weights(node: onnx.NodeProto, given: Values) -> tuple[onnx.NodeProto, Values]:

@@ -2,7 +2,6 @@
 
 import bisect
 import contextlib
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -15,7 +14,7 @@ from workbench.compiler.graph.nodes import BYTES
 from workbench.compiler.network import Intermediate, Network
 from workbench.errors import CheckError
 from workbench.models.rounding import measured_allowances
-from workbench.models.sources import Source
+from workbench.models.sources import RelaxSource, Source
 from workbench.runtime.checking import Allowance, Arrays, is_blank, relative_error
 from workbench.runtime.example import Example
 from workbench.runtime.inputs import informative_case
@@ -46,22 +45,33 @@ def verify(program: Program, source: Source, dtype: str, make: Compile) -> None:
     except _Undecided as error:
         doubt = error
     if second := informative_case(source.run, first.inputs, first.expected, program.manifest.fixed):
-        with warnings.catch_warnings(), contextlib.suppress(_Undecided):
-            warnings.simplefilter("ignore")  # of indices that the user never gave
+        with contextlib.suppress(_Undecided):
             other = Example(*second, PRECISIONS[dtype].tolerance)
             passed.append(_passed(program, source, other, dtype, compile_part, "On a second input"))
     is_zero = all(is_blank(each.expected) for each in passed)
     if doubt and is_zero:
         raise CheckError(str(doubt))
     program.example = example = passed[0]
+    _check_side_effects(program, source, example)
+    if program.manifest.sites and is_zero and any(each.size for each in example.expected):
+        _check_inside(source, passed[-1], compile_part)
+
+
+def _check_side_effects(program: Program, source: Source, example: Example) -> None:
+    """The state that a call leaves for the next, and what it writes into its inputs."""
     if program.manifest.state and (wanted := source.second_call(example.inputs)):
-        program.run(*example.inputs)
-        actual = program.run(*example.inputs)
+        program.run(*map(np.copy, example.inputs))
+        actual = program.run(*map(np.copy, example.inputs))
         program.reset()
         if fault := _fault(replace(example, expected=wanted), actual):
             raise CheckError(f"On a second call the program gives a {fault}.")
-    if program.manifest.sites and is_zero:
-        _check_inside(source, passed[-1], compile_part)
+    if written := program.manifest.written:
+        program.run(*(given := list(map(np.copy, example.inputs))))
+        program.reset()
+        after = source.inputs_after(example.inputs)
+        inputs = Example(example.inputs, tuple(after[n] for n in written), max(example.tolerance, INNER_TOLERANCE))
+        if fault := _fault(inputs, [given[n] for n in written]):
+            raise CheckError(f"In the inputs that the model writes into, the program gives a {fault}.")
 
 
 def _passed(program: Program, source: Source, example: Example, dtype: str, compile_part: Compile, on: str) -> Example:
@@ -137,7 +147,7 @@ def _from_tie(node: Any, values: dict[str, np.ndarray]) -> np.ndarray | float:
 
 def _check_inside(source: Source, example: Example, compile_part: Compile) -> None:
     """An output that is zero on every input tried would hide a fault, so the layers before it are compared."""
-    if not source.network.layers:
+    if isinstance(source, RelaxSource):
         raise CheckError(
             "The module's output is all zero on every input tried, so matching it would prove nothing. "
             'Give an example on which it is not, or pass check="off".'

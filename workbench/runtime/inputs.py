@@ -1,6 +1,6 @@
 """Makes up further inputs that are as valid as the given ones."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
@@ -8,8 +8,7 @@ from workbench.errors import InputError
 from workbench.runtime.checking import Arrays, Outputs, differ, is_blank, usual_size
 
 MAX_SETTING = 64  # the elements of an input that may decide a shape
-WIDTHS = (1, 2, 4, 8, 16, 32, 64)  # of made-up values, as multiples of the example's
-HUGE_WIDTHS = (1e3, 1e5, 1e8)
+WIDTHS = (1, 2, 4, 8, 16, 32, 64, 1e3, 1e5, 1e8)  # of made-up values, as multiples of the example's
 
 
 def may_be_setting(array: np.ndarray) -> bool:
@@ -33,9 +32,7 @@ def other_inputs(inputs: Arrays, kept: Collection[int] | None = None) -> tuple[n
     return tuple(changed)
 
 
-def varied_inputs(
-    inputs: Arrays, kept: Collection[int], widths: Iterable[float] = WIDTHS
-) -> Iterator[tuple[np.ndarray, ...]]:
+def varied_inputs(inputs: Arrays, kept: Collection[int], count: int = 8) -> Iterator[tuple[np.ndarray, ...]]:
     """`other_inputs`, then random ones of ever wider range. Whole numbers stay within their example's range."""
     yield other_inputs(inputs, kept)
     random = np.random.default_rng(2)
@@ -47,7 +44,7 @@ def varied_inputs(
                 return np.array(random.standard_normal(array.shape) * size * width, array.dtype)
         return np.array(random.choice(array.reshape(-1), array.shape) if array.size else array)
 
-    for width in widths:
+    for width in WIDTHS[: count - 1]:
         yield tuple(each if n in kept else drawn(each, width) for n, each in enumerate(inputs))
 
 
@@ -58,8 +55,8 @@ def informative_case(
 
     Any that it refuses with InputError, or takes to NaN, are passed over.
     """
-    first, widths = None, WIDTHS + HUGE_WIDTHS * is_blank(expected)
-    for others in varied_inputs(inputs, fixed, widths) if len(fixed) < len(inputs) else ():
+    first, count = None, 1 + len(WIDTHS) if is_blank(expected) else 8  # the widest only to get past a threshold
+    for others in varied_inputs(inputs, fixed, count) if len(fixed) < len(inputs) else ():
         try:
             outputs = run(others)
         except InputError:

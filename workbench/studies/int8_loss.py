@@ -27,7 +27,7 @@ def table_of(model: "Model", program: Program, **labels: str) -> pd.DataFrame:
     if model.original is None:
         return pd.DataFrame()
     inputs = model.held_out
-    outputs = model.reference.run(inputs) if reason_not_runnable(program.target) else program.run(*inputs)
+    outputs = model.reference.run(inputs) if reason_not_runnable(program.target) else program.run_afresh(*inputs)
     whole = pd.DataFrame({"layer": [OUTPUT], "loss": [loss(outputs, model.original.run(inputs))]})
     layers = layer_losses(model.reference, model.original, inputs)  # type: ignore[arg-type]
     return pd.concat([layers, whole], ignore_index=True).assign(**labels, evidence="measured")
