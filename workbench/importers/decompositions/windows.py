@@ -1,6 +1,7 @@
 """Convolution and pooling of any rank, in terms of those on images, which have the fast kernels."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -53,33 +54,53 @@ def _convolution(x: Tensor, weights: Tensor, bias: Tensor | None, *settings: Any
     return result.unflatten(0, (x.shape[0], depth)).transpose(1, 2)
 
 
+def _phases(size: int, stride: int, dilation: int) -> list[tuple[list[int], Tensor]]:
+    """Along one axis of a transposed convolution, the runs of phases of the stride that read the same inputs.
+
+    Each run comes with how far back those inputs lie, and with its taps for them as [phase, input].
+    """
+    own = [[tap for tap in reversed(range(size)) if tap * dilation % stride == phase] for phase in range(stride)]
+    runs = itertools.groupby(own, lambda some: [tap * dilation // stride for tap in some])
+    return [(lags, torch.tensor(list(run), dtype=torch.int64)) for lags, run in runs]
+
+
 def transposed_convolution(
     x: Tensor, weights: Tensor, bias: Tensor | None, stride: Ints, crop: tuple[Ints, Ints], dilation: Ints, groups: int
 ) -> Tensor:
-    """One ordinary convolution gives every phase of the stride as a channel, so that no zero is multiplied."""
+    """Ordinary convolutions give each phase of the stride as a channel, so that no zero is multiplied.
+
+    Phases that read different inputs have a convolution each: a weight of zero would let a NaN through.
+    """
     rank, filters = x.ndim - 2, weights.shape[1] * groups
     spans = [(size - 1) * gap + 1 for size, gap in zip(weights.shape[2:], dilation, strict=True)]
-    counts = [-(-span // step) for span, step in zip(spans, stride, strict=True)]
-    for axis in reversed(range(rank)):
-        size, gap = weights.shape[2 + axis], dilation[axis]
-        offsets = taps(stride[axis], counts[axis], 1, stride[axis]).flip(1)  # by phase and tap
-        with_zero = torch.cat([weights, torch.zeros_like(weights.narrow(2 + axis, 0, 1))], 2 + axis)
-        weights = take(with_zero, 2 + axis, torch.where(offsets % gap == 0, offsets // gap, size).clamp(max=size))
-    grouped = weights.unflatten(0, (groups, -1))  # group, channel, filter, then each axis's phase and tap
-    weights = grouped.permute(0, 2, *range(3, grouped.ndim, 2), 1, *range(4, grouped.ndim, 2)).flatten(0, rank + 1)
-    bias = None if bias is None else bias[:, None].expand(-1, math.prod(stride)).flatten()
     full = [(size - 1) * step + span for size, step, span in zip(x.shape[2:], stride, spans, strict=True)]
     ends = [size - late for size, late in zip(full, crop[1], strict=True)]
+    # Only the strides that the crop leaves are computed.
     starts = [early // step for early, step in zip(crop[0], stride, strict=True)]
-    # Only the outputs that the crop leaves are computed.
-    before = [count - 1 - start for count, start in zip(counts, starts, strict=True)]
-    after = [-(-end // step) - size for end, step, size in zip(ends, stride, x.shape[2:], strict=True)]
-    phases = aten.convolution(padded(x, before, after), weights, bias, [1], [0], [1], False, [0], groups)
-    split = phases.unflatten(1, (filters, *stride))
-    result = split.permute(0, 1, *(axis for n in range(rank) for axis in (2 + rank + n, 2 + n)))
-    result = result.reshape(
-        x.shape[0], filters, *(size * step for size, step in zip(phases.shape[2:], stride, strict=True))
-    )
+    counts = [-(-end // step) - start for end, step, start in zip(ends, stride, starts, strict=True)]
+    gaps = [gap // math.gcd(gap, step) for gap, step in zip(dilation, stride, strict=True)]
+
+    def convolved(runs: Sequence[tuple[list[int], Tensor]]) -> Tensor:
+        """As [sample, filter, each axis's phase, each axis's position]. `runs` has the choices for the first axes."""
+        if (axis := len(runs)) < rank:
+            parts = [convolved([*runs, run]) for run in _phases(weights.shape[2 + axis], stride[axis], dilation[axis])]
+            return torch.cat(parts, 2 + axis) if len(parts) > 1 else parts[0]
+        phases, part = [len(own) for _, own in runs], weights
+        if not all(lags for lags, _ in runs):
+            nothing = torch.zeros(x.shape[0], filters, *phases, *counts, dtype=x.dtype)
+            return nothing if bias is None else nothing + along(bias, 1, nothing.ndim)
+        for axis in reversed(range(rank)):
+            part = take(part, 2 + axis, runs[axis][1])
+        part = part.unflatten(0, (groups, -1))  # group, channel, filter, then each axis's phase and tap
+        part = part.permute(0, 2, *range(3, part.ndim, 2), 1, *range(4, part.ndim, 2)).flatten(0, rank + 1)
+        before = [lags[0] - start for (lags, _), start in zip(runs, starts, strict=True)]
+        after = [starts[n] + counts[n] - x.shape[2 + n] - lags[-1] for n, (lags, _) in enumerate(runs)]
+        shift = None if bias is None else bias[:, None].expand(-1, math.prod(phases)).flatten()
+        result = aten.convolution(padded(x, before, after), part, shift, [1], [0], gaps, False, [0], groups)
+        return result.unflatten(1, (filters, *phases))
+
+    result = convolved([]).permute(0, 1, *(axis for n in range(rank) for axis in (2 + rank + n, 2 + n)))
+    result = result.reshape(x.shape[0], filters, *(count * step for count, step in zip(counts, stride, strict=True)))
     for axis, (early, end, start, step) in enumerate(zip(crop[0], ends, starts, stride, strict=True)):
         result = result.narrow(2 + axis, early - start * step, end - early)
     return result
