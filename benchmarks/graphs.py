@@ -1,6 +1,8 @@
 """Random graphs, each named by a seed, compared with PyTorch. A twentieth also run without each optional pass."""
 
 import argparse
+import copy
+import functools
 import math
 import random
 from collections.abc import Callable, Sequence
@@ -16,9 +18,12 @@ import workbench
 from benchmarks.cases import outcome_of, run_cases
 from benchmarks.common import publish
 from workbench.compiler import pass_manager
+from workbench.runtime.program import Program
 
 Tensor = torch.Tensor
+Run = Callable[..., Sequence[np.ndarray]]
 COUNT = 2000
+BAD_VALUES = (math.nan, math.inf, -math.inf, -9999.0, 1e12, 3e38)
 MAX_ELEMENTS = 20_000
 
 
@@ -174,6 +179,35 @@ class RandomGraph(nn.Module):
         return [values[number] for number in self._outputs]
 
 
+def _listed(outputs: Any) -> list[np.ndarray]:
+    return [each.numpy() for each in torch.utils._pytree.tree_leaves(outputs)]
+
+
+@torch.no_grad()
+def assert_stays_local(module: nn.Module, run: Run, inputs: Sequence[Tensor], draw: random.Random) -> int:
+    """Spoils a sample, a pixel or an element with each bad value. The outputs that do not depend on it must stay right.
+
+    The limit is 1e-4 of each output, or 20 times PyTorch's own error. Returns how many outputs were compared.
+    """
+    wide, compared = copy.deepcopy(module).double(), 0
+    clean, near = _listed(wide(*(each.double() for each in inputs))), _listed(module(*inputs))
+    for value, part in zip(BAD_VALUES, draw.sample(2 * ["sample", "pixel", "element"], 6), strict=True):
+        number = draw.randrange(len(inputs))
+        at: list[Any] = [draw.randrange(size) for size in inputs[number].shape]
+        if part == "pixel":
+            at[1 if len(at) == 4 else -1] = slice(None)
+        marked, spoilt = ([each.clone() for each in inputs] for _ in range(2))
+        for tensors, fill in ((marked, math.nan), (spoilt, value)):
+            tensors[number][tuple(at[:1] if part == "sample" else at)] = fill
+        marks, changes = (_listed(wide(*(each.double() for each in tensors))) for tensors in (marked, spoilt))
+        for found, exact, single, mark, changed in zip(run(*spoilt), clean, near, marks, changes, strict=True):
+            apart = (mark == exact) & (changed == exact)
+            limit = max(1e-4 * np.abs(exact).max(), 20 * np.abs(single - exact).max())
+            np.testing.assert_allclose(found[apart], exact[apart], 0, limit, err_msg=f"{value} in the {part} at {at}")
+            compared += int(apart.sum())
+    return compared
+
+
 class GraphSuite:
     def run(self, case: str) -> dict[str, Any]:
         """On inputs that the compiler never saw. The limit is 1e-4 of each output, or 20 times PyTorch's own error."""
@@ -182,13 +216,13 @@ class GraphSuite:
         graph = RandomGraph(int(seed))
         inputs = [torch.randn_like(each) for each in graph.inputs]
 
-        def run() -> Sequence[np.ndarray]:
-            return workbench.compile(graph, graph.inputs, threads=1 + int(seed) % 2, cache=False, disable=without).run(
-                *inputs
-            )
+        @functools.cache
+        def program() -> Program:
+            return workbench.compile(graph, graph.inputs, threads=1 + int(seed) % 2, cache=False, disable=without)
 
         @torch.no_grad()
         def compare(outputs: Sequence[np.ndarray]) -> None:
+            assert_stays_local(graph, program().run, inputs, random.Random(seed))
             single = graph(*inputs)
             for found, near, exact in zip(
                 outputs, single, graph.double()(*(each.double() for each in inputs)), strict=True
@@ -196,7 +230,7 @@ class GraphSuite:
                 limit = max(1e-4 * float(exact.abs().max()), 20 * float((near - exact).abs().max()))
                 np.testing.assert_allclose(found, exact.float().numpy(), 0, limit, strict=True)
 
-        return dict(zip(("outcome", "cause"), outcome_of(run, compare), strict=True))
+        return dict(zip(("outcome", "cause"), outcome_of(lambda: program().run(*inputs), compare), strict=True))
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -15,11 +15,13 @@ import torch.nn.functional as F
 import tvm
 from helpers import Function, error_of, families, plan_of
 
-import workbench
+from benchmarks.graphs import assert_stays_local
 from workbench.compiler.build import build
 from workbench.compiler.choices import APART, DIRECT
 from workbench.compiler.planning import make_plan
 from workbench.devices.workers.worker import Worker
+from workbench.models.model import torch_outputs
+from workbench.runtime.checking import relative_error
 from workbench.schedules.cpu.kernel import PIPELINE
 from workbench.schedules.cpu.transforms import MAX_PRODUCTS, Transform
 from workbench.search.decisions import DecisionSpace
@@ -47,7 +49,8 @@ def convolution(draw):
 
 def winograd(draw):
     channels, size = draw.randint(40, 70), draw.choice([(3, 3), (3, 3), (5, 5), (1, 7), (7, 1), (3, 2)])
-    layer = torch.nn.Conv2d(channels, draw.randint(40, 70), size, padding=pair(draw, 0, 2))
+    padding = tuple(min(width, taps - 1) for width, taps in zip(pair(draw, 0, 2), size, strict=True))
+    layer = torch.nn.Conv2d(channels, draw.randint(40, 70), size, padding=padding)
     return torch.nn.Sequential(layer, activation(draw)), [(draw.randint(1, 2), channels, *pair(draw, 16, 30))]
 
 
@@ -207,7 +210,9 @@ class FencedRunner:
                 ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + start), ctypes.c_size_t(fence), 0) == 0
             )
         start = fence + (inside - size) * at_end
-        return tvm.runtime.from_dlpack(np.frombuffer(memory, dtype, int(np.prod(shape)), start).reshape(shape))
+        array = np.frombuffer(memory, dtype, int(np.prod(shape)), start).reshape(shape)
+        array[...] = np.nan if dtype.kind == "f" else 0  # so that every range guard takes its direct sum
+        return tvm.runtime.from_dlpack(array)
 
 
 @pytest.fixture(scope="module")
@@ -224,7 +229,7 @@ def random_schedule(task, draw):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("family", CASES)
-def test_family_matches_torch_and_stays_in_bounds(family, seed, fenced):
+def test_family_matches_torch_stays_in_bounds_and_spreads_no_value(family, seed, fenced):
     draw = random.Random(f"{family}{seed}")
     torch.manual_seed(seed)
     module, shapes = CASES[family](draw)
@@ -235,8 +240,10 @@ def test_family_matches_torch_and_stays_in_bounds(family, seed, fenced):
     schedules = {name: random_schedule(task, draw) for name, task in tasks.items()}
     modules = [sch.mod for sch in (*schedules.values(), *(task.default() for task in tasks.values()))]
     assert fenced.call(FencedRunner.run, modules, plan.target, timeout=60) == len(modules)
-    assert error_of(plan, module, *inputs) < 1e-4
-    assert error_of(plan, module, *inputs, schedules=schedules) < 1e-4
+    arrays = [each.numpy() for each in inputs]
+    for program in (build(plan), build(plan, schedules)):
+        assert relative_error(program.run(*arrays), torch_outputs(module, arrays)) < 1e-4
+        assert_stays_local(module, program.run, inputs, draw)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -256,16 +263,6 @@ def test_rows_that_read_other_rows_are_not_joined():
 
     module, x = Function(forward), torch.randn(32, 32)
     assert error_of(plan_of(module, x), module, x) < 1e-4
-
-
-def test_strassen_gives_way_where_it_would_lose_the_small_rows():
-    layer, x = torch.nn.Linear(512, 512, bias=False), torch.randn(96, 512)
-    module = torch.nn.Sequential(layer, torch.nn.LayerNorm(512, eps=0))
-    for scale, family in ((1, "strassen"), (1e6, "dense")):
-        x[::2] *= scale
-        program = workbench.compile(module, x, threads=1, cache=False)
-        assert family in {kernel.family for kernel in program.manifest.kernels.values()}
-        np.testing.assert_allclose(program(x), module(x).detach(), atol=1e-4)
 
 
 @pytest.mark.parametrize("taps", range(1, MAX_PRODUCTS))

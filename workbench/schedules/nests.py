@@ -24,6 +24,14 @@ def loop(
     return tirx.For(index, 0, extent, kind, sequence(body(index)), annotations=notes)
 
 
+def loops(extents: dict[str, int], body: Body, *outer: Index) -> Any:
+    """Plain loops over these axes, outermost first."""
+    if not extents:
+        return sequence(body(*outer))
+    (name, extent), *inner = extents.items()
+    return loop(name, extent, lambda index: loops(dict(inner), body, *outer, index))
+
+
 def tiles(name: str, extent: int, size: int, body: Body) -> Any:
     """`body` takes each tile's start. The last overlaps its neighbour, so it needs no test."""
     if extent % size == 0:
@@ -39,8 +47,8 @@ def register_tile(extents: dict[str, int], body: Body, *outer: Index) -> Any:
     return loop(name, extent, lambda index: register_tile(dict(inner), body, *outer, index), tirx.ForKind.UNROLLED)
 
 
-def with_buffer(name: str, shape: tuple[int, ...], scope: str, body: Body) -> Any:
-    buffer = tirx.decl_buffer(shape, "float32", name, scope=scope)
+def with_buffer(name: str, shape: tuple[int, ...], scope: str, body: Body, dtype: str = "float32") -> Any:
+    buffer = tirx.decl_buffer(shape, dtype, name, scope=scope)
     return tirx.SeqStmt([tirx.AllocBuffer(buffer), sequence(body(buffer))])
 
 

@@ -31,11 +31,20 @@ class Context(Protocol):
 
 
 @dataclass(frozen=True)
+class Guard:
+    """A second kernel, which corrects parts of the first one's result. It has the same operands but for its weights."""
+
+    weights: View
+    kernel: Callable[[tuple[Operand, ...], Any], Kernel]  # from its operands and the first kernel
+
+
+@dataclass(frozen=True)
 class Anchor:
     """The kernel at the head of a group. It is made last, from its operands and the store that holds its epilogue."""
 
     order: Sequence[int]  # of the result's axes in memory
     kernel: Callable[[tuple[Operand, ...], Store], Kernel]
+    guard: Guard | None = None
 
 
 def channels_last(node: Node, context: Context) -> View:

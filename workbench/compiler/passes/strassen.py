@@ -1,12 +1,11 @@
 """Picks Strassen's algorithm for large dense layers and pointwise convolutions."""
 
-import numpy as np
-
 from workbench.common.precisions import FLOAT32
 from workbench.compiler.choices import DIRECT
 from workbench.compiler.graph.graph import Graph
 from workbench.compiler.graph.nodes import Conv, MatMul, Node, StrassenConv, StrassenMatMul
 from workbench.compiler.options import Options
+from workbench.schedules.cpu.strassen import Halves
 from workbench.targets import Cpu
 
 # It saves an eighth of the products, and pays for each element of the data and the result. With few rows, it waits
@@ -16,7 +15,7 @@ MIN_ROWS, MIN_SIZE = 96, 200
 
 
 def run(graph: Graph, options: Options) -> None:
-    lanes = Cpu.of(options.target).lanes
+    cpu = Cpu.of(options.target)
 
     def as_strassen(node: Node) -> Node | None:
         new: Node
@@ -30,9 +29,12 @@ def run(graph: Graph, options: Options) -> None:
             return None
         rows, weights = node.size // columns, node.inputs[1].value
         promise = min(rows / MIN_ROWS, depth * columns / (depth + columns) / MIN_SIZE)
-        if promise < 0.5 or depth % (2 * lanes) or columns % (2 * lanes):
+        if promise < 0.5 or depth % (2 * cpu.lanes) or columns % (2 * cpu.lanes):
             return None
-        if weights is None or not np.isfinite(weights).all():  # they are added up at compile time
+        if weights is None:  # they are added up at compile time
+            return None
+        matrix = weights if isinstance(node, MatMul) else weights[:, :, 0, 0].T
+        if not Halves.of(rows, depth, columns, cpu).are_alike(matrix):
             return None
         offers = {"strassen": new, DIRECT: None} if promise >= 1 else {DIRECT: None, "strassen": new}
         return options.choices.choose("strassen", f"{rows}x{columns}x{depth}", offers, DIRECT, node.layers)

@@ -37,6 +37,10 @@ def run(graph: Graph, options: Options) -> None:
         shapes = describe_shapes([data.shape, weights.shape], node.shape)
         if isinstance(node, IntegerConv):
             return in_integers(node, cycles, shapes)
+        # An output that sees only padding, or an infinite weight, would be spoilt in a way that no guard can see.
+        window = node.window
+        if (np.maximum(window.before, window.after) >= window.size).any() or not np.isfinite(weights.value).all():
+            return None
         first = estimated_cycles(*sizes, Cpu(cpu.lanes, cpu.registers, cpu.threads, cpu.multiplies_by_lane), False)
         offers = {_name(pair): pair for pair in sorted(cycles, key=cycles.__getitem__)}
         original = min(first, key=first.__getitem__)

@@ -32,6 +32,8 @@ RESULT = np.array([[1, 0, 0, 1, -1, 0, 1], [0, 0, 1, 0, 1, 0, 0], [0, 1, 0, 1, 0
 PRODUCTS = len(DATA)
 BLOCK_PAIRS = 64  # of rows that share a panel of weights
 WIDEST_STRIP, DEEPEST_BLOCK = 192, 768  # in elements of a half
+MAX_RATIO = 16  # between the norms of two rows or columns of weights that are added up
+MOST_ZEROS = 0.1  # as a share of a row or column of weights; a few occur by chance
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,18 @@ class Halves:
         half = half if half * cpu.lanes >= DEEPEST_BLOCK // 6 else steps
         return cls(vectors // width, width, cpu.lanes, steps // half, half * cpu.lanes)
 
+    def are_alike(self, weights: np.ndarray) -> bool:
+        """Whether these weights, as [depth, column], can be added up without spoiling some outputs.
+
+        Each row is added to one in the other half of its block, and each column to one in the other half of its strip,
+        so each takes on its partner's rounding error. And an output must not feel an input whose weight for it is zero.
+        """
+        if (zeros := weights == 0).any() and max(zeros.mean(0).max(), zeros.mean(1).max()) > MOST_ZEROS:
+            return False
+        rows = np.einsum("kj,kj->k", weights, weights).reshape(self.blocks, 2, -1)
+        columns = np.einsum("kj,kj->j", weights, weights).reshape(self.strips, 2, -1)
+        return all((each.max(1) / MAX_RATIO**2 < each.min(1)).all() for each in (rows, columns))
+
     def weights(self, weights: np.ndarray) -> np.ndarray:
         """From [depth, column] to [strip, block, product, vector, depth, lane]."""
         cut = weights.reshape(self.blocks, 2, self.depth, self.strips, 2, self.vectors, self.lanes)
@@ -83,26 +97,26 @@ class Strassen(CpuKernel):
 
     @property
     def signature(self) -> str:
-        return f"{extent(self.rows)}x{self._columns}x{self._depth}"
+        return f"{extent(self.rows)}x{self.columns}x{self.depth}"
 
     @property
     def flops(self) -> int:
-        return 2 * extent(self.rows) * self._columns * self._depth
+        return 2 * extent(self.rows) * self.columns * self.depth
 
     @property
     def executed_flops(self) -> int:
-        return PRODUCTS * self._pairs * self._columns * self._depth // 2
+        return PRODUCTS * self.pairs * self.columns * self.depth // 2
 
     @property
-    def _pairs(self) -> int:
+    def pairs(self) -> int:
         return ceil_div(extent(self.rows), 2)
 
     @property
-    def _columns(self) -> int:
+    def columns(self) -> int:
         return 2 * self.halves.strips * self.halves.vectors * self.halves.lanes
 
     @property
-    def _depth(self) -> int:
+    def depth(self) -> int:
         return 2 * self.halves.blocks * self.halves.depth
 
     def workload(self) -> tirx.PrimFunc:
@@ -128,17 +142,17 @@ class Strassen(CpuKernel):
             ]
             at = (2 * pair + odd, ((2 * strip + half) * halves.vectors + vector) * halves.lanes + lane)
             result = tirx.Var("result", "float32")
-            store = self.store.statement(stages.buffers, at, (rows, self._columns), result)
+            store = self.store.statement(stages.buffers, at, (rows, self.columns), result)
             value = tirx.Let(result, combination(RESULT, 2 * odd + half, totals), store.value)
             return tirx.IfThenElse(at[0] < rows, tirx.BufferStore(store.buffer, value, store.indices), None)
 
         strip, place = {"strip": halves.strips}, {"block": halves.blocks, "product": PRODUCTS}
-        tile = {"pair": self._pairs, "vector": halves.vectors, "lane": halves.lanes}
-        padded = tile | {"pair": self._pairs + MAX_ROWS, "vector": halves.vectors + MAX_VECTORS}
+        tile = {"pair": self.pairs, "vector": halves.vectors, "lane": halves.lanes}
+        padded = tile | {"pair": self.pairs + MAX_ROWS, "vector": halves.vectors + MAX_VECTORS}
         inputs = stages.compute("inputs", place | {"pair": padded["pair"], "k": halves.depth}, combined)
         sums = stages.reduce("sums", strip | place | padded, {"k": halves.depth}, term)
         products = stages.compute("products", strip | place | tile, lambda *at: sums[at])
-        quarters = {"pair": self._pairs, "vector": halves.vectors, "odd": 2, "half": 2, "lane": halves.lanes}
+        quarters = {"pair": self.pairs, "vector": halves.vectors, "odd": 2, "half": 2, "lane": halves.lanes}
         stages.store("result", strip | quarters, finish)
         return stages.function()
 
@@ -147,12 +161,12 @@ class Strassen(CpuKernel):
 
     def sketches(self, cpu: Cpu) -> Sequence[Sketch]:
         # Threads that take blocks of rows keep their data in their own cache, but each reads all the weights.
-        by_rows = self._pairs >= BLOCK_PAIRS * cpu.threads or self.halves.strips < cpu.threads
+        by_rows = self.pairs >= BLOCK_PAIRS * cpu.threads or self.halves.strips < cpu.threads
         choices = [by_rows, not by_rows] if cpu.threads > 1 else [True]
         return [functools.partial(self._schedule, by_rows=choice) for choice in choices]
 
     def _schedule(self, sch: s_tir.Schedule, cpu: Cpu, by_rows: bool) -> None:
-        pairs, halves = self._pairs, self.halves
+        pairs, halves = self.pairs, self.halves
         tile = best_tile(pairs, halves.vectors, cpu)
         row_tiles = ceil_div(pairs, tile.rows)
         default_block = even_block(row_tiles, ceil_div(BLOCK_PAIRS, tile.rows), cpu.threads if by_rows else 1)

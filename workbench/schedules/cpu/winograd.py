@@ -121,16 +121,22 @@ class Winograd(CpuKernel):
 
     @property
     def executed_flops(self) -> int:
-        return 2 * self._positions * math.prod(self._grid) * self.filters.size * self.channels.size
+        return 2 * self._positions * math.prod(self.grid) * self.filters.size * self.channels.size
 
     @property
-    def _grid(self) -> tuple[int, int, int]:
+    def grid(self) -> tuple[int, int, int]:
         batch, height, width = self.output
         return (batch, ceil_div(height, self.transforms[0].outputs), ceil_div(width, self.transforms[1].outputs))
 
     @property
     def _positions(self) -> int:
         return self.transforms[0].size * self.transforms[1].size
+
+    def corner(self, tile: Index) -> tuple[Index, Index, Index]:
+        """The sample, row and column of a tile's first output."""
+        (down, across), (_, grid_rows, grid_columns) = self.transforms, self.grid
+        row = tile // grid_columns
+        return row // grid_rows, row % grid_rows * down.outputs, tile % grid_columns * across.outputs
 
     def pixel(self, data: Any, *at: Index) -> Any:
         return self.image.pixel_or_zero(data, *at)
@@ -142,15 +148,10 @@ class Winograd(CpuKernel):
     def workload(self) -> tirx.PrimFunc:
         stages, channels, filters = Stages(self.operands), self.channels, self.filters
         data, weights = stages.buffers[:2]
-        (down, across), (_, grid_rows, grid_columns) = self.transforms, self._grid
-        tiles, steps = math.prod(self._grid), channels.lanes // self.step
-
-        def corner(tile: Index) -> tuple[Index, Index, Index]:
-            row = tile // grid_columns
-            return row // grid_rows, row % grid_rows * down.outputs, tile % grid_columns * across.outputs
+        (down, across), tiles, steps = self.transforms, math.prod(self.grid), channels.lanes // self.step
 
         def input_column(tile: Index, vector: Index, j: Index, i: Index, lane: Index) -> Any:
-            batch, top, left = corner(tirx.min(tile, tiles - 1))
+            batch, top, left = self.corner(tirx.min(tile, tiles - 1))
             channel = channels.element(vector, lane)
             pixels = [self.pixel(data, batch, top + y, left + j, channel) for y in range(down.size)]
             return transformed_input(down, i, pixels)
@@ -174,7 +175,7 @@ class Winograd(CpuKernel):
         def finish(tile: Index, vector: Index, y: Index, x: Index, lane: Index) -> Any:
             value = transformed_output(across, x, [half_out[tile, vector, j, y, lane] for j in range(across.size)])
             result = tirx.Var("result", (value := self.convolution(value)).ty.dtype)
-            batch, top, left = corner(tile)
+            batch, top, left = self.corner(tile)
             at = (batch, top + y, left + x, filters.element(vector, lane))
             store = self.store.statement(stages.buffers, at, (*self.output, filters.size), result)
             store = tirx.BufferStore(store.buffer, tirx.Let(result, value, store.value), store.indices)
@@ -218,13 +219,13 @@ class Winograd(CpuKernel):
 
     def sketches(self, cpu: Cpu) -> Sequence[Sketch]:
         # Threads that take whole blocks keep their tiles in their own cache, but each reads all the weights.
-        whole_blocks = math.prod(self._grid) >= 40 * cpu.threads
+        whole_blocks = math.prod(self.grid) >= 40 * cpu.threads
         choices = [whole_blocks, not whole_blocks] if cpu.threads > 1 else [True]
         fewer = replace(cpu, registers=cpu.registers - self.spare_registers)
         return [lambda sch, _, own=each: self._schedule(sch, fewer, own) for each in choices]  # type: ignore[misc]
 
     def _schedule(self, sch: s_tir.Schedule, cpu: Cpu, whole_blocks: bool) -> None:
-        tiles, vectors = math.prod(self._grid), self.filters.count
+        tiles, vectors = math.prod(self.grid), self.filters.count
         register_tile = best_tile(tiles, vectors, cpu)
         row_tiles, weight_bytes = ceil_div(tiles, register_tile.rows), self.operands[1].size * 4 // self.step
         tile_bytes = 4 * register_tile.rows * self._positions * (self.channels.size // self.step + self.filters.size)

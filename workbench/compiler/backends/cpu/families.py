@@ -24,6 +24,7 @@ from workbench.compiler.layout.anchors import (
     CHANNELS_LAST,
     Anchor,
     Context,
+    Guard,
     channels_last,
     image_of,
     pixels_of,
@@ -34,6 +35,7 @@ from workbench.compiler.layout.views import Storage, View
 from workbench.schedules.access import Dims, coalesce, extent
 from workbench.schedules.blocks import Vectors
 from workbench.schedules.cpu.gemm import Gemm
+from workbench.schedules.cpu.range_guard import StrassenGuard, WinogradGuard, winograd_guard_weights
 from workbench.schedules.cpu.reduction import Reduction
 from workbench.schedules.cpu.strassen import Halves, Strassen
 from workbench.schedules.cpu.window import Window
@@ -147,31 +149,39 @@ def strassen_conv(node: StrassenConv, context: CpuContext, arguments: Arguments)
     return _strassen(data.permute(CHANNELS_LAST), weights, CHANNELS_LAST, context, arguments)
 
 
+def _flat(weights: np.ndarray) -> View:
+    return View(Storage(weights.size, "float32", weights.reshape(-1)), (weights.size,), (1,))
+
+
 def _strassen(
     data: View, weights: np.ndarray, order: Sequence[int], context: CpuContext, arguments: Arguments
 ) -> Anchor:
     rows = data.dims(range(len(data.shape) - 1))
     halves = Halves.of(extent(rows), weights.shape[0], weights.shape[1], context.cpu)
     if (key := (weights.ctypes.data, weights.shape, weights.strides, halves)) not in context.packed:
-        packed = halves.weights(weights).reshape(-1)
-        context.packed[key] = weights, View(Storage(packed.size, "float32", packed), packed.shape, (1,))
+        context.packed[key] = weights, _flat(halves.weights(weights))
     arguments.add(data)
-    arguments.add(context.packed[key][1])
-    return Anchor(order, lambda operands, store: Strassen(operands, data.start, rows, halves, store))
+    arguments.add(matrices := context.packed[key][1])
+    guard = Guard(matrices, lambda operands, fast: StrassenGuard(operands, context.cpu.threads > 1, fast))
+    return Anchor(order, lambda operands, store: Strassen(operands, data.start, rows, halves, store), guard)
 
 
 @family(WinogradConv)
 def winograd(node: WinogradConv, context: CpuContext, arguments: Arguments) -> Anchor:
     data, transforms = channels_last(node, context), node.transforms
     channels, filters = (Vectors(shape[1], context.cpu.lanes) for shape in (data.shape, node.shape))
-    weights = transformed_weights(np.asarray(node.inputs[1].value), transforms, channels)
+    weights = np.asarray(node.inputs[1].value)
     arguments.add(data)
-    arguments.add(packed_weights(View.of_constant(weights), filters, 1, node, context))
+    transformed = View.of_constant(transformed_weights(weights, transforms, channels))
+    arguments.add(packed_weights(transformed, filters, 1, node, context))
+    direct, used = winograd_guard_weights(weights, filters), weights.any(1).reshape(filters.size, -1)
+    is_masked = bool((used.any(1) != used.all(1)).any())
     return Anchor(
         CHANNELS_LAST,
         lambda operands, store: Winograd(
             operands, image_of(data, node), pixels_of(node), channels, filters, transforms, store
         ),
+        Guard(_flat(direct), lambda operands, fast: WinogradGuard(operands, context.cpu.threads > 1, fast, is_masked)),
     )
 
 
