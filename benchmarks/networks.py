@@ -62,7 +62,7 @@ def tuned_program(
     write_algorithms(folder / WINNERS, plan)
     tasks = extract_tasks(plan)
     (timeline,) = record_timelines([untuned], rounds=3, plain=False)
-    shares = priorities(Profile(timeline, limits).operators.set_index("kernel"), tasks, limits.peak_gflops)
+    shares = priorities(Profile(timeline, limits).operators.set_index("kernel"), tasks, limits)
     journal, found = Journal(folder, tasks), defaultdict(list)
     with contextlib.closing(KernelTimer(DeviceSpec(str(plan.target)))) as timer:
         tune(
