@@ -150,3 +150,9 @@ def test_json_is_read_as_json(ensure_ascii, tmp_path):
     path.write_text('{"peers": ["pytorch"],\n"tag": "\\ud83d"}')
     with pytest.raises(workbench.InputError, match="line 2: tag: must be valid Unicode"):
         validated(Tuning, read_parameters(path))
+
+
+def test_a_mapping_of_the_users_own_keeps_its_names_and_types(tmp_path):
+    options = {"Depth": 2, "rate": -1e-07, "name": "5", "flags": [True, None]}
+    (path := tmp_path / "p.json").write_text(json.dumps({"Options": options, "grid": {"Tag": [7]}}))
+    assert read_parameters(path) == {"options": options, "grid": {"tag": ["7"]}}

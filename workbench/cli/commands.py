@@ -69,8 +69,14 @@ def _parser() -> argparse.ArgumentParser:
 
     bundle = add("bundle", _bundle, "Pack a program with TVM's runtime and a script that checks and times it")
     bundle.add_argument("source", help="An exported folder; or a model's name or file, to be timed in PyTorch too")
-    bundle.add_argument("folder", type=Path, help="A new or empty folder")
-    for flag, kind in {"--target": str, "--dtype": str, "--threads": int, "--records": str}.items():
+    bundle.add_argument("folder", type=Path, help="A new or empty folder, or an earlier bundle")
+    for flag, kind in {
+        "--target": str,
+        "--dtype": str,
+        "--threads": int,
+        "--records": str,
+        "--calibration": str,
+    }.items():
         bundle.add_argument(flag, type=kind, help="For a model, as in the notebooks")
 
     devices = add("devices", _devices, "Show an RPC tracker's queue")
@@ -151,7 +157,7 @@ def _export_records(arguments: argparse.Namespace) -> None:
 def _bundle(arguments: argparse.Namespace) -> None:
     from workbench.cli.bundle import bundle
 
-    options = {name: getattr(arguments, name) for name in ("target", "dtype", "threads", "records")}
+    options = {name: getattr(arguments, name) for name in ("target", "dtype", "threads", "records", "calibration")}
     folder = bundle(arguments.source, arguments.folder, **options)
     print(f"Bundle: {folder}. Copy it to a machine with numpy, and there run `python {folder.name}/run.py`.")
 

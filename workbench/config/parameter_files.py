@@ -15,6 +15,7 @@ from workbench.errors import InputError, first_line
 
 MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 8
+WHOLE, FRACTIONS = r"true|false|0|[1-9][0-9]{0,18}", r"|-?(0|[1-9][0-9]{0,18})(\.[0-9]+)?([eE][-+]?[0-9]+)?"
 
 
 def read_parameters(path: Path) -> Values:
@@ -38,7 +39,7 @@ def read_parameters(path: Path) -> Values:
         return Values({})
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{_origin(path, root)}: expected lines of the form `name: value`")
-    return _value(root, path, set(), depth=0, in_target=False)
+    return _value(root, path, set(), depth=0, parameter=None)
 
 
 def _compose_json(text: str) -> yaml.Node | None:
@@ -69,10 +70,10 @@ def _origin(path: Path, node: yaml.Node) -> str:
     return f"{path}, line {node.start_mark.line + 1}"
 
 
-def _value(node: yaml.Node, path: Path, seen: set[int], depth: int, in_target: bool) -> Any:
+def _value(node: yaml.Node, path: Path, seen: set[int], depth: int, parameter: str | None, typed: str = "") -> Any:
+    """`parameter` is the one whose value holds this node. Text that matches `typed` is read as JSON reads it."""
     if isinstance(node, yaml.ScalarNode):
-        # A TVM target has no declaration here to give its values their types.
-        if in_target and not node.style and re.fullmatch(r"true|false|0|[1-9][0-9]{0,18}", node.value):
+        if typed and not node.style and re.fullmatch(typed, node.value):
             return json.loads(node.value)
         return None if not node.style and node.value in ("null", "~") else node.value
     if id(node) in seen or depth > MAX_DEPTH:
@@ -80,12 +81,15 @@ def _value(node: yaml.Node, path: Path, seen: set[int], depth: int, in_target: b
         raise InputError(f"{_origin(path, node)}: {problem}")
     seen.add(id(node))
     if isinstance(node, yaml.SequenceNode):
-        return [_value(item, path, seen, depth + 1, in_target) for item in node.value]
-    values = Values({})
+        return [_value(item, path, seen, depth + 1, parameter, typed) for item in node.value]
+    # Inside a mapping that is a parameter's value, such as a TVM target, no declaration gives the values their types.
+    values, is_users = Values({}), parameter not in (None, "target")
+    typed = "" if parameter is None else WHOLE + FRACTIONS * is_users
     for key, item in node.value:
-        if (name := str(key.value).strip().lower()) in values:
+        if (name := str(key.value) if is_users else str(key.value).strip().lower()) in values:
             raise InputError(f"{_origin(path, key)}: {name!r} is given twice")
-        values[name] = _value(item, path, seen, depth + 1, in_target or name == "target")
+        is_grid = (name, depth) == ("grid", 0)  # a sweep's, whose names are parameters too
+        values[name] = _value(item, path, seen, depth + 1, None if is_grid else parameter or name, typed)
         values.origins[name] = _origin(path, key)
     return values
 

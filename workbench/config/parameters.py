@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import Field
 
+from workbench.common.operator_names import FORMS, require_operator_fits
 from workbench.common.precisions import INT8, Dtype, FloatDtype
 from workbench.common.validation import (
     Amount,
@@ -83,6 +84,14 @@ class Models(Measuring):
     def _calibration_is_used(self) -> "Models":
         if self.calibration and INT8 not in getattr(self, "dtype", INT8):
             raise ValueError("calibration: applies only where dtype is int8")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _operators_fit(self) -> "Models":
+        names = getattr(self, "model", [])
+        for name in [names] if isinstance(names, str) else names:
+            if ":" in name and name.partition(":")[0] in FORMS:
+                require_operator_fits(name, self.batch)
         return self
 
 

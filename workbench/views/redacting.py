@@ -12,7 +12,10 @@ from typing import Any
 PRIVATE = HOST, PORT, KEY = "rpc_host", "rpc_port", "rpc_key"
 DEFAULT_PORT = "9190"
 # These tell nothing, and replacing each use of them would damage code and prose.
-PLAIN_WORDS = "127.0.0.1 localhost local host device server tracker default test android complete failed running"
+PLAIN_WORDS = (
+    "local host device server tracker default test board phone android complete failed running "
+    "cpu gpu arm x86 llvm cuda opencl metal vulkan rocm adreno mali hexagon"
+)
 
 _IMAGE = re.compile(r"(data:[\w/+.-]+;base64,[A-Za-z0-9+/=]+)")
 _COLOUR = re.compile(r"(?:\x1b|\\x1b|\\033|\\u001b)\[[\d;]*[mK]")
@@ -72,16 +75,17 @@ class Redactor:
         found = {name: {str(each[name]) for each in parameters if each.get(name)} for name in PRIVATE}
         # A key is often a target's name, which is no secret.
         shown = [str(each.get(name)) for each in parameters for name in ("target", "dtype", "strategies", "runtimes")]
-        plain = set(re.findall(r"[\w.-]+", " ".join([PLAIN_WORDS, *shown])))
+        plain = " ".join([PLAIN_WORDS, *shown])
         words = dict.fromkeys(found[HOST] - {"127.0.0.1", "localhost"}, "HOST")
         words |= {key: alias(key) for key in found[KEY] if not re.fullmatch(r"device-[0-9a-f]{3}", key)}
         self._words = []
         for word in sorted(words, key=len, reverse=True):
             # A table escapes its punctuation, a folder's name has underscores for it, and a title wraps after it.
             spelled = "".join(each if each.isalnum() else rf"\\?(?:{re.escape(each)}|_)\n?" for each in word)
-            is_plain = word in plain or len(word) < 3 or word.isdigit()
+            is_plain = re.search(_START + spelled + _END, plain) or len(word) < 3 or word.isdigit()
             before = r"rpc_(?:key|host)[\W_]{1,4}| on | key \W?" if is_plain else _START
-            self._words.append((re.compile(rf"({before}){spelled}{_END}", re.IGNORECASE), words[word]))
+            flags = re.IGNORECASE if word in found[HOST] else re.NOFLAG
+            self._words.append((re.compile(rf"({before}){spelled}{_END}", flags), words[word]))
         ports = "|".join(map(re.escape, found[PORT] - {DEFAULT_PORT})) or "(?!)"
         self._port = re.compile(rf"{_START}(?<!\d\.)(?:{ports})(?![A-Za-z0-9]|\.\d)")
 
@@ -105,7 +109,8 @@ class Redactor:
     def data(self, value: Any, name: str = "") -> Any:
         """JSON's kinds of value, a notebook too. Each text is seen as it reads, and not as a file escapes it."""
         if isinstance(value, Mapping):
-            return {self.text(key): self.data(each, key) for key, each in value.items() if key not in (HOST, PORT)}
+            kept = {key: self.data(each, key) for key, each in value.items() if key not in (HOST, PORT)}
+            return {key if key.isidentifier() else self.text(key): each for key, each in kept.items()}
         if isinstance(value, list):
             return [self.data(each, name) for each in value]
         if not isinstance(value, str) or name in ("image/png", "image/jpeg", "image/gif", "application/pdf"):
