@@ -40,6 +40,8 @@ def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None, example
         dump.write("scheduled", RELAX, module.script())
     generic = (relax.backend.gpu_generic if is_gpu(plan.target) else relax.backend.cpu_generic).pipeline
     passes = generic.dataflow_lower_passes(plan.target) + generic.finalize_passes(plan.target)
+    if not plan.in_order:  # TVM would reuse a block that only a branch not taken has allocated, and crash
+        passes = [each for each in passes if each.info.name != "StaticPlanBlockMemory"]
     pipeline = next((kernel.pipeline for kernel in plan.kernels.values()), "default")
     try:
         with loop_pass_context(plan.passes, plan.options), plan.target:  # or CUDA is compiled for this machine's GPU
