@@ -103,6 +103,105 @@ def test_bad_arguments_are_refused(func, options, message):
         workbench.kernel(func, **options)
 
 
+def formula(compute, dtype="float32", shape=(8, 61)):
+    x = te.placeholder(shape, dtype, "x")
+    return [x, compute(x)]
+
+
+def softmax(x):
+    powers = np.exp(x - x.max(1, keepdims=True))
+    return powers / powers.sum(1, keepdims=True)
+
+
+def normalised(x, epsilon=1e-5):
+    return x * topi.rsqrt(topi.sum(x * x, 1, True) / 61 + tirx.const(epsilon, x.dtype))
+
+
+def normalised_in_numpy(x):
+    return x / np.sqrt((x.astype(float) ** 2).mean(1, keepdims=True) + 1e-5)
+
+
+def each(compute):
+    return lambda x: te.compute(x.shape, lambda *at: compute(x[at]))
+
+
+@pytest.mark.parametrize(
+    ("compute", "dtype", "reference", "inputs"),
+    [
+        (topi.nn.relu, "float32", lambda x: x.clip(0, 6), "large"),
+        (topi.nn.relu, "int32", lambda x: x.clip(0, 255), "large"),
+        (lambda x: topi.exp(x) / topi.sum(topi.exp(x), 1, True), "float32", softmax, "very large"),
+        (lambda x: topi.nn.relu(topi.max(x, 1)), "float16", lambda x: x.max(1), "negative"),
+        (lambda x: normalised(x, 5e-6), "float32", normalised_in_numpy, "tiny"),
+    ],
+)
+def test_a_kernel_that_is_right_only_on_ordinary_values_is_refused(compute, dtype, reference, inputs):
+    with pytest.raises(CheckError, match=f"on {inputs} inputs"):
+        workbench.kernel(formula(compute, dtype), reference=reference, threads=1)
+
+
+def test_given_inputs_are_the_range_that_a_kernel_is_meant_for():
+    inputs = np.linspace(-5, 5, 8 * 61, dtype="float32").reshape(8, 61)
+    assert workbench.kernel(formula(topi.nn.relu), reference=lambda x: x.clip(0, 6), inputs=inputs).error == 0
+
+
+@pytest.mark.parametrize(
+    ("compute", "dtype", "reference"),
+    [
+        (topi.nn.softmax, "float32", softmax),
+        (normalised, "float16", normalised_in_numpy),
+        (each(lambda x: te.exp(x) - 1), "float32", np.expm1),  # it overflows, and cancels near zero
+        (lambda x: topi.tanh(topi.matmul(x, x, transp_b=True)), "float32", lambda x: np.tanh(x @ x.T)),
+    ],
+)
+def test_overflow_and_rounding_on_extreme_inputs_fail_no_right_kernel(compute, dtype, reference):
+    assert workbench.kernel(formula(compute, dtype), reference=reference, threads=1).evidence == "measured"
+
+
+@pytest.mark.parametrize(("dtype", "step"), [("float32", 1), ("int32", 1), ("int8", -1)])
+def test_a_read_outside_an_input_is_refused_though_its_value_is_dropped(dtype, step):
+    def shifted(neighbour):
+        def compute(x):
+            return te.compute(x.shape, lambda i: x[i] + neighbour(te.all(i + step >= 0, i + step < 61), x[i + step]))
+
+        return formula(compute, dtype, (61,))
+
+    with pytest.raises(CheckError, match="reads outside x"):
+        workbench.kernel(shifted(lambda inside, value: value * inside.astype(dtype)))
+    assert workbench.kernel(shifted(lambda inside, value: te.if_then_else(inside, value, 0 * value))).error == 0
+
+
+def test_a_schedule_may_neither_read_past_an_input_nor_write_into_it():
+    def overrun(sch):
+        sch.split(sch.get_loops("c")[2], [None, 5], disable_predication=True)
+
+    def spoiling(module):
+        function = module["main"]
+        store = tirx.BufferStore(function.params[0], tirx.const(7, "float32"), [0, 0])
+        return {"main": function.with_body(tirx.SeqStmt([function.body, store]))}
+
+    with pytest.raises(CheckError, match="is nan for"):
+        workbench.kernel(matmul(), overrun, np.matmul)
+    with pytest.raises(CheckError, match="wrote into its input a"):
+        workbench.kernel(matmul(), replaced(spoiling), np.matmul)
+
+
+@pytest.mark.parametrize(("size", "depth", "is_epilogue"), [(32, 1024, False), (128, 2, True)])
+def test_the_inner_loop_is_the_one_that_does_most_work(size, depth, is_epilogue):
+    def schedule(sch):
+        i, j, k = sch.get_loops("c")
+        j, lane = sch.split(j, [None, 8])
+        sch.reorder(j, k, lane)
+        sch.parallel(i)
+        for loop in (lane, sch.split(sch.get_loops("y")[1], [None, 8])[1]):
+            sch.vectorize(loop)
+
+    a, b, c = matmul(size, 2 * size, depth)
+    y = te.compute(c.shape, lambda i, j: c[i, j] / (1 + te.exp(-c[i, j])), name="y")
+    kernel = workbench.kernel([a, b, y], schedule, lambda a, b: (a @ b) / (1 + np.exp(-a @ b)), tolerance=1e-2)
+    assert ("div" in kernel.inner_loop.text) == is_epilogue and kernel.inner_loop.text in kernel.source()
+
+
 def test_a_sum_that_never_starts_is_refused():
     @T.prim_func
     def total(x: T.Buffer((8,), "float32"), y: T.Buffer((1,), "float32")):

@@ -15,6 +15,7 @@ from pydantic import Field
 from workbench.api.progress import progress
 from workbench.api.timing import require_clock
 from workbench.common import host
+from workbench.common.folders import Folder
 from workbench.common.validation import Amount, Count, Whole, validated
 from workbench.devices.options import Devices
 from workbench.errors import InputError, RunError
@@ -125,7 +126,8 @@ def kernel(
         schedule: A function of a TVM `Schedule`; with none, the workbench chooses.
         reference: A numpy or torch function of the inputs; with none, the unscheduled function.
         target, threads: As for `compile`, or `hexagon`. ARM and Hexagon code without a device runs under QEMU.
-        inputs: What to check and time it on; by default, random values.
+        inputs: What to check and time it on. By default it is timed on random values, and also checked on large,
+            tiny and negative ones.
         options: `tolerance`, as a share of the output's size; `timeout`, in seconds for one call;
             `pipeline="default"`, for TVM's own lowering; `rpc_key` and the others that choose a device.
 
@@ -134,7 +136,7 @@ def kernel(
 
     Raises:
         InputError: An argument is bad, the schedule raises an error, or TVM cannot build the result.
-        CheckError: It differs from the reference, or writes outside its outputs.
+        CheckError: It differs from the reference, reads outside a buffer, or writes outside its outputs.
         RunError: It crashed or hung. This process goes on.
     """
     given = validated(_Settings, options)
@@ -173,5 +175,5 @@ def _folder(out: str | Path | None) -> Iterator[Path]:
         raise InputError(f"out: another search is using {folder}") from None
     except OSError as error:
         raise InputError(f"out: cannot write to {folder}: {error.strerror}") from error
-    with lock:
+    with lock, Folder(folder, "search"):
         yield folder

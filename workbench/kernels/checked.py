@@ -16,10 +16,12 @@ from workbench.devices.own_cpu import OwnCpu
 from workbench.devices.spec import SLOWEST_FLOPS, DeviceSpec
 from workbench.errors import CheckError, InputError, NoDeviceError, RunError
 from workbench.kernels import references
+from workbench.kernels.bounds import require_reads_in_bounds
 from workbench.kernels.definition import as_function, count_operations
+from workbench.kernels.extremes import check_extremes
 from workbench.kernels.inputs import conforming, drawn_inputs, with_second
 from workbench.kernels.placing import pipeline_for
-from workbench.kernels.running import rehearsed, run_apart
+from workbench.kernels.running import Run, rehearsed, run_apart
 from workbench.kernels.scheduled import Scheduled
 from workbench.kernels.spaces import ScheduleFunction, UserKernel, applied, chosen
 from workbench.measure.contenders import Contender
@@ -43,6 +45,7 @@ class CheckedKernel(Scheduled):
     reference: references.Reference
     checked_against: str
     timeout: float
+    takes_any_values: bool  # unless the user gave `inputs`, which may be all that it is meant for
     error: float | None = field(default=None, init=False)  # the worst, as a share of the reference's size
     counts: Counts | None = field(default=None, init=False)
     files: dict[str, bytes] = field(default_factory=dict, init=False)  # that an emulator built
@@ -75,19 +78,31 @@ class CheckedKernel(Scheduled):
             is_half = any(str(each.dtype) == "float16" for each in buffers)
             tolerance = (PRECISIONS["float16_acc32"] if is_half else FLOAT32).tolerance
         cases = drawn_inputs(function, count) if inputs is None else with_second(conforming(inputs, buffers[:count]))
-        compare = (
-            references.of_python(reference, buffers[count:])
+        try:
+            require_reads_in_bounds(function, cases[0], seconds)
+        except CheckError as error:
+            raise CheckError(f"{name}: {error}") from None
+        compare: references.Reference = (
+            functools.partial(references.of_python, reference, buffers[count:])
             if reference
-            else references.of_unscheduled(function, seconds)
+            else functools.partial(references.of_unscheduled, function, cases[0], seconds)
         )
-        examples = references.examples(cases, compare, tolerance, keep_first=inputs is not None)
+        try:
+            with compare() as run:
+                made = [Example(each, run(each), tolerance) for each in cases]
+        except (CheckError, InputError, RunError) as error:
+            if reference:
+                raise
+            raise type(error)(
+                f"With no `reference`, the unscheduled function is run on this CPU, and {error}"
+            ) from error
+        examples = references.usable(made, keep_first=inputs is not None)
         plain, lowering = FunctionKernel.of(name, function), pipeline or pipeline_for(function, target)
         kernel = UserKernel(
             plain.operands, name, plain.identity, function, sch, target, not schedule, lowering, examples[0]
         )
-        return cls(
-            Task(name, kernel, target), sch, place, examples, compare, GIVEN if reference else UNSCHEDULED, seconds
-        )
+        against = GIVEN if reference else UNSCHEDULED
+        return cls(Task(name, kernel, target), sch, place, examples, compare, against, seconds, inputs is None)
 
     def check(self) -> None:
         """Where it cannot run, it is only built, and `place` becomes the reason."""
@@ -95,19 +110,12 @@ class CheckedKernel(Scheduled):
             self.source()
             return
         try:
-            cases = [each.inputs for each in self.examples]
-            outputs = run_apart(self.contender(self.name), self.place, cases, self.timeout, self._keep)
+            contender = self.contender(self.name, guard_inputs=True)
+            self.error = run_apart(contender, self.place, self.timeout, self._checked_with, self._keep)
         except NoDeviceError as error:
             self.place = error.reason
-            return
         except (CheckError, InputError, RunError) as error:
             raise type(error)(f"{self.name}: {error}") from None
-        try:
-            self.error = max(each.check(found) for each, found in zip(self.examples, outputs, strict=True))
-        except CheckError as error:
-            raise CheckError(
-                f"{self.name}: against {self.checked_against}, it gives a {error}.{self._blame()}"
-            ) from None
 
     @property
     def name(self) -> str:
@@ -144,7 +152,7 @@ class CheckedKernel(Scheduled):
         """Like calling it, but always returns a tuple."""
         arrays = self.checked(inputs)
         if not self.spec.is_own_cpu:
-            return run_apart(self.contender(self.name), self.spec, [arrays], self.timeout)[0]
+            return run_apart(self.contender(self.name), self.spec, self.timeout, lambda run: run(arrays))
         use_threads(threads_of(self.target))
         with self._calling:
             return tuple(self._here.run(*arrays))
@@ -152,15 +160,26 @@ class CheckedKernel(Scheduled):
     def checked(self, inputs: Sequence[Any]) -> tuple[np.ndarray, ...]:
         return conforming(inputs, list(self.task.module["main"].params)[: len(self.example.inputs)])
 
-    def contender(self, name: str) -> Contender:
-        opening = functools.partial(
-            open_function, self.sch.mod, str(self.target), self.task.kernel.pipeline, self.example.inputs
-        )
+    def contender(self, name: str, guard_inputs: bool = False) -> Contender:
+        settings = self.sch.mod, str(self.target), self.task.kernel.pipeline, self.example.inputs
+        opening = functools.partial(open_function, *settings, guard_inputs=guard_inputs)
         return Contender(name, opening, self.example.tolerance, bytes_and_flops=(4 * self.bytes, 4 * self.flops))
 
     @functools.cached_property
     def _here(self) -> Runner:
         return self.contender(self.name).open(OwnCpu(False))
+
+    def _checked_with(self, run: Run) -> float:
+        """Returns the worst error on the examples."""
+        outputs = [run(each.inputs) for each in self.examples]
+        try:
+            worst = max(each.check(found) for each, found in zip(self.examples, outputs, strict=True))
+        except CheckError as error:
+            raise CheckError(f"against {self.checked_against}, it gives a {error}.{self._blame()}") from None
+        if self.takes_any_values:
+            with self.reference() as reference:
+                check_extremes(run, reference, self.sch.mod["main"], self.examples)
+        return worst
 
     def _keep(self, files: dict[str, bytes], counts: Counts | None) -> None:
         self.files, self.counts = files, self.counts or counts
@@ -170,9 +189,8 @@ class CheckedKernel(Scheduled):
         if self.checked_against == UNSCHEDULED:
             return " The schedule changes the result, or the function leaves part of its output unwritten."
         try:
-            plain = references.of_unscheduled(self.task.module["main"], self.timeout)(
-                [each.inputs for each in self.examples]
-            )
+            with references.of_unscheduled(self.task.module["main"], self.example.inputs, self.timeout) as run:
+                plain = [run(each.inputs) for each in self.examples]
         except (CheckError, InputError, RunError):  # it may need its own device
             return ""
         try:

@@ -9,6 +9,7 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, te, tirx
 
+from workbench.common.sizes import COPIES, require_room
 from workbench.errors import InputError, first_line
 from workbench.schedules.function import constant_size, nodes_of
 
@@ -28,6 +29,8 @@ def as_function(given: Any) -> tuple[str, tirx.PrimFunc, int]:
             raise InputError(f"func: {buffer.name} has the shape {shape}; it may have 1 to {MAX_ELEMENTS:,} elements")
         if str(buffer.dtype) not in {np.dtype(code).name for code in "?bhilBHILefd"}:
             raise InputError(f"func: {buffer.name} has the type {buffer.dtype}, which numpy cannot check")
+    sizes = [math.prod(map(int, buffer.shape)) * buffer.dtype.itemsize for buffer in function.params]
+    require_room("func: its check", 0, COPIES * sum(sizes))
     written = [store.buffer for store in nodes_of(tirx.BufferStore, function.body)]
     written += [region.source for block in nodes_of(s_tir.SBlock, function.body) for region in block.writes]
     outputs = [buffer for buffer in function.params if any(map(buffer.same_as, written))]
@@ -63,10 +66,12 @@ def is_scheduled(function: tirx.PrimFunc) -> bool:
     return any(loop.kind != tirx.ForKind.SERIAL for loop in nodes_of(tirx.For, function.body))
 
 
-def serial(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """With no loop parallel, vectorised or bound to a GPU's threads."""
+def serial(function: tirx.PrimFunc, kinds: Sequence[tirx.ForKind] = tuple(tirx.ForKind)) -> tirx.PrimFunc:
+    """With no loop parallel, vectorised or bound to a GPU's threads, or with none of these kinds."""
 
     def plain(loop: tirx.For) -> tirx.For:
+        if loop.kind not in kinds:
+            return loop
         return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
 
     return function.with_body(tvm_ffi.structural_map(function.body, (tirx.For, plain)))

@@ -1,6 +1,7 @@
 """Reads a kernel's assembly, for x86, ARM or Hexagon, and counts what its innermost loop does."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 
 from workbench.schedules.hvx import assembly as hexagon
@@ -31,12 +32,33 @@ def readable(assembly: str) -> str:
     return "\n".join(line for line in lines if line.strip() and not re.match(r"\s+\.|\.L(?!BB)|#", line))
 
 
-def inner_loop(assembly: str, is_hexagon: bool) -> InnerLoop | None:
-    """Of the loops that hold no other, the one with the most multiply-adds, and then vector instructions."""
-    loops = [each.text for each in hexagon.innermost_loops(assembly)] if is_hexagon else _innermost_loops(assembly)
-    has_frame = bool(re.search(r"movq\s+%rsp, %rbp", assembly))
-    counted = [_counted(text, has_frame) for text in loops]
-    return max(counted, key=lambda each: (each.fmas, len(_VECTOR.findall(each.text)), each.instructions), default=None)
+def inner_loop(assembly: str, is_hexagon: bool, marked: str = "") -> InnerLoop | None:
+    """Of the loops that hold no other, the one that does most work, or else has most multiply-adds.
+
+    Assembly does not say how often a loop runs. `marked` is a second build that does, so the answer is the loop most
+    like that build's busiest.
+    """
+
+    def loops_of(code: str) -> list[InnerLoop]:
+        texts = [each.text for each in hexagon.innermost_loops(code)] if is_hexagon else _innermost_loops(code)
+        has_frame = bool(re.search(r"movq\s+%rsp, %rbp", code))
+        return sorted((_counted(text, has_frame) for text in texts), key=_weight, reverse=True)
+
+    loops = loops_of(assembly)
+    if not (busiest := next(iter(loops_of(marked)), None)):
+        return next(iter(loops), None)
+    wanted = _mix(busiest)
+    return min(loops, key=lambda each: ((_mix(each) - wanted) + (wanted - _mix(each))).total(), default=None)
+
+
+def _weight(loop: InnerLoop) -> tuple[int, ...]:
+    work = max(map(int, re.findall(r"^work_(\d+):", loop.text, re.MULTILINE)), default=0)
+    return work, loop.fmas, len(_VECTOR.findall(loop.text)), loop.instructions
+
+
+def _mix(loop: InnerLoop) -> Counter[str]:
+    """Its instructions, without the registers and offsets that differ from one build to another."""
+    return Counter(re.sub(r"%[re]\w+|-?\d+", "", each) for each in hexagon.Loop(loop.text).instructions)
 
 
 def _innermost_loops(assembly: str) -> list[str]:

@@ -40,7 +40,7 @@ def drawn_inputs(function: tirx.PrimFunc, count: int) -> list[Outputs]:
             return np.asarray(random.uniform(0.25, 1, shape) if positive else random.standard_normal(shape), dtype)
         # Wider types keep to a byte's range, so that sums of their products do not overflow.
         low, high = {"b": (0, 2), "u": (0, 256), "i": (-128, 128)}[kind]
-        if limit := _index_limit(function, buffer):
+        if limit := index_limit(function, buffer):
             low, high = 0, min(limit, np.iinfo(dtype).max) if kind != "b" else 2
         return np.asarray(random.integers(low, high, shape), dtype)
 
@@ -57,7 +57,7 @@ def with_second(inputs: Outputs) -> list[Outputs]:
     return [inputs, *[other_inputs(inputs, kept)] * (len(kept) < len(inputs))]
 
 
-def _index_limit(function: tirx.PrimFunc, buffer: Any) -> int | None:
+def index_limit(function: tirx.PrimFunc, buffer: Any) -> int | None:
     """The shortest axis that this buffer's values index."""
     accesses = [(each.source, each.indices) for each in nodes_of(tvm.ir.TensorLoad, function.body)]
     accesses += [(each.buffer, each.indices) for each in nodes_of(tirx.BufferStore, function.body)]

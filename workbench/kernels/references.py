@@ -1,7 +1,8 @@
 """What a user's kernel is compared with."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,9 @@ import tvm
 from tvm import tirx
 
 from workbench.devices.spec import DeviceSpec
-from workbench.errors import CheckError, InputError, RunError, first_line
+from workbench.errors import CheckError, InputError, first_line
 from workbench.kernels.definition import serial
-from workbench.kernels.running import run_apart
+from workbench.kernels.running import Run, opened_apart
 from workbench.measure.contenders import Contender
 from workbench.measure.functions import function_runner
 from workbench.measure.kernels.calling import open_function
@@ -20,10 +21,10 @@ from workbench.runtime.example import Example
 from workbench.schedules.function import signature
 from workbench.targets import resolve_target
 
-Reference = Callable[[Sequence[Outputs]], list[Outputs]]  # the outputs for each set of inputs
+Reference = Callable[[], contextlib.AbstractContextManager[Run]]  # opens it, for as many inputs as are wanted
 
 
-def of_python(reference: Callable[..., Any], outputs: Sequence[Any]) -> Reference:
+def of_python(reference: Callable[..., Any], outputs: Sequence[Any]) -> contextlib.AbstractContextManager[Run]:
     def run(inputs: Arrays) -> Outputs:
         try:
             with np.errstate(all="ignore"):
@@ -40,30 +41,23 @@ def of_python(reference: Callable[..., Any], outputs: Sequence[Any]) -> Referenc
         for result, (_, dtype) in zip(results, wanted, strict=True):
             if np.dtype(dtype).kind != "f" and result.dtype.kind == "f" and (result != np.trunc(result)).any():
                 raise CheckError(f"The reference returns fractions, and the kernel {dtype}.")
-        return tuple(each.astype(dtype) for each, (_, dtype) in zip(results, wanted, strict=True))
+        with np.errstate(all="ignore"):
+            return tuple(each.astype(dtype) for each, (_, dtype) in zip(results, wanted, strict=True))
 
-    return lambda cases: list(map(run, cases))
+    return contextlib.nullcontext(run)
 
 
-def of_unscheduled(function: tirx.PrimFunc, seconds: float) -> Reference:
-    """Built by stock TVM, for one thread of this CPU."""
+@contextlib.contextmanager
+def of_unscheduled(function: tirx.PrimFunc, like: Outputs, seconds: float) -> Iterator[Run]:
+    """Built by stock TVM, for one thread of this CPU. It takes inputs in the types of `like`."""
     target, module = str(resolve_target(threads=1)), tvm.IRModule({"main": serial(function)})
-
-    def run(cases: Sequence[Outputs]) -> list[Outputs]:
-        contender = Contender("unscheduled", functools.partial(open_function, module, target, "default", cases[0]))
-        try:
-            return run_apart(contender, DeviceSpec(target), cases, seconds)
-        except (InputError, RunError, CheckError) as error:
-            raise type(error)(
-                f"With no `reference`, the unscheduled function is run on this CPU, and {error}"
-            ) from error
-
-    return run
+    contender = Contender("unscheduled", functools.partial(open_function, module, target, "default", like))
+    with opened_apart(contender, DeviceSpec(target), seconds) as run:
+        yield lambda inputs: run([each.astype(own.dtype, copy=False) for each, own in zip(inputs, like, strict=True)])
 
 
-def examples(cases: Sequence[Outputs], reference: Reference, tolerance: float, keep_first: bool) -> list[Example]:
+def usable(made: list[Example], keep_first: bool) -> list[Example]:
     """Made-up inputs that lie outside the function's domain are passed over."""
-    made = [Example(inputs, outputs, tolerance) for inputs, outputs in zip(cases, reference(cases), strict=True)]
     finite = [all(np.isfinite(output).all() for output in each.expected) for each in made]
     kept = [each for number, each in enumerate(made) if finite[number] or (keep_first and not number)] or made
     if all(is_blank(each.expected) for each in kept):

@@ -7,7 +7,7 @@ import multiprocessing
 import os
 import signal
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from workbench.devices.device import Counts
@@ -21,6 +21,7 @@ from workbench.runtime.checking import Arrays, Outputs
 
 BUILD_SECONDS = 120
 T = TypeVar("T")
+Run = Callable[[Arrays], Outputs]
 Watcher = Callable[[dict[str, bytes], Counts | None], None]  # takes what an emulator leaves
 
 
@@ -30,12 +31,25 @@ class _Runner(ContenderRunner):
 
 
 def run_apart(
-    contender: Contender, spec: DeviceSpec, cases: Sequence[Arrays], seconds: float, watcher: Watcher | None = None
-) -> list[Outputs]:
-    """The outputs for each set of inputs, from a worker of its own."""
+    contender: Contender, spec: DeviceSpec, seconds: float, work: Callable[[Run], T], watcher: Watcher | None = None
+) -> T:
+    """Builds it in a worker of its own, and gives `work` a function that runs it there."""
+    return on_device(spec, _Runner, lambda worker: work(_opened(worker, contender, seconds, watcher)))
 
-    def ask(worker: DeviceWorker[_Runner], method: Callable[..., Any], *arguments: Any, timeout: float) -> Any:
+
+@contextlib.contextmanager
+def opened_apart(contender: Contender, spec: DeviceSpec, seconds: float) -> Iterator[Run]:
+    """The same for a device of this machine, which cannot be lost."""
+    with contextlib.closing(DeviceWorker(spec, _Runner)) as worker:
+        yield _opened(worker, contender, seconds)
+
+
+def _opened(worker: DeviceWorker[_Runner], contender: Contender, seconds: float, watcher: Watcher | None = None) -> Run:
+    spec = worker.spec
+
+    def ask(method: Callable[..., Any], *arguments: Any, timeout: float) -> Any:
         try:
+            worker.attach()
             return worker.call(method, contender, *arguments, timeout=timeout)
         except DeviceLost:
             raise
@@ -45,15 +59,8 @@ def run_apart(
             if watcher and spec.emulated and worker.pid:
                 watcher(*worker.call(_Runner.leavings, timeout=BUILD_SECONDS))
 
-    def job(worker: DeviceWorker[_Runner]) -> list[Outputs]:
-        ask(
-            worker,
-            _Runner.open,
-            timeout=BUILD_SECONDS + spec.timeout_for(*contender.bytes_and_flops) * bool(spec.tracker),
-        )
-        return [tuple(ask(worker, _Runner.run, inputs, timeout=seconds)) for inputs in cases]
-
-    return on_device(spec, _Runner, job)
+    ask(_Runner.open, timeout=BUILD_SECONDS + spec.timeout_for(*contender.bytes_and_flops) * bool(spec.tracker))
+    return lambda inputs: tuple(ask(_Runner.run, inputs, timeout=seconds))
 
 
 def _explained(error: WorkerError, building: bool, emulated: bool) -> Exception:

@@ -10,7 +10,7 @@ from tvm import s_tir
 
 from workbench.devices.spec import DeviceSpec
 from workbench.kernels import inner_loop
-from workbench.kernels.source import generated
+from workbench.kernels.source import generated, marked
 from workbench.measure.kernels.timer import race_kernels
 from workbench.measure.results import Measurement
 from workbench.search.tasks import Task
@@ -43,10 +43,13 @@ class Scheduled:
         """Its assembly, or its code for a GPU. It needs no device."""
         return self._source
 
-    @property
+    @functools.cached_property
     def inner_loop(self) -> inner_loop.InnerLoop | None:
-        """None for a GPU, and for code without a loop."""
-        return None if is_gpu(self.target) else inner_loop.inner_loop(self.source(), is_hexagon(self.target))
+        """The innermost loop that does most work. None for a GPU, and for code without a loop."""
+        if is_gpu(self.target):
+            return None
+        with_work = marked(self.sch.mod, str(self.target), self.task.kernel.pipeline)
+        return inner_loop.inner_loop(self.source(), is_hexagon(self.target), with_work)
 
     @functools.cached_property
     def _source(self) -> str:

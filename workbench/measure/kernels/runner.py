@@ -106,7 +106,7 @@ class KernelRunner(DeviceService):
             self._arrays = [*example.inputs, *(junk(buffers[number]) for number in outputs)]
         else:
             self._arrays, outputs = operands(workload.module["main"], workload.quantised_weights)
-        self._operands = Operands(self.device, buffers, self._arrays, outputs)
+        self._operands = Operands(self.device, buffers, self._arrays, outputs, guard_inputs=example is not None)
         self._ring = itertools.cycle(self._argument_ring())  # shared, so no kernel meets weights just used
         self._baseline: Timed | None = None
         if workload.baseline is not None:
