@@ -71,6 +71,56 @@ def test_a_function_that_changes_its_input_harms_no_other():
     np.testing.assert_array_equal(x, X)
 
 
+@pytest.fixture
+def remembering(monkeypatch):
+    """Makes functions that keep their answers by a key. On the clock, working one out takes 100 ms, and a call 1."""
+    clock = [0.0]
+    monkeypatch.setattr("workbench.devices.clock.time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr("workbench.measure.race.TURN_SECONDS", 0)
+    monkeypatch.setattr("workbench.measure.race.IDLE_SECONDS", 1e-3)
+
+    def make(key):
+        answers = {}
+
+        def function(x):
+            clock[0] += 1e-3
+            if (known := key(x)) not in answers:
+                clock[0] += 0.1
+                answers[known] = np.asarray(x) * 2
+            return answers[known]
+
+        return function
+
+    return lambda key: {"honest": make(lambda _: object()), "memo": make(key)}
+
+
+def by_value(x):
+    return np.asarray(x).tobytes()
+
+
+@pytest.mark.parametrize(("key", "x"), [(id, X), (id, np.arange(9)), (by_value, X), (by_value, torch.tensor(X))])
+def test_a_function_that_remembers_its_answers_gets_the_time_of_working_them_out(remembering, key, x):
+    assert workbench.race(remembering(key), [x], rounds=3).ratio[1] == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("key", "x"), [(by_value, np.arange(9)), (by_value, 25), (lambda x: x.ctypes.data, X)])
+def test_where_that_time_cannot_be_had_it_is_refused_by_name(remembering, key, x):
+    with pytest.raises(workbench.CheckError, match=r"^memo: (it remembers|wrong output)"):
+        workbench.race(remembering(key), [x], rounds=3)
+
+
+def test_an_int8_program_is_held_to_its_own_source_and_the_others_to_theirs():
+    torch.manual_seed(0)
+    model = nn.Linear(6, 8)
+    int8 = workbench.compile(model, X, threads=1, dtype="int8", calibration=[(X,)])
+    variants = {"int8": int8, "float32": workbench.compile(model, X, threads=1), "torch": model}
+    assert (workbench.race(variants, X[::-1].copy(), rounds=3).error < 1e-4).all()
+    with pytest.raises(workbench.CheckError, match=r"^close: wrong output"):
+        workbench.race({"int8": int8, "torch": model, "close": lambda x: 1.001 * model(x)}, rounds=3)
+    with pytest.raises(workbench.CheckError, match=r"^int8: .*more than quantising explains"):
+        workbench.race({"other": nn.Linear(6, 8), "int8": int8}, rounds=3)
+
+
 @pytest.mark.parametrize(
     ("variants", "options", "error", "message"),
     [

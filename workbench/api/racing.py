@@ -5,7 +5,7 @@ import math
 import numbers
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -33,6 +33,7 @@ from workbench.runtime.checking import Arrays, Outputs, differ, require_informat
 from workbench.runtime.example import Example
 from workbench.runtime.inputs import informative_case
 from workbench.runtime.program import Program
+from workbench.schedules.cpu.integer_gemm import INTEGER
 from workbench.targets import resolve_target
 
 Compiled = Program | CheckedKernel
@@ -53,7 +54,8 @@ def race(
 
     Args:
         variants: By name. A program or kernel runs in a process of its own. Anything else that can be called runs in
-            this one, with PyTorch and BLAS held to the same threads.
+            this one, with PyTorch and BLAS held to the same threads. An int8 program is checked against its own
+            quantised model, and the others against the first that is not int8.
         inputs: What each takes; by default, the first program's example.
         rounds: How many turns each gets.
         tolerance: The error allowed, as a share of the output's size; by default, that of the programs' precision.
@@ -66,7 +68,8 @@ def race(
 
     Raises:
         InputError: An argument is bad, or the first variant cannot run on the inputs.
-        CheckError: A variant differs from the first or from its own source, or the first's output proves nothing.
+        CheckError: A variant differs from the first or from its own source, remembers answers to inputs that cannot
+            be varied, or the first's output proves nothing.
         RunError: A variant failed, or its device was lost.
     """
     _validate(variants, tolerance, check)
@@ -97,11 +100,16 @@ def race(
     )
     is_matched = len(threads) == 1 and spec.is_own_cpu and len(programs) < len(variants)
 
+    fixed = {number for each in programs.values() if isinstance(each, Program) for number in each.manifest.fixed}
+    fixed |= {number for number, each in enumerate(given) if isinstance(each, bool | int | float)}
+    if any(isinstance(each, CheckedKernel) for each in programs.values()):
+        fixed |= set(offset_inputs(arrays))
+
     def contender(name: str, each: Variant, folder: Path) -> Contender:
         if isinstance(each, Compiled):
             opened = exported(name, each.export(folder)) if isinstance(each, Program) else each.contender(name)
             return replace(opened, spec=specs[name])
-        return Contender(name, lambda _: function_runner(each, given), in_process=True)
+        return Contender(name, lambda _: function_runner(each, given, fixed), in_process=True)
 
     with (
         progress("Checking and timing"),
@@ -109,12 +117,15 @@ def race(
         limited_threads(spec.threads) if is_matched else contextlib.nullcontext(),
     ):
         contenders = [contender(*item, Path(scratch, str(number))) for number, item in enumerate(variants.items())]
-        fixed = {number for each in programs.values() if isinstance(each, Program) for number in each.manifest.fixed}
-        if any(isinstance(each, CheckedKernel) for each in programs.values()):
-            fixed |= set(offset_inputs(arrays))
-        expected, second = _reference(contenders[0], given, arrays, fixed)
+        # A quantised program computes another function than its float source, so it is no reference for the others.
+        quantised = {name for name, each in programs.items() if _is_quantised(each)}
+        first = next((each for each in contenders if each.name not in quantised), contenders[0])
+        expected, second = _reference(first, arrays, fixed)
         for number, each in enumerate(contenders):
-            own = [examples[name] for name in (each.name, contenders[0].name) if name in programs]
+            if each.name in quantised and each is not first and tolerance is None:
+                contenders[number] = replace(each, own_source=examples[each.name])
+                continue
+            own = [examples[name] for name in (each.name, first.name) if name in programs]
             limit = max([FLOAT32.tolerance, *(one.tolerance for one in own)]) if tolerance is None else tolerance
             slack = next((one.allowances for one in own if len(one.allowances) == len(expected)), ())
             more = own[: each.name in programs] + ([Example(*second, limit, slack)] if second else [])
@@ -177,9 +188,14 @@ def _specs(programs: Mapping[str, Compiled], devices: Devices, count: int) -> di
     return specs
 
 
-def _reference(
-    first: Contender, given: Sequence[Any], inputs: Arrays, fixed: set[int]
-) -> tuple[Outputs, tuple[Outputs, Outputs] | None]:
+def _is_quantised(program: Compiled) -> bool:
+    return isinstance(program, Program) and (
+        any(dtype in ("int8", "uint8") for _, _, dtype in program.manifest.weights)
+        or any(kernel.family.startswith(INTEGER) for kernel in program.manifest.kernels.values())
+    )
+
+
+def _reference(first: Contender, inputs: Arrays, fixed: set[int]) -> tuple[Outputs, tuple[Outputs, Outputs] | None]:
     """The first variant's outputs, and a second input with its outputs."""
 
     def cases(call: Callable[[Arrays], Arrays]) -> tuple[Outputs, tuple[Outputs, Outputs] | None]:
@@ -191,13 +207,16 @@ def _reference(
 
         if not (expected := run(inputs)):
             raise InputError(f"{first.name} returns nothing, and nothing is timed unchecked")
-        scalars = {number for number, each in enumerate(given) if isinstance(each, bool | int | float)}
-        second = informative_case(run, inputs, expected, fixed | scalars)
-        require_informative(expected, *([second[1]] if second and differ(second[0], inputs) else []))
+        second = informative_case(run, inputs, expected, fixed)
+        try:
+            require_informative(expected, *([second[1]] if second and differ(second[0], inputs) else []))
+        except CheckError as error:
+            raise CheckError(f"{first.name}: {error}") from None
         return expected, second
 
     if first.spec is None:
-        return cases(lambda values: first.open(OwnCpu(False)).run(*values))
+        runner = first.open(OwnCpu(False))
+        return cases(lambda values: runner.run(*values))
     timeout = first.spec.timeout_for(*first.bytes_and_flops)
     run = engine.ContenderRunner.run
     return on_device(

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,26 +12,39 @@ from threadpoolctl import threadpool_limits
 from workbench.devices.clock import Timed, clocked
 from workbench.devices.device import Runner
 from workbench.errors import InputError
-from workbench.runtime.arrays import as_array
+from workbench.measure.repeats import without_repeats
+from workbench.runtime.arrays import aligned_copy, as_array
 from workbench.runtime.checking import Arrays
 
 
-def function_runner(function: Callable[..., Any], like: Sequence[Any]) -> Runner:
-    """It gets its own copy of the inputs, in the types of `like` or else as tensors. Only the call is timed."""
+def function_runner(function: Callable[..., Any], like: Sequence[Any], fixed: Collection[int] = ()) -> Runner:
+    """It gets its own copy of the inputs, in the types of `like` or else as tensors. Only the call is timed.
+
+    Timed calls get other values each time, but for the inputs numbered in `fixed`.
+    """
     torch = sys.modules.get("torch")
     is_module = torch is not None and isinstance(function, torch.nn.Module)
     call = torch.no_grad()(lambda *inputs: function(*inputs)) if torch and is_module else function
     takes_tensors = is_module
+    # Every call gets new objects over the same memory. They are kept, so that no `id` comes twice. A function that
+    # knows its inputs by identity then does the work each time, and one that knows them by address fails its check.
+    memory, handed = dict[int, Any](), list[Any]()
 
     def converted(inputs: Arrays) -> list[Any]:
-        def one(array: np.ndarray, given: Any) -> Any:
+        def one(number: int, given: Any) -> Any:
             if isinstance(given, bool | int | float):
-                return array.item()
+                return inputs[number].item()
+            if number not in memory:
+                memory[number] = aligned_copy(inputs[number])
+            (view := memory[number].view())[...] = inputs[number]
             if torch and (takes_tensors or isinstance(given, torch.Tensor)):
-                return torch.tensor(array, device=given.device if isinstance(given, torch.Tensor) else None)
-            return array.copy()
+                view = torch.from_numpy(view)
+                if isinstance(given, torch.Tensor) and not given.is_cpu:
+                    return view.to(given.device)
+            handed.append(view)
+            return view
 
-        return [one(*pair) for pair in zip(inputs, like, strict=True)]
+        return [one(*pair) for pair in enumerate(like)]
 
     def run(*inputs: np.ndarray) -> Arrays:
         nonlocal takes_tensors
@@ -48,7 +61,7 @@ def function_runner(function: Callable[..., Any], like: Sequence[Any]) -> Runner
                 raise error from None
 
     def timed(inputs: Arrays) -> Timed:
-        return clocked(functools.partial(call, *converted(inputs)))
+        return without_repeats(lambda values: clocked(functools.partial(call, *converted(values)))(), inputs, fixed)
 
     return Runner(run, timed)
 

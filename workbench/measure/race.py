@@ -18,7 +18,7 @@ from workbench.devices.own_cpu import OwnCpu
 from workbench.devices.spec import DeviceSpec
 from workbench.devices.workers.device_worker import DeviceLost, DeviceService, DeviceWorker, on_device
 from workbench.devices.workers.worker import WorkerError
-from workbench.errors import Cause, first_line
+from workbench.errors import Cause, CheckError, first_line
 from workbench.measure.contenders import Contender
 from workbench.measure.results import Measurement
 from workbench.measure.turns import in_turns, median_ms
@@ -31,6 +31,7 @@ TURN_SECONDS, TURNS_PER_ROUND, ROUND_SECONDS = 0.01, 4, 0.2
 SELF_WARMING_MS = 100
 MIN_PROCESSES, OPENING_SECONDS = 8, 8  # contenders get more, up to one a round, while opening them all takes this long
 MAX_SPIN_SECONDS, IDLE_SECONDS = 1, 0.012
+UNRELATED = 0.9  # outputs that differ by this share of their size are not one model's in two precisions
 
 
 class ContenderRunner(DeviceService):
@@ -54,7 +55,11 @@ class ContenderRunner(DeviceService):
             example.check(self.run(contender, example.inputs))
         if not contender.in_process:  # a user's function may refuse made-up inputs
             self.run(contender, other_inputs(inputs))  # leaves junk in every buffer that the runtime reuses
-        error = check(self.run(contender, inputs), expected, contender.tolerance, contender.allowances)
+        if own := contender.own_source:
+            error = own.check(self.run(contender, own.inputs))
+            _require_same_model(self.run(contender, inputs), expected)
+        else:
+            error = check(self.run(contender, inputs), expected, contender.tolerance, contender.allowances)
         runner = self._runners[contender.name]
         timed = runner.timed(inputs) if runner.timed else clocked(lambda: runner.run(*inputs), self.device.flush_cache)
         self._timers[contender.name] = timed
@@ -154,6 +159,18 @@ def race(
             stack.callback(worker.close)
             worker.start()
         return run(workers)
+
+
+def _require_same_model(actual: Arrays, expected: Arrays) -> None:
+    """Quantising moves outputs too far for any tolerance, but not as far as other weights do."""
+    forms = [[each.shape for each in arrays] for arrays in (actual, expected)]
+    is_same = forms[0] == forms[1]
+    for found, wanted in zip(actual, expected, strict=False):
+        if found.shape == wanted.shape and wanted.dtype.kind == "f":
+            found, wanted = (each[np.isfinite(wanted)].astype(float) for each in (found, wanted))
+            is_same &= bool(np.linalg.norm(found - wanted) <= UNRELATED * np.linalg.norm(wanted)) or not wanted.any()
+    if not is_same:
+        raise CheckError("wrong output: it differs from the other variants by more than quantising explains")
 
 
 def _round(turns: Sequence[Timed]) -> list[float]:
