@@ -8,8 +8,10 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import workbench
+from workbench.search.knobs import measurements
 
 SPACE = {"x": range(8, 129, 8), "y": range(1, 13), "layout": ["rows", "columns", "tiles"], "cached": [False, True]}
 STRATEGIES = ["bayesian", "evolutionary", "random"]
@@ -59,6 +61,34 @@ def test_the_budget_is_exact_and_only_listed_configurations_are_tried_once(strat
 @pytest.mark.parametrize("space", [{"a": [1]}, {"a": [[1, 2], [2, 1]], "b": [None, 0, -1.5], "c": ["x", "y"]}])
 def test_a_small_space_of_any_values_is_covered(strategy, objective, space):
     assert len(workbench.minimize(objective, space, 50, strategy)) == math.prod(map(len, space.values()))
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [
+        [False, True, 0, 1, 1.0, "1"],
+        [None, 16, 2**60 + 1],
+        [(1, 2), (True, 2), [1, 2], {"a": 1}, {"a": True}],
+        [np.eye(2), np.eye(2, dtype=int), np.array(2.0), np.eye(40), np.diag(np.arange(40) != 20).astype(float)],
+        [torch.ones(2), torch.ones(2, dtype=torch.bfloat16), torch.zeros(2, requires_grad=True), None],
+    ],
+)
+def test_each_choice_reaches_the_objective_and_the_table_as_it_was_given(choices):
+    def places(values):
+        labels = [id(each) if hasattr(each, "shape") else repr(each) for each in (*choices, *values)]
+        return list(map(labels.index, labels[len(choices) :]))
+
+    space = {"knob": choices}
+    for strategy in STRATEGIES:  # each searches the table of the one before
+        seen = []
+        space = workbench.minimize(lambda knobs, seen=seen: seen.append(knobs["knob"]) or len(seen), space, 9, strategy)
+        assert places(space.knob) == places(seen) and sorted(places(seen)) == list(range(len(choices)))
+
+
+def test_a_tables_gaps_are_none_and_its_failed_rows_have_no_time():
+    table = pd.DataFrame({"block": [None, 16], "x": 1, "latency_ms": [2, 0.1], "status": ["OK", "timeout"]})
+    assert sorted(map(repr, workbench.minimize(len, table).block)) == ["16", "None"]
+    assert measurements(table).latency_ms.isna().tolist() == [False, True]
 
 
 def test_the_models_beat_random_search():

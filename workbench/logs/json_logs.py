@@ -10,10 +10,10 @@ from typing import Any
 
 from workbench.common.files import whole_lines
 from workbench.errors import InputError, first_line
+from workbench.logs.rows import Row
 
 FAILED_SECONDS = 1e9  # all three store a failure as at least this
 TEXTURE_STUDY = "conv2d_NCHWc_KCRSk"
-Row = dict[str, Any]
 
 
 def read_json_log(path: Path, lines: Iterable[tuple[int, str]]) -> list[Row]:
@@ -48,7 +48,7 @@ def _workload_hashes(path: Path) -> list[str]:
 
 def _timing(costs: Any, error_code: int = 0) -> Row:
     seconds = math.fsum(map(float, costs)) / len(costs) if costs and not error_code else math.nan
-    if 0 < seconds < FAILED_SECONDS:
+    if seconds > 0 and all(0 <= float(each) < FAILED_SECONDS for each in costs):
         return {"status": "ok", "latency_ms": seconds * 1e3}
     return {"status": "failed", "comment": f"error {error_code}" if error_code else "no valid time"}
 

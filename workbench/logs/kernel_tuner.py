@@ -1,5 +1,6 @@
 """Logs that are one JSON document: Kernel Tuner's cache files, and the T4 format of results."""
 
+import contextlib
 import json
 import math
 import re
@@ -8,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import InputError, first_line
+from workbench.logs.rows import Row, with_given
 
-Row = dict[str, Any]
 # The format's own writers spell it `miliseconds`.
 MILLISECONDS = {"seconds": 1e3, "milliseconds": 1.0, "miliseconds": 1.0, "microseconds": 1e-3, "nanoseconds": 1e-6}
 _FIRST_KEYS = "device_name|kernel_name|problem_size|tune_params|tune_params_keys|cache|metadata|results|schema_version"
@@ -44,9 +45,11 @@ def _parse(path: Path, text: str) -> Any:
 
 
 def _row(configuration: dict[str, Any], latency_ms: Any, failure: str) -> Row:
-    is_timed = isinstance(latency_ms, int | float) and 0 < latency_ms < 1e20  # early versions store a failure as 1e20
+    with contextlib.suppress(TypeError, ValueError):  # a failure is a word, or None
+        latency_ms = float(latency_ms)
+    is_timed = isinstance(latency_ms, float) and 0 < latency_ms < 1e20  # early versions store a failure as 1e20
     outcome = {"status": "ok", "latency_ms": latency_ms} if is_timed else {"status": "failed", "comment": failure}
-    return configuration | outcome | {"config": json.dumps(configuration, separators=(",", ":"))}
+    return with_given(outcome | {"config": json.dumps(configuration, separators=(",", ":"))}, configuration)
 
 
 def _cache(document: dict[str, Any]) -> list[Row]:

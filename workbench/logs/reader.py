@@ -1,23 +1,25 @@
 """`workbench.read_log`: finds a log's format, and reads it into one kind of table."""
 
 import gzip
-import itertools
+import io
+import unicodedata
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import pandas as pd
+from bs4 import UnicodeDammit
 
 from workbench.errors import InputError
 from workbench.logs.json_logs import read_json_log
 from workbench.logs.kernel_tuner import is_document, read_document
-from workbench.logs.text_tables import read_text_table
+from workbench.logs.rows import COMMENTS, MAX_TITLE_LINES, Row
+from workbench.logs.text_tables import find_header, read_text_table
 from workbench.search.file_names import RECORDS, WORKLOADS
+from workbench.search.knobs import column
 
 COLUMNS = ["workload", "status", "latency_ms", "gflops", "target", "config", "comment", "line", "format"]
-MAX_BYTES, MAX_LINE_CHARACTERS, MAX_TITLE_LINES = 4 * 1024**3, 16 * 1024**2, 50
-MAX_DOCUMENT_CHARACTERS = 1024**3
+MAX_BYTES, GZIP = 1024**3, b"\x1f\x8b"
 SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".log", ".gz")
 
 
@@ -33,16 +35,10 @@ def read_log(path: str | Path) -> pd.DataFrame:
     `status` is `ok`, `failed` or `skipped`, and only `ok` rows have a `latency_ms`.
     """
     path = _log_file(Path(path).expanduser())
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"{path}: a log may have at most {MAX_BYTES:,} bytes")
-        with _opened(path) as file:
-            rows = _rows(path, file)
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
-    table = pd.DataFrame(rows)
-    table = table.reindex(columns=list(dict.fromkeys([*COLUMNS, *table.columns])))
-    return table.astype({"latency_ms": float, "gflops": float}).assign(evidence="recorded")
+    rows = _rows(path, _text(path))
+    names = dict.fromkeys([*COLUMNS, *(name for row in rows for name in row)])
+    table = pd.DataFrame({name: _column(name, [row.get(name) for row in rows]) for name in names})
+    return table.assign(evidence="recorded")
 
 
 def _log_file(path: Path) -> Path:
@@ -54,45 +50,44 @@ def _log_file(path: Path) -> Path:
     return path.with_name(RECORDS) if path.name == WORKLOADS else path
 
 
-def _opened(path: Path) -> IO[str]:
-    with path.open("rb") as plain:
-        opener: Any = gzip.open if plain.read(2) == b"\x1f\x8b" else open
-    with opener(path, "rb") as file:
-        start = file.read(65536)
-    return opener(path, "rt", encoding=_encoding(start), errors="replace")
+def _text(path: Path) -> str:
+    try:
+        with path.open("rb") as plain, gzip.open(plain) if plain.peek(2).startswith(GZIP) else plain as file:
+            content = file.read(MAX_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path}: a log may have at most {MAX_BYTES:,} bytes once it is unpacked; split it")
+    if not content:
+        return ""
+    # A byte order mark decides, and then the first of these that fits the whole file.
+    text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252", "latin-1"]).unicode_markup or ""
+    if "\0" in text[:64]:
+        raise InputError(f"{path}: it is not text, or is UTF-16 without a byte order mark; save it as UTF-8")
+    return unicodedata.normalize("NFC", text).replace("\ufeff", "")  # files that were joined have a mark at each start
 
 
-def _rows(path: Path, file: IO[str]) -> list[dict[str, Any]]:
-    start = file.read(4096).lstrip("\ufeff")
-    file.seek(0)
-    if is_document(start):
-        if len(text := file.read(MAX_DOCUMENT_CHARACTERS)) == MAX_DOCUMENT_CHARACTERS:
-            raise InputError(f"{path}: a JSON document may have at most {MAX_DOCUMENT_CHARACTERS:,} characters")
-        return read_document(path, text.lstrip("\ufeff"))
-    lines = _lines(path, file)
-    if not (head := list(itertools.islice(lines, MAX_TITLE_LINES))):
+def _rows(path: Path, text: str) -> list[Row]:
+    lines = io.StringIO(text, newline=None).readlines()
+    if header := find_header(path, lines):
+        return read_text_table(path, lines, header)
+    filled = [(n, line) for n, line in enumerate(lines, 1) if line.strip() and not line.lstrip().startswith(COMMENTS)]
+    if not filled:
         return []
-    if not (starts := [number for number, (_, text) in enumerate(head) if text.lstrip().startswith(("{", "["))]):
-        return read_text_table(path, [*head, *lines])
-    titles = [entry for entry in head[: starts[0]] if any(mark in entry[1] for mark in '{}[]"')]
-    return read_json_log(path, itertools.chain(titles, head[starts[0] :], lines))
+    if is_document("".join(line[:4096] for _, line in filled[:2])):
+        return read_document(path, "".join("\n" if line.lstrip().startswith(COMMENTS) else line for line in lines))
+    starts = [place for place, (_, line) in enumerate(filled[:MAX_TITLE_LINES]) if line.lstrip().startswith(("{", "["))]
+    if not starts:
+        raise InputError(
+            f"{path}, line {filled[0][0]}: not a tuning log. Expected JSON records, or a header with knobs and "
+            "latency_ms, with trials, mean and median, or with dtype, sched_type, mem_scope, num_vecs_per_tensor, "
+            "status and median(µsec)"
+        )
+    damaged = [entry for entry in filled[: starts[0]] if any(mark in entry[1] for mark in '{}[]"')]
+    return read_json_log(path, [*damaged, *filled[starts[0] :]])
 
 
-def _lines(path: Path, file: IO[str]) -> Iterator[tuple[int, str]]:
-    """Numbered lines with their ends, without blank ones and comments."""
-    size = 0
-    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), start=1):
-        if len(line) == MAX_LINE_CHARACTERS:
-            raise InputError(f"{path}, line {number}: a line may have at most {MAX_LINE_CHARACTERS:,} characters")
-        if (size := size + len(line)) > MAX_BYTES:
-            raise InputError(f"{path}: a log may have at most {MAX_BYTES:,} bytes once it is unpacked")
-        if (text := line.lstrip("\ufeff")).strip() and not text.lstrip().startswith(("#", "//", "```")):
-            yield number, text
-
-
-def _encoding(start: bytes) -> str:
-    if start[:2] in (b"\xff\xfe", b"\xfe\xff"):
-        return "utf-16"
-    if b"\0" in start[:2]:
-        return "utf-16-le" if start[0] else "utf-16-be"
-    return "cp1252" if "\ufffd" in start.decode(errors="replace")[:-3] else "utf-8"
+def _column(name: str, values: list[Any]) -> pd.Series:
+    if name in ("latency_ms", "gflops"):
+        return pd.to_numeric(pd.Series(values, dtype=object), errors="coerce").astype(float)
+    return pd.Series(values) if name in COLUMNS else column(values)

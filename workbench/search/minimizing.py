@@ -9,7 +9,7 @@ import pandas as pd
 
 from workbench.errors import InputError
 from workbench.search import plain_strategies
-from workbench.search.knobs import LATENCY, Space, measurements
+from workbench.search.knobs import LATENCY, Space, column, measurements
 from workbench.search.options import SearchOptions, strategy_name
 from workbench.search.plain_search import Measured
 from workbench.search.strategy import Strategy
@@ -59,7 +59,8 @@ def as_latency(returned: Any, configuration: dict[Any, Any]) -> float | None:
 
 
 def trial_table(space: Space, found: Sequence[Measured]) -> pd.DataFrame:
-    table = pd.DataFrame([space.configuration(each.point) for each in found], columns=list(space.options))
+    rows = [space.configuration(each.point) for each in found]
+    table = pd.DataFrame({name: column([row[name] for row in rows]) for name in space.options})
     table.insert(0, "trial", range(1, len(found) + 1))
     latency = pd.Series([each.latency_ms for each in found], dtype=float)
     return table.assign(

@@ -8,7 +8,7 @@ from scipy import stats
 
 from workbench.common.statistics import ERROR_RATE
 from workbench.errors import InputError
-from workbench.search.knobs import LATENCY, Point, Space, measurements
+from workbench.search.knobs import LATENCY, Point, Space, configurations, measurements
 from workbench.search.minimizing import trial_table
 from workbench.search.plain_search import search
 from workbench.search.strategy import Strategy
@@ -17,8 +17,7 @@ from workbench.search.strategy import Strategy
 class Recording:
     def __init__(self, table: pd.DataFrame) -> None:
         """A configuration that was measured several times takes the median."""
-        table = measurements(table)
-        self.table = table = table[table.drop(columns=LATENCY).notna().any(axis=1)]
+        self.table = table = configurations(measurements(table))
         if not table[LATENCY].notna().any():
             raise InputError("it holds no configuration with both knobs and a time")
         self.space = Space.of(table)
