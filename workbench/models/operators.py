@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from workbench.common.operator_names import MAX_ELEMENTS, parse_operator
-from workbench.errors import InputError, first_line
+from workbench.common.operator_names import parse_operator, require_operator_fits
 
 Built = tuple[torch.nn.Module, list[tuple[int, ...]]]
 
@@ -56,15 +55,7 @@ OPERATORS: dict[str, Callable[..., Built]] = {
 
 
 def build_operator(name: str, batch: int) -> tuple[torch.nn.Module, list[torch.Tensor]]:
+    require_operator_fits(name, batch)
     kind, sizes = parse_operator(name)
-    builder = OPERATORS[kind]
-    try:
-        with torch.device("meta"):
-            module, shapes = builder(batch, *sizes)
-            inputs = [torch.empty(shape) for shape in shapes]
-            largest = max(tensor.numel() for tensor in (*inputs, *module.parameters(), module(*inputs)))
-    except RuntimeError as error:
-        raise InputError(f"model: {name}: {first_line(error)}") from error
-    if largest > MAX_ELEMENTS:
-        raise InputError(f"model: {name} needs a tensor of more than {MAX_ELEMENTS:,} elements")
-    return builder(batch, *sizes)[0], [torch.randn(shape) for shape in shapes]
+    module, shapes = OPERATORS[kind](batch, *sizes)
+    return module, [torch.randn(shape) for shape in shapes]
