@@ -13,14 +13,12 @@ import numpy as np
 import torch
 
 from workbench.common.precisions import MAX_LOSS, PRECISIONS
-from workbench.compiler.build import build
 from workbench.compiler.network import Network
-from workbench.compiler.planning import make_plan
 from workbench.errors import InputError, first_line
 from workbench.models.calibration_inputs import calibration_cases
 from workbench.models.rounding import allowances
 from workbench.models.sources import Source, TorchSource
-from workbench.models.verifying import output_names, verify
+from workbench.models.verifying import Compile, verify
 from workbench.runtime.arrays import as_array
 from workbench.runtime.checking import Arrays, is_blank, require_informative
 from workbench.runtime.example import Example
@@ -44,7 +42,6 @@ class Model:
     original: "OnnxSource | None" = None  # of a model that was quantised here, in float32
     held_out: Arrays = ()  # the inputs that its loss is measured on
     _examples: dict[str, Example] = field(default_factory=dict)
-    _parts: dict[tuple[str, ...], Program] = field(default_factory=dict)  # that the check has compiled
 
     @classmethod
     def of(cls, name: str, reference: Source, source: torch.nn.Module | Path) -> "Model":
@@ -58,7 +55,9 @@ class Model:
     def example(self, dtype: str = "float32") -> Example:
         if dtype not in self._examples:
             slack = allowances(self.reference, self.inputs, dtype)
-            self._examples[dtype] = Example(self.inputs, self.expected, PRECISIONS[dtype].tolerance, slack)
+            self._examples[dtype] = Example(
+                self.inputs, self.expected, PRECISIONS[dtype].tolerance, slack, is_quantised=self.is_quantised
+            )
         return self._examples[dtype]
 
     def onnx_file(self, folder: Path) -> Path:
@@ -84,21 +83,15 @@ class Model:
         original, source = quantised_sources(self.reference, cases or [held_out], held_out, max_loss, folder)
         return replace(Model.of(self.name, source, source.path), original=original, held_out=held_out)
 
-    def checked(self, program: Program, dtype: str) -> Program:
+    def checked(self, program: Program, dtype: str, make: Compile) -> Program:
         """The program, after `workbench.compile`'s check if the model is quantised and the program can run here.
 
-        A race sees only the outputs, which may differ by far more than the layers of a quantised model.
+        A race sees only the outputs, which may differ by far more than the layers of a quantised model may.
+        `make` compiles a part of the network as the program was compiled.
         """
-
-        def make(part: Network) -> Program:
-            if (key := (str(program.target), dtype, *output_names(part))) not in self._parts:
-                self._parts[key] = build(make_plan(part, program.target, dtype))
-            return self._parts[key]
-
         if self.is_quantised and not reason_not_runnable(program.target):
-            program.example = example = self.example(dtype)
             verify(program, self.reference, dtype, make)
-            program.example = example
+            program.example = self.example(dtype)  # which is the race's
         return program
 
 

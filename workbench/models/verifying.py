@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
-from workbench.common.precisions import FLOAT32, PRECISIONS
+from workbench.common.precisions import FLOAT32
 from workbench.compiler.graph.nodes import BYTES
 from workbench.compiler.network import Intermediate, Network
 from workbench.errors import CheckError
@@ -46,7 +46,7 @@ def verify(program: Program, source: Source, dtype: str, make: Compile) -> None:
         doubt = error
     if second := informative_case(source.run, first.inputs, first.expected, program.manifest.fixed):
         with contextlib.suppress(_Undecided):
-            other = Example(*second, PRECISIONS[dtype].tolerance)
+            other = replace(first, inputs=second[0], expected=second[1], allowances=())
             passed.append(_passed(program, source, other, dtype, compile_part, "On a second input"))
     is_zero = all(is_blank(each.expected) for each in passed)
     if doubt and is_zero:

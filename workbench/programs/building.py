@@ -11,7 +11,6 @@ import tvm
 from workbench.common.precisions import PRECISIONS
 from workbench.compiler.build import build
 from workbench.compiler.cache import cached
-from workbench.compiler.choices import STRASSEN
 from workbench.compiler.network import Network
 from workbench.compiler.planning import make_plan
 from workbench.compiler.user_passes import UserPass
@@ -46,9 +45,6 @@ def checked_program(source: Source, settings: Settings) -> Program:
         make = None if settings.check == "off" else functools.partial(_program, source, replace(settings, dump=None))
         _attach_example(program, source, settings.dtype, make)
     except CheckError as error:
-        # Its sums mix rows and columns, which loses the small ones where sizes differ by orders of magnitude.
-        if any(kernel.family == STRASSEN for kernel in program.manifest.kernels.values()):
-            return checked_program(source, replace(settings, disabled=(*settings.disabled, STRASSEN)))
         if settings.check == "raise":
             raise
         warnings.warn(str(error), stacklevel=3)
@@ -80,7 +76,8 @@ def _attach_example(program: Program, source: Source, dtype: str, make: Callable
     """With `make`, which builds other programs to find a wrong layer, it also checks the program."""
     if program.manifest.inputs and not source.inputs:
         return
-    program.example = Example(source.inputs, source.run(source.inputs), PRECISIONS[dtype].tolerance)
+    expected, tolerance = source.run(source.inputs), PRECISIONS[dtype].tolerance
+    program.example = Example(source.inputs, expected, tolerance, is_quantised=source.is_quantised)
     if make and reason_not_runnable(program.target):  # a cross build is checked where it is profiled
         program.example = replace(program.example, allowances=allowances(source, source.inputs, dtype))
     elif make:

@@ -18,6 +18,7 @@ class Example:
     allowances: tuple[Allowance, ...] = ()
     # The first exports hold no allowances, and are judged as they were then: by each output's largest value.
     is_coarse: bool = False
+    is_quantised: bool = False  # whether the reference is a quantised model
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.inputs, self.expected, self.tolerance))
@@ -29,6 +30,7 @@ class Example:
 
     def save(self, path: Path) -> None:
         extra = {} if self.is_coarse else {"allowances": np.array(self.allowances)}
+        extra |= {"is_quantised": np.array(self.is_quantised)}
         np.savez(path, *self.inputs, *self.expected, inputs=len(self.inputs), tolerance=self.tolerance, **extra)  # type: ignore[arg-type]
 
     @classmethod
@@ -36,7 +38,8 @@ class Example:
         with np.load(path) as stored:
             arrays = tuple(stored[f"arr_{n}"] for n in range(sum(name.startswith("arr_") for name in stored)))
             count, is_coarse = int(stored["inputs"]), "allowances" not in stored
-            return cls(arrays[:count], arrays[count:], float(stored["tolerance"]), _allowances_in(stored), is_coarse)
+            settings = float(stored["tolerance"]), _allowances_in(stored), is_coarse
+            return cls(arrays[:count], arrays[count:], *settings, bool(stored.get("is_quantised", False)))
 
 
 def stored_allowances(path: Path) -> tuple[Allowance, ...]:

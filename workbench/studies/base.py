@@ -4,6 +4,8 @@ import functools
 import tempfile
 import zipfile
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -11,6 +13,9 @@ import tvm
 
 from workbench.common.precisions import INT8
 from workbench.compiler.backends.base import backend_for
+from workbench.compiler.build import build
+from workbench.compiler.network import Network
+from workbench.compiler.plan import Plan
 from workbench.compiler.planning import require_precision
 from workbench.config.parameters import Common, Models, OneModel
 from workbench.devices.finding import find_device_spec, name_of
@@ -20,6 +25,7 @@ from workbench.measure.limits import Limits, measure_limits
 from workbench.models.calibration_inputs import shuffled
 from workbench.runtime.example import Example, coarse_error
 from workbench.runtime.manifest import EXAMPLE
+from workbench.runtime.program import Program
 from workbench.search.record_files import RecordSet
 from workbench.session.run import Run
 from workbench.targets import parse_target, resolve_target
@@ -50,6 +56,11 @@ def in_precision(model: "Model", dtype: str, given: Models, folder: Path) -> "Mo
         # Random weights have no typical inputs but random ones.
         calibration = [model.inputs, shuffled(model.inputs, given.seed)]
     return model.quantised(calibration, folder, given.max_loss)
+
+
+def compiler(plan_of: Callable[[Network], Plan], records: RecordSet) -> Callable[[Network], Program]:
+    """For the parts of a model that its check compiles. It is no fault if none of the records apply to one."""
+    return lambda part: build(plan := plan_of(part), replace(records, asked_for=False).schedules(plan))
 
 
 def dtype_of(model: "Model", dtype: str) -> str:

@@ -19,7 +19,9 @@ from workbench.common.statistics import Interval, verdict
 from workbench.common.tables import number
 from workbench.compiler.backends.base import backend_for
 from workbench.compiler.build import build
+from workbench.compiler.network import Network
 from workbench.compiler.pass_manager import optional_names
+from workbench.compiler.plan import Plan
 from workbench.compiler.planning import make_plan, require_precision
 from workbench.config.parameters import NetworkBenchmark
 from workbench.devices.emulators import arm
@@ -41,7 +43,7 @@ from workbench.runtime.manifest import read_manifest
 from workbench.runtime.program import Program
 from workbench.search.record_files import choose_records
 from workbench.studies import cuda_kernels, int8_loss, operator_alone, sizes
-from workbench.studies.base import Study, dtype_of, import_model, in_precision, peer_dtype
+from workbench.studies.base import Study, compiler, dtype_of, import_model, in_precision, peer_dtype
 from workbench.studies.wording import latency, slower_mode_findings, takes
 from workbench.targets import describe, is_native, parse_target, resolve_target, threads_of, triple_of
 from workbench.views.certainty import Caveat
@@ -310,9 +312,12 @@ class NetworkStudy(Study[NetworkBenchmark]):
     ) -> tuple[Program, str | None]:
         given = self.parameters
         chosen = choose_records(given.records, given.any_target, target if given.pretuned else None)
-        plan = chosen.plan(target, lambda own: make_plan(model.network, target, dtype, disable=disable, algorithms=own))
-        tuned = chosen.schedules(plan)
-        program = model.checked(build(plan, tuned, model.example(dtype)), dtype)
+
+        def plan_of(network: Network) -> Plan:
+            return chosen.plan(target, lambda own: make_plan(network, target, dtype, disable=disable, algorithms=own))
+
+        tuned = chosen.schedules(plan := plan_of(model.network))
+        program = model.checked(build(plan, tuned, model.example(dtype)), dtype, compiler(plan_of, chosen))
         used = f"{chosen.name}, to {len(tuned)} of {model.name}'s {len(plan.kernels)} kernels"
         return program, used if tuned or chosen.algorithms else None
 

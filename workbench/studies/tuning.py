@@ -17,6 +17,7 @@ from workbench.common.operator_names import is_operator_name
 from workbench.common.statistics import MIN_ROUNDS, time_ratio
 from workbench.compiler.build import build
 from workbench.compiler.choices import FIRST_RELEASE
+from workbench.compiler.network import Network
 from workbench.compiler.plan import Plan
 from workbench.compiler.planning import make_plan, make_stock_plan
 from workbench.config.parameters import Tuning
@@ -28,6 +29,7 @@ from workbench.measure.profiling.profile import Profile
 from workbench.measure.profiling.timelines import record_timelines
 from workbench.measure.race import race
 from workbench.measure.results import Measurement, ratios_to, results_table
+from workbench.runtime.program import Program
 from workbench.schedules.cpu.elementwise import COPY
 from workbench.search import comparison, history
 from workbench.search.algorithm_records import by_choice, read_algorithms, write_algorithms
@@ -45,7 +47,7 @@ from workbench.search.tasks import LOGGER, Task, extract_tasks
 from workbench.search.tuner import Budget, tune
 from workbench.session.run import Run
 from workbench.studies import operator_alone, tuning_findings
-from workbench.studies.base import ModelStudy, peer_dtype
+from workbench.studies.base import ModelStudy, compiler, peer_dtype
 from workbench.targets import is_gpu
 
 ALGORITHMS_ALONE = "algorithms alone"
@@ -79,12 +81,13 @@ class TuningStudy(ModelStudy[Tuning]):
         is_default = all(choice.taken == choice.algorithms[0] for choice in self.plan.choices.values())
         return self.plan if is_default else self._plan_with({})
 
-    def _plan_with(self, algorithms: Mapping[str, str]) -> Plan:
+    def _plan_with(self, algorithms: Mapping[str, str], part: Network | None = None) -> Plan:
+        network = part or self.model.network
         if self.parameters.space == "stock":
             if not is_gpu(self.target):
-                return make_stock_plan(self.model.network, self.target)
+                return make_stock_plan(network, self.target)
             algorithms = FIRST_RELEASE  # its GPU kernels were TVM's own
-        return make_plan(self.model.network, self.target, self.parameters.dtype, algorithms=algorithms)
+        return make_plan(network, self.target, self.parameters.dtype, algorithms=algorithms)
 
     @functools.cached_property
     def tasks(self) -> dict[str, Task]:
@@ -124,7 +127,7 @@ class TuningStudy(ModelStudy[Tuning]):
     def _untuned_program(self) -> Path:
         self.run.progress(f"Compiling {len(self._default_plan.kernels)} kernels with their default schedules")
         program = build(self._default_plan, example=self.example)
-        return self.model.checked(program, self.parameters.dtype).export(self.scratch / "untuned")
+        return self._checked(program, self._default_plan, []).export(self.scratch / "untuned")
 
     @property
     def _programs(self) -> dict[str, Path]:
@@ -348,7 +351,11 @@ class TuningStudy(ModelStudy[Tuning]):
 
     def _build(self, records: Mapping[str, Record], folder: Path) -> Path:
         schedules = {name: record.schedule(self.tasks[name]) for name, record in records.items()}
-        return self.model.checked(build(self.plan, schedules, self.example), self.parameters.dtype).export(folder)
+        return self._checked(build(self.plan, schedules, self.example), self.plan, [*records.values()]).export(folder)
+
+    def _checked(self, program: Program, plan: Plan, records: list[Record]) -> Program:
+        make = compiler(functools.partial(self._plan_with, plan.algorithms), RecordSet(records, any_target=True))
+        return self.model.checked(program, self.parameters.dtype, make)
 
     def _report(self, trial: Trial) -> None:
         given = self.parameters

@@ -14,6 +14,8 @@ from workbench.common.precisions import INT8, PRECISIONS
 from workbench.common.statistics import SLOWER
 from workbench.common.tables import counted, number
 from workbench.compiler.build import build
+from workbench.compiler.network import Network
+from workbench.compiler.plan import Plan
 from workbench.compiler.planning import make_plan
 from workbench.config.parameters import VmProfiler
 from workbench.devices.device import Device, Runner
@@ -34,7 +36,7 @@ from workbench.runtime.manifest import EXAMPLE, read_manifest
 from workbench.runtime.program import Program
 from workbench.search.record_files import RecordSet, choose_records
 from workbench.studies import operator_alone
-from workbench.studies.base import ModelStudy, dtype_of
+from workbench.studies.base import ModelStudy, compiler, dtype_of
 from workbench.studies.wording import latency, overhead_findings, slower_mode_findings, takes
 from workbench.targets import describe, resolve_target
 from workbench.views.certainty import Caveat
@@ -212,10 +214,13 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
             ]
             network, inputs = dataclasses.replace(network, params={}), (*inputs, *weights)
         target, records = self._target(variant), self.records if variant == PROFILED else RecordSet([])
-        plan = records.plan(target, lambda algorithms: make_plan(network, target, dtype, algorithms=algorithms))
-        tuned = records.schedules(plan)
+
+        def plan_of(network: Network) -> Plan:
+            return records.plan(target, lambda algorithms: make_plan(network, target, dtype, algorithms=algorithms))
+
+        tuned = records.schedules(plan := plan_of(network))
         program = build(plan, tuned, dataclasses.replace(self.model.example(dtype), inputs=inputs))
-        return self.model.checked(program, dtype).export(folder)
+        return self.model.checked(program, dtype, compiler(plan_of, records)).export(folder)
 
     def _difference_from_onnx_runtime(self) -> pd.DataFrame:
         """Its profiler cannot run in turns with ours, so each side's layers are scaled to its time in the race."""
