@@ -9,6 +9,7 @@ from torch import nn
 
 from workbench.common.precisions import PRECISIONS
 from workbench.compiler.build import build
+from workbench.errors import InputError
 from workbench.models.calibration import calibrate
 
 
@@ -125,12 +126,11 @@ def test_an_operator_without_a_rule_is_parallel_and_vectorised():
     assert "T.vectorized" in script
 
 
-def test_embedding_takes_any_token_without_reading_outside_its_table():
+def test_embedding_refuses_any_bad_token_without_reading_outside_its_table():
     module, tokens = nn.Embedding(10, 12), torch.tensor([[0, 9, 3]])
     program = build(assert_matches_torch(module, tokens))
-    with pytest.warns(UserWarning, match="3 index.* outside its table of 10"):
-        rows = program(np.array([[10**6, 2**32 + 3, -1]]))
-    np.testing.assert_array_equal(rows[0], module.weight[[9, 9, 0]].detach())
+    with pytest.raises(InputError, match="the index 1000000 is out of range; it takes 0 to 9"):
+        program(np.array([[10**6, 2**32 + 3, -1]]))
 
 
 def test_nan_passes_through_activations_as_in_torch():

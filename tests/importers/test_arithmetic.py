@@ -164,8 +164,8 @@ def test_an_onnx_clip_is_fused_and_a_gather_costs_only_itself(tmp_path):
     program = assert_like_onnx_runtime(tmp_path / "m.onnx", tokens)
     assert ("/conv/Conv", "/Clip") in [layers for _, layers, _ in program.manifest.sites]
     assert not program.fallback_layers
-    with pytest.warns(UserWarning, match="table/Gather.*outside its table"):
-        np.testing.assert_array_equal(program(tokens + 99), program(tokens * 0 + 8))
+    with pytest.raises(workbench.InputError, match=r"table/Gather.*out of range"):
+        program(tokens + 99)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,10 @@
 """Programs whose shapes vary, and state that is updated in place."""
 
+import io
+import os
+import weakref
+import zipfile
+
 import numpy as np
 import pytest
 import torch
@@ -30,6 +35,10 @@ def test_other_sizes_share_the_weights_and_survive_an_export(encoder, tmp_path, 
     assert sum(each.nbytes for each in shared) == sum(each.nbytes for each in own) > 0
 
     loaded = workbench.load(program.export(tmp_path / "program"))
+    with zipfile.ZipFile(tmp_path / "program" / "sizes.zip") as archive:
+        stored = np.load(io.BytesIO(archive.read("sizes/1x1x32_1x1/example.npz")))
+    np.testing.assert_array_equal(stored["arr_0"], program.example.inputs[0][:, :1])  # and not the caller's data
+    assert __file__.encode() not in (tmp_path / "program" / "graph.pt2").read_bytes()
     with monkeypatch.context() as patched:
         patched.delattr(type(loaded), "_specialise")  # a size that was met needs no compiler
         assert_close(loaded, module, *one)
@@ -62,8 +71,36 @@ def test_a_dynamic_export_takes_other_batches_and_image_sizes_with_the_same_wino
     assert program.manifest.packings and program.for_inputs(image).manifest.weight_bytes == 0
     with pytest.raises(workbench.InputError, match="8 to 64, in steps of 2, got 11"):
         program(torch.randn(1, 32, 11, 11))
-    with pytest.warns(UserWarning, match="fixed at its example's shapes"):
+    with pytest.raises(workbench.InputError, match=r"cannot vary with kernels or passes.*dynamic_shapes=False"):
         workbench.compile(exported, passes=[lambda module: module])
+    assert not hasattr(workbench.compile(exported, threads=1, dynamic_shapes=False), "ranges")
+
+
+def test_sizes_at_which_the_model_takes_another_branch_are_refused_by_axis(tmp_path):
+    def forward(m, scale, x):
+        if x.shape[0] == 1 and x.shape[1] == 1:
+            return x
+        m.total.add_(2 if x.shape[2] == 1 else 1)  # only a later call would show this branch
+        return x * scale if x.shape[1] % 3 != 2 else -x
+
+    (module := Function(forward)).register_buffer("total", torch.zeros(()))
+    marks, scale = (None, dict.fromkeys(range(3), Dim.AUTO)), torch.ones(1)
+    program = workbench.compile(module, (scale, torch.zeros(2, 6, 4)), dynamic_shapes=marks, cache=False)
+    program = workbench.load(program.export(tmp_path))
+    for shape in [(1, 6, 4), (2, 1, 4), (5, 7, 2)]:
+        program.ranges.require(((1,), shape))
+    for shape, named in {(2, 5, 4): "1 of input 1 is 5", (1, 1, 4): "0 of input 1 is 1", (2, 6, 1): "2 of"}.items():
+        with pytest.raises(workbench.InputError, match=f"axis {named}.*Compile another program"):
+            program(scale, torch.ones(shape))
+
+
+def test_a_forked_child_leaves_its_parents_files(encoder, tmp_path):
+    (removal,) = (each for each in weakref.finalize._registry if each.peek() and each.peek()[0] is encoder[1]._kept)
+    if not (child := os.fork()):
+        removal()  # as its exit would
+        os._exit(0)
+    os.waitpid(child, 0)
+    assert (encoder[1].export(tmp_path) / "graph.pt2").exists()
 
 
 class Ring(nn.Module):

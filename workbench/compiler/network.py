@@ -12,7 +12,7 @@ from tvm import relax
 
 from workbench.errors import InputError
 from workbench.runtime.arrays import as_array
-from workbench.runtime.manifest import IndexRange
+from workbench.runtime.manifest import IndexRange, WrittenInput
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ class Network:
     params: Mapping[str, np.ndarray] = field(default_factory=dict)
     layers: Mapping[str, str] = field(default_factory=dict)
     fixed: Mapping[int, np.ndarray] = field(default_factory=dict)  # the inputs that must keep these values
-    watched: Sequence[IndexRange] = ()  # one for each of the tensors that `main` returns after the outputs
+    # One for each of the tensors that `main` returns after the outputs.
+    watched: Sequence[IndexRange | WrittenInput] = ()
     # The buffers that each call updates, flat. `main` takes them last, and returns their new values last.
     state: Mapping[str, np.ndarray] = field(default_factory=dict)
     intermediates: Sequence[Intermediate] = ()

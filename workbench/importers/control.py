@@ -17,13 +17,20 @@ def choose(condition: torch.Tensor, if_true: Callable[[], Tensors], if_false: Ca
     if not isinstance(condition, Traced):
         return if_true() if condition else if_false()
     active, test = tracer(), condition.reshape(()).to(torch.bool)
-    branches, results = [], []
+    bodies, results, faults, earlier = [], [], [], len(active.refusals)
     for function in (if_true, if_false):
         with active.branch() as blocks:
             results.append(outputs := list(function()))
-            packed = active.builder.emit(relax.Tuple([active.value(each) for each in outputs]))
-        branches.append(relax.SeqExpr(blocks, packed))
+            bodies.append((blocks, [active.builder.emit(active.value(each)) for each in outputs]))
+            faults.append(active.builder.emit(active.value(active.fault)))
+    can_fail = len(active.refusals) > earlier
+    branches = (
+        relax.SeqExpr(blocks, relax.Tuple([*values, *[fault] * can_fail]))
+        for (blocks, values), fault in zip(bodies, faults, strict=True)
+    )
     chosen = active.builder.emit(relax.If(active.value(test), *branches))
+    if can_fail:
+        active.take_fault(active.emit(chosen[len(outputs)]))
     merged = []
     for number, (first, second) in enumerate(zip(*results, strict=True)):
         if (first.ndim, first.dtype) != (second.ndim, second.dtype):
@@ -42,13 +49,17 @@ def repeat_while(test: Callable[..., torch.Tensor], step: Callable[..., Tensors]
     if not all(is_static(each.shape) for each in start):
         raise NotImplementedError("it carries a tensor whose shape depends on data")
     active, builder = tracer(), tracer().builder
+    start = [*start, active.fault]  # a fault ends the loop, which might otherwise never end
     kinds = [relax.TensorType(list(each.shape), dtype_name(each.dtype)) for each in start]
     carried, result = [relax.Var("carried", kind) for kind in kinds], tvm.ir.TupleType(kinds)
-    state = [Traced(variable, each.shape) for variable, each in zip(carried, start, strict=True)]
+    *state, fault = (Traced(variable, each.shape) for variable, each in zip(carried, start, strict=True))
     with active.branch() as head:
-        going = builder.emit(active.value(test(*state).reshape(()).to(torch.bool)))
+        active.fault = fault
+        wants_more = test(*state).reshape(()).to(torch.bool)
+        going = builder.emit(active.value(wants_more & (active.fault == 0)))
+        ended = relax.Tuple([*carried[:-1], active.value(active.fault)])
         with active.branch() as body:
-            after = list(step(*state))
+            after = [*step(*state), active.fault]
             values = [builder.emit(active.value(each)) for each in after]
     for old, new in zip(start, after, strict=True):
         if not is_static(new.shape) or (old.dtype, old.shape) != (new.dtype, new.shape):
@@ -57,7 +68,7 @@ def repeat_while(test: Callable[..., torch.Tensor], step: Callable[..., Tensors]
     def function(parameters: list[Any], last: Any) -> relax.Function:
         again, answer = relax.Var("again", result), relax.Var("answer", result)
         onward = relax.SeqExpr([*body, relax.BindingBlock([relax.VarBinding(again, last)])], again)
-        choice = relax.BindingBlock([relax.VarBinding(answer, relax.If(going, onward, relax.Tuple(carried)))])
+        choice = relax.BindingBlock([relax.VarBinding(answer, relax.If(going, onward, ended))])
         return relax.Function(parameters, relax.SeqExpr([*head, choice], answer), result)
 
     outer = list(relax.analysis.free_vars(function(carried, relax.Tuple(values))))
@@ -65,4 +76,5 @@ def repeat_while(test: Callable[..., torch.Tensor], step: Callable[..., Tensors]
     whole = builder.normalize(function([*carried, *outer], name(*values, *outer)))
     builder.update_func(name, relax.utils.copy_with_new_vars(whole))
     final = builder.emit(name(*(active.value(each) for each in start), *outer))
-    return [active.emit(final[number]) for number in range(len(start))]
+    active.take_fault(active.emit(final[len(state)]))
+    return [active.emit(final[number]) for number in range(len(state))]

@@ -15,6 +15,8 @@ from torch.utils._pytree import tree_flatten, tree_leaves
 from workbench.compiler.network import Network
 from workbench.errors import InputError, first_line
 from workbench.importers import control
+from workbench.importers.decompositions import attention
+from workbench.importers.operands import require_operands
 from workbench.importers.own_kernels import OwnKernels
 from workbench.importers.regions import Region, find_regions
 from workbench.importers.sizes import known
@@ -29,6 +31,8 @@ NOTES_OF_EXPORT = {aten._assert_tensor_metadata, aten.sym_constrain_range_for_si
 @functools.cache
 def _decompositions() -> dict[Any, Any]:
     table = torch.export.default_decompositions().materialize()
+    sdpa = aten.scaled_dot_product_attention.default
+    table[sdpa] = functools.partial(attention.scaled_dot_product_attention, table[sdpa])
     ours = {key for key in table if key in RULES or key.overloadpacket in RULES}
     # An overload that merely forwards to another is left to do so.
     return {key: value for key, value in table.items() if key not in ours or _forwards(key)}
@@ -67,6 +71,13 @@ def constant_inputs(program: torch.export.ExportedProgram) -> frozenset[int]:
     return frozenset(number for number, spec in enumerate(specs) if isinstance(spec.arg, ConstantArgument))
 
 
+def written_inputs(program: torch.export.ExportedProgram) -> list[int]:
+    """The numbers of the inputs that a decomposed program writes into."""
+    names = [spec.arg.name for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
+    specs = program.graph_signature.output_specs
+    return [names.index(spec.target) for spec in specs if spec.kind == OutputKind.USER_INPUT_MUTATION]
+
+
 def import_decomposed(
     program: torch.export.ExportedProgram, inputs: Sequence[np.ndarray], kernels: OwnKernels | None = None
 ) -> Network:
@@ -76,9 +87,8 @@ def import_decomposed(
         params = {name: as_array(value) for name, value in weights.items()}
     stored = program.state_dict | program.constants
     state = {name: as_array(stored[name]).flatten() for name in program.graph_signature.buffers_to_mutate.values()}
-    return trace(
-        functools.partial(run_graph, program, kernels=kernels), inputs, params, constant_inputs(program), state
-    )
+    model = functools.partial(run_graph, program, kernels=kernels)
+    return trace(model, inputs, params, constant_inputs(program), state, written_inputs(program))
 
 
 def run_graph(
@@ -90,9 +100,10 @@ def run_graph(
 ) -> list[torch.Tensor]:
     """Runs a decomposed program, on real tensors or traced ones. `notes` hears of each value.
 
-    The buffers that `params` holds are state, and their new values follow the outputs.
+    With `params`, the outputs are followed by the new values of the inputs that it writes into, and then by those
+    of the buffers that `params` holds, which are state.
     """
-    params = params or {}
+    has_effects, params = params is not None, params or {}
     stored, given, arguments = program.state_dict | program.constants, iter(inputs), []
     for spec in program.graph_signature.input_specs:
         if spec.kind == InputKind.USER_INPUT:
@@ -111,9 +122,9 @@ def run_graph(
         for value, spec in pairs
         if spec.kind == OutputKind.BUFFER_MUTATION and spec.target in params
     ]
-    return [
-        _as_tensor(value) for value, spec in pairs if spec.kind == OutputKind.USER_OUTPUT and value is not None
-    ] + updates
+    outputs = [_as_tensor(value) for value, spec in pairs if spec.kind == OutputKind.USER_OUTPUT and value is not None]
+    written = [value for value, spec in pairs if spec.kind == OutputKind.USER_INPUT_MUTATION]
+    return outputs + written + updates if has_effects else outputs
 
 
 def _as_tensor(value: Any) -> torch.Tensor:
@@ -175,8 +186,7 @@ class _Interpreter(torch.fx.Interpreter):
             return args[0].view(()).double()  # as a scalar tensor, it promotes as the number would
         if packet in (aten.as_strided, aten.as_strided_scatter) and isinstance(args[0], Traced):
             _require_plain_storage(node.args[0].meta["val"])
-        if packet is aten.embedding or _is_as_written(node):
-            _watch_indices(packet, args)
+        require_operands(packet or target, args, kwargs)
         return target(*args, **kwargs)
 
     def _control(self, target: Any, args: Any) -> Any:
@@ -205,21 +215,6 @@ class _Interpreter(torch.fx.Interpreter):
 def _is_assumption(condition: Any) -> bool:
     """Some operators, such as torchvision's NMS, have export assume that their result has two rows or more."""
     return getattr(condition, "target", None) is operator.ge and condition.args[1] == 2
-
-
-def _is_as_written(node: torch.fx.Node) -> bool:
-    """Whether the model itself has this operator, and not only a decomposition of another."""
-    return any(origin.target == str(node.target) for origin in node.meta.get("from_node", ()))
-
-
-def _watch_indices(packet: Any, args: Any) -> None:
-    if packet is aten.embedding:
-        tracer().watch(args[1], 0, args[0].shape[0])
-    elif packet in (aten.index_select, aten.gather) and args[0].ndim:
-        tracer().watch(args[2], 0, args[0].shape[args[1]])
-    elif packet is aten.index and all(each is None or each.dtype.is_signed for each in args[1]):
-        for size, indices in zip(args[0].shape, args[1], strict=False):
-            tracer().watch(indices, -size, size)
 
 
 def _require_plain_storage(seen: torch.Tensor) -> None:

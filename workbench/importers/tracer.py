@@ -86,6 +86,8 @@ class Tracer(TorchDispatchMode):
         self.layer, self.layers = "", dict[str, str]()
         self.watched: list[tuple[Traced, IndexRange]] = []
         self.in_branch = False
+        # A branch cannot return what it watches. It returns `fault`: 0, or one more than a place in `refusals`.
+        self.fault, self.refusals = torch.zeros((), dtype=torch.int32), list[IndexRange]()
         self.symbol_settings: dict[Any, frozenset[int]] = {}
         self._constants: dict[int, tuple[torch.Tensor, Any]] = {}
         self._decomposing: list[Any] = []
@@ -187,10 +189,14 @@ class Tracer(TorchDispatchMode):
             raise DecidesShape(inputs)
         return [self.sizes.dimension(size) for size in shape]
 
-    def watch(self, indices: torch.Tensor, low: Size, high: Size, refusal: str = "") -> None:
-        """Have the program warn when these indices, which it clamps, fall outside their range, or else refuse."""
-        if isinstance(indices, Traced) and isinstance(high, int) and not self.in_branch:
-            self.watched.append((indices, IndexRange(layer=self.layer, low=low, high=high, refusal=refusal)))
+    def watch(self, indices: Any, low: Size, high: Size) -> None:
+        """Have the program refuse inputs on which these indices, a tensor or a size, fall outside their range."""
+        if isinstance(indices, Traced) and is_static([low, high]) and not self.in_branch:
+            self._watch(indices, IndexRange(layer=self.layer, low=low, high=high))
+        else:
+            indices = indices.long() if isinstance(indices, torch.Tensor) else indices
+            entries = f" of {high} entries" if isinstance(high, int) else ""
+            self.require((indices >= low) & (indices < high), f"an index is outside its table{entries}")
 
     def require(self, condition: Any, refusal: str) -> None:
         """Have the program refuse inputs on which this, a tensor or a claim about sizes, is false."""
@@ -198,21 +204,43 @@ class Tracer(TorchDispatchMode):
             if known(condition):
                 return
             condition = torch.scalar_tensor(condition, dtype=torch.bool)
-        if not isinstance(condition, Traced) and not self.in_branch and not condition.all():
+        if not isinstance(condition, Traced) and condition.all():
+            return
+        allowed = IndexRange(layer=self.layer, low=1, high=2, refusal=refusal)
+        if self.in_branch:
+            self.refusals.append(allowed)
+            is_first = (self.fault == 0) & (condition.logical_not().sum() > 0)
+            self.fault = torch.where(is_first, len(self.refusals), self.fault)
+        elif isinstance(condition, Traced):
+            self._watch(condition.bool().to(torch.int8), allowed)
+        else:
             raise ValueError(refusal)
-        self.watch(condition.bool().to(torch.int8), 1, 2, refusal)
+
+    def take_fault(self, fault: torch.Tensor) -> None:
+        """The fault with which a branch or a loop has ended."""
+        if self.in_branch:
+            self.fault = fault
+            return
+        for number, allowed in enumerate(self.refusals, start=1):
+            self._watch((fault != number).to(torch.int8), allowed)
+        self.refusals = []
+
+    def _watch(self, values: Any, allowed: IndexRange) -> None:
+        same = (other for tensor, other in self.watched if tensor.value.same_as(values.value))
+        if not any(allowed.low <= other.low and other.high <= allowed.high for other in same):
+            self.watched.append((values, allowed))
 
     @contextlib.contextmanager
     def branch(self, conditional: bool = True) -> Iterator[list[Any]]:
         """Yields a list that receives the block of all that is emitted meanwhile."""
-        blocks, outer = list[Any](), (self.sizes.variables.copy(), self.in_branch)
+        blocks, outer = list[Any](), (self.sizes.variables.copy(), self.in_branch, self.fault)
         self.builder._begin_binding_block()
         self.in_branch = conditional
         try:
             yield blocks
         finally:
             blocks.append(self.builder._end_block())
-            self.sizes.variables, self.in_branch = outer
+            self.sizes.variables, self.in_branch, self.fault = outer
 
 
 def tracer() -> Tracer:

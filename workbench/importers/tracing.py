@@ -16,6 +16,7 @@ from workbench.errors import InputError, first_line
 from workbench.importers import core, decompositions  # noqa: F401  # they register their rules
 from workbench.importers.tracer import DecidesShape, Traced, Tracer, dtype_name, is_tracing, tracer
 from workbench.runtime.inputs import may_be_setting
+from workbench.runtime.manifest import WrittenInput
 
 # Takes the inputs and the parameters, and returns the outputs.
 Model = Callable[[list[torch.Tensor], dict[str, torch.Tensor], "Notes"], Sequence[torch.Tensor]]
@@ -30,10 +31,6 @@ class Notes:
     def made(self, name: str, layer: str, value: Any) -> None:
         if isinstance(value, Traced) and not tracer().in_branch:
             self.values[name] = Intermediate(name, layer, value.value.name, len(self.values), dtype_name(value.dtype))
-
-    def replaced(self, name: str, value: Any) -> Any:
-        """What the rest of an ONNX graph reads in place of this value."""
-        return value
 
     def used(self, name: str) -> None:
         if name in self.values:
@@ -72,20 +69,27 @@ def trace(
     params: Mapping[str, np.ndarray],
     fixed: frozenset[int] = frozenset(),
     state: Mapping[str, np.ndarray] | None = None,
+    written: Sequence[int] = (),
 ) -> Network:
     """The inputs numbered in `fixed`, and any that turn out to decide a shape, keep their example's values.
 
-    The model finds `state` among its parameters, and returns its new values after the outputs.
+    The model finds `state` among its parameters. After the outputs it returns the new values of the inputs numbered
+    in `written`, and then those of the state.
     """
     while True:
         try:
-            return _trace(model, inputs, params, fixed, state or {})
+            return _trace(model, inputs, params, fixed, state or {}, written)
         except DecidesShape as found:
             fixed |= found.inputs
 
 
 def _trace(
-    model: Model, inputs: Sequence[np.ndarray], params: Mapping[str, np.ndarray], fixed: frozenset[int], state: Any
+    model: Model,
+    inputs: Sequence[np.ndarray],
+    params: Mapping[str, np.ndarray],
+    fixed: frozenset[int],
+    state: Any,
+    written: Sequence[int],
 ) -> Network:
     named = {f"input{number}": array for number, array in enumerate(inputs)} | dict(params) | state
     with in_layer("(inputs)", "a type"):
@@ -112,5 +116,5 @@ def _trace(
     active.builder.add_func(main.with_attr("global_symbol", "main"), "main")
     module = relax.transform.DeadCodeElimination()(active.builder.get())
     kept = {number: np.array(inputs[number]) for number in sorted(fixed)}
-    ranges = [allowed for _, allowed in active.watched]
-    return Network(module, params, active.layers, kept, ranges, state, notes.within(module["main"]))
+    watched = [*(WrittenInput(input=number) for number in written), *(allowed for _, allowed in active.watched)]
+    return Network(module, params, active.layers, kept, watched, state, notes.within(module["main"]))

@@ -1,11 +1,11 @@
 """Exports a torch module without changing it, and imports the result into Relax."""
 
 import contextlib
-import copy
 import inspect
 import io
 import logging
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,43 +14,23 @@ from torch.utils._pytree import tree_leaves
 from workbench.compiler.network import Network
 from workbench.errors import InputError, first_line
 from workbench.importers import pytorch
+from workbench.models.hidden_state import hint_of_state
+from workbench.models.snapshot import Snapshot
 from workbench.runtime.arrays import as_array
 
 
 @contextlib.contextmanager
-def evaluating(module: torch.nn.Module) -> Iterator[Callable[[], list[str]]]:
-    """Puts the module in evaluation mode, on copies of its buffers, and afterwards puts back every attribute.
-
-    Yields a function that names the attributes that have been replaced so far.
-    """
-    saved = [(prefix, part, dict(vars(part))) for prefix, part in module.named_modules()]
-    containers = [value for *_, before in saved for value in before.values() if type(value) in (list, dict, set)]
-    contents = [copy.copy(each) for each in containers]
-    copies = {id(each): each.detach().clone() for each in module.buffers()}
-    fast_path = torch.backends.mha.get_fastpath_enabled()
-
-    def changed() -> list[str]:
-        return [
-            f"{prefix}.{name}".lstrip(".")
-            for prefix, part, before in saved
-            for name, value in vars(part).items()
-            if name != "training" and value is not before.get(name)
-        ]
-
+def evaluating(module: torch.nn.Module) -> Iterator[None]:
+    """Puts the module in evaluation mode, and afterwards undoes every change, but for writes into its parameters."""
+    snapshot, fast_path = Snapshot(module), torch.backends.mha.get_fastpath_enabled()
     try:
         torch.backends.mha.set_fastpath_enabled(False)  # it zeroes padded tokens, and export never takes it
-        for _, part, _ in saved:
+        for part in module.modules():
             part.training = False
-            part._buffers.update({name: copies[id(each)] for name, each in part._buffers.items() if each is not None})
-        yield changed
+        yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
-        for _, part, before in saved:
-            vars(part).clear()
-            vars(part).update(before)
-        for container, before in zip(containers, contents, strict=True):
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(before)
+        snapshot.restore()
 
 
 def export(module: torch.nn.Module, inputs: Sequence[Any], dynamic_shapes: Any = None) -> torch.export.ExportedProgram:
@@ -68,11 +48,32 @@ def export(module: torch.nn.Module, inputs: Sequence[Any], dynamic_shapes: Any =
                 evaluating(module),
                 torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
                 contextlib.redirect_stderr(io.StringIO()),
+                warnings.catch_warnings(),
             ):
+                warnings.filterwarnings("ignore", "The tensor attribute")  # it may be state; hidden_state decides
+                _separate_buffers(module)
                 return torch.export.export(module, values, dynamic_shapes=_as_declared(module, dynamic_shapes))
         except Exception as error:
             errors.append(error)
-    raise InputError(f"model: torch.export cannot trace it on these inputs: {first_line(errors[0])}") from errors[0]
+    with naming_state(module, arrays):
+        raise InputError(f"model: torch.export cannot trace it on these inputs: {first_line(errors[0])}") from errors[0]
+
+
+@contextlib.contextmanager
+def naming_state(module: torch.nn.Module, inputs: Sequence[Any]) -> Iterator[None]:
+    """Adds to a refusal what a call of the module changes, as that is often why it cannot be traced."""
+    try:
+        yield
+    except InputError as error:
+        with evaluating(module):
+            hint = hint_of_state(module, [torch.tensor(each) for each in inputs])
+        raise InputError(f"{error}{hint}") from error.__cause__
+
+
+def _separate_buffers(module: torch.nn.Module) -> None:
+    """The export then has buffers of its own, and none that shares memory with another."""
+    for part in module.modules():
+        part._buffers.update({name: each.detach().clone() for name, each in part._buffers.items() if each is not None})
 
 
 def _as_declared(module: torch.nn.Module, dynamic_shapes: Any) -> Any:

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,10 +20,12 @@ from workbench.errors import InputError, first_line
 from workbench.importers import pytorch
 from workbench.importers.own_kernels import OwnKernels
 from workbench.importers.tracing import Notes
-from workbench.models.importing import evaluating, export
+from workbench.models.hidden_state import require_no_hidden_state
+from workbench.models.importing import evaluating, export, naming_state
 from workbench.models.rounding import InFloat64
 from workbench.runtime.arrays import as_array
 from workbench.runtime.checking import Arrays, Outputs, differ
+from workbench.runtime.inputs import varied_inputs
 from workbench.targets import resolve_target
 
 
@@ -50,6 +53,10 @@ class Source(ABC):
         """The reference after one earlier call, which may have changed the model's state; None if it cannot say."""
         return self.run(inputs)
 
+    def inputs_after(self, inputs: Arrays) -> Outputs:
+        """The inputs as a call of the reference leaves them."""
+        return tuple(inputs)
+
     def run_in_pytorch(self, inputs: Arrays) -> Sequence[torch.Tensor] | None:
         """The same in PyTorch operators that change no tensor in place, so that their rounding can be varied."""
         return None
@@ -58,10 +65,8 @@ class Source(ABC):
         """The reference's values for the network's intermediates."""
         return {}
 
-    def run_on_steps(
-        self, inputs: Arrays, steps: Mapping[str, np.ndarray]
-    ) -> tuple[Outputs, dict[str, np.ndarray]] | None:
-        """The reference, going on from these values of its quantised intermediates; and its own values for them."""
+    def run_by_node(self, inputs: Arrays, visit: Callable[..., Any]) -> Outputs | None:
+        """The reference of an ONNX graph, with each node run by `visit`. Other sources have no nodes."""
         return None
 
     def first_untraced_layer(self, inputs: Arrays) -> str | None:
@@ -101,6 +106,7 @@ class TorchSource(Source):
 
     def __init__(self, module: torch.nn.Module, inputs: Arrays, program: Any = None) -> None:
         self.module, self.inputs, self._given = module, tuple(inputs), program
+        self._is_examined = False
 
     @functools.cached_property
     def program(self) -> torch.export.ExportedProgram:
@@ -128,11 +134,15 @@ class TorchSource(Source):
 
     def run(self, inputs: Arrays) -> Outputs:
         _ = self._numbers  # exporting changes the module's mode too, and must not do so in the midst of this
-        with evaluating(self.module) as changed:
-            outputs = self._call(inputs)
-            if (names := changed()) and differ(self._call(inputs), outputs):
-                raise InputError(f"model: it keeps state in {', '.join(names)}; only a buffer may hold state")
-        return outputs
+        if not self._is_examined:
+            self._examine()
+        with evaluating(self.module):
+            return self._call(inputs)
+
+    def inputs_after(self, inputs: Arrays) -> Outputs:
+        with evaluating(self.module), torch.no_grad():
+            self.module(*(arguments := self.arguments(inputs)))
+        return tuple(map(as_array, arguments))
 
     def second_opinion(self, inputs: Arrays) -> Outputs | None:
         """The module in float64, since PyTorch's own float32 sums can drift further than the program's."""
@@ -149,7 +159,7 @@ class TorchSource(Source):
             return self._call(inputs)
 
     def run_in_pytorch(self, inputs: Arrays) -> Sequence[torch.Tensor]:
-        return pytorch.run_graph(self.decomposed, self._arguments(inputs))
+        return pytorch.run_graph(self.decomposed, self.arguments(inputs))
 
     def intermediates(self, inputs: Arrays, names: Sequence[str]) -> Mapping[str, np.ndarray]:
         return {name: value for name, _, value in self._graph_values(inputs) if name in names}
@@ -176,22 +186,32 @@ class TorchSource(Source):
 
     @functools.cached_property
     def decomposed(self) -> torch.export.ExportedProgram:
-        return pytorch.decomposed(self.program)
+        program = self.program
+        with naming_state(self.module, self.inputs):
+            return pytorch.decomposed(program)
 
-    def _arguments(self, inputs: Arrays) -> list[Any]:
+    def _examine(self) -> None:
+        """Refuses a module that keeps state where the program would not."""
+        _, others = itertools.islice(varied_inputs(self.inputs, self._numbers), 2)  # the first are only shuffled
+        cases = others, self.inputs
+        with evaluating(self.module):
+            require_no_hidden_state(self.module, self._call, cases, lambda: self.decomposed)
+        self._is_examined = True
+
+    def arguments(self, inputs: Arrays) -> list[Any]:
         return [array.item() if n in self._numbers else torch.tensor(array) for n, array in enumerate(inputs)]
 
     def _call(self, inputs: Arrays) -> Outputs:
         try:
             with torch.no_grad():
-                result = self.module(*self._arguments(inputs))
+                result = self.module(*self.arguments(inputs))
         except Exception as error:
             raise InputError(f"model: PyTorch, the reference, cannot run it: {first_line(error)}") from error
         return tuple(np.array(as_array(leaf)) for leaf in tree_leaves(result) if leaf is not None)
 
     def _graph_values(self, inputs: Arrays) -> list[tuple[str, str, np.ndarray]]:
         with torch.no_grad():
-            pytorch.run_graph(self.decomposed, self._arguments(inputs), None, notes := Recorded())
+            pytorch.run_graph(self.decomposed, self.arguments(inputs), None, notes := Recorded())
         return notes.tensors
 
 

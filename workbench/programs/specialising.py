@@ -1,6 +1,5 @@
 """Compiles a model whose shapes vary: for its example, and later, in a worker, for each other size."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,13 +8,14 @@ from typing import Any
 from workbench.common.files import replacing_folder
 from workbench.common.precisions import INT8
 from workbench.compiler.choices import DIRECT, STRASSEN, WINOGRAD
-from workbench.errors import InputError
+from workbench.errors import CheckError, InputError
 from workbench.models.files import FlatCall
 from workbench.models.importing import export
+from workbench.models.size_guards import guards_against_one, recorded_guards
 from workbench.models.sources import Source, TorchSource
 from workbench.models.symbolic import GraphSource, input_sizes, save_graph
 from workbench.programs.building import Settings, checked_program
-from workbench.programs.varying import VaryingProgram, private_folder
+from workbench.programs.varying import PrivateFolder, VaryingProgram
 from workbench.runtime.checking import Arrays
 from workbench.runtime.manifest import GRAPH, Manifest
 from workbench.runtime.ranges import Ranges
@@ -24,7 +24,9 @@ from workbench.targets import is_gpu, parse_target, reason_not_runnable
 
 
 def varying_program(source: Source, settings: Settings, dynamic_shapes: Any, pretuned: bool) -> VaryingProgram | None:
-    """None if its shapes are fixed. A dynamic export that cannot vary is fixed at its example's, with a warning."""
+    """None if its shapes are fixed. With `dynamic_shapes` False, those of a dynamic export are too."""
+    if dynamic_shapes is False:
+        return None
     module = source.module if isinstance(source, TorchSource) else None
     if dynamic_shapes is not None and (module is None or isinstance(module, FlatCall)):
         raise InputError(
@@ -34,18 +36,22 @@ def varying_program(source: Source, settings: Settings, dynamic_shapes: Any, pre
         return None
     assert module is not None
     if obstacle := _obstacle(source, settings):
-        if dynamic_shapes is not None:
-            raise InputError(f"dynamic_shapes: shapes cannot vary {obstacle}")
-        return warnings.warn(f"The export is fixed at its example's shapes: they cannot vary {obstacle}.", stacklevel=3)
+        raise InputError(
+            f"dynamic_shapes: shapes cannot vary {obstacle}. "
+            "Pass dynamic_shapes=False for a program that takes only the example's shapes"
+        )
     exported = module.exported() if isinstance(module, FlatCall) else export(module, source.inputs, dynamic_shapes)
     if not (sizes := input_sizes(exported)):
         return None
     ranges = Ranges(inputs=sizes, dtype=settings.dtype, check=settings.check, pretuned=pretuned)
     ranges.require(tuple(each.shape for each in source.inputs))
-    symbolic, folder = TorchSource(module, source.inputs, exported), private_folder()
+    symbolic, folder = TorchSource(module, source.inputs, exported), PrivateFolder()
     # Strassen's weights serve only long inputs, so with it there would be two copies.
     example = checked_program(symbolic, replace(settings, disabled=(*settings.disabled, STRASSEN)))
-    save_graph(symbolic, Path(folder.name, GRAPH))
+    ranges.guards = recorded_guards(exported) + recorded_guards(symbolic.decomposed)
+    if not isinstance(module, FlatCall):  # an export has no other branches than those that were traced
+        ranges.guards += guards_against_one(symbolic, sizes)
+    save_graph(symbolic, folder.path / GRAPH)
     return VaryingProgram(example, ranges, folder)
 
 
@@ -59,13 +65,19 @@ def _obstacle(source: Source, settings: Settings) -> str | None:
 
 
 def specialise(
-    graph: Path, inputs: Arrays, like: Manifest, ranges: Ranges, digests: Sequence[str], folder: Path
+    graph: Path, inputs: Arrays, example: Arrays, like: Manifest, ranges: Ranges, digests: Sequence[str], folder: Path
 ) -> None:
-    """Writes the program for these inputs, without the weights that have these digests."""
+    """Writes the program for these inputs, without the weights that have these digests.
+
+    It is built and checked on `example`, which has their shapes, unless only the inputs themselves will do.
+    """
     target = parse_target(like.target)
     records = choose_records(None, shipped_for=target if ranges.pretuned else None)
     algorithms = like.packings | {WINOGRAD: DIRECT}
     settings = Settings(target, ranges.dtype, records, ranges.check, tuple(like.disabled), algorithms=algorithms)
-    program = checked_program(GraphSource(graph, inputs), settings).borrowing(digests)
+    try:
+        (program := checked_program(GraphSource(graph, example), settings)).checked(inputs)
+    except (InputError, CheckError):
+        program = checked_program(GraphSource(graph, inputs), settings)
     with replacing_folder(folder) as draft:
-        program.write(draft)
+        program.borrowing(digests).write(draft)

@@ -1,10 +1,11 @@
 """A program whose shapes vary. It is specialised for each size when that first arrives, over one copy of weights."""
 
 import importlib
+import os
 import shutil
 import tempfile
-import threading
 import warnings
+import weakref
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,25 +15,40 @@ import numpy as np
 import tvm
 
 from workbench.errors import CheckError, InputError, RunError, first_line
-from workbench.runtime.arrays import as_array
-from workbench.runtime.manifest import GRAPH, RANGES, SIZES
+from workbench.runtime.arrays import as_array, resized
+from workbench.runtime.example import Example
+from workbench.runtime.manifest import EXAMPLE, GRAPH, RANGES, SIZES
 from workbench.runtime.program import Program
 from workbench.runtime.ranges import Ranges, Shapes, name_of
+from workbench.runtime.threads import fork_safe_lock
 
 MAX_OPEN = 16  # sizes in memory. The others wait on disk
 SPECIALISING_SECONDS = 3600
 
 
+class PrivateFolder:
+    """A temporary folder that only the process that made it removes. A forked child would remove tempfile's."""
+
+    def __init__(self) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix="workbench-"))
+        weakref.finalize(self, self._remove, self.path, os.getpid())
+
+    @staticmethod
+    def _remove(path: Path, owner: int) -> None:
+        if os.getpid() == owner:
+            shutil.rmtree(path, ignore_errors=True)
+
+
 class VaryingProgram(Program):
     """Itself the program for its example's shapes."""
 
-    def __init__(self, example: Program, ranges: Ranges, folder: tempfile.TemporaryDirectory[str]) -> None:
+    def __init__(self, example: Program, ranges: Ranges, folder: PrivateFolder) -> None:
         """`folder` holds the graph, and a folder under `sizes` for each size that has been met."""
         super().__init__(example.library, example.manifest, example._weights, example.example)
-        self.ranges, self._kept, self._folder = ranges, folder, Path(folder.name)
+        self.ranges, self._kept, self._folder = ranges, folder, folder.path
         self._own = tuple(tuple(spec.shape) for spec in self.manifest.inputs if spec)
         self._open: dict[Shapes, Program] = {}
-        self._specialising = threading.Lock()
+        self._specialising = fork_safe_lock()
 
     def for_inputs(self, *inputs: Any) -> Program:
         if (shapes := tuple(tuple(np.shape(each)) for each in inputs)) == self._own:
@@ -49,9 +65,19 @@ class VaryingProgram(Program):
         shutil.copyfile(self._folder / GRAPH, folder / GRAPH)
         (folder / RANGES).write_text(self.ranges.model_dump_json())
         with self._specialising, zipfile.ZipFile(folder / SIZES, "w") as archive:
-            for path in sorted(self._folder.glob("sizes/[!.]*/*")):
-                archive.write(path, path.relative_to(self._folder))
+            for size in filter(self._holds_only_the_example, sorted(self._folder.glob("sizes/[!.]*"))):
+                for path in sorted(size.iterdir()):
+                    archive.write(path, path.relative_to(self._folder))
         super().write(folder)
+
+    def _example_like(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The example's inputs at these shapes. Other sizes are built on them, so that none holds a caller's data."""
+        assert self.example
+        return [resized(own, each.shape) for own, each in zip(self.example.inputs, inputs, strict=True)]
+
+    def _holds_only_the_example(self, size: Path) -> bool:
+        inputs = Example.load(size / EXAMPLE).inputs
+        return all(a.tobytes() == b.tobytes() for a, b in zip(inputs, self._example_like(inputs), strict=True))
 
     def _opened(self, shapes: Shapes, inputs: Sequence[Any]) -> Program:
         self.ranges.require(shapes)
@@ -75,7 +101,7 @@ class VaryingProgram(Program):
                 raise InputError(f"input {number} must be {spec.dtype}, got {arrays[-1].dtype}")
         worker, job = (
             Worker(_Specialiser, threads=self.threads, with_torch=True),
-            (self.manifest, self.ranges, self.digests),
+            (self._example_like(arrays), self.manifest, self.ranges, self.digests),
         )
         try:
             found = worker.call(
@@ -112,14 +138,10 @@ def load(folder: str | Path) -> Program:
     program, folder = Program.load(folder), Path(folder)
     if RANGES not in program.manifest.checksums:
         return program
-    kept = private_folder()  # the export may be replaced while the program lives
+    kept = PrivateFolder()  # the export may be replaced while the program lives
     try:
-        shutil.copyfile(folder / GRAPH, Path(kept.name, GRAPH))
-        shutil.unpack_archive(folder / SIZES, kept.name)
+        shutil.copyfile(folder / GRAPH, kept.path / GRAPH)
+        shutil.unpack_archive(folder / SIZES, kept.path)
         return VaryingProgram(program, Ranges.model_validate_json((folder / RANGES).read_bytes()), kept)
     except OSError as error:
         raise InputError(f"{folder} cannot be opened: {first_line(error)}") from error
-
-
-def private_folder() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="workbench-")

@@ -17,6 +17,27 @@ def as_array(value: Any) -> np.ndarray:
         raise InputError(f"a tensor has a type that is not supported: {first_line(error)}") from error
 
 
+def writable_view(inputs: Sequence[Any], number: int) -> np.ndarray:
+    """The caller's own memory of an input that the model writes into."""
+    array = as_array(inputs[number])
+    if not array.size or np.isscalar(inputs[number]):  # a plain number is passed by value
+        return np.array(array)
+    is_own = np.may_share_memory(array, as_array(inputs[number]))  # a conversion that copies gives two arrays
+    if not (is_own and array.flags.writeable):
+        raise InputError(f"the model writes into input {number}; pass a writable numpy array or a tensor on the CPU")
+    for other, value in enumerate(inputs):
+        if other != number and np.shares_memory(array, as_array(value)):
+            raise InputError(f"the model writes into input {number}, which shares memory with input {other}; copy one")
+    return array
+
+
+def resized(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """Cut short, or repeated, along each axis."""
+    for axis, size in enumerate(shape):
+        array = array.take(np.arange(size), axis, mode="wrap")
+    return array
+
+
 ALIGNMENT = 64
 HUGE_PAGE = 2 * 1024 * 1024
 

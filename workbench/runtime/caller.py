@@ -28,7 +28,7 @@ class Caller:
         self._buffers: dict[int, tuple[np.ndarray, Any]] = {}
 
     def __call__(self, inputs: Sequence[np.ndarray], state: list[Any]) -> tuple[np.ndarray, ...]:
-        """`state` takes the place of the first weights. The last results replace it, as the tensors that they are."""
+        """`state` takes the place of the first weights, and the last results replace it: new values or journals."""
         tensors = [self._tensor(number, array) for number, array in enumerate(inputs)]
         results = self._main(*tensors, *state, *self._weights[len(state) :])
         if not state:
@@ -50,6 +50,23 @@ class Caller:
         else:
             buffer[...] = array
         return tensor
+
+
+def is_journal(result: Any) -> bool:
+    """State is flat. For a state that a kernel updates in place, the VM returns a matrix instead.
+
+    Each of its rows holds the number of a row that was written, and then the bits that were there before.
+    """
+    return len(result.shape) == 2
+
+
+def undo(state: Sequence[Any], results: Sequence[Any]) -> None:
+    """Puts back the rows that a call wrote in place."""
+    for tensor, result in zip(state, results, strict=True):
+        if is_journal(result):
+            array, journal = np.from_dlpack(tensor), np.from_dlpack(result)
+            rows, firsts = np.unique(journal[:, 0], return_index=True)  # a row may have been written twice
+            array.view(f"u{array.itemsize}").reshape(-1, journal.shape[1] - 1)[rows] = journal[firsts, 1:]
 
 
 def as_arrays(result: Any, on_cpu: bool = False) -> tuple[np.ndarray, ...]:

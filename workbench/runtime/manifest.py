@@ -1,6 +1,7 @@
 """What program.json says of a program: its inputs, weights and kernels."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any, Literal
 
@@ -8,11 +9,12 @@ import numpy as np
 import pydantic
 import tvm
 
+from workbench.common.folders import Folder
 from workbench.errors import InputError, first_line
 
 MANIFEST, WEIGHTS, EXAMPLE = "program.json", "weights.bin", "example.npz"
 # Beside those, where shapes may vary: their ranges, the model to specialise, and the sizes that have been met.
-RANGES, GRAPH, SIZES = VARYING_FILES = "ranges.json", "graph.pt2", "sizes.zip"
+RANGES, GRAPH, SIZES = "ranges.json", "graph.pt2", "sizes.zip"
 
 
 class IndexRange(pydantic.BaseModel):
@@ -21,7 +23,19 @@ class IndexRange(pydantic.BaseModel):
     layer: str
     low: int
     high: int
-    refusal: str = ""  # if given, a value outside is an error with this text; otherwise it is clamped, with a warning
+    refusal: str = ""  # what a value outside means, unless it is an index
+
+    def require(self, values: np.ndarray) -> None:
+        if values.size and (values.min() < self.low or values.max() >= self.high):
+            outside = values[(values < self.low) | (values >= self.high)]
+            cause = self.refusal or f"the index {outside[0]} is out of range; it takes {self.low} to {self.high - 1}"
+            raise InputError(f"layer {self.layer} refuses these inputs: {cause}")
+
+
+class WrittenInput(pydantic.BaseModel):
+    """A tensor that holds the new value of an input, which the model writes into."""
+
+    input: int
 
 
 class TensorSpec(pydantic.BaseModel):
@@ -41,6 +55,12 @@ class KernelInfo(pydantic.BaseModel):
     bytes: int
     function: str  # the scheduled TensorIR, in TVM's JSON
 
+    @pydantic.field_validator("function")
+    @classmethod
+    def _without_folders(cls, function: str) -> str:
+        """TVMScript notes the full path of the file that each statement came from."""
+        return re.sub(r'("type": ?"ir\.SourceName", ?"data": ?")(?:[^"\\]|\\.)*/', r"\1", function)
+
 
 class Manifest(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(ser_json_inf_nan="constants")
@@ -54,7 +74,7 @@ class Manifest(pydantic.BaseModel):
     sites: list[tuple[str, tuple[str, ...], str]]  # kernel, layers, shapes
     in_order: bool
     fixed: dict[int, Any] = {}  # the values that these inputs must have
-    watched: list[IndexRange] = []  # one for each of the tensors that follow the outputs
+    watched: list[IndexRange | WrittenInput] = []  # one for each of the tensors that follow the outputs
     state: list[str] = []  # the buffers that each call updates; the first weights are their starting values
     packings: dict[str, str] = {}  # the layers whose weights Winograd transformed, with their algorithms
     borrowed: dict[int, int] = {}  # the weights that are another program's, each with its number there
@@ -64,6 +84,11 @@ class Manifest(pydantic.BaseModel):
     @property
     def threads(self) -> int:
         return int(json.loads(self.target).get("num-cores", 1))
+
+    @property
+    def written(self) -> list[int]:
+        """The numbers of the inputs that a call writes into."""
+        return [each.input for each in self.watched if isinstance(each, WrittenInput)]
 
     @property
     def identity(self) -> str:
@@ -91,6 +116,7 @@ class Manifest(pydantic.BaseModel):
 
 def read_manifest(folder: Path) -> Manifest:
     try:
+        Folder(folder, "export").finish_replacing()
         return Manifest.model_validate_json((folder / MANIFEST).read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"{folder} is not an exported program of format 1 or 2: {first_line(error)}") from error

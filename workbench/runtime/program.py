@@ -3,8 +3,6 @@
 import functools
 import hashlib
 import importlib
-import threading
-import warnings
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -15,14 +13,15 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from workbench.common.folders import checksum
 from workbench.errors import InputError, first_line
-from workbench.runtime.arrays import aligned_bytes, as_array, pack_weights
-from workbench.runtime.caller import Caller, open_vm
+from workbench.runtime.arrays import aligned_bytes, as_array, pack_weights, writable_view
+from workbench.runtime.caller import Caller, is_journal, open_vm, undo
 from workbench.runtime.example import Example
 from workbench.runtime.exporting import write_export
 from workbench.runtime.library import Library, generated_code
-from workbench.runtime.manifest import EXAMPLE, MANIFEST, WEIGHTS, Manifest, read_manifest
-from workbench.runtime.threads import use_threads
+from workbench.runtime.manifest import EXAMPLE, MANIFEST, WEIGHTS, IndexRange, Manifest, read_manifest
+from workbench.runtime.threads import fork_safe_lock, use_threads
 from workbench.targets import describe, is_gpu, parse_target, require_runnable
 
 
@@ -31,12 +30,6 @@ def _read_example(folder: Path) -> Example | None:
         return Example.load(folder / EXAMPLE) if (folder / EXAMPLE).exists() else None
     except (EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
         raise ValueError(f"{EXAMPLE} is damaged: {first_line(error)}") from error
-
-
-def _checksum(path: Path) -> int:
-    """A piece at a time, as a file may be as large as the weights."""
-    with path.open("rb") as file:
-        return functools.reduce(lambda total, piece: zlib.crc32(piece, total), iter(lambda: file.read(2**20), b""), 0)
 
 
 class Program:
@@ -50,8 +43,9 @@ class Program:
         self.threads = manifest.threads
         self.example = example
         self._idle: list[Caller] = []
-        self._opening, self._updating = threading.Lock(), threading.Lock()
+        self._updating, self._opening = fork_safe_lock(), fork_safe_lock()
         self._state: list[Any] = []
+        self._written = manifest.written
         self.lender: Program | None = None  # holds the weights that the manifest marks as borrowed
 
     def __repr__(self) -> str:
@@ -110,15 +104,16 @@ class Program:
         return outputs[0] if len(outputs) == 1 else outputs
 
     def run(self, *inputs: Any) -> tuple[np.ndarray, ...]:
-        """Like calling the program, but always returns a tuple."""
+        """Like calling the program, but always returns a tuple. A call that raises changes no state and no input."""
+        targets = self._written_arrays(inputs) if self._written else ()
         if not self.manifest.state:
-            return self.run_afresh(*inputs)
+            return self.for_inputs(*inputs)._call(inputs, [], targets)
         with self._updating:
             self._state = self._state or self._first_state()
-            return self.for_inputs(*inputs)._call(inputs, self._state)
+            return self.for_inputs(*inputs)._call(inputs, self._state, targets)
 
     def run_afresh(self, *inputs: Any) -> tuple[np.ndarray, ...]:
-        """Like `run`, from the state that the program was compiled with. Its current state stays as it is."""
+        """Like `run`, from the state that the program was compiled with. It changes no state and no input."""
         return self.for_inputs(*inputs)._call(inputs, self._first_state() if self.manifest.state else [])
 
     def reset(self) -> None:
@@ -133,7 +128,14 @@ class Program:
         """Copies, since kernels update them in place."""
         return [tvm.runtime.tensor(each, self._device) for each in self.weights[: len(self.manifest.state)]]
 
-    def _call(self, inputs: Sequence[Any], state: list[Any]) -> tuple[np.ndarray, ...]:
+    def _written_arrays(self, inputs: Sequence[Any]) -> list[np.ndarray]:
+        self._require_count(inputs)
+        return [writable_view(inputs, number) for number in self._written]
+
+    def _call(
+        self, inputs: Sequence[Any], state: list[Any], targets: Sequence[np.ndarray] = ()
+    ) -> tuple[np.ndarray, ...]:
+        """`targets` receive the new values of the inputs that the model writes into."""
         use_threads(self.threads)
         arrays = self.checked(inputs)
         with self._opening:
@@ -143,22 +145,23 @@ class Program:
         except (RuntimeError, ValueError) as error:  # sizes that depend on data are checked as it runs
             raise InputError(f"the program cannot run on these inputs: {first_line(error)}") from error
         self._idle.append(caller)
-        outputs, state[:] = self.outputs(results, has_state=False), after
+        try:
+            outputs = self.outputs(results, has_state=False)
+        except InputError:
+            undo(state, after)
+            raise
+        if state:
+            state[:] = (old if is_journal(new) else new for old, new in zip(state, after, strict=True))
+        for place, target in enumerate(targets, start=len(outputs)):
+            target[...] = results[place]
         return outputs
 
     def outputs(self, results: Sequence[np.ndarray], has_state: bool = True) -> tuple[np.ndarray, ...]:
-        """The outputs among all that the VM's `main` returned. Then come indices, which are checked here, and state."""
+        """The outputs among all that the VM's `main` returned. What is watched comes next, and is checked here."""
         count = len(results) - len(self.manifest.watched) - len(self.manifest.state) * has_state
-        for allowed, values in zip(self.manifest.watched, results[count:], strict=False):
-            if values.size and (values.min() < allowed.low or values.max() >= allowed.high):
-                if allowed.refusal:
-                    raise InputError(f"layer {allowed.layer} refuses these inputs: {allowed.refusal}")
-                outside = values[(values < allowed.low) | (values >= allowed.high)]
-                warnings.warn(
-                    f"Layer {allowed.layer} got {outside.size} index(es) outside its table of {allowed.high} entries, "
-                    f"such as {outside[0]}. They were clamped to it.",
-                    stacklevel=6,
-                )
+        for watched, values in zip(self.manifest.watched, results[count:], strict=False):
+            if isinstance(watched, IndexRange):
+                watched.require(values)
         return tuple(results[:count])
 
     def new_vm(self) -> relax.VirtualMachine:
@@ -174,8 +177,7 @@ class Program:
         specs = self.manifest.inputs
         if [(each.shape, each.dtype) if type(each) is np.ndarray else None for each in inputs] == self._plain_inputs:
             return list(inputs)  # the usual case, in a tenth of the time
-        if len(inputs) != len(specs):
-            raise InputError(f"the program takes {len(specs)} input(s), got {len(inputs)}")
+        self._require_count(inputs)
         arrays = []
         for number, (value, spec) in enumerate(zip(inputs, specs, strict=True)):
             array = as_array(value)
@@ -195,6 +197,10 @@ class Program:
             arrays.append(np.asarray(array, order="C"))
         return arrays
 
+    def _require_count(self, inputs: Sequence[Any]) -> None:
+        if len(inputs) != len(self.manifest.inputs):
+            raise InputError(f"the program takes {len(self.manifest.inputs)} input(s), got {len(inputs)}")
+
     def export(self, folder: str | Path) -> Path:
         """Write the program with its weights, for `workbench.load`. Other files in an earlier export stay."""
         return write_export(Path(folder), (self.borrowing(()) if self.lender else self).write)
@@ -204,7 +210,7 @@ class Program:
         self.library.write(folder)
         if self.example:
             self.example.save(folder / EXAMPLE)
-        checksums = {path.name: _checksum(path) for path in folder.iterdir()}
+        checksums = {path.name: checksum(path) for path in folder.iterdir()}
         (folder / WEIGHTS).write_bytes(self._weights.data)
         update = {"checksums": checksums | {WEIGHTS: zlib.crc32(self._weights.data)}}
         (folder / MANIFEST).write_text(self.manifest.model_copy(update=update).model_dump_json())
@@ -220,8 +226,8 @@ class Program:
                 file.readinto(weights.data)
             if any(start + size * np.dtype(dtype).itemsize > weights.size for start, size, dtype in manifest.weights):
                 raise ValueError(f"{WEIGHTS} is cut short")
-            for name, checksum in manifest.checksums.items():
-                if (zlib.crc32(weights.data) if name == WEIGHTS else _checksum(folder / name)) != checksum:
+            for name, wanted in manifest.checksums.items():
+                if (zlib.crc32(weights.data) if name == WEIGHTS else checksum(folder / name)) != wanted:
                     raise ValueError(f"{name} is damaged: it is not as it was written")
             return cls(Library.read(folder, parse_target(manifest.target)), manifest, weights, _read_example(folder))
         except (OSError, ValueError, RuntimeError) as error:
@@ -238,7 +244,7 @@ class Program:
 
     @functools.cached_property
     def _device(self) -> Any:
-        require_runnable(self.target)
+        require_runnable(self.target, self.library.holds_source)
         return tvm.device(self.target.get_target_device_type())
 
     @functools.cached_property

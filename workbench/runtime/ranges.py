@@ -1,12 +1,20 @@
 """The sizes that a program of varying shapes takes."""
 
+import math
+import re
 from collections.abc import Sequence
+from types import SimpleNamespace
 
 import pydantic
 
 from workbench.errors import InputError
 
 Shapes = tuple[tuple[int, ...], ...]
+
+
+AXIS = re.compile(r"shapes\[(\d+)\]\[(\d+)\]")
+# What PyTorch's guards call, since a program runs without it.
+_TORCH = SimpleNamespace(sym_float=float, sym_int=int, sym_max=max, sym_min=min, _sym_sqrt=math.sqrt)
 
 
 class Size(pydantic.BaseModel):
@@ -25,6 +33,7 @@ class Size(pydantic.BaseModel):
 
 class Ranges(pydantic.BaseModel):
     inputs: list[list[int | Size]]
+    guards: list[str] = []  # Python expressions over `shapes`, which must hold
     # How the example was compiled, and so how other sizes are.
     dtype: str
     check: str
@@ -45,6 +54,15 @@ class Ranges(pydantic.BaseModel):
                     first, place = numbers.setdefault(allowed.name, ((size - allowed.offset) // allowed.step, where))
                     if size != (due := first * allowed.step + allowed.offset):
                         raise InputError(f"{where} must be {due}, to go with {place}; got {size}")
+        for guard in self.guards:
+            if not eval(guard, {"shapes": shapes, "math": math, "torch": _TORCH}):  # as trusted as the native code
+                axes = dict.fromkeys(AXIS.findall(guard))
+                found = ", ".join(f"axis {axis} of input {n} is {shapes[int(n)][int(axis)]}" for n, axis in axes)
+                condition = AXIS.sub(r"input\1.shape[\2]", guard)
+                raise InputError(
+                    f"{found}, and the model was traced only for sizes with {condition}. "
+                    "Compile another program, with an example of this size and that axis fixed"
+                )
 
 
 def _fits(size: int, allowed: int | Size) -> bool:

@@ -1,5 +1,9 @@
-"""Writes a few rows of a buffer that is state where it lies. A scatter would otherwise copy all of it at each call."""
+"""Writes a few rows of a buffer that is state where it lies. A scatter would otherwise copy all of it at each call.
 
+In place of that state, `main` then returns a journal of the old rows, by which a call that is refused is undone.
+"""
+
+import math
 from typing import Any
 
 import tvm
@@ -7,33 +11,35 @@ from tvm import relax
 
 from workbench.compiler.options import Options
 from workbench.compiler.passes.legalising import SCATTER, scatter_loops
+from workbench.compiler.sites import sequences_in
 
 
 def run(options: Options) -> list[Any]:
     @tvm.transform.module_pass(opt_level=0)
     def in_place(module: tvm.IRModule, _: Any) -> tvm.IRModule:
+        blocks = (block for sequence in sequences_in(module) for block in sequence.blocks)
+        if any(isinstance(each, relax.MatchCast) for block in blocks for each in block.bindings):
+            return module  # sizes that depend on data can stop a call midway, and then no journal comes back
         builder, main = relax.BlockBuilder(module), module["main"]
         bindings = [binding for block in main.body.blocks for binding in block.bindings]
         values = {binding.var: binding.value for binding in bindings}
-        results = [_origin(each, values) for each in _origin(main.body.body, values).fields]
+        returned = list(_origin(main.body.body, values).fields)
+        results = [_origin(each, values) for each in returned]
         states = list(main.params)[: int(main.attrs["num_input"])][-options.state_count :]
-        calls = {}
-        for state, result in zip(states, results[-len(states) :], strict=True):
-            is_scatter = _name(result) == "relax.call_tir" and SCATTER in module[result.args[0]].attrs
+        places = {}
+        for place, state in enumerate(states, start=-len(states)):
+            is_scatter = _name(result := results[place]) == "relax.call_tir" and SCATTER in module[result.args[0]].attrs
             if is_scatter and _is_last_use(state, result, values, results, len(states)):
-                calls[result] = _updating(builder, result, str(module[result.args[0]].attrs[SCATTER]))
-        blocks = [
-            relax.BindingBlock(
-                [
-                    relax.VarBinding(each.var, calls[each.value]) if each.value in calls else each
-                    for each in block.bindings
-                ]
-            )
-            for block in main.body.blocks
-        ]
-        body = builder.normalize(relax.SeqExpr(blocks, main.body.body))
+                places[result] = place
+        builder._begin_binding_block()
+        for binding in bindings:
+            if (value := binding.value) in places:
+                both = builder.emit(_updating(builder, value, str(module[value.args[0]].attrs[SCATTER])))
+                returned[places[value]], value = builder.emit(both[1]), builder.normalize(both[0])
+            builder.emit_normalized(relax.VarBinding(binding.var, value))
+        body = builder.normalize(relax.SeqExpr([builder._end_block()], relax.Tuple(returned)))
         builder.update_func(
-            module.get_global_var("main"), relax.Function(main.params, body, main.ret_ty, main.is_pure, main.attrs)
+            module.get_global_var("main"), relax.Function(main.params, body, None, main.is_pure, main.attrs)
         )
         return builder.get()
 
@@ -72,9 +78,10 @@ def _updating(builder: relax.BlockBuilder, call: Any, reduction: str) -> Any:
     data, indices, updates = (
         tvm.tirx.decl_buffer(list(each.ty.shape.values), str(each.ty.dtype)) for each in call.args[1].fields
     )
-    loops = scatter_loops(None, indices, updates, data, reduction)
-    function = tvm.tirx.PrimFunc([indices, updates, data], loops).with_attrs({"tirx.noalias": True, "s_tir": True})
+    shape = [int(indices.shape[0]), 1 + math.prod(map(int, data.shape[1:]))]
+    journal = tvm.tirx.decl_buffer(shape, "int64")
+    loops = scatter_loops(None, indices, updates, data, reduction, journal)
+    function = tvm.tirx.PrimFunc([indices, updates, data, journal], loops)
+    name = builder.add_func(function.with_attrs({"tirx.noalias": True, "s_tir": True}), "update")
     first, *others = call.args[1].fields
-    return builder.normalize(
-        relax.op.call_tir_inplace(builder.add_func(function, "update"), [*others, first], 2, call.ty)
-    )
+    return relax.op.call_tir_inplace(name, [*others, first], [2, -1], [call.ty, relax.TensorType(shape, "int64")])

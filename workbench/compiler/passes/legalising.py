@@ -38,8 +38,8 @@ def _scatter(builder: relax.BlockBuilder, call: tvm.ir.Call) -> Any:
     return builder.call_te(scatter, *call.args, primfunc_attrs={SCATTER: reduction})
 
 
-def scatter_loops(source: Any, rows: Any, new: Any, target: Any, reduction: str) -> Any:
-    """Without a source, the target holds it already."""
+def scatter_loops(source: Any, rows: Any, new: Any, target: Any, reduction: str, journal: Any = None) -> Any:
+    """Without a source, the target holds it already. A journal gets each row's number, and the bits that it held."""
     depth, sizes, count = int(rows.shape[-1]), target.shape, math.prod(rows.shape[:-1])
     width = math.prod(sizes[depth:])
     count *= tirx.min(math.prod(sizes), 1)  # a size that depends on data may be zero
@@ -56,6 +56,10 @@ def scatter_loops(source: Any, rows: Any, new: Any, target: Any, reduction: str)
                     index = tirx.Select(index < 0, index + sizes[axis], index)
                     row = row * sizes[axis] + tirx.max(tirx.min(index, sizes[axis] - 1), 0)
                 place = row * width + column
+                if journal is not None:
+                    bits = tirx.reinterpret(f"uint{tvm.DataType(target.dtype).bits}", result[place])
+                    script.buffer_store(journal, row, [number, 0])
+                    script.buffer_store(journal, tirx.Cast("int64", bits), [number, column + 1])
                 result[place] = COMBINE[reduction](result[place], updates[number * width + column])
         return ir.get()
 

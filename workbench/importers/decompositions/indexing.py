@@ -115,6 +115,25 @@ def _index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool) ->
     return result.view(moved.shape).movedim(list(range(x.ndim)), [*axes, *others])
 
 
+def _put_slices(x: Tensor, axis: int, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    whole = torch.atleast_1d(x)
+    return _index_put(whole, [*[None] * (axis % whole.ndim), index.view(-1)], source, accumulate).view(x.shape)
+
+
+# PyTorch would decompose these three into one another and index_put, and not all of them take negative indices.
+rule(aten.index_copy)(functools.partial(_put_slices, accumulate=False))
+
+
+@rule(aten.index_fill)
+def _index_fill(x: Tensor, axis: int, index: Tensor, value: Any) -> Tensor:
+    return _put_slices(x, axis, index, as_tensor(value, x.dtype), False)
+
+
+@rule(aten.index_add)
+def _index_add(x: Tensor, axis: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
+    return _put_slices(x, axis, index, source if alpha == 1 else source * as_tensor(alpha, x.dtype), True)
+
+
 @rule(aten.take)
 def _take(x: Tensor, index: Tensor) -> Tensor:
     return take(x.reshape(-1), 0, wrapped(index, x.numel()))
@@ -143,6 +162,8 @@ def _slice_scatter(x: Tensor, source: Tensor, axis: int, start: Size, end: Size,
 
 @rule(aten.select_scatter)
 def _select_scatter(x: Tensor, source: Tensor, axis: int, position: Size) -> Tensor:
+    if not isinstance(position, int):
+        return _put_slices(x, axis, as_tensor(position, torch.int64), source.unsqueeze(axis), False)
     position = position % x.shape[axis]
     return _slice_scatter(x, source.unsqueeze(axis), axis, position, position + 1, 1)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from workbench.importers.core.movement import take
 from workbench.importers.decompositions.indexing import along
+from workbench.importers.operands import require, require_indices
 from workbench.importers.sizes import is_static
 from workbench.importers.tracer import aten, rule
 
@@ -92,20 +93,6 @@ def interpolate_at(x: Tensor, batch: Tensor, coordinates: Sequence[Tensor]) -> l
     return terms
 
 
-@rule(aten.grid_sampler_3d)
-def _sample_volume(x: Tensor, grid: Tensor, mode: int, outside: int, align_corners: bool) -> Tensor:
-    nearest, (zeros, _, reflection), coordinates = 1, range(3), []
-    for unit, size in zip(reversed(grid.unbind(-1)), x.shape[2:], strict=True):
-        low, span = (0.0, size - 1) if align_corners else (-0.5, size)
-        exact = (unit + 1) / 2 * span + low
-        if outside == reflection and span:
-            exact = span - ((exact - low).abs() % (2 * span) - span).abs() + low
-        exact = exact if outside == zeros else exact.clamp(0, size - 1)
-        coordinates.append(exact.round() if mode == nearest else exact)
-    terms = interpolate_at(x, torch.arange(len(x)).view(-1, 1, 1, 1), coordinates)
-    return functools.reduce(torch.add, terms[: 1 if mode == nearest else None]).movedim(-1, 1)
-
-
 def region_samples(x: Tensor, batch: Tensor, boxes: Tensor, shape: Sequence[int], ratio: int, aligned: bool) -> Any:
     """The corners of each sample of RoI align, as [box, y, x, sample y, sample x, channel], and which ones count."""
     coordinates, counted, inside = [], torch.tensor(True), torch.tensor(True)
@@ -117,12 +104,13 @@ def region_samples(x: Tensor, batch: Tensor, boxes: Tensor, shape: Sequence[int]
         samples = along(torch.arange(ratio if ratio > 0 else -(-2 * size // outputs)), 3 + axis, 5)
         exact = start + along(torch.arange(outputs), 1 + axis, 5) * step + (samples + 0.5) * step / count
         counted, inside = counted & (samples < count), inside & (exact >= -1) & (exact <= size)
-        coordinates.append(torch.where(count > samples.numel(), math.nan, exact.clamp(0, size - 1)))
-    terms = interpolate_at(x, batch.long().view(-1, 1, 1, 1, 1), coordinates)
-    unserved = (coordinates[0] + coordinates[1]).isnan()[..., None] & counted[..., None]
-    return [torch.where(unserved, math.nan, torch.where(inside[..., None], term, 0)) for term in terms], counted[
-        ..., None
-    ]
+        require(~(count > samples.numel()), "a box is over twice the image's size; set the sampling ratio")
+        coordinates.append(exact.clamp(0, size - 1))
+    require_indices(images := batch.long(), x.shape[0])
+    terms = interpolate_at(x, images.view(-1, 1, 1, 1, 1), coordinates)
+    has_nan = (coordinates[0] + coordinates[1]).isnan()[..., None] & counted[..., None]
+    terms = [torch.where(has_nan, math.nan, torch.where(inside[..., None], term, 0)) for term in terms]
+    return terms, counted[..., None]
 
 
 def average_of_samples(terms: Sequence[Tensor], counted: Tensor) -> Tensor:

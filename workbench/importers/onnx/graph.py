@@ -137,7 +137,7 @@ class _Runner:
                     raise NotImplementedError(f"its output number {len(results)} is not supported")
             for name, value in zip(node.output, results, strict=False):
                 if name:
-                    scope[name] = self._notes.replaced(name, value)
+                    scope[name] = value
                     self._notes.made(name, layer, value)
 
     def _own(self, name: str, node: onnx.NodeProto, inputs: list[Any], scope: Scope, layer: str) -> tuple[Any, ...]:

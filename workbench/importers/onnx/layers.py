@@ -19,6 +19,7 @@ from workbench.importers.decompositions.windows import (
     windows,
 )
 from workbench.importers.onnx.rules import chosen, number, numbers, rule, torch_type
+from workbench.importers.operands import require_indices
 from workbench.importers.tracer import aten
 
 Ints = Sequence[int]
@@ -201,6 +202,7 @@ def _max_unpool(
     axes = zip(x.shape[2:], window.stride, window.size, window.before, window.after, strict=True)
     usual = [*x.shape[:2], *((length - 1) * step + size - early - late for length, step, size, early, late in axes)]
     shape = usual if shape is None else numbers(shape)
+    require_indices(positions, math.prod(shape))
     return torch.zeros(math.prod(shape), dtype=x.dtype).scatter(0, positions.flatten(), x.flatten()).view(shape)
 
 

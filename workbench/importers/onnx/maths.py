@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from workbench.importers.onnx.rules import chosen, number, numbers, rule, sizes, torch_type
+from workbench.importers.operands import require_divisor
 from workbench.importers.sizes import is_static
 from workbench.importers.tracer import Traced
 
@@ -59,8 +60,20 @@ rule("Erf")(lambda x: x.erf().to(x.dtype))
 rule("Sign")(lambda x: torch.where(x.isnan(), x, x.sign()))
 rule("Mean")(lambda *inputs: functools.reduce(torch.add, inputs) / len(inputs))
 rule("Where")(lambda condition, a, b: torch.where(condition, a, b))
-rule("Div")(lambda a, b: a / b if a.is_floating_point() else torch.div(a, b, rounding_mode="trunc"))
-rule("Mod")(lambda a, b, fmod=0: torch.fmod(a, b) if fmod else torch.remainder(a, b))
+
+
+@rule("Div")
+def _divide(a: Tensor, b: Tensor) -> Tensor:
+    require_divisor(a, b)
+    return a / b if a.is_floating_point() else torch.div(a, b, rounding_mode="trunc")
+
+
+@rule("Mod")
+def _remainder(a: Tensor, b: Tensor, fmod: int = 0) -> Tensor:
+    require_divisor(a, b)
+    return torch.fmod(a, b) if fmod else torch.remainder(a, b)
+
+
 rule("BitShift")(lambda x, count, direction: x << count if direction == "LEFT" else x >> count)
 rule("BitCast")(lambda x, to: x.view(torch_type(to)))
 rule("Einsum")(lambda *inputs, equation: torch.einsum(equation, *inputs))

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from workbench.importers.onnx.rules import chosen, rule
-from workbench.importers.onnx.shapes import reversed_within
+from workbench.importers.onnx.shapes import require_lengths, reversed_within
 
 ACTIVATIONS: dict[str, Any] = {
     "relu": lambda x: x.relu(),
@@ -58,6 +58,8 @@ def _recurrent(cell: Callable[..., Any], usual: Sequence[str], states: int) -> C
             "direction", direction, {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
         )
         x, *starts = (each.transpose(0, 1) if layout and each is not None else each for each in (x, *starts))
+        if lengths is not None:
+            require_lengths(lengths, x.shape[0])
         functions = _activations(activations or [*usual] * len(backwards), activation_alpha, activation_beta)
         zeros, sequences, finals = torch.zeros(x.shape[1], hidden_size or recurrent.shape[-1], dtype=x.dtype), [], []
 

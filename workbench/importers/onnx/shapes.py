@@ -13,8 +13,9 @@ from workbench.importers.core.movement import END, replaced, wrapped
 from workbench.importers.decompositions.indexing import along, pad_from_inside
 from workbench.importers.decompositions.selection import distinct
 from workbench.importers.onnx.rules import chosen, number, numbers, rule, sizes, torch_type
+from workbench.importers.operands import require, require_indices
 from workbench.importers.sizes import Size, at_least_zero, is_static, known
-from workbench.importers.tracer import Traced, aten, is_tracing, tracer
+from workbench.importers.tracer import Traced, aten
 
 REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 
@@ -37,9 +38,7 @@ def _vector(values: Any) -> Tensor:
 
 
 def _indices(indices: Tensor, size: Size) -> Tensor:
-    """Indices that a model computes are clamped, and watched."""
-    if is_tracing():
-        tracer().watch(indices, -size, size)
+    require_indices(indices, size, from_end=True)
     return wrapped(indices, size)
 
 
@@ -162,12 +161,14 @@ def _update_cache(cache: Tensor, update: Tensor, starts: Any = None, axis: int =
     positions = along(torch.arange(update.shape[axis]), axis, cache.ndim)
     positions = positions if starts is None else positions + along(starts, 0, cache.ndim)
     positions = positions % cache.shape[axis] if chosen("mode", mode, {"linear": 0, "circular": 1}) else positions
+    require_indices(positions, cache.shape[axis])
     return cache.scatter(axis, positions.expand(update.shape), update)
 
 
 @rule("Compress")
 def _compress(x: Tensor, condition: Tensor, axis: int | None = None) -> Tensor:
-    return (x.flatten() if axis is None else x).index_select(axis or 0, condition.nonzero()[:, 0])
+    x, axis = x.flatten() if axis is None else x, axis or 0
+    return x.index_select(axis, aten.slice(condition, 0, 0, x.shape[axis]).nonzero()[:, 0])
 
 
 @rule("Unique")
@@ -209,7 +210,12 @@ def _one_hot(indices: Tensor, depth: Tensor, values: Tensor, axis: int = -1) -> 
     return torch.where(is_hot, values[1], values[0])
 
 
+def require_lengths(lengths: Tensor, steps: Size) -> None:
+    require((lengths >= 0) & (lengths <= steps), "a sequence's length is negative, or more than its number of steps")
+
+
 def reversed_within(x: Tensor, lengths: Tensor, batch_axis: int, time_axis: int) -> Tensor:
+    require_lengths(lengths, x.shape[time_axis])
     steps, ends = along(torch.arange(x.shape[time_axis]), time_axis, x.ndim), along(lengths.long(), batch_axis, x.ndim)
     return x.gather(time_axis, torch.where(steps < ends, ends - 1 - steps, steps).expand(x.shape))
 

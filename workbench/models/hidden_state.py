@@ -1,0 +1,157 @@
+"""Refuses a module whose calls depend on state that its graph does not carry."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+
+from workbench.errors import InputError
+from workbench.models.snapshot import Place, Snapshot
+from workbench.runtime.arrays import as_array
+from workbench.runtime.checking import Arrays, Outputs, differ
+
+ADVICE = "Keep state in a buffer of fixed shape (`register_buffer`), or pass it in and return it"
+
+
+class _Unknown:
+    """Stands for a value that differs from call to call.
+
+    It can be written to, and what is computed from it is unknown too. Any use that needs its value raises.
+    """
+
+    __array_ufunc__ = None  # numpy then leaves arithmetic to this class
+
+    def _unknown(self, *_: Any, **__: Any) -> "_Unknown":
+        return self
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise TypeError("its value is not known")
+
+    def __getattr__(self, name: str) -> "_Unknown":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __format__(self, _: str) -> str:
+        return "unknown"
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> "_Unknown":
+        name = getattr(function, "__name__", "")
+        writes = (name.endswith("_") and not name.endswith("__")) or name in ("__setitem__", "__iadd__", "__imul__")
+        if (writes and not isinstance(args[0], cls)) or "out" in (kwargs or {}):
+            raise TypeError("its value is not known")
+        return cls()
+
+    __call__ = __getitem__ = __setitem__ = __delitem__ = __next__ = __neg__ = __abs__ = _unknown
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _unknown
+    __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __pow__ = __rpow__ = __matmul__ = __rmatmul__ = _unknown
+    __bool__ = __eq__ = __iter__ = __array__ = _refuse
+
+
+def require_no_hidden_state(
+    module: torch.nn.Module,
+    call: Callable[[Arrays], Outputs],
+    cases: tuple[Arrays, Arrays],
+    graph: Callable[[], ExportedProgram],
+) -> None:
+    """Calls it on `cases`, which are made-up inputs and the example. `graph` gives its decomposed export.
+
+    What the first call alone changes, such as a table that is cached, must not change the next call's outputs.
+    What each call changes, such as a count, must never be needed, for it could matter in any later call.
+    """
+    first = Snapshot(module, copies_parameters=True)
+    try:
+        _examine(module, call, cases, graph, first)
+    finally:
+        first.restore()
+
+
+def _examine(module: torch.nn.Module, call: Any, cases: Sequence[Arrays], graph: Any, first: Snapshot) -> None:
+    def first_call() -> None:
+        try:
+            call(cases[0])
+        except InputError:  # made-up inputs may be invalid
+            first.restore()
+            call(cases[1])
+
+    buffers = dict(module.named_buffers(remove_duplicate=False))
+    versions = {id(each): each._version for each in buffers.values() if not each.is_inference()}
+    first_call()
+    changed, iterators = first.changed(), [place for place, value in first.values if isinstance(value, Iterator)]
+    in_place = {name for name, each in buffers.items() if id(each) in versions and each._version > versions[id(each)]}
+    if not (changed or iterators or in_place):
+        return
+    carried = _carried(module, first, graph()) if in_place or any(each.name in buffers for each in changed) else set()
+    if in_place:
+        _require_apart(graph(), buffers, in_place)
+    if written := first.written_parameters():
+        _refuse(written)
+    first.restore()
+    expected = call(cases[1])
+
+    def gives_expected() -> bool:
+        try:
+            return not differ(call(cases[1]), expected)
+        except InputError:
+            return False
+        finally:
+            first.restore(carried)
+
+    first.restore()
+    first_call()
+    first.restore(carried)
+    second = Snapshot(module)
+    if not gives_expected():
+        _refuse([each for each in (*changed, *iterators) if each not in carried])
+    if unsettled := [each for each in (*second.changed(), *iterators) if each not in carried]:
+        for place in unsettled:
+            place.set(_Unknown())
+        if not gives_expected():
+            _refuse(unsettled)
+
+
+def hint_of_state(module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> str:
+    before = Snapshot(module, copies_parameters=True)
+    with contextlib.suppress(Exception), torch.no_grad():  # the caller reports what is wrong with it
+        module(*inputs)
+    changed = before.changed()
+    before.restore()
+    return f" (A call updates {_listed(changed)}. {ADVICE}.)" if changed else ""
+
+
+def _refuse(places: Sequence[Place]) -> None:
+    raise InputError(f"model: it keeps state in {_listed(places) or 'something outside the module'}. {ADVICE}")
+
+
+def _listed(places: Sequence[Place]) -> str:
+    return ", ".join(each.name for each in places[:6]) + ", ..." * (len(places) > 6)
+
+
+def _carried(module: torch.nn.Module, snapshot: Snapshot, graph: ExportedProgram) -> set[Place]:
+    """The buffers whose updates the graph has."""
+    updated = set(graph.graph_signature.buffers_to_mutate.values())
+    parts = module.named_modules(remove_duplicate=False)
+    wanted = {(id(part._buffers), key) for path, part in parts for key in part._buffers if _named(path, key, updated)}
+    return {place for place, _ in snapshot.values if (id(place.owner), place.key) in wanted}
+
+
+def _named(path: str, key: str, names: Collection[str]) -> bool:
+    return f"{path}.{key}".lstrip(".") in names
+
+
+def _require_apart(graph: ExportedProgram, buffers: dict[str, torch.Tensor], in_place: Collection[str]) -> None:
+    """A program gives each buffer its own memory, so a write to one would not show in another."""
+    signature, read = graph.graph_signature, {node.name for node in graph.graph.nodes if node.users}
+    updated, stored = set(signature.buffers_to_mutate.values()), graph.state_dict | graph.constants | buffers
+    used = {spec.target for spec in signature.input_specs if spec.target in stored and spec.arg.name in read}
+    for name, other in itertools.product(sorted(updated & set(in_place)), sorted(used)):
+        if name != other and np.shares_memory(as_array(stored[name]), as_array(stored[other])):
+            raise InputError(
+                f"model: it updates the buffer {name}, which shares memory with {other}. "
+                "Keep one buffer, and take any view of it inside `forward`"
+            )
