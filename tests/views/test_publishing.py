@@ -103,6 +103,10 @@ def test_a_site_holds_only_what_the_run_wrote_and_nothing_private(open_run, tmp_
     published = pd.read_csv(page / "results.csv")
     assert (published.median_ms.tolist(), published.comment[2]) == ([1.5, 2.5, 3.5], 'no "m.onnx"')
     assert all((page / name).exists() for name in ("trace.json", "figures/latency.png", "figures/latency.pdf"))
+    (run.folder / "notebook.ipynb").write_text("someone's edits")
+    publish([run.folder], site)
+    report = (page / "report.html").read_text()
+    assert (leaks(site), "results.csv" in report, "notebook.ipynb" in report) == ([], True, False)
 
 
 def test_a_stored_run_is_published_without_what_its_notebook_and_figures_give_away(tmp_path):

@@ -7,12 +7,12 @@ import pandas as pd
 import pytest
 
 from workbench.views import compare_plots, progress, tuning_plots
-from workbench.views.publishing import without_home
+from workbench.views.redacting import Redactor
 
 
 def test_home_paths_are_cut_to_their_last_part():
     assert (
-        without_home(f'see {Path.home()}/my work/m.onnx, "/home/ada/x/y.log" and /usr/lib')
+        Redactor([]).text(f'see {Path.home()}/my work/m.onnx, "/home/ada/x/y.log" and /usr/lib')
         == 'see m.onnx, "y.log" and /usr/lib'
     )
 

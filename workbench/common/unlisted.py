@@ -108,7 +108,9 @@ def _run(folder: Path) -> Iterator[str]:
         if re.match(r"\\begin\{tabular\}\{[lr]*\}\n\\toprule\n", _text(path))
         and re.match(r"\| .* \|\n\| ---", _text(path.with_suffix(".md")))
     ]
-    yield from (f"{name}.csv" for name in (*tables, *printed))
+    # A finished run's report links to every table that was there when it ended.
+    linked = _links(_page(folder / "report.html")) if record.get("status") == "complete" else []
+    yield from (f"{name}.csv" for name in (*tables, *printed) if not linked or "/" in name or f"{name}.csv" in linked)
     yield from (f"{name}.{suffix}" for name in printed for suffix in ("tex", "md"))
     # A run names its figures only when it finishes. Before that, each has its data beside it.
     drawn = [path.stem for path in folder.glob("figures/*.png") if path.with_suffix(".csv").exists()]

@@ -25,7 +25,7 @@ def read_parameters(path: Path) -> Values:
         if len(content) > MAX_BYTES:
             raise InputError(f"{path}: a parameter file may have at most {MAX_BYTES:,} bytes")
         text = decoded(content, errors="strict")
-        # YAML also takes JSON with comments or a comma too many, though not with tabs between its values.
+        # YAML also takes JSON with a comma too many, though not with tabs between its values.
         loose = text.replace("\t", " ") if path.suffix.lower() == ".json" else text
         root = _compose_json(text) or yaml.compose(loose, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:

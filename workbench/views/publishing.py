@@ -117,8 +117,10 @@ class _Run:
         # A run that was started again and then killed still holds the notebook of its earlier attempt.
         has_ended = record.status == "complete" or record.error
         if has_ended and self._report and not notebook and not withheld:  # its notebook was edited; its report was not
-            files[REPORT] = redactor.text(self._relinked(self._report, names), is_data=True)
-            files[REPORT] = files[REPORT].replace(f'<a href="{NOTEBOOK}">ipynb</a>', "not published")
+            report = re.sub(
+                r'<a href="([^":#]+)">\w+</a>', lambda link: link[0] * (unquote(link[1]) in files), self._report
+            )
+            files[REPORT] = redactor.text(self._relinked(report, names), is_data=True)
         else:
             shown = notebook if has_ended else None
             files[REPORT] = pages.report_html(files, record, shown, command=command, needs=redactor.data(needs))

@@ -1,5 +1,6 @@
 """Takes addresses, RPC keys and home paths out of whatever others will read."""
 
+import contextlib
 import csv
 import hashlib
 import io
@@ -135,7 +136,8 @@ class Redactor:
         if name.endswith((".csv", ".tsv")):
             return self.table(text, "\t" if name.endswith(".tsv") else ",")
         if name.endswith(".json"):
-            return json.dumps(self.data(json.loads(text)))
+            with contextlib.suppress(ValueError):  # a damaged file is still text
+                return json.dumps(self.data(json.loads(text)))
         return self.text(text, is_data=True)
 
     def figure(self, figure: Any) -> None:
