@@ -37,7 +37,7 @@ inline half2 make_half2(half x, half y) { return {x, y}; }
   struct alignas(16) name##4 { type x, y, z, w; };                      \
   inline name##2 make_##name##2(type x, type y) { return {x, y}; }      \
   inline name##4 make_##name##4(type x, type y, type z, type w) { return {x, y, z, w}; }
-VECTORS(float, float) VECTORS(int, int) VECTORS(uint, unsigned)
+VECTORS(float, float) VECTORS(int, int) VECTORS(uint, unsigned) VECTORS(ushort, unsigned short)
 struct uint1 { unsigned x; };
 inline uint1 make_uint1(unsigned x) { return {x}; }
 

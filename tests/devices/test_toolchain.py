@@ -3,16 +3,18 @@
 import sys
 
 import pytest
+import torch
 import tvm
-from helpers import needs
+from helpers import Function, needs, plan_of
 from tvm.support import nvcc
 
 import workbench
 from workbench.common.host import find_tool
+from workbench.compiler.build import build
 from workbench.devices import toolchain
 from workbench.devices.cuda import kernel_resources
 from workbench.devices.cuda_occupancy import occupancy
-from workbench.runtime import nvrtc
+from workbench.runtime import cuda, nvrtc
 
 KERNELS = """
 #include <cuda_fp16.h>
@@ -61,16 +63,30 @@ def test_nvrtc_accepts_or_refuses_source(only_nvrtc):
     assert toolchain.check_cuda(PLAIN, "sm_20").endswith("does not know sm_20")
 
 
-def test_tvm_compiles_without_a_toolkit_the_code_that_it_would_with_one(only_nvrtc, monkeypatch):
+def test_tvm_compiles_without_a_toolkit_the_code_that_it_would_with_one_but_for_fast_maths(only_nvrtc, monkeypatch):
     with tvm.target.Target({"kind": "cuda", "arch": "sm_80"}):
         ours = bytes(tvm.get_global_func("tvm_callback_cuda_compile")(PLAIN))
         with pytest.raises(RuntimeError, match="Cannot find CUDA headers"):  # or else ours is not needed
             nvcc.tvm_callback_cuda_compile(PLAIN)
     folders = [nvrtc.wheel_file(*each) for each in nvrtc.HEADERS.items()]
     monkeypatch.setenv("CUDA_PATH", str(folders[0].parent))
-    theirs = nvcc.compile_cuda(PLAIN, "ptx", "sm_80", [f"-I{folder}" for folder in folders]).rstrip(b"\0").decode()
+    options = [*cuda.PRECISE["TVM_CUDA_NVRTC_EXTRA_OPTS"].split(), *(f"-I{folder}" for folder in folders)]
+    theirs = nvcc.compile_cuda(PLAIN, "ptx", "sm_80", options).rstrip(b"\0").decode()
     assert ours.startswith(b"\x7fELF")
     assert theirs.partition(".entry")[2] == nvrtc.compile_source(PLAIN, "sm_80").ptx.partition(".entry")[2]
+
+
+def test_maths_is_precise_here_and_on_a_server_that_compiles_with_fast_maths(only_nvrtc, monkeypatch):
+    def ptx(source):
+        return nvcc.compile_cuda(source, "ptx", "sm_80", [f"-I{each}" for each in folders]).decode()
+
+    folders = [nvrtc.wheel_file(*each) for each in nvrtc.HEADERS.items()]
+    monkeypatch.setenv("CUDA_PATH", str(folders[0].parent))
+    source = build(plan_of(Function(lambda _, x: x**5 + x.sin()), torch.randn(8), target="cuda")).source()
+    bare = source.partition("#endif")[2]
+    assert all(each in ptx(bare) for each in ("lg2.approx", "sin.approx"))
+    for precise in (ptx(source), nvrtc.compile_source(bare, "sm_80").ptx):
+        assert not any(each in precise for each in ("lg2.approx", "sin.approx"))
 
 
 def test_each_kernel_has_its_resources(only_nvrtc):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import Function, families, plan_of
 from torch import nn
+from tvm import tirx
 from tvm.s_tir import dlight
 
 from benchmarks.gpu_graphs import ROUTES, run_plan
@@ -17,7 +18,9 @@ from workbench.compiler.choices import FIRST_RELEASE
 from workbench.models.model import torch_outputs
 from workbench.runtime.checking import relative_error
 from workbench.schedules.gpu.dlight import DlightFallback
+from workbench.schedules.gpu.kernel import PIPELINE
 from workbench.schedules.gpu.opencl import lower
+from workbench.schedules.lowering import before_packing
 from workbench.targets.gpu import MAX_BLOCKS
 
 pytestmark = pytest.mark.usefixtures("opencl_driver")
@@ -69,6 +72,36 @@ def test_softmax_and_layer_norm_are_one_launch_and_a_maximum_keeps_minus_infinit
     normalised, largest = run_plan(plan, [x.numpy()])
     np.testing.assert_allclose(normalised, torch_outputs(module, [x.numpy()])[0], atol=1e-5)
     assert largest.tolist() == [-math.inf] * 3
+
+
+def extremes(self, x, y):
+    image = self.conv(x)
+    return nn.functional.max_pool2d(image.clamp(-1, 1), 2), torch.minimum(image, y).relu(), y.amin(-1), y**5
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype"), [("opencl", "float32"), ("adreno", "float32"), ("nvidia/nvidia-h100", "float16")]
+)
+def test_extremes_keep_nan_of_either_sign(target, dtype):
+    torch.manual_seed(0)
+    module, (x, y) = Function(extremes, conv=nn.Conv2d(4, 4, 1)), torch.randn(2, 1, 4, 4, 8)
+    plan = plan_of(module, x, y, target=target, dtype=dtype)
+    x.view(-1)[3::37], y.view(-1)[::19], y.view(-1)[12::41] = math.nan, math.nan, -math.nan
+    for found, wanted in zip(run_plan(plan, [x.numpy(), y.numpy()]), module(x, y), strict=True):
+        np.testing.assert_allclose(found, wanted.detach(), rtol=1e-2, atol=1e-2)
+
+
+def test_metal_and_rocm_get_a_power_and_a_test_for_nan_that_their_compilers_keep():
+    def lowered(target):
+        plan = plan_of(Function(lambda _, x: (x**5).relu()), torch.randn(8), target=target)
+        modules = (
+            before_packing(each.default(plan.target).mod, plan.target, PIPELINE) for each in plan.kernels.values()
+        )
+        return "".join(tirx.get_tir_pipeline(PIPELINE)[2]()(each).script() for each in modules)
+
+    metal, rocm = lowered("apple-m1"), lowered("gfx900")
+    assert "precise::pow" in metal and 'reinterpret("uint32' in metal
+    assert "__ocml_pow_f32" in rocm and "operand == operand" in rocm
 
 
 def test_tiles_cut_a_convolutions_traffic_and_mali_takes_no_shared_memory():

@@ -59,6 +59,7 @@ class LoopPass:
     description: str
     run: tvm.transform.Pass
     optional: bool = False
+    is_last: bool = False  # whether it follows the passes with which TVM ends every build
     works_on: ClassVar[str] = "TensorIR"
 
 
@@ -123,9 +124,11 @@ def run_step_passes(steps: object, passes: Iterable[Pass], options: Options) -> 
 
 def register_loop_passes(pipeline: str, passes: Iterable[Pass]) -> None:
     """TVM then runs them for `tirx.build(..., pipeline=pipeline)`, but for those that its PassContext disables."""
-    named = [tvm.transform.Sequential([each.run], name=each.name) for each in passes if isinstance(each, LoopPass)]
-    finish = compilation_pipeline.finalize_host_passes, compilation_pipeline.finalize_device_passes
-    compilation_pipeline.register_tir_pipeline(pipeline, lambda: (tvm.transform.Sequential(named), *finish))
+    in_turn, own = tvm.transform.Sequential, [each for each in passes if isinstance(each, LoopPass)]
+    first, last = ([in_turn([each.run], name=each.name) for each in own if each.is_last == at] for at in (False, True))
+    host = in_turn([compilation_pipeline.finalize_host_passes(), *last])
+    device = in_turn([compilation_pipeline.finalize_device_passes(), *last])
+    compilation_pipeline.register_tir_pipeline(pipeline, lambda: (in_turn(first), lambda: host, lambda: device))
 
 
 def loop_pass_context(passes: Iterable[Pass], options: Options) -> tvm.transform.PassContext:

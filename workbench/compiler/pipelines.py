@@ -6,6 +6,7 @@ from workbench.compiler import passes
 from workbench.compiler.pass_manager import GraphPass, LoopPass, Pass, RelaxPass, StepPass, register_loop_passes
 from workbench.schedules.cpu.kernel import PIPELINE
 from workbench.schedules.gpu import kernel as gpu
+from workbench.schedules.texture import lowering as texture
 
 _GRAPH_START: list[Pass] = [
     GraphPass("weight_folding", "Folds batch norm and scales into weights", passes.weight_folding.run, optional=True),
@@ -52,6 +53,11 @@ CPU: list[Pass] = [
 ]
 register_loop_passes(PIPELINE, CPU)
 
+_HIDE = LoopPass("hide_arithmetic", "Hides from TVM's simplifier what it would get wrong", passes.gpu_arithmetic.hide)
+_RESTORE = LoopPass(
+    "restore_arithmetic", "Puts the hidden arithmetic back, with NaN kept", passes.gpu_arithmetic.restore, is_last=True
+)
+
 GPU: list[Pass] = [
     *_GRAPH_START,
     *_GRAPH_END,
@@ -59,7 +65,9 @@ GPU: list[Pass] = [
     StepPass("row_launches", "Runs a softmax or normalisation in one launch", passes.row_launches.run, optional=True),
     _BETWEEN,
     LoopPass("launch_bounds", "Keeps CUDA kernels from spilling registers", passes.launch_bounds.run, optional=True),
+    _HIDE,
     LoopPass("lower", "TVM's own lowering", tirx.get_tir_pipeline("default")[0]),
+    _RESTORE,
 ]
 register_loop_passes(gpu.PIPELINE, GPU)
 
@@ -76,6 +84,8 @@ DLIGHT: list[Pass] = [
     RelaxPass("legalise", "Turns operators into TensorIR", passes.tvm_relax.legalise),
     _GPU_FUSION,
 ]
+
+_LOWER_TEXTURES = LoopPass("lower", "TVM's lowering for Adreno, with its stores mended", texture.lower)
 
 TEXTURE: list[Pass] = [
     _FOLD_CONSTANTS,
@@ -94,6 +104,11 @@ TEXTURE: list[Pass] = [
     RelaxPass("legalise", "Turns operators into TensorIR", passes.texel_layout.legalise),
     _GPU_FUSION,
     RelaxPass("apply_scopes", "Gives each kernel the memory scopes of its tensors", passes.texel_layout.apply_scopes),
+    _HIDE,
+    _LOWER_TEXTURES,
+    _RESTORE,
 ]
+register_loop_passes(texture.TEXTURE_PIPELINE, TEXTURE)
+register_loop_passes(texture.STOCK_TEXTURE_PIPELINE, [_LOWER_TEXTURES])
 
 STOCK: list[Pass] = [RelaxPass("stock", "TVM's default pipeline for the target", passes.tvm_relax.stock)]

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 from pathlib import Path
 
 import tvm
@@ -13,6 +14,14 @@ from workbench.runtime import nvrtc
 
 TVM_LIBRARIES = Path(tvm.__file__).parent / "lib"
 RUNTIME, CUDART = TVM_LIBRARIES / "libtvm_runtime_cuda.so", "libcudart.so.13"
+# Fast maths replaces these functions, each with its number of arguments. Its powf is NaN for a negative base.
+APPROXIMATED = dict.fromkeys(("sinf", "cosf", "tanf", "tanhf", "expf", "exp10f", "logf", "log2f", "log10f"), 1)
+APPROXIMATED["powf"] = 2
+# Where TVM itself compiles, these undo the rest of it.
+PRECISE = {
+    "TVM_CUDA_NVCC_NO_FAST_MATH": "1",
+    "TVM_CUDA_NVRTC_EXTRA_OPTS": "--ftz=false --prec-div=true --prec-sqrt=true",
+}
 
 
 def cudart_file() -> Path | None:
@@ -35,9 +44,21 @@ def load_runtime() -> str | None:
     return None
 
 
+def with_precise_functions(source: str, _target: object = None) -> str:
+    """Call libdevice's functions by their own names, since an RPC server compiles the source with TVM's fast maths."""
+    names = [
+        f'extern "C" __device__ float __nv_{name}({", ".join(["float"] * count)});\n#define {name} __nv_{name}\n'
+        for name, count in APPROXIMATED.items()
+        if re.search(rf"\b{name}\b", source)
+    ]
+    return f"#ifdef __CUDA_ARCH__\n{''.join(names)}#endif\n{source}" if names else source
+
+
 def _compile(source: str) -> bytearray:
     """For the current target, or else for this machine's GPU."""
     if os.environ.get("TVM_CUDA_COMPILE_MODE") or nvrtc.reason_missing():
+        for name, value in PRECISE.items():
+            os.environ.setdefault(name, value)
         return nvcc.tvm_callback_cuda_compile(source)
     version = nvcc.get_target_compute_version(tvm.target.Target.current(allow_none=True))
     return bytearray(nvrtc.compile_source(source, f"sm_{version.replace('.', '')}").cubin)
@@ -46,3 +67,4 @@ def _compile(source: str) -> bytearray:
 def set_up() -> None:
     load_runtime()
     tvm.register_global_func("tvm_callback_cuda_compile", _compile, override=True)
+    tvm.register_global_func("tvm_callback_cuda_postproc", with_precise_functions, override=True)

@@ -13,9 +13,9 @@ HEADERS = {
     "nvidia-cuda-nvcc-cu12": "nvidia/cuda_nvcc/include",
     "nvidia-cuda-cccl-cu12": "nvidia/cuda_cccl/include",
 }
-# Those of TVM's that decide the code. A result from NVRTC's cache would come without the assembler's report.
+# Those of TVM's that decide the code, but for fast maths. A result from NVRTC's cache lacks the assembler's report.
 OPTIONS = (
-    *("-default-device", "--device-int128", "--use_fast_math", "--ptxas-options=--register-usage-level=10"),
+    *("-default-device", "--device-int128", "--ptxas-options=--register-usage-level=10"),
     *("--ptxas-options=-v", "--no-cache", "-w", "-DINFINITY=__int_as_float(0x7f800000)"),
 )
 

@@ -7,12 +7,12 @@ import tvm
 from workbench.compiler import pipelines
 from workbench.compiler.backends.whole_module import WholeModuleBackend
 from workbench.schedules.function import FunctionKernel
-from workbench.schedules.texture.lowering import TEXTURE_PIPELINE
+from workbench.schedules.texture.lowering import STOCK_TEXTURE_PIPELINE
 
 
 @dataclass(frozen=True)
 class _StockTextureKernel(FunctionKernel):
-    pipeline = TEXTURE_PIPELINE  # as TVM ships it, its lowering of textures gives wrong code
+    pipeline = STOCK_TEXTURE_PIPELINE  # as TVM ships it, its lowering of textures gives wrong code
 
 
 class StockBackend(WholeModuleBackend):

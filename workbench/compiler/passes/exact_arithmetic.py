@@ -5,7 +5,7 @@ TVM's simplifier reasons as if there were no NaN and no rounding: it takes `x ==
 opaque calls.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tvm
@@ -15,10 +15,10 @@ from tvm import tirx
 from workbench.compiler.passes.loops import mapping
 from workbench.schedules.expressions import is_zero
 
-_PREFIX = "workbench_exact_"
+_PREFIX = "tirx.exact_"
 
 
-def _is_float(value: Any) -> bool:
+def is_float(value: Any) -> bool:
     return str(value.ty.dtype).startswith("float")
 
 
@@ -36,37 +36,50 @@ def _with_nan(extreme: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     return build
 
 
-def _is_nan(value: Any) -> Any:
-    name = tirx.Var("value", value.ty.dtype)
-    return tirx.Let(name, value, tirx.Not(tirx.EQ(name, name)))
-
-
-_RESTORED: dict[str, Callable[..., Any]] = {
+PLAIN: dict[str, Callable[..., Any]] = {
     **{name: getattr(tirx, name) for name in ("EQ", "LT", "LE", "GT", "GE", "Div", "Mul", "Sub")},
     "NE": lambda a, b: tirx.Not(tirx.EQ(a, b)),  # TVM's is false for NaN
-    "Max": _with_nan(tirx.Max),
-    "Min": _with_nan(tirx.Min),
 }
+_RESTORED = PLAIN | {"Max": _with_nan(tirx.Max), "Min": _with_nan(tirx.Min)}
+
+for _name in (*_RESTORED, "isnan"):
+    tvm.ir.register_op_attr(_PREFIX + _name, "TCallEffectKind", tirx.CallEffectKind.Pure.value)
+    tvm.ir.register_op_attr(_PREFIX + _name, "TVectorizable", True)
+    tvm.ir.register_op_attr(_PREFIX + _name, "TScriptPrinterName", f"exact_{_name}")
 
 
-@tirx.transform.prim_func_pass(opt_level=0)
-def hide(function: tirx.PrimFunc, _module: Any, _context: Any) -> tirx.PrimFunc:
+def hiding(names: Iterable[str]) -> Any:
+    """Make a pass that hides these kinds of node, and tests for NaN."""
+
     def opaque(node: Any) -> Any:
-        if not _is_float(node.a) or (isinstance(node, tirx.Mul) and not (is_zero(node.a) or is_zero(node.b))):
+        if not is_float(node.a) or (isinstance(node, tirx.Mul) and not (is_zero(node.a) or is_zero(node.b))):
             return node
-        return tirx.call_pure_extern(str(node.ty.dtype), _PREFIX + type(node).__name__, node.a, node.b)
+        return tirx.call_intrin(str(node.ty.dtype), _PREFIX + type(node).__name__, node.a, node.b)
 
-    return function.with_body(tvm_ffi.structural_map(function.body, [(getattr(tirx, n), opaque) for n in _RESTORED]))
+    def opaque_test(call: tvm.ir.Call) -> Any:
+        is_test = getattr(call.op, "name", "").endswith(".isnan")
+        return tirx.call_intrin(str(call.ty.dtype), f"{_PREFIX}isnan", *call.args) if is_test else call
+
+    @tirx.transform.prim_func_pass(opt_level=0)
+    def run(function: tirx.PrimFunc, _module: Any, _context: Any) -> tirx.PrimFunc:
+        visitors = [*((getattr(tirx, name), opaque) for name in names), (tvm.ir.Call, opaque_test)]
+        return function.with_body(tvm_ffi.structural_map(function.body, visitors))
+
+    return run
 
 
-def _restored(call: tvm.ir.Call, _: tirx.PrimFunc) -> Any:
-    """The operation that `hide` made this call of, or else the call."""
-    operator = getattr(call.op, "name", "")
-    if operator.endswith(".isnan"):
-        return _is_nan(call.args[0])
-    if operator.endswith(".call_pure_extern") and (name := str(call.args[0].value)).startswith(_PREFIX):
-        return _RESTORED[name.removeprefix(_PREFIX)](*call.args[1:])
-    return call
+def restoring(is_number: Callable[[Any, tirx.PrimFunc], Any]) -> Any:
+    """Make a pass that puts back what was hidden. `is_number` builds the test that a value is not NaN."""
+
+    def restored(call: tvm.ir.Call, function: tirx.PrimFunc) -> Any:
+        if not (operator := getattr(call.op, "name", "")).startswith(_PREFIX):
+            return call
+        if operator.endswith("isnan"):
+            name = tirx.Var("value", call.args[0].ty.dtype)
+            return tirx.Let(name, call.args[0], tirx.Not(is_number(name, function)))
+        return _RESTORED[operator.removeprefix(_PREFIX)](*call.args)
+
+    return mapping(tvm.ir.Call, restored)
 
 
-restore = mapping(tvm.ir.Call, _restored)
+hide, restore = hiding(_RESTORED), restoring(lambda value, _: tirx.EQ(value, value))

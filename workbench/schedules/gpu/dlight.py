@@ -16,6 +16,8 @@ MANY_OUTPUTS = 4096  # enough to fill a GPU with one thread for each
 
 @dataclass(frozen=True)
 class DlightKernel(FunctionKernel):
+    pipeline = PIPELINE
+
     def rules(self) -> list[Any]:
         gpu = dlight.gpu
         return [gpu.Matmul(), gpu.GEMV(), *self._general_rules()]
@@ -44,7 +46,7 @@ class DlightKernel(FunctionKernel):
 class DlightFallback(DlightKernel):
     """For an operator that none of the workbench's kernels serves."""
 
-    is_fallback, pipeline = True, PIPELINE
+    is_fallback = True
 
     def default(self, target: tvm.target.Target) -> s_tir.Schedule:
         """Plain loops, such as a scatter's, are left to one thread."""

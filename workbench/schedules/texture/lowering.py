@@ -1,13 +1,13 @@
-"""TVM's Adreno lowering, mended so that it builds and stores whole texels. Exports store its name."""
+"""TVM's Adreno lowering, mended so that it builds and stores whole texels."""
 
 from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
-from tvm.tirx import compilation_pipeline
 
-TEXTURE_PIPELINE = "workbench-textures"
+# Exports store these names. `compiler/pipelines.py` registers their passes.
+TEXTURE_PIPELINE, STOCK_TEXTURE_PIPELINE = "workbench-textures", "stock-textures"
 
 
 @tirx.transform.prim_func_pass(opt_level=0)
@@ -21,11 +21,7 @@ def keep_texel_stores_whole(function: tirx.PrimFunc, _module: Any, _context: Any
     return function.with_body(tvm_ffi.structural_map(function.body, (tvm.ir.Call, as_number)))
 
 
-def _texture_pipeline() -> tuple[Any, Any, Any]:
-    """TVM registers its Adreno pipeline in a form that its own `build` cannot call."""
-    passes = [s_tir.backend.adreno.transform.TextureFlatten(), keep_texel_stores_whole, tirx.get_tir_pipeline("adreno")]
-    finish = compilation_pipeline.finalize_host_passes, compilation_pipeline.finalize_device_passes
-    return tvm.transform.Sequential(passes), *finish
-
-
-compilation_pipeline.register_tir_pipeline(TEXTURE_PIPELINE, _texture_pipeline)
+# TVM registers its Adreno pipeline in a form that its own `build` cannot call.
+lower = tvm.transform.Sequential(
+    [s_tir.backend.adreno.transform.TextureFlatten(), keep_texel_stores_whole, tirx.get_tir_pipeline("adreno")]
+)
