@@ -1,7 +1,11 @@
 """A research workbench on Apache TVM. The names in `__all__` are its public interface; see docs/python.md."""
 
 import importlib
+import sys
 from typing import Any
+
+if sys.platform == "win32":
+    raise ImportError("The TVM Workbench does not support Windows: it needs fork and POSIX file locks. Use WSL 2.")
 
 # Imported on first use: TVM and PyTorch take seconds, which a bad parameter or `--help` should not wait for.
 _HOMES = {

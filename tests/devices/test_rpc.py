@@ -24,6 +24,7 @@ from workbench.devices.finding import find_device_spec
 from workbench.devices.options import Devices
 from workbench.devices.rpc.local_fleet import LOOPBACK, local_fleet
 from workbench.devices.rpc.tracker import Tracker
+from workbench.devices.workers.device_worker import DeviceService, on_device
 from workbench.errors import TrackerError
 from workbench.measure.kernels.fleet import kernel_timer
 from workbench.search.journal import Journal
@@ -122,6 +123,12 @@ def test_an_unknown_key_a_wrong_architecture_and_a_missing_gpu_are_named(stock):
         spec_on(stock, "rasp3b")
     with pytest.raises(workbench.RunError, match="no opencl device"):
         spec_on(stock, "opencl")
+
+
+def test_a_server_with_too_few_threads_times_nothing(stock):
+    spec = replace(spec_on(stock), target=str(resolve_target(threads=1024)))
+    with pytest.raises(workbench.RunError, match="TVM_NUM_THREADS=1024"):
+        on_device(spec, DeviceService, lambda _: None)
 
 
 def test_a_dead_or_silent_tracker_is_named(tmp_path):

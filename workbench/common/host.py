@@ -51,8 +51,8 @@ def _quotas() -> Iterator[float]:
 
 
 def cpu_flags() -> set[str]:
-    """What an x86 CPU offers. A virtual machine may hide what its name promises."""
-    return set(_cpu_info("flags").split())
+    """What an x86 or ARM CPU offers. The kernel or a virtual machine may hide what its name promises."""
+    return set(_cpu_info("(?:flags|Features)").split())
 
 
 def cache_bytes(level: int) -> int | None:

@@ -77,6 +77,8 @@ def _gpu_name(device: Any) -> str:
 
 
 class _TinyKernel(DeviceService):
+    takes_fewer_threads = True  # it is there to find out how many
+
     def try_kernel(self, target: str) -> str:
         """Returns the name of the GPU, if it is one."""
         source = te.placeholder((64,))

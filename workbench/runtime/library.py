@@ -30,10 +30,11 @@ def linker(target: tvm.target.Target) -> list[str] | None:
     triple = triple_of(target)
     if "android" in triple and os.environ.get(NDK):
         return [os.environ[NDK], "-shared", "-fPIC", "-lm"]
-    if "apple" in triple and not is_native(target):
-        flags = ["-dylib", "-undefined", "dynamic_lookup", "-platform_version", "macos", "11.0", "11.0"]
-        tool = find_tool("ld64.lld")
-        return [tool, "-arch", triple.split("-")[0].replace("aarch64", "arm64"), *flags] if tool else None
+    if "apple" in triple:  # ld.lld writes only ELF
+        flags = ["-arch", triple.split("-")[0].replace("aarch64", "arm64"), "-undefined", "dynamic_lookup"]
+        if tool := find_tool("ld64.lld"):
+            return [tool, *flags, "-dylib", "-platform_version", "macos", "11.0", "11.0"]
+        return [tool, *flags, "-shared"] if is_native(target) and (tool := find_tool("cc")) else None
     tool = find_tool("ld.lld", "cc") if is_native(target) else find_tool("ld.lld")
     return [tool, "-shared"] if tool else None
 
@@ -98,9 +99,14 @@ class Library:
         library = cls(target, None, {name: (folder / name).read_bytes() for name in names})
         if _is_cut_short(library.files.get(LIBRARY, b"")):
             raise ValueError(f"{LIBRARY} is cut short")
-        if not reason_not_runnable(target):
+        if not reason_not_runnable(target, library.holds_source):
             _ = library.module  # damage should show now, not at the first call
         return library
+
+    @property
+    def holds_source(self) -> bool:
+        """Whether it is an export with CUDA source in place of machine code, as one made without a driver is."""
+        return b'extern "C" __global__' in self.files.get(LIBRARY, b"")
 
     def write(self, folder: Path) -> None:
         for name, content in self.files.items():

@@ -12,19 +12,20 @@ FEATURES = {
     **{f"avx512{name}": f"avx512{name}" for name in ("f", "bw", "dq", "vl", "cd", "vbmi")},
     **{f"avx512{name}": f"avx512_{name}" for name in ("vnni", "bf16", "fp16", "vbmi2")},
     "avxvnni": "avx_vnni",
+    **{name: name for name in ("sve", "sve2", "sme", "sme2", "i8mm", "bf16", "sha3")},
+    **{"dotprod": "asimddp", "fullfp16": "asimdhp", "fp16fml": "asimdfhm", "rdm": "asimdrdm"},
+    **{"complxnum": "fcma", "lse": "atomics", "rcpc": "lrcpc", "sve-bitperm": "svebitperm"},
 }
+# Only those that change the kernels: any addition gives the target another name, and so other records.
+WORTH_ADDING = ("avx", "avx2", "fma", "avx512f", "dotprod")
 
 
 def host_cpu() -> dict[str, Any]:
     config: dict[str, Any] = {"mcpu": codegen.llvm_get_system_cpu()}
     if flags := host.cpu_flags():
-        named = set(map(str, codegen.llvm_get_cpu_features(Target({"kind": "llvm"} | config))))
+        by_name = Target({"kind": "llvm", "mtriple": codegen.llvm_get_system_triple()} | config)
+        named = set(map(str, codegen.llvm_get_cpu_features(by_name)))
         wrong = [name for name, flag in FEATURES.items() if (name in named) != (flag in flags)]
-        # Only the vectors' width is worth adding: any change gives the target another name, and so other records.
-        changes = [
-            f"-{name}" if name in named else f"+{name}"
-            for name in wrong
-            if name in named or name in ("avx", "avx2", "fma", "avx512f")
-        ]
+        changes = [f"-{name}" if name in named else f"+{name}" for name in wrong if name in (*named, *WORTH_ADDING)]
         config |= {"mattr": changes} if changes else {}
     return config

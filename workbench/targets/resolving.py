@@ -44,6 +44,8 @@ def _cpu(config: dict[str, Any], threads: int | None) -> Target:
         own = host_cpu()
         config |= own | ({"mattr": [*own.get("mattr", []), *config["mattr"]]} if "mattr" in config else {})
     config.setdefault("mtriple", codegen.llvm_get_system_triple())
+    if "windows" in config["mtriple"]:
+        raise InputError(f"target: Windows is not supported, got {config['mtriple']}; compile for Linux, and use WSL 2")
     if config.get("mcpu") in CPU_ALIASES:
         config["mcpu"] = CPU_ALIASES[config["mcpu"]]
     config["num-cores"] = config.get("num-cores", core_count()) if threads is None else threads

@@ -16,7 +16,7 @@ from workbench.devices.rpc.tracker import ANSWER_SECONDS, Address, Ticket, answe
 from workbench.devices.spec import DeviceSpec
 from workbench.devices.tvm_device import TvmDevice
 from workbench.devices.workers.worker import START_SECONDS, Args, Returned, Worker, WorkerError
-from workbench.errors import Cause, RunError, TrackerError
+from workbench.errors import Cause, InputError, RunError, TrackerError
 from workbench.runtime.threads import use_threads
 from workbench.targets import is_gpu, is_hexagon, parse_target, threads_of
 
@@ -29,6 +29,7 @@ class DeviceService:
     """The child's side of a `DeviceWorker`. A subclass adds the work, and finds its device in `device`."""
 
     device: Device
+    takes_fewer_threads = False  # than its target names. A time must never be published under the wrong count
 
     def ready(self) -> None:
         """Answers once the process has started."""
@@ -48,7 +49,10 @@ class DeviceService:
     def connect(self, target: str, flush_cache: bool, ticket: Ticket, seconds: float) -> int:
         parsed, session = parse_target(target), tvm.rpc.connect(*ticket, session_timeout=session_seconds(seconds))
         self.device = device = TvmDevice(parsed, flush_cache, session)
-        return device.use_threads(threads_of(parsed))
+        granted = device.use_threads(threads := threads_of(parsed))
+        if granted < threads and not self.takes_fewer_threads:
+            raise InputError(f"a server grants only {granted} thread(s); start each with TVM_NUM_THREADS={threads}")
+        return granted
 
     def release(self) -> None:
         """Drop everything that keeps the session open."""
