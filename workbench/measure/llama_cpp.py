@@ -21,6 +21,8 @@ from workbench.errors import RunError
 FORMATS = {"float32": "F32", "int8": "Q8_0"}
 ARCHITECTURES = ("llama", "gpt2")  # that `write_model` knows
 LOOPBACK, SERVER_LOG = "127.0.0.1", "llama-server.log"
+# A GPU build offloads every layer by default. With no layers there, it still sends a prompt's products to any device.
+ON_CPU = ("-ngl", "0", "-dev", "none")
 
 
 def reason_absent(config: Any) -> str | None:
@@ -80,7 +82,7 @@ def greedy_tokens(path: Path, prompt: Sequence[int], count: int, threads: int) -
     settings = {"prompt": list(prompt), "n_predict": count, "temperature": 0, "ignore_eos": True, "return_tokens": True}
     request = urllib.request.Request(f"http://{LOOPBACK}:{port}/completion", json.dumps(settings).encode())
     opener, deadline = urllib.request.build_opener(urllib.request.ProxyHandler({})), time.monotonic() + TOOL_SECONDS
-    command += ["--host", LOOPBACK, "--port", str(port), "--verbosity", "4"]
+    command += ["--host", LOOPBACK, "--port", str(port), "--verbosity", "4", *ON_CPU]
     with path.with_name(SERVER_LOG).open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
         try:
             while server.poll() is None and time.monotonic() < deadline:
@@ -102,7 +104,6 @@ def milliseconds(
 ) -> float:
     """For a prompt of this length, or for each of these tokens after `context` others. It warms itself up."""
     sizes = {"-p": prompt, "-n": tokens, "-d": context, "-t": threads, "-r": 1, "-fa": int(flash), "-o": "json"}
-    (row,) = json.loads(
-        run_tool("llama-bench", "-m", path, *(str(each) for pair in sizes.items() for each in pair), folder=path.parent)
-    )
+    flags = (str(each) for pair in sizes.items() for each in pair)
+    (row,) = json.loads(run_tool("llama-bench", "-m", path, *flags, *ON_CPU, folder=path.parent))
     return row["avg_ns"] / 1e6 / (tokens or 1)
