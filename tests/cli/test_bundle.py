@@ -5,16 +5,20 @@ import re
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+import transformers
 from helpers import Function, needs
 
 import workbench
 from workbench import cli
+from workbench.cli.bundle import bundle
+from workbench.cli.bundled.contenders import MODEL, open_torch
 from workbench.common.host import find_tool
 from workbench.runtime import cuda, nvrtc
 from workbench.studies.compare import CompareStudy
@@ -54,6 +58,13 @@ def with_numpy_alone(tmp_path):
     return run
 
 
+def test_it_holds_no_path_of_this_machine(bundled):
+    with zipfile.ZipFile(bundled / MODEL) as model:
+        contents = [*map(model.read, model.namelist()), *(each.read_bytes() for each in bundled.glob("*.*"))]
+    folders = (str(each).encode() for each in (bundled.parent, Path(workbench.__file__).parent, sys.prefix))
+    assert not [folder for folder in folders if any(folder in each for each in contents)]
+
+
 def test_its_runs_with_and_without_pytorch_open_in_compare(bundled, with_numpy_alone, open_run, tmp_path):
     assert sum(path.stat().st_size for path in bundled.rglob("*")) < 8e6
     alone, beside = tmp_path / "runs" / "alone", tmp_path / "runs" / "beside"
@@ -65,6 +76,29 @@ def test_its_runs_with_and_without_pytorch_open_in_compare(bundled, with_numpy_a
     study = CompareStudy(open_run("compare", runs=[str(tmp_path / "runs")]))
     assert study.changes.series.tolist() == ["bundle: dense:8x16x32, workbench"]
     assert "pytorch takes" in " ".join(study.findings())
+
+
+def test_int8_is_labelled_so_and_pytorch_is_held_to_the_float_model(tmp_path):
+    np.save(tmp_path / "typical.npy", np.random.default_rng(0).standard_normal((4, 8, 32), "float32"))
+    folder = bundle("dense:8x16x32", tmp_path / "bundle", dtype="int8", threads=1, calibration=tmp_path / "typical.npy")
+    flags = ["--peers", "pytorch", "--rounds", "1", "--out", tmp_path / "run"]
+    subprocess.run([sys.executable, folder / "run.py", *flags], check=True)
+    rows = pd.read_csv(tmp_path / "run" / "results.csv")
+    assert (rows.dtype.tolist(), rows.status.tolist()) == (["int8", "float32"], ["ok", "ok"])
+    again = bundle(str(folder), tmp_path / "of_an_export")
+    assert json.loads((again / "bundle.json").read_text())["dtype"] == "int8"
+
+
+@pytest.mark.parametrize("kind", ["bert", "llama"])
+def test_a_transformer_runs_in_float16_in_pytorch(kind, tmp_path):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, vocab_size=50, **sizes)).eval()
+    module = Function(lambda self, ids, mask: self.model(ids, mask, use_cache=False)[0], model=model)
+    inputs = torch.tensor([[4, 9, 7, 3]]), torch.tensor([[1, 1, 1, 0]])
+    torch.export.save(torch.export.export(module, inputs), tmp_path / MODEL)
+    (found,) = open_torch(tmp_path, [each.numpy() for each in inputs], 1, False, half=True, compiled=False).outputs()
+    assert 1e-6 < np.abs(found - module(*inputs).detach().numpy()).max() < 2e-2
 
 
 def test_an_export_with_several_outputs_is_bundled(with_numpy_alone, tmp_path):
@@ -92,7 +126,7 @@ def test_what_is_wrong_or_cannot_run_is_not_timed(file, change, status, message,
 
 def test_bad_input_is_named(bundled, tmp_path, capsys):
     for arguments, message in [
-        (["mobilenet", bundled], "not an empty folder"),
+        (["mobilenet", bundled / "runtime"], "is not a bundle"),
         (["mobilenet", tmp_path, "--target", "opencl"], "no runtime for opencl"),
         (["mobilenet", tmp_path, "--target", "pixel2"], "use an RPC server"),
         ([bundled, tmp_path, "--dtype", "float16"], "compiled already"),

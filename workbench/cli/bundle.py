@@ -11,50 +11,54 @@ from tvm.target import codegen
 from tvm_ffi.libinfo import find_libtvm_ffi
 
 from workbench.cli.bundled.contenders import CUBIN, MODEL, RUNTIME
+from workbench.cli.bundled.run import MODEL_EXAMPLE
 from workbench.common import host
-from workbench.common.files import replacing_folder
-from workbench.common.precisions import PRECISIONS
+from workbench.common.folders import Folder
+from workbench.common.precisions import INT8, PRECISIONS
 from workbench.errors import InputError
 from workbench.measure.results import RESULT_COLUMNS
 from workbench.runtime import cuda, nvrtc
 from workbench.runtime.library import LIBRARY, SOURCES
 from workbench.runtime.program import Program
+from workbench.schedules.cpu.integer_gemm import INTEGER
 from workbench.targets import describe, is_gpu, is_native, resolve_target, triple_of
+from workbench.targets.host_cpu import FEATURES
 
 PACKAGE = Path(__file__).parents[1]
 # The script takes copies of the modules that it imports, so that it checks and judges as the workbench does.
 SCRIPT, COPIES = "cli.bundled.run", "support"
 IMPORT = re.compile(r"^from workbench\.([\w.]+) import (.*)", re.MULTILINE)
 COLUMNS = [*RESULT_COLUMNS, "spread", "speedup", "speedup_low", "speedup_high", "verdict"]
-# Those that LLVM and Linux name alike, but for underscores.
-VECTOR_SETS = {"avx", "avx2", "fma", "f16c", "avxvnni", "avx512f", "avx512bw", "avx512vl", "avx512vbmi", "avx512vnni"}
 
 
 def bundle(source: str, folder: Path, **options: Any) -> Path:
     """`source` is an exported folder, or a model to compile with `options`, of which None means the default."""
     options = {name: value for name, value in options.items() if value is not None}
-    if folder.is_file() or (folder.exists() and any(folder.iterdir())):
-        raise InputError(f"{folder} exists and is not an empty folder")
+    (files := Folder(folder, "bundle")).require_ours_or_empty("a bundle")
     if (path := Path(source).expanduser()).is_dir():
         if options:
             raise InputError(f"--{next(iter(options))} applies to a model, and {source} is compiled already")
         name, program, model = path.resolve().name, Program.load(path), None
         _require_bundled_target(program.target)
     else:
-        name, program, model = _compiled(source, **options)
+        program, model = _compiled(source, **options)
+        name = model.name
+    dtype = INT8 if model and model.is_quantised else options.get("dtype") or _dtype_of(program)
     if not program.example:
         raise InputError(f"{source} has no example to be checked against; compile it with example inputs")
-    with replacing_folder(folder) as draft:
+    with files.replacing() as draft:
         program.write(draft)
         if not (draft / LIBRARY).exists():
             raise InputError(f"{source} has no linked library; install lld, and compile it again")
-        if model:
-            import torch
+        if model and model.program:  # an ONNX file has no form for PyTorch
+            from workbench.models.symbolic import save_without_paths  # it imports PyTorch
 
-            torch.export.save(model, draft / MODEL)
+            save_without_paths(model.program, draft / MODEL)
+            if dtype == INT8:
+                model.example().save(draft / MODEL_EXAMPLE)
         _add_runtime(program, draft)
         _add_script(draft)
-        (draft / "bundle.json").write_text(json.dumps(_about(name, program), indent=2) + "\n")
+        (draft / "bundle.json").write_text(json.dumps(_about(name, program, dtype), indent=2) + "\n")
     return folder
 
 
@@ -69,7 +73,7 @@ def _require_bundled_target(target: tvm.target.Target) -> None:
 
 
 def _compiled(source: str, target: str | None = None, threads: int | None = None, **options: Any) -> Any:
-    """The model's name, its program, and its form for PyTorch, which an ONNX file lacks."""
+    """Compile the model of this name or file, and return its program and the model."""
     _require_bundled_target(resolved := resolve_target(target, threads))
     if is_gpu(resolved):  # the code that launches kernels must suit any CPU
         resolved = resolve_target(resolved, host={"kind": "llvm", "mtriple": triple_of(resolved)})
@@ -78,8 +82,15 @@ def _compiled(source: str, target: str | None = None, threads: int | None = None
     from workbench.models.catalog import load_model
 
     model = load_model(source)
-    program = compile(model.source, model.inputs, resolved, **options)
-    return model.name, program, model.program
+    return compile(model.source, model.inputs, resolved, **options), model
+
+
+def _dtype_of(program: Program) -> str:
+    """An export does not name it. Each float type has a tolerance of its own, and int8 has kernels of its own."""
+    if any(kernel.family.startswith(INTEGER) for kernel in program.manifest.kernels.values()):
+        return INT8
+    tolerance = program.example and program.example.tolerance
+    return next((dtype for dtype, each in PRECISIONS.items() if each.tolerance == tolerance), "float32")
 
 
 def _add_runtime(program: Program, folder: Path) -> None:
@@ -109,18 +120,18 @@ def _add_script(folder: Path) -> None:
     (folder / COPIES / "__init__.py").touch()  # or an installed package of that name would come first
 
 
-def _about(name: str, program: Program) -> dict[str, Any]:
-    target, tolerance = program.target, program.example and program.example.tolerance
+def _about(name: str, program: Program, dtype: str) -> dict[str, Any]:
+    target = program.target
     features = map(str, codegen.llvm_get_cpu_features(target.host if is_gpu(target) else target))
     return {
         "model": name,
         "target": describe(target),
         "architecture": target.attrs["arch"] if is_gpu(target) else "",
-        "dtype": next((dtype for dtype, each in PRECISIONS.items() if each.tolerance == tolerance), "float32"),
+        "dtype": dtype,
         "threads": program.threads,
         "flops": program.flops,
         "system": host.machine()["system"],
-        "cpu_features": sorted(VECTOR_SETS.intersection(features)),
+        "cpu_features": sorted(FEATURES[name] for name in features if name in FEATURES),
         "versions": {package: version for package, version in host.versions().items() if "tvm" in package},
         "columns": COLUMNS,
     }

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import re
 import shutil
 import subprocess
 import sys
@@ -21,6 +22,7 @@ RUNTIME, MODEL, CUBIN = "runtime", "model.pt2", "kernels.cubin"
 CPU, CUDA = 1, 2  # DLPack's device types
 EXISTS, COMPUTE_VERSION, DEVICE_NAME = 0, 4, 5  # TVM's device attributes
 POOLED_ALLOCATOR = 2
+PRODUCTS = re.compile(r"aten\.(linear|conv|addmm|matmul|b?mm)")
 
 
 class Contender(NamedTuple):
@@ -49,7 +51,7 @@ def open_gpu(runtime: Runtime, folder: Path, architecture: str) -> str:
         if not shutil.which("nvcc"):
             raise RunError(f"the bundle has no machine code for this GPU ({found}), and there is no nvcc on the path")
         with tempfile.TemporaryDirectory() as scratch:
-            flags = ["--cubin", f"-arch={found}", "--use_fast_math", "-w", "-o", str(cubin := Path(scratch, CUBIN))]
+            flags = ["--cubin", f"-arch={found}", "-w", "-o", str(cubin := Path(scratch, CUBIN))]
             done = subprocess.run(["nvcc", *flags, folder / "kernels.cu"], capture_output=True, text=True)
             if done.returncode:
                 raise RunError(f"nvcc refuses kernels.cu for {found}: {first_line(done.stderr)}")
@@ -82,6 +84,27 @@ def open_program(runtime: Runtime, folder: Path, manifest: dict[str, Any], input
     return Contender(call, lambda: runtime.arrays(main())[: -extra or None])
 
 
+def _prepare_for_autocast(module: Any) -> None:
+    """An exported graph names float32 in its casts, masks and assertions, so `.half()` would leave it of mixed types.
+
+    Autocast mends that, but would convert the weights of each product in every call.
+    """
+    import torch
+
+    for part in module.modules():
+        if isinstance(part, torch.fx.GraphModule):
+            for node in part.graph.find_nodes(
+                op="call_function", target=torch.ops.aten._assert_tensor_metadata.default
+            ):
+                part.graph.erase_node(node)
+            part.recompile()
+    weights = dict(module.named_parameters(remove_duplicate=False))
+    for node in module.graph.find_nodes(op="get_attr"):
+        if node.target in weights and all(PRODUCTS.match(str(user.target)) for user in node.users):
+            owner, _, name = node.target.rpartition(".")
+            setattr(module.get_submodule(owner), name, torch.nn.Parameter(weights[node.target].half(), False))
+
+
 def open_torch(folder: Path, inputs: Arrays, threads: int, on_gpu: bool, half: bool, compiled: bool) -> Contender:
     import torch
     from torch._inductor import config
@@ -99,17 +122,14 @@ def open_torch(folder: Path, inputs: Arrays, threads: int, on_gpu: bool, half: b
     module = program.module(check_guards=False)
 
     def forward() -> Any:
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast(device, torch.float16, enabled=half):
             result = module(*positional, **named)
         if on_gpu:
             torch.cuda.synchronize()
         return result
 
     if half:
-        module.half()
-        positional, named = tree_unflatten(
-            [each.half() if each.is_floating_point() else each for each in tensors], program.call_spec.in_spec
-        )
+        _prepare_for_autocast(module)
     if half or not on_gpu:
         try:  # channels last is then the faster layout, but a model that calls `view` may refuse it
             module.to(memory_format=torch.channels_last)

@@ -25,6 +25,7 @@ from workbench.measure.turns import in_turns
 from workbench.runtime.example import Example
 
 FOLDER = Path(__file__).resolve().parent
+MODEL_EXAMPLE = "model.npz"  # beside an int8 program, whose own example has the quantised model's outputs
 OURS, PEERS = "workbench", ("pytorch", "torch_compile")
 SAMPLE_SECONDS = 0.005
 SPIN_SECONDS = 0.25  # for which an idle pool of threads may keep its cores busy
@@ -62,7 +63,7 @@ def require_usable(about: Row, manifest: Row) -> None:
             raise InputError(f"{name} is damaged: it is not as it was written")
     if (system := host.machine()["system"]) != about["system"]:
         raise InputError(f"the bundle is for {about['system']}, and this is {system}")
-    if lacking := set(about["cpu_features"]) - {flag.replace("_", "") for flag in host.cpu_flags()}:
+    if lacking := set(about["cpu_features"]) - host.cpu_flags():
         raise InputError(
             f"the program needs {', '.join(sorted(lacking))}, which this CPU lacks; bundle it for this CPU"
         )
@@ -81,6 +82,8 @@ def measure(about: Row, manifest: Row, peers: list[str], rounds: int) -> tuple[l
     dtypes = {OURS: about["dtype"]} | dict.fromkeys(peers, "float16" if half else "float32")
     rows = {name: labels | {"variant": name, "dtype": dtype, "status": "ok"} for name, dtype in dtypes.items()}
     rows[OURS]["error"] = example.check(contenders[OURS].outputs())
+    if (FOLDER / MODEL_EXAMPLE).exists():
+        example = Example.load(FOLDER / MODEL_EXAMPLE)
     for name in peers:
         if absence:
             rows[name] |= {"status": "skipped", "comment": absence}
