@@ -29,6 +29,7 @@ from workbench.models.sources import RelaxSource, Source, TorchSource
 from workbench.programs.building import Settings, checked_program
 from workbench.programs.specialising import varying_program
 from workbench.runtime.arrays import as_array, as_inputs
+from workbench.runtime.checking import Arrays, Outputs
 from workbench.runtime.program import Program
 from workbench.search.record_files import choose_records
 from workbench.targets import TargetLike, describe, is_hexagon, resolve_target
@@ -122,8 +123,12 @@ def _own_kernels(kernels: Any, target: tvm.target.Target) -> OwnKernels:
             raise InputError(
                 f"kernels: {name!r} is for {describe(kernel.target)}, and the program for {describe(target)}"
             )
-        count = len(kernel.example.inputs)
-        return OwnKernel(kernel.sch.mod["main"], count, kernel.flops, lambda inputs: kernel.reference([inputs])[0])
+
+        def reference(inputs: Arrays) -> Outputs:
+            with kernel.reference() as run:
+                return run(inputs)
+
+        return OwnKernel(kernel.sch.mod["main"], len(kernel.example.inputs), kernel.flops, reference)
 
     if not isinstance(kernels, Mapping):
         raise InputError(f"kernels: must be a dict from names to kernels, got {type(kernels).__name__}")

@@ -26,8 +26,6 @@ MAX_EVALUATED_BYTES = 256 * 1024  # ONNX's own evaluator loops in Python
 
 
 class OnnxSource(Source):
-    has_nodes = True
-
     def __init__(self, path: Path, model: onnx.ModelProto, inputs: Arrays) -> None:
         self.path, self.model, self.inputs = path, model, tuple(inputs)
         self.is_quantised = any(re.search("uantize|QLinear|Integer", node.op_type) for node in model.graph.node)

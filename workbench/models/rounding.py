@@ -1,7 +1,6 @@
 """How far rounding alone moves a model's outputs. An ill-conditioned model is judged against that."""
 
 import contextlib
-import functools
 import re
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -58,7 +57,7 @@ class InFloat64(TorchDispatchMode):
                 return torch.float64 if value.is_floating_point else value
             return value.double() if value.is_floating_point() else value
 
-        if not operator._schema.is_mutable and operator is not aten.view.dtype:
+        if not (operator._schema.is_mutable or operator.is_view):  # a view must go on sharing its tensor's memory
             args, kwargs = tree_map_only((torch.Tensor, torch.dtype), widen, (args, kwargs))
         return operator(*args, **kwargs or {})
 
@@ -127,25 +126,25 @@ def measured_allowances(
     precision = PRECISIONS[dtype]
     nudges = [_Nudged(precision.sum_error, seed, sign) for seed in range(2) for sign in (1, -1)]
 
-    def in_mode(mode: Any) -> Arrays:
-        with torch.no_grad(), mode:
-            outputs = source.run_in_pytorch(inputs) or []
-        return [as_array(each) for each in outputs]
+    def outputs_in(mode: Any) -> Arrays:
+        """Empty where the source cannot run so."""
 
-    def by_node(nudge: _Nudged | None) -> Arrays:
         def visit(node: Any, given: Any, run: Any) -> Any:
-            made = nudge.run_node(node, given, run) if nudge else run(given)
+            made = mode.run_node(node, given, run) if mode else run(given)
             return {name: (steps or {}).get(name, each) for name, each in made.items()}
 
-        return (source.run_by_node(inputs, visit) if nudge or steps else source.run(inputs)) or ()
+        with torch.no_grad(), mode or contextlib.nullcontext():
+            outputs = source.run_in_pytorch(inputs)
+        if outputs is not None:
+            return [as_array(each) for each in outputs]
+        if isinstance(mode, InFloat64):
+            return ()
+        return (source.run_by_node(inputs, visit) if mode or steps else source.run(inputs)) or ()
 
-    ways = [functools.partial(in_mode, each) for each in (contextlib.nullcontext(), InFloat64(), *nudges)]
-    if getattr(source, "has_nodes", False):
-        ways = [functools.partial(by_node, each) for each in (None, *nudges)]
     runs = []
-    for way in ways:
+    for mode in (None, InFloat64(), *nudges):
         try:
-            runs.append(way())
+            runs.append(outputs_in(mode))
         except InputError:  # PyTorch lacks some operators for some types, and a nudge can break a later shape
             if not runs:
                 return (), []

@@ -108,7 +108,7 @@ def check(
                 raise other_shapes
         elif not np.array_equal(found, wanted):
             errors = element_errors(found, wanted)
-            error, count = float(errors.max(initial=0)), np.count_nonzero(errors > limit)
+            error, count = float(errors.max(initial=0)), int(np.count_nonzero(errors > limit))
             is_far = np.count_nonzero(errors > limit + FAR) > allowed.far_elements
             if min(error, MAX_ERROR) > limit + allowed.error or count > allowed.elements or is_far:
                 at = np.unravel_index(errors.argmax(), wanted.shape)

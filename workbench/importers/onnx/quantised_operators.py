@@ -92,8 +92,8 @@ def _concatenation(scale: Tensor, zero: Tensor, *parts: Tensor, axis: int) -> Te
 def _average_pool(x: Tensor, count_include_pad: int = 0, **attributes: Any) -> Tensor:
     """Unlike ONNX's float operator, ONNX Runtime's counts as padding the overhang that `ceil_mode` adds."""
     if count_include_pad and attributes.get("ceil_mode"):
-        settings = (attributes.get(name) for name in ("pads", "strides", "dilations"))
-        window = layers.Window(x, attributes["kernel_shape"], attributes.get("auto_pad", "NOTSET"), *settings, 1)
+        size, auto_pad, given = attributes["kernel_shape"], attributes.get("auto_pad", "NOTSET"), attributes.get
+        window = layers.Window(x, size, auto_pad, given("pads"), given("strides"), given("dilations"), ceil_mode=1)
         return RULES["AveragePool"](window.filled(x, 0), window.size, strides=window.stride)
     return RULES["AveragePool"](x, count_include_pad=count_include_pad, **attributes)
 
