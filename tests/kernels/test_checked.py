@@ -53,6 +53,8 @@ def test_outputs_may_stand_anywhere_and_indices_are_drawn_within_their_table():
     kernel = workbench.kernel(pick, reference=lambda table, at: (table[at] - 1, table[at] + 1))
     low, high = kernel(np.arange(5, dtype="int32"), np.full(9, 4))
     assert (set(low), set(high)) == ({3}, {5})
+    with pytest.raises(InputError, match="input at: the index 5 is out of range"):
+        kernel(np.arange(5, dtype="int32"), np.full(9, 5))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import pandas as pd
 
 from workbench.api.progress import progress
 from workbench.api.timing import example_of, require_clock, require_rounds
-from workbench.common.precisions import FLOAT32
+from workbench.common.precisions import FLOAT32, MAX_LOSS
 from workbench.common.validation import validated
 from workbench.devices.finding import find_device_spec, name_of
 from workbench.devices.options import Devices
@@ -33,12 +33,12 @@ from workbench.runtime.checking import Arrays, Outputs, differ, require_informat
 from workbench.runtime.example import Example
 from workbench.runtime.inputs import informative_case
 from workbench.runtime.program import Program
-from workbench.schedules.cpu.integer_gemm import INTEGER
 from workbench.targets import resolve_target
 
 Compiled = Program | CheckedKernel
 Variant = Compiled | Callable[..., Any]
 COLUMNS = ["variant", "median_ms", *RATIO_COLUMNS]
+UNRELATED = 0.9  # outputs that differ by this share of their size are not one model's in two precisions
 
 
 def race(
@@ -118,12 +118,14 @@ def race(
     ):
         contenders = [contender(*item, Path(scratch, str(number))) for number, item in enumerate(variants.items())]
         # A quantised program computes another function than its float source, so it is no reference for the others.
-        quantised = {name for name, each in programs.items() if _is_quantised(each)}
+        quantised = {name for name, each in examples.items() if each.is_quantised}
         first = next((each for each in contenders if each.name not in quantised), contenders[0])
         expected, second = _reference(first, arrays, fixed)
         for number, each in enumerate(contenders):
             if each.name in quantised and each is not first and tolerance is None:
-                contenders[number] = replace(each, own_source=examples[each.name])
+                # A function has no source of its own, so this comparison is all that checks it.
+                limit = UNRELATED if first.name in programs else MAX_LOSS
+                contenders[number] = replace(each, own_source=examples[each.name], tolerance=limit)
                 continue
             own = [examples[name] for name in (each.name, first.name) if name in programs]
             limit = max([FLOAT32.tolerance, *(one.tolerance for one in own)]) if tolerance is None else tolerance
@@ -186,13 +188,6 @@ def _specs(programs: Mapping[str, Compiled], devices: Devices, count: int) -> di
     if 0 < sum(each.emulated for each in specs.values()) < count:
         raise InputError("variants: an emulated kernel's time is modelled, so it races only other emulated kernels")
     return specs
-
-
-def _is_quantised(program: Compiled) -> bool:
-    return isinstance(program, Program) and (
-        any(dtype in ("int8", "uint8") for _, _, dtype in program.manifest.weights)
-        or any(kernel.family.startswith(INTEGER) for kernel in program.manifest.kernels.values())
-    )
 
 
 def _reference(first: Contender, inputs: Arrays, fixed: set[int]) -> tuple[Outputs, tuple[Outputs, Outputs] | None]:

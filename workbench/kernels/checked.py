@@ -19,7 +19,7 @@ from workbench.kernels import references
 from workbench.kernels.bounds import require_reads_in_bounds
 from workbench.kernels.definition import as_function, count_operations
 from workbench.kernels.extremes import check_extremes
-from workbench.kernels.inputs import conforming, drawn_inputs, with_second
+from workbench.kernels.inputs import conforming, drawn_inputs, plain_index_limit, with_second
 from workbench.kernels.placing import pipeline_for
 from workbench.kernels.running import Run, rehearsed, run_apart
 from workbench.kernels.scheduled import Scheduled
@@ -158,7 +158,14 @@ class CheckedKernel(Scheduled):
             return tuple(self._here.run(*arrays))
 
     def checked(self, inputs: Sequence[Any]) -> tuple[np.ndarray, ...]:
-        return conforming(inputs, list(self.task.module["main"].params)[: len(self.example.inputs)])
+        buffers = list(self.task.module["main"].params)[: len(self.example.inputs)]
+        arrays = conforming(inputs, buffers)
+        for number, limit in self._index_limits.items():
+            if (outside := arrays[number][(arrays[number] < 0) | (arrays[number] >= limit)]).size:
+                raise InputError(
+                    f"input {buffers[number].name}: the index {outside[0]} is out of range; it takes 0 to {limit - 1}"
+                )
+        return arrays
 
     def contender(self, name: str, guard_inputs: bool = False) -> Contender:
         settings = self.sch.mod, str(self.target), self.task.kernel.pipeline, self.example.inputs
@@ -168,6 +175,13 @@ class CheckedKernel(Scheduled):
     @functools.cached_property
     def _here(self) -> Runner:
         return self.contender(self.name).open(OwnCpu(False))
+
+    @functools.cached_property
+    def _index_limits(self) -> dict[int, int]:
+        """By input. One whose example already lies outside, as unused padding may, has none."""
+        limits = {n: plain_index_limit(self.task.module["main"], n) for n in range(len(self.example.inputs))}
+        given = self.example.inputs
+        return {n: limit for n, limit in limits.items() if limit and 0 <= given[n].min() <= given[n].max() < limit}
 
     def _checked_with(self, run: Run) -> float:
         """Returns the worst error on the examples."""

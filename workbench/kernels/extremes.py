@@ -71,7 +71,7 @@ def _drawn(function: tirx.PrimFunc, examples: list[Example]) -> Iterator[tuple[s
         ends = wanted.whole if not is_float else wanted.half if is_half else wanted.single
         if number not in free or ends is None:
             return like
-        values = np.exp(random.uniform(*np.log(ends), like.size))
+        values = np.exp(random.uniform(np.log(ends[0]), np.log(ends[1]), like.size))
         if sign := 1 if is_positive or like.dtype.kind == "u" else wanted.signs[number != free[0]]:
             values *= sign
         else:

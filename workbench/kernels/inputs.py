@@ -59,12 +59,32 @@ def with_second(inputs: Outputs) -> list[Outputs]:
 
 def index_limit(function: tirx.PrimFunc, buffer: Any) -> int | None:
     """The shortest axis that this buffer's values index."""
-    accesses = [(each.source, each.indices) for each in nodes_of(tvm.ir.TensorLoad, function.body)]
-    accesses += [(each.buffer, each.indices) for each in nodes_of(tirx.BufferStore, function.body)]
     sizes = [
-        constant_size(size) or 1
-        for source, indices in accesses
-        for size, index in zip(source.shape, indices, strict=True)
+        size
+        for size, index in _indexed_axes(function)
         if any(load.source.same_as(buffer) for load in nodes_of(tvm.ir.TensorLoad, index))
     ]
     return min(sizes, default=None)
+
+
+def plain_index_limit(function: tirx.PrimFunc, number: int) -> int | None:
+    """The same for an input whose values are used as they are. A function with a condition may test them itself."""
+    calls = [getattr(each.op, "name", "") for each in nodes_of(tvm.ir.Call, function.body)]
+    if nodes_of(tirx.IfThenElse, function.body) or any(name.endswith("if_then_else") for name in calls):
+        return None
+    bare = [(size, index.value if isinstance(index, tirx.Cast) else index) for size, index in _indexed_axes(function)]
+    buffer = function.params[number]
+    return min(
+        (size for size, at in bare if isinstance(at, tvm.ir.TensorLoad) and at.source.same_as(buffer)), default=None
+    )
+
+
+def _indexed_axes(function: tirx.PrimFunc) -> list[tuple[int, Any]]:
+    """The length and the index of each axis of each read and write."""
+    accesses = [(each.source, each.indices) for each in nodes_of(tvm.ir.TensorLoad, function.body)]
+    accesses += [(each.buffer, each.indices) for each in nodes_of(tirx.BufferStore, function.body)]
+    return [
+        (constant_size(size) or 1, index)
+        for source, indices in accesses
+        for size, index in zip(source.shape, indices, strict=True)
+    ]

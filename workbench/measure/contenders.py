@@ -21,7 +21,8 @@ class Contender:
     bytes_and_flops: tuple[int, int] = (0, 0)  # to send and to run, which set its timeout over RPC
     allowances: tuple[Allowance, ...] = ()
     more_examples: tuple[Example, ...] = ()  # to be checked on, beside the race's own
-    own_source: Example | None = None  # where that differs from the race's reference, as a quantised model does
+    # For a quantised program. `tolerance` then limits its loss against the race's reference.
+    own_source: Example | None = None
     spec: DeviceSpec | None = None  # on this machine, another device or thread count than the race's
     program: str = ""  # as in `Measurement`
     comment: str = ""

@@ -31,7 +31,6 @@ TURN_SECONDS, TURNS_PER_ROUND, ROUND_SECONDS = 0.01, 4, 0.2
 SELF_WARMING_MS = 100
 MIN_PROCESSES, OPENING_SECONDS = 8, 8  # contenders get more, up to one a round, while opening them all takes this long
 MAX_SPIN_SECONDS, IDLE_SECONDS = 1, 0.012
-UNRELATED = 0.9  # outputs that differ by this share of their size are not one model's in two precisions
 
 
 class ContenderRunner(DeviceService):
@@ -57,7 +56,7 @@ class ContenderRunner(DeviceService):
             self.run(contender, other_inputs(inputs))  # leaves junk in every buffer that the runtime reuses
         if own := contender.own_source:
             error = own.check(self.run(contender, own.inputs))
-            _require_same_model(self.run(contender, inputs), expected)
+            _require_same_model(self.run(contender, inputs), expected, contender.tolerance)
         else:
             error = check(self.run(contender, inputs), expected, contender.tolerance, contender.allowances)
         runner = self._runners[contender.name]
@@ -161,16 +160,17 @@ def race(
         return run(workers)
 
 
-def _require_same_model(actual: Arrays, expected: Arrays) -> None:
-    """Quantising moves outputs too far for any tolerance, but not as far as other weights do."""
-    forms = [[each.shape for each in arrays] for arrays in (actual, expected)]
-    is_same = forms[0] == forms[1]
-    for found, wanted in zip(actual, expected, strict=False):
-        if found.shape == wanted.shape and wanted.dtype.kind == "f":
-            found, wanted = (each[np.isfinite(wanted)].astype(float) for each in (found, wanted))
-            is_same &= bool(np.linalg.norm(found - wanted) <= UNRELATED * np.linalg.norm(wanted)) or not wanted.any()
-    if not is_same:
-        raise CheckError("wrong output: it differs from the other variants by more than quantising explains")
+def _require_same_model(actual: Arrays, expected: Arrays, limit: float) -> None:
+    """Quantising can move single values far, so the outputs are compared as a whole."""
+    if [each.shape for each in actual] != [each.shape for each in expected]:
+        raise CheckError("wrong output: its shapes are not those of the other variants")
+    for found, wanted in zip(actual, expected, strict=True):
+        a, b = (each[np.isfinite(wanted)].astype(float) for each in (found, wanted))
+        if wanted.dtype.kind == "f" and b.any() and not (lost := np.linalg.norm(a - b) / np.linalg.norm(b)) <= limit:
+            raise CheckError(
+                f"wrong output: it is {lost:.0%} from the other variants, which is more than quantising explains. "
+                "Race one model, on inputs like its calibration's"
+            )
 
 
 def _round(turns: Sequence[Timed]) -> list[float]:

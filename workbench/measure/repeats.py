@@ -61,7 +61,7 @@ def _neighbours(inputs: Arrays) -> Iterator[Arrays]:
 
     Each array has two values swapped, or else two made equal. If no array has two values, numbers get smaller.
     """
-    random, varied = np.random.default_rng(0), [each.size and (each != each.flat[0]).any() for each in inputs]
+    random, varied = np.random.default_rng(0), [bool(each.size and (each != each.flat[0]).any()) for each in inputs]
     seen = {b"".join(each.tobytes() for each in inputs)}
 
     def changed(array: np.ndarray, is_varied: bool, step: int) -> np.ndarray:

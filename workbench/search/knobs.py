@@ -73,7 +73,7 @@ def as_key(value: Any) -> Hashable:
     return None if pd.isna(value) else value
 
 
-def identity(value: Any) -> Hashable:
+def identity(value: Any) -> Any:
     """Equal only for values that an objective cannot tell apart. To Python, True, 1 and 1.0 are one."""
     if type(value) in (int, str):
         return value
