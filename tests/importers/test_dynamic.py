@@ -17,6 +17,7 @@ SELECTIONS = {
     "sum of the selected": lambda x: x[x > 0].sum() + x,
     "joined": lambda x: torch.cat([x[x > 1], x[x < -1]]).sort().values[:3],
     "assigned": lambda x: x.index_put([x > 0], x[x > 0] * 3),
+    "any and all": lambda x: ((x[x > 0] > 1).any(), (x[x > 0] > 1).all()),
     "counted": lambda x: torch.arange((x > 0).sum().item()) * 2,
     "unique": lambda x: x.round().unique(return_inverse=True, return_counts=True),
 }

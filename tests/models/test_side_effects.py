@@ -88,6 +88,13 @@ def in_a_closure():
     return Function(forward)
 
 
+def first_update(m, x):
+    before = m.mean.clone()
+    m.mean.lerp_(x, 0.1 if hasattr(m, "kept") else 1.0)
+    m.kept = True
+    return before
+
+
 def growing_buffer(m, x):
     m.kept = torch.cat([m.kept, x])
     return m.kept.sum(0)
@@ -111,6 +118,7 @@ HIDDEN = {
     "last input": lambda: Function(last_input, kept=torch.zeros(2, 4).long()),
     "global": lambda: Function(in_a_global),
     "closure": in_a_closure,
+    "first update": lambda: with_buffers(first_update, mean=torch.zeros(2, 4)),
     "growing buffer": lambda: with_buffers(growing_buffer, kept=torch.zeros(1, 4)),
     "data of a buffer": lambda: with_buffers(behind_autograd, kept=torch.zeros(2, 4)),
     "parameter": lambda: Function(lambda m, x: x + m.kept.data.add_(1), kept=nn.Parameter(torch.zeros(4))),
@@ -134,18 +142,24 @@ def test_what_does_not_change_the_result_is_no_state():
     def forward(m, x):
         if x.shape not in m.tables:
             m.tables[x.shape] = torch.arange(x.shape[1]).sin()
+        if m.scale is None:
+            m.scale = torch.arange(4.0)
+            m.register_buffer("shift", torch.ones(4))
         m.calls += 1
         m.log.append(f"{m.calls:3d}")
         m.mean = 0.9 * m.mean + 0.1 * x.mean()
-        m.last = m.dense(x)
+        m.found["dense"] = m.dense(x)
+        m.last, m.found = m.found["dense"], {}
         m.front.add_(x)
-        return m.last + m.tables[x.shape] + m.front + m.back
+        return m.last * m.scale + m.shift + m.tables[x.shape] + m.front + m.back
 
     module = with_buffers(forward, **dict(zip(("front", "back"), torch.ones(2, 2, 4), strict=True)))
-    vars(module).update(tables={}, calls=0, log=[], mean=torch.zeros(()))
+    vars(module).update(found={}, tables={}, calls=0, log=[], mean=torch.zeros(()))
     module.dense = nn.Linear(4, 4)
+    module.register_buffer("scale", None)
     program = workbench.compile(module, X, cache=False)
     assert (module.tables, module.calls, module.log, hasattr(module, "last")) == ({}, 0, [], False)
+    assert list(module._buffers) == ["front", "back", "scale"] and module.scale is None
     for scale in (1, 2, 3):
         np.testing.assert_allclose(program(X * scale), module(X * scale).detach(), rtol=1e-5)
 
@@ -159,6 +173,12 @@ def test_buffers_that_start_as_one_tensor_and_are_replaced_part_ways():
     program = workbench.compile(module, X, cache=False)
     for _ in range(3):
         np.testing.assert_array_equal(program(X), module(X))
+
+
+def test_a_run_in_float64_leaves_the_module_in_float32():
+    source = TorchSource(module := nn.Linear(4, 4), inputs := [X.numpy()])
+    np.testing.assert_allclose(source.second_opinion(inputs), source.run(inputs), atol=1e-5)
+    assert module.weight.dtype == torch.float32
 
 
 def test_a_write_into_an_input_reaches_the_caller(tmp_path):

@@ -13,6 +13,11 @@ from torch import nn
 from torch.export import Dim
 
 import workbench
+from workbench.models.importing import export
+from workbench.models.size_guards import guards_of
+from workbench.models.sources import TorchSource
+from workbench.models.symbolic import input_sizes
+from workbench.runtime.ranges import holds
 
 
 @pytest.fixture(scope="module")
@@ -92,6 +97,16 @@ def test_sizes_at_which_the_model_takes_another_branch_are_refused_by_axis(tmp_p
     for shape, named in {(2, 5, 4): "1 of input 1 is 5", (1, 1, 4): "0 of input 1 is 1", (2, 6, 1): "2 of"}.items():
         with pytest.raises(workbench.InputError, match=f"axis {named}.*Compile another program"):
             program(scale, torch.ones(shape))
+
+
+def test_a_size_of_one_that_changes_nothing_is_taken():
+    module = Function(lambda m, x, mask: m.conv(x) * (mask.shape[0] == 1 or 2), conv=nn.Conv2d(2, 2, 3, 4, 1))
+    inputs, free = [np.ones((2, 2, 9, 9), "float32"), np.ones(3, "float32")], Dim.DYNAMIC
+    source = TorchSource(module, inputs, export(module, inputs, ({0: free, 2: free, 3: free}, {0: free})))
+    assert any(each.endswith("!= 1") for each in source.program._guards_code)
+    guards = guards_of(source, input_sizes(source.program), has_module=True)
+    assert all(holds(each, ((1, 2, 4, 4), (2,))) for each in guards)
+    assert not all(holds(each, ((2, 2, 9, 9), (1,))) for each in guards)
 
 
 def test_a_forked_child_leaves_its_parents_files(encoder, tmp_path):

@@ -59,7 +59,7 @@ def decomposed(program: torch.export.ExportedProgram) -> torch.export.ExportedPr
     updated = [*signature.parameters_to_mutate.values(), *set(signature.buffers_to_mutate.values()) - buffers]
     if updated:
         raise InputError(
-            f"model: it updates {', '.join(map(repr, updated))} at each call; only a buffer may hold state"
+            f"model: it updates {', '.join(map(repr, updated))} at each call, and only a buffer may hold state"
         )
     program.graph.eliminate_dead_code()
     return program

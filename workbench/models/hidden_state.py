@@ -14,7 +14,7 @@ from workbench.models.snapshot import Place, Snapshot
 from workbench.runtime.arrays import as_array
 from workbench.runtime.checking import Arrays, Outputs, differ
 
-ADVICE = "Keep state in a buffer of fixed shape (`register_buffer`), or pass it in and return it"
+ADVICE = "keep it in a buffer of fixed shape (`register_buffer`, updated without `.data`), or pass it in and return it"
 
 
 class _Unknown:
@@ -91,17 +91,21 @@ def _examine(module: torch.nn.Module, call: Any, cases: Sequence[Arrays], graph:
         _require_apart(graph(), buffers, in_place)
     if written := first.written_parameters():
         _refuse(written)
-    first.restore()
-    expected = call(cases[1])
 
-    def gives_expected() -> bool:
+    def results() -> Outputs:
+        """The example's outputs, and the buffers that it leaves, which are then put back."""
         try:
-            return not differ(call(cases[1]), expected)
-        except InputError:
-            return False
+            return *call(cases[1]), *(np.array(as_array(place.get())) for place in carried)
         finally:
             first.restore(carried)
 
+    def gives_expected() -> bool:
+        with contextlib.suppress(InputError):
+            return not differ(results(), expected)
+        return False
+
+    first.restore()
+    expected = results()
     first.restore()
     first_call()
     first.restore(carried)
@@ -121,11 +125,11 @@ def hint_of_state(module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> st
         module(*inputs)
     changed = before.changed()
     before.restore()
-    return f" (A call updates {_listed(changed)}. {ADVICE}.)" if changed else ""
+    return f" (A call updates {_listed(changed)}. If that state is the cause, {ADVICE}.)" if changed else ""
 
 
 def _refuse(places: Sequence[Place]) -> None:
-    raise InputError(f"model: it keeps state in {_listed(places) or 'something outside the module'}. {ADVICE}")
+    raise InputError(f"model: it keeps state in {_listed(places) or 'something outside the module'}; {ADVICE}")
 
 
 def _listed(places: Sequence[Place]) -> str:
@@ -135,13 +139,9 @@ def _listed(places: Sequence[Place]) -> str:
 def _carried(module: torch.nn.Module, snapshot: Snapshot, graph: ExportedProgram) -> set[Place]:
     """The buffers whose updates the graph has."""
     updated = set(graph.graph_signature.buffers_to_mutate.values())
-    parts = module.named_modules(remove_duplicate=False)
-    wanted = {(id(part._buffers), key) for path, part in parts for key in part._buffers if _named(path, key, updated)}
+    owners = (name.rpartition(".") for name in updated)
+    wanted = {(id(module.get_submodule(path)._buffers), key) for path, _, key in owners}
     return {place for place, _ in snapshot.values if (id(place.owner), place.key) in wanted}
-
-
-def _named(path: str, key: str, names: Collection[str]) -> bool:
-    return f"{path}.{key}".lstrip(".") in names
 
 
 def _require_apart(graph: ExportedProgram, buffers: dict[str, torch.Tensor], in_place: Collection[str]) -> None:

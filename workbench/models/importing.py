@@ -1,6 +1,7 @@
 """Exports a torch module without changing it, and imports the result into Relax."""
 
 import contextlib
+import functools
 import inspect
 import io
 import logging
@@ -9,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from workbench.compiler.network import Network
@@ -22,7 +24,8 @@ from workbench.runtime.arrays import as_array
 @contextlib.contextmanager
 def evaluating(module: torch.nn.Module) -> Iterator[None]:
     """Puts the module in evaluation mode, and afterwards undoes every change, but for writes into its parameters."""
-    snapshot, fast_path = Snapshot(module), torch.backends.mha.get_fastpath_enabled()
+    with _disable_current_modes():  # such as the one that widens every tensor to float64
+        snapshot, fast_path = Snapshot(module), torch.backends.mha.get_fastpath_enabled()
     try:
         torch.backends.mha.set_fastpath_enabled(False)  # it zeroes padded tokens, and export never takes it
         for part in module.modules():
@@ -30,7 +33,8 @@ def evaluating(module: torch.nn.Module) -> Iterator[None]:
         yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
-        snapshot.restore()
+        with _disable_current_modes():
+            snapshot.restore()
 
 
 def export(module: torch.nn.Module, inputs: Sequence[Any], dynamic_shapes: Any = None) -> torch.export.ExportedProgram:
@@ -51,7 +55,7 @@ def export(module: torch.nn.Module, inputs: Sequence[Any], dynamic_shapes: Any =
                 warnings.catch_warnings(),
             ):
                 warnings.filterwarnings("ignore", "The tensor attribute")  # it may be state; hidden_state decides
-                _separate_buffers(module)
+                _prepare_buffers(module)
                 return torch.export.export(module, values, dynamic_shapes=_as_declared(module, dynamic_shapes))
         except Exception as error:
             errors.append(error)
@@ -70,10 +74,25 @@ def naming_state(module: torch.nn.Module, inputs: Sequence[Any]) -> Iterator[Non
         raise InputError(f"{error}{hint}") from error.__cause__
 
 
-def _separate_buffers(module: torch.nn.Module) -> None:
-    """The export then has buffers of its own, and none that shares memory with another."""
+def _prepare_buffers(module: torch.nn.Module) -> None:
+    """Gives the export buffers of its own, and none that shares memory with another.
+
+    One that `forward` first fills becomes a plain attribute, as PyTorch would trace that as a write into an input.
+    """
+
+    def register(part: torch.nn.Module, name: str, tensor: Any, persistent: bool = True) -> None:
+        if name in part._buffers:
+            type(part).register_buffer(part, name, tensor, name not in part._non_persistent_buffers_set)
+        else:
+            vars(part)[name] = tensor
+
     for part in module.modules():
-        part._buffers.update({name: each.detach().clone() for name, each in part._buffers.items() if each is not None})
+        vars(part)["register_buffer"] = functools.partial(register, part)
+        for name, buffer in list(part._buffers.items()):
+            if buffer is None:
+                vars(part)[name] = part._buffers.pop(name)
+            else:
+                part._buffers[name] = buffer.detach().clone()
 
 
 def _as_declared(module: torch.nn.Module, dynamic_shapes: Any) -> Any:

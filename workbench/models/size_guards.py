@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,13 +17,14 @@ from workbench.models.sources import TorchSource
 from workbench.runtime.arrays import as_array, resized
 from workbench.runtime.checking import Arrays, Outputs, differ
 from workbench.runtime.inputs import varied_inputs
-from workbench.runtime.ranges import Size
+from workbench.runtime.ranges import AXIS, Shapes, Size, holds
 
 SIZE_IN_GUARD = re.compile(r"L((?:\[[^\]]*\]|\.\w+)+?)\.size\(\)\[(\d+)\]")
-MAX_AXES_AT_ONE = 3
+MAX_UNIONS = 15  # all those of four axes
+Sizes = Sequence[Sequence[int | Size]]
 
 
-def recorded_guards(program: torch.export.ExportedProgram) -> list[str]:
+def _recorded(program: torch.export.ExportedProgram) -> list[str]:
     """Those that PyTorch noted wherever tracing took one of two ways, in the form that `Ranges` takes."""
     names = [spec.arg.name for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
     numbers = {_plain(name): n for n, name in enumerate(names)} | {f"flatargs{n}": n for n in range(len(names))}
@@ -34,7 +35,7 @@ def recorded_guards(program: torch.export.ExportedProgram) -> list[str]:
         return f"shapes[{number}][{found[2]}]"
 
     guards = (SIZE_IN_GUARD.sub(in_our_words, each) for each in program._guards_code)
-    return list(dict.fromkeys(each for each in guards if "L[" not in each))  # the rest concern strides or numbers
+    return [each for each in guards if "L[" not in each]  # the rest concern strides or numbers
 
 
 def _plain(path: str) -> str:
@@ -42,30 +43,64 @@ def _plain(path: str) -> str:
     return re.sub(r"[\W_]", "", path).lower()
 
 
-def guards_against_one(source: TorchSource, sizes: Sequence[Sequence[int | Size]]) -> list[str]:
-    """PyTorch traces as if no size were 1, and notes no guard for that. So the graph is tried against the module."""
-    axes = defaultdict(list)
+def guards_of(source: TorchSource, sizes: Sizes, has_module: bool) -> list[str]:
+    """PyTorch is no guide to sizes of 1, so there the graph is tried against the module, unless that is an export."""
+    guards = list(dict.fromkeys(_recorded(source.program) + _recorded(source.decomposed)))
+    if not has_module:
+        return guards
+    return [each for each in guards if not _is_needless(each, source, sizes)] + _against_one(source, sizes)
+
+
+def _is_needless(guard: str, source: TorchSource, sizes: Sizes) -> bool:
+    """To work out strides, PyTorch notes that this or that tensor inside the model has no size of 1."""
+    if not guard.endswith(" != 1"):
+        return False
+    axes = [(sizes[int(n)][int(axis)], source.inputs[int(n)].shape[int(axis)]) for n, axis in AXIS.findall(guard)]
+    names = {size.name for size, _ in axes if isinstance(size, Size)}
+    for value in range(max((given for _, given in axes), default=0), 0, -1):
+        if not holds(guard, shapes := _shapes(source, sizes, names, value)):
+            return not _parts_ways(source, shapes)
+    return False
+
+
+def _against_one(source: TorchSource, sizes: Sizes) -> list[str]:
+    """PyTorch traces as if no input's size were 1, and notes no guard for that."""
+    is_one, by_example = {}, defaultdict(set)
     for number, shape in enumerate(sizes):
         for axis, size in enumerate(shape):
             if isinstance(size, Size) and size.low == size.step + size.offset:
-                axes[size.name].append((number, axis, size.low))
-    wrong: list[set[str]] = []
-    for names in _subsets(list(axes)):
-        shapes = [list(each.shape) for each in source.inputs]
-        for number, axis, low in (each for name in names for each in axes[name]):
-            shapes[number][axis] = low
-        if not any(each <= names for each in wrong) and _parts_ways(source, tuple(map(resized, source.inputs, shapes))):
-            wrong.append(names)
-    return [" or ".join("shapes[{}][{}] != {}".format(*axes[name][0]) for name in sorted(each)) for each in wrong]
+                is_one.setdefault(size.name, f"shapes[{number}][{axis}] == {size.low}")
+                by_example[source.inputs[number].shape[axis]].add(size.name)
+    # Axes that are equal in the example, such as each input's batch, are the likeliest to be 1 together.
+    singles = [frozenset([name]) for name in is_one]
+    tried = dict.fromkeys([*singles, *_unions(singles), *_unions(list(by_example.values()))])
+    wrong = [names for names in tried if _parts_ways(source, _shapes(source, sizes, names, 1))]
+
+    def all_one(names: Collection[str]) -> str:
+        return "(" + " and ".join(is_one[name] for name in sorted(names)) + ")"
+
+    return [
+        " or ".join([f"not {all_one(names)}", *(all_one(more) for more in tried if more > names and more not in wrong)])
+        for names in wrong
+    ]
 
 
-def _subsets(names: Sequence[str]) -> Iterator[set[str]]:
-    for count in range(1, MAX_AXES_AT_ONE + 1):
-        yield from map(set, itertools.combinations(names, count))
+def _unions(groups: Sequence[Collection[str]]) -> Iterator[frozenset[str]]:
+    choices = (each for count in range(len(groups)) for each in itertools.combinations(groups, count + 1))
+    return (frozenset().union(*each) for each in itertools.islice(choices, MAX_UNIONS))
 
 
-def _parts_ways(source: TorchSource, inputs: Arrays) -> bool:
-    """In its outputs, the inputs that it writes into, or its state."""
+def _shapes(source: TorchSource, sizes: Sizes, names: Collection[str], value: int) -> Shapes:
+    """The example's, with this value for the named symbols."""
+
+    def chosen(size: int | Size, given: int) -> int:
+        return max(size.step * value + size.offset, 1) if isinstance(size, Size) and size.name in names else given
+
+    return tuple(tuple(map(chosen, shape, each.shape)) for shape, each in zip(sizes, source.inputs, strict=True))
+
+
+def _parts_ways(source: TorchSource, shapes: Shapes) -> bool:
+    """Whether the graph differs from the module at these shapes, in its outputs or its side effects."""
     graph = source.decomposed
     updated, stored = graph.graph_signature.buffers_to_mutate.values(), graph.state_dict | graph.constants
 
@@ -84,6 +119,7 @@ def _parts_ways(source: TorchSource, inputs: Arrays) -> bool:
             except Exception:  # a model raises many kinds
                 return ()
 
+    inputs = tuple(map(resized, source.inputs, shapes))
     _, drawn = itertools.islice(varied_inputs(inputs, pytorch.constant_inputs(graph)), 2)
-    pairs = ((results(in_graph, case), results(in_module, case)) for case in (inputs, drawn))
-    return any(differ(*pair) for pair in pairs if any(pair))
+    pairs = ((results(in_graph, case), results(in_module, case)) for case in (drawn, inputs))
+    return next((differ(*pair) for pair in pairs if any(pair)), False)

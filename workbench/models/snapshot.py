@@ -4,6 +4,7 @@ It covers attributes, containers, nested objects, tensors and arrays, and the va
 """
 
 import argparse
+import dis
 import sys
 import types
 from collections import UserDict, UserList, defaultdict, deque
@@ -62,12 +63,12 @@ class Snapshot:
 
     def changed(self) -> list[Place]:
         """The places that hold something else now. For a container that has grown or shrunk, those that hold it."""
-        found = [place for place, value in self.values if not _is_same(value, place.get())]
+        found = [place for place, value in self.values if not self._is_same(value, place.get())]
         for name, now in self._namespaces:
             found += [Place(_joined(name, key), now, key) for key in now.keys() - self._containers[id(now)][1].keys()]
         for number, (now, before) in self._containers.items():
             if len(now) != len(before) or (isinstance(now, dict | set) and set(now) != set(before)):
-                found += self._holders[number]
+                found += [each for each in self._holders[number] if each.get() is now or isinstance(each.get(), tuple)]
         for number, (now, memory, before) in self._arrays.items():
             if not _is_same_memory(now, memory) or (before is not None and not _is_equal(memory, before)):
                 found += self._holders[number]
@@ -79,7 +80,7 @@ class Snapshot:
 
     def restore(self, only: Collection[Place] | None = None) -> None:
         for now, before in self._containers.values() if only is None else ():
-            if not _holds_same(now, before):
+            if list(map(id, _items(now))) != list(map(id, _items(before))):
                 now.clear()
                 (now.update if isinstance(now, dict | set) else now.extend)(before)
         for place, value in self.values:
@@ -91,6 +92,18 @@ class Snapshot:
                     now.data = memory
                 if before is not None and not _is_equal(memory, before):
                     memory[...] = before
+
+    def _is_same(self, before: Any, now: Any) -> bool:
+        """A tensor that was computed anew counts as another, since its values may be equal by chance."""
+        if before is now or type(before) is not type(now):
+            return before is now
+        if isinstance(now, tuple | dict | list | deque | set):
+            _, contents = self._containers.get(id(before), (None, before))
+            old, new = _items(contents), _items(now)
+            return len(old) == len(new) and all(map(self._is_same, old, new))
+        if isinstance(now, torch.Tensor):
+            return _is_dense(now) and _is_same_memory(before, now)
+        return isinstance(now, SCALARS) and bool(before == now)
 
     def _visit(self, name: str, value: Any, holder: Place | None) -> Iterator[tuple[str, Any, Place | None]]:
         if isinstance(value, SCALARS):
@@ -114,7 +127,8 @@ class Snapshot:
 
     def _copy(self, array: Any) -> None:
         if isinstance(array, np.ndarray):
-            self._arrays[id(array)] = array, array, array.copy() if array.dtype.kind in "biufc" else None
+            may_change = array.flags.writeable and array.dtype.kind in "biufc"
+            self._arrays[id(array)] = array, array, array.copy() if may_change else None
         elif _is_dense(array):
             is_left = isinstance(array, torch.nn.Parameter) and not self._copies_parameters
             self._arrays[id(array)] = array, array.data, None if is_left else array.data.clone()
@@ -148,9 +162,14 @@ def _variables(function: Any) -> Iterator[Place]:
     for key, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         yield Place(key, cell, "cell_contents", True)
     names = function.__globals__
-    yield from (Place(key, names, key) for key in function.__code__.co_names if key in names)
+    yield from (Place(key, names, key) for key in _global_names(function.__code__) if key in names)
     for key in ("__defaults__", "__kwdefaults__"):
         yield Place(f"{function.__name__}.{key}", function, key, True)
+
+
+def _global_names(code: types.CodeType) -> set[str]:
+    inner = (_global_names(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return {each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")}.union(*inner)
 
 
 def _joined(name: str, key: Any) -> str:
@@ -175,25 +194,13 @@ def _shallow_copy(container: Any) -> Any:
     return dict(container) if isinstance(container, dict) else list(container)
 
 
-def _holds_same(now: Any, before: Any) -> bool:
-    items = (lambda each: [*each, *each.values()]) if isinstance(now, dict) else list
-    return list(map(id, items(now))) == list(map(id, items(before)))
+def _items(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
     return is_plain and tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested)
-
-
-def _is_same(before: Any, now: Any) -> bool:
-    """A tensor that was computed anew counts as another, since its values may be equal by chance."""
-    if before is now or type(before) is not type(now):
-        return before is now
-    if isinstance(now, tuple):
-        return len(before) == len(now) and all(map(_is_same, before, now))
-    if isinstance(now, torch.Tensor):
-        return _is_dense(now) and _is_same_memory(before, now)
-    return isinstance(now, SCALARS) and bool(before == now)
 
 
 def _is_same_memory(first: Any, second: Any) -> bool:

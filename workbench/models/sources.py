@@ -146,12 +146,13 @@ class TorchSource(Source):
 
     def second_opinion(self, inputs: Arrays) -> Outputs | None:
         """The module in float64, since PyTorch's own float32 sums can drift further than the program's."""
+        plain = self.run(inputs)
         try:
             with InFloat64():
                 exact = self.run(inputs)
         except InputError:
             return None
-        return tuple(each.astype(like.dtype) for each, like in zip(exact, self.run(inputs), strict=True))
+        return tuple(each.astype(like.dtype) for each, like in zip(exact, plain, strict=True))
 
     def second_call(self, inputs: Arrays) -> Outputs | None:
         with evaluating(self.module):

@@ -14,6 +14,7 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from workbench.errors import InputError, first_line
+from workbench.importers import pytorch
 from workbench.models.files import read_pt2
 from workbench.models.sources import TorchSource
 from workbench.runtime.arrays import as_array
@@ -96,6 +97,13 @@ class GraphSource(TorchSource):
 
     def run(self, inputs: Arrays) -> Outputs:
         return self._call(inputs)
+
+    def inputs_after(self, inputs: Arrays) -> Outputs:
+        written = pytorch.written_inputs(self.program)
+        with torch.no_grad():
+            results = pytorch.run_graph(self.program, self.arguments(inputs), {})
+        after = dict(zip(written, results[len(results) - len(written) :], strict=True))
+        return tuple(as_array(after.get(number, each)) for number, each in enumerate(inputs))
 
     def second_call(self, inputs: Arrays) -> None:
         return None

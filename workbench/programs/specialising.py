@@ -11,7 +11,7 @@ from workbench.compiler.choices import DIRECT, STRASSEN, WINOGRAD
 from workbench.errors import CheckError, InputError
 from workbench.models.files import FlatCall
 from workbench.models.importing import export
-from workbench.models.size_guards import guards_against_one, recorded_guards
+from workbench.models.size_guards import guards_of
 from workbench.models.sources import Source, TorchSource
 from workbench.models.symbolic import GraphSource, input_sizes, save_graph
 from workbench.programs.building import Settings, checked_program
@@ -48,9 +48,7 @@ def varying_program(source: Source, settings: Settings, dynamic_shapes: Any, pre
     symbolic, folder = TorchSource(module, source.inputs, exported), PrivateFolder()
     # Strassen's weights serve only long inputs, so with it there would be two copies.
     example = checked_program(symbolic, replace(settings, disabled=(*settings.disabled, STRASSEN)))
-    ranges.guards = recorded_guards(exported) + recorded_guards(symbolic.decomposed)
-    if not isinstance(module, FlatCall):  # an export has no other branches than those that were traced
-        ranges.guards += guards_against_one(symbolic, sizes)
+    ranges.guards = guards_of(symbolic, sizes, has_module=not isinstance(module, FlatCall))
     save_graph(symbolic, folder.path / GRAPH)
     return VaryingProgram(example, ranges, folder)
 

@@ -59,7 +59,7 @@ class KernelInfo(pydantic.BaseModel):
     @classmethod
     def _without_folders(cls, function: str) -> str:
         """TVMScript notes the full path of the file that each statement came from."""
-        return re.sub(r'("type": ?"ir\.SourceName", ?"data": ?")(?:[^"\\]|\\.)*/', r"\1", function)
+        return re.sub(r'("type": ?"ir\.SourceName", ?"data": ?")(?:[^"\\]|\\.)*\\?/', r"\1", function)
 
 
 class Manifest(pydantic.BaseModel):

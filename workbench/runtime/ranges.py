@@ -55,7 +55,7 @@ class Ranges(pydantic.BaseModel):
                     if size != (due := first * allowed.step + allowed.offset):
                         raise InputError(f"{where} must be {due}, to go with {place}; got {size}")
         for guard in self.guards:
-            if not eval(guard, {"shapes": shapes, "math": math, "torch": _TORCH}):  # as trusted as the native code
+            if not holds(guard, shapes):
                 axes = dict.fromkeys(AXIS.findall(guard))
                 found = ", ".join(f"axis {axis} of input {n} is {shapes[int(n)][int(axis)]}" for n, axis in axes)
                 condition = AXIS.sub(r"input\1.shape[\2]", guard)
@@ -63,6 +63,11 @@ class Ranges(pydantic.BaseModel):
                     f"{found}, and the model was traced only for sizes with {condition}. "
                     "Compile another program, with an example of this size and that axis fixed"
                 )
+
+
+def holds(guard: str, shapes: Shapes) -> bool:
+    """A guard is code, and is trusted as the native code beside it is."""
+    return bool(eval(guard, {"shapes": shapes, "math": math, "torch": _TORCH}))
 
 
 def _fits(size: int, allowed: int | Size) -> bool:

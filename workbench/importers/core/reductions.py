@@ -52,7 +52,8 @@ def _extreme(operator: Callable[..., Any], x: torch.Tensor, axes: Axes = None, k
     if not x.ndim:
         return x
     working = x.to(torch.int8) if x.dtype == torch.bool else widened(x)
-    return emit(operator, working, axes_of(x, axes), keep).to(x.dtype)
+    extreme = emit(operator, working, axes_of(x, axes), keep)
+    return extreme > 0 if x.dtype == torch.bool else extreme.to(x.dtype)  # the largest of none is -128
 
 
 rule(aten.amax, aten.max.default)(functools.partial(_extreme, op.max))

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+import re
 from collections import ChainMap
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
@@ -25,6 +26,7 @@ from workbench.importers.onnx import (  # noqa: F401  # they register their rule
     signals,
 )
 from workbench.importers.onnx.rules import RULES, torch_type
+from workbench.importers.operands import require
 from workbench.importers.own_kernels import OwnKernels
 from workbench.importers.tracer import dtype_name
 from workbench.importers.tracing import Notes, in_layer
@@ -35,11 +37,21 @@ STANDARD = ("", "ai.onnx")
 OWN_TYPES = {"Cast", "CastLike", "BitCast", "EyeLike", "Range", "LayerNormalization", "Loop", "Scan", "SequenceInsert"}
 OWN_TYPES |= {"QuantizeLinear", "DequantizeLinear"}
 OLDEST_OPSET = 7  # before it, broadcasting had other rules
+FROM_START = "workbench.from_start"
+NEVER_NEGATIVE = re.compile(r"target=torch\.ops\.aten\.(embedding|gather|scatter|index_select)")
 
 
 def fed_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
     weights = {tensor.name for tensor in model.graph.initializer}
     return [value for value in model.graph.input if value.name not in weights]
+
+
+def keep_pytorchs_index_ranges(model: onnx.ModelProto) -> None:
+    """Marks the nodes of our own export from PyTorch that take negative indices in ONNX, and did not in PyTorch."""
+    for node in model.graph.node:
+        origin = "".join(each.value for each in node.metadata_props if each.key == "pkg.torch.onnx.fx_node")
+        if node.op_type.startswith(("Gather", "Scatter")) and NEVER_NEGATIVE.search(origin):
+            node.metadata_props.add(key=FROM_START)
 
 
 def names_of(node: onnx.NodeProto) -> list[str]:
@@ -127,6 +139,8 @@ class _Runner:
                     [scope[name] if name else None for name in node.input],
                     self._kernels.first_of(names_of(node)),
                 )
+                if any(each.key == FROM_START for each in node.metadata_props):
+                    require(inputs[1] >= 0, "an index is negative")
                 results = (
                     self._node(node, inputs, scope, layer)
                     if own is None
