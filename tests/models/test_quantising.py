@@ -110,6 +110,14 @@ def test_a_side_effect_is_refused_by_name(forward, name):
         compiled(module, CASES[0], dtype="int8", calibration=CASES)
 
 
+def test_a_negative_token_id_raises_as_in_pytorch():
+    torch.manual_seed(0)
+    module, ids = torch.nn.Sequential(torch.nn.Embedding(9, 8), torch.nn.Linear(8, 8)), np.arange(9)
+    program = compiled(module, ids, dtype="int8", calibration=[ids])
+    with pytest.raises(workbench.InputError, match="an index is negative"):
+        program(ids - 1)
+
+
 def test_a_notebook_needs_calibration_for_a_file_and_exports_none_of_it(tmp_path, open_run):
     path = perceptron(tmp_path)
     with pytest.raises(workbench.InputError, match="calibration: int8 takes its ranges from typical inputs"):

@@ -76,6 +76,7 @@ def compile(
         calibration: For `dtype="int8"`: the inputs of typical calls, or a .npy or .npz file of them.
         max_loss: For `dtype="int8"`: the model is refused if quantising moves its outputs by more than this share.
         dynamic_shapes: The sizes of a torch module's inputs that may vary, as `torch.export.export` takes them.
+            False fixes a dynamic export at its example's shapes.
 
     Returns:
         A program that takes numpy arrays shaped like `example_inputs`, or within `dynamic_shapes`.

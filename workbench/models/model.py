@@ -125,7 +125,8 @@ def quantised_sources(
         path = source.path if isinstance(source, OnnxSource) else write_onnx(source.program, folder)
     except Exception as error:  # the exporter raises many kinds
         raise InputError(f"model: int8 needs it in ONNX, and the export fails: {first_line(error)}") from error
-    original, quantised = (OnnxSource(each, onnx.load(each), source.inputs) for each in quantise(path, cases, folder))
+    files = quantise(path, cases, folder, from_pytorch=isinstance(source, TorchSource))
+    original, quantised = (OnnxSource(each, onnx.load(each), source.inputs) for each in files)
     require_small_loss(quantised, original, source, [*cases, held_out], max_loss)
     return original, quantised
 

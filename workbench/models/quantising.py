@@ -11,7 +11,7 @@ import onnx
 from onnx import numpy_helper
 
 from workbench.errors import InputError, first_line
-from workbench.importers.onnx.graph import fed_inputs
+from workbench.importers.onnx.graph import fed_inputs, keep_pytorchs_index_ranges
 from workbench.models.onnx_runtime import import_onnxruntime
 from workbench.runtime.checking import Arrays
 
@@ -21,7 +21,7 @@ MASK_SIZE = 50  # a constant this large can switch a value off
 BOUNDING = ("Softmax", "Sigmoid", "Tanh", "Exp", "Relu")  # nothing of a mask's size is left in their results
 
 
-def quantise(source: Path, cases: Iterable[Arrays], folder: Path) -> tuple[Path, Path]:
+def quantise(source: Path, cases: Iterable[Arrays], folder: Path, from_pytorch: bool) -> tuple[Path, Path]:
     """Returns the float file, with its nodes named after the model's layers, and the quantised one.
 
     Activations are uint8 by tensor, from their extremes; weights are int8 by channel.
@@ -44,6 +44,8 @@ def quantise(source: Path, cases: Iterable[Arrays], folder: Path) -> tuple[Path,
     try:
         if min(each.version for each in model.opset_import if not each.domain) < PER_CHANNEL_OPSET:
             model = onnx.version_converter.convert_version(model, PER_CHANNEL_OPSET)
+        if from_pytorch:
+            keep_pytorchs_index_ranges(model)
         _name_after_layers(model)
         onnx.save(model, named)
         settings = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
