@@ -56,66 +56,54 @@ class _Unknown:
 def require_no_hidden_state(
     module: torch.nn.Module,
     call: Callable[[Arrays], Outputs],
-    cases: tuple[Arrays, Arrays],
+    example: Arrays,
+    others: Arrays,
     graph: Callable[[], ExportedProgram],
 ) -> None:
-    """Calls it on `cases`, which are made-up inputs and the example. `graph` gives its decomposed export.
+    """`others` are made-up inputs, and `graph` gives the decomposed export. The caller undoes what the calls change.
 
-    What the first call alone changes, such as a table that is cached, must not change the next call's outputs.
+    What the first call alone changes, such as a table that is cached, must not change the next call's results.
     What each call changes, such as a count, must never be needed, for it could matter in any later call.
     """
     first = Snapshot(module, copies_parameters=True)
+    buffers = dict(module.named_buffers(remove_duplicate=False))
+    versions = {name: each._version for name, each in buffers.items() if not each.is_inference()}
     try:
-        _examine(module, call, cases, graph, first)
+        call(example)
+        changed, parameters = first.changed(), first.written_parameters()
+        in_place = {name for name, version in versions.items() if buffers[name]._version > version}
     finally:
         first.restore()
-
-
-def _examine(module: torch.nn.Module, call: Any, cases: Sequence[Arrays], graph: Any, first: Snapshot) -> None:
-    def first_call() -> None:
-        try:
-            call(cases[0])
-        except InputError:  # made-up inputs may be invalid
-            first.restore()
-            call(cases[1])
-
-    buffers = dict(module.named_buffers(remove_duplicate=False))
-    versions = {id(each): each._version for each in buffers.values() if not each.is_inference()}
-    first_call()
-    changed, iterators = first.changed(), [place for place, value in first.values if isinstance(value, Iterator)]
-    in_place = {name for name, each in buffers.items() if id(each) in versions and each._version > versions[id(each)]}
-    if not (changed or iterators or in_place):
-        return
-    carried = _carried(module, first, graph()) if in_place or any(each.name in buffers for each in changed) else set()
+    if parameters:
+        _refuse(parameters)
     if in_place:
         _require_apart(graph(), buffers, in_place)
-    if written := first.written_parameters():
-        _refuse(written)
+    iterators = [place for place, value in first.values if isinstance(value, Iterator)]
+    carried = _carried(module, first, graph()) if in_place or any(each.name in buffers for each in changed) else set()
+    if not (suspects := [each for each in (*changed, *iterators) if each not in carried]):
+        return
 
-    def results() -> Outputs:
-        """The example's outputs, and the buffers that it leaves, which are then put back."""
+    def results(inputs: Arrays) -> Outputs:
+        """The outputs and the buffers after a call, or nothing if it fails. The buffers are then put back."""
         try:
-            return *call(cases[1]), *(np.array(as_array(place.get())) for place in carried)
+            return *call(inputs), *(np.array(as_array(place.get())) for place in carried)
+        except InputError:
+            return ()
         finally:
             first.restore(carried)
 
-    def gives_expected() -> bool:
-        with contextlib.suppress(InputError):
-            return not differ(results(), expected)
-        return False
-
+    expected = results(example)
     first.restore()
-    expected = results()
-    first.restore()
-    first_call()
-    first.restore(carried)
+    if not results(others):  # made-up inputs may be invalid
+        first.restore()
+        results(example)
     second = Snapshot(module)
-    if not gives_expected():
-        _refuse([each for each in (*changed, *iterators) if each not in carried])
+    if differ(results(example), expected):
+        _refuse(suspects)
     if unsettled := [each for each in (*second.changed(), *iterators) if each not in carried]:
         for place in unsettled:
             place.set(_Unknown())
-        if not gives_expected():
+        if differ(results(example), expected):
             _refuse(unsettled)
 
 
@@ -129,7 +117,7 @@ def hint_of_state(module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> st
 
 
 def _refuse(places: Sequence[Place]) -> None:
-    raise InputError(f"model: it keeps state in {_listed(places) or 'something outside the module'}; {ADVICE}")
+    raise InputError(f"model: it keeps state in {_listed(places)}; {ADVICE}")
 
 
 def _listed(places: Sequence[Place]) -> str:

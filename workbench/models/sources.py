@@ -194,9 +194,8 @@ class TorchSource(Source):
     def _examine(self) -> None:
         """Refuses a module that keeps state where the program would not."""
         _, others = itertools.islice(varied_inputs(self.inputs, self._numbers), 2)  # the first are only shuffled
-        cases = others, self.inputs
         with evaluating(self.module):
-            require_no_hidden_state(self.module, self._call, cases, lambda: self.decomposed)
+            require_no_hidden_state(self.module, self._call, self.inputs, others, lambda: self.decomposed)
         self._is_examined = True
 
     def arguments(self, inputs: Arrays) -> list[Any]:
