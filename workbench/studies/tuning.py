@@ -366,8 +366,9 @@ class TuningStudy(ModelStudy[Tuning]):
 
     @contextlib.contextmanager
     def _logs(self) -> Iterator[None]:
-        (folder := self.run.workspace / "logs").mkdir(exist_ok=True)
-        LOGGER.addHandler(handler := logging.FileHandler(folder / "meta_schedule.log"))
+        log = (folder := self.run.workspace / "logs") / "meta_schedule.log"
+        write_atomically(log, log.read_bytes() if log.exists() else b"")  # which lists it among the run's files
+        LOGGER.addHandler(handler := logging.FileHandler(log))
         try:
             with ms.Profiler() as profiler:
                 yield
