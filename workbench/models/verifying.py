@@ -15,7 +15,7 @@ from workbench.compiler.network import Intermediate, Network
 from workbench.errors import CheckError
 from workbench.models.rounding import measured_allowances
 from workbench.models.sources import RelaxSource, Source
-from workbench.runtime.checking import Allowance, Arrays, is_blank, relative_error
+from workbench.runtime.checking import Allowance, Arrays, Outputs, is_blank, relative_error
 from workbench.runtime.example import Example
 from workbench.runtime.inputs import informative_case
 from workbench.runtime.program import Program
@@ -39,12 +39,18 @@ def verify(program: Program, source: Source, dtype: str, make: Compile) -> None:
             programs[outputs] = make(network)
         return programs[outputs]
 
+    def reference(inputs: Arrays) -> Outputs:
+        """The program goes first, to refuse made-up indices with which some references would read outside memory."""
+        if program.manifest.watched:
+            program.run_afresh(*inputs)
+        return source.run(inputs)
+
     first, passed, doubt = program.example, [], None
     try:
         passed.append(_passed(program, source, first, dtype, compile_part, "On the example inputs"))
     except _Undecided as error:
         doubt = error
-    if second := informative_case(source.run, first.inputs, first.expected, program.manifest.fixed):
+    if second := informative_case(reference, first.inputs, first.expected, program.manifest.fixed):
         with contextlib.suppress(_Undecided):
             other = replace(first, inputs=second[0], expected=second[1], allowances=())
             passed.append(_passed(program, source, other, dtype, compile_part, "On a second input"))
