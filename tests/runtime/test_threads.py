@@ -69,5 +69,6 @@ def test_a_pool_grows_to_what_is_asked():
 
 
 def test_a_forked_child_gets_the_answer_and_exits_with_its_own_status(program, tmp_path):
-    done = subprocess.run([sys.executable, "-c", FORKING, program.export(tmp_path)], capture_output=True, text=True)
+    command = [sys.executable, "-c", FORKING, program.export(tmp_path)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.stdout.split() == ["7", "True"] * 2, done.stderr

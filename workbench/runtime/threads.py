@@ -6,7 +6,6 @@ that mends this, so `_Pool.resize` writes to the fields that its `src/runtime/th
 """
 
 import ctypes
-import itertools
 import os
 import threading
 import weakref
@@ -20,6 +19,7 @@ from workbench.common.host import usable_cpus
 from workbench.errors import RunError
 
 SHARE_ALL_CORES = -3  # a mode of the pool
+PATIENCE_SECONDS = 0.1
 _Line = c_char * 64  # padding
 _Task = ctypes.CFUNCTYPE(c_int, c_int, c_void_p, c_void_p)
 
@@ -36,6 +36,7 @@ class _Queue(ctypes.Structure):
 
 
 class _Pool(ctypes.Structure):
+    size: int
     _fields_ = (("size", c_int), ("used", c_int), ("owner_works", c_bool), ("queues", c_size_t), ("end", c_size_t))
 
     @classmethod
@@ -102,22 +103,36 @@ def use_threads(threads: int) -> None:
     _own.threads = threads
 
 
-_locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_numbers = itertools.count()
+_locks: weakref.WeakSet[Any] = weakref.WeakSet()
+_making = threading.RLock()  # guards the set
 
 
 def fork_safe_lock() -> Any:
-    """Make a lock that a fork waits for, so that a child never finds it held by a thread that is gone.
-
-    A fork takes these in the order that they were made, so of two that nest, make the outer one first.
-    """
-    lock = _locks[next(_numbers)] = threading.RLock()
+    """Make a lock that a fork waits for, so that a child never finds it held by a thread that is gone."""
+    with _making:
+        _locks.add(lock := threading.RLock())
     return lock
+
+
+def _take_all_locks() -> set[Any]:
+    """A thread that holds one may want another, so if one is slow to come, all go back and that one is taken first."""
+    held, patience = set[Any](), PATIENCE_SECONDS
+    while True:
+        with _making:
+            lock = next((each for each in (*_locks, _making) if each not in held), None)
+        if lock is None:
+            return held
+        if not lock.acquire(timeout=patience):
+            patience *= 2  # or threads that make long calls in turn could keep it out for ever
+            while held:
+                held.pop().release()
+            lock.acquire()
+        held.add(lock)
 
 
 def _before_fork() -> None:
     """Parent and child each start new workers at their next call."""
-    _own.held = [lock for each in _locks.valuerefs() if (lock := each()) and lock.acquire()]
+    _own.held = _take_all_locks()
     if hasattr(_own, "owner"):
         _own.owner.pool.resize(1)
         _own.threads = None
