@@ -56,7 +56,8 @@ def test_integers_divide_and_promote_as_in_torch():
         return n // m, n % m, n.fmod(m), truncated, n / m, n * 0.5, n**2, byte / 255, byte + n, byte * 2, n > 0.5
 
     program = assert_like_torch(mixed, tensor([7, -7, 2**40]), tensor([2, 2, -3]), tensor([3, 200, 255]).byte())
-    program(np.array([1, -(2**63), 3]), np.array([0, -1, 0]), np.zeros(3, "uint8"))  # a trap would end the process
+    with pytest.raises(workbench.InputError, match="divides a whole number by zero"):  # a trap would end the process
+        program(np.array([1, -(2**63), 3]), np.array([0, -1, 0]), np.zeros(3, "uint8"))
 
 
 @pytest.mark.parametrize("name", ["erf", "log1p", "expm1", "sinh", "asinh", "atanh", "asin", "atan", "tan"])

@@ -126,10 +126,10 @@ def test_a_call_raises_where_onnx_runtime_does(nodes, tmp_path):
 
 
 def test_a_region_that_cannot_be_served_is_refused():
-    image, box = X[None, None], torch.tensor([[0.0, 0, 0, 3, 3]])
+    image, box = X[None, None], torch.tensor([[0.0, 2, 2, 3, 3]])
     program = assert_like_torch(lambda x, boxes: torchvision.ops.roi_align(x, boxes, 2), image, box)
     with pytest.raises(workbench.InputError, match="set the sampling ratio"):
-        program(image, box * 9)
+        program(image, box * 20)
     with pytest.raises(workbench.InputError, match="index 1 is out of range"):
         program(image, box + 1)
 

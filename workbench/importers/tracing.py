@@ -116,5 +116,5 @@ def _trace(
     active.builder.add_func(main.with_attr("global_symbol", "main"), "main")
     module = relax.transform.DeadCodeElimination()(active.builder.get())
     kept = {number: np.array(inputs[number]) for number in sorted(fixed)}
-    watched = [*(WrittenInput(input=number) for number in written), *(allowed for _, allowed in active.watched)]
+    watched = [WrittenInput(input=number) for number in written] + [allowed for _, allowed in active.watched]
     return Network(module, params, active.layers, kept, watched, state, notes.within(module["main"]))

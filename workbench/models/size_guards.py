@@ -65,7 +65,7 @@ def _is_needless(guard: str, source: TorchSource, sizes: Sizes) -> bool:
 
 def _against_one(source: TorchSource, sizes: Sizes) -> list[str]:
     """PyTorch traces as if no input's size were 1, and notes no guard for that."""
-    is_one, by_example = {}, defaultdict(set)
+    is_one, by_example = dict[str, str](), defaultdict(set)
     for number, shape in enumerate(sizes):
         for axis, size in enumerate(shape):
             if isinstance(size, Size) and size.low == size.step + size.offset:

@@ -136,8 +136,8 @@ class Snapshot:
     def _places(self, name: str, value: Any) -> Iterator[Place]:
         if isinstance(value, type):
             for kind in filter(_is_users, value.__mro__):
-                own = (key for key, each in vars(kind).items() if callable(each) or not hasattr(each, "__get__"))
-                yield from (Place(f"{kind.__name__}.{key}", kind, key, True) for key in own if not _is_private(key))
+                plain = (key for key, each in vars(kind).items() if callable(each) or not hasattr(each, "__get__"))
+                yield from (Place(f"{kind.__name__}.{key}", kind, key, True) for key in plain if not _is_private(key))
             return
         if isinstance(value, types.FunctionType):
             yield from _variables(value) if _is_users(value) else ()
@@ -153,8 +153,8 @@ class Snapshot:
                 self._namespaces.append((name, each))
                 yield from (Place(_joined(name, key), each, key) for key in each if key not in MEMBERS)
             slots = (each for kind in type(value).__mro__ if "__slots__" in vars(kind) for each in vars(kind).values())
-            keys = [each.__name__ for each in slots if isinstance(each, types.MemberDescriptorType)]
-            yield from (Place(_joined(name, key), value, key, True) for key in keys)
+            members = [each.__name__ for each in slots if isinstance(each, types.MemberDescriptorType)]
+            yield from (Place(_joined(name, key), value, key, True) for key in members)
 
 
 def _variables(function: Any) -> Iterator[Place]:

@@ -140,7 +140,7 @@ class _Runner:
                     self._kernels.first_of(names_of(node)),
                 )
                 if any(each.key == FROM_START for each in node.metadata_props):
-                    require(inputs[1] >= 0, "an index is negative")
+                    require(scope[node.input[1]] >= 0, "an index is negative")
                 results = (
                     self._node(node, inputs, scope, layer)
                     if own is None
