@@ -15,7 +15,7 @@ from workbench.compiler.passes.loops import mapping
 
 # There TVM's own power is 2 ** (y * log2(x)), which is NaN for a negative x.
 POWERS = {"metal": "precise::pow", "rocm": "__ocml_pow_f32"}
-INFINITY_BITS = {16: 0x7C00, 32: 0x7F800000}
+INFINITY_BITS, MAGNITUDE_BITS = {16: 0x7C00, 32: 0x7F800000}, 0x7FFFFFFF
 
 
 def _exact_power(call: tvm.ir.Call, function: tirx.PrimFunc) -> Any:
@@ -50,12 +50,26 @@ def _with_nan(extreme: Any, function: tirx.PrimFunc) -> Any:
     return result
 
 
+def _ordered_with_nan(largest: tirx.Max, _: tirx.PrimFunc) -> Any:
+    """Our reductions compare floats as integers in the same order. A negative NaN must be the largest too."""
+    bits = key.a if isinstance(key := largest.b, tvm.ir.prim.expr.BitwiseXor) else None
+    if not (isinstance(bits, tvm.ir.Call) and bits.op.name == "tirx.reinterpret" and is_float(bits.args[0])):
+        return largest
+    return tirx.Max(largest.a, tirx.Select((bits & MAGNITUDE_BITS) > INFINITY_BITS[32], MAGNITUDE_BITS, key))
+
+
 def _is_fixed_number(value: Any) -> bool:
     value = value.value if isinstance(value, tirx.Broadcast) else value
     return isinstance(value, tirx.FloatImm) and value.value == value.value
 
 
-hide = tvm.transform.Sequential([exact_arithmetic.hiding(exact_arithmetic.PLAIN), mapping(tvm.ir.Call, _exact_power)])
+hide = tvm.transform.Sequential(
+    [
+        exact_arithmetic.hiding(exact_arithmetic.PLAIN),
+        mapping(tvm.ir.Call, _exact_power),
+        mapping(tirx.Max, _ordered_with_nan),
+    ]
+)
 restore = tvm.transform.Sequential(
     [exact_arithmetic.restoring(_is_number), mapping(tirx.Max, _with_nan), mapping(tirx.Min, _with_nan)]
 )

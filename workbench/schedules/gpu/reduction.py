@@ -16,7 +16,6 @@ from workbench.targets import Gpu
 
 Term = Callable[..., Any]
 SHORTEST_SHARED = 32  # a shorter reduction is quicker in one thread
-MAGNITUDE, INFINITY = 0x7FFFFFFF, 0x7F800000  # among a float's bits
 STEPS_EACH = 4  # of a team's threads
 
 
@@ -24,18 +23,17 @@ def _reduced(stages: Stages, name: str, kind: str, axes: dict[str, int], depth: 
     """Adds the stage, and returns its value at a position.
 
     Threads can share only a reduction that TVM knows, and its maximum of floats starts above minus infinity.
-    So a maximum is taken of integers that are in the same order, with NaN of either sign as the largest.
+    So a maximum is taken of integers that are in the same order.
     """
     if kind == "sum":
         sums = stages.reduce(name, axes, {"step": depth}, term)
         return lambda *at: sums[at]
 
     def flipped(bits: Any) -> Any:
-        return bits ^ ((bits >> 31) & MAGNITUDE)
+        return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
     def key(*at: Index) -> Any:
-        bits = tirx.reinterpret("int32", term(*at))
-        return tirx.Select((bits & MAGNITUDE) > INFINITY, MAGNITUDE, flipped(bits))
+        return flipped(tirx.reinterpret("int32", term(*at)))
 
     keys = stages.reduce(name, axes, {"step": depth}, key, tirx.max, -(2**31), "int32")
     return lambda *at: tirx.reinterpret("float32", flipped(keys[at]))
