@@ -9,6 +9,7 @@ import tvm_ffi
 from tvm import relax
 
 from workbench.runtime.arrays import ALIGNMENT, aligned_copy
+from workbench.runtime.threads import fork_safe_lock
 
 LARGE_BYTES = 1024 * 1024
 MEMORY_SCOPES = 5  # buffers, and four layouts of texture
@@ -26,11 +27,13 @@ class Caller:
         self._vm, self._main = vm, vm["main"]  # the function does not keep its VM alive
         self._device, self._weights, self._on_cpu = device, weights, device == tvm.cpu()
         self._buffers: dict[int, tuple[np.ndarray, Any]] = {}
+        self._running = fork_safe_lock()  # a child that is forked during a call could find TVM's allocator locked
 
     def __call__(self, inputs: Sequence[np.ndarray], state: list[Any]) -> tuple[np.ndarray, ...]:
         """`state` takes the place of the first weights, and the last results replace it: new values or journals."""
         tensors = [self._tensor(number, array) for number, array in enumerate(inputs)]
-        results = self._main(*tensors, *state, *self._weights[len(state) :])
+        with self._running:
+            results = self._main(*tensors, *state, *self._weights[len(state) :])
         if not state:
             return as_arrays(results, self._on_cpu)
         results, passing = list(results), {each.data_ptr() for each in tensors}
