@@ -109,6 +109,14 @@ def test_a_size_of_one_that_changes_nothing_is_taken():
     assert not all(holds(each, ((2, 2, 9, 9), (1,))) for each in guards)
 
 
+def test_a_branch_on_a_size_of_one_and_on_another_size_is_found():
+    module = Function(lambda _, x: -x if x.shape[0] == 1 and x.shape[1] > 8 else x + 1)
+    inputs = [np.ones((2, 6), "float32")]
+    source = TorchSource(module, inputs, export(module, inputs, ({0: Dim("rows", max=4), 1: Dim("tokens", max=64)},)))
+    guards = guards_of(source, input_sizes(source.program), has_module=True)
+    assert [all(holds(each, (shape,)) for each in guards) for shape in ((1, 12), (3, 12))] == [False, True]
+
+
 def test_a_forked_child_leaves_its_parents_files(encoder, tmp_path):
     (removal,) = (each for each in weakref.finalize._registry if each.peek() and each.peek()[0] is encoder[1]._kept)
     if not (child := os.fork()):

@@ -1,6 +1,7 @@
 """The conditions on its inputs' sizes under which an export computes what its model does."""
 
 import itertools
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -20,6 +21,7 @@ from workbench.runtime.inputs import varied_inputs
 from workbench.runtime.ranges import AXIS, Shapes, Size, holds
 
 SIZE_IN_GUARD = re.compile(r"L((?:\[[^\]]*\]|\.\w+)+?)\.size\(\)\[(\d+)\]")
+PROBED_GROWTH = 3  # a size is tried at up to this many times the example's
 MAX_UNIONS = 15  # all those of four axes
 Sizes = Sequence[Sequence[int | Size]]
 
@@ -48,7 +50,8 @@ def guards_of(source: TorchSource, sizes: Sizes, has_module: bool) -> list[str]:
     guards = list(dict.fromkeys(_recorded(source.program) + _recorded(source.decomposed)))
     if not has_module:
         return guards
-    return [each for each in guards if not _is_needless(each, source, sizes)] + _against_one(source, sizes)
+    guards = [each for each in guards if not _is_needless(each, source, sizes)]
+    return guards + _against_one(source, sizes, guards)
 
 
 def _is_needless(guard: str, source: TorchSource, sizes: Sizes) -> bool:
@@ -63,7 +66,7 @@ def _is_needless(guard: str, source: TorchSource, sizes: Sizes) -> bool:
     return False
 
 
-def _against_one(source: TorchSource, sizes: Sizes) -> list[str]:
+def _against_one(source: TorchSource, sizes: Sizes, guards: Sequence[str]) -> list[str]:
     """PyTorch traces as if no input's size were 1, and notes no guard for that."""
     is_one, by_example = dict[str, str](), defaultdict(set)
     for number, shape in enumerate(sizes):
@@ -74,7 +77,9 @@ def _against_one(source: TorchSource, sizes: Sizes) -> list[str]:
     # Axes that are equal in the example, such as each input's batch, are the likeliest to be 1 together.
     singles = [frozenset([name]) for name in is_one]
     tried = dict.fromkeys([*singles, *_unions(singles), *_unions(list(by_example.values()))])
-    wrong = [names for names in tried if _parts_ways(source, _shapes(source, sizes, names, 1))]
+    wrong = [
+        names for names in tried if any(_parts_ways(source, each) for each in _probes(source, sizes, names, guards))
+    ]
 
     def all_one(names: Collection[str]) -> str:
         return "(" + " and ".join(is_one[name] for name in sorted(names)) + ")"
@@ -83,6 +88,23 @@ def _against_one(source: TorchSource, sizes: Sizes) -> list[str]:
         " or ".join([f"not {all_one(names)}", *(all_one(more) for more in tried if more > names and more not in wrong)])
         for names in wrong
     ]
+
+
+def _probes(source: TorchSource, sizes: Sizes, ones: Collection[str], guards: Sequence[str]) -> list[Shapes]:
+    """Shapes at which the named symbols are 1. A branch may also ask about the others, so those shrink and grow."""
+
+    def moved(size: int | Size, given: int, grows: bool) -> int:
+        if not isinstance(size, Size) or size.name in ones:
+            return given
+        wanted = PROBED_GROWTH * (given - size.offset) if grows else 2 * size.step
+        return int(min(max(wanted + size.offset, size.low), size.high or math.inf))
+
+    first = _shapes(source, sizes, ones, 1)
+    others = (
+        tuple(tuple(moved(*axis, grows) for axis in zip(*pair, strict=True)) for pair in zip(sizes, first, strict=True))
+        for grows in (False, True)
+    )
+    return list(dict.fromkeys([first, *(each for each in others if all(holds(guard, each) for guard in guards))]))
 
 
 def _unions(groups: Sequence[Collection[str]]) -> Iterator[frozenset[str]]:
