@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 
@@ -94,9 +95,9 @@ def _execute(source: Path, parameters: dict[str, Any], executed: Path | None = N
 
     # The kernel is this environment's own, even if the user has registered another as `python3`.
     os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"
-    os.environ[SOURCE_VARIABLE] = str(source.absolute())
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     with (
+        mock.patch.dict(os.environ, {SOURCE_VARIABLE: str(source.absolute())}),  # for this kernel, and no later one
         tempfile.TemporaryDirectory() as scratch,
         tempfile.TemporaryDirectory(dir="/tmp") as sockets,  # TMPDIR may be longer than a socket's path can be
         concurrent.futures.ThreadPoolExecutor(1) as pool,

@@ -94,7 +94,9 @@ class Transcript:
             else []
         )
         cells = [*lead, *self._set_up, *(each for cell in kept for each in [*prose.pop(cell.position, []), cell.node])]
-        return v4.new_notebook(cells=cells, metadata={"kernelspec": self._source.metadata.get("kernelspec", KERNEL)})
+        return v4.new_notebook(
+            cells=cells, metadata={"kernelspec": KERNEL | self._source.metadata.get("kernelspec", {})}
+        )
 
     def _on_cell_start(self, _: Any) -> None:
         """TVM turns Ctrl-C inside a callback into a RuntimeError, so the signal itself is noted."""

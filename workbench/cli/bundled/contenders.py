@@ -114,7 +114,8 @@ def open_torch(folder: Path, inputs: Arrays, threads: int, on_gpu: bool, half: b
     if on_gpu and not torch.cuda.is_available():
         raise RunError("this PyTorch has no CUDA; install a CUDA build of torch")
     torch.set_num_threads(threads)
-    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False  # its fastest true float32
+    if on_gpu:
+        torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False  # its fastest true float32
     config.freezing, device = True, "cuda" if on_gpu else "cpu"
     program = move_to_device_pass(torch.export.load(folder / MODEL), device)
     tensors = [torch.tensor(each, device=device) for each in inputs]
