@@ -6,7 +6,6 @@ of each tile's rows, and where they differ too much, it replaces the tile's outp
 """
 
 import functools
-import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -62,9 +61,14 @@ class RangeGuard(CpuKernel):
     @abstractmethod
     def element(self, buffers: Sequence[Any], row: Index, place: Index) -> Any: ...
 
+    @property
     @abstractmethod
-    def groups(self, tile: Index) -> list[list[Index]]:
-        """A tile's rows, in groups such that every output depends on all the rows of some group."""
+    def groups(self) -> tuple[dict[str, int], dict[str, int]]:
+        """The axes over a tile's groups of rows, and within one. Every output depends on all of some group."""
+
+    @abstractmethod
+    def member(self, tile: Index, *at: Index) -> Index:
+        """The row at these indices along those axes."""
 
     @abstractmethod
     def direct_sum(self, buffers: Sequence[Any], tile: Index) -> Any:
@@ -78,10 +82,9 @@ class RangeGuard(CpuKernel):
         kind = tirx.ForKind.PARALLEL if self.parallel else tirx.ForKind.SERIAL
 
         def test(sizes: Any, tile: Index) -> Any:
-            own = [functools.reduce(tirx.max, (sizes[row] for row in group)) for group in self.groups(tile)]
-            largest, smallest = functools.reduce(tirx.max, own), functools.reduce(tirx.min, own)
-            fails = tirx.any(largest - smallest > self.doublings * DOUBLING, largest > LARGEST_SIZE)
-            return when(fails, self.direct_sum(stages.buffers, tile))
+            return with_buffer(
+                "extremes", (3,), "local", functools.partial(self._test, stages.buffers, sizes, tile), "int32"
+            )
 
         def both(sizes: Any) -> list[Any]:
             return [
@@ -91,6 +94,28 @@ class RangeGuard(CpuKernel):
 
         stages.add(with_buffer("sizes", (rows,), "global", both, "int32"))
         return stages.function()
+
+    def _test(self, buffers: Sequence[Any], sizes: Any, tile: Index, extremes: Any) -> list[Any]:
+        (over, within), (largest, smallest, current) = self.groups, range(3)
+
+        def keep(place: int, extreme: Callable[..., Any], value: Any) -> Any:
+            return tirx.BufferStore(extremes, extreme(extremes[place], value), [place])
+
+        def group(*outer: Index) -> list[Any]:
+            return [
+                tirx.BufferStore(extremes, 0, [current]),
+                loops(within, lambda *inner: keep(current, tirx.max, sizes[self.member(tile, *outer, *inner)])),
+                keep(largest, tirx.max, extremes[current]),
+                keep(smallest, tirx.min, extremes[current]),
+            ]
+
+        is_uneven = extremes[largest] - extremes[smallest] > self.doublings * DOUBLING
+        return [
+            tirx.BufferStore(extremes, 0, [largest]),
+            tirx.BufferStore(extremes, MAGNITUDE_BITS, [smallest]),
+            loops(over, group),
+            when(tirx.any(is_uneven, extremes[largest] > LARGEST_SIZE), self.direct_sum(buffers, tile)),
+        ]
 
     def _measure(self, buffers: Sequence[Any], sizes: Any, row: Index) -> Any:
         depth = self.depth
@@ -160,11 +185,12 @@ class StrassenGuard(RangeGuard):
     def element(self, buffers: Sequence[Any], row: Index, place: Index) -> Any:
         return buffers[0][self.fast.start + offset(self.fast.rows, row) + place]
 
-    def groups(self, tile: Index) -> list[list[Index]]:
-        return [[self._row(tile, 0)], [self._row(tile, 1)]]
+    @property
+    def groups(self) -> tuple[dict[str, int], dict[str, int]]:
+        return {"odd": 2}, {}
 
-    def _row(self, tile: Index, odd: Index) -> Index:
-        return tirx.min(2 * tile + odd, extent(self.fast.rows) - 1)
+    def member(self, tile: Index, *at: Index) -> Index:
+        return tirx.min(2 * tile + at[0], extent(self.fast.rows) - 1)
 
     def direct_sum(self, buffers: Sequence[Any], tile: Index) -> Any:
         halves, shape = self.fast.halves, (extent(self.fast.rows), self.fast.columns)
@@ -178,14 +204,14 @@ class StrassenGuard(RangeGuard):
                 # Undoes rows 1 to 4 of `strassen.WEIGHTS`.
                 upper = tirx.Select(half == 0, matrix(1), matrix(2) + matrix(4))
                 lower = tirx.Select(half == 0, matrix(3) + matrix(1), matrix(4))
-                row, place = self._row(tile, odd), 2 * block * halves.depth + k
+                row, place = self.member(tile, odd), 2 * block * halves.depth + k
                 return (
                     self.element(buffers, row, place) * upper + self.element(buffers, row, place + halves.depth) * lower
                 )
 
             def finish(odd: Index, half: Index, lane: Index, total: Any) -> Any:
                 column = ((2 * strip + half) * halves.vectors + vector) * halves.lanes + lane
-                return self.fast.store.statement(buffers, (self._row(tile, odd), column), shape, total)
+                return self.fast.store.statement(buffers, (self.member(tile, odd), column), shape, total)
 
             return _summed({"odd": 2, "half": 2, "lane": halves.lanes}, (halves.blocks, halves.depth), term, finish)
 
@@ -233,21 +259,23 @@ class WinogradGuard(RangeGuard):
         pixel = image.start + offset(coalesce(zip(image.shape, image.strides, strict=True)), row)
         return buffers[0][pixel + place] * buffers[1][place]
 
-    def groups(self, tile: Index) -> list[list[Index]]:
-        (batch, *corner), image = self.fast.corner(tile), self.fast.image
+    @property
+    def _runs(self) -> list[int]:
+        """A group is half a window along each axis, so that each window holds a whole one."""
+        return [1 if self.is_masked else ceil_div(each.taps, 2) for each in self.fast.transforms]
 
-        def runs(axis: int) -> list[list[Index]]:
-            """Runs of half a window, so that each window holds a whole one."""
-            transform, first = self.fast.transforms[axis], corner[axis] - image.padding[axis]
-            length = 1 if self.is_masked else ceil_div(transform.taps, 2)
+    @property
+    def groups(self) -> tuple[dict[str, int], dict[str, int]]:
+        (down, across), (height, width) = self.fast.transforms, self._runs
+        return {"down": ceil_div(down.size, height), "across": ceil_div(across.size, width)}, {"y": height, "x": width}
+
+    def member(self, tile: Index, *at: Index) -> Index:
+        (row, *corner), image = self.fast.corner(tile), self.fast.image
+        for axis, size in enumerate(image.shape[1:]):
+            step = tirx.min(at[axis] * self._runs[axis] + at[2 + axis], self.fast.transforms[axis].size - 1)
             # The nearest pixel stands in for the padding, whose zeros are no sign of an outlier.
-            places = [tirx.max(tirx.min(first + n, image.shape[1 + axis] - 1), 0) for n in range(transform.size)]
-            return [places[start : start + length] for start in range(0, transform.size, length)]
-
-        return [
-            [(batch * image.shape[1] + y) * image.shape[2] + x for y in rows for x in columns]
-            for rows, columns in itertools.product(runs(0), runs(1))
-        ]
+            row = row * size + tirx.max(tirx.min(corner[axis] + step - image.padding[axis], size - 1), 0)
+        return row
 
     def direct_sum(self, buffers: Sequence[Any], tile: Index) -> Any:
         fast, (down, across), (batch, top, left) = self.fast, self.fast.transforms, self.fast.corner(tile)
