@@ -3,7 +3,7 @@ import importlib
 from pathlib import Path
 
 from workbench.common import host
-from workbench.errors import InputError
+from workbench.common.errors import InputError
 
 BENCHMARKS = (
     "networks",

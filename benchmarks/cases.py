@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from workbench.common.errors import CheckError, InputError, first_line
 from workbench.common.host import usable_cpus
-from workbench.devices.workers.worker import Worker, WorkerError
-from workbench.errors import CheckError, InputError, first_line
+from workbench.common.workers.worker import Worker, WorkerError
 
 Outcome = tuple[str, str]  # right, wrong, refused, caught (by the compiler's own check) or exception; and why
 CASES_PER_WORKER = 500  # LLVM's JIT keeps some memory from each build

@@ -13,9 +13,9 @@ import torch
 
 from benchmarks.common import models, publish
 from benchmarks.networks import NETWORKS
-from workbench.api.compiling import compile
-from workbench.models.calibration import calibrate
-from workbench.models.networks import Options, build_network
+from workbench.frontend.api import compile
+from workbench.frontend.models.calibration import calibrate
+from workbench.frontend.models.networks import Options, build_network
 
 OTHERS = ("multilayer_perceptron", "resnet18", "deeplabv3", "mobilenetv3_ssdlite")
 

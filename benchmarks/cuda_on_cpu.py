@@ -12,8 +12,8 @@ import tvm
 
 from workbench.compiler.backends.opencl_calls import list_calls
 from workbench.compiler.build import build
+from workbench.compiler.kernels.gpu.opencl import lower
 from workbench.compiler.plan import Plan
-from workbench.schedules.gpu.opencl import lower
 
 HEADER = Path(__file__).with_suffix(".h")
 FLAGS = ["-std=c++17", "-march=native", "-fno-strict-aliasing", "-w", f"-include{HEADER}"]

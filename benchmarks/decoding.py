@@ -10,8 +10,8 @@ import transformers
 
 import workbench
 from benchmarks.common import models, publish
-from workbench.decoding import causal_model
-from workbench.measure.generating import pytorch_generate
+from workbench.frontend.decoding import causal_model
+from workbench.lab.races.generating import pytorch_generate
 from workbench.studies.decoding import DecodingStudy
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

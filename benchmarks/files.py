@@ -17,15 +17,15 @@ from huggingface_hub import hf_hub_download
 import workbench
 from benchmarks.common import models, publish
 from workbench.common.statistics import time_ratio
-from workbench.devices.spec import DeviceSpec
-from workbench.measure.contenders import exported
-from workbench.measure.peers import peer
-from workbench.measure.race import race
-from workbench.models.catalog import named_module
-from workbench.models.files import open_file
-from workbench.models.model import Model
-from workbench.models.networks import Built, Options, Tensors
-from workbench.targets import resolve_target
+from workbench.compiler.targets.resolving import resolve_target
+from workbench.frontend.models.catalog import named_module
+from workbench.frontend.models.files import open_file
+from workbench.frontend.models.model import Model
+from workbench.frontend.models.networks import Built, Options, Tensors
+from workbench.lab.devices.spec import DeviceSpec
+from workbench.lab.races.contenders import exported
+from workbench.lab.races.peers import peer
+from workbench.lab.races.race import race
 
 ROUNDS = 15
 

@@ -18,12 +18,12 @@ from workbench.common.precisions import PRECISIONS
 from workbench.compiler.build import build
 from workbench.compiler.plan import Plan
 from workbench.compiler.planning import make_plan
-from workbench.models.rounding import allowances
-from workbench.models.sources import TorchSource
+from workbench.compiler.spaces.decisions import DecisionSpace
+from workbench.compiler.spaces.tasks import extract_tasks
+from workbench.compiler.targets.resolving import resolve_target
+from workbench.frontend.models.rounding import allowances
+from workbench.frontend.models.sources import TorchSource
 from workbench.runtime.example import Example
-from workbench.search.decisions import DecisionSpace
-from workbench.search.tasks import extract_tasks
-from workbench.targets import resolve_target
 
 COUNT, ATTEMPTS = 100, 20
 ROUTES = {

@@ -13,16 +13,17 @@ from benchmarks.cuda_on_cpu import emulate
 from benchmarks.on_opencl import on_opencl
 from workbench.compiler.build import build
 from workbench.compiler.choices import FIRST_RELEASE
+from workbench.compiler.kernels.function import nodes_of
+from workbench.compiler.kernels.gpu.opencl import lower
+from workbench.compiler.kernels.gpu.traffic import count_traffic
 from workbench.compiler.plan import Plan
 from workbench.compiler.planning import make_plan
-from workbench.devices.cuda import program_resources
-from workbench.models.catalog import load_model
-from workbench.models.model import Model
-from workbench.schedules.function import nodes_of
-from workbench.schedules.gpu.opencl import lower
-from workbench.schedules.gpu.traffic import count_traffic
-from workbench.targets import is_gpu, resolve_target
-from workbench.targets.names import PRESETS
+from workbench.compiler.targets.names import PRESETS
+from workbench.compiler.targets.resolving import resolve_target
+from workbench.frontend.models.catalog import load_model
+from workbench.frontend.models.model import Model
+from workbench.lab.devices.cuda import program_resources
+from workbench.runtime.targets import is_gpu
 
 MODELS = ("resnet18", "resnet50", "mobilenetv1", "vgg16", "inceptionv3", "bert")
 BUILDS = [("sm_61", "float32"), *((arch, dtype) for arch in ("sm_80", "sm_90") for dtype in ("float32", "float16"))]

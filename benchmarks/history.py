@@ -11,14 +11,14 @@ import pandas as pd
 
 from benchmarks.common import models, publish
 from benchmarks.strategies import STOCK, main_task, measure_afresh
-from workbench.devices.spec import DeviceSpec
-from workbench.measure.kernels.timer import KernelTimer
-from workbench.search.journal import Journal
-from workbench.search.options import BayesianOptions
-from workbench.search.records import Record, fastest
-from workbench.search.strategies import built_in
-from workbench.search.tasks import Task
-from workbench.search.tuner import Budget, tune
+from workbench.compiler.records.database import Record, fastest
+from workbench.compiler.spaces.tasks import Task
+from workbench.lab.devices.spec import DeviceSpec
+from workbench.lab.search.options import BayesianOptions
+from workbench.lab.search.strategies import built_in
+from workbench.lab.trials.timer import KernelTimer
+from workbench.lab.tuning.journal import Journal
+from workbench.lab.tuning.tuner import Budget, tune
 
 SHAPES = ("matmul:64x256x128", "matmul:192x96x256", "matmul:128x128x128")  # the last is searched
 TRIALS, SEEDS, MARGIN = 64, 6, 1.02

@@ -14,16 +14,17 @@ from scipy.stats import gmean
 import workbench
 from benchmarks.common import models, publish
 from workbench.common.statistics import time_ratio
-from workbench.devices.spec import DeviceSpec
-from workbench.measure.contenders import exported
-from workbench.measure.peers import onnx_session, peer
-from workbench.measure.race import race
-from workbench.models.catalog import load_model
-from workbench.models.files import open_file
-from workbench.models.model import Model
-from workbench.models.quantisation_loss import loss
+from workbench.compiler.targets.cpu import Cpu
+from workbench.compiler.targets.resolving import resolve_target
+from workbench.frontend.models.catalog import load_model
+from workbench.frontend.models.files import open_file
+from workbench.frontend.models.model import Model
+from workbench.frontend.models.quantisation_loss import loss
+from workbench.lab.devices.spec import DeviceSpec
+from workbench.lab.races.contenders import exported
+from workbench.lab.races.peers import onnx_session, peer
+from workbench.lab.races.race import race
 from workbench.runtime.inputs import other_inputs
-from workbench.targets import Cpu, resolve_target
 
 MODELS, ROUNDS, PEERS = ("resnet50", "mobilenetv2", "inceptionv3", "bert", "minilm"), 15, ("onnxruntime", "openvino")
 LOSS_INPUTS = 8

@@ -15,7 +15,7 @@ import workbench
 from benchmarks.cases import outcome_of, run_cases
 from benchmarks.common import publish
 from benchmarks.graphs import RandomGraph
-from workbench.models.onnx_runtime import import_onnxruntime, reference_session
+from workbench.frontend.models.onnx_runtime import import_onnxruntime, reference_session
 
 COUNT = 300
 

@@ -14,34 +14,34 @@ import pandas as pd
 from scipy.stats import gmean
 
 from benchmarks.common import models, publish
+from workbench.common.errors import InputError
 from workbench.common.statistics import time_ratio
 from workbench.compiler.build import build
 from workbench.compiler.plan import Plan
 from workbench.compiler.planning import make_plan
-from workbench.devices.spec import DeviceSpec
-from workbench.errors import InputError
-from workbench.measure.contenders import exported
-from workbench.measure.kernels.timer import KernelTimer
-from workbench.measure.limits import Limits, measure_limits
-from workbench.measure.peers import peer
-from workbench.measure.profiling.profile import Profile
-from workbench.measure.profiling.timelines import record_timelines
-from workbench.measure.race import race
-from workbench.models.catalog import load_model
-from workbench.models.model import Model
+from workbench.compiler.records.algorithms import write_algorithms
+from workbench.compiler.records.database import write_records
+from workbench.compiler.records.file_names import WINNERS
+from workbench.compiler.spaces.tasks import extract_tasks
+from workbench.compiler.targets.resolving import resolve_target
+from workbench.frontend.models.catalog import load_model
+from workbench.frontend.models.model import Model
+from workbench.lab.devices.spec import DeviceSpec
+from workbench.lab.profiling.profile import Profile
+from workbench.lab.profiling.timelines import record_timelines
+from workbench.lab.races.contenders import exported
+from workbench.lab.races.peers import peer
+from workbench.lab.races.race import race
+from workbench.lab.search.options import BayesianOptions
+from workbench.lab.search.strategies import built_in
+from workbench.lab.timing.limits import Limits, measure_limits
+from workbench.lab.trials.timer import KernelTimer
+from workbench.lab.tuning import algorithms
+from workbench.lab.tuning.budget import priorities
+from workbench.lab.tuning.journal import Journal
+from workbench.lab.tuning.selection import select
+from workbench.lab.tuning.tuner import Budget, tune
 from workbench.runtime.example import Example
-from workbench.search import algorithms
-from workbench.search.algorithm_records import write_algorithms
-from workbench.search.budget import priorities
-from workbench.search.file_names import WINNERS
-from workbench.search.journal import Journal
-from workbench.search.options import BayesianOptions
-from workbench.search.records import write_records
-from workbench.search.selection import select
-from workbench.search.strategies import built_in
-from workbench.search.tasks import extract_tasks
-from workbench.search.tuner import Budget, tune
-from workbench.targets import resolve_target
 
 NETWORKS = ("resnet50", "mobilenetv1", "mobilenetv2", "inceptionv3", "vgg16", "bert", "gpt2")
 RIVALS = ("onnxruntime", "openvino")

@@ -3,8 +3,8 @@
 import tempfile
 from pathlib import Path
 
-from workbench.devices.spec import DeviceSpec
-from workbench.devices.workers.device_worker import DeviceService, on_device
+from workbench.lab.devices.device_worker import DeviceService, on_device
+from workbench.lab.devices.spec import DeviceSpec
 from workbench.runtime.checking import Arrays
 from workbench.runtime.program import Program
 

@@ -13,7 +13,7 @@ from onnx.backend.test.loader import load_model_tests
 
 import workbench
 from benchmarks.cases import outcome_of
-from workbench.measure.peers import onnx_session
+from workbench.lab.races.peers import onnx_session
 
 TYPES = ("BOOL", "FLOAT16", "FLOAT", "DOUBLE", *(f"{u}INT{bits}" for u in ("", "U") for bits in (8, 16, 32, 64)))
 

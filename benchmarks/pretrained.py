@@ -11,7 +11,7 @@ from PIL import Image
 
 import workbench
 from benchmarks.common import publish
-from workbench.models.networks import Options, build_network
+from workbench.frontend.models.networks import Options, build_network
 from workbench.runtime.checking import relative_error
 
 

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import workbench
 from benchmarks.common import models, publish
-from workbench.models.catalog import load_model
+from workbench.frontend.models.catalog import load_model
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -13,9 +13,9 @@ import pandas as pd
 import workbench
 from benchmarks.common import publish
 from benchmarks.strategies import main_task
-from workbench.config.parameters import Tuning
-from workbench.runs.folder import RunFolder
-from workbench.search.records import record_line
+from workbench.compiler.records.database import record_line
+from workbench.reports.parameters.declarations import Tuning
+from workbench.reports.runs.folder import RunFolder
 
 RECORDS, RUNS = 100_000, 1000
 PEAK = "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
@@ -46,7 +46,7 @@ def main(arguments: argparse.Namespace) -> None:
             folder = RunFolder("tuning", Tuning(out=f"{scratch}/outputs/{number}"))
             folder.update({"status": "complete", "findings": ["A finding of the usual length, about one run." * 3] * 8})
             folder.close()
-        index = f"from workbench.views import pages; pages.write_index(pages.Path({scratch!r}, 'outputs'))"
+        index = f"from workbench.reports.plots import pages; pages.write_index(pages.Path({scratch!r}, 'outputs'))"
         rows.append(in_fresh_process(f"index {RUNS:,} runs", index))
         workbench.compile("resnet50").export(export := Path(scratch, "program"))
         load = f"import workbench; program = workbench.load({str(export)!r}); program(*program.example.inputs)"

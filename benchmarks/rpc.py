@@ -19,17 +19,17 @@ from benchmarks.strategies import main_task
 from workbench.common.statistics import MIN_ROUNDS, time_ratio
 from workbench.compiler.build import build
 from workbench.compiler.planning import make_plan
-from workbench.devices.rpc.local_fleet import LOOPBACK, local_fleet
-from workbench.devices.spec import DeviceSpec
-from workbench.measure.contenders import exported
-from workbench.measure.kernels.fleet import kernel_timer
-from workbench.measure.race import race
-from workbench.models.catalog import load_model
-from workbench.search.journal import Journal
-from workbench.search.options import BayesianOptions
-from workbench.search.strategies import built_in
-from workbench.search.tuner import Budget, tune
-from workbench.targets import resolve_target
+from workbench.compiler.targets.resolving import resolve_target
+from workbench.frontend.models.catalog import load_model
+from workbench.lab.devices.rpc.local_fleet import LOOPBACK, local_fleet
+from workbench.lab.devices.spec import DeviceSpec
+from workbench.lab.races.contenders import exported
+from workbench.lab.races.race import race
+from workbench.lab.search.options import BayesianOptions
+from workbench.lab.search.strategies import built_in
+from workbench.lab.trials.fleet import kernel_timer
+from workbench.lab.tuning.journal import Journal
+from workbench.lab.tuning.tuner import Budget, tune
 
 KEY, WAIT_SECONDS, TRIALS = "bench", 3, 32
 

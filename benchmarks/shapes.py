@@ -4,9 +4,9 @@ import argparse
 from dataclasses import replace
 
 from benchmarks.networks import RIVALS, run
-from workbench.models.catalog import load_model
-from workbench.models.model import Model
-from workbench.models.networks import Options
+from workbench.frontend.models.catalog import load_model
+from workbench.frontend.models.model import Model
+from workbench.frontend.models.networks import Options
 
 SHAPES = {
     "bert_8_tokens": ("bert", Options(sequence_length=8)),

@@ -14,16 +14,16 @@ from scipy.stats import mannwhitneyu
 from benchmarks.common import models, publish
 from workbench.common.host import core_count
 from workbench.compiler.planning import make_plan, make_stock_plan
-from workbench.devices.spec import DeviceSpec
-from workbench.measure.kernels.timer import KernelTimer, race_kernels
-from workbench.models.catalog import load_model
-from workbench.search.journal import Journal
-from workbench.search.options import BayesianOptions
-from workbench.search.records import Record, fastest
-from workbench.search.strategies import Search, built_in
-from workbench.search.tasks import Task, extract_tasks
-from workbench.search.tuner import Budget, tune
-from workbench.targets import resolve_target
+from workbench.compiler.records.database import Record, fastest
+from workbench.compiler.spaces.tasks import Task, extract_tasks
+from workbench.compiler.targets.resolving import resolve_target
+from workbench.frontend.models.catalog import load_model
+from workbench.lab.devices.spec import DeviceSpec
+from workbench.lab.search.options import BayesianOptions
+from workbench.lab.search.strategies import Search, built_in
+from workbench.lab.trials.timer import KernelTimer, race_kernels
+from workbench.lab.tuning.journal import Journal
+from workbench.lab.tuning.tuner import Budget, tune
 
 OPERATORS = ("dense:128x512x1024", "conv2d:512x28x28x128x1", "conv2d:256x28x28x256x3x2", "depthwise:192x28x28x3")
 STOCK = "stock/"

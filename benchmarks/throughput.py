@@ -13,12 +13,12 @@ import psutil
 
 from benchmarks.common import publish
 from benchmarks.strategies import STOCK, main_task
-from workbench.devices.spec import DeviceSpec
-from workbench.measure.kernels.timer import KernelTimer
-from workbench.search.journal import Journal, Trial
-from workbench.search.options import SearchOptions
-from workbench.search.strategies import built_in
-from workbench.search.tuner import Budget, tune
+from workbench.lab.devices.spec import DeviceSpec
+from workbench.lab.search.options import SearchOptions
+from workbench.lab.search.strategies import built_in
+from workbench.lab.trials.timer import KernelTimer
+from workbench.lab.tuning.journal import Journal, Trial
+from workbench.lab.tuning.tuner import Budget, tune
 
 OPERATOR, STOCK_TRIALS, DEFAULTS = "matmul:256x256x256", 64, SearchOptions()
 
@@ -28,7 +28,7 @@ import sys, time
 from tvm import te
 from tvm.s_tir import meta_schedule as ms
 from workbench.common.host import core_count
-from workbench.targets import resolve_target
+from workbench.compiler.targets.resolving import resolve_target
 a, b, k = te.placeholder((256, 256)), te.placeholder((256, 256)), te.reduce_axis((0, 256))
 function = te.create_prim_func([a, b, te.compute((256, 256), lambda i, j: te.sum(a[i, k] * b[k, j], axis=k))])
 started, cores = time.perf_counter(), core_count()

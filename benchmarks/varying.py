@@ -12,8 +12,8 @@ import torch
 
 import workbench
 from benchmarks.common import models, publish
-from workbench.models.catalog import named_module
-from workbench.models.networks import Options
+from workbench.frontend.models.catalog import named_module
+from workbench.frontend.models.networks import Options
 
 LENGTHS, EXAMPLE, LONGEST = (1, 7, 33, 128, 300, 512), 128, 512
 # A fresh process runs an export at some lengths, and prints its peak memory.

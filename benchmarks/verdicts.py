@@ -16,12 +16,12 @@ import pandas as pd
 import workbench
 from benchmarks.common import models, publish
 from workbench.common.statistics import FASTER, NO_DIFFERENCE, SLOWER, TOO_NOISY
-from workbench.config.parameters import Measuring
-from workbench.devices.device import Device, Runner
-from workbench.devices.spec import DeviceSpec
-from workbench.measure.contenders import Contender
-from workbench.measure.race import race
-from workbench.measure.results import ratios_to
+from workbench.lab.devices.device import Device, Runner
+from workbench.lab.devices.spec import DeviceSpec
+from workbench.lab.races.contenders import Contender
+from workbench.lab.races.race import race
+from workbench.lab.timing.results import ratios_to
+from workbench.reports.parameters.declarations import Measuring
 from workbench.runtime.checking import Arrays
 
 RACES, MODEL = 200, "mobilenetv2"

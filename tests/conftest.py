@@ -9,7 +9,7 @@ from torch import nn
 
 import workbench
 from workbench.compiler import pass_manager
-from workbench.devices.opencl.drivers import reason_no_device
+from workbench.lab.devices.opencl.drivers import reason_no_device
 
 # A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

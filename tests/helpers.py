@@ -25,18 +25,18 @@ from tvm import tirx
 from workbench import compile
 from workbench.compiler.build import build
 from workbench.compiler.planning import make_plan
-from workbench.devices.spec import DeviceSpec
-from workbench.measure.kernels.timer import Outcome
-from workbench.models.importing import export, import_program
-from workbench.models.model import torch_outputs
-from workbench.runs.record import read_record
+from workbench.compiler.spaces.tasks import extract_tasks
+from workbench.compiler.targets.resolving import resolve_target
+from workbench.frontend.models.importing import export, import_program
+from workbench.frontend.models.model import torch_outputs
+from workbench.lab.devices.spec import DeviceSpec
+from workbench.lab.search.options import BayesianOptions
+from workbench.lab.search.strategies import built_in
+from workbench.lab.trials.timer import Outcome
+from workbench.lab.tuning.journal import Journal
+from workbench.lab.tuning.tuner import Budget, tune
+from workbench.reports.runs.record import read_record
 from workbench.runtime.checking import relative_error
-from workbench.search.journal import Journal
-from workbench.search.options import BayesianOptions
-from workbench.search.strategies import built_in
-from workbench.search.tasks import extract_tasks
-from workbench.search.tuner import Budget, tune
-from workbench.targets import resolve_target
 
 ROOT = Path(__file__).parents[1]
 WORKBENCH = str(Path(sys.executable).with_name("workbench"))
@@ -232,8 +232,8 @@ def calling(module, name):
 # A study that takes the tuning notebook's parameters, and whose made-up time is its number of trials.
 STUDY = """
 import pathlib, time, pandas, workbench
-from workbench.measure.results import Measurement, results_table
-from workbench.views import tuning_plots
+from workbench.lab.timing.results import Measurement, results_table
+from workbench.reports.plots import tuning_plots
 run = workbench.Run("tuning", globals())
 with open("started.txt", "a") as file:
     print(run.parameters.seed, file=file)

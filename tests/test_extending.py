@@ -9,14 +9,14 @@ import sys
 import pytest
 from helpers import ROOT, write_notebook
 
-from workbench.runs.record import read_record
+from workbench.reports.runs.record import read_record
 
 FAMILY = """
 from dataclasses import dataclass, fields
 from workbench.compiler.layout.anchors import Anchor
 from workbench.compiler.backends.cpu.families import family, matmul
 from workbench.compiler.graph.nodes import MatMul
-from workbench.schedules.cpu.gemm import Gemm
+from workbench.compiler.kernels.cpu.gemm import Gemm
 
 @dataclass(frozen=True)
 class Gemv(Gemm):
@@ -46,8 +46,8 @@ class VulkanBackend(GpuBackend):
 SCRIPT = """
 import torch, workbench
 from workbench.compiler.planning import make_plan
-from workbench.models.model import from_module
-from workbench.targets import resolve_target
+from workbench.frontend.models.model import from_module
+from workbench.compiler.targets.resolving import resolve_target
 module, x = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU(), torch.nn.ReLU()), torch.randn(1, 8)
 for disable in ("fusion", "fusion,single_relu"):
     program = workbench.compile(module, x, disable=disable)
@@ -95,7 +95,9 @@ def test_a_study(checkout):
     )
     write_notebook(checkout / "notebooks" / "mine.ipynb", "sizes = [1]\nthreads = None", *cells)
     add_line(
-        checkout / "workbench" / "config" / "notebooks.py", '"mine": declared_by("mine"),', before='    "compare":'
+        checkout / "workbench" / "reports" / "parameters" / "notebooks.py",
+        '"mine": declared_by("mine"),',
+        before='    "compare":',
     )
     run(checkout, "from workbench import cli; exit(cli.main('run mine -p sizes 4,8 -p threads 2 --out run'.split()))")
     assert read_record(checkout / "run").findings == ["[4, 8, 4, 8]"]

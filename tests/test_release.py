@@ -10,12 +10,13 @@ from helpers import ROOT, needs
 
 import workbench
 from workbench.common import host
-from workbench.config.notebooks import declarations_of
-from workbench.runs.record import read_record, write_record
+from workbench.compiler.targets.resolving import resolve_target
+from workbench.reports.parameters.notebooks import declarations_of
+from workbench.reports.runs.record import read_record, write_record
+from workbench.runtime.runnable import reason_not_runnable
 from workbench.studies.compare import CompareStudy
 from workbench.studies.network_benchmark import NetworkStudy
 from workbench.studies.tuning import TuningStudy
-from workbench.targets import reason_not_runnable, resolve_target
 
 RELEASED = ROOT / "tests" / "released"
 NOTEBOOKS = json.loads((RELEASED / "notebooks.json").read_text())

@@ -13,7 +13,7 @@ from helpers import ROOT, workbench, write_notebook
 from workbench import cli
 from workbench.cli.tune_command import HEADER, append_row
 from workbench.common.validation import validated
-from workbench.config.notebooks import NOTEBOOKS
+from workbench.reports.parameters.notebooks import NOTEBOOKS
 
 
 def test_any_notebook_runs_with_the_parameters_that_it_declares(tmp_path):

@@ -12,7 +12,7 @@ import pytest
 from bs4 import BeautifulSoup
 from helpers import ROOT, WORKBENCH, assert_report_holds, chromium, figures_in_no_table, papermill, workbench
 
-from workbench.runs.record import read_record
+from workbench.reports.runs.record import read_record
 
 HOSTILE_TAG = "<script>document.title='ran'</script> {x} $a_$"
 SMALL = ["-p", "model", "dense:24x32x16", "-p", "threads", "1", "-p", "rounds", "3", "-p", "peers", ""]
@@ -170,7 +170,7 @@ def test_a_run_with_no_valid_trial_exits_1_with_the_first_cause(tmp_path):
     cell = '''
 import tvm
 from tvm.s_tir import meta_schedule as ms
-from workbench.search.strategies import as_candidate
+from workbench.lab.search.strategies import as_candidate
 
 @tvm.ir.utils.derived_object
 class Broken(ms.search_strategy.PySearchStrategy):

@@ -15,9 +15,9 @@ import pytest
 from helpers import ROOT, WORKBENCH, chromium, quick_run, workbench, write_study
 
 from workbench.cli.sweeps import read_sweep
-from workbench.config.parameter_files import read_parameters
-from workbench.errors import InputError
-from workbench.runs.record import read_record
+from workbench.common.errors import InputError
+from workbench.reports.parameters.parameter_files import read_parameters
+from workbench.reports.runs.record import read_record
 
 HOSTILE = "<img src=x onerror=\"document.title='ran'\"><script>document.title='ran'</script>"
 

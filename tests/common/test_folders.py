@@ -11,10 +11,10 @@ import signal
 import pytest
 from helpers import ROOT
 
+from workbench.common.errors import InputError
 from workbench.common.files import write_atomically
 from workbench.common.folders import Folder
 from workbench.compiler.dump import CODE, RELAX, Dump
-from workbench.errors import InputError
 from workbench.runtime.exporting import write_export
 
 OLD = {"both": "old", "old/only": "old", "sub/both": "old"}

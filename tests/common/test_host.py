@@ -5,7 +5,10 @@ import tvm
 
 from workbench.common import host
 from workbench.common.files import write_atomically
-from workbench.targets import Cpu, host_cpu, reason_not_runnable, resolve_target
+from workbench.compiler.targets.cpu import Cpu
+from workbench.compiler.targets.resolving import resolve_target
+from workbench.runtime import host_cpu
+from workbench.runtime.runnable import reason_not_runnable
 
 THREADS = {
     f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list": f"{cpu % 4},{cpu % 4 + 4}" for cpu in range(8)

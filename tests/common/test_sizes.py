@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from workbench.common import operator_names, sizes
-from workbench.errors import InputError
-from workbench.models.catalog import Options, load_model, named_module
+from workbench.common.errors import InputError
+from workbench.frontend.models.catalog import Options, load_model, named_module
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 import scipy.stats
 
 from workbench.common.statistics import Interval, time_ratio, verdict
-from workbench.search.comparison import _ratio_over_seeds
+from workbench.lab.tuning.comparison import _ratio_over_seeds
 
 
 def test_verdicts_need_a_difference_that_is_significant_and_large():

@@ -15,16 +15,17 @@ from benchmarks.gpus import tiled_share
 from benchmarks.on_opencl import on_opencl
 from workbench.compiler.build import build
 from workbench.compiler.choices import FIRST_RELEASE
+from workbench.compiler.kernels.gpu.opencl import lower
 from workbench.compiler.planning import make_plan, make_stock_plan
-from workbench.models.model import from_module, torch_outputs
+from workbench.compiler.records.database import Record
+from workbench.compiler.records.record_files import RecordSet
+from workbench.compiler.spaces.tasks import extract_tasks
+from workbench.compiler.targets.resolving import resolve_target
+from workbench.frontend.models.model import from_module, torch_outputs
 from workbench.runtime.checking import relative_error
-from workbench.schedules.gpu.opencl import lower
-from workbench.search.record_files import RecordSet
-from workbench.search.records import Record
-from workbench.search.tasks import extract_tasks
+from workbench.runtime.targets import describe
 from workbench.studies.network_benchmark import NetworkStudy
 from workbench.studies.tuning import TuningStudy
-from workbench.targets import describe, resolve_target
 
 pytestmark = pytest.mark.usefixtures("opencl_driver")
 

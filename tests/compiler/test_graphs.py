@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from helpers import Function, assert_matches_torch, error_of, families, plan_of
 from torch import nn
 
+from workbench.common.errors import InputError
 from workbench.common.precisions import PRECISIONS
 from workbench.compiler.build import build
-from workbench.errors import InputError
-from workbench.models.calibration import calibrate
+from workbench.frontend.models.calibration import calibrate
 
 
 @pytest.fixture(autouse=True)

@@ -15,18 +15,19 @@ from torch import nn
 
 import workbench
 from workbench.compiler.build import build
+from workbench.compiler.kernels import expressions
 from workbench.compiler.planning import make_plan
-from workbench.devices.emulators import arm
-from workbench.kernels.inner_loop import inner_loop, readable
-from workbench.measure.kernels.runner import operands
-from workbench.measure.kernels.timer import KernelTimer
-from workbench.models.files import open_file
-from workbench.models.quantisation_loss import loss
+from workbench.compiler.spaces.decisions import DecisionSpace
+from workbench.compiler.spaces.tasks import extract_tasks
+from workbench.compiler.targets.resolving import resolve_target
+from workbench.frontend.models.files import open_file
+from workbench.frontend.models.quantisation_loss import loss
+from workbench.lab.devices.emulators import arm
+from workbench.lab.own_kernels.inner_loop import inner_loop, readable
+from workbench.lab.trials.runner import operands
+from workbench.lab.trials.timer import KernelTimer
 from workbench.runtime.example import Example
-from workbench.schedules import expressions
-from workbench.search.decisions import DecisionSpace
-from workbench.search.tasks import extract_tasks
-from workbench.targets import reason_not_runnable, resolve_target
+from workbench.runtime.runnable import reason_not_runnable
 
 X86 = {"kind": "llvm", "mtriple": "x86_64-linux-gnu"}
 ARM = {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": "cortex-a76"}

@@ -15,10 +15,10 @@ from benchmarks import graphs
 from workbench.compiler import pipelines
 from workbench.compiler.build import build
 from workbench.compiler.planning import make_plan
-from workbench.models.model import from_module
+from workbench.compiler.targets.resolving import resolve_target
+from workbench.frontend.models.model import from_module
+from workbench.reports import dumps
 from workbench.runtime.checking import relative_error
-from workbench.targets import resolve_target
-from workbench.views import dumps
 
 ELSEWHERE = ("integers", "byte_tables", "dot_products", "in_place_state")  # switched off in the tests of int8 and state
 OPTIONAL = [each.name for each in pipelines.CPU if each.optional and each.name not in ELSEWHERE]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from workbench.errors import CheckError
+from workbench.common.errors import CheckError
 from workbench.runtime.checking import relative_error, require_informative
 from workbench.runtime.inputs import other_inputs
 

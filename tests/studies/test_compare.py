@@ -5,9 +5,9 @@ import json
 import pytest
 
 import workbench
-from workbench.measure.results import Measurement, results_table
+from workbench.lab.timing.results import Measurement, results_table
+from workbench.reports.plots import compare_plots
 from workbench.studies.compare import CompareStudy
-from workbench.views import compare_plots
 
 
 @pytest.fixture

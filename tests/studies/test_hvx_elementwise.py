@@ -12,10 +12,10 @@ from tvm import tirx
 
 import workbench
 from workbench.common.host import find_tool
-from workbench.devices.emulators import hexagon, install
-from workbench.devices.rpc.local_fleet import local_fleet
-from workbench.measure.kernels.calling import open_function
-from workbench.schedules import hvx
+from workbench.compiler.kernels import hvx
+from workbench.lab.devices.emulators import hexagon, install
+from workbench.lab.devices.rpc.local_fleet import local_fleet
+from workbench.lab.trials.calling import open_function
 from workbench.studies import hvx_elementwise
 from workbench.studies.hvx_elementwise import HvxStudy
 

@@ -11,14 +11,14 @@ from helpers import FixedTimings, dense_tasks, needs, quick_run, search
 
 import workbench
 from workbench import cli
-from workbench.devices.emulators import arm
+from workbench.compiler.records import record_files
+from workbench.compiler.targets.names import PRESETS
+from workbench.compiler.targets.resolving import resolve_target
+from workbench.lab.devices.emulators import arm
+from workbench.reports.plots import network_plots
 from workbench.runtime import nvrtc
-from workbench.search import record_files
 from workbench.studies import cuda_kernels, int8_loss
 from workbench.studies.network_benchmark import NetworkStudy
-from workbench.targets import resolve_target
-from workbench.targets.names import PRESETS
-from workbench.views import network_plots
 
 ARM, AARCH64, X86 = 40, 183, 62  # ELF's numbers for them
 

@@ -6,10 +6,10 @@ import pandas as pd
 import pytest
 from helpers import notebook_names, quick_run
 
-from workbench.devices.opencl.drivers import device_facts
-from workbench.published import HIERARCHIES
+from workbench.lab.devices.opencl.drivers import device_facts
+from workbench.reports.plots import texture_plots
+from workbench.reports.published import HIERARCHIES
 from workbench.studies.texture_conv2d import TextureStudy
-from workbench.views import texture_plots
 
 pytestmark = pytest.mark.usefixtures("opencl_driver")
 SCHEDULE = notebook_names("texture_conv2d", "schedule")["schedule"]

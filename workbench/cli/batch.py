@@ -16,18 +16,18 @@ from unittest import mock
 
 import psutil
 
-from workbench import errors
+from workbench.common import errors
+from workbench.common.errors import InputError, NoDeviceError, RunError, first_line
 from workbench.common.shipped import SOURCE_VARIABLE, notebook_path
 from workbench.common.validation import validated
-from workbench.config.notebooks import declarations_of
-from workbench.config.own_notebooks import OWN, own_declarations, own_defaults, read_notebook
-from workbench.config.parameters import Common
-from workbench.devices.options import Devices
-from workbench.devices.rpc.tracker import Tracker
-from workbench.errors import InputError, NoDeviceError, RunError, first_line
-from workbench.runs.folder import RunFolder, check_folder, new_folder
-from workbench.runs.record import NOTEBOOK, RECORD, REPORT, in_use, read_record, run_files, write_record
-from workbench.session import shutdown
+from workbench.lab.devices.options import Devices
+from workbench.lab.devices.rpc.tracker import Tracker
+from workbench.reports.parameters.declarations import Common
+from workbench.reports.parameters.notebooks import declarations_of
+from workbench.reports.parameters.own_notebooks import OWN, own_declarations, own_defaults, read_notebook
+from workbench.reports.runs.folder import RunFolder, check_folder, new_folder
+from workbench.reports.runs.record import NOTEBOOK, RECORD, REPORT, in_use, read_record, run_files, write_record
+from workbench.reports.session import shutdown
 
 GRACE_SECONDS = 15
 
@@ -72,7 +72,7 @@ def _run_own(source: Path, parameters: Common) -> None:
     """A notebook that knows nothing of runs still gets a run folder and a report."""
     import nbformat
 
-    from workbench.views import pages
+    from workbench.reports.pages import pages
 
     with contextlib.closing(RunFolder(OWN, parameters)) as folder, tempfile.TemporaryDirectory() as scratch:
         executed, given = Path(scratch, NOTEBOOK), parameters.model_dump(exclude_unset=True)
@@ -164,7 +164,7 @@ def _interrupt(future: concurrent.futures.Future[Any]) -> None:
 
 def _mark_unfinished(folder: Path, error: BaseException) -> None:
     """For a kernel that died before it could say so itself."""
-    from workbench.views import pages
+    from workbench.reports.pages import pages
 
     if (folder / RECORD).exists() and not in_use(folder) and (record := read_record(folder)).status == "running":
         status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"

@@ -13,16 +13,17 @@ from tvm_ffi.libinfo import find_libtvm_ffi
 from workbench.cli.bundled.contenders import CUBIN, MODEL, RUNTIME
 from workbench.cli.bundled.run import MODEL_EXAMPLE
 from workbench.common import host
+from workbench.common.errors import InputError
 from workbench.common.folders import Folder
 from workbench.common.precisions import INT8, PRECISIONS
-from workbench.errors import InputError
-from workbench.measure.results import RESULT_COLUMNS
+from workbench.compiler.kernels.cpu.integer_gemm import INTEGER
+from workbench.compiler.targets.resolving import resolve_target
+from workbench.lab.timing.results import RESULT_COLUMNS
 from workbench.runtime import cuda, nvrtc
+from workbench.runtime.host_cpu import FEATURES
 from workbench.runtime.library import LIBRARY, SOURCES
 from workbench.runtime.program import Program
-from workbench.schedules.cpu.integer_gemm import INTEGER
-from workbench.targets import describe, is_gpu, is_native, resolve_target, triple_of
-from workbench.targets.host_cpu import FEATURES
+from workbench.runtime.targets import describe, is_gpu, is_native, triple_of
 
 PACKAGE = Path(__file__).parents[1]
 # The script takes copies of the modules that it imports, so that it checks and judges as the workbench does.
@@ -51,7 +52,7 @@ def bundle(source: str, folder: Path, **options: Any) -> Path:
         if not (draft / LIBRARY).exists():
             raise InputError(f"{source} has no linked library; install lld, and compile it again")
         if model and model.program:  # an ONNX file has no form for PyTorch
-            from workbench.models.symbolic import save_without_paths  # it imports PyTorch
+            from workbench.frontend.models.symbolic import save_without_paths  # it imports PyTorch
 
             save_without_paths(model.program, draft / MODEL)
             if dtype == INT8:
@@ -78,8 +79,8 @@ def _compiled(source: str, target: str | None = None, threads: int | None = None
     if is_gpu(resolved):  # the code that launches kernels must suit any CPU
         resolved = resolve_target(resolved, host={"kind": "llvm", "mtriple": triple_of(resolved)})
     # Imported late: the model libraries take seconds.
-    from workbench.api.compiling import compile
-    from workbench.models.catalog import load_model
+    from workbench.frontend.api import compile
+    from workbench.frontend.models.catalog import load_model
 
     model = load_model(source)
     return compile(model.source, model.inputs, resolved, **options), model

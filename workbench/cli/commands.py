@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from workbench.cli import old_commands, tune_command
+from workbench.common.errors import InputError, RunError
 from workbench.common.shipped import lay_out, parameters_path
 from workbench.common.validation import Values, validated
-from workbench.config.notebooks import NOTEBOOKS
-from workbench.config.parameter_files import read_parameters
-from workbench.devices.options import Devices
-from workbench.errors import InputError, RunError
-from workbench.runs.record import OUTPUTS
+from workbench.lab.devices.options import Devices
+from workbench.reports.parameters.notebooks import NOTEBOOKS
+from workbench.reports.parameters.parameter_files import read_parameters
+from workbench.reports.runs.record import OUTPUTS
 
 COMPLETE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
@@ -122,7 +122,7 @@ def _sweep(arguments: argparse.Namespace) -> None:
 
 def _report(_: argparse.Namespace) -> int:
     from workbench.cli.batch import run_notebook
-    from workbench.views.pages import write_index
+    from workbench.reports.pages.pages import write_index
 
     status = COMPLETE
     # The first is there for the comparison, which comes last.
@@ -139,7 +139,7 @@ def _report(_: argparse.Namespace) -> int:
 
 
 def _publish(arguments: argparse.Namespace) -> None:
-    from workbench.views.publishing import publish
+    from workbench.reports.pages.publishing import publish
 
     print(f"Site: {publish(arguments.runs, arguments.out)}")
 
@@ -149,7 +149,7 @@ def _init(arguments: argparse.Namespace) -> None:
 
 
 def _export_records(arguments: argparse.Namespace) -> None:
-    from workbench.search.record_files import export_records
+    from workbench.compiler.records.record_files import export_records
 
     print(f"Wrote {export_records(arguments.runs, arguments.out)} records to {arguments.out}")
 
@@ -163,7 +163,7 @@ def _bundle(arguments: argparse.Namespace) -> None:
 
 
 def _tracker(arguments: argparse.Namespace) -> Any:
-    from workbench.devices.rpc.tracker import Tracker
+    from workbench.lab.devices.rpc.tracker import Tracker
 
     address = validated(Devices, {"rpc_host": arguments.host, "rpc_port": arguments.port})
     return Tracker(address.rpc_host, address.rpc_port)
@@ -177,7 +177,7 @@ def _devices(arguments: argparse.Namespace) -> None:
 
 
 def _fleet(arguments: argparse.Namespace) -> None:
-    from workbench.devices.rpc.local_fleet import local_fleet
+    from workbench.lab.devices.rpc.local_fleet import local_fleet
 
     tracker = _tracker(arguments)
     with local_fleet(arguments.servers, arguments.key, tracker.port, tracker.host):
@@ -190,7 +190,7 @@ def _fleet(arguments: argparse.Namespace) -> None:
 
 
 def _get_emulators(arguments: argparse.Namespace) -> None:
-    from workbench.devices.emulators import install
+    from workbench.lab.devices.emulators import install
 
     install.get_emulators()
     if arguments.arm:

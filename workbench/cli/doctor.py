@@ -7,16 +7,18 @@ import sys
 from dataclasses import dataclass
 
 from workbench.common import host
-from workbench.devices.emulators import install
-from workbench.devices.opencl.drivers import device_facts, reason_no_device
-from workbench.errors import first_line
+from workbench.common.errors import first_line
+from workbench.lab.devices.emulators import install
+from workbench.lab.devices.opencl.drivers import device_facts, reason_no_device
 
 # Serialising a module is what segfaults with the wrong apache-tvm-ffi, and all of tuning depends on it.
 TVM_TRIAL = """
 import sys
 sys.modules["torch"] = None
 import numpy, tvm
-from workbench.targets import Cpu, describe, resolve_target
+from workbench.compiler.targets.cpu import Cpu
+from workbench.runtime.targets import describe
+from workbench.compiler.targets.resolving import resolve_target
 x = tvm.te.placeholder((8,))
 module = tvm.IRModule({"main": tvm.te.create_prim_func([x, tvm.te.compute((8,), lambda i: x[i] * 2)])})
 target = resolve_target()

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from workbench.common.errors import InputError
 from workbench.common.validation import Values
-from workbench.errors import InputError
-from workbench.runs.record import OUTPUTS
+from workbench.reports.runs.record import OUTPUTS
 
 TEXTURE_TESTS = {"conv2d_NCHWc_KCRSk_tx_tune2": "vgg16_3x3", "conv2d_NCHWc_KCRSk_tx_tune": "mobilenetv1_1x1"}
 TUNING_TRIALS = 256
@@ -65,7 +65,7 @@ def add_evaluate_flags(parser: argparse.ArgumentParser) -> None:
 
 def evaluate(arguments: argparse.Namespace, values: Mapping[str, Any]) -> None:
     from workbench.cli.batch import run_notebook
-    from workbench.config.parameters import Tuning
+    from workbench.reports.parameters.declarations import Tuning
 
     values = Values({"target": "adreno", "runtimes": "workbench"}) | values | _given(arguments)
     records = arguments.log
@@ -75,7 +75,7 @@ def evaluate(arguments: argparse.Namespace, values: Mapping[str, Any]) -> None:
         search = {"trials": arguments.trials, "strategies": "bayesian", "peers": []}
         records = run_notebook("tuning", shared | search | out)
         if arguments.log:
-            from workbench.search.record_files import export_records
+            from workbench.compiler.records.record_files import export_records
 
             export_records([records], arguments.log)
     extra = ({"records": str(records)} if records else {}) | ({"per_layer": True} if arguments.debug else {})

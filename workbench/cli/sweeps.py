@@ -16,12 +16,12 @@ from typing import Any
 import filelock
 
 from workbench.cli.batch import checked_parameters, find_notebook, run_notebook
+from workbench.common.errors import InputError, RunError
 from workbench.common.files import cache_folder, slug, write_atomically
 from workbench.common.folders import Folder
 from workbench.common.validation import Values
-from workbench.config.parameter_files import read_parameters
-from workbench.errors import InputError, RunError
-from workbench.runs.record import NOTEBOOK, OUTPUTS, RECORD, REPORT, read_record, run_files
+from workbench.reports.parameters.parameter_files import read_parameters
+from workbench.reports.runs.record import NOTEBOOK, OUTPUTS, RECORD, REPORT, read_record, run_files
 
 MAX_POINTS = 1000
 COMPARISON = "comparison"
@@ -94,7 +94,7 @@ def _comparison(out: Path) -> Folder:
 
 def _compare(runs: list[str], out: Path, tag: str) -> None:
     """Its parameters change as points finish, and nothing in it is measured, so it is written anew."""
-    from workbench.views.pages import refresh_index
+    from workbench.reports.pages.pages import refresh_index
 
     fresh = out / f".{COMPARISON}.tmp"  # beside the old one, so that its links to the points hold there too
     shutil.rmtree(fresh, ignore_errors=True)

@@ -10,11 +10,11 @@ from typing import Any
 
 import filelock
 
+from workbench.common.errors import InputError
 from workbench.common.files import write_atomically
 from workbench.common.validation import Values, validated
-from workbench.config.parameters import Tuning
-from workbench.errors import InputError
-from workbench.runs.record import OUTPUTS, RECORD, read_record
+from workbench.reports.parameters.declarations import Tuning
+from workbench.reports.runs.record import OUTPUTS, RECORD, read_record
 
 HEADER = "trials,mean,median,max,min,std,cores,duration,kappa,log,min heap,RML,SDR,AcqFunc,Xi"
 # The replaced tool's defaults, where the notebook's differ.

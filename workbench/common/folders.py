@@ -15,8 +15,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from workbench.common import unlisted
+from workbench.common.errors import InputError
 from workbench.common.files import DRAFT, OPEN_FOLDERS, append_line, draft_name, replace_file
-from workbench.errors import InputError
 
 Listing = dict[str, list[int]]
 

@@ -3,8 +3,8 @@
 import math
 import re
 
+from workbench.common.errors import InputError
 from workbench.common.sizes import COPIES, require_room
-from workbench.errors import InputError
 
 MAX_ELEMENTS = 2**28
 FORMS = {

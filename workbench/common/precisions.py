@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from workbench.errors import InputError
+from workbench.common.errors import InputError
 
 
 @dataclass(frozen=True)

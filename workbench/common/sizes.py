@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-from workbench.errors import InputError
+from workbench.common.errors import InputError
 
 MAX_INDEXED = 2**31 - 1  # kernels index with 32 bits
 COPIES = 4  # at the least: the source's, the example's, the program's and a worker's

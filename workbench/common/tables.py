@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from workbench.common.errors import InputError, first_line
 from workbench.common.files import write_atomically
-from workbench.errors import InputError, first_line
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from workbench.errors import InputError
+from workbench.common.errors import InputError
 
 
 def _spelled_out(value: Any) -> Any:

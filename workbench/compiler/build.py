@@ -7,18 +7,18 @@ import numpy as np
 import tvm
 from tvm import relax, s_tir
 
+from workbench.common.errors import InputError, first_line
 from workbench.compiler.choices import DIRECT, WINOGRAD, layer_key
 from workbench.compiler.dump import CODE, RELAX
+from workbench.compiler.kernels.kernel import Kernel
 from workbench.compiler.pass_manager import loop_pass_context
 from workbench.compiler.plan import Plan
-from workbench.errors import InputError, first_line
 from workbench.runtime.arrays import pack_weights
 from workbench.runtime.example import Example
 from workbench.runtime.library import Library
 from workbench.runtime.manifest import KernelInfo, Manifest, TensorSpec
 from workbench.runtime.program import Program
-from workbench.schedules.kernel import Kernel
-from workbench.targets import is_gpu
+from workbench.runtime.targets import is_gpu
 
 
 def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None, example: Example | None = None) -> Program:

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from workbench.common import host
+from workbench.common.errors import InputError, RunError
 from workbench.common.files import DRAFT, cache_folder, replacing_folder
-from workbench.errors import InputError, RunError
 from workbench.runtime.program import Program
 
 MAX_BYTES = 4 * 1024**3

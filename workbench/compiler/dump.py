@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from workbench.common.errors import InputError
 from workbench.common.files import slug
 from workbench.common.folders import Folder
-from workbench.errors import InputError
 
 RELAX, GRAPH, CALLS, TENSOR_IR, CODE = ".relax.py", ".graph.txt", ".calls.txt", ".tir.py", ".code.txt"
 

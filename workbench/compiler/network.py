@@ -10,7 +10,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from workbench.errors import InputError
+from workbench.common.errors import InputError
 from workbench.runtime.arrays import as_array
 from workbench.runtime.manifest import IndexRange, WrittenInput
 

@@ -9,11 +9,11 @@ import tvm
 from tvm import relax
 from tvm.tirx import compilation_pipeline
 
+from workbench.common.errors import InputError
 from workbench.compiler import dump
 from workbench.compiler.graph.graph import Graph
 from workbench.compiler.graph.verifier import verify_graph
 from workbench.compiler.options import Options
-from workbench.errors import InputError
 
 ALWAYS_VERIFY = False  # tests set this; otherwise only a dump is verified
 

@@ -3,10 +3,10 @@
 from tvm import tirx
 
 from workbench.compiler import passes
+from workbench.compiler.kernels.cpu.kernel import PIPELINE
+from workbench.compiler.kernels.gpu import kernel as gpu
+from workbench.compiler.kernels.texture import lowering as texture
 from workbench.compiler.pass_manager import GraphPass, LoopPass, Pass, RelaxPass, StepPass, register_loop_passes
-from workbench.schedules.cpu.kernel import PIPELINE
-from workbench.schedules.gpu import kernel as gpu
-from workbench.schedules.texture import lowering as texture
 
 _GRAPH_START: list[Pass] = [
     GraphPass("weight_folding", "Folds batch norm and scales into weights", passes.weight_folding.run, optional=True),

@@ -8,11 +8,11 @@ import numpy as np
 import tvm
 
 from workbench.compiler.choices import Choice
+from workbench.compiler.kernels.kernel import Kernel
 from workbench.compiler.network import Network
 from workbench.compiler.options import Options
 from workbench.compiler.pass_manager import Pass
 from workbench.compiler.sites import Site
-from workbench.schedules.kernel import Kernel
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import tvm
 
+from workbench.common.errors import InputError, first_line
 from workbench.common.precisions import INT8, Precision, precision_of
 from workbench.compiler.backends.base import Backend, backend_for
 from workbench.compiler.backends.stock import StockBackend
@@ -15,9 +16,8 @@ from workbench.compiler.options import Options
 from workbench.compiler.pass_manager import after_relax_step, optional_names
 from workbench.compiler.plan import Plan
 from workbench.compiler.user_passes import UserPass, run_user_passes
-from workbench.errors import InputError, first_line
+from workbench.runtime.targets import is_gpu, is_native, threads_of
 from workbench.runtime.threads import use_threads
-from workbench.targets import is_gpu, is_native, threads_of
 
 
 def make_plan(

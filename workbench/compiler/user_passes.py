@@ -7,10 +7,10 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
+from workbench.common.errors import InputError, first_line
 from workbench.compiler.network import Network
 from workbench.compiler.options import Options
 from workbench.compiler.pass_manager import after_relax_step
-from workbench.errors import InputError, first_line
 
 UserPass = Callable[[tvm.IRModule], tvm.IRModule]  # TVM's own passes are such callables
 

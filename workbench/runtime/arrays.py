@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.errors import InputError, first_line
+from workbench.common.errors import InputError, first_line
 
 
 def as_array(value: Any) -> np.ndarray:

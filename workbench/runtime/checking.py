@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from workbench.common.errors import CheckError
 from workbench.common.precisions import FLOAT32
-from workbench.errors import CheckError
 
 HALF_TOLERANCE = 4e-3  # for an output that is itself float16
 OUTLIER = 100  # times an output's usual values

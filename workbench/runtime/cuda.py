@@ -9,7 +9,7 @@ from pathlib import Path
 import tvm
 from tvm.support import nvcc
 
-from workbench.errors import first_line
+from workbench.common.errors import first_line
 from workbench.runtime import nvrtc
 
 TVM_LIBRARIES = Path(tvm.__file__).parent / "lib"

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from workbench.common.errors import InputError
 from workbench.common.folders import Folder
-from workbench.errors import InputError
 
 
 def write_export(folder: Path, write: Callable[[Path], None]) -> Path:

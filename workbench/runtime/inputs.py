@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
-from workbench.errors import InputError
+from workbench.common.errors import InputError
 from workbench.runtime.checking import Arrays, Outputs, differ, is_blank, usual_size
 
 MAX_SETTING = 64  # the elements of an input that may decide a shape

@@ -12,10 +12,11 @@ from typing import Any
 
 import tvm
 
+from workbench.common.errors import RunError, first_line
 from workbench.common.host import find_tool
-from workbench.errors import RunError, first_line
 from workbench.runtime.calls import LAUNCH_FILES
-from workbench.targets import is_gpu, is_native, reason_not_runnable, triple_of
+from workbench.runtime.runnable import reason_not_runnable
+from workbench.runtime.targets import is_gpu, is_native, triple_of
 
 LIBRARY = "program.so"
 # Where there is no linker, the VM's bytecode and the kernels' LLVM IR stand in for the library.

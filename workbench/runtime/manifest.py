@@ -9,8 +9,8 @@ import numpy as np
 import pydantic
 import tvm
 
+from workbench.common.errors import InputError, first_line
 from workbench.common.folders import Folder
-from workbench.errors import InputError, first_line
 
 MANIFEST, WEIGHTS, EXAMPLE = "program.json", "weights.bin", "example.npz"
 # Beside those, where shapes may vary: their ranges, the model to specialise, and the sizes that have been met.

@@ -5,7 +5,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from workbench.errors import RunError, first_line
+from workbench.common.errors import RunError, first_line
 
 REMEDY = "run `make env`, or pip install 'tvm-workbench[cuda]'"
 HEADERS = {

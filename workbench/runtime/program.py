@@ -13,16 +13,17 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from workbench.common.errors import InputError, first_line
 from workbench.common.folders import checksum
-from workbench.errors import InputError, first_line
 from workbench.runtime.arrays import aligned_bytes, as_array, pack_weights, writable_view
 from workbench.runtime.caller import Caller, is_journal, open_vm, undo
 from workbench.runtime.example import Example
 from workbench.runtime.exporting import write_export
 from workbench.runtime.library import Library, generated_code
 from workbench.runtime.manifest import EXAMPLE, MANIFEST, WEIGHTS, IndexRange, Manifest, read_manifest
+from workbench.runtime.runnable import require_runnable
+from workbench.runtime.targets import describe, is_gpu, parse_target
 from workbench.runtime.threads import fork_safe_lock, use_threads
-from workbench.targets import describe, is_gpu, parse_target, require_runnable
 
 
 def _read_example(folder: Path) -> Example | None:

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pydantic
 
-from workbench.errors import InputError
+from workbench.common.errors import InputError
 
 Shapes = tuple[tuple[int, ...], ...]
 

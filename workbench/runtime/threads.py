@@ -15,8 +15,8 @@ from typing import Any
 import tvm
 from tvm_ffi import libinfo
 
+from workbench.common.errors import RunError
 from workbench.common.host import usable_cpus
-from workbench.errors import RunError
 
 SHARE_ALL_CORES = -3  # a mode of the pool
 PATIENCE_SECONDS = 0.1

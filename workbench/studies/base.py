@@ -11,27 +11,28 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import tvm
 
+from workbench.common.errors import InputError
 from workbench.common.precisions import INT8
 from workbench.compiler.backends.base import backend_for
 from workbench.compiler.build import build
 from workbench.compiler.network import Network
 from workbench.compiler.plan import Plan
 from workbench.compiler.planning import require_precision
-from workbench.config.parameters import Common, Models, OneModel
-from workbench.devices.finding import find_device_spec, name_of
-from workbench.devices.spec import DeviceSpec
-from workbench.errors import InputError
-from workbench.measure.limits import Limits, measure_limits
-from workbench.models.calibration_inputs import shuffled
+from workbench.compiler.records.record_files import RecordSet
+from workbench.compiler.targets.resolving import resolve_target
+from workbench.frontend.models.calibration_inputs import shuffled
+from workbench.lab.devices.finding import find_device_spec, name_of
+from workbench.lab.devices.spec import DeviceSpec
+from workbench.lab.timing.limits import Limits, measure_limits
+from workbench.reports.parameters.declarations import Common, Models, OneModel
+from workbench.reports.session.run import Run
 from workbench.runtime.example import Example, coarse_error
 from workbench.runtime.manifest import EXAMPLE
 from workbench.runtime.program import Program
-from workbench.search.record_files import RecordSet
-from workbench.session.run import Run
-from workbench.targets import parse_target, resolve_target
+from workbench.runtime.targets import parse_target
 
 if TYPE_CHECKING:
-    from workbench.models.model import Model
+    from workbench.frontend.models.model import Model
 
 OTHER_WEIGHTS = 0.02  # a smaller change in the output could be a quantised model's rounding
 Parameters = TypeVar("Parameters", bound=Common)
@@ -40,8 +41,8 @@ ModelParameters = TypeVar("ModelParameters", bound=OneModel)
 
 def import_model(name: str, given: Models) -> "Model":
     # Imported late: the model libraries take seconds, and a fault in the target or tracker should show first.
-    from workbench.models.catalog import load_model
-    from workbench.models.networks import Options
+    from workbench.frontend.models.catalog import load_model
+    from workbench.frontend.models.networks import Options
 
     options = Options(given.batch, given.input_size, given.sequence_length, given.pretrained)
     shapes = [[int(size) for size in shape.split("x")] for shape in given.input_shapes]

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from workbench.common.errors import InputError, RunError
 from workbench.common.statistics import FASTER, SLOWER, Interval, verdict
 from workbench.common.tables import as_text, counted, number, read_table
-from workbench.config.parameters import Compare
-from workbench.errors import InputError, RunError
-from workbench.logs.reader import read_log
-from workbench.measure.results import RESULT_COLUMNS
-from workbench.runs.record import BUNDLE, OUTPUTS, RunRecord, current_record, find_runs, subject
-from workbench.session.run import Run
-from workbench.views.certainty import Caveat
+from workbench.lab.timing.results import RESULT_COLUMNS
+from workbench.reports.logs.reader import read_log
+from workbench.reports.pages.certainty import Caveat
+from workbench.reports.parameters.declarations import Compare
+from workbench.reports.runs.record import BUNDLE, OUTPUTS, RunRecord, current_record, find_runs, subject
+from workbench.reports.session.run import Run
 
 CHANGES = [
     "series",

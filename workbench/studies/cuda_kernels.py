@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 import pandas as pd
 
 from workbench.common.tables import counted
-from workbench.devices.cuda import RESOURCES, program_resources
+from workbench.lab.devices.cuda import RESOURCES, program_resources
+from workbench.reports.pages.certainty import Caveat
 from workbench.runtime import nvrtc
 from workbench.runtime.program import Program
-from workbench.views.certainty import Caveat
 
 PROGRAM = ["workload", "target", "dtype"]
 COLUMNS = ["cell", *PROGRAM, "kernel", "layers", "calls", "flops_share", *RESOURCES, "evidence"]

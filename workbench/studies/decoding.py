@@ -11,22 +11,24 @@ import numpy as np
 import pandas as pd
 import transformers
 
+from workbench.common.errors import CheckError, InputError, RunError, first_line
 from workbench.common.files import decoded
 from workbench.common.tables import number
-from workbench.config.parameters import Decoding
-from workbench.decoding import causal_model
-from workbench.decoding.decoder import Decoder
-from workbench.devices.spec import DeviceSpec
-from workbench.errors import CheckError, InputError, RunError, first_line
-from workbench.measure import generating, llama_cpp
-from workbench.measure.limits import measure_bandwidth
-from workbench.measure.profiling.timelines import Probe
-from workbench.measure.results import Measurement, ratios_to, results_table
-from workbench.measure.turns import in_turns
+from workbench.compiler.targets.cpu import Cpu
+from workbench.compiler.targets.resolving import resolve_target
+from workbench.frontend.decoding import causal_model
+from workbench.frontend.decoding.decoder import Decoder
+from workbench.lab.devices.spec import DeviceSpec
+from workbench.lab.profiling.timelines import Probe
+from workbench.lab.races import generating, llama_cpp
+from workbench.lab.timing.limits import measure_bandwidth
+from workbench.lab.timing.results import Measurement, ratios_to, results_table
+from workbench.lab.timing.turns import in_turns
+from workbench.reports.pages.certainty import Caveat
+from workbench.reports.parameters.declarations import Decoding
+from workbench.runtime.targets import describe, threads_of
 from workbench.studies.base import Study
 from workbench.studies.wording import latency, takes
-from workbench.targets import Cpu, describe, resolve_target, threads_of
-from workbench.views.certainty import Caveat
 
 OURS, AVX2_LANES = "workbench", 8
 PARTS = {

@@ -13,24 +13,25 @@ import numpy as np
 import pandas as pd
 from tvm import s_tir
 
+from workbench.common.errors import CheckError, InputError, LimitError, RunError, first_line
 from workbench.common.files import slug, write_atomically
 from workbench.common.host import core_count
 from workbench.common.tables import counted, number, write_table
 from workbench.common.validation import nearest
-from workbench.config.parameters import HvxElementwise
-from workbench.devices.emulators import hexagon
-from workbench.devices.finding import find_device_spec, name_of
-from workbench.devices.spec import DeviceSpec
-from workbench.errors import CheckError, InputError, LimitError, RunError, first_line
-from workbench.kernels.checked import CheckedKernel
-from workbench.kernels.scheduled import race_scheduled
-from workbench.measure.results import RESULT_COLUMNS, Measurement, results_table
-from workbench.schedules import hvx
-from workbench.schedules.hvx.assembly import KINDS, inner_loop
-from workbench.session.run import Run
+from workbench.compiler.kernels import hvx
+from workbench.compiler.kernels.hvx.assembly import KINDS, inner_loop
+from workbench.compiler.targets.resolving import resolve_target
+from workbench.lab.devices.emulators import hexagon
+from workbench.lab.devices.finding import find_device_spec, name_of
+from workbench.lab.devices.spec import DeviceSpec
+from workbench.lab.own_kernels.checked import CheckedKernel
+from workbench.lab.own_kernels.scheduled import race_scheduled
+from workbench.lab.timing.results import RESULT_COLUMNS, Measurement, results_table
+from workbench.reports.pages.certainty import Caveat
+from workbench.reports.parameters.declarations import HvxElementwise
+from workbench.reports.session.run import Run
+from workbench.runtime.targets import parse_target
 from workbench.studies.base import Study
-from workbench.targets import parse_target, resolve_target
-from workbench.views.certainty import Caveat
 
 Schedule = Callable[[s_tir.Schedule, Any, int], None]  # takes the loop over elements, and the lanes of a vector
 EMULATOR_SECONDS = 20

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 import pandas as pd
 
 from workbench.common.tables import number
-from workbench.kernels.checked import CheckedKernel
-from workbench.schedules.hvx.products import packet_bound
+from workbench.compiler.kernels.hvx.products import packet_bound
+from workbench.lab.own_kernels.checked import CheckedKernel
 
 COLUMNS = [
     "workload",

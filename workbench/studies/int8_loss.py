@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from workbench.measure.contenders import Contender, exported
+from workbench.lab.races.contenders import Contender, exported
 from workbench.runtime.checking import Allowance
 from workbench.runtime.program import Program
-from workbench.targets import reason_not_runnable
+from workbench.runtime.runnable import reason_not_runnable
 
 if TYPE_CHECKING:
-    from workbench.models.model import Model
+    from workbench.frontend.models.model import Model
 
 IN_FLOAT32 = "workbench_float32"
 OUTPUT = "(output)"
@@ -22,7 +22,7 @@ OUTPUT = "(output)"
 
 def table_of(model: "Model", program: Program, **labels: str) -> pd.DataFrame:
     """Empty unless the model was quantised here. Its output's loss is the program's, where that can run."""
-    from workbench.models.quantisation_loss import layer_losses, loss
+    from workbench.frontend.models.quantisation_loss import layer_losses, loss
 
     if model.original is None:
         return pd.DataFrame()

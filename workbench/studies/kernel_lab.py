@@ -7,8 +7,8 @@ import pandas as pd
 
 from workbench.common.statistics import Interval
 from workbench.common.tables import number
-from workbench.kernels.checked import CheckedKernel
-from workbench.kernels.inner_loop import InnerLoop
+from workbench.lab.own_kernels.checked import CheckedKernel
+from workbench.lab.own_kernels.inner_loop import InnerLoop
 from workbench.studies.wording import latency, takes
 
 LOOP_COLUMNS = [name for name in InnerLoop.__annotations__ if name != "text"]

@@ -12,44 +12,45 @@ import pandas as pd
 import tvm
 from scipy.stats import gmean
 
+from workbench.common.errors import InputError, NoDeviceError, RunError, TrackerError, first_line
 from workbench.common.files import slug
 from workbench.common.operator_names import is_operator_name
 from workbench.common.precisions import INT8
 from workbench.common.statistics import Interval, verdict
 from workbench.common.tables import number
+from workbench.common.workers.worker import WorkerError
 from workbench.compiler.backends.base import backend_for
 from workbench.compiler.build import build
 from workbench.compiler.network import Network
 from workbench.compiler.pass_manager import optional_names
 from workbench.compiler.plan import Plan
 from workbench.compiler.planning import make_plan, require_precision
-from workbench.config.parameters import NetworkBenchmark
-from workbench.devices.emulators import arm
-from workbench.devices.finding import find_device_spec, name_of
-from workbench.devices.opencl.drivers import device_facts
-from workbench.devices.spec import DeviceSpec
-from workbench.devices.toolchain import check_cuda
-from workbench.devices.workers.worker import WorkerError
-from workbench.errors import InputError, NoDeviceError, RunError, TrackerError, first_line
-from workbench.measure.contenders import Contender, exported
-from workbench.measure.limits import Limits
-from workbench.measure.peers import peer
-from workbench.measure.profiling.profile import Profile
-from workbench.measure.profiling.timelines import record_timelines
-from workbench.measure.race import race
-from workbench.measure.results import RATIO_COLUMNS, Measurement, ratios_to, results_table
+from workbench.compiler.records.record_files import choose_records
+from workbench.compiler.targets.resolving import resolve_target
+from workbench.lab.devices.emulators import arm
+from workbench.lab.devices.finding import find_device_spec, name_of
+from workbench.lab.devices.opencl.drivers import device_facts
+from workbench.lab.devices.spec import DeviceSpec
+from workbench.lab.devices.toolchain import check_cuda
+from workbench.lab.profiling.profile import Profile
+from workbench.lab.profiling.timelines import record_timelines
+from workbench.lab.races.contenders import Contender, exported
+from workbench.lab.races.peers import peer
+from workbench.lab.races.race import race
+from workbench.lab.timing.limits import Limits
+from workbench.lab.timing.results import RATIO_COLUMNS, Measurement, ratios_to, results_table
+from workbench.reports.pages.certainty import Caveat
+from workbench.reports.parameters.declarations import NetworkBenchmark
 from workbench.runtime.library import NDK, linker
 from workbench.runtime.manifest import read_manifest
 from workbench.runtime.program import Program
-from workbench.search.record_files import choose_records
+from workbench.runtime.targets import describe, is_native, parse_target, threads_of, triple_of
 from workbench.studies import cuda_kernels, int8_loss, operator_alone, sizes
 from workbench.studies.base import Study, compiler, dtype_of, import_model, in_precision, peer_dtype
 from workbench.studies.wording import latency, slower_mode_findings, takes
-from workbench.targets import describe, is_native, parse_target, resolve_target, threads_of, triple_of
-from workbench.views.certainty import Caveat
 
 if TYPE_CHECKING:
-    from workbench.models.model import Model
+    from workbench.frontend.models.model import Model
 
 OURS, BUFFERS, WITHOUT = "workbench", "workbench_buffers", "without "
 SPEEDUP = ["speedup", "speedup_low", "speedup_high"]

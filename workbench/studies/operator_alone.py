@@ -6,7 +6,7 @@ import pandas as pd
 
 from workbench.common.operator_names import is_operator_name
 from workbench.common.tables import number
-from workbench.measure.profiling.profile import Profile
+from workbench.lab.profiling.profile import Profile
 
 COLUMNS = ["operator_ms", "operator_gflops", "copies_ms"]
 

@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from workbench.common.errors import InputError, RunError
 from workbench.common.statistics import Interval
 from workbench.common.tables import counted, number
-from workbench.config.parameters import Common, Tuning
-from workbench.errors import InputError, RunError
-from workbench.logs.reader import is_log, read_log
-from workbench.measure.results import RESULT_COLUMNS
-from workbench.search import comparison
-from workbench.search.minimizing import maker, usable_history, workloads
-from workbench.search.options import SearchOptions
-from workbench.search.replay import Recording, mean_with_interval
-from workbench.search.strategy import Strategy
+from workbench.lab.search.minimizing import maker, usable_history, workloads
+from workbench.lab.search.options import SearchOptions
+from workbench.lab.search.replay import Recording, mean_with_interval
+from workbench.lab.search.strategy import Strategy
+from workbench.lab.timing.results import RESULT_COLUMNS
+from workbench.lab.tuning import comparison
+from workbench.reports.logs.reader import is_log, read_log
+from workbench.reports.pages.certainty import Caveat
+from workbench.reports.parameters.declarations import Common, Tuning
 from workbench.studies.base import Study
-from workbench.views.certainty import Caveat
 
 __all__ = ["ReplayStudy", "is_log"]
 

@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from workbench.config.parameters import NetworkBenchmark
-from workbench.devices.spec import DeviceSpec
-from workbench.errors import InputError
-from workbench.measure.contenders import exported
-from workbench.measure.peers import peer
-from workbench.measure.race import race
-from workbench.measure.results import ratios_to, results_table
+from workbench.common.errors import InputError
+from workbench.compiler.records.record_files import choose_records
+from workbench.lab.devices.spec import DeviceSpec
+from workbench.lab.races.contenders import exported
+from workbench.lab.races.peers import peer
+from workbench.lab.races.race import race
+from workbench.lab.timing.results import ratios_to, results_table
+from workbench.reports.parameters.declarations import NetworkBenchmark
 from workbench.runtime.checking import Outputs
-from workbench.search.record_files import choose_records
+from workbench.runtime.targets import parse_target
 from workbench.studies.wording import latency
-from workbench.targets import parse_target
 
 if TYPE_CHECKING:
-    from workbench.models.model import Model
+    from workbench.frontend.models.model import Model
 
 AXES = {"batch": (0,), "sequence_length": (1,), "input_size": (2, 3)}
 OURS = "workbench"
@@ -30,11 +30,11 @@ def sweep(model: "Model", dtype: str, spec: DeviceSpec, given: NetworkBenchmark,
     """The peers get a model of fixed shapes for each size, which suits them best."""
     import torch  # late, as in `import_model`
 
-    from workbench.models.files import FlatCall
-    from workbench.models.model import from_module
-    from workbench.models.sources import TorchSource
-    from workbench.programs.building import Settings
-    from workbench.programs.specialising import varying_program
+    from workbench.frontend.compiling import Settings
+    from workbench.frontend.models.files import FlatCall
+    from workbench.frontend.models.model import from_module
+    from workbench.frontend.models.sources import TorchSource
+    from workbench.frontend.specialising import varying_program
 
     axes, target, source = AXES[given.vary], parse_target(spec.target), model.reference
     if not isinstance(source, TorchSource) or not spec.is_own_cpu:

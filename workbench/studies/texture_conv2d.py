@@ -11,35 +11,36 @@ from pathlib import Path
 import pandas as pd
 import tvm
 
+from workbench.common.errors import InputError, RunError
 from workbench.common.tables import counted, number
-from workbench.config.parameters import TextureConv2d
-from workbench.devices.finding import find_device_spec, name_of
-from workbench.devices.opencl.drivers import device_facts, reason_no_device
-from workbench.devices.spec import DeviceSpec
-from workbench.errors import InputError, RunError
-from workbench.kernels.checked import BASE_SECONDS
-from workbench.kernels.running import rehearsed
-from workbench.kernels.scheduled import Scheduled, race_scheduled
-from workbench.kernels.tuning import open_journal, search_kernels
-from workbench.logs.json_logs import TEXTURE_STUDY
-from workbench.logs.reader import read_log
-from workbench.measure.results import Measurement, ratios_to, results_table
-from workbench.runs.record import RECORD
-from workbench.schedules.gpu.opencl import Lowered, lower
-from workbench.schedules.gpu.traffic import count_traffic
-from workbench.schedules.texture.conv2d import NAMED, Layer, ScheduleFunction, TextureConv
-from workbench.search.budget import TRIALS_PER_TURN
-from workbench.search.file_names import ALL_TRIALS
-from workbench.search.journal import Journal, Trial
-from workbench.search.record_files import is_record_file, read_records
-from workbench.search.records import Record, records_for
-from workbench.search.strategies import built_in
-from workbench.search.tasks import Task
-from workbench.search.tuner import Budget
-from workbench.session.run import Run
+from workbench.compiler.kernels.gpu.opencl import Lowered, lower
+from workbench.compiler.kernels.gpu.traffic import count_traffic
+from workbench.compiler.kernels.texture.conv2d import NAMED, Layer, ScheduleFunction, TextureConv
+from workbench.compiler.records.database import Record, records_for
+from workbench.compiler.records.file_names import ALL_TRIALS
+from workbench.compiler.records.record_files import is_record_file, read_records
+from workbench.compiler.spaces.tasks import Task
+from workbench.compiler.targets.resolving import resolve_target
+from workbench.lab.devices.finding import find_device_spec, name_of
+from workbench.lab.devices.opencl.drivers import device_facts, reason_no_device
+from workbench.lab.devices.spec import DeviceSpec
+from workbench.lab.own_kernels.checked import BASE_SECONDS
+from workbench.lab.own_kernels.running import rehearsed
+from workbench.lab.own_kernels.scheduled import Scheduled, race_scheduled
+from workbench.lab.search.strategies import built_in
+from workbench.lab.timing.results import Measurement, ratios_to, results_table
+from workbench.lab.tuning.budget import TRIALS_PER_TURN
+from workbench.lab.tuning.journal import Journal, Trial
+from workbench.lab.tuning.kernels import open_journal, search_kernels
+from workbench.lab.tuning.tuner import Budget
+from workbench.reports.logs.json_logs import TEXTURE_STUDY
+from workbench.reports.logs.reader import read_log
+from workbench.reports.pages.certainty import Caveat
+from workbench.reports.parameters.declarations import TextureConv2d
+from workbench.reports.runs.record import RECORD
+from workbench.reports.session.run import Run
+from workbench.runtime.targets import describe
 from workbench.studies.base import Study
-from workbench.targets import describe, resolve_target
-from workbench.views.certainty import Caveat
 
 LOG_COLUMNS = ["log", "workload", "status", "gflops", "latency_ms", "config", "evidence"]
 

@@ -12,43 +12,44 @@ import numpy as np
 import pandas as pd
 from tvm.s_tir import meta_schedule as ms
 
+from workbench.common.errors import InputError, RunError
 from workbench.common.files import whole_lines, write_atomically
 from workbench.common.operator_names import is_operator_name
 from workbench.common.statistics import MIN_ROUNDS, time_ratio
 from workbench.compiler.build import build
 from workbench.compiler.choices import FIRST_RELEASE
+from workbench.compiler.kernels.cpu.elementwise import COPY
 from workbench.compiler.network import Network
 from workbench.compiler.plan import Plan
 from workbench.compiler.planning import make_plan, make_stock_plan
-from workbench.config.parameters import Tuning
-from workbench.errors import InputError, RunError
-from workbench.measure.contenders import exported
-from workbench.measure.kernels.fleet import kernel_timer
-from workbench.measure.peers import peer
-from workbench.measure.profiling.profile import Profile
-from workbench.measure.profiling.timelines import record_timelines
-from workbench.measure.race import race
-from workbench.measure.results import Measurement, ratios_to, results_table
+from workbench.compiler.records.algorithms import by_choice, read_algorithms, write_algorithms
+from workbench.compiler.records.database import Record, fastest, write_records
+from workbench.compiler.records.file_names import ALL_TRIALS, RECORDS, WINNERS
+from workbench.compiler.records.record_files import RecordSet, choose_records
+from workbench.compiler.spaces.tasks import LOGGER, Task, extract_tasks
+from workbench.lab.profiling.profile import Profile
+from workbench.lab.profiling.timelines import record_timelines
+from workbench.lab.races.contenders import exported
+from workbench.lab.races.peers import peer
+from workbench.lab.races.race import race
+from workbench.lab.search import history
+from workbench.lab.search.own_strategies import own_search
+from workbench.lab.search.strategies import built_in
+from workbench.lab.timing.results import Measurement, ratios_to, results_table
+from workbench.lab.trials.fleet import kernel_timer
+from workbench.lab.tuning import comparison
+from workbench.lab.tuning.algorithms import search_algorithms, winners
+from workbench.lab.tuning.budget import priorities
+from workbench.lab.tuning.gains import gains
+from workbench.lab.tuning.journal import Journal, Trial
+from workbench.lab.tuning.selection import select
+from workbench.lab.tuning.tuner import Budget, tune
+from workbench.reports.parameters.declarations import Tuning
+from workbench.reports.session.run import Run
 from workbench.runtime.program import Program
-from workbench.schedules.cpu.elementwise import COPY
-from workbench.search import comparison, history
-from workbench.search.algorithm_records import by_choice, read_algorithms, write_algorithms
-from workbench.search.algorithms import search_algorithms, winners
-from workbench.search.budget import priorities
-from workbench.search.file_names import ALL_TRIALS, RECORDS, WINNERS
-from workbench.search.gains import gains
-from workbench.search.journal import Journal, Trial
-from workbench.search.own_strategies import own_search
-from workbench.search.record_files import RecordSet, choose_records
-from workbench.search.records import Record, fastest, write_records
-from workbench.search.selection import select
-from workbench.search.strategies import built_in
-from workbench.search.tasks import LOGGER, Task, extract_tasks
-from workbench.search.tuner import Budget, tune
-from workbench.session.run import Run
+from workbench.runtime.targets import is_gpu
 from workbench.studies import operator_alone, tuning_findings
 from workbench.studies.base import ModelStudy, compiler, peer_dtype
-from workbench.targets import is_gpu
 
 ALGORITHMS_ALONE = "algorithms alone"
 

@@ -8,13 +8,14 @@ import pandas as pd
 
 from workbench.common.statistics import Interval
 from workbench.common.tables import counted, number
-from workbench.search import comparison, history
-from workbench.search.decisions import DecisionSpace
-from workbench.search.gains import ALGORITHM
-from workbench.search.records import Record
+from workbench.compiler.records.database import Record
+from workbench.compiler.spaces.decisions import DecisionSpace
+from workbench.lab.search import history
+from workbench.lab.tuning import comparison
+from workbench.lab.tuning.gains import ALGORITHM
+from workbench.reports.pages.certainty import Caveat
 from workbench.studies import operator_alone
 from workbench.studies.wording import latency, overhead_findings, slower_mode_findings, takes
-from workbench.views.certainty import Caveat
 
 if TYPE_CHECKING:
     from workbench.studies.tuning import TuningStudy

@@ -10,36 +10,37 @@ import numpy as np
 import pandas as pd
 import tvm
 
+from workbench.common.errors import RunError
 from workbench.common.precisions import INT8, PRECISIONS
 from workbench.common.statistics import SLOWER
 from workbench.common.tables import counted, number
+from workbench.common.workers.worker import WorkerError
 from workbench.compiler.build import build
 from workbench.compiler.network import Network
 from workbench.compiler.plan import Plan
 from workbench.compiler.planning import make_plan
-from workbench.config.parameters import VmProfiler
-from workbench.devices.device import Device, Runner
-from workbench.devices.spec import DeviceSpec
-from workbench.devices.workers.worker import WorkerError
-from workbench.errors import RunError
-from workbench.measure.contenders import Contender, exported
-from workbench.measure.peers import EXACT_PRODUCTS, peer
-from workbench.measure.profiling.difference import LayerTimes, layer_difference
-from workbench.measure.profiling.onnx_profile import onnx_layer_times
-from workbench.measure.profiling.profile import Profile
-from workbench.measure.profiling.timelines import record_timelines
-from workbench.measure.race import race
-from workbench.measure.results import Measurement, ratios_to, results_table
+from workbench.compiler.records.record_files import RecordSet, choose_records
+from workbench.compiler.targets.resolving import resolve_target
+from workbench.lab.devices.device import Device, Runner
+from workbench.lab.devices.spec import DeviceSpec
+from workbench.lab.profiling.difference import LayerTimes, layer_difference
+from workbench.lab.profiling.onnx_profile import onnx_layer_times
+from workbench.lab.profiling.profile import Profile
+from workbench.lab.profiling.timelines import record_timelines
+from workbench.lab.races.contenders import Contender, exported
+from workbench.lab.races.peers import EXACT_PRODUCTS, peer
+from workbench.lab.races.race import race
+from workbench.lab.timing.results import Measurement, ratios_to, results_table
+from workbench.reports.pages.certainty import Caveat
+from workbench.reports.parameters.declarations import VmProfiler
 from workbench.runtime.arrays import aligned_copy
 from workbench.runtime.example import Example
 from workbench.runtime.manifest import EXAMPLE, read_manifest
 from workbench.runtime.program import Program
-from workbench.search.record_files import RecordSet, choose_records
+from workbench.runtime.targets import describe
 from workbench.studies import operator_alone
 from workbench.studies.base import ModelStudy, compiler, dtype_of
 from workbench.studies.wording import latency, overhead_findings, slower_mode_findings, takes
-from workbench.targets import describe, resolve_target
-from workbench.views.certainty import Caveat
 
 PROFILED, ONNX_RUNTIME = "end_to_end", "onnxruntime"
 MEANINGS = {"unbound": "unbound, whose weights arrive with each call,"}

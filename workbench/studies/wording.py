@@ -7,9 +7,9 @@ import pandas as pd
 
 from workbench.common.statistics import SAME_PROGRAM, Interval
 from workbench.common.tables import number
-from workbench.measure.peers import EXACT_PRODUCTS
-from workbench.measure.profiling.profile import Profile
-from workbench.views.certainty import Caveat
+from workbench.lab.profiling.profile import Profile
+from workbench.lab.races.peers import EXACT_PRODUCTS
+from workbench.reports.pages.certainty import Caveat
 
 LARGE_OVERHEAD = 0.1
 

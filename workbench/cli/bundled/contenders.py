@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.cli.bundled.tvm_calls import DEVICE, Runtime, Value
-from workbench.errors import RunError, first_line
+from workbench.common.errors import RunError, first_line
 from workbench.runtime.arrays import aligned_bytes
 from workbench.runtime.checking import Arrays
 

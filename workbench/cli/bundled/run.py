@@ -19,9 +19,9 @@ from typing import Any
 from workbench.cli.bundled.contenders import MODEL, RUNTIME, Contender, open_gpu, open_program, open_torch
 from workbench.cli.bundled.tvm_calls import Runtime
 from workbench.common import host
+from workbench.common.errors import CheckError, InputError, RunError, first_line
 from workbench.common.statistics import NOISY_SPREAD, Interval, spread, time_ratio, verdict
-from workbench.errors import CheckError, InputError, RunError, first_line
-from workbench.measure.turns import in_turns
+from workbench.lab.timing.turns import in_turns
 from workbench.runtime.example import Example
 
 FOLDER = Path(__file__).resolve().parent

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.errors import RunError, first_line
+from workbench.common.errors import RunError, first_line
 
 LIBRARIES = ("libtvm_ffi.so", "libtvm_runtime.so")
 # The type indices in tvm/ffi/c_api.h.

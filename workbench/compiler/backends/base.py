@@ -6,12 +6,12 @@ from typing import ClassVar, TypeVar
 
 import tvm
 
+from workbench.common.errors import InputError
 from workbench.compiler.network import Network
 from workbench.compiler.options import Options
 from workbench.compiler.pass_manager import Pass
 from workbench.compiler.plan import Plan
-from workbench.errors import InputError
-from workbench.targets.names import KINDS
+from workbench.compiler.targets.names import KINDS
 
 
 class Backend(ABC):

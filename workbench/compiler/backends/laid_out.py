@@ -10,6 +10,7 @@ from tvm import relax
 
 from workbench.compiler.backends.base import Backend
 from workbench.compiler.graph.graph import Graph
+from workbench.compiler.kernels.function import FunctionKernel
 from workbench.compiler.layout.planner import Planner
 from workbench.compiler.layout.segments import Segments
 from workbench.compiler.layout.steps import Steps
@@ -24,7 +25,6 @@ from workbench.compiler.pass_manager import (
 )
 from workbench.compiler.plan import Plan
 from workbench.compiler.sites import find_sites, sequences_in
-from workbench.schedules.function import FunctionKernel
 
 
 class LaidOutBackend(Backend):

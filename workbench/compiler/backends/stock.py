@@ -6,8 +6,8 @@ import tvm
 
 from workbench.compiler import pipelines
 from workbench.compiler.backends.whole_module import WholeModuleBackend
-from workbench.schedules.function import FunctionKernel
-from workbench.schedules.texture.lowering import STOCK_TEXTURE_PIPELINE
+from workbench.compiler.kernels.function import FunctionKernel
+from workbench.compiler.kernels.texture.lowering import STOCK_TEXTURE_PIPELINE
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from workbench.compiler import pipelines
 from workbench.compiler.backends.base import register
 from workbench.compiler.backends.gpu import GpuBackend
 from workbench.compiler.backends.whole_module import WholeModuleBackend
+from workbench.compiler.kernels.function import FunctionKernel
+from workbench.compiler.kernels.texture.texels import AdrenoKernel
 from workbench.compiler.network import Network
 from workbench.compiler.options import Options
 from workbench.compiler.passes.texel_convolutions import has_convolution
 from workbench.compiler.plan import Plan
-from workbench.schedules.function import FunctionKernel
-from workbench.schedules.texture.texels import AdrenoKernel
 
 
 @register

@@ -11,13 +11,13 @@ from tvm import relax
 
 from workbench.compiler.backends.base import Backend
 from workbench.compiler.backends.opencl_calls import launch_files
+from workbench.compiler.kernels.function import FunctionKernel
+from workbench.compiler.kernels.texture.texels import LANES
 from workbench.compiler.network import Network
 from workbench.compiler.options import Options
 from workbench.compiler.pass_manager import run_relax_passes
 from workbench.compiler.plan import Plan
 from workbench.compiler.sites import Site, find_sites, sequences_in
-from workbench.schedules.function import FunctionKernel
-from workbench.schedules.texture.texels import LANES
 
 
 class WholeModuleBackend(Backend):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from workbench.compiler.graph.nodes import Elementwise, Node
-from workbench.schedules.function import FunctionKernel
+from workbench.compiler.kernels.function import FunctionKernel
 
 
 @dataclass

@@ -6,7 +6,7 @@ import numpy as np
 
 from workbench.compiler.graph.nodes import Conv, IntegerConv, IntegerMatMul, Node, Pool, Reduce, Shape, is_operator
 from workbench.compiler.graph.primitives import apply, constant, resized
-from workbench.schedules.cpu.dots import WORD
+from workbench.compiler.kernels.cpu.dots import WORD
 
 MAX_DEPTH = 2**15  # sums of products of up to 255 by 255 then fit 32 bits
 SIGN = 128  # between a uint8 and the int8 that stands for the same

@@ -6,8 +6,8 @@ from typing import Literal
 
 import numpy as np
 
-from workbench.schedules.cpu.transforms import Transform
-from workbench.schedules.function import FunctionKernel
+from workbench.compiler.kernels.cpu.transforms import Transform
+from workbench.compiler.kernels.function import FunctionKernel
 
 Shape = tuple[int, ...]
 BYTES = ("uint8", "int8")

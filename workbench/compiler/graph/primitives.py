@@ -20,7 +20,7 @@ from workbench.compiler.graph.nodes import (
     Slice,
     Take,
 )
-from workbench.schedules.expressions import OPERATORS
+from workbench.compiler.kernels.expressions import OPERATORS
 
 # A float32 sum of n like terms can be off by n / 2^25 of itself, so longer ones go in stages.
 LONGEST_SUM, STAGE = 4096, 256

@@ -8,14 +8,15 @@ import numpy as np
 import tvm
 from tvm import relax, tirx
 
+from workbench.common.errors import InputError, first_line
 from workbench.compiler.graph import primitives
 from workbench.compiler.graph.graph import label
 from workbench.compiler.graph.nodes import Input, Item, KernelCall, Node, Shape
 from workbench.compiler.graph.rules.registry import RULES, Call, Seen
+from workbench.compiler.kernels.cpu.fallback import Fallback
 from workbench.compiler.passes import legalising
-from workbench.errors import InputError, first_line
-from workbench.schedules.cpu.fallback import Fallback
-from workbench.targets import is_gpu, resolve_target
+from workbench.compiler.targets.resolving import resolve_target
+from workbench.runtime.targets import is_gpu
 
 MAX_ELEMENTS = 2**31 - 1  # kernels index with 32 bits
 

@@ -31,7 +31,7 @@ from workbench.compiler.graph.nodes import (
     is_operator,
 )
 from workbench.compiler.graph.primitives import resized
-from workbench.schedules.expressions import OPERATORS
+from workbench.compiler.kernels.expressions import OPERATORS
 
 
 def verify_graph(graph: Graph) -> None:

@@ -7,12 +7,12 @@ from typing import Any, Protocol
 
 from workbench.common.precisions import Precision
 from workbench.compiler.graph.nodes import Node, Reduce, Sliding
+from workbench.compiler.kernels.blocks import Operand
+from workbench.compiler.kernels.expressions import Apply, Formula, Store
+from workbench.compiler.kernels.image import Image
+from workbench.compiler.kernels.kernel import Kernel
 from workbench.compiler.layout.steps import Arguments
 from workbench.compiler.layout.views import View
-from workbench.schedules.blocks import Operand
-from workbench.schedules.expressions import Apply, Formula, Store
-from workbench.schedules.image import Image
-from workbench.schedules.kernel import Kernel
 
 CHANNELS_LAST = (0, 2, 3, 1)
 

@@ -25,14 +25,14 @@ from workbench.compiler.graph.nodes import (
     Sliding,
     Take,
 )
+from workbench.compiler.kernels.blocks import Operand
+from workbench.compiler.kernels.expressions import Apply, Formula, Gather, Load, Result, Store
+from workbench.compiler.kernels.kernel import Kernel
 from workbench.compiler.layout.anchors import Anchor
 from workbench.compiler.layout.grouping import fuse
 from workbench.compiler.layout.steps import Arguments, Step, Steps, store_to
 from workbench.compiler.layout.views import View
 from workbench.compiler.sites import describe_shapes
-from workbench.schedules.blocks import Operand
-from workbench.schedules.expressions import Apply, Formula, Gather, Load, Result, Store
-from workbench.schedules.kernel import Kernel
 
 SMALLEST_MASK = 1e4
 

@@ -16,11 +16,11 @@ from workbench.compiler.graph import primitives
 from workbench.compiler.graph.graph import Graph
 from workbench.compiler.graph.nodes import BYTES, Node
 from workbench.compiler.graph.reader import Reader, bindings_of, nodes_in
+from workbench.compiler.kernels.kernel import Kernel
 from workbench.compiler.layout.steps import Step, Steps
 from workbench.compiler.layout.views import Storage, View
 from workbench.compiler.network import Network
 from workbench.compiler.sites import Site
-from workbench.schedules.kernel import Kernel
 
 
 def _rebound(binding: Any, value: Any) -> Any:

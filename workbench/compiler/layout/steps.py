@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from workbench.compiler.kernels.access import Access
+from workbench.compiler.kernels.blocks import Operand
+from workbench.compiler.kernels.expressions import Formula, Load, Scalar, Store
+from workbench.compiler.kernels.kernel import Kernel
 from workbench.compiler.layout.views import Storage, View
-from workbench.schedules.access import Access
-from workbench.schedules.blocks import Operand
-from workbench.schedules.expressions import Formula, Load, Scalar, Store
-from workbench.schedules.kernel import Kernel
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from workbench.compiler.graph.nodes import Shape
 from workbench.compiler.graph.primitives import resized
-from workbench.schedules.access import Dims, coalesce, regroup
+from workbench.compiler.kernels.access import Dims, coalesce, regroup
 
 
 @dataclass(eq=False)

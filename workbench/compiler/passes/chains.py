@@ -5,16 +5,16 @@ from collections import Counter
 
 from workbench.common.precisions import FLOAT32
 from workbench.compiler.choices import APART
+from workbench.compiler.kernels.access import Access, coalesce, extent, regroup
+from workbench.compiler.kernels.cpu.chain import Chain
+from workbench.compiler.kernels.cpu.gemm import Gemm
+from workbench.compiler.kernels.cpu.tiles import Tile, best_tile
+from workbench.compiler.kernels.cpu.window import Window
+from workbench.compiler.kernels.expressions import accesses
 from workbench.compiler.layout.steps import Step, Steps, joined
 from workbench.compiler.layout.views import Storage
 from workbench.compiler.options import Options
-from workbench.schedules.access import Access, coalesce, extent, regroup
-from workbench.schedules.cpu.chain import Chain
-from workbench.schedules.cpu.gemm import Gemm
-from workbench.schedules.cpu.tiles import Tile, best_tile
-from workbench.schedules.cpu.window import Window
-from workbench.schedules.expressions import accesses
-from workbench.targets import Cpu
+from workbench.compiler.targets.cpu import Cpu
 
 MIN_WIDTH = 7  # a tile lies in one row
 MAX_WINDOW = 7

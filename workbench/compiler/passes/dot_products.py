@@ -5,9 +5,9 @@ from typing import Any
 import tvm
 from tvm import tirx
 
+from workbench.compiler.kernels.cpu.dots import DOT, EMITTERS, SDOT, WORD
 from workbench.compiler.passes.loops import at_first_iteration, mapping
 from workbench.compiler.passes.tile_loops import found_in
-from workbench.schedules.cpu.dots import DOT, EMITTERS, SDOT, WORD
 
 
 def _as_instruction(loop: tirx.For, function: tirx.PrimFunc) -> Any:

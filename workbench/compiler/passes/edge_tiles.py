@@ -5,8 +5,8 @@ from typing import Any
 import tvm_ffi
 from tvm import tirx
 
+from workbench.compiler.kernels.cpu.tiles import TILE
 from workbench.compiler.passes.loops import at_first_iteration, mapping, path_to, with_body
-from workbench.schedules.cpu.tiles import TILE
 
 
 def _guards(statement: Any, scope: str) -> bool:

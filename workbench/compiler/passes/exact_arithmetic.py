@@ -12,8 +12,8 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from workbench.compiler.kernels.expressions import is_zero
 from workbench.compiler.passes.loops import mapping
-from workbench.schedules.expressions import is_zero
 
 _PREFIX = "tirx.exact_"
 

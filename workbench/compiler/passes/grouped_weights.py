@@ -4,8 +4,8 @@ import numpy as np
 
 from workbench.compiler.graph.graph import Graph
 from workbench.compiler.graph.nodes import GroupedMatMul, MatMul, Node
+from workbench.compiler.kernels.cpu.grouped_gemm import GROUP, in_groups
 from workbench.compiler.options import Options
-from workbench.schedules.cpu.grouped_gemm import GROUP, in_groups
 
 SAMPLED_COLUMNS = 16
 

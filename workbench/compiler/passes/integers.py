@@ -27,7 +27,7 @@ from workbench.compiler.graph.nodes import (
 from workbench.compiler.graph.primitives import apply, constant
 from workbench.compiler.graph.requantising import requantised
 from workbench.compiler.options import Options
-from workbench.targets import Cpu
+from workbench.compiler.targets.cpu import Cpu
 
 
 def run(graph: Graph, options: Options) -> None:

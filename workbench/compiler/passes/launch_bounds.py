@@ -4,8 +4,8 @@ import math
 
 from tvm import tirx
 
+from workbench.compiler.kernels.function import constant_size, nodes_of
 from workbench.compiler.passes.loops import mapping
-from workbench.schedules.function import constant_size, nodes_of
 
 RESIDENT_THREADS = 512  # on a multiprocessor, which leaves each 128 registers
 WARP = 32

@@ -9,7 +9,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as script
 
 from workbench.compiler.options import Options
-from workbench.targets import is_gpu
+from workbench.runtime.targets import is_gpu
 
 SCATTER = "workbench.scatter"  # on its function: how it combines the old and the new
 COMBINE = {"update": lambda _, new: new, "add": tirx.Add, "mul": tirx.Mul, "min": tirx.Min, "max": tirx.Max}

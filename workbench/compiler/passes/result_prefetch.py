@@ -6,9 +6,9 @@ A tile's rows are short runs, far apart, which the hardware does not foresee.
 import tvm
 from tvm import tirx
 
+from workbench.compiler.kernels.cpu.tiles import PREFETCH_RESULT
 from workbench.compiler.passes.loops import at_first_iteration, mapping, path_to
 from workbench.compiler.passes.tile_loops import INTO_L2, TileLoop, fetch, found_in, substituted, walking
-from workbench.schedules.cpu.tiles import PREFETCH_RESULT
 
 
 def _with_prefetch(loop: tirx.For, function: tirx.PrimFunc) -> tirx.For:

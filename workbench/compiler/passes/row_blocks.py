@@ -5,19 +5,19 @@ from collections.abc import Mapping, Sequence
 from workbench.common.precisions import FLOAT32
 from workbench.compiler.choices import APART
 from workbench.compiler.graph.nodes import BYTES
+from workbench.compiler.kernels.access import Access, coalesce, extent, regroup
+from workbench.compiler.kernels.cpu.elementwise import Map
+from workbench.compiler.kernels.cpu.gemm import Gemm
+from workbench.compiler.kernels.cpu.kernel import PARALLEL_WORK
+from workbench.compiler.kernels.cpu.reduction import Reduction
+from workbench.compiler.kernels.cpu.row_blocks import RowBlocks, RowKernel, result_size, store_of
+from workbench.compiler.kernels.cpu.tiles import best_tile
+from workbench.compiler.kernels.expressions import accesses, gathers
 from workbench.compiler.layout.groups import Groups
 from workbench.compiler.layout.steps import Step, Steps, joined, outer_shapes
 from workbench.compiler.layout.views import Storage
 from workbench.compiler.options import Options
-from workbench.schedules.access import Access, coalesce, extent, regroup
-from workbench.schedules.cpu.elementwise import Map
-from workbench.schedules.cpu.gemm import Gemm
-from workbench.schedules.cpu.kernel import PARALLEL_WORK
-from workbench.schedules.cpu.reduction import Reduction
-from workbench.schedules.cpu.row_blocks import RowBlocks, RowKernel, result_size, store_of
-from workbench.schedules.cpu.tiles import best_tile
-from workbench.schedules.expressions import accesses, gathers
-from workbench.targets import Cpu
+from workbench.compiler.targets.cpu import Cpu
 
 BLOCK = 8  # rows whose reductions overlap in time
 

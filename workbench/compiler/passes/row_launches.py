@@ -3,14 +3,14 @@
 import functools
 from collections.abc import Sequence
 
+from workbench.compiler.kernels.access import Access, coalesce
+from workbench.compiler.kernels.expressions import accesses, gathers
+from workbench.compiler.kernels.gpu.elementwise import Map
+from workbench.compiler.kernels.gpu.reduction import Reduction, Rows, result_size, store_of
 from workbench.compiler.layout.groups import Groups
 from workbench.compiler.layout.steps import Step, Steps, joined
 from workbench.compiler.layout.views import Storage
 from workbench.compiler.options import Options
-from workbench.schedules.access import Access, coalesce
-from workbench.schedules.expressions import accesses, gathers
-from workbench.schedules.gpu.elementwise import Map
-from workbench.schedules.gpu.reduction import Reduction, Rows, result_size, store_of
 
 SHORTEST_ROW = 16  # a block for each shorter one would leave most of its threads idle
 MAX_FORMULAS = 3  # each is written out again wherever it is read

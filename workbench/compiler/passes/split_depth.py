@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from workbench.compiler.kernels.gpu.gemm import Gemm
 from workbench.compiler.layout.steps import Steps
 from workbench.compiler.options import Options
-from workbench.schedules.gpu.gemm import Gemm
-from workbench.targets import Gpu
+from workbench.compiler.targets.gpu import Gpu
 
 WHOLE = "1 part"
 MOST_OFFERED = 3

@@ -4,9 +4,9 @@ from workbench.common.precisions import FLOAT32
 from workbench.compiler.choices import DIRECT
 from workbench.compiler.graph.graph import Graph
 from workbench.compiler.graph.nodes import Conv, MatMul, Node, StrassenConv, StrassenMatMul
+from workbench.compiler.kernels.cpu.strassen import Halves
 from workbench.compiler.options import Options
-from workbench.schedules.cpu.strassen import Halves
-from workbench.targets import Cpu
+from workbench.compiler.targets.cpu import Cpu
 
 # It saves an eighth of the products, and pays for each element of the data and the result. With few rows, it waits
 # for its weights, which are 1.75 times as large. So the default needs these many rows, and this much for

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
+from workbench.compiler.kernels.cpu.gemm import Gemm
+from workbench.compiler.kernels.cpu.gemv import Gemv
 from workbench.compiler.layout.steps import Steps
 from workbench.compiler.options import Options
-from workbench.schedules.cpu.gemm import Gemm
-from workbench.schedules.cpu.gemv import Gemv
-from workbench.targets import Cpu
+from workbench.compiler.targets.cpu import Cpu
 
 
 def run(steps: Steps, options: Options) -> None:

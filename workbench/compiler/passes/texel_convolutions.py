@@ -8,8 +8,8 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from workbench.compiler.kernels.texture.texels import LANES
 from workbench.compiler.options import Options
-from workbench.schedules.texture.texels import LANES
 
 SETTINGS = ("strides", "padding", "dilation", "groups")
 # What each does to a scale and a shift.

@@ -6,8 +6,8 @@ import tvm
 from tvm import relax, te, topi
 from tvm.relax import transform
 
+from workbench.compiler.kernels.texture.texels import CONVOLUTION
 from workbench.compiler.options import Options
-from workbench.schedules.texture.texels import CONVOLUTION
 
 TEXELS = {"relax.nn.conv2d": ["NCHW4c", "OIHW4o", "NCHW4c"]}
 MAY_USE_TEXTURES = ["relax.nn.conv2d", "relax.nn.max_pool2d", "relax.nn.adaptive_avg_pool2d"]

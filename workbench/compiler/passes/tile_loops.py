@@ -8,8 +8,8 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from workbench.compiler.kernels.cpu.dots import DOT, SHORTS, WORD
 from workbench.compiler.passes.loops import path_to, with_body
-from workbench.schedules.cpu.dots import DOT, SHORTS, WORD
 
 CACHE_LINE = 64
 INTO_L1, INTO_L2 = 3, 2

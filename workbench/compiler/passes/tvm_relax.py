@@ -7,7 +7,7 @@ from tvm import relax
 from tvm.relax import transform
 
 from workbench.compiler.options import Options
-from workbench.targets import is_gpu
+from workbench.runtime.targets import is_gpu
 
 
 def tvm_pipeline(target: tvm.target.Target) -> Any:

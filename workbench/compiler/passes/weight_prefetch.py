@@ -7,6 +7,14 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from workbench.compiler.kernels.cpu.tiles import (
+    DEPTH_BLOCKS,
+    PANEL_VECTORS,
+    PREFETCH,
+    PREFETCH_STEPS,
+    PREFETCH_STREAM,
+    STREAM,
+)
 from workbench.compiler.passes.loops import at_first_iteration, with_body
 from workbench.compiler.passes.tile_loops import (
     INTO_L1,
@@ -18,7 +26,6 @@ from workbench.compiler.passes.tile_loops import (
     substituted,
     walking,
 )
-from workbench.schedules.cpu.tiles import DEPTH_BLOCKS, PANEL_VECTORS, PREFETCH, PREFETCH_STEPS, PREFETCH_STREAM, STREAM
 
 
 def _into_level_two(tiles: TileLoop, distance: int, turns: tirx.For | None) -> tirx.For:

@@ -6,7 +6,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from workbench.targets import triple_of
+from workbench.runtime.targets import triple_of
 
 
 def _widened(index: Any) -> Any:

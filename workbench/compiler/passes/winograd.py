@@ -6,12 +6,12 @@ from workbench.common.precisions import FLOAT32
 from workbench.compiler.choices import DIRECT
 from workbench.compiler.graph.graph import Graph
 from workbench.compiler.graph.nodes import Conv, IntegerConv, IntegerWinogradConv, Node, WinogradConv
+from workbench.compiler.kernels.cpu.dots import BYTE_PAIRS
+from workbench.compiler.kernels.cpu.integer_winograd import exact_transforms
+from workbench.compiler.kernels.cpu.winograd import Pair, estimated_cycles
 from workbench.compiler.options import Options
 from workbench.compiler.sites import describe_shapes
-from workbench.schedules.cpu.dots import BYTE_PAIRS
-from workbench.schedules.cpu.integer_winograd import exact_transforms
-from workbench.schedules.cpu.winograd import Pair, estimated_cycles
-from workbench.targets import Cpu
+from workbench.compiler.targets.cpu import Cpu
 
 
 def _name(pair: Pair | None) -> str:

@@ -10,10 +10,10 @@ from workbench.compiler.backends.base import register
 from workbench.compiler.backends.cpu.planner import CpuPlanner
 from workbench.compiler.backends.laid_out import LaidOutBackend
 from workbench.compiler.graph.graph import Graph
+from workbench.compiler.kernels.cpu.fallback import Fallback
 from workbench.compiler.options import Options
 from workbench.compiler.pass_manager import Pass
-from workbench.schedules.cpu.fallback import Fallback
-from workbench.targets import Cpu
+from workbench.compiler.targets.cpu import Cpu
 
 
 @register

@@ -20,6 +20,14 @@ from workbench.compiler.graph.nodes import (
     StrassenMatMul,
     WinogradConv,
 )
+from workbench.compiler.kernels.access import Dims, coalesce, extent
+from workbench.compiler.kernels.blocks import Vectors
+from workbench.compiler.kernels.cpu.gemm import Gemm
+from workbench.compiler.kernels.cpu.range_guard import StrassenGuard, WinogradGuard, winograd_guard_weights
+from workbench.compiler.kernels.cpu.reduction import Reduction
+from workbench.compiler.kernels.cpu.strassen import Halves, Strassen
+from workbench.compiler.kernels.cpu.window import Window
+from workbench.compiler.kernels.cpu.winograd import Winograd, transformed_weights
 from workbench.compiler.layout.anchors import (
     CHANNELS_LAST,
     Anchor,
@@ -32,15 +40,7 @@ from workbench.compiler.layout.anchors import (
 )
 from workbench.compiler.layout.steps import Arguments
 from workbench.compiler.layout.views import Storage, View
-from workbench.schedules.access import Dims, coalesce, extent
-from workbench.schedules.blocks import Vectors
-from workbench.schedules.cpu.gemm import Gemm
-from workbench.schedules.cpu.range_guard import StrassenGuard, WinogradGuard, winograd_guard_weights
-from workbench.schedules.cpu.reduction import Reduction
-from workbench.schedules.cpu.strassen import Halves, Strassen
-from workbench.schedules.cpu.window import Window
-from workbench.schedules.cpu.winograd import Winograd, transformed_weights
-from workbench.targets import Cpu
+from workbench.compiler.targets.cpu import Cpu
 
 
 class CpuContext(Context, Protocol):

@@ -8,18 +8,18 @@ import numpy as np
 from workbench.compiler.backends.cpu.families import CpuContext, Product, as_product, conv_as_product, family
 from workbench.compiler.backends.cpu.packing import pack
 from workbench.compiler.graph.nodes import GroupedMatMul, IntegerConv, IntegerMatMul, IntegerWinogradConv, Node
+from workbench.compiler.kernels.access import Dims, extent
+from workbench.compiler.kernels.blocks import Vectors
+from workbench.compiler.kernels.cpu.dots import WORD, dot_for
+from workbench.compiler.kernels.cpu.grouped_gemm import GROUP, GroupedGemm, in_groups
+from workbench.compiler.kernels.cpu.integer_gemm import IntegerGemm
+from workbench.compiler.kernels.cpu.integer_winograd import IntegerWinograd
+from workbench.compiler.kernels.cpu.winograd import transformed_weights
+from workbench.compiler.kernels.kernel import ceil_div, divisors
 from workbench.compiler.layout.anchors import CHANNELS_LAST, Anchor, channels_last, image_of, pixels_of
 from workbench.compiler.layout.steps import Arguments
 from workbench.compiler.layout.views import View
-from workbench.schedules.access import Dims, extent
-from workbench.schedules.blocks import Vectors
-from workbench.schedules.cpu.dots import WORD, dot_for
-from workbench.schedules.cpu.grouped_gemm import GROUP, GroupedGemm, in_groups
-from workbench.schedules.cpu.integer_gemm import IntegerGemm
-from workbench.schedules.cpu.integer_winograd import IntegerWinograd
-from workbench.schedules.cpu.winograd import transformed_weights
-from workbench.schedules.kernel import ceil_div, divisors
-from workbench.targets import Cpu
+from workbench.compiler.targets.cpu import Cpu
 
 
 @family(IntegerMatMul)

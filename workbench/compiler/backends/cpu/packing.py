@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from workbench.compiler.graph.nodes import Node
+from workbench.compiler.kernels.blocks import Vectors
 from workbench.compiler.layout.anchors import Context, once
 from workbench.compiler.layout.views import View
-from workbench.schedules.blocks import Vectors
 
 
 def packed_weights(weights: View, columns: Vectors, depth_axes: int, node: Node, context: Context) -> View:

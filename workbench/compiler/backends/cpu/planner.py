@@ -6,14 +6,14 @@ from workbench.common.precisions import Precision
 from workbench.compiler.backends.cpu.families import anchor_for
 from workbench.compiler.graph.graph import Graph
 from workbench.compiler.graph.nodes import Node
+from workbench.compiler.kernels.access import regroup
+from workbench.compiler.kernels.blocks import Operand, Vectors
+from workbench.compiler.kernels.cpu.elementwise import Map, Part
+from workbench.compiler.kernels.expressions import Store, accesses
 from workbench.compiler.layout.anchors import Anchor
 from workbench.compiler.layout.planner import Planner
 from workbench.compiler.layout.steps import Arguments
-from workbench.schedules.access import regroup
-from workbench.schedules.blocks import Operand, Vectors
-from workbench.schedules.cpu.elementwise import Map, Part
-from workbench.schedules.expressions import Store, accesses
-from workbench.targets import Cpu
+from workbench.compiler.targets.cpu import Cpu
 
 
 class CpuPlanner(Planner):

@@ -11,11 +11,11 @@ from workbench.compiler.backends.laid_out import LaidOutBackend
 from workbench.compiler.backends.opencl_calls import launch_files
 from workbench.compiler.backends.whole_module import WholeModuleBackend
 from workbench.compiler.graph.graph import Graph
+from workbench.compiler.kernels.function import FunctionKernel
+from workbench.compiler.kernels.gpu.dlight import DlightFallback, DlightKernel
 from workbench.compiler.network import Network
 from workbench.compiler.options import Options
 from workbench.compiler.plan import Plan
-from workbench.schedules.function import FunctionKernel
-from workbench.schedules.gpu.dlight import DlightFallback, DlightKernel
 
 
 @register

@@ -5,6 +5,15 @@ from dataclasses import replace
 from typing import Literal
 
 from workbench.compiler.graph.nodes import Conv, DepthwiseConv, MatMul, Node, Pool, Reduce
+from workbench.compiler.kernels.access import Dims, coalesce
+from workbench.compiler.kernels.blocks import Operand
+from workbench.compiler.kernels.expressions import Store
+from workbench.compiler.kernels.gpu.elementwise import Map
+from workbench.compiler.kernels.gpu.gemm import Gemm
+from workbench.compiler.kernels.gpu.kernel import LANES
+from workbench.compiler.kernels.gpu.matrix import Coordinate, Matrix
+from workbench.compiler.kernels.gpu.reduction import Reduction
+from workbench.compiler.kernels.gpu.window import Window
 from workbench.compiler.layout.anchors import (
     CHANNELS_LAST,
     Anchor,
@@ -17,15 +26,6 @@ from workbench.compiler.layout.anchors import (
 from workbench.compiler.layout.planner import Planner
 from workbench.compiler.layout.steps import Arguments
 from workbench.compiler.layout.views import View
-from workbench.schedules.access import Dims, coalesce
-from workbench.schedules.blocks import Operand
-from workbench.schedules.expressions import Store
-from workbench.schedules.gpu.elementwise import Map
-from workbench.schedules.gpu.gemm import Gemm
-from workbench.schedules.gpu.kernel import LANES
-from workbench.schedules.gpu.matrix import Coordinate, Matrix
-from workbench.schedules.gpu.reduction import Reduction
-from workbench.schedules.gpu.window import Window
 
 
 class GpuPlanner(Planner):

@@ -8,7 +8,7 @@ import numpy as np
 from workbench.compiler.graph.nodes import Node
 from workbench.compiler.graph.primitives import apply
 from workbench.compiler.graph.rules.registry import RULES, Call, rule
-from workbench.schedules.expressions import RELAX_OPERATORS
+from workbench.compiler.kernels.expressions import RELAX_OPERATORS
 
 FOR_FLOATS = ("divide", "sqrt", "exp", "tanh", "erf", "sigmoid", "floor", "ceil", "trunc", "round", "isnan")
 

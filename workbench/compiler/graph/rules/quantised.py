@@ -9,7 +9,8 @@ from workbench.compiler.graph.nodes import BYTES, Node, QuantisedConstant, Resha
 from workbench.compiler.graph.primitives import apply, constant, reshape
 from workbench.compiler.graph.rules.normalisation import along
 from workbench.compiler.graph.rules.registry import Call, rule
-from workbench.targets import Cpu, is_gpu
+from workbench.compiler.targets.cpu import Cpu
+from workbench.runtime.targets import is_gpu
 
 
 @rule("dequantize", floats_only=False)

@@ -1,0 +1,152 @@
+"""Generating tokens, against the model's own code with its own cache."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import workbench
+from workbench.frontend.decoding import causal_model, layers
+
+SIZES = {
+    "vocab_size": 97,
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "initializer_range": 0.3,
+}
+CONFIGS = {
+    "gpt2": transformers.GPT2Config(**SIZES, n_positions=100, bos_token_id=0, eos_token_id=0),
+    # Shared keys, heads that are no whole number of vectors, a window in every other layer, and bent scores.
+    "gemma2": transformers.Gemma2Config(
+        **SIZES,
+        intermediate_size=96,
+        num_key_value_heads=2,
+        head_dim=24,
+        sliding_window=9,
+        attn_logit_softcapping=2.0,
+        tie_word_embeddings=False,
+    ),
+}
+
+
+def saved(config, folder):
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def greedy(model, tokens, count):
+    for _ in range(count):
+        tokens = [*tokens, int(causal_model.next_logits(model, tokens).argmax())]
+    return tokens[-count:]
+
+
+@pytest.fixture(scope="module")
+def gpt2(tmp_path_factory):
+    return workbench.decoder(saved(CONFIGS["gpt2"], tmp_path_factory.mktemp("gpt2")), "int8", threads=1)
+
+
+def test_tokens_are_pytorchs_across_the_blocks_of_the_cache(tmp_path):
+    decoder, model = (
+        workbench.decoder(saved(CONFIGS["gemma2"], tmp_path), threads=2, context=90),
+        causal_model.load(tmp_path),
+    )
+    for prompt in ([5], np.random.default_rng(0).integers(0, 97, 13).tolist()):
+        assert list(decoder.generate(prompt, 70)) == (wanted := greedy(model, prompt, 70)) and len(set(wanted)) > 5
+    tokens = torch.tensor([prompt])
+    assert decoder.perplexity(tokens) == pytest.approx(model(tokens, labels=tokens).loss.exp().item(), rel=1e-3)
+    assert decoder.pass_for(13).program.manifest.weight_bytes < decoder.pass_for(1).program.manifest.weight_bytes / 20
+
+
+def test_int8_holds_each_dense_layer_in_groups(gpt2):
+    causal_model.round_weights(model := causal_model.load(gpt2.name))
+    assert list(gpt2.generate([3], 20)) == greedy(model, [3], 20)
+    assert {each.family for each in gpt2.pass_for(1).program.manifest.kernels.values() if each.flops} == {
+        "grouped_dense"
+    }
+
+
+@pytest.mark.parametrize(
+    ("tokens", "count", "message"),
+    [
+        ([], 1, "at least one"),
+        ("text", 1, "whole numbers"),
+        ([97], 1, "outside the vocabulary"),
+        ([1], -1, "count"),
+        ([1, 2], 100, "needs 101 tokens"),
+    ],
+)
+def test_bad_prompts_are_refused_before_any_token(gpt2, tokens, count, message):
+    with pytest.raises(workbench.InputError, match=message):
+        gpt2.generate(tokens, count)
+
+
+def test_a_generator_whose_context_was_taken_says_so(gpt2):
+    next(first := gpt2.generate([1], 5))
+    next(gpt2.generate([2], 5))
+    with pytest.raises(workbench.InputError, match="later call"):
+        next(first)
+
+
+def tiny(kind, **settings):
+    sizes = SIZES | {"num_hidden_layers": 1, "intermediate_size": 32, "num_key_value_heads": 4, "head_dim": 16}
+    tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
+    return transformers.AutoConfig.for_model(kind, **sizes | tokens | {"max_position_embeddings": 64} | settings)
+
+
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+WINDOW = {"use_sliding_window": True, "sliding_window": 12, "layer_types": ["sliding_attention"]}
+BY_LENGTH = {
+    "long_rope": tiny("phi3", original_max_position_embeddings=12, rope_parameters=LONG_ROPE),
+    "window_in_the_mask_and_dynamic_rope": tiny(
+        "qwen2_moe", **WINDOW, mlp_only_layers=[0], rope_parameters={"rope_type": "dynamic", "factor": 2.0}
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BY_LENGTH)
+def test_what_changes_with_length_is_followed(name, tmp_path):
+    decoder, model = workbench.decoder(saved(BY_LENGTH[name], tmp_path), threads=1), causal_model.load(tmp_path)
+    wanted = greedy(model, [5], 40)
+    assert list(decoder.generate([5], 40)) == wanted
+    tokens = torch.tensor([wanted])
+    assert decoder.perplexity(tokens) == pytest.approx(model(tokens, labels=tokens).loss.exp().item(), rel=1e-3)
+
+
+def test_the_check_reaches_the_end_of_the_context(tmp_path, monkeypatch):
+    monkeypatch.setattr(layers, "_window_and_reach", lambda _, context: (0, context))
+    with pytest.raises(workbench.CheckError, match="After 64 tokens"):
+        workbench.decoder(saved(tiny("mistral", sliding_window=40), tmp_path), threads=1)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (transformers.BloomConfig(vocab_size=97, hidden_size=32, n_layer=1, n_head=2), "AttentionInterface"),
+        (transformers.FalconConfig(**SIZES, alibi=True), "ALiBi"),
+        (tiny("bert"), "as in an encoder"),
+        (tiny("llama4_text", attention_chunk_size=24, intermediate_size_mlp=32, moe_layers=[]), "at most 24.*chunked"),
+    ],
+)
+def test_attention_that_does_more_than_ours_is_refused(config, message, tmp_path):
+    with pytest.raises(workbench.InputError, match=message):
+        workbench.decoder(saved(config, tmp_path), context=64)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"num_hidden_layers": 3}, r"missing from the checkpoint: model\.layers\.2"),
+        ({"num_hidden_layers": 1}, r"unused: model\.layers\.1"),
+        ({"intermediate_size": 48}, "another shape.*down_proj"),
+        ({"is_encoder_decoder": True}, "encoder-decoder"),
+    ],
+)
+def test_a_checkpoint_that_is_not_the_whole_model_is_refused(change, message, tmp_path):
+    path = saved(tiny("llama", num_hidden_layers=2), tmp_path) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(workbench.InputError, match=message):
+        workbench.decoder(tmp_path)

@@ -1,0 +1,102 @@
+"""The path that builds, checks and times, with kernels and contenders that misbehave."""
+
+import contextlib
+import itertools
+import os
+import subprocess
+import sys
+import time
+import types
+
+import numpy as np
+import torch
+from helpers import calling, dense_tasks, here, with_statement, wrong
+from tvm import tirx
+
+from workbench.lab.devices.device import Runner
+from workbench.lab.races.contenders import Contender
+from workbench.lab.races.race import race
+from workbench.lab.timing import clock
+from workbench.lab.timing.limits import measure_limits
+from workbench.lab.timing.results import Measurement, results_table
+from workbench.lab.timing.turns import in_turns
+from workbench.lab.trials.timer import KernelTimer
+
+
+def test_a_bad_kernel_costs_one_trial():
+    (task,) = dense_tasks().values()
+    good = task.default().mod
+    idle = with_statement(good, lambda function: tirx.BufferStore(function.params[-1], tirx.const(1, "float32"), [0]))
+    candidates = [good, wrong(good), idle, calling(good, "abort"), calling(good, "pause"), good]
+    with contextlib.closing(KernelTimer(here(), timeout=3)) as timer:
+        outcomes = list(timer.measure(task.workload, candidates))
+    assert [outcome.cause for outcome in outcomes] == [None, "wrong", "wrong", "crash", "timeout", None]
+    assert [outcome.latency_ms is not None for outcome in outcomes] == [True, False, False, False, False, True]
+    assert "SIGABRT" in outcomes[3].comment
+
+
+def test_a_hopeless_candidate_is_cut_short():
+    (task,) = dense_tasks(128, 128, 256).values()
+    with contextlib.closing(KernelTimer(here())) as timer:
+        (outcome,) = timer.measure(task.workload, [task.module], best_ms=1e-6)
+    assert outcome.comment == "cut short"
+
+
+def test_race_takes_turns_and_goes_on_past_failures(tmp_path):
+    log = tmp_path / "calls"
+
+    def contender(name, compute):
+        def run(x):
+            with log.open("a") as file:
+                file.write(f"{name} {os.getpid()}\n")
+            time.sleep(0.03)
+            return [compute(x)]
+
+        return Contender(name, lambda device: Runner(run))
+
+    x = np.arange(1.0, 9.0, dtype="float32")
+    contenders = [
+        contender("a", lambda x: x * 2),
+        contender("b", lambda x: x + x),
+        contender("wrong", lambda x: x * 2.001),
+        contender("crash", lambda x: os.abort()),
+        Measurement("absent", "skipped", comment="not installed"),
+    ]
+    rows = race(contenders, [x], [x * 2], here(), rounds=4)
+    assert [row.status for row in rows.values()] == ["ok", "ok", "failed", "failed", "skipped"]
+    assert len(rows["a"].samples_ms) == len(rows["b"].samples_ms) == 4
+    calls = [line for line in log.read_text().splitlines() if line[:2] in ("a ", "b ")]
+    assert len(set(calls)) == len({line.split()[1] for line in calls}) == 2 * rows["a"].processes == 8
+    assert sum(before != after for before, after in itertools.pairwise(calls)) >= 5
+    table = results_table(rows.values(), "double", "host", "float32", flops=8)
+    assert table.median_ms.notna().tolist() == table.evidence.notna().tolist() == [True, True, False, False, False]
+
+
+def test_flushing_the_cache_happens_before_each_call_and_outside_its_time(monkeypatch):
+    flushes = lambda: int(clock._flush_buffer()[0])  # noqa: E731
+    monkeypatch.setattr(clock, "time", types.SimpleNamespace(perf_counter=flushes))  # only a flush moves this clock
+    counts = []
+    assert in_turns([clock.clocked(lambda: counts.append(flushes()), flush_cache=True)], 3) == [[0, 0, 0]]
+    assert np.diff(counts).tolist() == [1, 1]
+
+
+def test_limits_are_measured():
+    limits = measure_limits(here())
+    assert 0 < limits.peak_gflops < np.inf
+    assert 0 < limits.bandwidth_gb_s < np.inf
+
+
+def test_noisy_timings_carry_a_warning():
+    rows = [Measurement("calm", samples_ms=[1, 1.01, 1.02, 1]), Measurement("wild", samples_ms=[1, 2, 1.5, 1])]
+    assert results_table(rows, "w", "t", "float32", 1).comment.str.contains("noisy").tolist() == [False, True]
+
+
+def test_openvino_reports_no_usage(network, image, tmp_path):
+    torch.onnx.export(network, (image,), tmp_path / "m.onnx", verbose=False)
+    script = """
+import sys
+from workbench.lab.races.peers import openvino_request
+openvino_request("m.onnx", 1)
+print([name for name, module in sys.modules.items() if module and name.startswith("openvino_telemetry")])
+"""
+    assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True).stdout == "[]\n"

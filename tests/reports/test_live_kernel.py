@@ -1,0 +1,146 @@
+"""Cells run again and out of order, in a kernel that is driven as JupyterLab drives it."""
+
+import hashlib
+import os
+import random
+
+import nbformat
+import pandas as pd
+import pytest
+from bs4 import BeautifulSoup
+from helpers import ROOT, assert_report_holds, write_notebook
+from jupyter_client.manager import start_new_kernel
+
+from workbench.reports.runs.record import read_record
+
+CELLS = {
+    "run": 'import workbench\nrun = workbench.Run("tuning", globals())',
+    "measure": """
+from workbench.lab.timing.results import Measurement, results_table
+from workbench.reports.plots import tuning_plots
+took = globals().get("took", 10) + 1
+results = results_table([Measurement("tuned", samples_ms=[took] * 9)], "m", "cpu", "float32", 10**6)
+run.show(results, save_as="results")""",
+    "plot": 'run.plot("latency", tuning_plots.latency(results, []))',
+    "finish": 'run.finish([f"It takes {results.median_ms[0]:.1f} ms."])',
+}
+
+
+class Lab:
+    def __init__(self, folder, notebook):
+        self.folder, self.cells = (
+            folder,
+            [each for each in nbformat.read(notebook, 4).cells if each.cell_type == "code"],
+        )
+        environment = os.environ | {"JUPYTER_PREFER_ENV_PATH": "1", "JPY_SESSION_NAME": str(notebook)}
+        self.manager, self.client = start_new_kernel(cwd=folder, env=environment)
+        self.finished = {}
+
+    def run(self, *cells):
+        """Returns what they printed, or the first error."""
+        printed = []
+        for cell in cells:
+            content = {"code": cell.source, "silent": False, "allow_stdin": True, "stop_on_error": False}
+            request = self.client.session.msg("execute_request", content, metadata={"cellId": cell.id})
+            self.client.shell_channel.send(request)
+            while True:
+                message = self.client.get_iopub_msg(timeout=300)
+                printed.append(message["content"].get("text", ""))
+                is_ours = message["parent_header"].get("msg_id") == request["msg_id"]
+                if is_ours and message["content"].get("execution_state") == "idle":
+                    break
+            reply = self.client._recv_reply(request["msg_id"], timeout=60)["content"]
+            self._assert_finished_runs_stand()
+            if reply["status"] == "error":
+                return f"{reply['ename']}: {reply['evalue']}"
+        return "".join(printed)
+
+    def _assert_finished_runs_stand(self):
+        """Wherever they have moved to, all the runs that were ever complete are there, with the same bytes."""
+        now = {}
+        for path in self.folder.rglob("run.json"):
+            if read_record(path.parent).status == "complete":
+                files = sorted(each for each in path.parent.rglob("*") if each.is_file() and each.name[0] != ".")
+                digest = hashlib.sha256(b"".join(each.read_bytes() for each in files)).hexdigest()
+                now[digest] = path.parent
+                if digest not in self.finished:
+                    assert_report_holds(path.parent)
+        assert set(self.finished) <= set(now), self.finished
+        self.finished = now
+
+
+@pytest.fixture
+def lab(tmp_path):
+    labs = []
+
+    def start(notebook=None, parameters="out = None"):
+        if not notebook:
+            write_notebook(notebook := tmp_path / "mine.ipynb", parameters, *CELLS.values())
+        labs.append(Lab(tmp_path, notebook))
+        return labs[-1]
+
+    yield start
+    for each in labs:
+        each.client.stop_channels()
+        each.manager.shutdown_kernel(now=True)
+
+
+@pytest.mark.parametrize("out", [None, "mine"])
+def test_no_order_of_cells_damages_a_finished_run(out, lab):
+    kernel, draw = lab(parameters=f"out = {out!r}"), random.Random(out or "")
+    assert "Report:" in kernel.run(*kernel.cells)
+    for _ in range(14):
+        start = draw.randrange(1, len(kernel.cells))
+        kernel.run(*kernel.cells[start : start + draw.choice([1, 1, 4])])
+    assert "Report:" in kernel.run(*kernel.cells)
+    assert len(kernel.finished) > 2
+    for folder in kernel.finished.values():
+        (time,) = pd.read_csv(folder / "results.csv").median_ms
+        assert read_record(folder).findings[0] == f"It takes {time:.1f} ms."
+        assert pd.read_csv(folder / "figures" / "latency.csv").median_ms.tolist() == [time]
+
+
+def test_findings_are_refused_while_a_figure_is_older_than_its_results(lab):
+    kernel = lab()
+    *_, measure, plot, finish = kernel.cells
+    kernel.run(*kernel.cells)
+    assert 'run them again first: run.plot("latency"' in kernel.run(measure, finish)
+    assert "Report:" in kernel.run(plot, finish)
+    assert len(kernel.finished) == 2
+
+
+def test_run_all_after_an_interrupt_resumes_and_forgets_it(lab, tmp_path):
+    kernel = lab()
+    assert "KeyboardInterrupt" in kernel.run(*kernel.cells[:3], nbformat.v4.new_code_cell("raise KeyboardInterrupt"))
+    (folder,) = tmp_path.glob("outputs/2*")
+    assert read_record(folder).status == "interrupted"
+    assert f"Resuming the unfinished run in outputs/{folder.name}" in kernel.run(*kernel.cells).replace(
+        f"{tmp_path}/", ""
+    )
+    assert list(kernel.finished.values()) == [folder]
+    assert read_record(folder).error is None and 'class="problem"' not in (folder / "report.html").read_text()
+
+
+def test_a_slow_step_counts_its_seconds(lab):
+    kernel = lab()
+    slow = nbformat.v4.new_code_cell('import time; run.progress("Compiling"); time.sleep(3.2)')
+    assert "Compiling: 3 s so far" in kernel.run(*kernel.cells[:2], slow)
+
+
+def test_an_edited_schedule_makes_a_new_run_with_its_own_code(lab):
+    kernel = lab(ROOT / "notebooks" / "hvx_elementwise.ipynb")
+    kernel.cells[0].source += '\nschedules, vectors, alignments, target = ["vectorised"], [64], [128], None'
+    assert "Report:" in kernel.run(*kernel.cells)
+    (first,) = kernel.finished.values()
+    at = next(at for at, cell in enumerate(kernel.cells) if "schedule" in cell.metadata.get("tags", []))
+    kernel.cells[at].source = kernel.cells[at].source.replace("sch.vectorize(lane)", "sch.unroll(lane)")
+    assert "run them again first" in kernel.run(kernel.cells[at], kernel.cells[-1])
+    assert "stays as it is" in kernel.run(*kernel.cells[at:])
+    (second,) = set(kernel.finished.values()) - {first}
+    for folder, is_edited in ((first, False), (second, True)):
+        report = BeautifulSoup((folder / "report.html").read_text(), "html.parser").get_text()
+        assert ("sch.unroll(lane)" in report, "sch.vectorize(lane)\n    return vectors" in report) == (
+            is_edited,
+            not is_edited,
+        )
+        assert (pd.read_csv(folder / "results.csv").hvx_instructions[0] == 0) == is_edited

@@ -1,0 +1,42 @@
+"""Figures and tables for a paper."""
+
+import re
+
+import mistune
+import pandas as pd
+import pytest
+from bs4 import BeautifulSoup
+
+from workbench.reports.pages.tables import table_html, table_latex, table_markdown
+from workbench.reports.plots import print as printing
+from workbench.reports.plots.theme import grouped_bars
+
+TABLE = pd.DataFrame({"layer_name": ["a_b & 50% |x|", "[0] <b>\\"], "ms": [1.23456, None], "empty": None})
+
+
+def test_tables_keep_text_as_text():
+    assert table_latex(TABLE).splitlines() == [
+        r"\begin{tabular}{lr}",
+        r"\toprule",
+        r"layer\_name & ms \\",
+        r"\midrule",
+        r"a\_b \& 50\% \textbar{}x\textbar{} & 1.23 \\",
+        r"{[}0] \textless{}b\textgreater{}\textbackslash{} &  \\",
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
+    rendered = BeautifulSoup(mistune.html(table_markdown(TABLE)), "html.parser")
+    for page in (rendered, BeautifulSoup(table_html(TABLE), "html.parser")):
+        assert [cell.get_text() for cell in page.select("td")] == [TABLE.layer_name[0], "1.23", TABLE.layer_name[1], ""]
+
+
+def test_a_figure_for_print_is_a_column_of_vectors_whose_bars_and_legend_differ_without_colour():
+    plot = grouped_bars("Times", pd.DataFrame({"model": "m", "by": list("abc"), "ms": 1.0}), "model", "by", "ms", "ms")
+    before, (pdf, _) = plot.png(), printing.for_print(plot)
+    assert float(re.search(rb"/MediaBox \[ 0 0 ([\d.]+)", pdf)[1]) / 72 == pytest.approx(3.33)
+    assert b"/Subtype /Image" not in pdf and b"/Type3" not in pdf
+    assert plot.png() == before
+    figure = printing._in_a_column(plot.figure)
+    for patches in (figure.axes[0].containers[-1], figure.legends[0].legend_handles):
+        assert len({each.get_hatch() for each in patches}) == 3
+        assert all(each.get_hatchcolor() != each.get_facecolor() for each in patches if each.get_hatch())

@@ -1,0 +1,88 @@
+"""The children's side of a `ForkServer` and of a `Worker`."""
+
+import ctypes
+import mmap
+import os
+import pickle
+import random
+import signal
+import sys
+import threading
+import time
+from multiprocessing import reduction
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from workbench.common.errors import Cause, first_line
+
+PR_SET_PDEATHSIG = 1
+
+
+def die_with(parent: int) -> None:
+    """Leave no stray process, even if the parent is killed while this one is hung or paused."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def serve(connection: Connection) -> None:
+    service = None
+    while True:
+        message = connection.recv_bytes()
+        reply: tuple[Cause | None, Any]
+        try:
+            action, arguments = pickle.loads(message)
+            if service is None:
+                service, reply = action(*arguments), (None, None)
+            else:
+                reply = (None, action(service, *arguments))
+        except Exception as error:
+            reply = (Cause.of(error), _summary(error))
+        del message
+        connection.send_bytes(pickle.dumps(reply))
+
+
+def _summary(error: Exception) -> str:
+    """The first line of an RPC server's error is only a heading, and a driver's log follows further down."""
+    _, is_remote, remote = str(error).partition("Error caught from RPC call:")
+    if not is_remote:
+        return first_line(error)
+    return first_line(" ".join(["the server says:", *remote.split()]))
+
+
+def fork_worker(server: Connection, environment: dict[str, str], folder: Path, cpus: list[int]) -> int:
+    socket, log, parent = reduction.recv_handle(server), reduction.recv_handle(server), os.getpid()
+    if pid := os.fork():
+        os.setpgid(pid, pid)
+        os.close(socket)
+        os.close(log)
+        return pid
+    try:
+        server.close()
+        os.setpgid(0, 0)
+        die_with(parent)
+        for stream in (1, 2):
+            os.dup2(log, stream)
+        os.environ.clear()
+        os.environ.update(environment)
+        os.chdir(folder)
+        if hasattr(os, "sched_setaffinity"):
+            os.sched_setaffinity(0, cpus)
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
+        # Forks share a layout, so this moves what each allocates, as a new process's random addresses would.
+        _padding = mmap.mmap(-1, mmap.PAGESIZE * random.randint(1, 1024)), bytearray(random.randrange(100_000))
+        serve(Connection(socket))
+    finally:
+        os._exit(1)
+
+
+def reap_worker(_: Connection, pid: int) -> int:
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])

@@ -1,0 +1,133 @@
+"""An object that lives in its own process, so that a crash or hang there costs one call."""
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import tempfile
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from typing import IO, Any, Generic, Self, TypeVar, TypeVarTuple
+
+import cloudpickle
+
+from workbench.common.errors import Cause, first_line
+from workbench.common.workers.fork_server import fork_server
+
+START_SECONDS = 900  # torch.compile can take minutes
+LONGEST_WAIT_SECONDS = 7 * 86400  # the system call overflows past 24 days
+
+Service = TypeVar("Service")
+Returned = TypeVar("Returned")
+Args = TypeVarTuple("Args")
+
+
+class WorkerError(RuntimeError):
+    def __init__(self, cause: Cause, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+class Worker(Generic[Service]):
+    """Holds `factory(*arguments)` in a child process. After a failure, the next call starts a new one."""
+
+    def __init__(
+        self, factory: Callable[..., Service], *arguments: Any, threads: int = 1, with_torch: bool = False
+    ) -> None:
+        self._recipe, self._threads, self._with_torch = (factory, arguments), threads, with_torch
+        self.pid: int | None = None
+        self._starting = False
+
+    def start(self) -> None:
+        """Begin making the object, without waiting for it."""
+        if self.pid:
+            return
+        ours, theirs = socket.socketpair()
+        self._server = fork_server(self._with_torch)
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115  # closed with the process
+        with theirs:
+            try:
+                self.pid = self._server.start(self._threads, theirs.fileno(), self._log.fileno())
+            except EOFError:
+                raise WorkerError(Cause.CRASH, _exit_message(self._server.close(), self._server.log)) from None
+        self._connection, self._starting = Connection(ours.detach()), True
+        self._send(self._recipe)
+
+    def submit(self, method: Callable[[Service, *Args], Any], *arguments: *Args) -> None:
+        """Begin a call, whose answer `result` then gives."""
+        self.start()
+        if self._starting:
+            try:
+                self.result(START_SECONDS)
+            except WorkerError:
+                self.close()
+                raise
+            self._starting = False
+        self._send((method, arguments))
+
+    def result(self, timeout: float) -> Any:
+        try:
+            if not self._connection.poll(min(timeout, LONGEST_WAIT_SECONDS)):
+                self.close()
+                raise WorkerError(Cause.TIMEOUT, f"no answer within {timeout:g} s")
+            cause, value = pickle.loads(self._connection.recv_bytes())
+        except (EOFError, OSError):
+            message = _exit_message(self._end(), self._log)
+            self._log.close()
+            raise WorkerError(Cause.CRASH, message) from None
+        if cause:
+            raise WorkerError(cause, value)
+        return value
+
+    def call(self, method: Callable[[Service, *Args], Returned], *arguments: *Args, timeout: float) -> Returned:
+        """Run a method of the child's object, given as `Class.method`. Any failure raises WorkerError."""
+        self.submit(method, *arguments)
+        return self.result(timeout)
+
+    def pause(self) -> None:
+        """Stop the process: idle thread pools spin, and would take cores from whatever is being timed."""
+        self._signal(signal.SIGSTOP)
+
+    def resume(self) -> None:
+        self._signal(signal.SIGCONT)
+
+    @contextlib.contextmanager
+    def awake(self) -> Iterator[Self]:
+        self.resume()
+        try:
+            yield self
+        finally:
+            self.pause()
+
+    def close(self) -> None:
+        if self.pid:
+            self._end()
+            self._log.close()
+
+    def _end(self) -> int:
+        """Returns its exit code."""
+        assert self.pid
+        self._signal(signal.SIGKILL)
+        self._connection.close()
+        pid, self.pid = self.pid, None
+        try:
+            return self._server.wait(pid)
+        except EOFError:
+            return -signal.SIGKILL
+
+    def _signal(self, number: int) -> None:
+        if self.pid and self._server.is_alive():  # without its server, the id could be another process's by now
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, number)
+
+    def _send(self, message: Any) -> None:
+        with contextlib.suppress(OSError):  # `result` reports a dead process
+            self._connection.send_bytes(cloudpickle.dumps(message))
+
+
+def _exit_message(code: int, log: IO[bytes]) -> str:
+    log.seek(0)
+    last_line = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+    how = signal.Signals(-code).name if code < 0 else f"exit status {code}"
+    return f"the worker died with {how}" + (f": {first_line(last_line)}" if last_line else "")

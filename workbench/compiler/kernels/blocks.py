@@ -1,0 +1,117 @@
+"""Builds unscheduled TensorIR from stages. Unlike `te.compute`, a stage may store to any address."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+from tvm import s_tir, tirx
+
+from workbench.compiler.kernels.access import Index
+
+
+@dataclass(frozen=True)
+class Operand:
+    size: int
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """An axis cut into whole vectors. The last overlaps its neighbour, so no kernel needs a scalar tail."""
+
+    size: int
+    width: int
+
+    @property
+    def lanes(self) -> int:
+        return min(self.size, self.width)
+
+    @property
+    def count(self) -> int:
+        return -(-self.size // self.lanes)
+
+    def element(self, vector: Index, lane: Index) -> Index:
+        return tirx.min(vector * self.lanes, self.size - self.lanes) + lane
+
+
+class Stages:
+    """Collects the blocks of one workload. Each takes its axes as a mapping of names to extents."""
+
+    def __init__(self, operands: Sequence[Any]) -> None:
+        """Each operand is a flat `Operand`, or a buffer that is already declared."""
+        names = [*(f"input{number}" for number in range(len(operands) - 1)), "output"]
+        self.buffers = [
+            tirx.decl_buffer((operand.size,), operand.dtype, name) if isinstance(operand, Operand) else operand
+            for operand, name in zip(operands, names, strict=True)
+        ]
+        self._temporaries: list[Any] = []
+        self._nests: list[Any] = []
+
+    def compute(self, name: str, axes: dict[str, int], value: Callable[..., Any], dtype: str = "float32") -> Any:
+        buffer = self._temporary(name, axes, dtype)
+        self._block(name, axes, {}, lambda *at: tirx.BufferStore(buffer, value(*at), list(at)))
+        return buffer
+
+    def reduce(
+        self,
+        name: str,
+        axes: dict[str, int],
+        over: dict[str, int],
+        term: Callable[..., Any],
+        combine: Callable[[Any, Any], Any] = tirx.Add,
+        identity: float | Callable[..., Any] = 0.0,
+        dtype: str = "float32",
+    ) -> Any:
+        buffer, rank = self._temporary(name, axes, dtype), len(axes)
+
+        def update(*at: Index) -> Any:
+            return tirx.BufferStore(buffer, combine(buffer[at[:rank]], term(*at)), list(at[:rank]))
+
+        def initialise(*at: Index) -> Any:
+            start = identity(*at[:rank]) if callable(identity) else tirx.const(identity, dtype)
+            return tirx.BufferStore(buffer, start, list(at[:rank]))
+
+        self._block(name, axes, over, update, initialise)
+        return buffer
+
+    def store(self, name: str, axes: dict[str, int], statement: Callable[..., Any]) -> None:
+        self._block(name, axes, {}, statement)
+
+    def add(self, nest: Any) -> None:
+        """Loops that are written out already."""
+        block = s_tir.SBlock([], [], [], "nest", nest)
+        self._nests.append(s_tir.SBlockRealize([], True, block))
+
+    def function(self) -> tirx.PrimFunc:
+        function = tirx.PrimFunc(self.buffers, tirx.stmt_seq(*self._nests))
+        function = tvm.get_global_func("script.Complete")(function, self._temporaries, True)
+        return function.with_attrs({"global_symbol": "main", "tirx.noalias": True, "s_tir": True})
+
+    def _temporary(self, name: str, axes: dict[str, int], dtype: str) -> Any:
+        self._temporaries.append(tirx.decl_buffer(tuple(axes.values()), dtype, name))
+        return self._temporaries[-1]
+
+    def _block(
+        self,
+        name: str,
+        axes: dict[str, int],
+        over: dict[str, int],
+        body: Callable[..., Any],
+        init: Callable[..., Any] | None = None,
+    ) -> None:
+        extents = axes | over
+        loops = [tirx.Var(axis, "int32") for axis in extents]
+        iterators = [
+            tirx.IterVar((0, size), f"v_{axis}", tirx.IterVar.CommReduce if axis in over else tirx.IterVar.DataPar)
+            for axis, size in extents.items()
+        ]
+        at = [iterator.var for iterator in iterators]
+        infer_reads_and_writes = {"tirx.script_parsing_detect_access": tirx.IntImm("int32", 3)}
+        block = s_tir.SBlock(
+            iterators, [], [], name, body(*at), init(*at) if init else None, annotations=infer_reads_and_writes
+        )
+        nest = s_tir.SBlockRealize(loops, True, block)
+        for loop, size in reversed(list(zip(loops, extents.values(), strict=True))):
+            nest = tirx.For(loop, 0, size, tirx.ForKind.SERIAL, nest)
+        self._nests.append(nest)

@@ -1,0 +1,218 @@
+"""Dense layers, batched matrix products and direct convolution: one kernel, addressed differently."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+from tvm import s_tir, tirx
+
+from workbench.compiler.kernels.access import Dims, Index, extent, offset
+from workbench.compiler.kernels.blocks import Stages, Vectors
+from workbench.compiler.kernels.cpu.kernel import (
+    PARALLEL_WORK,
+    CpuKernel,
+    Sketch,
+    as_register_tile,
+    block_sizes,
+    even_block,
+)
+from workbench.compiler.kernels.cpu.tiles import (
+    DEPTH_BLOCKS,
+    MAX_ROWS,
+    MAX_VECTORS,
+    PANEL_VECTORS,
+    Tile,
+    accumulate_in_registers,
+    best_tile,
+    choose_tile,
+)
+from workbench.compiler.kernels.expressions import Store, cast, widened
+from workbench.compiler.kernels.kernel import ceil_div, choose, divisors
+from workbench.compiler.targets.cpu import Cpu
+
+SHORTEST_BLOCK = 256  # of the depth: below this, adding up the blocks costs more than it saves
+BLOCK_ROWS = 128  # that share a panel of weights, which is enough to hide its way from memory
+Sharing = Literal["rows", "columns"] | None
+
+
+@dataclass(frozen=True)
+class Gemm(CpuKernel):
+    """result[batch, row, column] = sum over depth of data[batch, row, depth] * weights[batch, depth, column].
+
+    Operand 0, the data, may have any strides: a convolution's rows are its output pixels and its depth is
+    the window. Operand 1, the weights, is packed as [batch, vector, depth, lane].
+    """
+
+    kind: str
+    start: int
+    batch: Dims
+    rows: Dims
+    depth: Dims
+    columns: Vectors
+    store: Store
+    accumulator: str = "float32"
+
+    @property
+    def family(self) -> str:
+        return self.kind
+
+    @property
+    def signature(self) -> str:
+        batch = f"{extent(self.batch)}x" if self.batch else ""
+        return f"{batch}{extent(self.rows)}x{self.columns.size}x{extent(self.depth)}"
+
+    @property
+    def flops(self) -> int:
+        return 2 * extent(self.batch) * extent(self.rows) * self.columns.size * extent(self.depth)
+
+    def workload(self) -> tirx.PrimFunc:
+        stages, columns = Stages(self.operands), self.columns
+        batches, rows, depth = extent(self.batch), extent(self.rows), self.depth or ((1, 0),)
+
+        def term(batch: Index, row: Index, vector: Index, lane: Index, *taps: Index) -> Any:
+            source = self.start + offset(self.batch, batch) + offset(self.rows, tirx.min(row, rows - 1))
+            packed = batch * columns.count + tirx.min(vector, columns.count - 1)
+            for tap, (size, stride) in zip(taps, depth, strict=True):
+                source, packed = source + tap * stride, packed * size + tap
+            return self.product(stages.buffers, source, packed, lane)
+
+        def finish(batch: Index, row: Index, vector: Index, lane: Index) -> Any:
+            at, extents = [batch, row, columns.element(vector, lane)], [batches, rows, columns.size]
+            if self.kind == "conv":  # its batch is the group, and a pixel's groups lie side by side
+                at[:2], extents[:2] = (row, batch), (rows, batches)
+            return self.store.statement(stages.buffers, at, extents, widened(sums[batch, row, vector, lane]))
+
+        axes = {"batch": batches, "row": rows, "vector": columns.count, "lane": columns.lanes}
+        padded = axes | {"row": rows + MAX_ROWS, "vector": columns.count + MAX_VECTORS}
+        over = {f"k{number}": size for number, (size, _) in enumerate(depth)}
+        sums = stages.reduce("sums", padded, over, term, dtype=self.accumulator)
+        stages.store("result", axes, finish)
+        return stages.function()
+
+    def product(self, buffers: list[Any], source: Index, packed: Index, lane: Index) -> Any:
+        """What one step of the depth adds. `packed` is the number of its vector of weights."""
+        data, weights = buffers[:2]
+        return cast(data[source], self.accumulator) * cast(
+            weights[packed * self.columns.lanes + lane], self.accumulator
+        )
+
+    def schedule(self, sch: s_tir.Schedule, cpu: Cpu) -> None:
+        self.sketches(cpu)[0](sch, cpu)
+
+    def spare_registers(self, cpu: Cpu) -> int:
+        """Those that its `product` needs beside a tile's sums, weights and data."""
+        return 0
+
+    def sketches(self, cpu: Cpu) -> Sequence[Sketch]:
+        fewer = replace(cpu, registers=cpu.registers - self.spare_registers(cpu))
+        return [lambda sch, _, own=each: own(sch, fewer) for each in self._sketches(fewer)]  # type: ignore[misc]
+
+    def _sketches(self, cpu: Cpu) -> Sequence[Sketch]:
+        """The whole depth at once, or in blocks, where a panel of weights and its rows would crowd L2."""
+        rows, depth = extent(self.rows), extent(self.depth)
+        tile = best_tile(rows, self.columns.count, cpu)
+        whole = [functools.partial(self._whole_depth, sharing=each) for each in self._sharings(cpu)]
+        if rows <= tile.rows or depth < 2 * SHORTEST_BLOCK:
+            return whole
+        # One panel is in use while the next arrives.
+        crowd = 4 * (2 * tile.vectors * self.columns.lanes * depth + min(rows, BLOCK_ROWS) * self._row_size)
+        counts = divisors(self.depth[0][0], depth // SHORTEST_BLOCK)
+        best = next((count for count in counts if crowd <= count * cpu.l2_bytes * 0.75), counts[-1])
+        others = sorted(counts[1:], key=lambda count: abs(math.log(count / best)))[:2]
+        blocked = [functools.partial(self._blocked_depth, blocks=count) for count in others]
+        return [*blocked, *whole] if best > 1 else [*whole, *blocked]
+
+    def _sharings(self, cpu: Cpu) -> list[Sharing]:
+        """What the threads divide first. Small products may be quicker on one."""
+        if cpu.threads == 1:
+            return [None]
+        if self.flops <= 8 * PARALLEL_WORK:
+            return [None, "rows"]
+        return ["rows", "columns" if self.flops > 256 * PARALLEL_WORK else None]
+
+    def _words(self, operand: int) -> int:
+        """Its size, in units of four bytes."""
+        return self.operands[operand].size * np.dtype(self.operands[operand].dtype).itemsize // 4
+
+    @property
+    def _row_size(self) -> int:
+        """The data that each row adds. The windows of a convolution overlap."""
+        return min(extent(self.depth), ceil_div(self._words(0), extent(self.rows) * extent(self.batch)))
+
+    def _whole_depth(self, sch: s_tir.Schedule, cpu: Cpu, sharing: Sharing) -> None:
+        rows, vectors = extent(self.rows), self.columns.count
+        tile = best_tile(rows, vectors, cpu)
+        row_tiles, column_tiles = ceil_div(rows, tile.rows), ceil_div(vectors, tile.vectors)
+        row_block, column_block = self._blocks(tile, row_tiles, column_tiles, cpu)
+
+        height, width = choose_tile(sch, tile, rows, vectors, cpu)
+        batch, row, vector, lane = sch.get_loops(sch.get_sblock("result"))
+        row_blocks, row_tile, row = sch.split(row, [None, choose(sch, block_sizes(row_tiles), row_block), height])
+        column_blocks, column_tile, vector = sch.split(
+            vector, [None, choose(sch, block_sizes(column_tiles), column_block), width]
+        )
+        blocks = (column_blocks, row_blocks) if sharing == "columns" else (row_blocks, column_blocks)
+        sch.reorder(*blocks, column_tile, row_tile, row, vector)
+        as_register_tile(sch, [row, vector, lane])
+        if sharing:
+            sch.parallel(sch.fuse(batch, *blocks))
+        accumulate_in_registers(
+            sch,
+            row_tile,
+            cpu,
+            outer_axes=1,
+            depth=[size for size, _ in self.depth] or [1],
+            prefetch=4 * self._words(1) > cpu.l2_bytes // 2 and row_tiles > 1,
+            far_result=4 * self._words(-1) > cpu.l2_bytes // 4,
+        )
+
+    def _blocked_depth(self, sch: s_tir.Schedule, cpu: Cpu, blocks: int) -> None:
+        """A block of the result stays in cache, and each block of the depth adds its register tiles to it."""
+        rows, vectors = extent(self.rows), self.columns.count
+        tile = best_tile(rows, vectors, cpu)
+        row_tiles, column_tiles = ceil_div(rows, tile.rows), ceil_div(vectors, tile.vectors)
+        row_block = even_block(row_tiles, BLOCK_ROWS // tile.rows)
+        tile_bytes = 4 * row_block * tile.rows * tile.vectors * self.columns.lanes
+        column_block = even_block(column_tiles, cpu.l2_bytes // 4 // tile_bytes, cpu.threads)
+        while column_tiles % column_block:
+            column_block -= 1
+
+        height, width = choose_tile(sch, tile, rows, vectors, cpu)
+        batch, row, vector, lane = sch.get_loops(sch.get_sblock("result"))
+        row_blocks, *row = sch.split(row, [None, choose(sch, block_sizes(row_tiles), row_block), height])
+        column_blocks, *vector = sch.split(vector, [None, choose(sch, block_sizes(column_tiles), column_block), width])
+        sch.reorder(row_blocks, column_blocks, *row)
+        sch.vectorize(lane)
+        block = sch.fuse(batch, row_blocks, column_blocks)
+        if cpu.threads > 1:
+            sch.parallel(block)
+
+        depth = [self.depth[0][0] // blocks, *(size for size, _ in self.depth[1:])]
+        sch.rfactor(sch.split(sch.get_loops(sch.get_sblock("sums"))[4], [blocks, None])[0], 0)
+        sch.compute_at(sums := sch.get_sblock("sums"), block, preserve_unit_loops=True)
+        *_, part, unit, row, vector, lane = sch.get_loops(sums)
+        row_tile, row = sch.split(row, [None, height])
+        column_tile, vector = sch.split(vector, [None, width])
+        sch.reorder(column_tile, row_tile, row, vector)
+        as_register_tile(sch, [row, vector, lane])
+        sch.decompose_reduction(sums, part)
+        accumulate_in_registers(
+            sch, row_tile, cpu, outer_axes=2, depth=depth, prefetch=True, far_result=False, name="sums_rf"
+        )
+        sch.annotate(turn := sch.fuse(part, unit, column_tile), DEPTH_BLOCKS, blocks)
+        sch.annotate(turn, PANEL_VECTORS, width)
+
+    def _blocks(self, tile: Tile, row_tiles: int, column_tiles: int, cpu: Cpu) -> tuple[int, int]:
+        """Tiles per block. A block's rows stay in cache while the weights pass over them once."""
+        rows, depth = extent(self.rows), extent(self.depth)
+        weight_bytes = 4 * depth * self.columns.size
+        tile_bytes = 4 * tile.rows * min(depth, ceil_div(self._words(0), rows))
+        if weight_bytes <= cpu.l2_bytes // 2 and extent(self.batch) * row_tiles >= 16 * cpu.threads:
+            # The weights stay in L2, so short blocks read and write the activations in order.
+            return even_block(row_tiles, min(cpu.l1_bytes // 2 // tile_bytes, 4)), column_tiles
+        if rows > self.columns.size:
+            return even_block(row_tiles, cpu.l2_bytes // 4 // tile_bytes, cpu.threads), 1
+        return even_block(row_tiles, cpu.l2_bytes // 2 // tile_bytes), 1

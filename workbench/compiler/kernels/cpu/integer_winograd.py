@@ -1,0 +1,115 @@
+"""Winograd convolution of bytes in whole numbers, for CPUs whose exact products are of 16-bit pairs.
+
+The transforms are scaled to whole numbers, so the result is a known multiple of the convolution. Sums wrap around in
+32 bits, and the multiple's odd part has an inverse there. So only its twos use up bits.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, ClassVar
+
+import numpy as np
+from tvm import tirx
+
+from workbench.compiler.kernels.access import Index
+from workbench.compiler.kernels.cpu.dots import DOT, SHORTS
+from workbench.compiler.kernels.cpu.integer_gemm import INTEGER
+from workbench.compiler.kernels.cpu.transforms import Transform
+from workbench.compiler.kernels.cpu.winograd import Pair, Winograd
+from workbench.compiler.kernels.expressions import cast
+
+LARGEST_BYTE, LARGEST_SHORT = 255, 2**15 - 1
+
+
+class WholeTransform(Transform):
+    """Its output is `multiple` times the plain one's."""
+
+    @property
+    def input(self) -> np.ndarray:
+        return _whole(self.outputs, self.taps)[0]
+
+    @property
+    def weight(self) -> np.ndarray:
+        return _whole(self.outputs, self.taps)[1]
+
+    @property
+    def output(self) -> np.ndarray:
+        return _whole(self.outputs, self.taps)[2]
+
+    @property
+    def multiple(self) -> int:
+        return _whole(self.outputs, self.taps)[3]
+
+
+@functools.cache
+def _whole(outputs: int, taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+    """Each row of the first two matrices is in lowest terms, and the third takes their scales."""
+    plain, exact = Transform(outputs, taps), np.vectorize(lambda each: Fraction(each).limit_denominator(), "O")
+
+    def unit(row: np.ndarray) -> Fraction:
+        return Fraction(math.gcd(*(each.numerator for each in row)), math.lcm(*(each.denominator for each in row)))
+
+    data, weights, output = map(exact, (plain.input, plain.weight, plain.output))
+    data_units, weight_units = (np.array([[unit(row)] for row in each]) for each in (data, weights))
+    output = output * (data_units * weight_units).T
+    multiple = math.lcm(*(each.denominator for each in output.flat))
+    return (
+        (data / data_units).astype(int),
+        (weights / weight_units).astype(int),
+        (output * multiple).astype(int),
+        multiple,
+    )
+
+
+def _multiple(transforms: Pair) -> tuple[int, int]:
+    """Its odd part, and its power of two."""
+    multiple = math.prod(WholeTransform(each.outputs, each.taps).multiple for each in transforms)
+    twos = multiple & -multiple
+    return multiple // twos, twos
+
+
+def exact_transforms(transforms: Pair, weights: np.ndarray) -> Pair | None:
+    """Their whole form, if no image of bytes can overflow it with these weights."""
+    down, across = (WholeTransform(each.outputs, each.taps) for each in transforms)
+    # The code of a transform pairs opposite points, whose scales are equal only if every point has its opposite.
+    if any(each.size % 2 and each.size > 1 for each in transforms):
+        return None
+    if LARGEST_BYTE * np.abs(np.kron(down.input, across.input)).sum(1).max() > LARGEST_SHORT:
+        return None
+    taps = weights.reshape(-1, down.taps * across.taps).astype("float32")
+    if np.abs(taps @ np.kron(down.weight, across.weight).T.astype("float32")).max() > LARGEST_SHORT:
+        return None
+    largest = max(
+        np.abs(part).sum((1, 2, 3)).max() for part in (weights.clip(0).astype(int), weights.clip(max=0).astype(int))
+    )
+    return (down, across) if LARGEST_BYTE * int(largest) * _multiple(transforms)[1] < 2**31 else None
+
+
+@dataclass(frozen=True)
+class IntegerWinograd(Winograd):
+    """Its image is of uint8, and is padded with `zero`. A lane of its weights holds two channels."""
+
+    zero: int
+    input_type: ClassVar[str] = "int16"
+    sum_type: ClassVar[str] = "uint32"
+    step: ClassVar[int] = 2
+    spare_registers: ClassVar[int] = SHORTS.spare_registers
+
+    @property
+    def family(self) -> str:
+        return INTEGER + super().family
+
+    def pixel(self, data: Any, *at: Index) -> Any:
+        batch, y, x, channel = at
+        return cast(self.image.pixel_or_zero(data, batch, y, x, channel, self.zero), self.input_type)
+
+    def convolution(self, transformed: Any) -> Any:
+        odd, twos = _multiple(self.transforms)
+        return (
+            tirx.reinterpret("int32", transformed * tirx.const(pow(odd, -1, 2**32), "uint32")) >> twos.bit_length() - 1
+        )
+
+    def workload(self) -> tirx.PrimFunc:
+        return super().workload().with_attr(DOT, SHORTS.name)

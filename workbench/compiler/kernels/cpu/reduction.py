@@ -1,0 +1,85 @@
+"""Sums and maxima along axes: the passes of softmax and normalisation, and global pooling."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tvm import s_tir, tirx
+
+from workbench.compiler.kernels.access import Index
+from workbench.compiler.kernels.blocks import Stages, Vectors
+from workbench.compiler.kernels.cpu.kernel import PARALLEL_WORK, CpuKernel, as_register_tile, compute_locally
+from workbench.compiler.kernels.expressions import Formula, Store, evaluate
+from workbench.compiler.kernels.kernel import choose, divisors
+from workbench.compiler.targets.cpu import Cpu
+
+
+@dataclass(frozen=True)
+class Reduction(CpuKernel):
+    """Reduces `source`, over (row, depth, column), to (row, column).
+
+    Vectors run along the columns. With a single column they run along the depth, and their lanes are
+    combined last.
+    """
+
+    kind: Literal["sum", "max"]
+    source: Formula
+    rows: int
+    depth: int
+    columns: Vectors
+    store: Store
+
+    @property
+    def family(self) -> str:
+        return "reduction"
+
+    @property
+    def signature(self) -> str:
+        return f"{self.rows}x{self.columns.size}x{self.depth}"
+
+    def workload(self) -> tirx.PrimFunc:
+        stages, columns = Stages(self.operands), self.columns
+        combine, identity = (tirx.Add, 0.0) if self.kind == "sum" else (tirx.max, -math.inf)
+        lanes = columns.lanes if columns.size > 1 else min(self.depth, columns.width)
+        steps = self.depth if columns.size > 1 else self.depth // lanes
+
+        def source(row: Index, step: Index, column: Index) -> Any:
+            return evaluate(self.source, stages.buffers, (row, step, column), (self.rows, self.depth, columns.size))
+
+        def term(row: Index, vector: Index, lane: Index, step: Index) -> Any:
+            if columns.size > 1:
+                return source(row, step, columns.element(vector, lane))
+            return source(row, step * lanes + lane, 0)
+
+        def tree(values: Sequence[Any]) -> Any:
+            half = len(values) // 2
+            return combine(tree(values[:half]), tree(values[half:])) if half else values[0]
+
+        def finish(row: Index, vector: Index, lane: Index) -> Any:
+            result = sums[row, vector, lane]
+            if columns.size == 1:
+                tail = [source(row, step, 0) for step in range(steps * lanes, self.depth)]
+                result = tree([*(sums[row, vector, each] for each in range(lanes)), *tail])
+            at = (row, columns.element(vector, lane))
+            return self.store.statement(stages.buffers, at, (self.rows, columns.size), result)
+
+        axes = {"row": self.rows, "vector": columns.count, "lane": columns.lanes}
+        sums = stages.reduce("sums", axes | {"lane": lanes}, {"step": steps}, term, combine, identity)
+        stages.store("result", axes, finish)
+        return stages.function()
+
+    def schedule(self, sch: s_tir.Schedule, cpu: Cpu) -> None:
+        # Several sums at once hide the latency of each.
+        heights, widths = (divisors(self.rows, 8 if self.columns.size == 1 else 1), divisors(self.columns.count, 8))
+        row, vector, lane = sch.get_loops(sch.get_sblock("result"))
+        row_tile, row = sch.split(row, [None, choose(sch, heights, max(size for size in heights if size <= 4))])
+        column_tile, vector = sch.split(vector, [None, choose(sch, widths, widths[-1])])
+        sch.reorder(row_tile, column_tile, row, vector)
+        as_register_tile(sch, [row, vector, lane])
+        *tile, step = compute_locally(sch, "sums", column_tile, 4)
+        sch.reorder(step, *tile)
+        as_register_tile(sch, tile)
+        if cpu.threads > 1 and self.rows * self.depth * self.columns.size > PARALLEL_WORK:
+            sch.parallel(sch.fuse(row_tile, column_tile))
+        sch.decompose_reduction(sch.get_sblock("sums"), step)

@@ -1,0 +1,100 @@
+"""The register-tiled matrix product at the heart of dense, direct and Winograd kernels."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import s_tir
+
+from workbench.compiler.kernels.cpu.kernel import as_register_tile, compute_locally
+from workbench.compiler.kernels.kernel import ceil_div, choose, divisors
+from workbench.compiler.targets.cpu import Cpu
+
+# On a loop whose body is one register tile: local sums, then a store that is guarded at the edges.
+TILE = "workbench.tile"
+# On the loop over the tiles that share a panel of weights (operand 1): how many panels ahead to fetch into L2,
+PREFETCH = "workbench.prefetch"
+# and how many steps of the reduction ahead into L1.
+PREFETCH_STEPS = "workbench.prefetch_steps"
+# On that loop: whether each tile fetches the lines of its epilogue.
+PREFETCH_RESULT = "workbench.prefetch_result"
+# On a loop that reads the weights in streams: how many bytes ahead to fetch. And the name of the loop over them.
+PREFETCH_STREAM, STREAM = "workbench.prefetch_stream", "stream"
+# On a loop over (block of the depth, panel), whose panels do not follow each other in memory.
+DEPTH_BLOCKS, PANEL_VECTORS = "workbench.depth_blocks", "workbench.panel_vectors"
+
+# Accumulators extend this far past their matrix, so that an edge tile needs no branch.
+MAX_ROWS = 14
+MAX_VECTORS = 8
+
+# An FMA unit with a latency of four cycles needs this many independent sums, with a margin.
+SUMS_IN_FLIGHT = 5
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    vectors: int
+
+    def cycles(self, cpu: Cpu) -> float:
+        """An estimate for one step of the reduction: the slowest of arithmetic, latency and loads."""
+        arithmetic = max(self.rows * self.vectors / cpu.fma_units, SUMS_IN_FLIGHT)
+        return max(arithmetic, (self.rows + self.vectors) / 1.6) + 0.08 * self.vectors + 0.02 * self.rows
+
+    def cost(self, rows: int, vectors: int, cpu: Cpu) -> float:
+        return ceil_div(rows, self.rows) * ceil_div(vectors, self.vectors) * self.cycles(cpu)
+
+
+def best_tile(rows: int, vectors: int, cpu: Cpu) -> Tile:
+    """The cheapest tile whose sums, weights and data all stay in registers."""
+    tiles = [
+        Tile(height, width)
+        for height in range(1, min(rows, 8) + 1)  # each row also takes an address register
+        for width in range(1, min(vectors, MAX_VECTORS) + 1)
+        if height * width + (width if height > 1 else 1) + (2 * height if cpu.multiplies_by_lane else 1)
+        <= cpu.registers
+    ]
+    return min(tiles, key=lambda tile: tile.cost(rows, vectors, cpu))
+
+
+def product_cycles(rows: int, vectors: int, depth: int, cpu: Cpu) -> float:
+    return best_tile(rows, vectors, cpu).cost(rows, vectors, cpu) * depth
+
+
+def choose_tile(sch: s_tir.Schedule, default: Tile, rows: int, vectors: int, cpu: Cpu) -> tuple[Any, Any]:
+    widest = MAX_VECTORS if rows < 3 else cpu.registers // 8 + 2
+    return (
+        choose(sch, range(1, min(rows, cpu.registers // 2, MAX_ROWS) + 1), default.rows),
+        choose(sch, range(1, min(vectors, widest) + 1), default.vectors),
+    )
+
+
+def accumulate_in_registers(
+    sch: s_tir.Schedule,
+    tile_loop: Any,
+    cpu: Cpu,
+    *,
+    outer_axes: int,
+    depth: list[int],
+    prefetch: bool,
+    far_result: bool,
+    name: str = "sums",
+) -> None:
+    """Compute the block `name` under `tile_loop`. Its axes are (outer..., row, vector, lane, depth...).
+
+    `prefetch` and `far_result` say whether the weights and the epilogue's operands lie beyond L2.
+    """
+    loops = compute_locally(sch, name, tile_loop, outer_axes + 3 + len(depth))
+    *_, row, vector, lane = loops[: -len(depth)]
+    *taps, innermost = loops[-len(depth) :]
+    steps = divisors(depth[-1], 8)
+    step, unrolled = sch.split(innermost, [None, choose(sch, steps, max(s for s in steps if s <= 4))])
+    sch.reorder(*taps, step, unrolled, row, vector, lane)
+    as_register_tile(sch, [unrolled, row, vector, lane])
+    sch.decompose_reduction(sch.get_sblock(name), (*taps, step)[0])
+    sch.annotate(tile_loop, TILE, 1)
+    sch.annotate(tile_loop, PREFETCH, choose(sch, [0, 1, 2], int(prefetch)))
+    sch.annotate(tile_loop, PREFETCH_RESULT, choose(sch, [0, 1], int(far_result)))
+    if cpu.lanes == 16:  # each vector of weights is a new cache line, which is more than the hardware foresees
+        leaves_l1 = 2 * 64 * math.prod(depth) >= cpu.l1_bytes // 2
+        sch.annotate(tile_loop, PREFETCH_STEPS, choose(sch, [0, 4, 8, 16], 8 * leaves_l1))

@@ -1,0 +1,294 @@
+"""Winograd convolution: transform input tiles, multiply each position by its weights, transform back."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+from tvm import s_tir, tirx
+
+from workbench.compiler.kernels.access import Index
+from workbench.compiler.kernels.blocks import Stages, Vectors
+from workbench.compiler.kernels.cpu.kernel import (
+    CpuKernel,
+    Sketch,
+    as_register_tile,
+    block_sizes,
+    compute_locally,
+    even_block,
+)
+from workbench.compiler.kernels.cpu.tiles import (
+    MAX_ROWS,
+    MAX_VECTORS,
+    accumulate_in_registers,
+    best_tile,
+    choose_tile,
+    product_cycles,
+)
+from workbench.compiler.kernels.cpu.transforms import MAX_PRODUCTS, Transform, transformed_input, transformed_output
+from workbench.compiler.kernels.expressions import Store, cast
+from workbench.compiler.kernels.image import Image
+from workbench.compiler.kernels.kernel import ceil_div, choose, divisors
+from workbench.compiler.targets.cpu import Cpu
+
+# The cost model's constants, in cycles: per vector through a transform, and per byte of weights from memory.
+TRANSFORM_CYCLES = 5.0
+MEMORY_CYCLES = 0.22
+SPILL_CYCLES = 0.08  # per byte between the stages, where that leaves L2
+
+
+Pair = tuple[Transform, Transform]
+
+
+def _pairs(window: Sequence[int]) -> list[Pair]:
+    def options(taps: int) -> list[Transform]:
+        sizes = range(taps + 1, MAX_PRODUCTS + 1) if taps > 1 else [1]
+        return [Transform(size - taps + 1, taps) for size in sizes]
+
+    return list(itertools.product(options(window[0]), options(window[1])))
+
+
+def block_tiles(weight_bytes: int, tile_bytes: int, cpu: Cpu) -> int:
+    """Register tiles in a block. Every block reads all the weights, so those beyond L2 call for large blocks."""
+    if _stays_in_cache(weight_bytes, tile_bytes, cpu):
+        return min((cpu.l2_bytes * 7 // 8 - weight_bytes) // tile_bytes, 4)
+    return 4 if weight_bytes <= 2 * cpu.l2_bytes else 10
+
+
+def _stays_in_cache(weight_bytes: int, tile_bytes: int, cpu: Cpu) -> bool:
+    return weight_bytes + 2 * tile_bytes <= cpu.l2_bytes * 7 // 8
+
+
+def estimated_cycles(
+    window: Sequence[int], output: Sequence[int], channels: int, filters: int, cpu: Cpu, with_caches: bool = True
+) -> dict[Pair | None, float]:
+    """Of each pair of transforms, and under None of direct convolution."""
+    batch, height, width = output
+    vectors = ceil_div(filters, cpu.lanes)
+
+    def products(rows: int, depth: int) -> float:
+        arithmetic = product_cycles(rows, vectors, depth, cpu)
+        return math.hypot(arithmetic, 4 * depth * filters * MEMORY_CYCLES)  # the two overlap in part
+
+    def cost(pair: Pair) -> float:
+        tiles = batch * ceil_div(height, pair[0].outputs) * ceil_div(width, pair[1].outputs)
+        positions = pair[0].size * pair[1].size
+        per_vector = TRANSFORM_CYCLES * (pair[0].size + pair[1].size + 4) / 16
+        transforms = tiles * (ceil_div(channels, cpu.lanes) + vectors) * per_vector
+        between = 4 * positions * (channels + filters)  # the bytes of a tile between the stages
+        spills = with_caches and not _stays_in_cache(4 * positions * channels * filters, 6 * between, cpu)
+        return positions * (products(tiles, channels) + transforms) + spills * tiles * between * SPILL_CYCLES
+
+    # Direct convolution is the more exact, so it wins a near tie.
+    direct = 0.95 * products(batch * height * width, math.prod(window) * channels)
+    return {None: direct} | {pair: cost(pair) for pair in _pairs(window) if channels >= cpu.lanes}
+
+
+def transformed_weights(weights: np.ndarray, transforms: tuple[Transform, Transform], channels: Vectors) -> np.ndarray:
+    """From [filter, channel, y, x] to [position, channel, filter], with channels laid out as whole vectors."""
+    both = np.kron(transforms[0].weight, transforms[1].weight)
+    filters, count = weights.shape[:2]
+    result = (both @ weights.transpose(2, 3, 1, 0).reshape(both.shape[1], -1)).astype("float32")
+    # The last vector repeats channels of the one before, which must not count twice.
+    repeated = channels.count * channels.lanes - count
+    return np.insert(result.reshape(-1, count, filters), [(channels.count - 1) * channels.lanes] * repeated, 0, axis=1)
+
+
+@dataclass(frozen=True)
+class Winograd(CpuKernel):
+    """A stride-one convolution. Operand 1 holds the transformed weights, packed as for `Gemm`."""
+
+    image: Image
+    output: tuple[int, ...]  # batch, height, width
+    channels: Vectors
+    filters: Vectors
+    transforms: tuple[Transform, Transform]
+    store: Store
+    # The types of the transformed input and of the sums, and the channels that a step of the sum takes.
+    input_type: ClassVar[str] = "float32"
+    sum_type: ClassVar[str] = "float32"
+    step: ClassVar[int] = 1
+    spare_registers: ClassVar[int] = 0
+
+    @property
+    def family(self) -> str:
+        return "winograd"
+
+    @property
+    def signature(self) -> str:
+        depth = self.channels.size * self.transforms[0].taps * self.transforms[1].taps
+        return f"{math.prod(self.output)}x{self.filters.size}x{depth}"
+
+    @property
+    def flops(self) -> int:
+        window = self.transforms[0].taps * self.transforms[1].taps
+        return 2 * math.prod(self.output) * self.filters.size * self.channels.size * window
+
+    @property
+    def executed_flops(self) -> int:
+        return 2 * self._positions * math.prod(self.grid) * self.filters.size * self.channels.size
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        batch, height, width = self.output
+        return (batch, ceil_div(height, self.transforms[0].outputs), ceil_div(width, self.transforms[1].outputs))
+
+    @property
+    def _positions(self) -> int:
+        return self.transforms[0].size * self.transforms[1].size
+
+    def corner(self, tile: Index) -> tuple[Index, Index, Index]:
+        """The sample, row and column of a tile's first output."""
+        (down, across), (_, grid_rows, grid_columns) = self.transforms, self.grid
+        row = tile // grid_columns
+        return row // grid_rows, row % grid_rows * down.outputs, tile % grid_columns * across.outputs
+
+    def pixel(self, data: Any, *at: Index) -> Any:
+        return self.image.pixel_or_zero(data, *at)
+
+    def convolution(self, transformed: Any) -> Any:
+        """From what the output's transform gives."""
+        return transformed
+
+    def workload(self) -> tirx.PrimFunc:
+        stages, channels, filters = Stages(self.operands), self.channels, self.filters
+        data, weights = stages.buffers[:2]
+        (down, across), tiles, steps = self.transforms, math.prod(self.grid), channels.lanes // self.step
+
+        def input_column(tile: Index, vector: Index, j: Index, i: Index, lane: Index) -> Any:
+            batch, top, left = self.corner(tirx.min(tile, tiles - 1))
+            channel = channels.element(vector, lane)
+            pixels = [self.pixel(data, batch, top + y, left + j, channel) for y in range(down.size)]
+            return transformed_input(down, i, pixels)
+
+        def input_tile(tile: Index, i: Index, j: Index, vector: Index, lane: Index) -> Any:
+            return transformed_input(across, j, [half_in[tile, vector, x, i, lane] for x in range(across.size)])
+
+        def product(i: Index, j: Index, tile: Index, vector: Index, lane: Index, outer: Index, inner: Index) -> Any:
+            panel = (i * across.size + j) * filters.count + tirx.min(vector, filters.count - 1)
+            at = ((panel * channels.count + outer) * steps + inner) * filters.lanes + lane
+            first, *others = (
+                cast(inputs[tile, i, j, outer, inner * self.step + part], self.sum_type)
+                * cast(weights[at * self.step + part], self.sum_type)
+                for part in range(self.step)
+            )
+            return sum(others, first)
+
+        def output_column(tile: Index, vector: Index, j: Index, y: Index, lane: Index) -> Any:
+            return transformed_output(down, y, [products[tile, i, j, vector, lane] for i in range(down.size)])
+
+        def finish(tile: Index, vector: Index, y: Index, x: Index, lane: Index) -> Any:
+            value = transformed_output(across, x, [half_out[tile, vector, j, y, lane] for j in range(across.size)])
+            result = tirx.Var("result", (value := self.convolution(value)).ty.dtype)
+            batch, top, left = self.corner(tile)
+            at = (batch, top + y, left + x, filters.element(vector, lane))
+            store = self.store.statement(stages.buffers, at, (*self.output, filters.size), result)
+            store = tirx.BufferStore(store.buffer, tirx.Let(result, value, store.value), store.indices)
+            return tirx.IfThenElse(tirx.all(top + y < self.output[1], left + x < self.output[2]), store, None)
+
+        rows, position = {"tile": tiles + MAX_ROWS}, {"i": down.size, "j": across.size}
+        half_in = stages.compute(
+            "half_in",
+            rows | {"vector": channels.count, "j": across.size, "i": down.size, "lane": channels.lanes},
+            input_column,
+            self.input_type,
+        )
+        inputs = stages.compute(
+            "inputs", rows | position | {"vector": channels.count, "lane": channels.lanes}, input_tile, self.input_type
+        )
+        sums = stages.reduce(
+            "sums",
+            position | rows | {"vector": filters.count + MAX_VECTORS, "lane": filters.lanes},
+            {"outer": channels.count, "inner": steps},
+            product,
+            dtype=self.sum_type,
+        )
+        products = stages.compute(
+            "products",
+            {"tile": tiles} | position | {"vector": filters.count, "lane": filters.lanes},
+            lambda tile, i, j, vector, lane: sums[i, j, tile, vector, lane],
+            self.sum_type,
+        )
+        tile_axes = {"tile": tiles, "vector": filters.count}
+        half_out = stages.compute(
+            "half_out",
+            tile_axes | {"j": across.size, "y": down.outputs, "lane": filters.lanes},
+            output_column,
+            self.sum_type,
+        )
+        stages.store("result", tile_axes | {"y": down.outputs, "x": across.outputs, "lane": filters.lanes}, finish)
+        return stages.function()
+
+    def schedule(self, sch: s_tir.Schedule, cpu: Cpu) -> None:
+        self.sketches(cpu)[0](sch, cpu)
+
+    def sketches(self, cpu: Cpu) -> Sequence[Sketch]:
+        # Threads that take whole blocks keep their tiles in their own cache, but each reads all the weights.
+        whole_blocks = math.prod(self.grid) >= 40 * cpu.threads
+        choices = [whole_blocks, not whole_blocks] if cpu.threads > 1 else [True]
+        fewer = replace(cpu, registers=cpu.registers - self.spare_registers)
+        return [lambda sch, _, own=each: self._schedule(sch, fewer, own) for each in choices]  # type: ignore[misc]
+
+    def _schedule(self, sch: s_tir.Schedule, cpu: Cpu, whole_blocks: bool) -> None:
+        tiles, vectors = math.prod(self.grid), self.filters.count
+        register_tile = best_tile(tiles, vectors, cpu)
+        row_tiles, weight_bytes = ceil_div(tiles, register_tile.rows), self.operands[1].size * 4 // self.step
+        tile_bytes = 4 * register_tile.rows * self._positions * (self.channels.size // self.step + self.filters.size)
+        most = block_tiles(weight_bytes, tile_bytes, cpu)
+        default_block = even_block(row_tiles, most, cpu.threads if whole_blocks else 1)
+        height, width = choose_tile(sch, register_tile, tiles, vectors, cpu)
+        block_size = choose(sch, [size for size in block_sizes(row_tiles) if size <= 48], default_block)
+
+        tile, vector, _, x, lane = sch.get_loops(sch.get_sblock("result"))
+        block, *within = sch.split(tile, [None, block_size, height])
+        output_loop = sch.fuse(*within)
+        if cpu.threads > 1:
+            sch.parallel(block if whole_blocks else output_loop)
+        as_register_tile(sch, [x, lane])
+        as_register_tile(sch, compute_locally(sch, "half_out", vector, 2))
+
+        products = sch.get_sblock("products")
+        sch.compute_at(products, block, preserve_unit_loops=True)
+        tile, i, j, vector, lane = sch.get_loops(products)[-5:]
+        row_tile, row = sch.split(tile, [None, height])
+        column_tile, vector = sch.split(vector, [None, width])
+        sch.reorder(i, j, column_tile, row_tile, row, vector)
+        if not whole_blocks:
+            sch.parallel(sch.fuse(i, j))
+        as_register_tile(sch, [row, vector, lane])
+        accumulate_in_registers(
+            sch,
+            row_tile,
+            cpu,
+            outer_axes=2,
+            depth=[self.channels.count, self.channels.lanes // self.step],
+            prefetch=weight_bytes > cpu.l2_bytes // 2,
+            far_result=default_block * tile_bytes + weight_bytes > cpu.l2_bytes,
+        )
+
+        inputs = sch.get_sblock("inputs")
+        sch.compute_at(inputs, block, preserve_unit_loops=True)
+        input_loop, tile_i, tile_j, vector, lane = sch.get_loops(inputs)[-5:]
+        # A few vectors at a time share the work on each pixel's address and mask.
+        groups = divisors(self.channels.count, 8)
+        group, vector = sch.split(
+            vector,
+            [
+                None,
+                choose(sch, groups, max(size for size in groups if size * cpu.lanes <= 64)),
+            ],
+        )
+        sch.reorder(group, tile_i, vector, tile_j)
+        if not whole_blocks:
+            sch.parallel(input_loop)
+        as_register_tile(sch, [tile_j, lane])
+        vector, j, i, lane = compute_locally(sch, "half_in", group, 4)
+        sch.reorder(j, vector)
+        as_register_tile(sch, [i, lane])
+
+        for stage, line in ((inputs, 16 * self.step), (products, 16)):
+            # Odd numbers of cache lines between tiles and between positions spread them over the cache's sets.
+            for axis in (0, 2):
+                sch.storage_align(stage, 0, axis=axis, factor=2 * line, offset=line)

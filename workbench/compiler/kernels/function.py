@@ -1,0 +1,97 @@
+"""Any TensorIR function as a kernel."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+
+from workbench.compiler.kernels.blocks import Operand
+from workbench.compiler.kernels.kernel import Kernel
+
+# On a user's kernel inside a network. It is scheduled already.
+OWN_FLOPS = "workbench.own_flops"
+
+
+@dataclass(frozen=True)
+class FunctionKernel(Kernel):
+    """It stays as it is unless a subclass schedules it, and TVM's rules make its search space."""
+
+    name: str
+    identity: int  # the function's structural hash
+    function: tirx.PrimFunc = field(compare=False)
+    filler_flops: int = field(default=0, compare=False, kw_only=True)  # spent on zeros that only fill a layout up
+
+    has_rule = False
+    stock_space = True
+
+    @classmethod
+    def of(cls, name: str, function: tirx.PrimFunc) -> Self:
+        function = function.with_attr("global_symbol", "main")
+        operands = tuple(
+            Operand(math.prod(constant_size(size) or 0 for size in buffer.shape), str(buffer.dtype))
+            for buffer in function.params
+            if tirx.is_buffer_var(buffer)
+        )
+        return cls(operands, name, tvm_ffi.structural_hash(function), function)
+
+    @property
+    def is_own(self) -> bool:
+        return OWN_FLOPS in self.function.attrs
+
+    @property
+    def family(self) -> str:
+        return self.name
+
+    @property
+    def signature(self) -> str:
+        return str(self.operands[-1].size if self.operands else 0)
+
+    @property
+    def flops(self) -> int:
+        if self.is_own:
+            return int(self.function.attrs[OWN_FLOPS])
+        return self.executed_flops - self.filler_flops
+
+    @property
+    def executed_flops(self) -> int:
+        if self.is_own:
+            return self.flops
+        counts = []
+
+        def count(block: s_tir.SBlock) -> None:
+            update = block.body.value if isinstance(block.body, tirx.BufferStore) else None
+            sums = any(axis.iter_type == tirx.IterVar.CommReduce for axis in block.iter_vars)
+            if sums and isinstance(update, tirx.Add) and isinstance(update.b, tirx.Mul):
+                counts.append(2 * math.prod(constant_size(axis.dom.extent) or 0 for axis in block.iter_vars))
+
+        tvm_ffi.structural_walk(self.function.body, (s_tir.SBlock, count))
+        return sum(counts)
+
+    def workload(self) -> tirx.PrimFunc:
+        return self.function
+
+    def default(self, target: tvm.target.Target) -> s_tir.Schedule:
+        return self.unscheduled()
+
+
+def constant_size(size: Any) -> int | None:
+    return int(size) if isinstance(size, tirx.IntImm) else None
+
+
+def has_blocks(function: tirx.PrimFunc) -> bool:
+    """Without them it is plain loops, or a call into TVM's runtime, and cannot be scheduled."""
+    return isinstance(function.body, s_tir.SBlockRealize) and function.body.block.name_hint == "root"
+
+
+def signature(buffers: Iterable[Any]) -> list[tuple[tuple[int, ...], str]]:
+    return [(tuple(constant_size(size) or 0 for size in each.shape), str(each.dtype)) for each in buffers]
+
+
+def nodes_of(kind: Any, within: Any) -> list[Any]:
+    found: list[Any] = []
+    tvm_ffi.structural_walk(within, (kind, found.append))
+    return found

@@ -1,0 +1,62 @@
+"""The default tiles of a product, from a rough model of a multiprocessor. A search measures the others."""
+
+import itertools
+from dataclasses import dataclass
+
+from workbench.compiler.kernels.gpu.kernel import power_of_two, powers_of_two, rounded_up
+from workbench.compiler.kernels.kernel import ceil_div, divisors
+from workbench.compiler.targets.gpu import Gpu
+
+MAX_SIDE, MAX_STEP = 128, 32  # of a block's tile, and of the depth that it stages at once
+MIN_SIDE = 32  # below this, a tile saves too little traffic
+FRAGMENT = 16  # the side of a tensor core's tile
+# In a cycle: multiply-adds without and with tensor cores, and bytes from L2. Then cycles of a fetch and of a launch.
+PRODUCTS, TENSOR_PRODUCTS, BYTES = 96, 512, 32
+FETCH_CYCLES, LAUNCH_CYCLES = 600, 4000
+RESIDENT_BLOCKS = 4
+
+
+@dataclass(frozen=True)
+class Product:
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    is_half: bool
+
+    @property
+    def largest(self) -> tuple[int, int, int]:
+        """The rows, columns and depth of the largest tile. Each smaller one divides it."""
+        sizes = zip((self.rows, self.columns, self.depth), (1, 4, 4), (MAX_SIDE, MAX_SIDE, MAX_STEP), strict=True)
+        rows, columns, depth = (min(max(power_of_two(size), least), most) for size, least, most in sizes)
+        return rows, columns, depth
+
+    @property
+    def padded(self) -> tuple[int, int, int]:
+        rows, columns, depth = map(rounded_up, (self.rows, self.columns, self.depth), self.largest)
+        return rows, columns, depth
+
+    def fits_tensor_cores(self, gpu: Gpu) -> bool:
+        return gpu.has_tensor_cores and self.is_half and min(self.largest) >= FRAGMENT
+
+    def ranked_parts(self, gpu: Gpu) -> list[int]:
+        """Into how many parts the depth may be cut, each for its own blocks. The most promising come first."""
+        counts = divisors(self.padded[2] // self.largest[2], 64)
+        return sorted(counts, key=lambda parts: self._cycles(self.best_tile(parts, gpu), parts, gpu))
+
+    def best_tile(self, parts: int, gpu: Gpu) -> tuple[int, int]:
+        """A block's rows and columns."""
+        # A thread's share of a wider tile would not fit its registers.
+        most = 64 if self.fits_tensor_cores(gpu) or gpu.shared_bytes < 2 * MAX_SIDE * MAX_STEP * 4 else MAX_SIDE, 64
+        heights, widths = (powers_of_two(MIN_SIDE, size) for size in map(min, self.largest, most))
+        return min(itertools.product(heights, widths), key=lambda tile: self._cycles(tile, parts, gpu))
+
+    def _cycles(self, tile: tuple[int, int], parts: int, gpu: Gpu) -> float:
+        rows, columns = tile
+        blocks = self.batch * ceil_div(self.rows, rows) * ceil_div(self.columns, columns) * parts
+        turns, depth = ceil_div(blocks, gpu.processors), self.padded[2] // parts
+        products = rows * columns / (TENSOR_PRODUCTS if self.fits_tensor_cores(gpu) else PRODUCTS)
+        busy = turns * depth * (products + (rows + columns) * (2 if self.is_half else 4) / BYTES)
+        waiting = ceil_div(turns, RESIDENT_BLOCKS) * depth / self.largest[2] * FETCH_CYCLES
+        partial_bytes = 8 * parts * self.batch * self.rows * self.columns
+        return busy + waiting + (parts > 1) * (LAUNCH_CYCLES + partial_bytes / (BYTES * gpu.processors))

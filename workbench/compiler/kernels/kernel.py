@@ -1,0 +1,87 @@
+"""What every kernel provides, and the schedule that records each decision as a point in a search space."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import tvm
+from tvm import s_tir, tirx
+
+from workbench.compiler.kernels.blocks import Operand
+from workbench.runtime.example import Example
+
+
+@dataclass(frozen=True)
+class Kernel(ABC):
+    """A hashable description of one computation. Equal kernels are built and tuned once."""
+
+    operands: tuple[Operand, ...]  # the last one is the output
+
+    has_rule: ClassVar[bool] = True  # whether its default schedule was written for it
+    is_fallback: ClassVar[bool] = False
+    stock_space: ClassVar[bool] = False  # whether TVM's own rules make its search space
+    pipeline: ClassVar[str] = "default"  # the name under which TVM knows the passes that lower it
+
+    @property
+    @abstractmethod
+    def family(self) -> str:
+        """Its kind, as profiles name it."""
+
+    @property
+    @abstractmethod
+    def signature(self) -> str:
+        """The sizes that tell this kernel from others of its family."""
+
+    @property
+    def flops(self) -> int:
+        """Two for each multiply-add of the direct algorithm. As in PyTorch's counter, nothing else counts."""
+        return 0
+
+    @property
+    def is_own(self) -> bool:
+        """Whether a user supplied it."""
+        return False
+
+    @property
+    def executed_flops(self) -> int:
+        return self.flops
+
+    @abstractmethod
+    def workload(self) -> tirx.PrimFunc:
+        """Its TensorIR, unscheduled. Tuning records are keyed on its structural hash."""
+
+    @abstractmethod
+    def default(self, target: tvm.target.Target) -> s_tir.Schedule:
+        """The schedule that it gets without tuning."""
+
+    def design_spaces(self, target: tvm.target.Target) -> list[s_tir.Schedule]:
+        """Schedules whose `sample_*` decisions a search may change, the default first."""
+        return [self.default(target)]
+
+    def postprocs(self, target: tvm.target.Target) -> list[Any]:
+        """MetaSchedule post-processors, which turn down candidates that could not run."""
+        return []
+
+    def example(self) -> Example | None:
+        """For a kernel that stock TVM cannot run on the CPU, as a reference."""
+        return None
+
+    def unscheduled(self) -> s_tir.Schedule:
+        return s_tir.Schedule(tvm.IRModule({"main": self.workload()}), seed=1)
+
+
+def choose(sch: s_tir.Schedule, candidates: Iterable[int], default: int) -> Any:
+    """A tunable integer that is `default` until a search decides otherwise."""
+    values = sorted({*candidates, default})
+    if len(values) == 1:
+        return default
+    return sch.sample_categorical(values, [1 / len(values)] * len(values), decision=values.index(default))
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def divisors(size: int, most: int) -> list[int]:
+    return [factor for factor in range(1, min(size, most) + 1) if size % factor == 0]

@@ -1,0 +1,153 @@
+"""Tuning records, in MetaSchedule's JSON format."""
+
+import json
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import s_tir
+from tvm.s_tir import meta_schedule as ms
+
+from workbench.common.errors import InputError, first_line
+from workbench.common.files import whole_lines, write_atomically
+from workbench.compiler.records.algorithms import AlgorithmRecord
+from workbench.compiler.records.file_names import ALL_TRIALS, RECORDS, WINNERS, WORKLOADS
+from workbench.compiler.spaces.tasks import Task
+from workbench.runtime.targets import describe, gpu_of, threads_of
+
+Measured = TypeVar("Measured", "Record", AlgorithmRecord)
+FAILED_SECONDS = 1e10  # how MetaSchedule stores a failure
+
+
+def mean_seconds(run_secs: Sequence[Any] | None) -> float | None:
+    seconds = float(np.mean([float(each) for each in run_secs])) if run_secs else FAILED_SECONDS
+    return seconds if 0 < seconds < FAILED_SECONDS else None
+
+
+@dataclass(frozen=True)
+class Record:
+    workload: int  # the structural hash of its module
+    target: str
+    seconds: float | None  # None for a failure
+    trace: str  # as JSON; replaying it is slow, and most are never replayed
+    origin: str = field(default="", compare=False, repr=False)  # its file and line
+    gpu: str = ""  # the physical one, where it is known
+
+    def is_for(self, target: tvm.target.Target) -> bool:
+        return self.target == describe(target) and len({self.gpu, gpu_of(target)} - {""}) < 2
+
+    def schedule(self, task: Task) -> s_tir.Schedule:
+        sch = s_tir.Schedule(task.module, seed=1, error_render_level="none")
+        try:
+            s_tir.schedule.Trace.apply_json_to_schedule(json.loads(self.trace), sch)
+        except (RuntimeError, ValueError, TypeError) as error:
+            which = f"the record for {task.name}" + f" in {self.origin}" * bool(self.origin)
+            raise InputError(f"records: {which} does not replay: {first_line(error)}") from error
+        return sch
+
+
+def workload_line(task: Task) -> str:
+    return json.dumps(ms.database.Workload(task.module).as_json())
+
+
+def record_line(number: int, task: Task, sch: s_tir.Schedule, seconds: float | None) -> str:
+    """`number` is the line of the task's workload in the workload file."""
+    arguments = ms.arg_info.ArgInfo.from_entry_func(task.module, remove_preproc=False)
+    workload = ms.database.Workload(task.module)
+    # A record cannot write the index maps in dlight's traces, but a trace by itself can.
+    empty = s_tir.schedule.Trace([], {})
+    _, *rest = ms.database.TuningRecord(empty, workload, [seconds or FAILED_SECONDS], task.target, arguments).as_json()
+    return json.dumps([number, [sch.trace.as_json(), *rest]], separators=(",", ":"), default=lambda each: each.value)
+
+
+def parse_record(line: str, workloads: list[int], targets: dict[str, tuple[str, str]]) -> Record:
+    number, (trace, run_secs, target, _) = json.loads(line)
+    if (key := json.dumps(target)) not in targets:
+        targets[key] = describe(parsed := tvm.target.Target(target)), gpu_of(parsed)
+    return Record(workloads[number], targets[key][0], mean_seconds(run_secs), json.dumps(trace), gpu=targets[key][1])
+
+
+def write_records(folder: Path, entries: Iterable[tuple[Task, Record]]) -> None:
+    entries = list(entries)
+    lines = [record_line(n, task, record.schedule(task), record.seconds) for n, (task, record) in enumerate(entries)]
+    write_atomically(folder / WORKLOADS, "".join(workload_line(task) + "\n" for task, _ in entries))
+    write_atomically(folder / RECORDS, "".join(line + "\n" for line in lines))
+
+
+def database_folder(path: str | Path, part: str = WINNERS) -> Path:
+    """From a database folder, either of its files, or `part` of a run folder."""
+    path = Path(path).expanduser()
+    places = (
+        [path.parent]
+        if path.is_file() and path.name in (WORKLOADS, RECORDS)
+        else [path / part, path / ALL_TRIALS, path]
+    )
+    folder = next((place for place in places if (place / RECORDS).is_file()), None)
+    if folder is None or not (folder / WORKLOADS).is_file():
+        raise InputError(f"records: {path} is not a run folder or a folder with {WORKLOADS} and {RECORDS}")
+    return folder
+
+
+def read_database(path: str | Path, part: str = WINNERS) -> list[Record]:
+    """A cut last line is passed over."""
+    folder = database_folder(path, part)
+    targets: dict[str, tuple[str, str]] = {}
+    workloads = _parsed(
+        folder / WORKLOADS,
+        lambda line, _: tvm_ffi.structural_hash(ms.database.Workload.from_json(json.loads(line)).mod),
+    )
+    return _parsed(folder / RECORDS, lambda line, at: replace(parse_record(line, workloads, targets), origin=at))
+
+
+def _parsed(path: Path, parse: Any) -> list[Any]:
+    lines, rest = whole_lines(path)
+    items = []
+    for number, line in enumerate([*lines, rest], start=1):
+        if not line.strip() or line.lstrip().startswith(("#", "//")):
+            continue
+        try:
+            items.append(parse(line, f"{path}, line {number}"))
+        except (ValueError, TypeError, LookupError, RuntimeError) as error:
+            if number <= len(lines):
+                raise InputError(f"records: {path}, line {number}, cannot be read: {first_line(error)}") from error
+    return items
+
+
+def same_threads_if_any(records: list[Measured], target: tvm.target.Target) -> list[Measured]:
+    """Times on more threads are shorter, and say nothing about which is best on fewer."""
+    return [each for each in records if each.target.endswith(f" x{threads_of(target)}")] or records
+
+
+def records_for(
+    tasks: Mapping[str, Task], records: list[Record], any_target: bool = False, quiet: bool = False
+) -> dict[str, list[Record]]:
+    """Each task's records. MetaSchedule's own look-up would ignore the target."""
+    found = {name: [each for each in records if each.workload == task.identity] for name, task in tasks.items()}
+    ours = {
+        name: same_threads_if_any([each for each in found[name] if any_target or each.is_for(task.target)], task.target)
+        for name, task in tasks.items()
+    }
+    if records and tasks and not quiet and not any(ours.values()):
+        target, matches = next(iter(tasks.values())).target, [each for some in found.values() for each in some]
+        others = ", ".join(sorted({" on ".join(filter(None, [each.target, each.gpu])) for each in matches or records}))
+        if matches:
+            reason = f"they were measured on {others}; set any_target to use them"
+        elif any(each.is_for(target) for each in records):
+            reason = "they are for other kernels"
+        else:
+            reason = f"they were measured on {others}, which has other kernels than {describe(target)}"
+        warnings.warn(f"None of the records apply: {reason}.", stacklevel=2)
+    return {name: matches for name, matches in ours.items() if matches}
+
+
+def fastest(records: Iterable[Record], count: int) -> list[Record]:
+    ranked = sorted((each for each in records if each.seconds), key=lambda each: each.seconds or 0)
+    distinct: dict[str, Record] = {}
+    for each in ranked:
+        distinct.setdefault(each.trace, each)
+    return list(distinct.values())[:count]

@@ -1,0 +1,1 @@
+"""A kernel's search space, as a MetaSchedule task and as knobs."""

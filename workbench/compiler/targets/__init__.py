@@ -1,0 +1,1 @@
+"""Names and presets for targets, and what their hardware has."""

@@ -1,0 +1,1 @@
+"""From a user's model to a checked program."""

@@ -1,0 +1,28 @@
+"""`workbench.decoder`."""
+
+from pathlib import Path
+
+from workbench.common.progress import progress
+from workbench.frontend.decoding.decoder import Decoder
+
+
+def decoder(
+    name: str | Path, dtype: str = "float32", threads: int | None = None, *, context: int | None = None
+) -> Decoder:
+    """Compile a Hugging Face causal language model for this CPU.
+
+    Args:
+        name: Its name on the hub, or a folder that `save_pretrained` wrote.
+        dtype: "float32", or "int8" for weights in groups of 8-bit steps.
+        threads: All cores by default.
+        context: The most tokens that it holds; by default the model's own limit, or 4,096 if that is less.
+
+    Returns:
+        A decoder, whose `generate(token_ids, count)` yields greedy tokens.
+
+    Raises:
+        InputError: An argument is bad, or the model cannot be loaded or compiled.
+        CheckError: The program's logits differ from the model's.
+    """
+    with progress("Compiling"):
+        return Decoder(name, dtype, threads, context)

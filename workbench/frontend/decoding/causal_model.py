@@ -1,0 +1,137 @@
+"""A Hugging Face causal model: loading it, rounding its weights, and calling it on a static cache."""
+
+import contextlib
+import inspect
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from workbench.common.errors import InputError, first_line
+from workbench.compiler.kernels.cpu.grouped_gemm import GROUP, in_groups
+from workbench.frontend.decoding import attention, layers
+from workbench.frontend.models.networks import Tensors
+
+MINIATURE = "miniature"  # Llama's architecture with a few random weights, which needs no download
+MINIATURE_SIZES = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 2, "vocab_size": 2048}
+MINIATURE_SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096}
+
+
+def load(name: str | Path, attention: str | None = "eager") -> Any:
+    """Eager attention does all that a model defines. With None it has its fastest."""
+    transformers.logging.disable_progress_bar()
+    if name == MINIATURE:
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            config = transformers.LlamaConfig(**MINIATURE_SIZES, initializer_range=0.08)
+            return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+    refusal, settings = f"model: cannot load {str(name)!r} as a causal language model", {"trust_remote_code": False}
+    try:
+        if transformers.AutoConfig.from_pretrained(location(name), **settings).is_encoder_decoder:
+            raise NotImplementedError("it is an encoder-decoder, whose decoder needs its encoder's output")
+        settings |= {"use_safetensors": True, "ignore_mismatched_sizes": True, "output_loading_info": True}
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            location(name), dtype=torch.float32, attn_implementation=attention, **settings
+        )
+    except Exception as error:  # the hub and transformers raise many kinds
+        raise InputError(f"{refusal}: {first_line(error)}") from error
+    for fault, names in _faults(model, report).items():
+        if names:
+            listed = ", ".join(sorted(names)[:3]) + ", ..." * (len(names) > 3)
+            raise InputError(
+                f"{refusal}: {len(names)} weight(s) of {type(model).__name__} {fault}: {listed}. "
+                "Give the whole checkpoint of a decoder-only model, with its own config.json"
+            )
+    return model.eval()
+
+
+def _faults(model: Any, report: dict[str, Any]) -> dict[str, list[str]]:
+    """transformers only warns: it draws random weights for those that it lacks, and drops the spare ones."""
+
+    def kind_of_layer(weight: str) -> str:
+        return re.sub(r"\d+", "", weight.removeprefix(f"{model.base_model_prefix}.").rpartition(".")[0])
+
+    own = {kind_of_layer(name) for name, _ in model.named_parameters()}  # another head or tower may well be spare
+    return {
+        "are missing from the checkpoint": list(report["missing_keys"]),
+        "have another shape in the checkpoint": [name for name, *_ in report["mismatched_keys"]],
+        "are in the checkpoint, and unused": [name for name in report["unexpected_keys"] if kind_of_layer(name) in own],
+    }
+
+
+def location(name: str | Path) -> str:
+    folder = Path(name).expanduser()
+    return str(folder) if folder.is_dir() else {"gpt2": "openai-community/gpt2"}.get(str(name), str(name))
+
+
+@torch.no_grad()
+def round_weights(model: Any) -> None:
+    """Each dense layer's, to the groups of 8-bit steps in which the program will hold them."""
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear | transformers.Conv1D):
+            weights = (layer.weight.T if isinstance(layer, torch.nn.Linear) else layer.weight).detach().numpy()
+            if len(weights) % GROUP == 0:
+                steps, scales = in_groups(weights)
+                weights[...] = (steps * scales.astype("float32")).reshape(weights.shape)
+
+
+@torch.no_grad()
+def next_logits(model: Any, tokens: Sequence[int] | np.ndarray) -> np.ndarray:
+    """The reference: the model as it is, with no cache."""
+    return model(torch.tensor(np.array([tokens])), use_cache=False, logits_to_keep=1).logits[0, -1].numpy()
+
+
+@torch.no_grad()
+def cached_logits(model: Any, tokens: torch.Tensor, cache: transformers.Cache) -> torch.Tensor:
+    """The logits after these tokens, which the model adds to a cache of its own kind."""
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    return model(tokens, **{keyword: cache}, use_cache=True, logits_to_keep=1).logits[0, -1]
+
+
+@contextlib.contextmanager
+def _attending(model: Any, implementation: str, current: attention.Call | layers.Notes) -> Iterator[None]:
+    model.config._attn_implementation = implementation
+    for part in model.modules():
+        part.workbench_call = current
+    try:
+        yield
+    finally:
+        model.config._attn_implementation = "eager"
+        for part in model.modules():
+            del part.workbench_call
+
+
+@torch.no_grad()
+def layers_of(model: Any, context: int) -> list[layers.Layer]:
+    """Its attention layers, as they act on up to `context` tokens."""
+    refusal = f"model: {type(model).__name__} cannot take the workbench's attention"
+    if getattr(model.config, "alibi", False):
+        raise InputError(f"{refusal}: its own has ALiBi's bias by position")
+    try:
+        with _attending(model, layers.NAME, notes := layers.Notes(context)):
+            model(torch.zeros(1, 1, dtype=torch.int64), use_cache=False)
+    except Exception as error:
+        raise InputError(f"{refusal}: {first_line(error)}") from error
+    if not notes.layers:
+        raise InputError(
+            f"{refusal}: it does not go through transformers' AttentionInterface, "
+            "as most models with ALiBi or recurrence do not"
+        )
+    return notes.layers
+
+
+def with_cache(model: Any, found: Sequence[layers.Layer], threads: int) -> torch.nn.Module:
+    """It takes tokens, their span and the caches, and returns the logits after the last real token."""
+
+    def forward(model: Any, tokens: torch.Tensor, span: torch.Tensor, *caches: torch.Tensor) -> torch.Tensor:
+        start, last = span.long()[:1], span.long()[1:] - 1
+        positions = start + torch.minimum(torch.arange(tokens.shape[1]), last)
+        kept = last if tokens.shape[1] > 1 else 1
+        with _attending(model, attention.NAME, attention.Call(span, zip(found, caches, strict=True), threads)):
+            return model(tokens, position_ids=positions[None], use_cache=False, logits_to_keep=kept).logits[0, -1]
+
+    return Tensors(model, forward)

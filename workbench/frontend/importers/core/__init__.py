@@ -1,0 +1,3 @@
+"""The ATen operators that are written in Relax. Importing this registers their rules."""
+
+from workbench.frontend.importers.core import layers, movement, pointwise, reductions, symbols  # noqa: F401

@@ -1,0 +1,88 @@
+"""Operators along an axis: sums, extremes, running totals and sorting."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from tvm import relax
+
+from workbench.frontend.importers.sizes import is_static
+from workbench.frontend.importers.tracer import aten, emit, rule
+
+op = relax.op
+Axes = int | Sequence[int] | None
+
+
+def axes_of(x: torch.Tensor, axes: Axes) -> list[int]:
+    """None, or an empty list, stands for all of them."""
+    named = [axes] if isinstance(axes, int) else axes or range(x.ndim)
+    return sorted({axis % x.ndim for axis in named}) if x.ndim else []
+
+
+def widened(x: torch.Tensor) -> torch.Tensor:
+    return x.float() if x.dtype == torch.float16 else x
+
+
+def _total_type(x: torch.Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    return dtype or (x.dtype if x.is_floating_point() else torch.int64)
+
+
+def _total(operator: Any, x: torch.Tensor, axes: Axes = None, keep: bool = False, *, dtype: Any = None) -> torch.Tensor:
+    x = x.to(dtype := _total_type(x, dtype))
+    if not x.ndim:
+        return x
+    working = x.to(torch.int64) if dtype == torch.bool else widened(x)
+    return emit(operator, working, axes_of(x, axes), keep).to(dtype)
+
+
+rule(aten.sum)(functools.partial(_total, op.sum))
+rule(aten.prod)(functools.partial(_total, op.prod))
+
+
+@rule(aten.mean)
+def _mean(x: torch.Tensor, axes: Axes = None, keep: bool = False, *, dtype: Any = None) -> torch.Tensor:
+    if is_static(x.shape):
+        return _total(op.mean, x, axes, keep, dtype=dtype)
+    return _total(op.sum, x, axes, keep, dtype=dtype) / math.prod(x.shape[axis] for axis in axes_of(x, axes))
+
+
+def _extreme(operator: Callable[..., Any], x: torch.Tensor, axes: Axes = None, keep: bool = False) -> torch.Tensor:
+    if not x.ndim:
+        return x
+    working = x.to(torch.int8) if x.dtype == torch.bool else widened(x)
+    extreme = emit(operator, working, axes_of(x, axes), keep)
+    return extreme > 0 if x.dtype == torch.bool else extreme.to(x.dtype)  # the largest of none is -128
+
+
+rule(aten.amax, aten.max.default)(functools.partial(_extreme, op.max))
+rule(aten.amin, aten.min.default)(functools.partial(_extreme, op.min))
+
+
+@rule(aten.any)
+def _any(x: torch.Tensor, axes: Axes = None, keep: bool = False) -> torch.Tensor:
+    found = x.to(torch.bool)
+    found = found if axes == [] else _extreme(op.max, found, axes, keep)
+    return found.to(torch.uint8) if x.dtype == torch.uint8 else found
+
+
+def _running(operator: Callable[..., Any], x: torch.Tensor, axis: int, *, dtype: Any = None) -> torch.Tensor:
+    x = x.to(dtype := _total_type(x, dtype))
+    return emit(operator, widened(x), axis % x.ndim).to(dtype) if x.ndim else x
+
+
+rule(aten.cumsum)(functools.partial(_running, op.cumsum))
+rule(aten.cumprod)(functools.partial(_running, op.cumprod))
+
+
+def sorting_order(x: torch.Tensor, axis: int, descending: bool) -> torch.Tensor:
+    """Stable, with NaN as the largest. TVM's sort is undefined on NaN, so it sorts integers in the same order."""
+    if x.is_floating_point():
+        x = widened(x)
+        whole = torch.int32 if x.dtype == torch.float32 else torch.int64
+        magnitude = torch.where(x.isnan(), torch.iinfo(whole).max, x.abs().view(whole))
+        keys = torch.where(x < 0, -magnitude, magnitude)
+    else:
+        keys = x.to(torch.int64) ^ torch.iinfo(torch.int64).min if x.dtype == torch.uint64 else x.to(torch.int64)
+    return emit(op.argsort, ~keys if descending else keys, axis % x.ndim, dtype="int32").to(torch.int64)

@@ -1,0 +1,125 @@
+"""Resizing and sampling of images. Resizing goes one axis at a time, as weighted gathers."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torchvision  # noqa: F401  # it declares its operators
+from torch import Tensor
+
+from workbench.frontend.importers.core.movement import take
+from workbench.frontend.importers.decompositions.indexing import along
+from workbench.frontend.importers.operands import require, require_indices
+from workbench.frontend.importers.sizes import is_static
+from workbench.frontend.importers.tracer import aten, rule
+
+MAX_UNROLLED_TAPS = 8
+
+
+def resample(x: Tensor, axis: int, positions: Tensor, weights: Tensor) -> Tensor:
+    """Each output along `axis` is a weighted sum. Both tables are [output, tap], and the weights sum to one."""
+    count, axis = positions.shape[1], axis % x.ndim
+    if count == 1:
+        return take(x, axis, positions[:, 0])
+    weights = weights.to(x.dtype)
+    if count > MAX_UNROLLED_TAPS:
+        return (take(x, axis, positions) * weights.view(*weights.shape, *[1] * (x.ndim - axis - 1))).sum(axis + 1)
+    terms = [take(x, axis, column) for column in positions.T]
+    shares = [along(column.contiguous(), axis, x.ndim) for column in weights.T]
+    if count == 2:
+        return (terms[1] - terms[0]) * shares[1] + terms[0]
+    return functools.reduce(torch.add, map(torch.mul, terms, shares))
+
+
+def _measured_taps(resize: Callable[[Tensor], Tensor], size: int, outputs: int) -> tuple[Tensor, Tensor]:
+    """The weights that PyTorch uses, from its response to combs whose teeth are too far apart to interfere."""
+    period = min(size, 12 * math.ceil(max(size / outputs, 1)) + 8)
+    teeth = torch.arange(period)
+    weights = resize((torch.arange(size) % period == teeth[:, None]).float()).T
+    centres = (torch.arange(outputs) + 0.5) * size / outputs
+    lowest = (centres.long() - period // 2).clamp(0, size - period)[:, None]
+    positions = lowest + (teeth - lowest) % period
+    order = torch.where(weights != 0, positions, size).argsort(dim=1)[:, : int((weights != 0).sum(1).max())]
+    positions, weights = positions.gather(1, order), weights.gather(1, order)
+    return torch.where(weights != 0, positions, positions[:, :1]), weights
+
+
+def _resize(operator: Any, rank: int, x: Tensor, shape: Sequence[int] | None, *arguments: Any) -> Tensor:
+    if not is_static([*x.shape[2:], *(shape or ())]):
+        raise NotImplementedError("it needs an image whose size does not depend on data")
+    corners = [each for each in arguments if isinstance(each, bool)]
+    scales = list(arguments[len(corners) :])
+    scales = scales if len(scales) == rank and not isinstance(scales[0], list) else scales[0] or [None] * rank
+    shape = shape or [math.floor(size * scale) for size, scale in zip(x.shape[2:], scales, strict=True)]
+    result = x if x.is_floating_point() or not corners else x.float()
+    for axis in reversed(range(rank)):
+
+        def resize(combs: Tensor, axis: int = axis) -> Tensor:
+            # The other axes are resized too, since PyTorch copies an image whose size stays as it is.
+            grows = [1 + (other != axis and x.shape[2 + other] != shape[other]) for other in range(rank)]
+            sizes = [shape[axis] if other == axis else grows[other] for other in range(rank)]
+            image = combs.view(1, len(combs), *(-1 if other == axis else 1 for other in range(rank)))
+            factors = [scales[axis] if other == axis else None for other in range(rank)]
+            response = operator.default(image, sizes, *corners, *factors)[0].movedim(1 + axis, 1)
+            return response.reshape(len(combs), shape[axis], -1)[..., 0]
+
+        result = resample(result, 2 + axis, *_measured_taps(resize, x.shape[2 + axis], shape[axis]))
+    return result if result.dtype == x.dtype else result.round().clamp(0, 255).to(x.dtype)
+
+
+for _name in (
+    *(f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)),
+    *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
+    *(f"_upsample_{kind}2d_aa" for kind in ("bilinear", "bicubic", "lanczos")),
+):
+    _rank = int(_name.removesuffix("_aa")[-2])
+    rule(getattr(aten, _name))(functools.partial(_resize, getattr(aten, _name), _rank))
+
+
+def interpolate_at(x: Tensor, batch: Tensor, coordinates: Sequence[Tensor]) -> list[Tensor]:
+    """The weighted corners of linear interpolation in [batch, channel, ...], channel last. Outside is zero."""
+    pixels, terms = x.movedim(1, -1), []
+    for corner in itertools.product((0, 1), repeat=len(coordinates)):
+        weight, inside, places = torch.ones((), dtype=x.dtype), torch.tensor(True), []
+        for exact, side, size in zip(coordinates, corner, x.shape[2:], strict=True):
+            place = exact.floor() + side
+            weight = weight * (1 - (exact - place).abs())
+            inside = inside & (place >= 0) & (place < size)
+            places.append(torch.where(inside, place, 0).long())
+        terms.append(torch.where(inside[..., None], pixels[(batch, *places)] * weight[..., None], 0))
+    return terms
+
+
+def region_samples(x: Tensor, batch: Tensor, boxes: Tensor, shape: Sequence[int], ratio: int, aligned: bool) -> Any:
+    """The corners of each sample of RoI align, as [box, y, x, sample y, sample x, channel], and which ones count."""
+    coordinates, counted, inside = [], torch.tensor(True), torch.tensor(True)
+    for axis, (outputs, size) in enumerate(zip(shape, x.shape[2:], strict=True)):
+        start, end = (boxes[:, column].view(-1, 1, 1, 1, 1) - 0.5 * aligned for column in (1 - axis, 3 - axis))
+        step = (end - start if aligned else (end - start).clamp(min=1)) / outputs
+        # Left open, the number of samples follows the box; one twice the image's size is the most that is served.
+        count = torch.full_like(step, ratio) if ratio > 0 else step.ceil()
+        samples = along(torch.arange(ratio if ratio > 0 else -(-2 * size // outputs)), 3 + axis, 5)
+        exact = start + along(torch.arange(outputs), 1 + axis, 5) * step + (samples + 0.5) * step / count
+        counted, inside = counted & (samples < count), inside & (exact >= -1) & (exact <= size)
+        require(~(count > samples.numel()), "a box is over twice the image's size; set the sampling ratio")
+        coordinates.append(exact.clamp(0, size - 1))
+    require_indices(images := batch.long(), x.shape[0])
+    terms = interpolate_at(x, images.view(-1, 1, 1, 1, 1), coordinates)
+    has_nan = (coordinates[0] + coordinates[1]).isnan()[..., None] & counted[..., None]
+    terms = [torch.where(has_nan, math.nan, torch.where(inside[..., None], term, 0)) for term in terms]
+    return terms, counted[..., None]
+
+
+def average_of_samples(terms: Sequence[Tensor], counted: Tensor) -> Tensor:
+    total = torch.where(counted, functools.reduce(torch.add, terms), 0).sum((3, 4))
+    return (total / counted.sum((3, 4)).clamp(min=1)).movedim(-1, 1)
+
+
+@rule(torch.ops.torchvision.roi_align)
+def _align_regions(x: Tensor, regions: Tensor, scale: float, height: int, width: int, ratio: int, aligned: bool) -> Any:
+    return average_of_samples(
+        *region_samples(x, regions[:, 0], regions[:, 1:] * scale, (height, width), ratio, aligned)
+    )

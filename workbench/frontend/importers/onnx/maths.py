@@ -1,0 +1,236 @@
+"""Element-wise operators, reductions and matrix products."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from workbench.frontend.importers.onnx.rules import chosen, number, numbers, rule, sizes, torch_type
+from workbench.frontend.importers.operands import require_divisor
+from workbench.frontend.importers.sizes import is_static
+from workbench.frontend.importers.tracer import Traced
+
+for _name in (
+    *(
+        "Abs",
+        "Acos",
+        "Acosh",
+        "Asin",
+        "Asinh",
+        "Atan",
+        "Atanh",
+        "Ceil",
+        "Cos",
+        "Cosh",
+        "Exp",
+        "Expm1",
+        "Floor",
+        "IsNaN",
+    ),
+    *("Log", "Log1p", "Neg", "Reciprocal", "Relu", "Round", "Sigmoid", "Sin", "Sinh", "Sqrt", "Tan", "Tanh"),
+):
+    rule(_name)(lambda x, name=_name: getattr(torch, name.lower())(x))
+for _name, _function in {
+    "Add": torch.add,
+    "Sub": torch.sub,
+    "Mul": torch.mul,
+    "And": torch.logical_and,
+    "Or": torch.logical_or,
+    "Xor": torch.logical_xor,
+    "BitwiseAnd": torch.bitwise_and,
+    "BitwiseOr": torch.bitwise_or,
+    "BitwiseXor": torch.bitwise_xor,
+    "Equal": torch.eq,
+    "Less": torch.lt,
+    "LessOrEqual": torch.le,
+    "Greater": torch.gt,
+    "GreaterOrEqual": torch.ge,
+    "Max": torch.maximum,
+    "Min": torch.minimum,
+    "Sum": torch.add,
+    "MatMul": torch.matmul,
+}.items():
+    rule(_name)(lambda *inputs, function=_function: functools.reduce(function, inputs))
+rule("Not", "BitwiseNot")(lambda x: ~x)
+rule("Erf")(lambda x: x.erf().to(x.dtype))
+rule("Sign")(lambda x: torch.where(x.isnan(), x, x.sign()))
+rule("Mean")(lambda *inputs: functools.reduce(torch.add, inputs) / len(inputs))
+rule("Where")(lambda condition, a, b: torch.where(condition, a, b))
+
+
+@rule("Div")
+def _divide(a: Tensor, b: Tensor) -> Tensor:
+    require_divisor(a, b)
+    return a / b if a.is_floating_point() else torch.div(a, b, rounding_mode="trunc")
+
+
+@rule("Mod")
+def _remainder(a: Tensor, b: Tensor, fmod: int = 0) -> Tensor:
+    require_divisor(a, b)
+    return torch.fmod(a, b) if fmod else torch.remainder(a, b)
+
+
+rule("BitShift")(lambda x, count, direction: x << count if direction == "LEFT" else x >> count)
+rule("BitCast")(lambda x, to: x.view(torch_type(to)))
+rule("Einsum")(lambda *inputs, equation: torch.einsum(equation, *inputs))
+rule("LeakyRelu")(lambda x, alpha=0.01: F.leaky_relu(x, alpha))
+rule("Gelu")(lambda x, approximate="none": F.gelu(x, approximate=approximate))
+rule("Softplus")(lambda x: F.softplus(x))
+rule("HardSwish")(lambda x: F.hardswish(x))
+rule("HardSigmoid")(lambda x, alpha=0.2, beta=0.5: (x * alpha + beta).clamp(0, 1))
+
+
+@rule("Cast")
+def _cast(x: Tensor, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    """The other two attributes apply only to 8-bit floats, which are refused."""
+    return x.to(torch_type(to))
+
+
+@rule("CastLike")
+def _cast_like(x: Tensor, like: Tensor, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return x.to(like.dtype)
+
+
+@rule("Pow")
+def _power(x: Tensor, exponent: Tensor) -> Tensor:
+    working = torch.promote_types(x.dtype, exponent.dtype) if exponent.dtype.is_signed else x.dtype
+    working = torch.float64 if exponent.is_floating_point() and not x.is_floating_point() else working
+    return torch.pow(x.to(working), exponent.to(working)).to(x.dtype)
+
+
+@rule("IsInf")
+def _is_infinite(x: Tensor, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    return ((x == -math.inf) & bool(detect_negative)) | ((x == math.inf) & bool(detect_positive))
+
+
+@rule("Clip")
+def _clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    low, high = (each if each is None or isinstance(each, Traced) else number(each) for each in (min, max))
+    if isinstance(low, Traced) or isinstance(high, Traced):
+        x = x if low is None else x.clamp(min=low)
+        return x if high is None else x.clamp(max=high)
+    return x if low is None and high is None else x.clamp(low, high)
+
+
+@rule("Gemm")
+def _gemm(
+    a: Tensor, b: Tensor, c: Any = None, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
+) -> Any:
+    product = (a.mT if transA else a) @ (b.mT if transB else b)
+    product = product if alpha == 1 else product * alpha
+    return (product if c is None or beta == 0 else (c if beta == 1 else c * beta) + product).to(a.dtype)
+
+
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    """The largest term's 1 is kept out of the sum, or a probability near one would get a logarithm of zero."""
+    shifted = x - x.amax(axis, True)
+    others = torch.where(shifted == 0, 0, shifted.exp()).sum(axis, True)
+    return shifted - (others + ((shifted == 0).to(x.dtype).sum(axis, True) - 1)).log1p()
+
+
+def _along_axis(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
+    def run(x: Tensor, axis: int | None = None, *, opset: int) -> Tensor:
+        if opset >= 13 or axis in (-1, x.ndim - 1):
+            return function(x, -1 if axis is None else axis)
+        return function(x.flatten(1 if axis is None else axis), -1).view(x.shape)
+
+    return run
+
+
+rule("Softmax")(_along_axis(torch.softmax))
+rule("LogSoftmax")(_along_axis(_log_softmax))
+rule("Hardmax")(_along_axis(lambda x, axis: torch.zeros_like(x).scatter(axis, x.argmax(axis, True), 1)))
+
+
+def _reduction(function: Callable[[Tensor, list[int], bool], Tensor]) -> Callable[..., Tensor]:
+    def run(x: Tensor, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
+        named = [] if axes is None else numbers(axes)
+        if not named and (noop_with_empty_axes or not x.ndim):  # all but the reducing itself still applies
+            return function(x.unsqueeze(0), [0], False).to(x.dtype)
+        return function(x, named or list(range(x.ndim)), bool(keepdims)).to(x.dtype)
+
+    return run
+
+
+def _extreme(function: Callable[..., Tensor], is_max: bool) -> Callable[..., Tensor]:
+    def run(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+        if not is_static(x.shape) or x.numel():
+            return function(x, axes, keep)
+        if x.is_floating_point() or x.dtype == torch.bool:
+            neutral = not is_max if x.dtype == torch.bool else -math.inf if is_max else math.inf
+        else:
+            neutral = torch.iinfo(x.dtype).min if is_max else torch.iinfo(x.dtype).max
+        return torch.full(x.sum(axes, keep).shape, neutral, dtype=x.dtype)
+
+    return run
+
+
+def _product(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+    for axis in sorted((axis % x.ndim for axis in axes), reverse=True):
+        x = x.prod(axis, keep)
+    return x
+
+
+def _real(x: Tensor) -> Tensor:
+    return x if x.is_floating_point() else x.double()
+
+
+for _name, _reducer in {
+    "Sum": lambda x, axes, keep: x.sum(axes, keep),
+    "Mean": lambda x, axes, keep: _real(x).mean(axes, keep),
+    "Max": _extreme(torch.amax, is_max=True),
+    "Min": _extreme(torch.amin, is_max=False),
+    "Prod": _product,
+    "L1": lambda x, axes, keep: x.abs().sum(axes, keep),
+    "L2": lambda x, axes, keep: _real(x).square().sum(axes, keep).sqrt(),
+    "SumSquare": lambda x, axes, keep: (x * x).sum(axes, keep),
+    "LogSum": lambda x, axes, keep: _real(x).sum(axes, keep).log(),
+    "LogSumExp": lambda x, axes, keep: _real(x).logsumexp(axes, keep),
+}.items():
+    rule(f"Reduce{_name}")(_reduction(_reducer))
+
+
+def _position(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def run(x: Tensor, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+        if select_last_index:
+            return (x.shape[axis] - 1) - function(x.flip(axis), axis, bool(keepdims))
+        return function(x, axis, bool(keepdims))
+
+    return run
+
+
+rule("ArgMax")(_position(torch.argmax))
+rule("ArgMin")(_position(torch.argmin))
+
+
+def _running(function: Callable[..., Tensor], neutral: int) -> Callable[..., Tensor]:
+    def run(x: Tensor, axis: Any, exclusive: int = 0, reverse: int = 0) -> Tensor:
+        axis = number(axis)
+        x = x.flip(axis) if reverse else x
+        if exclusive:
+            x = torch.cat([torch.full_like(x.narrow(axis, 0, 1), neutral), x.narrow(axis, 0, x.shape[axis] - 1)], axis)
+        x = function(x, axis).to(x.dtype)
+        return x.flip(axis) if reverse else x
+
+    return run
+
+
+rule("CumSum")(_running(torch.cumsum, 0))
+rule("CumProd")(_running(torch.cumprod, 1))
+
+
+@rule("TopK")
+def _top(x: Tensor, k: Any, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, ...]:
+    """Sorted whether or not that is asked for. Of equal values the first wins."""
+    ordered, (count,) = x.sort(dim=axis, descending=bool(largest), stable=True), sizes(k)
+    return tuple(torch.ops.aten.slice(each, axis, 0, count) for each in ordered)
+
+
+@rule("LpNormalization")
+def _normalise(x: Tensor, axis: int = -1, p: int = 2) -> Tensor:
+    norm = chosen("p", p, {1: lambda: x.abs().sum(axis, True), 2: lambda: x.square().sum(axis, True).sqrt()})()
+    return torch.where(norm == 0, 0, x / norm)

@@ -1,0 +1,124 @@
+"""Resize, in all its modes, and GridSample."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from workbench.frontend.importers.decompositions.indexing import along
+from workbench.frontend.importers.decompositions.resampling import resample
+from workbench.frontend.importers.onnx.rules import chosen, numbers, rule
+
+NEAREST = {
+    "round_prefer_floor": lambda exact: (exact - 0.5).ceil(),
+    "round_prefer_ceil": lambda exact: (exact + 0.5).floor(),
+    "floor": torch.floor,
+    "ceil": torch.ceil,
+}
+
+
+def _source_positions(mode: str, size: int, outputs: int, scale: float, region: tuple[float, float]) -> Tensor:
+    """In float32, as in ONNX Runtime: which neighbour is nearest can turn on the rounding."""
+    steps, (start, end) = torch.arange(outputs, dtype=torch.float32), region
+    centred, between = (steps + 0.5) / scale - 0.5, max(outputs - 1, 1)
+    cropped = start * (size - 1) + steps * (end - start) * (size - 1) / between
+    options = {
+        "half_pixel": centred,
+        "half_pixel_symmetric": centred + size / 2 * (1 - outputs / (size * scale)),
+        "pytorch_half_pixel": centred if outputs > 1 else steps,
+        "align_corners": steps * (size - 1) / between,
+        "asymmetric": steps / scale,
+        "tf_half_pixel_for_nn": (steps + 0.5) / scale,
+        "tf_crop_and_resize": cropped if outputs > 1 else steps + (start + end) * (size - 1) / 2,
+    }
+    return chosen("coordinate_transformation_mode", mode, options)
+
+
+def _cubic(distance: Tensor, a: float) -> Tensor:
+    near, far = ((a + 2) * distance - (a + 3)) * distance**2 + 1, (((distance - 5) * distance + 8) * distance - 4) * a
+    return torch.where(distance <= 1, near, torch.where(distance < 2, far, 0))
+
+
+@rule("Resize")
+def _resize(
+    x: Tensor,
+    *inputs: Any,
+    antialias: int = 0,
+    axes: Any = None,
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+    opset: int,
+) -> Tensor:
+    if opset < 11:
+        return _upsample(x, inputs[0], mode)
+    region, scales, shape = (None if each is None or not each.numel() else each for each in (*inputs, None, None)[:3])
+    axes, crops = (
+        [axis % x.ndim for axis in axes or range(x.ndim)],
+        coordinate_transformation_mode == "tf_crop_and_resize",
+    )
+    bounds = numbers(region) if crops else [0] * len(axes) + [1] * len(axes)
+    lengths = [x.shape[axis] for axis in axes]
+    if shape is None:
+        scales = numbers(scales)
+        shape = [
+            int(torch.tensor(scale) * size) if scale != 1 else size for scale, size in zip(scales, lengths, strict=True)
+        ]
+    else:
+        scales = [wanted / size for wanted, size in zip(numbers(shape), lengths, strict=True)]
+        pick = chosen(
+            "keep_aspect_ratio_policy",
+            keep_aspect_ratio_policy,
+            {"stretch": None, "not_larger": min, "not_smaller": max},
+        )
+        scales = [pick(scales)] * len(axes) if pick else scales
+        shape = [math.floor(scale * size + 0.5) for scale, size in zip(scales, lengths, strict=True)]
+    reach = chosen("mode", mode, {"nearest": 0, "linear": 1, "cubic": 2})
+    result, outside = x if x.is_floating_point() or not reach else x.float(), torch.tensor(False)
+    for place, axis in reversed(list(enumerate(axes))):
+        size, scale = lengths[place], scales[place]
+        if scale == 1 and not crops:
+            continue
+        exact = _source_positions(
+            coordinate_transformation_mode, size, shape[place], scale, (bounds[place], bounds[place + len(axes)])
+        )
+        outside = outside | along((exact < 0) | (exact > size - 1), axis, x.ndim)
+        if reach:
+            squeeze = min(scale, 1) if antialias else 1
+            positions = exact.floor()[:, None] + torch.arange(
+                1 - math.ceil(reach / squeeze), 1 + math.ceil(reach / squeeze)
+            )
+            distance = (positions - exact[:, None]).abs() * squeeze
+            weights = (1 - distance).clamp(min=0) if reach == 1 else _cubic(distance, cubic_coeff_a)
+            weights = torch.where((positions < 0) | (positions >= size), 0, weights) if exclude_outside else weights
+            weights = (weights / weights.sum(1, True)).nan_to_num()
+        else:
+            positions, weights = (
+                chosen("nearest_mode", nearest_mode, NEAREST)(exact)[:, None],
+                torch.ones(len(exact), 1),
+            )
+        result = resample(result, axis, positions.long().clamp(0, size - 1), weights)
+    return (torch.where(outside, extrapolation_value, result) if crops else result).to(x.dtype)
+
+
+@rule("Upsample")
+def _upsample(x: Tensor, scales: Any, mode: str = "nearest") -> Tensor:
+    scales = torch.tensor(numbers(scales))
+    rounding = "ceil" if scales.min() < 1 else "floor"
+    return _resize(
+        x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode=rounding, opset=11
+    )
+
+
+@rule("GridSample")
+def _grid_sample(
+    x: Tensor, grid: Tensor, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
+) -> Any:
+    mode = {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode)
+    return F.grid_sample(x.to(grid.dtype), grid, mode, padding_mode, bool(align_corners)).to(x.dtype)

@@ -1,0 +1,61 @@
+"""The table of ONNX operators, and what their rules share.
+
+A rule takes a node's inputs by position and its attributes by name, so an attribute that it lacks is refused. Where
+a later version of ONNX turned an attribute into an input, one parameter serves both. A rule that declares `opset`
+or `outputs` is given the operator set's version or the number of outputs.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import onnx
+import torch
+
+from workbench.frontend.importers.sizes import Size
+from workbench.frontend.importers.tracer import DecidesShape, Traced, dtype_name
+
+RULES: dict[str, Callable[..., Any]] = {}
+
+
+def rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def numbers(value: Any) -> list[Any]:
+    """The elements of an attribute or input that must be known when compiling."""
+    if isinstance(value, Traced):
+        if value.settings:
+            raise DecidesShape(value.settings)
+        raise NotImplementedError("one of its settings is computed from the model's data")
+    return (
+        value.flatten().tolist() if isinstance(value, torch.Tensor) else value if isinstance(value, list) else [value]
+    )
+
+
+def number(value: Any) -> Any:
+    return numbers(value)[0]
+
+
+def sizes(value: Any) -> list[Size]:
+    """Like `numbers`, for sizes, which may also depend on data."""
+    if not isinstance(value, Traced) or value.settings:
+        return numbers(value)
+    return [each.item() if isinstance(each, Traced) else int(each) for each in value.view(-1).unbind()]
+
+
+def torch_type(code: int) -> torch.dtype:
+    dtype = getattr(torch, name := onnx.helper.tensor_dtype_to_np_dtype(code).name, None)
+    if dtype is None:
+        raise NotImplementedError(f"tensors of type {name} are not supported")
+    dtype_name(dtype)
+    return dtype
+
+
+def chosen(name: str, value: Any, options: dict[Any, Any]) -> Any:
+    if value not in options:
+        raise NotImplementedError(f"{name}={value!r} is not supported")
+    return options[value]

@@ -1,0 +1,129 @@
+"""Puts a user's kernels in place of layers and operators while a model is traced."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import tvm
+from tvm import relax, tirx
+
+from workbench.common.errors import InputError
+from workbench.common.validation import nearest
+from workbench.compiler.kernels.function import OWN_FLOPS, signature
+from workbench.frontend.importers.tracer import tracer
+from workbench.runtime.checking import Outputs
+
+OPAQUE = 8  # as an `op_pattern`, it keeps TVM from fusing a function with others
+Type = tuple[tuple[int, ...], str]
+
+
+@dataclass(frozen=True)
+class OwnKernel:
+    function: tirx.PrimFunc  # scheduled, with its inputs first
+    input_count: int
+    flops: int
+    reference: Callable[[Outputs], Outputs]  # for an operator that the model's own runtime lacks
+
+    @property
+    def inputs(self) -> list[Type]:
+        return signature(self.function.params)[: self.input_count]
+
+    @property
+    def outputs(self) -> list[Type]:
+        return signature(self.function.params)[self.input_count :]
+
+    def in_network(self) -> tirx.PrimFunc:
+        marks = {OWN_FLOPS: self.flops, "tirx.is_scheduled": True, "op_pattern": OPAQUE}
+        return self.function.without_attr("global_symbol").with_attrs(marks)
+
+
+class OwnKernels:
+    """By name. Where a name has several, each place takes the first that fits its shapes."""
+
+    def __init__(self, kernels: Mapping[str, Sequence[OwnKernel]] | None = None) -> None:
+        self.kernels = dict(kernels or {})
+        self._offered: set[str] = set()
+        self._used: set[str] = set()
+
+    def identity(self) -> list[str]:
+        return [name + tvm.ir.save_json(each.function) for name, some in self.kernels.items() for each in some]
+
+    def first_of(self, names: Iterable[str]) -> str | None:
+        if not self.kernels:
+            return None
+        self._offered.update(names := list(names))
+        return next((name for name in names if name in self.kernels), None)
+
+    def require_all_used(self) -> None:
+        for name in self.kernels.keys() - self._used:
+            if name in self._offered:
+                raise InputError(f"kernels: {name!r} lies inside something that another kernel replaces")
+            hint = f"; the nearest is {nearest(name, sorted(self._offered))!r}" if self._offered else ""
+            raise InputError(f"kernels: the model has no layer or operator {name!r}{hint}")
+
+    def fitting(self, name: str, operands: Sequence[Type], required: int) -> tuple[OwnKernel, list[int]]:
+        """The kernel, and the operand for each of its inputs. It may pass over those after the first `required`."""
+        for kernel in self.kernels[name]:
+            order = _matched(kernel.inputs, operands)
+            if order is not None and set(range(required)) <= set(order):
+                return kernel, order
+        takes = " or ".join(_shown(each.inputs) for each in self.kernels[name])
+        raise InputError(f"kernels: {name!r} reads {_shown(operands)}, and its kernel takes {takes}")
+
+    def call(self, name: str, operands: Sequence[torch.Tensor], required: int, like: Sequence[Any] | None) -> list[Any]:
+        """Emits the call. `like` holds tensors of the shapes and types that the model expects, where it says."""
+        if any(not isinstance(size, int) for each in (*operands, *(like or ())) for size in each.shape):
+            raise InputError(f"kernels: {name!r} has a size that depends on data, and a kernel's sizes are fixed")
+        kernel, order = self.fitting(name, list(map(type_of, operands)), required)
+        wanted = kernel.outputs if like is None else list(map(type_of, like))
+        if (places := _matched(wanted, kernel.outputs)) is None:
+            raise InputError(f"kernels: {name!r} gives {_shown(wanted)}, and its kernel {_shown(kernel.outputs)}")
+        active, types = tracer(), [relax.TensorType(*each) for each in kernel.outputs]
+        arguments = [
+            active.value(operands[at].reshape(shape)) for at, (shape, _) in zip(order, kernel.inputs, strict=True)
+        ]
+        function = active.builder.add_func(kernel.in_network(), "own_" + re.sub(r"\W", "_", name, flags=re.ASCII))
+        call = active.builder.emit(relax.call_tir(function, arguments, types if len(types) > 1 else types[0]))
+        active.layers[call.name] = active.layer
+        results = [active.emit(call[number] if len(types) > 1 else call) for number in range(len(types))]
+        self._used.add(name)
+        return [results[at].reshape(shape) for at, (shape, _) in zip(places, wanted, strict=True)]
+
+    def in_module(self, module: tvm.IRModule) -> tvm.IRModule:
+        """A Relax module names its PrimFuncs, and each is replaced by a kernel with the same parameters."""
+        module = module.clone()
+        for variable, function in list(module.functions_items()):
+            if isinstance(function, tirx.PrimFunc) and (name := self.first_of([variable.name_hint])) is not None:
+                wanted = signature(function.params)
+                if not (found := [each for each in self.kernels[name] if each.inputs + each.outputs == wanted]):
+                    raise InputError(f"kernels: {name!r} has the parameters {_shown(wanted)}, and its kernel does not")
+                module[variable] = found[0].in_network()
+                self._used.add(name)
+        return module
+
+
+def type_of(tensor: Any) -> Type:
+    return tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
+
+
+def _matched(wanted: Sequence[Type], offered: Sequence[Type]) -> list[int] | None:
+    """For each, the first that is still free and has its shape, or else is the same matrix with more leading axes."""
+
+    def as_matrix(kind: Type) -> tuple[Any, ...]:
+        sizes = [size for size in kind[0] if size > 1]
+        return math.prod(sizes[:-1]), sizes[-1:], kind[1]
+
+    found: dict[int, int] = {}
+    for form in (lambda kind: kind, as_matrix):
+        for number, kind in enumerate(wanted):
+            free = [at for at, other in enumerate(offered) if at not in found.values() and form(other) == form(kind)]
+            if free and number not in found:
+                found[number] = free[0]
+    return [found[number] for number in range(len(wanted))] if len(found) == len(wanted) else None
+
+
+def _shown(types: Sequence[Type]) -> str:
+    return "(" + ", ".join(f"{dtype} {list(shape)}" for shape, dtype in types) + ")"

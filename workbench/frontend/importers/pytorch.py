@@ -1,0 +1,234 @@
+"""Imports an exported PyTorch program, by running its graph under the tracer."""
+
+import functools
+import operator
+import re
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+from torch.utils._pytree import tree_flatten, tree_leaves
+
+from workbench.common.errors import InputError, first_line
+from workbench.compiler.network import Network
+from workbench.frontend.importers import control
+from workbench.frontend.importers.decompositions import attention
+from workbench.frontend.importers.operands import require_operands
+from workbench.frontend.importers.own_kernels import OwnKernels
+from workbench.frontend.importers.regions import Region, find_regions
+from workbench.frontend.importers.sizes import known
+from workbench.frontend.importers.tracer import RULES, SYMBOLS, Traced, aten, is_tracing, tracer
+from workbench.frontend.importers.tracing import Notes, in_layer, trace
+from workbench.runtime.arrays import as_array
+
+# They state what export saw or assumed, and compute nothing.
+NOTES_OF_EXPORT = {aten._assert_tensor_metadata, aten.sym_constrain_range_for_size, aten.sym_constrain_range}
+
+
+@functools.cache
+def _decompositions() -> dict[Any, Any]:
+    table = torch.export.default_decompositions().materialize()
+    sdpa = aten.scaled_dot_product_attention.default
+    table[sdpa] = functools.partial(attention.scaled_dot_product_attention, table[sdpa])
+    ours = {key for key in table if key in RULES or key.overloadpacket in RULES}
+    # An overload that merely forwards to another is left to do so.
+    return {key: value for key, value in table.items() if key not in ours or _forwards(key)}
+
+
+def _forwards(overload: Any) -> bool:
+    composite = torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), "CompositeImplicitAutograd")
+    return composite and "upsample" not in overload.name()
+
+
+def decomposed(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    """In ATen's core operators, none of which works in place. One that updates its parameters is refused."""
+    try:
+        with (
+            warnings.catch_warnings(),
+            torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+        ):  # oneDNN's LSTM is opaque
+            warnings.simplefilter("ignore")
+            program = program.run_decompositions(_decompositions())
+    except Exception as error:
+        raise InputError(f"model: PyTorch cannot decompose it: {first_line(error)}") from error
+    signature = program.graph_signature
+    buffers = set(signature.inputs_to_buffers.values())
+    updated = [*signature.parameters_to_mutate.values(), *set(signature.buffers_to_mutate.values()) - buffers]
+    if updated:
+        raise InputError(
+            f"model: it updates {', '.join(map(repr, updated))} at each call, and only a buffer may hold state"
+        )
+    program.graph.eliminate_dead_code()
+    return program
+
+
+def constant_inputs(program: torch.export.ExportedProgram) -> frozenset[int]:
+    """The numbers of the inputs that export took as Python numbers, and so fixed."""
+    specs = [spec for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
+    return frozenset(number for number, spec in enumerate(specs) if isinstance(spec.arg, ConstantArgument))
+
+
+def written_inputs(program: torch.export.ExportedProgram) -> list[int]:
+    """The numbers of the inputs that a decomposed program writes into."""
+    names = [spec.arg.name for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
+    specs = program.graph_signature.output_specs
+    return [names.index(spec.target) for spec in specs if spec.kind == OutputKind.USER_INPUT_MUTATION]
+
+
+def import_decomposed(
+    program: torch.export.ExportedProgram, inputs: Sequence[np.ndarray], kernels: OwnKernels | None = None
+) -> Network:
+    specs = program.graph_signature.input_specs
+    weights = {spec.arg.name: program.state_dict[spec.target] for spec in specs if spec.kind == InputKind.PARAMETER}
+    with in_layer("(weights)", "a type"):
+        params = {name: as_array(value) for name, value in weights.items()}
+    stored = program.state_dict | program.constants
+    state = {name: as_array(stored[name]).flatten() for name in program.graph_signature.buffers_to_mutate.values()}
+    model = functools.partial(run_graph, program, kernels=kernels)
+    return trace(model, inputs, params, constant_inputs(program), state, written_inputs(program))
+
+
+def run_graph(
+    program: torch.export.ExportedProgram,
+    inputs: Sequence[torch.Tensor],
+    params: dict[str, torch.Tensor] | None = None,
+    notes: Any = None,
+    kernels: OwnKernels | None = None,
+) -> list[torch.Tensor]:
+    """Runs a decomposed program, on real tensors or traced ones. `notes` hears of each value.
+
+    With `params`, the outputs are followed by the new values of the inputs that it writes into, and then by those
+    of the buffers that `params` holds, which are state.
+    """
+    has_effects, params = params is not None, params or {}
+    stored, given, arguments = program.state_dict | program.constants, iter(inputs), []
+    for spec in program.graph_signature.input_specs:
+        if spec.kind == InputKind.USER_INPUT:
+            arguments.append(next(given))
+        elif spec.kind == InputKind.TOKEN:  # it only orders side effects
+            arguments.append(None)
+        elif spec.kind == InputKind.BUFFER and spec.target in params:
+            arguments.append(params[spec.target].view(stored[spec.target].shape))
+        else:
+            arguments.append(params.get(spec.arg.name, stored[spec.target]))
+    weights = {spec.arg.name for spec in program.graph_signature.input_specs if spec.kind != InputKind.USER_INPUT}
+    results = _Interpreter(program.graph_module, notes or Notes(), kernels or OwnKernels(), weights).run(*arguments)
+    pairs = list(zip(results, program.graph_signature.output_specs, strict=True))
+    updates = [
+        value.reshape(-1).to(params[spec.target].dtype)
+        for value, spec in pairs
+        if spec.kind == OutputKind.BUFFER_MUTATION and spec.target in params
+    ]
+    outputs = [_as_tensor(value) for value, spec in pairs if spec.kind == OutputKind.USER_OUTPUT and value is not None]
+    written = [value for value, spec in pairs if spec.kind == OutputKind.USER_INPUT_MUTATION]
+    return outputs + written + updates if has_effects else outputs
+
+
+def _as_tensor(value: Any) -> torch.Tensor:
+    if isinstance(value, SYMBOLS):
+        return torch.scalar_tensor(value + 0, dtype=torch.int64 if isinstance(value, torch.SymInt) else torch.bool)
+    return value if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value))
+
+
+def layer_of(node: torch.fx.Node) -> str:
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return paths[-1] if paths and paths[-1] else re.sub(r"_default", "", node.name)
+
+
+class _Interpreter(torch.fx.Interpreter):
+    def __init__(self, module: torch.fx.GraphModule, notes: Notes, kernels: OwnKernels, weights: set[str]) -> None:
+        super().__init__(module)
+        self.extra_traceback, self._notes, self._kernels, self._weights = False, notes, kernels, weights
+        self._regions, self._replaced = find_regions(module.graph, kernels, layer_of), dict[torch.fx.Node, Any]()
+
+    def run_node(self, node: torch.fx.Node) -> Any:
+        for source in node.all_input_nodes:
+            self._notes.used(source.name)
+        if node.op != "call_function":
+            return super().run_node(node)
+        if region := self._regions.get(node):
+            if node is region.nodes[0]:
+                self._replace(region)
+            self._notes.made(node.name, region.layer, self._replaced.get(node))
+            return self._replaced.get(node)
+        with in_layer(layer := layer_of(node), str(node.target)):
+            result = self._call(node, *self.fetch_args_kwargs_from_env(node))
+            if isinstance(result, Traced):
+                _require_as_exported(result, node.meta.get("val"))
+        self._notes.made(node.name, layer, result)
+        return result
+
+    def _replace(self, region: Region) -> None:
+        (operands, required), results = region.operands(self._weights), region.results()
+        like, structure = tree_flatten([node.meta["val"] for node in results])
+        with in_layer(region.layer, "a kernel of your own"):
+            outputs = self._kernels.call(region.name, [self.env[each] for each in operands], required, like)
+        self._replaced |= dict(zip(results, structure.unflatten(outputs), strict=True))
+
+    def _call(self, node: torch.fx.Node, args: Any, kwargs: Any) -> Any:
+        target, packet = node.target, getattr(node.target, "overloadpacket", None)
+        if packet in NOTES_OF_EXPORT or (packet is aten._assert_scalar and _is_assumption(node.args[0])):
+            return None
+        if isinstance(target, torch._ops.HigherOrderOperator):
+            return self._control(target, args)
+        if not is_tracing():
+            return target(*args, **kwargs)
+        if packet in (aten._assert_async, aten._assert_scalar):
+            return tracer().require(args[0], "".join(args[1:]) or "an assertion failed")
+        if (
+            packet in (aten.item, aten._local_scalar_dense)
+            and isinstance(args[0], Traced)
+            and args[0].is_floating_point()
+        ):
+            return args[0].view(()).double()  # as a scalar tensor, it promotes as the number would
+        if packet in (aten.as_strided, aten.as_strided_scatter) and isinstance(args[0], Traced):
+            _require_plain_storage(node.args[0].meta["val"])
+        require_operands(packet or target, args, kwargs)
+        return target(*args, **kwargs)
+
+    def _control(self, target: Any, args: Any) -> Any:
+        def subgraph(module: torch.fx.GraphModule, *operands: Any) -> list[torch.Tensor]:
+            return [
+                _as_tensor(each)
+                for each in tree_leaves(_Interpreter(module, Notes(), self._kernels, set()).run(*operands))
+            ]
+
+        if target is torch.ops.higher_order.cond:
+            condition, *branches, operands = args
+            return control.choose(
+                _as_tensor(condition), *(functools.partial(subgraph, each, *operands) for each in branches)
+            )
+        if target is torch.ops.higher_order.while_loop:
+            test, step, start, fixed = args
+            return control.repeat_while(
+                lambda *state: subgraph(test, *state, *fixed)[0],
+                lambda *state: subgraph(step, *state, *fixed),
+                [_as_tensor(each) for each in start],
+            )
+        has_effect = target is torch.ops.higher_order.with_effects
+        raise NotImplementedError(f"{args[1]} has a side effect" if has_effect else "there is no rule for it")
+
+
+def _is_assumption(condition: Any) -> bool:
+    """Some operators, such as torchvision's NMS, have export assume that their result has two rows or more."""
+    return getattr(condition, "target", None) is operator.ge and condition.args[1] == 2
+
+
+def _require_plain_storage(seen: torch.Tensor) -> None:
+    if not seen.is_contiguous() or seen.storage_offset():
+        raise NotImplementedError("it reads the storage behind a view; call `contiguous` first")
+
+
+def _require_as_exported(result: torch.Tensor, seen: Any) -> None:
+    if not isinstance(seen, torch.Tensor):
+        return
+    sizes = zip(seen.shape, result.shape, strict=False)
+    if (seen.dtype, seen.ndim) != (result.dtype, result.ndim) or any(
+        isinstance(a, int) and known(a != b) for a, b in sizes
+    ):
+        raise NotImplementedError(
+            f"it gives {seen.dtype} {list(seen.shape)}, and its rule {result.dtype} {list(result.shape)}"
+        )

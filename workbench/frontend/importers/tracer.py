@@ -1,0 +1,278 @@
+"""Runs PyTorch code on tensors that hold no data, and writes down in Relax what it would compute.
+
+An operator whose arguments are all constants simply runs. Any other goes to its rule here, or else to PyTorch's
+decomposition of it. A rule sees every argument, so one that it does not know is an error and is never dropped.
+"""
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import tvm
+from torch._decomp import decomposition_table
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_leaves, tree_map_only
+from tvm import relax, tirx
+
+from workbench.frontend.importers import known_values
+from workbench.frontend.importers.sizes import Size, Sizes, is_static, known
+from workbench.runtime.manifest import IndexRange
+
+aten = torch.ops.aten
+Rule = Callable[..., Any]
+RULES: dict[Any, list[Rule]] = defaultdict(list)
+SYMBOLS = (torch.SymInt, torch.SymBool)
+DTYPES = ("bool", "float16", "float32", "float64", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)))
+MAX_NESTING = 8
+# These say where and how a result is stored, and change none of its values.
+STORAGE_KEYWORDS = ("memory_format", "layout", "device", "pin_memory", "non_blocking")
+
+
+def rule(*operators: Any) -> Callable[[Rule], Rule]:
+    """Registers a function for ATen operators or overloads. It may return NotImplemented to pass them on."""
+
+    def register(function: Rule) -> Rule:
+        for operator in operators:
+            RULES[operator].append(function)
+        return function
+
+    return register
+
+
+class DecidesShape(Exception):
+    """These inputs must be fixed at their example's values, and the model traced again."""
+
+    def __init__(self, inputs: frozenset[int]) -> None:
+        self.inputs = inputs
+
+
+class Traced(torch.Tensor):
+    """A tensor that is computed at run time."""
+
+    value: Any  # in Relax
+    # The inputs that this is plain arithmetic on, if they are all small enough to be settings such as a shape.
+    settings: frozenset[int] | None = None
+    elements: np.ndarray | None = None  # of a tensor of sizes, as ints and symbols
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls: Any, value: Any, shape: Sequence[Size]) -> "Traced":
+        strides, step = list[Size](), 1
+        for size in reversed(shape):
+            strides, step = [step, *strides], step * size
+        dtype = getattr(torch, str(value.ty.dtype))
+        tensor = torch.Tensor._make_wrapper_subclass(cls, tuple(shape), strides, 0, dtype=dtype)
+        tensor.value = value
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, *_: Any, **__: Any) -> Any:
+        raise NotImplementedError(f"{operator} needs the value of a tensor that is computed at run time")
+
+    def __repr__(self) -> str:
+        return f"Traced({list(self.shape)}, {self.dtype})"
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.builder = relax.BlockBuilder()
+        self.sizes = Sizes(self.builder, self.emit)
+        self.layer, self.layers = "", dict[str, str]()
+        self.watched: list[tuple[Traced, IndexRange]] = []
+        self.in_branch = False
+        # A branch cannot return what it watches. It returns `fault`: 0, or one more than a place in `refusals`.
+        self.fault, self.refusals = torch.zeros((), dtype=torch.int32), list[IndexRange]()
+        self.symbol_settings: dict[Any, frozenset[int]] = {}
+        self._constants: dict[int, tuple[torch.Tensor, Any]] = {}
+        self._decomposing: list[Any] = []
+
+    def __torch_dispatch__(self, operator: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        leaves = tree_leaves((args, kwargs))
+        varying = [leaf for leaf in leaves if isinstance(leaf, (Traced, *SYMBOLS))]
+        is_random = torch.Tag.nondeterministic_seeded in operator.tags
+        if not varying and not is_random:
+            result = operator(*args, **kwargs)
+            return result.zero_() if "empty" in operator.__name__ else result
+        if (result := self._without_data(operator, args, kwargs, leaves)) is not None:
+            return result
+        kwargs = {name: value for name, value in kwargs.items() if name not in STORAGE_KEYWORDS}
+        with self:
+            result = self._lower(operator, args, kwargs, is_random)
+        if not operator._schema.is_mutable:  # PyTorch keeps its own notes on each result, so none may be an argument
+            result = tree_map_only(
+                Traced, lambda x: Traced(x.value, x.shape) if id(x) in map(id, leaves) else x, result
+            )
+        return known_values.propagate(operator, args, kwargs, varying, result) if isinstance(result, Traced) else result
+
+    def _without_data(self, operator: Any, args: Any, kwargs: Any, leaves: list[Any]) -> Any:
+        """The result of an operator on an empty tensor, if that is empty too."""
+        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        if any(isinstance(leaf, SYMBOLS) for leaf in leaves) or not all(is_static(each.shape) for each in tensors):
+            return None
+        if all(each.numel() for each in tensors):
+            return None
+        args, kwargs = tree_map_only(Traced, lambda x: torch.zeros(x.shape, dtype=x.dtype), (args, kwargs))
+        result = operator(*args, **kwargs)
+        return None if any(leaf.numel() for leaf in tree_leaves(result)) else result
+
+    def _lower(self, operator: Any, args: Any, kwargs: Any, is_random: bool) -> Any:
+        positional = [each for each in operator._schema.arguments if not each.kwarg_only]
+        complete = [*args, *(each.default_value for each in positional[len(args) :])]
+        for candidate in (*RULES.get(operator, ()), *RULES.get(operator.overloadpacket, ())):
+            if (result := candidate(*complete, **kwargs)) is not NotImplemented:
+                return result
+        if is_random:
+            raise NotImplementedError(f"{operator} draws random numbers, which cannot be checked")
+        if operator._schema.is_mutable:
+            return self._in_place(operator, args, kwargs)
+        # A primitive is defined by the ATen operator that may just have been decomposed into it.
+        decomposition = decomposition_table.get(operator) or getattr(operator, "impl_aten", operator.decompose)
+        if self._decomposing.count(operator) < MAX_NESTING:
+            self._decomposing.append(operator)
+            try:
+                if (result := decomposition(*args, **kwargs)) is not NotImplemented:
+                    return result
+            finally:
+                self._decomposing.pop()
+        advice = f"; give it one with kernels={{{operator._schema.name!r}: kernel}}" * (operator.namespace != "aten")
+        raise NotImplementedError(f"there is no rule for {operator}{advice}")
+
+    def _in_place(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        """Models arrive without these, but decompositions use them on their own temporaries."""
+        target, pure = args[0], getattr(aten, operator.overloadpacket.__name__.removesuffix("_"))
+        if not isinstance(target, Traced) or target._is_view() or pure is operator.overloadpacket:
+            raise NotImplementedError(f"there is no rule for {operator}")
+        target.value, target.settings, target.elements = self.value(pure(*args, **kwargs).to(target.dtype)), None, None
+        return target
+
+    def value(self, tensor: torch.Tensor) -> Any:
+        """Its Relax expression."""
+        if isinstance(tensor, Traced):
+            return tensor.value
+        if id(tensor) not in self._constants:
+            dtype_name(tensor.dtype)
+            with _disable_current_modes():
+                array = tensor.detach().numpy()
+            compact = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
+            value = relax.const(np.array(compact, order="C"), array.dtype.name)
+            whole = value if np.shape(compact) == array.shape else relax.op.broadcast_to(value, array.shape)
+            self._constants[id(tensor)] = tensor, whole
+        return self._constants[id(tensor)][1]
+
+    def emit(self, call: Any) -> torch.Tensor:
+        value = self.builder.normalize(call)
+        sizes = list(value.ty.shape.values)
+        if any(isinstance(size, tirx.IntImm) and not size.value for size in sizes):
+            shape = [getattr(size, "value", None) for size in sizes]
+            if None not in shape:
+                return torch.zeros(shape, dtype=getattr(torch, str(value.ty.dtype)))
+        value = value if isinstance(value, tvm.ir.Var) else self.builder.emit(value)
+        self.layers.setdefault(value.name, self.layer)
+        return self.named(value, sizes)
+
+    def named(self, value: Any, sizes: list[Any], dtype: Any = None) -> torch.Tensor:
+        value, shape = self.sizes.named(value, sizes, dtype or value.ty.dtype)
+        self.layers.setdefault(value.name, self.layer)
+        return Traced(value, shape)
+
+    def dimensions(self, shape: Sequence[Size]) -> list[Any]:
+        """A shape for Relax."""
+        symbols = [symbol for size in shape if not isinstance(size, int) for symbol in size.node._expr.free_symbols]
+        if inputs := frozenset().union(*(self.symbol_settings.get(symbol, ()) for symbol in symbols)):
+            raise DecidesShape(inputs)
+        return [self.sizes.dimension(size) for size in shape]
+
+    def watch(self, indices: Any, low: Size, high: Size) -> None:
+        """Have the program refuse inputs on which these indices, a tensor or a size, fall outside their range."""
+        if isinstance(indices, Traced) and is_static([low, high]) and not self.in_branch:
+            self._watch(indices, IndexRange(layer=self.layer, low=low, high=high))
+        else:
+            indices = indices.long() if isinstance(indices, torch.Tensor) else indices
+            entries = f" of {high} entries" if isinstance(high, int) else ""
+            self.require((indices >= low) & (indices < high), f"an index is outside its table{entries}")
+
+    def require(self, condition: Any, refusal: str) -> None:
+        """Have the program refuse inputs on which this, a tensor or a claim about sizes, is false."""
+        if not isinstance(condition, torch.Tensor):
+            if known(condition):
+                return
+            condition = torch.scalar_tensor(condition, dtype=torch.bool)
+        if not isinstance(condition, Traced) and condition.all():
+            return
+        allowed = IndexRange(layer=self.layer, low=1, high=2, refusal=refusal)
+        if self.in_branch:
+            self.refusals.append(allowed)
+            is_first = (self.fault == 0) & (condition.logical_not().sum() > 0)
+            self.fault = torch.where(is_first, len(self.refusals), self.fault)
+        elif isinstance(condition, Traced):
+            self._watch(condition.bool().to(torch.int8), allowed)
+        else:
+            raise ValueError(refusal)
+
+    def take_fault(self, fault: torch.Tensor) -> None:
+        """The fault with which a branch or a loop has ended."""
+        if self.in_branch:
+            self.fault = fault
+            return
+        for number, allowed in enumerate(self.refusals, start=1):
+            self._watch((fault != number).to(torch.int8), allowed)
+        self.refusals = []
+
+    def _watch(self, values: Any, allowed: IndexRange) -> None:
+        same = (other for tensor, other in self.watched if tensor.value.same_as(values.value))
+        if not any(allowed.low <= other.low and other.high <= allowed.high for other in same):
+            self.watched.append((values, allowed))
+
+    @contextlib.contextmanager
+    def branch(self, conditional: bool = True) -> Iterator[list[Any]]:
+        """Yields a list that receives the block of all that is emitted meanwhile."""
+        blocks, outer = list[Any](), (self.sizes.variables.copy(), self.in_branch, self.fault)
+        self.builder._begin_binding_block()
+        self.in_branch = conditional
+        try:
+            yield blocks
+        finally:
+            blocks.append(self.builder._end_block())
+            self.sizes.variables, self.in_branch, self.fault = outer
+
+
+def tracer() -> Tracer:
+    return next(mode for mode in reversed(_get_current_dispatch_mode_stack()) if isinstance(mode, Tracer))
+
+
+def is_tracing() -> bool:
+    return any(isinstance(mode, Tracer) for mode in _get_current_dispatch_mode_stack())
+
+
+def emit(operator: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Calls a Relax operator on tensors."""
+    active = tracer()
+    return active.emit(operator(*tree_map_only(torch.Tensor, active.value, args), **kwargs))
+
+
+def emit_kernel(function: Callable[..., Any], *tensors: torch.Tensor, name: str) -> torch.Tensor:
+    """Calls a kernel that is written in TVM's tensor expressions."""
+    return emit(functools.partial(tracer().builder.call_te, function, primfunc_name_hint=name), *tensors)
+
+
+def assume_shape(x: torch.Tensor, shape: Sequence[Size]) -> torch.Tensor:
+    """`x`, with sizes that are checked at run time wherever they are not plainly these."""
+    active = tracer()
+    same = (known(a == b) and str(a) == str(b) for a, b in zip(x.shape, shape, strict=True))
+    if is_static([*x.shape, *shape]) or all(same):
+        return x
+    kind = relax.TensorType(active.dimensions(shape), dtype_name(x.dtype))
+    return active.emit(active.builder.match_cast(active.builder.emit(active.value(x)), kind))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    if (name := str(dtype).removeprefix("torch.")) not in DTYPES:
+        raise NotImplementedError(f"tensors of type {name} are not supported")
+    return name

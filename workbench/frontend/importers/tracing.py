@@ -1,0 +1,120 @@
+"""Traces a whole model into a network."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from tvm import relax
+
+from workbench.common.errors import InputError, first_line
+from workbench.compiler.network import Intermediate, Network
+from workbench.frontend.importers import core, decompositions  # noqa: F401  # they register their rules
+from workbench.frontend.importers.tracer import DecidesShape, Traced, Tracer, dtype_name, is_tracing, tracer
+from workbench.runtime.inputs import may_be_setting
+from workbench.runtime.manifest import WrittenInput
+
+# Takes the inputs and the parameters, and returns the outputs.
+Model = Callable[[list[torch.Tensor], dict[str, torch.Tensor], "Notes"], Sequence[torch.Tensor]]
+
+
+class Notes:
+    """The source's intermediate values in order, so that a wrong program can be compared with it layer by layer."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, Intermediate] = {}
+
+    def made(self, name: str, layer: str, value: Any) -> None:
+        if isinstance(value, Traced) and not tracer().in_branch:
+            self.values[name] = Intermediate(name, layer, value.value.name, len(self.values), dtype_name(value.dtype))
+
+    def used(self, name: str) -> None:
+        if name in self.values:
+            self.values[name] = replace(self.values[name], last_use=len(self.values))
+
+    def within(self, function: relax.Function) -> list[Intermediate]:
+        """Those that the function still computes."""
+        names = {binding.var.name for block in function.body.blocks for binding in block.bindings}
+        is_kept = [each.variable in names for each in self.values.values()]
+        counts = np.cumsum([0, *is_kept])
+        kept = itertools.compress(self.values.values(), is_kept)
+        return [replace(each, last_use=int(counts[each.last_use])) for each in kept]
+
+
+@contextlib.contextmanager
+def in_layer(layer: str, operator: str) -> Iterator[None]:
+    """Names what is emitted meanwhile, and turns any failure into a refusal that names the layer."""
+    if is_tracing():
+        tracer().layer = layer
+    try:
+        yield
+    except (InputError, DecidesShape):
+        raise
+    except Exception as error:  # PyTorch and TVM raise many kinds
+        cause = first_line(error)
+        if isinstance(error, GuardOnDataDependentSymNode):
+            if inputs := frozenset().union(*tracer().symbol_settings.values()):
+                raise DecidesShape(inputs) from error
+            cause = "it needs a size that depends on data"
+        raise InputError(f"model: layer {layer} uses {operator}, which cannot be compiled: {cause}") from error
+
+
+def trace(
+    model: Model,
+    inputs: Sequence[np.ndarray],
+    params: Mapping[str, np.ndarray],
+    fixed: frozenset[int] = frozenset(),
+    state: Mapping[str, np.ndarray] | None = None,
+    written: Sequence[int] = (),
+) -> Network:
+    """The inputs numbered in `fixed`, and any that turn out to decide a shape, keep their example's values.
+
+    The model finds `state` among its parameters. After the outputs it returns the new values of the inputs numbered
+    in `written`, and then those of the state.
+    """
+    while True:
+        try:
+            return _trace(model, inputs, params, fixed, state or {}, written)
+        except DecidesShape as found:
+            fixed |= found.inputs
+
+
+def _trace(
+    model: Model,
+    inputs: Sequence[np.ndarray],
+    params: Mapping[str, np.ndarray],
+    fixed: frozenset[int],
+    state: Any,
+    written: Sequence[int],
+) -> Network:
+    named = {f"input{number}": array for number, array in enumerate(inputs)} | dict(params) | state
+    with in_layer("(inputs)", "a type"):
+        kinds = [(list(each.shape), dtype_name(getattr(torch, each.dtype.name))) for each in named.values()]
+    variables = [
+        relax.Var(name.replace(".", "_"), relax.TensorType(*kind)) for name, kind in zip(named, kinds, strict=True)
+    ]
+    tensors = []
+    for number, (variable, array) in enumerate(zip(variables, named.values(), strict=True)):
+        is_constant = number in fixed or not array.size
+        tensors.append(torch.tensor(array) if is_constant else Traced(variable, array.shape))
+        if number < len(inputs) and not is_constant and may_be_setting(array):
+            tensors[-1].settings = frozenset([number])
+    active, notes = Tracer(), Notes()
+    with torch.no_grad(), active, active.branch(conditional=False) as blocks:
+        outputs = model(
+            tensors[: len(inputs)], dict(zip([*params, *state], tensors[len(inputs) :], strict=True)), notes
+        )
+        with in_layer("(outputs)", "a type"):
+            count = len(outputs) - len(state)
+            returned = (*outputs[:count], *(indices for indices, _ in active.watched), *outputs[count:])
+            values = [active.builder.emit(active.value(each)) for each in returned]
+    main = relax.Function(variables, active.builder.normalize(relax.SeqExpr(blocks, relax.Tuple(values))))
+    active.builder.add_func(main.with_attr("global_symbol", "main"), "main")
+    module = relax.transform.DeadCodeElimination()(active.builder.get())
+    kept = {number: np.array(inputs[number]) for number in sorted(fixed)}
+    watched = [WrittenInput(input=number) for number in written] + [allowed for _, allowed in active.watched]
+    return Network(module, params, active.layers, kept, watched, state, notes.within(module["main"]))

@@ -1,0 +1,64 @@
+"""The inputs that set a quantised model's ranges."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench.common.errors import InputError, first_line
+from workbench.runtime.arrays import as_inputs
+from workbench.runtime.checking import Arrays, Outputs
+
+
+def calibration_cases(given: Any, example: Arrays) -> list[Outputs]:
+    """Each is one call's inputs, shaped as the example's are."""
+    if given is None:
+        raise InputError(
+            "calibration: int8 takes its ranges from typical inputs. Give a list with the inputs of one call in each "
+            f"item, or a .npy or .npz file of them; a call here takes {_forms(example)}"
+        )
+    if isinstance(given, str | Path):
+        return calibration_cases(_read_cases(Path(given).expanduser(), example), example)
+    if not isinstance(given, Iterable) or hasattr(given, "shape"):
+        raise InputError(
+            f"calibration: must be a list with the inputs of one call in each item, got {type(given).__name__}"
+        )
+    cases, wanted = [as_inputs(each) for each in given], _forms(example)
+    for number, case in enumerate(cases):
+        if _forms(case) != wanted:
+            raise InputError(f"calibration: item {number} must be {wanted}, as the example is; got {_forms(case)}")
+        if any(np.isnan(each).any() for each in case):  # an infinity may be a mask
+            raise InputError(f"calibration: item {number} holds NaN")
+    if not cases:
+        raise InputError("calibration: it holds no inputs")
+    return cases
+
+
+def shuffled(inputs: Arrays, seed: int) -> Outputs:
+    """The same values in other places, which are as typical as the first if those were drawn at random."""
+    random = np.random.default_rng(seed)
+    return tuple(random.permutation(each.reshape(-1)).reshape(each.shape) for each in inputs)
+
+
+def _forms(inputs: Arrays) -> str:
+    return ", ".join(f"{each.dtype} {list(each.shape)}" for each in inputs)
+
+
+def _read_cases(path: Path, example: Arrays) -> list[Outputs]:
+    """An array for each input, in order, with the cases stacked along its first axis or joined along the batch."""
+    try:
+        stored = np.load(path)
+        arrays = [stored] if isinstance(stored, np.ndarray) else list(stored.values())
+    except Exception as error:  # numpy, zipfile and zlib each have their own
+        raise InputError(f"calibration: {path} cannot be read as a .npy or .npz file: {first_line(error)}") from error
+    pairs = list(zip(arrays, example, strict=False))
+    fit = all(
+        array.dtype.kind == like.dtype.kind
+        and like.shape[1:] in (array.shape[1:], array.shape[2:])
+        and not array.size % like.size
+        for array, like in pairs
+    )
+    if len(arrays) != len(example) or not fit or len({array.size // like.size for array, like in pairs}) > 1:
+        raise InputError(f"calibration: {path} holds {_forms(arrays)}; it must hold equal stacks of {_forms(example)}")
+    return list(zip(*(array.astype(like.dtype).reshape(-1, *like.shape) for array, like in pairs), strict=True))

@@ -1,0 +1,100 @@
+"""Finds a model from what the user wrote: a network's name, an operator, or a file."""
+
+import contextlib
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from workbench.common.errors import InputError, first_line
+from workbench.common.operator_names import require_operator_fits
+from workbench.common.sizes import COPIES, require_room
+from workbench.frontend.models.calibration import calibrate
+from workbench.frontend.models.files import SUFFIXES, Shapes, open_file, require_model_file
+from workbench.frontend.models.model import Model, from_module
+from workbench.frontend.models.networks import Built, Options, build_network, builder_of
+from workbench.frontend.models.operators import OPERATORS, build_operator
+
+DEFAULTS = Options()
+SMALL = 8  # times the usual input, which is not worth building a network twice for
+
+
+def is_file_name(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES) or Path(name).is_file()
+
+
+def require_known(name: str) -> None:
+    """Raises what `load_model` would for a bad name, without building or fetching anything."""
+    if is_file_name(name):
+        require_model_file(Path(name).expanduser())
+    elif name.partition(":")[0] in OPERATORS:
+        require_operator_fits(_unabbreviated(name))
+    else:
+        builder_of(name)
+
+
+def load_model(name: str, options: Options = DEFAULTS, input_shapes: Shapes = (), seed: int = 0) -> Model:
+    if is_file_name(name):
+        if (options.batch, options.input_size, options.pretrained) != (1, None, False):
+            raise InputError(
+                "batch, input_size and pretrained apply to named models; give a file's sizes in input_shapes"
+            )
+        counts = list(map(math.prod, input_shapes))
+        require_room(f"input_shapes: {name}", max(counts, default=0), COPIES * sum(counts))
+        path = Path(name).expanduser()
+        return Model.of(path.name, open_file(path, input_shapes), path)
+    if input_shapes:
+        raise InputError(
+            "input_shapes: applies to model files; size a named model with batch, input_size or sequence_length"
+        )
+    return from_module(_unabbreviated(name), *named_module(name, options, seed))
+
+
+def _unabbreviated(name: str) -> str:
+    return "matmul:256x256x256" if name == "matmul" else name
+
+
+def named_module(name: str, options: Options = DEFAULTS, seed: int = 0) -> Built:
+    name = _unabbreviated(name)
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        if name.partition(":")[0] in OPERATORS:
+            if options.pretrained or options.input_size:
+                raise InputError(f"pretrained and input_size apply to networks, not to the operator {name}")
+            module, inputs = build_operator(name, options.batch)
+        else:
+            _require_network_fits(name, options)
+            module, inputs = build_network(name, options)
+            try:
+                if not options.pretrained:
+                    calibrate(module, inputs)
+            except (RuntimeError, AssertionError, ValueError) as error:
+                raise InputError(
+                    f"input_size: {name} cannot take {list(inputs[0].shape)}: {first_line(error)}"
+                ) from error
+    return module.eval(), inputs
+
+
+def _require_network_fits(name: str, options: Options) -> None:
+    """Runs it on tensors that have shapes and no data."""
+    growth = max(((options.input_size or 224) / 224) ** 2, options.sequence_length / DEFAULTS.sequence_length)
+    if options.batch * growth <= SMALL:
+        return
+    sizes, kept = [0], 0
+
+    def note(_layer: torch.nn.Module, _inputs: object, outputs: object) -> None:
+        sizes.extend(each.numel() for each in tree_leaves(outputs) if isinstance(each, torch.Tensor))
+
+    # Code that needs data stops this early, and the layers before it still count. The real build reports faults.
+    with torch.random.fork_rng(), torch.device("meta"), torch.no_grad(), contextlib.suppress(Exception):
+        module, inputs = build_network(name, replace(options, pretrained=False))
+        sizes += [each.numel() for each in inputs]
+        kept = sum(each.nbytes for each in (*inputs, *module.parameters()))
+        for layer in module.modules():
+            layer.register_forward_hook(note)
+        module.eval()(*inputs)
+    # A layer's input and its output are held together.
+    what = f"model: {name}, at this batch, input_size and sequence_length,"
+    require_room(what, max(sizes), max(COPIES * kept, kept + 2 * 4 * max(sizes)))

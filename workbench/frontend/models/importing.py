@@ -1,0 +1,109 @@
+"""Exports a torch module without changing it, and imports the result into Relax."""
+
+import contextlib
+import functools
+import inspect
+import io
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from workbench.common.errors import InputError, first_line
+from workbench.compiler.network import Network
+from workbench.frontend.importers import pytorch
+from workbench.frontend.models.hidden_state import hint_of_state
+from workbench.frontend.models.snapshot import Snapshot
+from workbench.runtime.arrays import as_array
+
+
+@contextlib.contextmanager
+def evaluating(module: torch.nn.Module) -> Iterator[None]:
+    """Puts the module in evaluation mode, and afterwards undoes every change, but for writes into its parameters."""
+    with _disable_current_modes():  # such as the one that widens every tensor to float64
+        snapshot, fast_path = Snapshot(module), torch.backends.mha.get_fastpath_enabled()
+    try:
+        torch.backends.mha.set_fastpath_enabled(False)  # it zeroes padded tokens, and export never takes it
+        for part in module.modules():
+            part.training = False
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+        with _disable_current_modes():
+            snapshot.restore()
+
+
+def export(module: torch.nn.Module, inputs: Sequence[Any], dynamic_shapes: Any = None) -> torch.export.ExportedProgram:
+    """The module as it behaves in evaluation mode. If it needs a scalar input as a Python number, that is fixed."""
+    arrays, errors = [as_array(value) for value in inputs], []
+    attempts = (tuple(each.ndim == 0 and each.dtype.kind in kinds for each in arrays) for kinds in ("", "biu", "biuf"))
+    logging.getLogger("torch.fx.experimental.symbolic_shapes").setLevel(logging.CRITICAL)
+    for as_numbers in dict.fromkeys(attempts):
+        values = tuple(
+            each.item() if plain else torch.tensor(each) for each, plain in zip(arrays, as_numbers, strict=True)
+        )
+        try:
+            # oneDNN's recurrent layers are opaque. When export fails it prints the graph so far.
+            with (
+                evaluating(module),
+                torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+                contextlib.redirect_stderr(io.StringIO()),
+                warnings.catch_warnings(),
+            ):
+                warnings.filterwarnings("ignore", "The tensor attribute")  # it may be state; hidden_state decides
+                _prepare_buffers(module)
+                return torch.export.export(module, values, dynamic_shapes=_as_declared(module, dynamic_shapes))
+        except Exception as error:
+            errors.append(error)
+    with naming_state(module, arrays):
+        raise InputError(f"model: torch.export cannot trace it on these inputs: {first_line(errors[0])}") from errors[0]
+
+
+@contextlib.contextmanager
+def naming_state(module: torch.nn.Module, inputs: Sequence[Any]) -> Iterator[None]:
+    """Adds to a refusal what a call of the module changes, as that is often why it cannot be traced."""
+    try:
+        yield
+    except InputError as error:
+        with evaluating(module):
+            hint = hint_of_state(module, [torch.tensor(each) for each in inputs])
+        raise InputError(f"{error}{hint}") from error.__cause__
+
+
+def _prepare_buffers(module: torch.nn.Module) -> None:
+    """Gives the export buffers of its own, and none that shares memory with another.
+
+    One that `forward` first fills becomes a plain attribute, as PyTorch would trace that as a write into an input.
+    """
+
+    def register(part: torch.nn.Module, name: str, tensor: Any, persistent: bool = True) -> None:
+        if name in part._buffers:
+            type(part).register_buffer(part, name, tensor, name not in part._non_persistent_buffers_set)
+        else:
+            vars(part)[name] = tensor
+
+    for part in module.modules():
+        vars(part)["register_buffer"] = functools.partial(register, part)
+        for name, buffer in list(part._buffers.items()):
+            if buffer is None:
+                vars(part)[name] = part._buffers.pop(name)
+            else:
+                part._buffers[name] = buffer.detach().clone()
+
+
+def _as_declared(module: torch.nn.Module, dynamic_shapes: Any) -> Any:
+    """A `forward` that takes `*inputs` has, to PyTorch, one argument."""
+    kinds = [each.kind for each in inspect.signature(module.forward).parameters.values()]
+    is_flat = isinstance(dynamic_shapes, list | tuple) and not any(
+        isinstance(each, list | tuple) for each in dynamic_shapes
+    )
+    return (tuple(dynamic_shapes),) if is_flat and kinds == [inspect.Parameter.VAR_POSITIONAL] else dynamic_shapes
+
+
+def import_program(program: torch.export.ExportedProgram) -> Network:
+    inputs = [as_array(leaf) for leaf in tree_leaves(program.example_inputs)]
+    return pytorch.import_decomposed(pytorch.decomposed(program), inputs)

@@ -1,0 +1,177 @@
+"""Networks by name, from torchvision, timm and the Hugging Face hub."""
+
+import difflib
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torchvision
+
+from workbench.common.errors import InputError, first_line
+
+Built = tuple[torch.nn.Module, list[torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class Options:
+    batch: int = 1
+    input_size: int | None = None  # the side of an image; None for the network's own
+    sequence_length: int = 128
+    pretrained: bool = False
+
+    def images(self, side: int) -> list[torch.Tensor]:
+        return [torch.randn(self.batch, 3, self.input_size or side, self.input_size or side)]
+
+
+class Tensors(torch.nn.Module):
+    """Calls a network through `forward`, which gives it tensors in and tensors out."""
+
+    def __init__(self, network: torch.nn.Module, forward: Callable[..., Any]) -> None:
+        super().__init__()
+        # Its children become ours, so that layers and weights keep the names that users know.
+        for name, child in network.named_children():
+            self.add_module(name, child)
+        for name, parameter in network.named_parameters(recurse=False):
+            self.register_parameter(name, parameter)
+        self._network, self._forward = [network], forward
+
+    def train(self, mode: bool = True) -> "Tensors":
+        self._network[0].train(mode)
+        return super().train(mode)
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        return self._forward(self._network[0], *inputs)
+
+
+def _perceptron(options: Options) -> Built:
+    _random_weights_only("multilayer_perceptron", options)
+    linear, relu = torch.nn.Linear, torch.nn.ReLU
+    return torch.nn.Sequential(linear(784, 512), relu(), linear(512, 256), relu(), linear(256, 10)), [
+        torch.randn(options.batch, 784)
+    ]
+
+
+def _random_weights_only(name: str, options: Options) -> None:
+    if options.pretrained:
+        raise InputError(f"pretrained: the Hugging Face hub has no weights for {name}; use a timm or hub name")
+
+
+def _torchvision(name: str, options: Options) -> Built:
+    if options.pretrained and name in HUB_TWINS:
+        return _timm(HUB_TWINS[name], options)
+    _random_weights_only(name, options)
+    if name in torchvision.models.list_models(torchvision.models.segmentation):
+        network = torchvision.models.get_model(name, weights_backbone=None)
+        return Tensors(network, lambda network, image: network(image)["out"]), options.images(224)
+    # The default initialisation of these two takes seconds, and calibration replaces it.
+    extras = {"aux_logits": False, "init_weights": False} if name in ("inception_v3", "googlenet") else {}
+    return torchvision.models.get_model(name, **extras), options.images(299 if name == "inception_v3" else 224)
+
+
+def _ssdlite(options: Options) -> Built:
+    _random_weights_only("mobilenetv3_ssdlite", options)
+
+    def backbone_and_heads(network: Any, image: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(network.head(list(network.backbone(image).values())).values())
+
+    network = torchvision.models.detection.ssdlite320_mobilenet_v3_large(weights_backbone=None)
+    return Tensors(network, backbone_and_heads), options.images(320)
+
+
+def _timm(name: str, options: Options) -> Built:
+    import timm
+
+    try:
+        network = timm.create_model(name, pretrained=options.pretrained)
+    except Exception as error:
+        raise InputError(f"model: timm cannot load {name!r}: {first_line(error)}") from error
+    return network, options.images(network.pretrained_cfg["input_size"][-1])
+
+
+def _transformer(name: str, options: Options, offline_config: str | None = None) -> Built:
+    import transformers
+
+    load = {"trust_remote_code": False}
+    try:
+        if options.pretrained:
+            network = transformers.AutoModel.from_pretrained(name, use_safetensors=True, dtype=torch.float32, **load)
+        elif offline_config:
+            network = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(offline_config))
+        else:
+            config = transformers.AutoConfig.from_pretrained(name, **load)
+            network = transformers.AutoModel.from_config(config, dtype=torch.float32, **load)
+    except Exception as error:
+        raise InputError(f"model: cannot load {name!r} from the Hugging Face hub: {first_line(error)}") from error
+    config = network.config
+    config.use_cache = False
+    if network.main_input_name == "pixel_values":
+        side = getattr(config, "image_size", 224)
+        return Tensors(network, lambda network, image: network(image)[0]), options.images(
+            side if isinstance(side, int) else side[-1]
+        )
+    if network.main_input_name != "input_ids":
+        raise InputError(f"model: {name} takes {network.main_input_name}; export it to a .pt2 file with example inputs")
+    if options.sequence_length > (most := getattr(config, "max_position_embeddings", options.sequence_length)):
+        raise InputError(f"sequence_length: {name} takes at most {most} tokens, got {options.sequence_length}")
+
+    def hidden_states(network: Any, tokens: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        decoder = (
+            {"decoder_input_ids": tokens, "decoder_attention_mask": mask} if network.config.is_encoder_decoder else {}
+        )
+        return network(input_ids=tokens, attention_mask=mask, **decoder)[0]
+
+    tokens = torch.randint(config.vocab_size, (options.batch, options.sequence_length))
+    return Tensors(network, hidden_states), [tokens, torch.ones_like(tokens)]
+
+
+# torchvision keeps its weights elsewhere; timm has the same architectures on the hub.
+HUB_TWINS = {
+    "resnet18": "resnet18.a1_in1k",
+    "resnet50": "resnet50.a1_in1k",
+    "mobilenet_v2": "mobilenetv2_100.ra_in1k",
+    "inception_v3": "inception_v3.tv_in1k",
+    "vgg16": "vgg16.tv_in1k",
+}
+ALIASES = {
+    "resnet50-torch": "resnet50",
+    "mobilenet": "mobilenetv1",
+    "mobilenetv2": "mobilenet_v2",
+    "inceptionv3": "inception_v3",
+    "deeplabv3": "deeplabv3_mobilenet_v3_large",
+}
+NAMED: dict[str, Callable[[Options], Built]] = {
+    "multilayer_perceptron": _perceptron,
+    "mobilenetv1": lambda options: _timm("mobilenetv1_100", options),
+    "mobilenetv3_ssdlite": _ssdlite,
+    "bert": lambda options: _transformer("google-bert/bert-base-uncased", options, "bert"),
+    "gpt2": lambda options: _transformer("openai-community/gpt2", options, "gpt2"),
+}
+
+
+def build_network(name: str, options: Options) -> Built:
+    return builder_of(name)(options)
+
+
+def builder_of(name: str) -> Callable[[Options], Built]:
+    name = ALIASES.get(name, name)
+    models = torchvision.models
+    in_torchvision = models.list_models(models) + models.list_models(models.segmentation)
+    if name in NAMED:
+        return NAMED[name]
+    if name in in_torchvision:
+        return functools.partial(_torchvision, name)
+    import timm
+
+    if name.startswith("timm/") or timm.is_model(name):
+        return functools.partial(_timm, name.removeprefix("timm/"))
+    if "/" in name:
+        return functools.partial(_transformer, name)
+    nearest = difflib.get_close_matches(
+        name, sorted({*NAMED, *ALIASES, *in_torchvision, *timm.list_models()}), cutoff=0
+    )
+    raise InputError(
+        f"model: unknown name {name!r}; nearest: {', '.join(nearest)}. "
+        "A Hugging Face name needs its owner, as in distilbert/distilgpt2."
+    )

@@ -1,0 +1,123 @@
+"""What quantising costs: how far the outputs move from float32's, and which layers move them."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx
+import pandas as pd
+
+from workbench.common.errors import InputError
+from workbench.frontend.importers.onnx.graph import fed_inputs
+from workbench.frontend.models.onnx_nodes import Values
+from workbench.frontend.models.onnx_source import OnnxSource
+from workbench.frontend.models.quantising import MASK_SIZE, PRODUCTS
+from workbench.frontend.models.sources import Source
+from workbench.runtime.checking import OUTLIER, Arrays, usual_size
+
+MEASURED_CASES = 8
+
+
+def loss(actual: Arrays, exact: Arrays) -> float:
+    """The root mean square of the difference, over that of the exact values; the worst of the float outputs."""
+    return _worst_ratio(*_squares(actual, exact))
+
+
+def _squares(actual: Arrays, exact: Arrays) -> np.ndarray:
+    """The sums of squares of the differences, and of the exact values. Each output has two of each.
+
+    Its masked values are summed apart, as they would hide the loss in the others.
+    """
+    sums = np.zeros((2, len(exact), 2))
+    for number, (a, b) in enumerate(zip(actual, exact, strict=True)):
+        if b.dtype.kind == "f" and a.shape == b.shape:
+            a, b = (each.astype(float).reshape(-1) for each in (a, b))
+            with np.errstate(all="ignore"):
+                apart = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.nan_to_num(a - b, nan=np.inf))
+                sizes = np.nan_to_num(np.abs(b), posinf=0)
+                is_mask = sizes > max(10 * MASK_SIZE, OUTLIER * usual_size(sizes))
+                sums[:, number] = [np.bincount(is_mask, each**2, 2) for each in (apart, sizes)]
+    return sums
+
+
+def _worst_ratio(apart: np.ndarray, sizes: np.ndarray) -> float:
+    """NaN where nothing could be compared."""
+    if not (apart.any() or sizes.any()):
+        return np.nan
+    return float(np.sqrt(apart / np.where(sizes, sizes, 1)).max())
+
+
+def require_small_loss(
+    quantised: OnnxSource, original: OnnxSource, source: Source, cases: Sequence[Arrays], limit: float
+) -> None:
+    """Refuses a model that is further than `limit` from `source`, on its calibration inputs or on the last case.
+
+    That one took no part in calibrating.
+    """
+    tried = [*cases[: -1 : math.ceil((len(cases) - 1) / MEASURED_CASES)], cases[-1]]
+    last = "the example" if cases[-1] is source.inputs else "the last calibration input, which is held out"
+    sums = np.array([_squares(quantised.run(each), source.run(each)) for each in tried])
+    each_case = np.array([_worst_ratio(*each) for each in sums[:-1]])
+    middle = int(np.argsort(each_case)[(len(each_case) - 1) // 2])
+    apart, sizes = sums[:-1].mean(0)
+    # One large case can hide the loss of all others in a mean. An example of zeros has no size of its own.
+    losses = [
+        (_worst_ratio(apart, sizes), tried[int(sums[:-1, 0].sum((1, 2)).argmax())], "its calibration inputs"),
+        (each_case[middle], tried[middle], "half of its calibration inputs"),
+        (_worst_ratio(sums[-1, 0], np.maximum(sums[-1, 1], sizes)), tried[-1], last),
+    ]
+    if np.isnan(losses[0][0]):  # its outputs are labels or selections, so the layer that they come from stands in
+        layers = layer_losses(quantised, original, tried[0]).loss.dropna()
+        losses = [(each, tried[0], "its calibration inputs") for each in layers.tail(1)]
+    for lost, inputs, where in losses:
+        if lost > limit:
+            worst = layer_losses(quantised, original, inputs).dropna().nlargest(1, "own_loss").itertuples()
+            blame = "".join(f" The layer that loses most is {row.layer}, with {row.own_loss:.0%}." for row in worst)
+            raise InputError(
+                f"max_loss: in int8 the model loses {lost:.1%} on {where}, and the limit is {limit:.1%}.{blame} "
+                "Give a calibration and an example that are typical of real inputs, use float32, or raise max_loss."
+            )
+
+
+def layer_losses(quantised: OnnxSource, original: OnnxSource, inputs: Arrays) -> pd.DataFrame:
+    """A layer's `own_loss` is from float32's inputs; its `loss` has all before it too."""
+    layers = _compared(quantised.model, original.model)
+    values = dict(zip([each.name for each in fed_inputs(original.model)], inputs, strict=True))
+    values |= original.intermediates(inputs, [tensor for _, tensor in layers.values()])
+
+    def measured(restores: bool) -> dict[str, float]:
+        losses = {}
+
+        def compare(_node: onnx.NodeProto, given: Values, run: Callable[[Values], Values]) -> Values:
+            made = run(given)
+            for name in made.keys() & layers.keys():
+                exact = values[layers[name][1]]
+                losses[name] = loss([made[name]], [exact])
+                made[name] = exact if restores and exact.shape == made[name].shape else made[name]
+            return made
+
+        quantised.run_by_node(inputs, compare)
+        return losses
+
+    own, whole = measured(restores=True), measured(restores=False)
+    rows = [(layer, own[name], whole[name]) for name, (layer, _) in layers.items()]
+    return pd.DataFrame(rows, columns=["layer", "own_loss", "loss"]).groupby("layer", sort=False, as_index=False).max()
+
+
+def _compared(quantised: onnx.ModelProto, original: onnx.ModelProto) -> dict[str, tuple[str, str]]:
+    """For each tensor that is dequantised, or is a product left in floats: its layer, and its float32 counterpart."""
+    makers = {name: node for node in quantised.graph.node for name in node.output}
+    known = {name for node in original.graph.node for name in node.output}
+    fed = {each.name for each in fed_inputs(original)}
+    rounded = {node.input[0] for node in quantised.graph.node if node.op_type == "QuantizeLinear"}
+    found = {}
+    for name, node in makers.items():
+        if node.op_type == "DequantizeLinear" and node.input[0] in makers:
+            source = makers[node.input[0]].input[0]
+            if source in makers and (tensor := name if name in known else source) in known:
+                found[name] = makers[source].name, tensor
+            elif source in fed:  # an input counts with the first layer that reads it
+                found[name] = next(each.name for each in original.graph.node if source in each.input), source
+        elif node.op_type in PRODUCTS and name in known - rounded:
+            found[name] = node.name, name
+    return found

@@ -1,0 +1,194 @@
+"""How far rounding alone moves a model's outputs. An ill-conditioned model is judged against that."""
+
+import contextlib
+import re
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from workbench.common.errors import CheckError, InputError
+from workbench.common.precisions import PRECISIONS
+from workbench.runtime.arrays import as_array
+from workbench.runtime.checking import (
+    FAR,
+    MAX_ERROR,
+    Allowance,
+    Arrays,
+    check,
+    differing_axes,
+    element_errors,
+    is_blank,
+    limit_for,
+    unmatched_items,
+)
+
+if TYPE_CHECKING:
+    from workbench.frontend.models.sources import Source
+
+aten = torch.ops.aten
+MARGIN = 3  # a few runs do not show the worst that rounding can do
+ITEM_ERRORS = (0, 0.003, 0.03)  # the first at which most selected items pair up is allowed in each
+LAST_BIT = 2.0**-23
+CONVOLUTION_ERROR = 5e-6  # Winograd's, as a share of the usual size of its layer's sums
+PRODUCTS = re.compile(r"convolution|(add|b|badd)?b?mm")
+INEXACT = re.compile(r"sum|mean|var.*|cumsum|.*norm.*|.*softmax|.*avg_pool.*|_?upsample_[blt].*|grid_sampler.*")
+EXACT = {aten.where, aten.maximum, aten.minimum, aten.clamp, aten.hardtanh, aten.relu, aten.abs, aten.neg, aten.clone}
+# ONNX's operators that round, each under the PyTorch operator that rounds alike. Any other is taken for a sum.
+ONNX_KINDS = {
+    "convolution": "Conv|ConvTranspose",
+    "mm": ".*MatMul.*|Gemm|Einsum|LSTM|GRU|RNN|Attention|DFT|STFT",
+    "gelu": "Gelu",
+    "add": "Add|Sub|Mul|Div|Pow|Mod|Sqrt|Reciprocal|Exp|Log|Erf|Sigmoid|A?([Ss]in|[Cc]os|[Tt]an)h?|(Leaky|P)Relu",
+    "": "Constant.*|Cast.*|Identity|Dropout|Re(shape|verseSequence|lu)|Flatten|(S|Uns)queeze|Transpose|Expand|Tile|"
+    "Concat.*|Split.*|Slice|Pad|Gather.*|Compress|Trilu|.*ToSpace|SpaceTo.*|Where|Clip|Abs|Neg|Sign|Floor|Ceil|Round|"
+    "(Reduce|Arg)?(Max|Min)|.*MaxPool|TopK|Unique|Non(Zero|MaxSuppression)|Equal|Less.*|Greater.*|Is(NaN|Inf)|Hardmax|"
+    "Shape|Size|OneHot|Sequence.*|Optional.*|DequantizeLinear",
+}
+
+
+class InFloat64(TorchDispatchMode):
+    def __torch_dispatch__(self, operator: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widen(value: Any) -> Any:
+            if isinstance(value, torch.dtype):
+                return torch.float64 if value.is_floating_point else value
+            return value.double() if value.is_floating_point() else value
+
+        if not (operator._schema.is_mutable or operator.is_view):  # a view must go on sharing its tensor's memory
+            args, kwargs = tree_map_only((torch.Tensor, torch.dtype), widen, (args, kwargs))
+        return operator(*args, **kwargs or {})
+
+
+class _Nudged(TorchDispatchMode):
+    """Moves each rounded result by about what another order of summing would. Each seed runs with both signs."""
+
+    def __init__(self, sum_error: float, seed: int, sign: int) -> None:
+        super().__init__()
+        self._sum_error, self._sign, self._random = sum_error, sign, torch.Generator().manual_seed(seed)
+
+    def __torch_dispatch__(self, operator: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        packet = operator.overloadpacket
+        if packet is aten.topk:  # which of equal values comes first is left open
+            x, (count, axis, largest) = args[0], (*args[1:], *(-1, True)[len(args) - 2 :])[:3]
+            return tuple(each.narrow(axis, 0, count) for each in x.sort(dim=axis, descending=largest, stable=True))
+        result = operator(*args, **kwargs or {})
+        name, rounds = packet.__name__, torch.Tag.pointwise in operator.tags and packet not in EXACT
+        if not (rounds or PRODUCTS.fullmatch(name) or INEXACT.fullmatch(name)):
+            return result
+        return tree_map_only(torch.Tensor, lambda each: self._nudged(name, each, args[0]), result)
+
+    def run_node(self, node: Any, given: dict[str, Any], run: Callable[..., dict[str, Any]]) -> dict[str, Any]:
+        """The same for a node of an ONNX graph. Nudging what it reads shows the cancellation and ties inside it."""
+        name = next((name for name, kinds in ONNX_KINDS.items() if re.fullmatch(kinds, node.op_type)), "sum")
+        if not name:
+            return run(given)
+
+        def nudged(name: str, x: Any, operand: Any) -> Any:
+            is_float = isinstance(x, np.ndarray) and x.dtype.kind == "f"
+            return self._nudged(name, torch.tensor(x), torch.tensor(operand)).numpy() if is_float else x
+
+        if node.op_type.startswith(("QLinear", "QGemm")):  # its only floats are scales
+            given = {key: nudged("sum", each, 0) for key, each in given.items()}
+        elif name not in ("add", "gelu") and (first := next(iter(node.input), "")):
+            given = given | {first: nudged("add", given[first], 0)}
+        operand = given[node.input[0]] if name == "gelu" else 0
+        return {key: nudged(name, each, operand) for key, each in run(given).items()}
+
+    def _nudged(self, name: str, x: torch.Tensor, operand: Any) -> torch.Tensor:
+        if not x.is_floating_point() or not x.numel():
+            return x
+        size = x.abs().nan_to_num(0, 0).float()
+        if PRODUCTS.fullmatch(name):
+            error = max(self._sum_error, CONVOLUTION_ERROR if name == "convolution" else 0)
+            step = error * (size + size.flatten()[:: x.numel() // 4096 | 1].median())
+        else:
+            step = size * max(LAST_BIT * (4 if INEXACT.fullmatch(name) else 1), torch.finfo(x.dtype).eps)
+            step += LAST_BIT * operand.abs().nan_to_num(0, 0).clamp(max=6) if name == "gelu" else 0  # 1 + erf cancels
+        noise = self._sign * step * torch.randn(x.shape, generator=self._random)
+        return torch.where(x == x.round(), x, x + noise.to(x.dtype))  # a whole number is most likely exact
+
+
+def allowances(source: "Source", inputs: Arrays, dtype: str) -> tuple[Allowance, ...]:
+    """What a program may differ by. An output that rounding could change entirely gets no allowance."""
+    return measured_allowances(source, inputs, dtype)[0]
+
+
+def measured_allowances(
+    source: "Source", inputs: Arrays, dtype: str, steps: Mapping[str, np.ndarray] | None = None
+) -> tuple[tuple[Allowance, ...], list[int]]:
+    """The allowances, and the numbers of the outputs that get none because theirs would pass anything.
+
+    They come from runs of the reference alone. An ONNX graph's quantised tensors can be held at `steps`.
+    """
+    precision = PRECISIONS[dtype]
+    nudges = [_Nudged(precision.sum_error, seed, sign) for seed in range(2) for sign in (1, -1)]
+
+    def outputs_in(mode: Any) -> Arrays:
+        """Empty where the source cannot run so."""
+
+        def visit(node: Any, given: Any, run: Any) -> Any:
+            made = mode.run_node(node, given, run) if mode else run(given)
+            return {name: (steps or {}).get(name, each) for name, each in made.items()}
+
+        with torch.no_grad(), mode or contextlib.nullcontext():
+            outputs = source.run_in_pytorch(inputs)
+        if outputs is not None:
+            return [as_array(each) for each in outputs]
+        if isinstance(mode, InFloat64):
+            return ()
+        return (source.run_by_node(inputs, visit) if mode or steps else source.run(inputs)) or ()
+
+    runs = []
+    for mode in (None, InFloat64(), *nudges):
+        try:
+            runs.append(outputs_in(mode))
+        except InputError:  # PyTorch lacks some operators for some types, and a nudge can break a later shape
+            if not runs:
+                return (), []
+    runs = [each for each in runs if len(each) == len(runs[0])]
+    found = [_allowance(plain, others, precision.tolerance) for plain, *others in zip(*runs, strict=True)]
+    undecided = [number for number, each in enumerate(found) if each is None]
+    return tuple(each or Allowance(0, 0) for each in found), undecided
+
+
+def _allowance(plain: np.ndarray, others: list[np.ndarray], tolerance: float) -> Allowance | None:
+    """None where it would be so wide that an output of zeros passes, or of ones if the reference is zero."""
+    limit, axes = limit_for(plain, tolerance), {axis for other in others for axis in differing_axes(other, plain)}
+    if len(axes) > 1 or any(other.ndim != plain.ndim for other in others):
+        return None
+    if axes:
+        (axis,) = axes
+        for error in ITEM_ERRORS:
+            moved = max(unmatched_items(other, plain, axis, limit + error / MARGIN)[0] for other in others)
+            if 2 * moved <= plain.shape[axis] or plain.dtype.kind != "f":
+                break
+        allowed = Allowance(error, _with_margin(moved, plain.shape[axis]), 0, axis)
+    else:
+        with np.errstate(over="ignore"):
+            errors = [element_errors(other.astype(plain.dtype), plain) for other in others]
+        worst = max((float(each.max(initial=0)) for each in errors), default=0)
+        # The elements that the margin could take past each limit.
+        moved, far = (
+            max((int(np.count_nonzero(each * MARGIN * 2 > past)) for each in errors), default=0)
+            for past in (limit, limit + FAR)
+        )
+        if not moved:
+            return Allowance(MARGIN * worst, 0, 0)
+        if plain.dtype.kind == "f" or (plain.itemsize == 1 and plain.dtype.kind != "b"):
+            allowed = Allowance(min(MARGIN * worst, MAX_ERROR), MARGIN * moved, _with_margin(far, plain.size))
+        else:  # which of several near ties flips is chance, and so is how far its neighbour lies
+            count = _with_margin(moved, plain.size)
+            allowed = Allowance(MAX_ERROR if moved < plain.size else MARGIN * worst, count, count)
+    try:
+        check([np.full_like(plain, is_blank([plain]))], [plain], tolerance, [allowed])
+    except CheckError:
+        return allowed
+    return None
+
+
+def _with_margin(moved: int, total: int) -> int:
+    """At least half of what no run moved must be right."""
+    return min(MARGIN * moved, (moved + total) // 2)

@@ -1,0 +1,147 @@
+"""The conditions on its inputs' sizes under which an export computes what its model does."""
+
+import itertools
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind
+from torch.utils._pytree import tree_leaves
+
+from workbench.common.errors import InputError
+from workbench.frontend.importers import pytorch
+from workbench.frontend.models.importing import evaluating
+from workbench.frontend.models.sources import TorchSource
+from workbench.runtime.arrays import as_array, resized
+from workbench.runtime.checking import Arrays, Outputs, differ
+from workbench.runtime.inputs import varied_inputs
+from workbench.runtime.ranges import AXIS, Shapes, Size, holds
+
+SIZE_IN_GUARD = re.compile(r"L((?:\[[^\]]*\]|\.\w+)+?)\.size\(\)\[(\d+)\]")
+PROBED_GROWTH = 3  # a size is tried at up to this many times the example's
+MAX_UNIONS = 15  # all those of four axes
+Sizes = Sequence[Sequence[int | Size]]
+
+
+def _recorded(program: torch.export.ExportedProgram) -> list[str]:
+    """Those that PyTorch noted wherever tracing took one of two ways, in the form that `Ranges` takes."""
+    names = [spec.arg.name for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
+    numbers = {_plain(name): n for n, name in enumerate(names)} | {f"flatargs{n}": n for n in range(len(names))}
+
+    def in_our_words(found: re.Match[str]) -> str:
+        if (number := numbers.get(_plain(found[1]))) is None:
+            raise InputError(f"model: its export holds only if {found.string}, and that input is unknown; rename it")
+        return f"shapes[{number}][{found[2]}]"
+
+    guards = (SIZE_IN_GUARD.sub(in_our_words, each) for each in program._guards_code)
+    return [each for each in guards if "L[" not in each]  # the rest concern strides or numbers
+
+
+def _plain(path: str) -> str:
+    """A guard calls an input `['pair'][0]`, and the graph calls it `pair_0`."""
+    return re.sub(r"[\W_]", "", path).lower()
+
+
+def guards_of(source: TorchSource, sizes: Sizes, has_module: bool) -> list[str]:
+    """PyTorch is no guide to sizes of 1, so there the graph is tried against the module, unless that is an export."""
+    guards = list(dict.fromkeys(_recorded(source.program) + _recorded(source.decomposed)))
+    if not has_module:
+        return guards
+    guards = [each for each in guards if not _is_needless(each, source, sizes)]
+    return guards + _against_one(source, sizes, guards)
+
+
+def _is_needless(guard: str, source: TorchSource, sizes: Sizes) -> bool:
+    """To work out strides, PyTorch notes that this or that tensor inside the model has no size of 1."""
+    if not guard.endswith(" != 1"):
+        return False
+    axes = [(sizes[int(n)][int(axis)], source.inputs[int(n)].shape[int(axis)]) for n, axis in AXIS.findall(guard)]
+    names = {size.name for size, _ in axes if isinstance(size, Size)}
+    for value in range(max((given for _, given in axes), default=0), 0, -1):
+        if not holds(guard, shapes := _shapes(source, sizes, names, value)):
+            return not _parts_ways(source, shapes)
+    return False
+
+
+def _against_one(source: TorchSource, sizes: Sizes, guards: Sequence[str]) -> list[str]:
+    """PyTorch traces as if no input's size were 1, and notes no guard for that."""
+    is_one, by_example = dict[str, str](), defaultdict(set)
+    for number, shape in enumerate(sizes):
+        for axis, size in enumerate(shape):
+            if isinstance(size, Size) and size.low == size.step + size.offset:
+                is_one.setdefault(size.name, f"shapes[{number}][{axis}] == {size.low}")
+                by_example[source.inputs[number].shape[axis]].add(size.name)
+    # Axes that are equal in the example, such as each input's batch, are the likeliest to be 1 together.
+    singles = [frozenset([name]) for name in is_one]
+    tried = dict.fromkeys([*singles, *_unions(singles), *_unions(list(by_example.values()))])
+    wrong = [
+        names for names in tried if any(_parts_ways(source, each) for each in _probes(source, sizes, names, guards))
+    ]
+
+    def all_one(names: Collection[str]) -> str:
+        return "(" + " and ".join(is_one[name] for name in sorted(names)) + ")"
+
+    return [
+        " or ".join([f"not {all_one(names)}", *(all_one(more) for more in tried if more > names and more not in wrong)])
+        for names in wrong
+    ]
+
+
+def _probes(source: TorchSource, sizes: Sizes, ones: Collection[str], guards: Sequence[str]) -> list[Shapes]:
+    """Shapes at which the named symbols are 1. A branch may also ask about the others, so those shrink and grow."""
+
+    def moved(size: int | Size, given: int, grows: bool) -> int:
+        if not isinstance(size, Size) or size.name in ones:
+            return given
+        wanted = PROBED_GROWTH * (given - size.offset) if grows else 2 * size.step
+        return int(min(max(wanted + size.offset, size.low), size.high or math.inf))
+
+    first = _shapes(source, sizes, ones, 1)
+    others = (
+        tuple(tuple(moved(*axis, grows) for axis in zip(*pair, strict=True)) for pair in zip(sizes, first, strict=True))
+        for grows in (False, True)
+    )
+    return list(dict.fromkeys([first, *(each for each in others if all(holds(guard, each) for guard in guards))]))
+
+
+def _unions(groups: Sequence[Collection[str]]) -> Iterator[frozenset[str]]:
+    choices = (each for count in range(len(groups)) for each in itertools.combinations(groups, count + 1))
+    return (frozenset().union(*each) for each in itertools.islice(choices, MAX_UNIONS))
+
+
+def _shapes(source: TorchSource, sizes: Sizes, names: Collection[str], value: int) -> Shapes:
+    """The example's, with this value for the named symbols."""
+
+    def chosen(size: int | Size, given: int) -> int:
+        return max(size.step * value + size.offset, 1) if isinstance(size, Size) and size.name in names else given
+
+    return tuple(tuple(map(chosen, shape, each.shape)) for shape, each in zip(sizes, source.inputs, strict=True))
+
+
+def _parts_ways(source: TorchSource, shapes: Shapes) -> bool:
+    """Whether the graph differs from the module at these shapes, in its outputs or its side effects."""
+    graph = source.decomposed
+    updated, stored = graph.graph_signature.buffers_to_mutate.values(), graph.state_dict | graph.constants
+
+    def in_module(arguments: list[Any]) -> list[Any]:
+        outputs = [each for each in tree_leaves(source.module(*arguments)) if each is not None]
+        written = [arguments[number] for number in pytorch.written_inputs(graph)]
+        return [*outputs, *written, *(source.module.get_buffer(name).flatten() for name in updated)]
+
+    def in_graph(arguments: list[Any]) -> list[Any]:
+        return pytorch.run_graph(graph, arguments, {name: stored[name].flatten() for name in updated})
+
+    def results(run: Callable[[list[Any]], list[Any]], case: Arrays) -> Outputs:
+        with evaluating(source.module), torch.no_grad():
+            try:
+                return tuple(as_array(each).copy() for each in run(source.arguments(case)))
+            except Exception:  # a model raises many kinds
+                return ()
+
+    inputs = tuple(map(resized, source.inputs, shapes))
+    _, drawn = itertools.islice(varied_inputs(inputs, pytorch.constant_inputs(graph)), 2)
+    pairs = ((results(in_graph, case), results(in_module, case)) for case in (drawn, inputs))
+    return next((differ(*pair) for pair in pairs if any(pair)), False)

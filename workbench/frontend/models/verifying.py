@@ -1,0 +1,219 @@
+"""The check of a compiled program against its source."""
+
+import bisect
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from tvm import relax
+
+from workbench.common.errors import CheckError
+from workbench.common.precisions import FLOAT32
+from workbench.compiler.graph.nodes import BYTES
+from workbench.compiler.network import Intermediate, Network
+from workbench.frontend.models.rounding import measured_allowances
+from workbench.frontend.models.sources import RelaxSource, Source
+from workbench.runtime.checking import Allowance, Arrays, Outputs, is_blank, relative_error
+from workbench.runtime.example import Example
+from workbench.runtime.inputs import informative_case
+from workbench.runtime.program import Program
+
+Compile = Callable[[Network], Program]
+NEAR_TIE = 0.1  # of a quantisation step: how far from halfway a value may be, and still round the other way
+INNER_TOLERANCE = 1e-3  # for the values inside a model, which get no allowance for rounding
+
+
+class _Undecided(CheckError):
+    """The program differs from the reference only in outputs that rounding alone could change entirely."""
+
+
+def verify(program: Program, source: Source, dtype: str, make: Compile) -> None:
+    """Checks the program on its example and a second input. CheckError names the first layer that differs."""
+    assert program.example
+    programs: dict[tuple[str, ...], Program] = {}
+
+    def compile_part(network: Network) -> Program:
+        if (outputs := output_names(network)) not in programs:
+            programs[outputs] = make(network)
+        return programs[outputs]
+
+    def reference(inputs: Arrays) -> Outputs:
+        """The program goes first, to refuse made-up indices with which some references would read outside memory."""
+        if program.manifest.watched:
+            program.run_afresh(*inputs)
+        return source.run(inputs)
+
+    first, passed, doubt = program.example, [], None
+    try:
+        passed.append(_passed(program, source, first, dtype, compile_part, "On the example inputs"))
+    except _Undecided as error:
+        doubt = error
+    if second := informative_case(reference, first.inputs, first.expected, program.manifest.fixed):
+        with contextlib.suppress(_Undecided):
+            other = replace(first, inputs=second[0], expected=second[1], allowances=())
+            passed.append(_passed(program, source, other, dtype, compile_part, "On a second input"))
+    is_zero = all(is_blank(each.expected) for each in passed)
+    if doubt and is_zero:
+        raise CheckError(str(doubt))
+    program.example = example = passed[0]
+    _check_side_effects(program, source, example)
+    if program.manifest.sites and is_zero and any(each.size for each in example.expected):
+        _check_inside(source, passed[-1], compile_part)
+
+
+def _check_side_effects(program: Program, source: Source, example: Example) -> None:
+    """The state that a call leaves for the next, and what it writes into its inputs."""
+    if program.manifest.state and (wanted := source.second_call(example.inputs)):
+        program.run(*map(np.copy, example.inputs))
+        actual = program.run(*map(np.copy, example.inputs))
+        program.reset()
+        if fault := _fault(replace(example, expected=wanted), actual):
+            raise CheckError(f"On a second call the program gives a {fault}.")
+    if written := program.manifest.written:
+        program.run(*(given := list(map(np.copy, example.inputs))))
+        program.reset()
+        after = source.inputs_after(example.inputs)
+        inputs = Example(example.inputs, tuple(after[n] for n in written), max(example.tolerance, INNER_TOLERANCE))
+        if fault := _fault(inputs, [given[n] for n in written]):
+            raise CheckError(f"In the inputs that the model writes into, the program gives a {fault}.")
+
+
+def _passed(program: Program, source: Source, example: Example, dtype: str, compile_part: Compile, on: str) -> Example:
+    """The example, with the allowances that the program needs on it."""
+    actual = program.run_afresh(*example.inputs)
+    if (types := [each.dtype.name for each in actual]) != (wanted := [each.dtype.name for each in example.expected]):
+        raise CheckError(f"{on} the program gives a wrong output: types {types} where the reference has {wanted}.")
+    if not _fault(replace(example, allowances=()), actual):
+        return example
+    stepped = _from_own_steps(source, example, dtype, compile_part, on)
+    allowed, undecided = measured_allowances(source, example.inputs, dtype)
+    if not (fault := _fault(example := replace(example, allowances=allowed), actual)):
+        return example
+    if stepped and not _fault(stepped, actual):
+        wide = replace(stepped, allowances=allowed)  # a race holds other runtimes to these too
+        return stepped if _fault(wide, actual) else wide
+    if (other := source.second_opinion(example.inputs)) and not _fault(replace(example, expected=other), actual):
+        return replace(example, expected=other)
+    lenient = tuple(Allowance(np.inf, np.inf) if n in undecided else each for n, each in enumerate(allowed))
+    if undecided and not _fault(replace(example, allowances=lenient), actual):
+        raise _Undecided(
+            f"{on} the program gives a {fault}. Rounding alone can change all of output {undecided[0]} there, so a "
+            'right program cannot be told from a wrong one. Give an example without near ties, or pass check="off".'
+        )
+    raise CheckError(f"{on} the program gives a {fault}.{_first_difference(source, example, actual, compile_part)}")
+
+
+def _from_own_steps(source: Source, example: Example, dtype: str, compile_part: Compile, on: str) -> Example | None:
+    """Holds each quantised tensor to the reference's, with the reference going on from the program's earlier ones.
+
+    A step that differs changes later ones, so the outputs alone need a far looser limit. Returns that reference's.
+    """
+    quantised = [each for each in source.network.intermediates if each.dtype in BYTES]
+    if not (quantised and source.is_quantised):
+        return None
+    found = compile_part(_beginning(source.network, quantised, and_outputs=True)).run_afresh(*example.inputs)
+    steps, layers = {each.name: found[n] for n, each in enumerate(quantised)}, {e.name: e.layer for e in quantised}
+    margin = NEAR_TIE if example.tolerance == FLOAT32.tolerance else 0.5
+
+    def compare(node: Any, given: dict[str, Any], run: Callable[..., dict[str, Any]]) -> dict[str, Any]:
+        made = run(given)
+        for name in filter(steps.__contains__, made):
+            wrong = f"{on} the program gives a wrong output: layer {layers[name]}"
+            if steps[name].shape != made[name].shape:
+                raise CheckError(f"{wrong} has the shape {steps[name].shape} for {made[name].shape}.")
+            apart = np.abs(steps[name].astype(int) - made[name])
+            if (most := apart.max(initial=0)) > 1:
+                raise CheckError(f"{wrong} is {most} rounding steps off.")
+            if most and name == node.output[0] and np.any(apart * _from_tie(node, given | made) > margin):
+                raise CheckError(f"{wrong} rounds the wrong way, in values that are near no tie.")
+        return {name: steps.get(name, each) for name, each in made.items()}
+
+    stepped = replace(example, expected=source.run_by_node(example.inputs, compare) or (), allowances=())
+    if _fault(stepped, outputs := found[len(quantised) :]):
+        stepped = replace(stepped, allowances=measured_allowances(source, example.inputs, dtype, steps)[0])
+    if fault := _fault(stepped, outputs):
+        raise CheckError(f"{on} the program gives a {fault}. Its quantised tensors are right, so the floats are not.")
+    return stepped
+
+
+def _from_tie(node: Any, values: dict[str, np.ndarray]) -> np.ndarray | float:
+    """In steps, how far the values that an ONNX node quantises are from halfway. Zero where that is not known."""
+    if node.op_type not in ("QuantizeLinear", "DynamicQuantizeLinear"):
+        return 0
+    is_dynamic = node.op_type.startswith("Dynamic")
+    x, scale = values[node.input[0]], values[node.output[1] if is_dynamic else node.input[1]]
+    if scale.size > 1 or x.dtype != np.float32:
+        return 0
+    with np.errstate(invalid="ignore"):
+        distances = np.abs(x / scale.item() % 1 - 0.5)
+    return 0 if is_dynamic and distances.flat[x.argmin()] < 1e-3 else distances  # the zero point itself is a tie
+
+
+def _check_inside(source: Source, example: Example, compile_part: Compile) -> None:
+    """An output that is zero on every input tried would hide a fault, so the layers before it are compared."""
+    if isinstance(source, RelaxSource):
+        raise CheckError(
+            "The module's output is all zero on every input tried, so matching it would prove nothing. "
+            'Give an example on which it is not, or pass check="off".'
+        )
+    floats = [each for each in source.network.intermediates if each.dtype.startswith("float")]
+    reference = source.intermediates(example.inputs, [each.name for each in floats]) if floats else {}
+    if values := [each for each in floats if not is_blank([reference[each.name]])]:
+        found = compile_part(_beginning(source.network, values)).run_afresh(*example.inputs)
+        tolerance = max(example.tolerance, 0.1 if source.is_quantised else INNER_TOLERANCE)
+        for value, actual in zip(values, found, strict=True):
+            if fault := _fault(Example(example.inputs, (reference[value.name],), tolerance), [actual]):
+                raise CheckError(f"The model's output is all zero, but before it layer {value.layer} gives a {fault}.")
+
+
+def _fault(example: Example, actual: Arrays) -> str:
+    try:
+        example.check(actual)
+    except CheckError as error:
+        return str(error)
+    return ""
+
+
+def _first_difference(source: Source, example: Example, actual: Arrays, compile_part: Compile) -> str:
+    """Bisects over ever longer beginnings of the network. Each is compiled as the whole was, and so fused alike."""
+    if layer := source.first_untraced_layer(example.inputs):
+        return f" The first layer that differs is {layer}: it computes something else than what torch.export traced."
+    values = source.network.intermediates
+    reference = source.intermediates(example.inputs, [each.name for each in values]) if values else {}
+
+    def differs(last: int, tolerance: float) -> bool:
+        live = [each for number, each in enumerate(values[: last + 1]) if number == last or each.last_use > last]
+        actual = compile_part(_beginning(source.network, live)).run_afresh(*example.inputs)
+        return bool(_fault(Example(example.inputs, tuple(reference[each.name] for each in live), tolerance), actual))
+
+    # A clear difference is sought first, so that an ill-conditioned layer is not blamed for a later fault.
+    same_shapes = [each.shape for each in actual] == [each.shape for each in example.expected]
+    clear = min(relative_error(actual, example.expected) if same_shapes else 1, 1) / 30
+    for tolerance in dict.fromkeys([max(clear, example.tolerance), example.tolerance]):
+        if values and differs(len(values) - 1, tolerance):
+            first = bisect.bisect_left(range(len(values) - 1), True, key=lambda last: differs(last, tolerance))
+            return f" The first layer that differs is {values[first].layer}."
+    return ""
+
+
+def output_names(network: Network) -> tuple[str, ...]:
+    """They tell the beginnings of one network apart."""
+    return tuple(each.name for each in relax.analysis.free_vars(network.module["main"].body.body))
+
+
+def _beginning(network: Network, outputs: list[Intermediate], and_outputs: bool = False) -> Network:
+    """The network, cut down to what these values need. With `and_outputs`, its own outputs follow them."""
+    module = relax.transform.ToNonDataflow()(network.module)
+    main = module["main"]
+    bound = [*main.params, *(binding.var for block in main.body.blocks for binding in block.bindings)]
+    state = list(main.params)[len(main.params) - len(network.state) :]
+    variables = {each.name: each for each in bound}
+    rest = main.body.body.fields if and_outputs else state
+    body = relax.SeqExpr(main.body.blocks, relax.Tuple([*(variables[each.variable] for each in outputs), *rest]))
+    whole = relax.Function(main.params, relax.BlockBuilder().normalize(body))
+    module["main"] = whole.with_attr("global_symbol", "main")
+    return replace(
+        network, module=relax.transform.DeadCodeElimination()(module), watched=network.watched if and_outputs else ()
+    )

@@ -1,0 +1,147 @@
+"""A program whose shapes vary. It is specialised for each size when that first arrives, over one copy of weights."""
+
+import importlib
+import os
+import shutil
+import tempfile
+import warnings
+import weakref
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+
+from workbench.common.errors import CheckError, InputError, RunError, first_line
+from workbench.runtime.arrays import as_array, resized
+from workbench.runtime.example import Example
+from workbench.runtime.manifest import EXAMPLE, GRAPH, RANGES, SIZES
+from workbench.runtime.program import Program
+from workbench.runtime.ranges import Ranges, Shapes, name_of
+from workbench.runtime.threads import fork_safe_lock
+
+MAX_OPEN = 16  # sizes in memory. The others wait on disk
+SPECIALISING_SECONDS = 3600
+
+
+class PrivateFolder:
+    """A temporary folder that only the process that made it removes. A forked child would remove tempfile's."""
+
+    def __init__(self) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix="workbench-"))
+        weakref.finalize(self, self._remove, self.path, os.getpid())
+
+    @staticmethod
+    def _remove(path: Path, owner: int) -> None:
+        if os.getpid() == owner:
+            shutil.rmtree(path, ignore_errors=True)
+
+
+class VaryingProgram(Program):
+    """Itself the program for its example's shapes."""
+
+    def __init__(self, example: Program, ranges: Ranges, folder: PrivateFolder) -> None:
+        """`folder` holds the graph, and a folder under `sizes` for each size that has been met."""
+        super().__init__(example.library, example.manifest, example._weights, example.example)
+        self.ranges, self._kept, self._folder = ranges, folder, folder.path
+        self._own = tuple(tuple(spec.shape) for spec in self.manifest.inputs if spec)
+        self._open: dict[Shapes, Program] = {}
+        self._specialising = fork_safe_lock()
+
+    def for_inputs(self, *inputs: Any) -> Program:
+        if (shapes := tuple(tuple(np.shape(each)) for each in inputs)) == self._own:
+            return self
+        with self._specialising:
+            # The dict's order is that of use.
+            program = self._open.pop(shapes) if shapes in self._open else self._opened(shapes, inputs)
+            self._open[shapes] = program
+            if len(self._open) > MAX_OPEN:
+                del self._open[next(iter(self._open))]
+        return program
+
+    def write(self, folder: Path) -> None:
+        shutil.copyfile(self._folder / GRAPH, folder / GRAPH)
+        (folder / RANGES).write_text(self.ranges.model_dump_json())
+        with self._specialising, zipfile.ZipFile(folder / SIZES, "w") as archive:
+            for size in filter(self._holds_only_the_example, sorted(self._folder.glob("sizes/[!.]*"))):
+                for path in sorted(size.iterdir()):
+                    archive.write(path, path.relative_to(self._folder))
+        super().write(folder)
+
+    def _example_like(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The example's inputs at these shapes. Other sizes are built on them, so that none holds a caller's data."""
+        assert self.example
+        return [resized(own, each.shape) for own, each in zip(self.example.inputs, inputs, strict=True)]
+
+    def _holds_only_the_example(self, size: Path) -> bool:
+        inputs = Example.load(size / EXAMPLE).inputs
+        return all(a.tobytes() == b.tobytes() for a, b in zip(inputs, self._example_like(inputs), strict=True))
+
+    def _opened(self, shapes: Shapes, inputs: Sequence[Any]) -> Program:
+        self.ranges.require(shapes)
+        if not (folder := self._folder / "sizes" / name_of(shapes)).exists():
+            self._specialise(inputs, folder)
+        # The VM keeps each block that it has ever needed, and every size needs others.
+        tvm.get_global_func("vm.builtin.memory_manager.clear")()
+        program = Program.load(folder)
+        program.lender = self
+        return program
+
+    def _specialise(self, inputs: Sequence[Any], folder: Path) -> None:
+        """In a worker, which takes PyTorch, the model's own weights and LLVM's memory away with it."""
+        from workbench.common.workers.worker import Worker, WorkerError
+
+        arrays = []
+        for number, (value, spec) in enumerate(zip(inputs, self.manifest.inputs, strict=True)):
+            assert spec
+            arrays.append(np.array(value, spec.dtype) if type(value) in (bool, int, float) else as_array(value))
+            if arrays[-1].dtype != spec.dtype:
+                raise InputError(f"input {number} must be {spec.dtype}, got {arrays[-1].dtype}")
+        worker, job = (
+            Worker(_Specialiser, threads=self.threads, with_torch=True),
+            (self._example_like(arrays), self.manifest, self.ranges, self.digests),
+        )
+        try:
+            found = worker.call(
+                _Specialiser.run, self._folder / GRAPH, arrays, *job, folder, timeout=SPECIALISING_SECONDS
+            )
+        except WorkerError as error:
+            raise RunError(
+                f"compiling for the shapes {name_of([each.shape for each in arrays])} failed: {error}"
+            ) from None
+        finally:
+            worker.close()
+        if isinstance(found, Exception):
+            raise found
+        for message in found:
+            warnings.warn(message, stacklevel=6)
+
+
+class _Specialiser:
+    def run(self, *arguments: Any) -> list[str] | Exception:
+        """Returns the warnings. An error is returned too, so that it keeps its type."""
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                importlib.import_module("workbench.frontend.specialising").specialise(*arguments)
+        except (InputError, CheckError) as error:
+            return error
+        return [str(each.message) for each in caught if each.category is UserWarning]
+
+
+def load(folder: str | Path) -> Program:
+    """Open what `export` wrote. It holds native code, so load only folders that you trust.
+
+    A folder that is damaged or is no export raises InputError, which names the file.
+    """
+    program, folder = Program.load(folder), Path(folder)
+    if RANGES not in program.manifest.checksums:
+        return program
+    kept = PrivateFolder()  # the export may be replaced while the program lives
+    try:
+        shutil.copyfile(folder / GRAPH, kept.path / GRAPH)
+        shutil.unpack_archive(folder / SIZES, kept.path)
+        return VaryingProgram(program, Ranges.model_validate_json((folder / RANGES).read_bytes()), kept)
+    except OSError as error:
+        raise InputError(f"{folder} cannot be opened: {first_line(error)}") from error

@@ -1,3 +1,0 @@
-"""The ATen operators that are written in Relax. Importing this registers their rules."""
-
-from workbench.importers.core import layers, movement, pointwise, reductions, symbols  # noqa: F401

@@ -1,0 +1,1 @@
+"""Runs, checks, times and tunes programs and kernels, on any device."""

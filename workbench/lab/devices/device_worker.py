@@ -1,0 +1,179 @@
+"""Workers that are attached to a device, here or on an RPC server."""
+
+import contextlib
+import gc
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import tvm
+
+from workbench.common.errors import Cause, InputError, RunError, TrackerError
+from workbench.common.workers.worker import START_SECONDS, Args, Returned, Worker, WorkerError
+from workbench.lab.devices.device import Device
+from workbench.lab.devices.emulators.arm import EmulatedArm
+from workbench.lab.devices.emulators.hexagon import EmulatedHexagon
+from workbench.lab.devices.own_cpu import OwnCpu
+from workbench.lab.devices.rpc.tracker import ANSWER_SECONDS, Address, Ticket, answers, session_seconds
+from workbench.lab.devices.spec import DeviceSpec
+from workbench.lab.devices.tvm_device import TvmDevice
+from workbench.runtime.targets import is_gpu, is_hexagon, parse_target, threads_of
+from workbench.runtime.threads import use_threads
+
+SESSION_SECONDS = 6 * 3600  # after which a server frees itself from a client that has vanished
+MAX_LOSSES = 3
+Attached = TypeVar("Attached", bound="DeviceService")
+
+
+class DeviceService:
+    """The child's side of a `DeviceWorker`. A subclass adds the work, and finds its device in `device`."""
+
+    device: Device
+    takes_fewer_threads = False  # than its target names. A time must never be published under the wrong count
+
+    def ready(self) -> None:
+        """Answers once the process has started."""
+
+    def attach(self, target: str, flush_cache: bool, own_clock: bool, opencl_device: str, emulated: bool) -> None:
+        parsed = parse_target(target)
+        if emulated:
+            self.device = EmulatedHexagon() if is_hexagon(parsed) else EmulatedArm(parsed)
+        elif parsed.kind.name == "opencl":
+            from workbench.lab.devices.opencl.device import OpenClDevice
+
+            self.device = OpenClDevice(opencl_device)
+        else:
+            use_threads(threads_of(parsed))
+            self.device = TvmDevice(parsed, flush_cache) if own_clock or is_gpu(parsed) else OwnCpu(flush_cache)
+
+    def connect(self, target: str, flush_cache: bool, ticket: Ticket, seconds: float) -> int:
+        parsed, session = parse_target(target), tvm.rpc.connect(*ticket, session_timeout=session_seconds(seconds))
+        self.device = device = TvmDevice(parsed, flush_cache, session)
+        granted = device.use_threads(threads := threads_of(parsed))
+        if granted < threads and not self.takes_fewer_threads:
+            raise InputError(f"a server grants only {granted} thread(s); start each with TVM_NUM_THREADS={threads}")
+        return granted
+
+    def release(self) -> None:
+        """Drop everything that keeps the session open."""
+        vars(self).clear()
+        gc.collect()
+
+    def is_alive(self) -> bool:
+        return "device" in vars(self) and self.device.is_alive()
+
+
+class DeviceLost(WorkerError):
+    """An RPC server died or fell silent."""
+
+
+class DeviceWorker(Worker[Attached]):
+    def __init__(
+        self, spec: DeviceSpec, service: type[Attached], flush_cache: bool = False, with_torch: bool = False
+    ) -> None:
+        super().__init__(service, threads=spec.threads, with_torch=with_torch)
+        self.spec, self._flush_cache = spec, flush_cache
+        self.attached_at: float | None = None
+        self.loaded: object = None  # for its owner, to note what the device holds
+        self.granted_threads = spec.threads
+        self._address: Address | None = None
+
+    def attach(self, seconds: float = SESSION_SECONDS, give_up: Callable[[], bool] | None = None) -> bool:
+        """With `give_up` it waits quietly, and returns False if that comes first."""
+        spec = self.spec
+        while self.attached_at is None:
+            if not spec.tracker:
+                settings = spec.target, self._flush_cache, spec.own_clock, spec.opencl_device, spec.emulated
+                self.call(DeviceService.attach, *settings, timeout=START_SECONDS)
+            else:
+                super().call(DeviceService.ready, timeout=START_SECONDS)  # a ticket expires within seconds
+                waiting = spec.silent, spec.notify, give_up or (lambda: False)
+                if not (ticket := spec.tracker.request(spec.key, *waiting, grace_seconds=spec.timeout)):
+                    return False
+                if not self._connect(ticket, seconds):
+                    continue
+            self.attached_at, self.loaded = time.monotonic(), None
+        return True
+
+    def release(self) -> None:
+        self.attached_at = None
+        try:
+            super().call(DeviceService.release, timeout=self.spec.timeout)
+        except WorkerError:
+            self.close()
+
+    def call(self, method: Callable[[Attached, *Args], Returned], *arguments: *Args, timeout: float) -> Returned:
+        address = self._address  # a worker that dies forgets it
+        try:
+            return super().call(method, *arguments, timeout=timeout)
+        except KeyboardInterrupt:
+            # A stock server stops for good if its client leaves in the middle of a call.
+            if self._address and self.pid:
+                with contextlib.suppress(WorkerError):
+                    self.result(ANSWER_SECONDS)
+            raise
+        except WorkerError as error:
+            if not address or (self.pid and self._device_answers()):
+                raise
+            server = "{}:{}".format(*address)
+            if error.cause == Cause.TIMEOUT:
+                self.spec.silent.add(address)
+            self.close()
+            how = (
+                f"gave {error}; a slow device needs a larger rpc_timeout"
+                if error.cause == Cause.TIMEOUT
+                else "closed the connection"
+            )
+            cause = Cause.TIMEOUT if error.cause == Cause.TIMEOUT else Cause.CRASH
+            raise DeviceLost(cause, f"the server at {server} {how}") from None
+
+    def _end(self) -> int:
+        self.attached_at = self._address = self.loaded = None
+        return super()._end()
+
+    def _connect(self, ticket: Ticket, seconds: float) -> bool:
+        spec, address = self.spec, (ticket.host, ticket.port)
+        try:
+            # A C++ server that wakes to find a good ticket from a client that has left dies of SIGPIPE.
+            if not answers(address, spec.key):
+                raise WorkerError(Cause.TIMEOUT, "it does not answer a greeting")
+            arguments = spec.target, self._flush_cache, ticket, seconds
+            self.granted_threads = super().call(DeviceService.connect, *arguments, timeout=spec.timeout)
+        except WorkerError as error:
+            if error.cause == Cause.INPUT:
+                raise RunError(str(error)) from error
+            if address in spec.silent:
+                raise TrackerError(f"the server at {ticket.host}:{ticket.port} cannot be reached: {error}") from error
+            spec.silent.add(address)
+            return False
+        spec.silent.discard(address)
+        self._address = address
+        return True
+
+    def _device_answers(self) -> bool:
+        try:
+            return super().call(DeviceService.is_alive, timeout=ANSWER_SECONDS)
+        except WorkerError:
+            return False
+
+
+def on_device(
+    spec: DeviceSpec,
+    service: type[Attached],
+    job: Callable[[DeviceWorker[Attached]], Returned],
+    flush_cache: bool = False,
+) -> Returned:
+    """Do a job in a worker of its own. If an RPC server is lost, start again on another."""
+    losses: list[DeviceLost] = []
+    while True:
+        with contextlib.closing(DeviceWorker(spec, service, flush_cache)) as worker:
+            try:
+                worker.attach()
+                return job(worker)
+            except DeviceLost as error:
+                losses.append(error)
+                if len(losses) == MAX_LOSSES:
+                    raise RunError(f"{error}, as did the two before it") from error
+                spec.notify(f"Starting again on another device: {error}")
+            except TrackerError as error:
+                raise TrackerError(f"{losses[0]}, and {error}" if losses else str(error)) from error

@@ -1,0 +1,78 @@
+"""Fetches QEMU's user-mode emulators, and what ARM programs need to run under one, without root."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from importlib import metadata
+from pathlib import Path
+
+from workbench.common.errors import RunError, first_line
+from workbench.common.files import replacing_folder
+from workbench.common.host import find_tool
+
+HOME = Path(sys.prefix) / "share" / "tvm-workbench"
+EMULATORS, ARM_ROOT = HOME / "qemu", HOME / "aarch64"
+ARCHITECTURES = ("hexagon", "aarch64")
+ARM_SYSTEM = ("libc6-arm64-cross", "libstdc++6-arm64-cross", "libgcc-s1-arm64-cross")
+ARM_RUNTIME = ("libtvm_ffi.so", "libtvm_runtime.so")
+REMEDY = "on Debian or Ubuntu run `workbench get-emulators`; elsewhere install qemu-user"
+
+
+def find_emulator(architecture: str) -> str | None:
+    name = f"qemu-{architecture}"
+    return str(EMULATORS / name) if (EMULATORS / name).exists() else find_tool(name, f"{name}-static")
+
+
+def get_emulators() -> None:
+    if all(map(find_emulator, ARCHITECTURES)):
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        # Newer releases have moved the static programs to qemu-user.
+        for package, suffix in (("qemu-user-static", "-static"), ("qemu-user", "")):
+            programs = _unpack(Path(scratch, package), package) / "usr" / "bin"
+            if all((programs / f"qemu-{name}{suffix}").exists() for name in ARCHITECTURES):
+                with replacing_folder(EMULATORS) as draft:
+                    for name in ARCHITECTURES:
+                        shutil.copy(programs / f"qemu-{name}{suffix}", draft / f"qemu-{name}")
+                return
+    raise RunError("this system's QEMU packages have no Hexagon emulator; it needs QEMU 6 or later")
+
+
+def get_arm_runtime() -> None:
+    """The C and C++ libraries from the system's packages, and TVM's runtime from its own ARM wheels."""
+    if ARM_ROOT.exists():
+        return
+    with tempfile.TemporaryDirectory() as scratch, replacing_folder(ARM_ROOT) as draft:
+        system = _unpack(Path(scratch, "system"), *ARM_SYSTEM) / "usr" / "aarch64-linux-gnu" / "lib"
+        shutil.copytree(system, draft / "lib", symlinks=True)
+        wheels = [f"{name}=={metadata.version(name)}" for name in ("apache-tvm", "apache-tvm-ffi")]
+        options = ["--no-deps", "--only-binary=:all:", "--platform=manylinux_2_28_aarch64", "--python-version=3.12"]
+        _run([sys.executable, "-m", "pip", "download", "--quiet", *options, *wheels], Path(scratch))
+        for path in Path(scratch).glob("*.whl"):
+            with zipfile.ZipFile(path) as wheel:
+                for name in wheel.namelist():
+                    if Path(name).name in ARM_RUNTIME:
+                        (draft / "lib" / Path(name).name).write_bytes(wheel.read(name))
+
+
+def _unpack(folder: Path, *packages: str) -> Path:
+    if not shutil.which("apt-get"):
+        raise RunError("emulators can be fetched only on Debian and Ubuntu; elsewhere install qemu-user")
+    (folder / "lists" / "partial").mkdir(parents=True)
+    try:
+        _run(["apt-get", "download", *packages], folder)
+    except RunError:  # the system's package lists are missing or stale, and only root may update those
+        private = ["apt-get", "-o", f"Dir::State::Lists={folder / 'lists'}", "-o", f"Dir::Cache={folder}"]
+        _run([*private, "update"], folder)
+        _run([*private, "download", *packages], folder)
+    for archive in folder.glob("*.deb"):
+        _run(["dpkg", "--extract", os.fspath(archive), "files"], folder)
+    return folder / "files"
+
+
+def _run(command: list[str], folder: Path) -> None:
+    if (done := subprocess.run(command, cwd=folder, capture_output=True, text=True)).returncode:
+        raise RunError(f"{Path(command[0]).name} failed: {first_line(done.stderr.strip().rpartition(chr(10))[2])}")

@@ -1,0 +1,187 @@
+"""Runs TVM's OpenCL kernels through pyopencl, timed by the driver's profiling events."""
+
+import copy
+import dataclasses
+import io
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+
+from workbench.common.errors import LimitError, RunError
+from workbench.compiler.kernels.gpu.opencl import Launch, Lowered, Memory, lower
+from workbench.lab.devices.device import Device, Runner
+from workbench.lab.devices.opencl.drivers import find_device
+from workbench.lab.timing.clock import Timed
+from workbench.runtime.calls import CALLS, CONSTANTS, Calls
+from workbench.runtime.checking import Arrays
+from workbench.runtime.program import Program
+
+import pyopencl as cl  # isort: skip  # optional, so this module is imported only where it is needed
+
+
+class _Tensor:
+    def __init__(self, queue: cl.CommandQueue, memory: Memory) -> None:
+        self._queue, self.memory, device = queue, memory, queue.device
+        if memory.image is None:
+            self._region = {}
+            if (size := math.prod(memory.shape) * np.dtype(memory.dtype).itemsize) > device.max_mem_alloc_size:
+                raise LimitError(f"a buffer of {size:,} bytes is past the device's {device.max_mem_alloc_size:,}")
+            self.handle = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, size)
+            return
+        if not device.image_support:
+            raise LimitError("the device has no images")
+        most = device.image2d_max_width, device.image2d_max_height, device.image_max_array_size
+        if any(size > limit for size, limit in zip(memory.image, most, strict=True)):
+            raise LimitError("an image of {}x{}x{} texels is past the device's {}x{}x{}".format(*memory.image, *most))
+        description = cl.ImageDescriptor()
+        description.image_type = cl.mem_object_type.IMAGE2D_ARRAY
+        description.shape, description.array_size = memory.image[:2], memory.image[2]
+        description.pitches, description.buffer = (0, 0), None
+        description.num_mip_levels = description.num_samples = 0
+        channel = cl.channel_type.HALF_FLOAT if memory.dtype == "float16" else cl.channel_type.FLOAT
+        texel = cl.ImageFormat(cl.channel_order.RGBA, channel)
+        self.handle = cl.Image(queue.context, cl.mem_flags.READ_WRITE, texel, desc=description)
+        self._region = {"origin": (0, 0, 0), "region": memory.image}
+
+    def copyfrom(self, array: np.ndarray) -> "_Tensor":
+        cl.enqueue_copy(self._queue, self.handle, np.ascontiguousarray(array, self.memory.dtype), **self._region)
+        return self
+
+    def numpy(self) -> np.ndarray:
+        array = np.empty(math.prod(self.memory.shape), self.memory.dtype)
+        cl.enqueue_copy(self._queue, array, self.handle, **self._region)
+        return array.reshape(self.memory.shape)
+
+
+class _Function:
+    """A lowered function's launches, with the temporaries that they pass to each other."""
+
+    def __init__(self, queue: cl.CommandQueue, lowered: Lowered) -> None:
+        self._queue, self.lowered = queue, lowered
+        if "cl_khr_fp16" in lowered.source and "cl_khr_fp16" not in queue.device.extensions:
+            raise LimitError("the device has no float16 arithmetic (cl_khr_fp16)")
+        for launch in lowered.launches:
+            self._check_limits(launch)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", cl.CompilerWarning)
+            program = cl.Program(queue.context, lowered.source).build()
+        self._kernels = [cl.Kernel(program, launch.name) for launch in lowered.launches]
+        for launch, kernel in zip(lowered.launches, self._kernels, strict=True):
+            most = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, queue.device)
+            if math.prod(launch.threads) > most:
+                raise LimitError(f"a work-group of {math.prod(launch.threads)} is past the {most} for this kernel")
+        self._temporaries = [_Tensor(queue, memory) for memory in lowered.temporaries]
+
+    def __call__(self, tensors: Sequence[_Tensor]) -> list[cl.Event]:
+        handles = [tensor.handle for tensor in (*tensors, *self._temporaries)]
+        return [
+            kernel(self._queue, launch.items, launch.threads, *(handles[number] for number in launch.arguments))
+            for launch, kernel in zip(self.lowered.launches, self._kernels, strict=True)
+        ]
+
+    def _check_limits(self, launch: Launch) -> None:
+        device, group = self._queue.device, "x".join(map(str, launch.threads))
+        too_long = any(size > most for size, most in zip(launch.threads, device.max_work_item_sizes, strict=False))
+        if too_long or math.prod(launch.threads) > device.max_work_group_size:
+            raise LimitError(f"a work-group of {group} is past the device's {device.max_work_group_size} work-items")
+        if launch.shared_bytes > device.local_mem_size:
+            raise LimitError(f"{launch.shared_bytes:,} bytes of local memory are past its {device.local_mem_size:,}")
+
+
+def _milliseconds(events: Sequence[cl.Event]) -> float:
+    cl.wait_for_events(list(events))
+    return sum(event.profile.end - event.profile.start for event in events) / 1e6
+
+
+class OpenClDevice(Device):
+    def __init__(self, name: str) -> None:
+        super().__init__(flush_cache=False)
+        self._context = cl.Context([find_device(name)])  # with some drivers a queue does not keep it alive
+        self._queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+
+    def build(self, module: tvm.IRModule, target: tvm.target.Target, pipeline: str) -> _Function:
+        return _Function(self._queue, lower(module["main"], target, pipeline))
+
+    def tensor(self, array: np.ndarray, scope: str = "global") -> _Tensor:
+        return _Tensor(self._queue, Memory(array.shape, array.dtype.name, scope)).copyfrom(array)
+
+    def view(self, tensor: _Tensor, like: np.ndarray) -> _Tensor:
+        view = copy.copy(tensor)
+        view.memory = Memory(like.shape, like.dtype.name, "global")
+        return view
+
+    def timed(self, loaded: _Function, name: str, arguments: Iterator[Sequence[Any]]) -> Timed:
+        return lambda: _milliseconds(loaded(next(arguments)))
+
+    def open(self, folder: Path) -> Runner:
+        program = Program.load(folder)
+        calls = Calls.model_validate_json(program.library.files[CALLS])
+        if calls.unsupported:
+            raise RunError(f"the program uses {calls.unsupported}, which needs TVM's OpenCL runtime: use an rpc_key")
+        functions = {
+            name: self.build({"main": tvm.ir.load_json(info.function)}, program.target, program.manifest.pipeline)
+            for name, info in program.manifest.kernels.items()
+        }
+        stored = np.load(io.BytesIO(program.library.files[CONSTANTS]))
+        weights = dict(zip(calls.inputs[len(program.manifest.inputs) :], program.weights, strict=True))
+        runner = _Network(self._queue, calls, functions, {int(key): stored[key] for key in stored} | weights).runner()
+        return dataclasses.replace(runner, run=lambda *inputs: program.outputs(runner.run(*program.checked(inputs))))
+
+
+class _Network:
+    """Calls a program's functions in order. A tensor that is wanted in two scopes is copied on the device."""
+
+    def __init__(
+        self, queue: cl.CommandQueue, calls: Calls, functions: dict[str, _Function], constants: dict[int, np.ndarray]
+    ) -> None:
+        self._queue, self._calls, self._constants = queue, calls, constants
+        self._tensors: dict[int, list[_Tensor]] = {}
+        self._steps = []
+        for name, numbers in calls.calls:
+            copies, arguments = [], []
+            for number, memory in zip(numbers, functions[name].lowered.parameters, strict=True):
+                forms = self._tensors.setdefault(number, [])
+                if not (found := [form for form in forms if form.memory.image == memory.image]):
+                    forms += (found := [_Tensor(queue, memory)])
+                    if number in constants:
+                        found[0].copyfrom(constants[number])
+                    elif len(forms) > 1 and number not in calls.inputs:
+                        copies.append((forms[0], found[0]))
+                arguments.append(found[0])
+            self._steps.append((copies, functions[name], arguments))
+
+    def runner(self) -> Runner:
+        def timed(inputs: Arrays) -> Timed:
+            self._run(*inputs)
+            return lambda: sum(self._kernel_ms())
+
+        return Runner(self._run, timed, self._kernel_ms)
+
+    def _run(self, *inputs: np.ndarray) -> Arrays:
+        given = dict(zip(self._calls.inputs, inputs, strict=False))
+        for number, array in given.items():
+            for form in self._tensors.get(number, []):
+                form.copyfrom(array)
+        self._kernel_ms()
+        known, shapes = self._constants | given, self._calls.shapes
+        arrays = [known[each] if each in known else self._tensors[each][0].numpy() for each in self._calls.outputs]
+        return list(map(np.reshape, arrays, shapes)) if shapes else arrays
+
+    def _kernel_ms(self) -> list[float]:
+        events = [
+            [event for pair in copies for event in self._copy(*pair)] + function(arguments)
+            for copies, function, arguments in self._steps
+        ]
+        return [_milliseconds(each) for each in events]
+
+    def _copy(self, source: _Tensor, destination: _Tensor) -> list[cl.Event]:
+        if source.memory.image and destination.memory.image:
+            between = _Tensor(self._queue, Memory(source.memory.shape, source.memory.dtype, "global"))
+            return self._copy(source, between) + self._copy(between, destination)
+        region = {"offset": 0, "origin": (0, 0, 0), "region": source.memory.image or destination.memory.image}
+        return [cl.enqueue_copy(self._queue, destination.handle, source.handle, **region)]

@@ -1,0 +1,70 @@
+"""Finds this machine's OpenCL devices. Drivers start threads and bring their own LLVM, so only workers load them."""
+
+import contextlib
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.common.errors import InputError, NoDeviceError
+from workbench.common.workers.worker import Worker, WorkerError
+
+REMEDY = "`make env` installs PoCL with conda; otherwise install a driver and `pip install pyopencl`"
+
+
+@dataclass(frozen=True)
+class DeviceFacts:
+    name: str
+    is_cpu: bool
+    max_threads: int
+    shared_bytes: int
+
+
+def _name(device: Any) -> str:
+    return f"{device.platform.name.strip()}: {device.name.strip()}"
+
+
+def find_device(wanted: str) -> Any:
+    """The first whose name holds `wanted`, GPUs first."""
+    try:
+        import pyopencl as cl
+
+        devices = [device for platform in cl.get_platforms() for device in platform.get_devices()]
+    except Exception as error:
+        raise NoDeviceError(f"there is no OpenCL device ({type(error).__name__}); {REMEDY}") from error
+    if not devices:
+        raise NoDeviceError(f"the OpenCL drivers offer no device; {REMEDY}")
+    devices.sort(key=lambda device: not device.type & cl.device_type.GPU)
+    wanted = "portable computing" if wanted.lower() == "pocl" else wanted.lower()
+    if found := [device for device in devices if wanted in _name(device).lower()]:
+        return found[0]
+    raise InputError(f"opencl_device: none is called {wanted!r}; there are: {'; '.join(map(_name, devices))}")
+
+
+class _DriverQuery:
+    def facts(self, wanted: str) -> DeviceFacts | InputError:
+        """An error is returned, so that it keeps its type."""
+        try:
+            device, cpu = find_device(wanted), 2
+        except InputError as error:
+            return error
+        return DeviceFacts(_name(device), bool(device.type & cpu), device.max_work_group_size, device.local_mem_size)
+
+
+@functools.cache
+def device_facts(wanted: str) -> DeviceFacts:
+    with contextlib.closing(Worker(_DriverQuery)) as worker:
+        try:
+            found = worker.call(_DriverQuery.facts, wanted, timeout=60)
+        except WorkerError as error:
+            raise NoDeviceError(str(error)) from error
+    if isinstance(found, InputError):
+        raise found
+    return found
+
+
+def reason_no_device() -> str | None:
+    try:
+        device_facts("")
+    except NoDeviceError as error:
+        return error.reason
+    return None

@@ -1,0 +1,215 @@
+"""A user's kernel, from its definition to something checked that can be called."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+import tvm
+
+from workbench.common.errors import CheckError, InputError, NoDeviceError, RunError
+from workbench.common.precisions import FLOAT32, PRECISIONS
+from workbench.compiler.kernels.function import FunctionKernel
+from workbench.compiler.spaces.tasks import Task
+from workbench.lab.devices.device import Counts, Runner
+from workbench.lab.devices.finding import name_of
+from workbench.lab.devices.own_cpu import OwnCpu
+from workbench.lab.devices.spec import SLOWEST_FLOPS, DeviceSpec
+from workbench.lab.own_kernels import references
+from workbench.lab.own_kernels.bounds import require_reads_in_bounds
+from workbench.lab.own_kernels.definition import as_function, count_operations
+from workbench.lab.own_kernels.extremes import check_extremes
+from workbench.lab.own_kernels.inputs import conforming, drawn_inputs, plain_index_limit, with_second
+from workbench.lab.own_kernels.placing import pipeline_for
+from workbench.lab.own_kernels.running import Run, rehearsed, run_apart
+from workbench.lab.own_kernels.scheduled import Scheduled
+from workbench.lab.own_kernels.spaces import ScheduleFunction, UserKernel, applied, chosen
+from workbench.lab.races.contenders import Contender
+from workbench.lab.timing.results import Evidence
+from workbench.lab.trials.calling import open_function
+from workbench.runtime.checking import Outputs
+from workbench.runtime.example import Example
+from workbench.runtime.targets import describe, parse_target, threads_of
+from workbench.runtime.threads import use_threads
+
+BASE_SECONDS, EMULATOR_SLOWDOWN = 20, 20
+UNSCHEDULED, GIVEN = "the unscheduled function", "the given reference"
+
+
+@dataclass(eq=False, repr=False)
+class CheckedKernel(Scheduled):
+    place: DeviceSpec | str  # or the reason why it cannot run
+    examples: list[Example]
+    reference: references.Reference
+    checked_against: str
+    timeout: float
+    takes_any_values: bool  # unless the user gave `inputs`, which may be all that it is meant for
+    error: float | None = field(default=None, init=False)  # the worst, as a share of the reference's size
+    counts: Counts | None = field(default=None, init=False)
+    files: dict[str, bytes] = field(default_factory=dict, init=False)  # that an emulator built
+    _calling: threading.Lock = field(default_factory=threading.Lock, init=False)
+
+    @classmethod
+    def prepare(
+        cls,
+        func: Any,
+        schedule: ScheduleFunction | None,
+        reference: Callable[..., Any] | None,
+        target: tvm.target.Target,
+        place: DeviceSpec | str,
+        inputs: Sequence[Any] | None = None,
+        tolerance: float | None = None,
+        timeout: float | None = None,
+        pipeline: str | None = None,
+    ) -> Self:
+        """Scheduled, with its reference's outputs. `check` must follow."""
+        name, function, count = as_function(func)
+        buffers, emulated = list(function.params), isinstance(place, DeviceSpec) and place.emulated
+        target = parse_target(place.target) if isinstance(place, DeviceSpec) else target
+        slowest = count_operations(function.body) / SLOWEST_FLOPS * (EMULATOR_SLOWDOWN if emulated else 1)
+        seconds = timeout or round(BASE_SECONDS + slowest)
+        if schedule:
+            sch = rehearsed(lambda: applied(schedule, function), timeout or BASE_SECONDS)
+        else:
+            sch = chosen(function, target)
+        if tolerance is None:
+            is_half = any(str(each.dtype) == "float16" for each in buffers)
+            tolerance = (PRECISIONS["float16_acc32"] if is_half else FLOAT32).tolerance
+        cases = drawn_inputs(function, count) if inputs is None else with_second(conforming(inputs, buffers[:count]))
+        try:
+            require_reads_in_bounds(function, cases[0], seconds)
+        except CheckError as error:
+            raise CheckError(f"{name}: {error}") from None
+        compare: references.Reference = (
+            functools.partial(references.of_python, reference, buffers[count:])
+            if reference
+            else functools.partial(references.of_unscheduled, function, cases[0], seconds)
+        )
+        try:
+            with compare() as run:
+                made = [Example(each, run(each), tolerance) for each in cases]
+        except (CheckError, InputError, RunError) as error:
+            if reference:
+                raise
+            raise type(error)(
+                f"With no `reference`, the unscheduled function is run on this CPU, and {error}"
+            ) from error
+        examples = references.usable(made, keep_first=inputs is not None)
+        plain, lowering = FunctionKernel.of(name, function), pipeline or pipeline_for(function, target)
+        kernel = UserKernel(
+            plain.operands, name, plain.identity, function, sch, target, not schedule, lowering, examples[0]
+        )
+        against = GIVEN if reference else UNSCHEDULED
+        return cls(Task(name, kernel, target), sch, place, examples, compare, against, seconds, inputs is None)
+
+    def check(self) -> None:
+        """Where it cannot run, it is only built, and `place` becomes the reason."""
+        if isinstance(self.place, str):
+            self.source()
+            return
+        try:
+            contender = self.contender(self.name, guard_inputs=True)
+            self.error = run_apart(contender, self.place, self.timeout, self._checked_with, self._keep)
+        except NoDeviceError as error:
+            self.place = error.reason
+        except (CheckError, InputError, RunError) as error:
+            raise type(error)(f"{self.name}: {error}") from None
+
+    @property
+    def name(self) -> str:
+        return self.task.name
+
+    @property
+    def example(self) -> Example:
+        return self.examples[0]
+
+    @property
+    def evidence(self) -> Evidence:
+        """How it was checked."""
+        return "compiled" if isinstance(self.place, str) else "emulated" if self.place.emulated else "measured"
+
+    @property
+    def spec(self) -> DeviceSpec:
+        if isinstance(self.place, str):
+            raise NoDeviceError(f"{self.name} was only compiled: {self.place}")
+        return self.place
+
+    def __repr__(self) -> str:
+        if isinstance(self.place, str):
+            return f"<Kernel {self.name} for {describe(self.target)}: compiled, but not run or checked: {self.place}>"
+        how = f"within {self.error:.1g} of" if self.error else "equal to"
+        warning = " (no reference was given)" * (self.checked_against == UNSCHEDULED)
+        return f"<Kernel {self.name} for {name_of(self.place)}: {how} {self.checked_against}{warning}>"
+
+    def __call__(self, *inputs: Any) -> Any:
+        """Takes the inputs, and returns an array or a tuple of them."""
+        outputs = self.run(*inputs)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def run(self, *inputs: Any) -> Outputs:
+        """Like calling it, but always returns a tuple."""
+        arrays = self.checked(inputs)
+        if not self.spec.is_own_cpu:
+            return run_apart(self.contender(self.name), self.spec, self.timeout, lambda run: run(arrays))
+        use_threads(threads_of(self.target))
+        with self._calling:
+            return tuple(self._here.run(*arrays))
+
+    def checked(self, inputs: Sequence[Any]) -> tuple[np.ndarray, ...]:
+        buffers = list(self.task.module["main"].params)[: len(self.example.inputs)]
+        arrays = conforming(inputs, buffers)
+        for number, limit in self._index_limits.items():
+            if (outside := arrays[number][(arrays[number] < 0) | (arrays[number] >= limit)]).size:
+                raise InputError(
+                    f"input {buffers[number].name}: the index {outside[0]} is out of range; it takes 0 to {limit - 1}"
+                )
+        return arrays
+
+    def contender(self, name: str, guard_inputs: bool = False) -> Contender:
+        settings = self.sch.mod, str(self.target), self.task.kernel.pipeline, self.example.inputs
+        opening = functools.partial(open_function, *settings, guard_inputs=guard_inputs)
+        return Contender(name, opening, self.example.tolerance, bytes_and_flops=(4 * self.bytes, 4 * self.flops))
+
+    @functools.cached_property
+    def _here(self) -> Runner:
+        return self.contender(self.name).open(OwnCpu(False))
+
+    @functools.cached_property
+    def _index_limits(self) -> dict[int, int]:
+        """By input. One whose example already lies outside, as unused padding may, has none."""
+        limits = {n: plain_index_limit(self.task.module["main"], n) for n in range(len(self.example.inputs))}
+        given = self.example.inputs
+        return {n: limit for n, limit in limits.items() if limit and 0 <= given[n].min() <= given[n].max() < limit}
+
+    def _checked_with(self, run: Run) -> float:
+        """Returns the worst error on the examples."""
+        outputs = [run(each.inputs) for each in self.examples]
+        try:
+            worst = max(each.check(found) for each, found in zip(self.examples, outputs, strict=True))
+        except CheckError as error:
+            raise CheckError(f"against {self.checked_against}, it gives a {error}.{self._blame()}") from None
+        if self.takes_any_values:
+            with self.reference() as reference:
+                check_extremes(run, reference, self.sch.mod["main"], self.examples)
+        return worst
+
+    def _keep(self, files: dict[str, bytes], counts: Counts | None) -> None:
+        self.files, self.counts = files, self.counts or counts
+
+    def _blame(self) -> str:
+        """Whether the schedule is at fault, or the definition."""
+        if self.checked_against == UNSCHEDULED:
+            return " The schedule changes the result, or the function leaves part of its output unwritten."
+        try:
+            with references.of_unscheduled(self.task.module["main"], self.example.inputs, self.timeout) as run:
+                plain = [run(each.inputs) for each in self.examples]
+        except (CheckError, InputError, RunError):  # it may need its own device
+            return ""
+        try:
+            for example, outputs in zip(self.examples, plain, strict=True):
+                example.check(outputs)
+        except CheckError:
+            return " So does the unscheduled function: the definition and the reference disagree."
+        return " The unscheduled function is right, so the schedule is at fault."

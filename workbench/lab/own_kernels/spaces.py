@@ -1,0 +1,106 @@
+"""A user's function with its first schedule and its search space, in the form that the tuner takes."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import tvm
+from tvm import s_tir, tirx
+
+from workbench.common.errors import InputError, first_line
+from workbench.compiler.kernels.cpu.automatic import stages
+from workbench.compiler.kernels.cpu.fallback import Fallback
+from workbench.compiler.kernels.function import FunctionKernel, has_blocks, signature
+from workbench.compiler.kernels.gpu.dlight import DlightKernel
+from workbench.compiler.spaces.decisions import DecisionSpace
+from workbench.compiler.spaces.tasks import Task
+from workbench.compiler.targets.cpu import Cpu
+from workbench.lab.own_kernels.definition import count_operations, is_scheduled
+from workbench.runtime.example import Example
+from workbench.runtime.targets import is_gpu, is_hexagon
+
+ScheduleFunction = Callable[[s_tir.Schedule], Any]
+
+
+@dataclass(frozen=True)
+class UserKernel(FunctionKernel):
+    start: s_tir.Schedule = field(compare=False)
+    target: tvm.target.Target = field(compare=False)
+    is_automatic: bool  # whether we chose the schedule
+    lowering: str
+    checked_on: Example = field(compare=False)
+    tuned: s_tir.Schedule | None = field(default=None, compare=False)  # it then takes the place of `start`
+    stock_space = False
+
+    @property
+    def pipeline(self) -> str:  # type: ignore[override]
+        return self.lowering
+
+    @property
+    def has_rule(self) -> bool:  # type: ignore[override]
+        """A schedule that stock rules set out to beat may be far too slow to time beside every trial."""
+        return self._has_choices
+
+    @property
+    def flops(self) -> int:
+        return count_operations(self.function.body)
+
+    def default(self, target: tvm.target.Target) -> s_tir.Schedule:
+        return self.tuned or self.start
+
+    def example(self) -> Example:
+        return self.checked_on
+
+    def design_spaces(self, target: tvm.target.Target) -> list[s_tir.Schedule]:
+        return [*[self.start] * self._has_choices, *(self._stock.design_spaces if self._stock else [])]
+
+    def postprocs(self, target: tvm.target.Target) -> list[Any]:
+        steps = self._stock.context(None, seed=1).space_generator.postprocs if self._stock else []
+        return [each.clone() for each in steps]
+
+    @functools.cached_property
+    def _has_choices(self) -> bool:
+        return DecisionSpace([self.start]).size > 1
+
+    @functools.cached_property
+    def _stock(self) -> Task | None:
+        if self._has_choices and not self.is_automatic:
+            return None
+        if is_scheduled(self.function) or not has_blocks(self.function) or is_hexagon(self.target):
+            raise InputError(
+                "there is nothing to search: the schedule has no `sample_*` call, and TVM's rules take only "
+                "unscheduled blocks, for a CPU or a GPU"
+            )
+        return Task(self.name, FunctionKernel.of(self.name, self.function), self.target)
+
+
+def applied(schedule: ScheduleFunction, function: tirx.PrimFunc) -> s_tir.Schedule:
+    sch = s_tir.Schedule(tvm.IRModule({"main": function}), seed=1)
+    try:
+        returned = schedule(sch)
+    except Exception as error:  # a user's function may raise anything
+        lines = str(error).partition("Error message:")  # TVM prints the whole function before its reason
+        reason = first_line(lines[2] or error)
+        raise InputError(f"schedule: {type(error).__name__}: {reason}") from error
+    sch = returned if isinstance(returned, s_tir.Schedule) else sch
+    if (after := signature(sch.mod["main"].params)) != (before := signature(function.params)):
+        raise InputError(
+            f"schedule: it changes the parameters from {before} to {after}. Define the function in that layout, "
+            "or transform a copy that `cache_read` makes"
+        )
+    return sch
+
+
+def chosen(function: tirx.PrimFunc, target: tvm.target.Target) -> s_tir.Schedule:
+    """Our own choice of a schedule. On Hexagon, LLVM vectorises what it can."""
+    plain = FunctionKernel.of("main", function)
+    if is_scheduled(function) or not has_blocks(function) or is_hexagon(target):
+        return plain.unscheduled()
+    if is_gpu(target):
+        return DlightKernel.of("main", function).default(target)
+    with contextlib.suppress(s_tir.ScheduleError, ValueError):
+        stages.schedule(sch := plain.unscheduled(), Cpu.of(target))
+        return sch
+    return Fallback.of("main", function).default(target)

@@ -1,0 +1,60 @@
+"""`workbench.profile`."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import workbench
+from workbench.common.errors import InputError
+from workbench.common.validation import validated
+from workbench.compiler.kernels.cpu.integer_gemm import INTEGER
+from workbench.frontend.varying import load
+from workbench.lab.devices.finding import find_device_spec
+from workbench.lab.devices.options import Devices
+from workbench.lab.profiling.profile import Profile
+from workbench.lab.profiling.timelines import record_timelines
+from workbench.lab.timing.limits import measure_limits
+from workbench.lab.timing.requirements import example_of, require_rounds
+from workbench.runtime.arrays import as_inputs
+from workbench.runtime.program import Program
+
+
+def profile(model: Any, inputs: Any = None, *, rounds: int = 15, **options: Any) -> Profile:
+    """Time each kernel of a compiled program, an exported folder, or anything that `compile` takes.
+
+    Args:
+        inputs: What to time it on; by default, the example that it was compiled with.
+        rounds: The fewest runs to time.
+        options: For `compile`, but for `rpc_key` and the others that choose a device.
+
+    Returns:
+        The profile, with tables by kernel and by call.
+
+    Raises:
+        InputError: An argument is bad, or the program has no example to be checked on.
+        CheckError: The program is wrong on its example.
+        RunError: It crashed, or its device was lost.
+    """
+    is_folder = isinstance(model, str | os.PathLike) and Path(model).is_dir()
+    require_rounds(rounds)
+    devices = validated(Devices, {name: options.pop(name) for name in Devices.model_fields if name in options})
+    if (is_folder or isinstance(model, Program)) and options:
+        raise InputError(f"{', '.join(options)}: the program is already compiled")
+    program = (
+        load(model)
+        if is_folder
+        else model
+        if isinstance(model, Program)
+        else workbench.compile(model, inputs, **options)
+    )
+    program = program.for_inputs(*given) if (given := as_inputs(inputs, "inputs")) else program
+    example = example_of(program)
+    timed = given or example.inputs
+    timed = tuple(program.checked(timed))  # refuses a wrong shape here, with its own message
+    spec = find_device_spec(program.target, devices, fixed_threads=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(model) if is_folder and not program.lender else program.export(Path(scratch, "program"))
+        (timeline,) = record_timelines([folder], rounds, inputs=timed, spec=spec)
+    integers = any(kernel.family.startswith(INTEGER) for kernel in timeline.manifest.kernels.values())
+    return Profile(timeline, measure_limits(spec, integers))

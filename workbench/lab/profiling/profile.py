@@ -1,0 +1,198 @@
+"""A timeline as tables: by call and by kernel."""
+
+import dataclasses
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import tvm
+
+from workbench.common.files import write_atomically
+from workbench.common.statistics import Interval, spread
+from workbench.compiler.kernels.cpu.elementwise import COPY
+from workbench.compiler.sites import describe_shapes
+from workbench.lab.profiling.difference import LayerTimes, layer_difference
+from workbench.lab.profiling.timelines import Timeline
+from workbench.lab.timing.limits import Limits
+from workbench.runtime.targets import parse_target
+
+
+@dataclass(frozen=True)
+class Profile:
+    timeline: Timeline
+    limits: Limits
+
+    @property
+    def calls(self) -> pd.DataFrame:
+        """One row for each kernel call, in order."""
+        timeline, sites = self.timeline, self._sites()
+        return pd.DataFrame(
+            {
+                "kernel": timeline.kernels,
+                "family": [timeline.manifest.kernels[name].family for name in timeline.kernels],
+                "layer": [", ".join(layers) for layers, _ in sites],
+                "shapes": [shapes for _, shapes in sites],
+                "start_ms": np.median(timeline.start_ms, axis=0),
+                "median_ms": np.median(timeline.duration_ms, axis=0),
+            }
+        )
+
+    @property
+    def operators(self) -> pd.DataFrame:
+        """One row for each kernel, the slowest first."""
+        rows, sites = [], self._sites()
+        for name, calls in self.calls.groupby("kernel", sort=False):
+            info, samples = self.timeline.manifest.kernels[name], self.timeline.kernel_ms(name)
+            time, flops, moved = Interval.of(samples), info.flops * len(calls), info.bytes * len(calls)
+            peak = self.limits.peak_of(info.family)
+            least_ms = max(info.executed_flops / peak, info.bytes / self.limits.bandwidth_gb_s) * len(calls) / 1e6
+            rows.append(
+                {
+                    "kernel": name,
+                    "layer": _joined(layer for call in calls.index for layer in sites[call][0]),
+                    "family": info.family,
+                    "shapes": calls.shapes.iloc[0],
+                    "calls": len(calls),
+                    "total_ms": time.median,
+                    "low_ms": time.low,
+                    "high_ms": time.high,
+                    "spread": spread(samples),
+                    "flops": flops,
+                    "bytes": moved,
+                    "gflops": flops / time.median / 1e6,
+                    "executed_gflops": info.executed_flops * len(calls) / time.median / 1e6,
+                    "roofline_share": least_ms / time.median if info.bytes else np.nan,
+                    "above_peak": info.flops > info.executed_flops and flops / time.median / 1e6 > peak,
+                    "schedule": info.schedule,
+                    "evidence": "measured",
+                }
+            )
+        table = pd.DataFrame(
+            rows, columns=None if rows else ["kernel", "layer", "calls", "total_ms", "flops", "gflops"]
+        )
+        table.insert(4, "share", table.total_ms / table.total_ms.sum())
+        return table.sort_values("total_ms", ascending=False, ignore_index=True)
+
+    @property
+    def fallbacks(self) -> pd.DataFrame:
+        """The layers that ran on the fallback schedule, with their share of all kernels' time, the slowest first."""
+        calls, kernels = self.calls, self.timeline.manifest.kernels
+        slow = calls[np.array([kernels[name].schedule == "fallback" for name in calls.kernel], bool)]
+        table = slow.groupby("layer", as_index=False).agg(
+            operators=("family", _joined), calls=("kernel", "size"), total_ms=("median_ms", "sum")
+        )
+        table = table.assign(share=table.total_ms / calls.median_ms.sum(), evidence="measured")
+        return table.sort_values("total_ms", ascending=False, ignore_index=True)
+
+    @property
+    def copy_share(self) -> float:
+        """Of the kernels' time: those that only change a layout, pad or concatenate."""
+        calls = self.calls
+        return float(calls.median_ms[calls.family == COPY].sum() / max(calls.median_ms.sum(), 1e-12))
+
+    @property
+    def summary(self) -> dict[str, float]:
+        timeline = self.timeline
+        kernels, whole = timeline.duration_ms.sum(axis=1), timeline.end_to_end_ms
+        named = [
+            bool(layers) and not all(re.fullmatch(r"[lg]v\d*", layer) for layer in layers)
+            for layers, _ in self._sites()
+        ]
+        share, end_to_end = float(np.median(kernels / whole)), float(np.median(whole))  # paired, against drift
+        return {
+            "kernel_sum_ms": min(share, 1) * end_to_end,
+            "vm_overhead_ms": max(1 - share, 0) * end_to_end,
+            "end_to_end_ms": end_to_end,
+            "kernel_share": share,
+            "named_share": float(timeline.duration_ms[:, named].sum() / max(kernels.sum(), 1e-9)),
+            "fallback_share": float(self.fallbacks.share.sum()),
+            "copy_share": self.copy_share,
+            "flops": sum(timeline.manifest.kernels[name].flops for name in timeline.kernels),
+            "peak_activation_mb": timeline.activation_bytes / 1e6,
+            "packed_weights_mb": timeline.manifest.weight_bytes / 1e6,
+            "output_error": timeline.error,
+        } | dataclasses.asdict(self.limits)
+
+    def layer_times(self) -> LayerTimes:
+        return [(layers, times) for (layers, _), times in zip(self._sites(), self.timeline.duration_ms.T, strict=True)]
+
+    def difference(self, other: "Profile", name: str = "other") -> pd.DataFrame:
+        """This profile beside another, layer by layer, with intervals and verdicts. `name` fills `variant`."""
+        paired = self.timeline.recording == other.timeline.recording
+        own = {layer for each in (self, other) for layer in each._own_layers()}
+
+        def whole(layer: str) -> str:
+            """A kernel that replaced a module stands against all that was inside it."""
+            return next((outer for outer in own if not outer or layer.startswith(f"{outer}.")), layer)
+
+        ours, theirs = (
+            [(list(map(whole, layers)), times) for layers, times in each.layer_times()] for each in (self, other)
+        )
+        return layer_difference(ours, theirs, name, paired)
+
+    def _own_layers(self) -> list[str]:
+        manifest = self.timeline.manifest
+        return [
+            layer for name, layers, _ in manifest.sites if manifest.kernels[name].schedule == "own" for layer in layers
+        ]
+
+    def code(self, kernel: str) -> dict[str, str]:
+        """A kernel's scheduled TensorIR and its assembly."""
+        manifest = self.timeline.manifest
+        function = tvm.ir.load_json(manifest.kernels[kernel].function).with_attr("global_symbol", kernel)
+        with manifest.lowering():
+            library = tvm.tirx.build(function, parse_target(manifest.target), pipeline=manifest.pipeline)
+        if library.imports:
+            return {"TensorIR": function.script(), "Device code": library.imports[0].inspect_source()}
+        return {"TensorIR": function.script(), "Assembly": _instructions(library.inspect_source("asm"))}
+
+    def write_trace(self, path: str | Path) -> None:
+        """One typical run in Chrome's trace format, which ui.perfetto.dev opens."""
+        timeline = self.timeline
+        typical = np.argsort(timeline.duration_ms.sum(axis=1))[len(timeline.duration_ms) // 2]
+        events = [
+            {
+                "ph": "X",
+                "pid": 1,
+                "tid": 1,
+                "name": call.layer or call.kernel,
+                "cat": call.family,
+                "ts": start * 1e3,
+                "dur": duration * 1e3,
+            }
+            | {"args": {"kernel": call.kernel, "shapes": call.shapes}}
+            for call, start, duration in zip(
+                self.calls.itertuples(), timeline.start_ms[typical], timeline.duration_ms[typical], strict=True
+            )
+        ]
+        write_atomically(Path(path), json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
+
+    def _sites(self) -> list[tuple[tuple[str, ...], str]]:
+        """The layers and shapes of each call. Under control flow, a call could come from any of its kernel's sites."""
+        timeline, sites = self.timeline, self.timeline.manifest.sites
+        if [kernel for kernel, _, _ in sites] == timeline.kernels and timeline.manifest.in_order:
+            return [(layers, shapes) for _, layers, shapes in sites]
+        candidates: dict[str, list[str]] = defaultdict(list)
+        for kernel, layers, _ in sites:
+            candidates[kernel] += layers
+        calls = zip(timeline.kernels, timeline.shapes, strict=True)
+        return [
+            (tuple(dict.fromkeys(candidates[name])), describe_shapes(shapes[:-1], shapes[-1])) for name, shapes in calls
+        ]
+
+
+def _joined(layers: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(layers))
+
+
+def _instructions(assembly: str) -> str:
+    """The kernel's own body, without directives or the wrapper that checks its arguments."""
+    lines = assembly.splitlines()
+    start = next((number for number, line in enumerate(lines) if line.endswith("_compute_:")), 0)
+    end = next((number for number, line in enumerate(lines) if number > start and ".debug_" in line), len(lines))
+    return "\n".join(line for line in lines[start:end] if not re.match(r"\s+\.|\.L(tmp|func|CPI)|\s*$", line))

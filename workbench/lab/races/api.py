@@ -1,0 +1,233 @@
+"""`workbench.race` and `workbench.race_sizes`."""
+
+import contextlib
+import math
+import numbers
+import tempfile
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import pandas as pd
+
+from workbench.common.errors import Cause, CheckError, InputError, RunError, first_line
+from workbench.common.precisions import FLOAT32, MAX_LOSS
+from workbench.common.progress import progress
+from workbench.common.validation import validated
+from workbench.compiler.targets.resolving import resolve_target
+from workbench.lab.devices.device_worker import on_device
+from workbench.lab.devices.finding import find_device_spec, name_of
+from workbench.lab.devices.options import Devices
+from workbench.lab.devices.own_cpu import OwnCpu
+from workbench.lab.devices.spec import DeviceSpec
+from workbench.lab.own_kernels.checked import CheckedKernel
+from workbench.lab.own_kernels.inputs import offset_inputs
+from workbench.lab.races import race as engine
+from workbench.lab.races.contenders import Contender, exported
+from workbench.lab.races.functions import function_runner, limited_threads
+from workbench.lab.timing.requirements import example_of, require_clock, require_rounds
+from workbench.lab.timing.results import RATIO_COLUMNS, Measurement, ratios_to, results_table
+from workbench.runtime.arrays import as_inputs
+from workbench.runtime.checking import Arrays, Outputs, differ, require_informative
+from workbench.runtime.example import Example
+from workbench.runtime.inputs import informative_case
+from workbench.runtime.program import Program
+
+Compiled = Program | CheckedKernel
+Variant = Compiled | Callable[..., Any]
+COLUMNS = ["variant", "median_ms", *RATIO_COLUMNS]
+UNRELATED = 0.9  # outputs that differ by this share of their size are not one model's in two precisions
+
+
+def race(
+    variants: Mapping[str, Variant],
+    inputs: Any = None,
+    *,
+    rounds: int = 15,
+    tolerance: float | None = None,
+    check: Literal["raise", "warn"] = "raise",
+    **devices: Any,
+) -> pd.DataFrame:
+    """Check programs, kernels and functions against the first of them, then time them in turns.
+
+    Args:
+        variants: By name. A program or kernel runs in a process of its own. Anything else that can be called runs in
+            this one, with PyTorch and BLAS held to the same threads. An int8 program is checked against its own
+            quantised model, and the others against the first that is not int8.
+        inputs: What each takes; by default, the first program's example.
+        rounds: How many turns each gets.
+        tolerance: The error allowed, as a share of the output's size; by default, that of the programs' precision.
+        check: With "warn", a variant that is wrong or fails is a warning, and a row without a time.
+        devices: `rpc_key` and the other options that choose the programs' device.
+
+    Returns:
+        A row for each variant: `median_ms`, its `ratio` to the first's time with a 95% interval (`ratio_low`,
+        `ratio_high`), a `verdict`, and the other columns of a run's results.
+
+    Raises:
+        InputError: An argument is bad, or the first variant cannot run on the inputs.
+        CheckError: A variant differs from the first or from its own source, remembers answers to inputs that cannot
+            be varied, or the first's output proves nothing.
+        RunError: A variant failed, or its device was lost.
+    """
+    _validate(variants, tolerance, check)
+    require_rounds(rounds)
+    if inputs is not None:
+        variants = {
+            name: each.for_inputs(*as_inputs(inputs, "inputs")) if isinstance(each, Program) else each
+            for name, each in variants.items()
+        }
+    programs = {name: each for name, each in variants.items() if isinstance(each, Compiled)}
+    examples = {
+        name: example_of(each) if isinstance(each, Program) else each.example for name, each in programs.items()
+    }
+    if inputs is None and not programs:
+        raise InputError("inputs: must be given where no variant is a program or a kernel")
+    given = (
+        next(iter(examples.values())).inputs
+        if inputs is None
+        else inputs
+        if isinstance(inputs, list | tuple)
+        else [inputs]
+    )
+    arrays = [as_inputs(given, "inputs"), *(tuple(each.checked(given)) for each in programs.values())][-1]
+    specs = _specs(programs, validated(Devices, devices), len(variants))
+    spec, threads = (
+        next(iter(specs.values()), DeviceSpec(str(resolve_target()))),
+        {each.threads for each in specs.values()},
+    )
+    is_matched = len(threads) == 1 and spec.is_own_cpu and len(programs) < len(variants)
+
+    fixed = {number for each in programs.values() if isinstance(each, Program) for number in each.manifest.fixed}
+    fixed |= {number for number, each in enumerate(given) if isinstance(each, bool | int | float)}
+    if any(isinstance(each, CheckedKernel) for each in programs.values()):
+        fixed |= set(offset_inputs(arrays))
+
+    def contender(name: str, each: Variant, folder: Path) -> Contender:
+        if isinstance(each, Compiled):
+            opened = exported(name, each.export(folder)) if isinstance(each, Program) else each.contender(name)
+            return replace(opened, spec=specs[name])
+        return Contender(name, lambda _: function_runner(each, given, fixed), in_process=True)
+
+    with (
+        progress("Checking and timing"),
+        tempfile.TemporaryDirectory() as scratch,
+        limited_threads(spec.threads) if is_matched else contextlib.nullcontext(),
+    ):
+        contenders = [contender(*item, Path(scratch, str(number))) for number, item in enumerate(variants.items())]
+        # A quantised program computes another function than its float source, so it is no reference for the others.
+        quantised = {name for name, each in examples.items() if each.is_quantised}
+        first = next((each for each in contenders if each.name not in quantised), contenders[0])
+        expected, second = _reference(first, arrays, fixed)
+        for number, each in enumerate(contenders):
+            if each.name in quantised and each is not first and tolerance is None:
+                # A function has no source of its own, so this comparison is all that checks it.
+                limit = UNRELATED if first.name in programs else MAX_LOSS
+                contenders[number] = replace(each, own_source=examples[each.name], tolerance=limit)
+                continue
+            own = [examples[name] for name in (each.name, first.name) if name in programs]
+            limit = max([FLOAT32.tolerance, *(one.tolerance for one in own)]) if tolerance is None else tolerance
+            slack = next((one.allowances for one in own if len(one.allowances) == len(expected)), ())
+            more = own[: each.name in programs] + ([Example(*second, limit, slack)] if second else [])
+            contenders[number] = replace(each, tolerance=limit, allowances=slack, more_examples=tuple(more))
+        rows = engine.race(contenders, arrays, expected, spec, rounds)
+    for number, row in enumerate(rows.values()):
+        if row.status != "ok":
+            if check == "raise" or not number:
+                raise (CheckError if row.cause == Cause.WRONG else RunError)(f"{row.variant}: {row.comment}")
+            warnings.warn(f"{row.variant} is not timed: {row.comment}", stacklevel=2)
+    return _table(rows, programs, specs)
+
+
+def race_sizes(
+    variants_for: Callable[[Any], Mapping[str, Variant]], sizes: Iterable[Any], **options: Any
+) -> pd.DataFrame:
+    """One race for each size, in one table with the column `size`.
+
+    `variants_for` takes a size and returns the variants, among them a kernel or a program, whose example is the
+    input. `options` are those of `race`, as are the errors.
+    """
+    if (
+        not callable(variants_for)
+        or not isinstance(sizes, Iterable)
+        or isinstance(sizes, str)
+        or not (sizes := list(sizes))
+    ):
+        raise InputError("race_sizes takes a function from a size to the variants, and a list of sizes")
+    tables = [race(variants_for(size), **options) for size in sizes]
+    for size, table in zip(sizes, tables, strict=True):
+        table.insert(0, "size", size if isinstance(size, numbers.Real) else str(size))
+    return pd.concat(tables, ignore_index=True)
+
+
+def _validate(variants: Any, tolerance: Any, check: Any) -> None:
+    if not (isinstance(variants, Mapping) and variants and all(isinstance(name, str) for name in variants)):
+        raise InputError("variants: must be a dict from names to programs or functions")
+    if others := [name for name, each in variants.items() if not callable(each)]:
+        raise InputError(f"variants: {others[0]!r} is neither a program nor a function")
+    if tolerance is not None and not (isinstance(tolerance, int | float) and 0 <= tolerance < 1):
+        raise InputError(f"tolerance: must be a number from 0 to below 1, got {tolerance!r}")
+    if check not in ("raise", "warn"):
+        raise InputError(f"check: must be raise or warn, since nothing is timed unchecked; got {check!r}")
+
+
+def _specs(programs: Mapping[str, Compiled], devices: Devices, count: int) -> dict[str, DeviceSpec]:
+    """A kernel stays on its own device, unless the race names one."""
+    specs = {
+        name: each.spec
+        if isinstance(each, CheckedKernel) and not devices.model_fields_set
+        else find_device_spec(each.target, devices, fixed_threads=True)
+        for name, each in programs.items()
+    }
+    if (devices.rpc_key or any(each.tracker for each in specs.values())) and len(set(specs.values())) != 1:
+        raise InputError("rpc_key: the programs share one device, so there must be some, all for one target")
+    for name, spec in specs.items():
+        require_clock(name, spec)
+    if 0 < sum(each.emulated for each in specs.values()) < count:
+        raise InputError("variants: an emulated kernel's time is modelled, so it races only other emulated kernels")
+    return specs
+
+
+def _reference(first: Contender, inputs: Arrays, fixed: set[int]) -> tuple[Outputs, tuple[Outputs, Outputs] | None]:
+    """The first variant's outputs, and a second input with its outputs."""
+
+    def cases(call: Callable[[Arrays], Arrays]) -> tuple[Outputs, tuple[Outputs, Outputs] | None]:
+        def run(values: Arrays) -> Outputs:
+            try:
+                return tuple(call(values))
+            except Exception as error:
+                raise InputError(f"{first.name} cannot run on these inputs: {first_line(error)}") from error
+
+        if not (expected := run(inputs)):
+            raise InputError(f"{first.name} returns nothing, and nothing is timed unchecked")
+        second = informative_case(run, inputs, expected, fixed)
+        try:
+            require_informative(expected, *([second[1]] if second and differ(second[0], inputs) else []))
+        except CheckError as error:
+            raise CheckError(f"{first.name}: {error}") from None
+        return expected, second
+
+    if first.spec is None:
+        runner = first.open(OwnCpu(False))
+        return cases(lambda values: runner.run(*values))
+    timeout = first.spec.timeout_for(*first.bytes_and_flops)
+    run = engine.ContenderRunner.run
+    return on_device(
+        first.spec,
+        engine.ContenderRunner,
+        lambda worker: cases(lambda values: worker.call(run, first, values, timeout=timeout)),
+    )
+
+
+def _table(
+    rows: Mapping[str, Measurement], programs: Mapping[str, Compiled], specs: Mapping[str, DeviceSpec]
+) -> pd.DataFrame:
+    flops = next((each.flops for each in programs.values()), math.nan)
+    table = results_table(rows.values(), "", "", "", flops).drop(columns=["workload", "dtype"])
+    table["target"] = [name_of(specs[name]) if name in specs else "this process" for name in rows]
+    if any(each.emulated for each in specs.values()):
+        table["evidence"] = table.evidence.replace("measured", "modelled")
+    table = table.join(ratios_to(next(iter(rows.values())), rows.values()))
+    return table[list(dict.fromkeys([*COLUMNS, *table]))]

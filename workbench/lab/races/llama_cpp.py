@@ -1,0 +1,109 @@
+"""llama.cpp as a peer of the decoder: a model's weights in its format, a check of its tokens, and its own benchmark."""
+
+import contextlib
+import importlib.util
+import json
+import re
+import socket
+import subprocess
+import time
+import urllib.request
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench.common.errors import RunError
+from workbench.common.host import find_tool
+from workbench.lab.devices.toolchain import TOOL_SECONDS, run_tool
+
+FORMATS = {"float32": "F32", "int8": "Q8_0"}
+ARCHITECTURES = ("llama", "gpt2")  # that `write_model` knows
+LOOPBACK, SERVER_LOG = "127.0.0.1", "llama-server.log"
+# A GPU build offloads every layer by default. With no layers there, it still sends a prompt's products to any device.
+ON_CPU = ("-ngl", "0", "-dev", "none")
+
+
+def reason_absent(config: Any) -> str | None:
+    if not all(find_tool(f"llama-{name}") for name in ("bench", "quantize", "server")):
+        return "not installed; conda-forge has llama.cpp"
+    if not importlib.util.find_spec("gguf"):
+        return "its files are written by gguf; pip install gguf"
+    return None if config.model_type in ARCHITECTURES else f"only {' and '.join(ARCHITECTURES)} models are converted"
+
+
+def write_model(model: Any, dtype: str, folder: Path) -> Path:
+    """With placeholders for the vocabulary, since it is only ever given token ids."""
+    import gguf
+
+    config, path = model.config, folder / "F32.gguf"
+    if dtype != "float32":
+        source = path if path.exists() else write_model(model, "float32", folder)
+        run_tool("llama-quantize", source, result := folder / f"{FORMATS[dtype]}.gguf", FORMATS[dtype], folder=folder)
+        return result
+    is_llama, heads = config.model_type == "llama", config.num_attention_heads
+    writer = gguf.GGUFWriter(path, config.model_type)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_head_count(heads)
+    if is_llama:
+        writer.add_feed_forward_length(config.intermediate_size)
+        writer.add_head_count_kv(config.num_key_value_heads)
+        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+        writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    else:
+        writer.add_feed_forward_length(config.n_inner or 4 * config.hidden_size)
+        writer.add_layer_norm_eps(config.layer_norm_epsilon)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([f"t{number}" for number in range(config.vocab_size)])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.model_type.upper()], config.num_hidden_layers)
+    for name, parameter in model.named_parameters():
+        array = parameter.detach().numpy()
+        if name.endswith(("q_proj.weight", "k_proj.weight")):  # its rotation pairs neighbours, and not halves
+            array = array.reshape(-1, 2, config.head_dim // 2, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
+        is_transposed = not is_llama and ".c_" in name
+        writer.add_tensor(
+            names.get_name(name, (".weight", ".bias")), np.ascontiguousarray(array.T if is_transposed else array)
+        )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def greedy_tokens(path: Path, prompt: Sequence[int], count: int, threads: int) -> list[int]:
+    """From its server, which alone takes token ids."""
+    with socket.create_server((LOOPBACK, 0)) as listener:
+        port = listener.getsockname()[1]
+    command = [str(find_tool("llama-server")), "-m", str(path), "-t", str(threads), "-c", str(len(prompt) + count + 8)]
+    settings = {"prompt": list(prompt), "n_predict": count, "temperature": 0, "ignore_eos": True, "return_tokens": True}
+    request = urllib.request.Request(f"http://{LOOPBACK}:{port}/completion", json.dumps(settings).encode())
+    opener, deadline = urllib.request.build_opener(urllib.request.ProxyHandler({})), time.monotonic() + TOOL_SECONDS
+    command += ["--host", LOOPBACK, "--port", str(port), "--verbosity", "4", *ON_CPU]
+    with path.with_name(SERVER_LOG).open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
+        try:
+            while server.poll() is None and time.monotonic() < deadline:
+                with contextlib.suppress(OSError), opener.open(request, timeout=TOOL_SECONDS) as answer:
+                    return json.load(answer)["tokens"]
+                time.sleep(0.2)  # it is still loading
+        finally:
+            server.kill()
+    raise RunError("llama-server gave no tokens")
+
+
+def built_with(folder: Path) -> list[str]:
+    """The instructions and options of the build that last gave tokens for a model in this folder."""
+    return re.findall(r"(\w+) = 1 \|", "".join(re.findall(r"CPU : .*", (folder / SERVER_LOG).read_text())))
+
+
+def milliseconds(
+    path: Path, threads: int, prompt: int = 0, tokens: int = 0, context: int = 0, flash: bool = False
+) -> float:
+    """For a prompt of this length, or for each of these tokens after `context` others. It warms itself up."""
+    sizes = {"-p": prompt, "-n": tokens, "-d": context, "-t": threads, "-r": 1, "-fa": int(flash), "-o": "json"}
+    flags = (str(each) for pair in sizes.items() for each in pair)
+    (row,) = json.loads(run_tool("llama-bench", "-m", path, *flags, *ON_CPU, folder=path.parent))
+    return row["avg_ns"] / 1e6 / (tokens or 1)

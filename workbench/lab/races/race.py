@@ -1,0 +1,199 @@
+"""Checks whole programs, then times them in turns."""
+
+import contextlib
+import functools
+import math
+import random
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from workbench.common.errors import Cause, CheckError, first_line
+from workbench.common.host import move_to, physical_cpus
+from workbench.common.statistics import NOISY_SPREAD
+from workbench.common.workers.worker import WorkerError
+from workbench.lab.devices.device import Runner
+from workbench.lab.devices.device_worker import DeviceLost, DeviceService, DeviceWorker, on_device
+from workbench.lab.devices.own_cpu import OwnCpu
+from workbench.lab.devices.spec import DeviceSpec
+from workbench.lab.races.contenders import Contender
+from workbench.lab.timing.clock import Timed, clocked
+from workbench.lab.timing.results import Measurement
+from workbench.lab.timing.turns import in_turns, median_ms
+from workbench.runtime.checking import Arrays, check
+from workbench.runtime.inputs import other_inputs
+
+# A machine's speed changes within tens of milliseconds, so quick contenders take several short turns in a round.
+TURN_SECONDS, TURNS_PER_ROUND, ROUND_SECONDS = 0.01, 4, 0.2
+# A call this long refills the caches many times over, so a warm-up before each turn would change nothing.
+SELF_WARMING_MS = 100
+MIN_PROCESSES, OPENING_SECONDS = 8, 8  # contenders get more, up to one a round, while opening them all takes this long
+MAX_SPIN_SECONDS, IDLE_SECONDS = 1, 0.012
+
+
+class ContenderRunner(DeviceService):
+    """Holds contenders open, inside their worker."""
+
+    def __init__(self) -> None:
+        self._runners: dict[str, Runner] = {}
+        self._timers: dict[str, Timed] = {}
+        self._last_ms: dict[str, float] = {}
+
+    def open(self, contender: Contender) -> None:
+        if contender.name not in self._runners:
+            self._runners[contender.name] = contender.open(self.device)
+
+    def run(self, contender: Contender, inputs: Arrays) -> Arrays:
+        self.open(contender)
+        return self._runners[contender.name].run(*inputs)
+
+    def check(self, contender: Contender, inputs: Arrays, expected: Arrays) -> float:
+        for example in contender.more_examples:
+            example.check(self.run(contender, example.inputs))
+        if not contender.in_process:  # a user's function may refuse made-up inputs
+            self.run(contender, other_inputs(inputs))  # leaves junk in every buffer that the runtime reuses
+        if own := contender.own_source:
+            error = own.check(self.run(contender, own.inputs))
+            _require_same_model(self.run(contender, inputs), expected, contender.tolerance)
+        else:
+            error = check(self.run(contender, inputs), expected, contender.tolerance, contender.allowances)
+        runner = self._runners[contender.name]
+        timed = runner.timed(inputs) if runner.timed else clocked(lambda: runner.run(*inputs), self.device.flush_cache)
+        self._timers[contender.name] = timed
+        return error
+
+    def turn(self, name: str, cpu: int) -> float:
+        move_to(cpu)
+        if self._last_ms.get(name, 0) < SELF_WARMING_MS:
+            self._timers[name]()
+        self._last_ms[name] = median_ms(self._timers[name], 1, TURN_SECONDS)
+        return self._last_ms[name]
+
+
+def race(
+    contenders: Sequence[Contender | Measurement],
+    inputs: Arrays,
+    expected: Arrays,
+    spec: DeviceSpec,
+    rounds: int,
+    flush_cache: bool = False,
+) -> dict[str, Measurement]:
+    """One sample a round from each contender. One that fails is a row with its cause, and the rest go on.
+
+    On this machine each has its own process, and all but one are stopped. On a tracker they share one device.
+    Where its buffers land can favour a program for a whole process, so on this CPU it gets new ones as it goes.
+    """
+    running = {each.name: each for each in contenders if isinstance(each, Contender)}
+    remote = {name: each for name, each in running.items() if not each.in_process}
+    here = ContenderRunner()
+    here.device = OwnCpu(flush_cache)
+
+    def run(workers: Mapping[str, DeviceWorker[ContenderRunner]]) -> dict[str, Measurement]:
+        rows = [
+            Measurement(each.name, comment=each.comment, program=each.program) if isinstance(each, Contender) else each
+            for each in contenders
+        ]
+        results = {row.variant: row for row in rows}
+
+        def ask(name: str, method: Callable[..., Any], *arguments: object) -> float:
+            if results[name].status != "ok":
+                return math.nan
+            try:
+                if name not in workers:
+                    return _in_process(lambda: method(here, *arguments))
+                with workers[name].awake() as worker:
+                    worker.attach()
+                    return worker.call(
+                        method, *arguments, timeout=worker.spec.timeout_for(*running[name].bytes_and_flops)
+                    )
+            except DeviceLost:
+                raise
+            except WorkerError as error:
+                results[name] = Measurement.of_failure(name, error.cause, str(error))
+                return math.nan
+
+        # PyTorch takes too long to start again.
+        renewed = [name for name, worker in workers.items() if worker.spec.is_own_cpu and not running[name].with_torch]
+        samples, errors = {name: list[float]() for name in running}, dict[str, float]()
+
+        def open_all(names: list[str]) -> float:
+            """Returns the seconds that it took."""
+            started = time.perf_counter()
+            for name in random.sample(names, len(names)):
+                errors[name] = ask(name, ContenderRunner.check, running[name], inputs, expected)
+            return time.perf_counter() - started
+
+        open_all([name for name in running if name not in renewed])
+        for name in renewed:  # the first worker may have to wait for its server
+            ask(name, ContenderRunner.ready)
+        processes = min(max(int(OPENING_SECONDS / open_all(renewed)), MIN_PROCESSES), rounds) if renewed else 1
+        for number, share in enumerate(np.array_split(range(rounds), processes)):
+            for name in renewed if number else ():
+                workers[name].close()
+            open_all(renewed if number else [])
+            cpu = random.choice(physical_cpus())  # a process stays where it is, and one core may be the busier
+            turns = [functools.partial(ask, name, ContenderRunner.turn, name, cpu) for name in running]
+            for _ in share:
+                for name, sample in zip(running, _round(turns), strict=True):
+                    samples[name].append(sample)
+        for name in running:
+            if (row := results[name]).status == "ok":
+                row.error, row.samples_ms, row.processes = (
+                    errors[name],
+                    samples[name],
+                    processes if name in renewed else 1,
+                )
+        return results
+
+    if spec.tracker and remote:
+        return on_device(spec, ContenderRunner, lambda worker: run(dict.fromkeys(remote, worker)), flush_cache)
+    with contextlib.ExitStack() as stack:
+        workers = {
+            name: DeviceWorker(each.spec or spec, ContenderRunner, flush_cache, each.with_torch)
+            for name, each in remote.items()
+        }
+        for worker in workers.values():
+            stack.callback(worker.close)
+            worker.start()
+        return run(workers)
+
+
+def _require_same_model(actual: Arrays, expected: Arrays, limit: float) -> None:
+    """Quantising can move single values far, so the outputs are compared as a whole."""
+    if [each.shape for each in actual] != [each.shape for each in expected]:
+        raise CheckError("wrong output: its shapes are not those of the other variants")
+    for found, wanted in zip(actual, expected, strict=True):
+        a, b = (each[np.isfinite(wanted)].astype(float) for each in (found, wanted))
+        if wanted.dtype.kind == "f" and b.any() and not (lost := np.linalg.norm(a - b) / np.linalg.norm(b)) <= limit:
+            raise CheckError(
+                f"wrong output: it is {lost:.0%} from the other variants, which is more than quantising explains. "
+                "Race one model, on inputs like its calibration's"
+            )
+
+
+def _round(turns: Sequence[Timed]) -> list[float]:
+    """A sample from each. If their turns disagree, they take as many again."""
+    deadline = time.perf_counter() + ROUND_SECONDS * len(turns)
+    times = np.array(in_turns(turns, 1, ROUND_SECONDS * len(turns), TURNS_PER_ROUND)) if turns else np.ones((0, 1))
+    if (times.max(axis=1) > (1 + NOISY_SPREAD) * times.min(axis=1)).any():
+        times = np.hstack([times, in_turns(turns, 0, deadline - time.perf_counter(), TURNS_PER_ROUND)])
+    # Plain medians could fall on either side of a change in the machine's speed, so that is taken out first.
+    running = times[np.isfinite(times).all(axis=1)]
+    slowness = np.exp(np.log(running).mean(axis=0)) if len(running) else np.ones(times.shape[1])
+    return np.median(times * (np.median(slowness) / slowness), axis=1).tolist()
+
+
+def _in_process(work: Callable[[], float]) -> float:
+    """This process cannot be stopped for the others' turns, so it waits until its thread pools no longer spin."""
+    try:
+        return work()
+    except Exception as error:  # a user's function may raise anything
+        raise WorkerError(Cause.of(error), first_line(error)) from error
+    finally:
+        for _ in range(int(MAX_SPIN_SECONDS / IDLE_SECONDS)):
+            used = time.process_time()
+            time.sleep(IDLE_SECONDS)
+            if time.process_time() - used < IDLE_SECONDS / 10:
+                break

@@ -1,0 +1,84 @@
+"""Times a user's function so that it gains nothing by remembering its answers."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Collection, Iterator
+
+import numpy as np
+
+from workbench.common.errors import CheckError
+from workbench.lab.timing.clock import Timed
+from workbench.runtime.checking import Arrays
+
+LEAST_SCALE = 0.9
+MIN_HALVES = 1024  # a shorter float16 array has too few scaled forms
+# A function remembers if nearly all of these new inputs take it that many times as long as repeated ones.
+PROBES, MAX_MISSES, GAIN = 9, 1, 1.5
+
+
+def without_repeats(time: Callable[[Arrays], float], inputs: Arrays, fixed: Collection[int]) -> Timed:
+    """Each call gets its floats times a new factor, which keeps their order, signs and zeros, and so the work.
+
+    Where that cannot be done, the inputs stay as they are, and a function that is seen to remember is refused.
+    """
+    random, scalable = np.random.default_rng(), [n not in fixed and _is_scalable(each) for n, each in enumerate(inputs)]
+
+    def scaled() -> float:
+        factor = np.float64(random.uniform(LEAST_SCALE, 1))
+        return time([each * factor if scales else each for each, scales in zip(inputs, scalable, strict=True)])
+
+    if any(scalable):
+        with contextlib.suppress(Exception):  # it may need probabilities that add up to 1
+            scaled()
+            return scaled
+    if _remembers(time, inputs):
+        raise CheckError(
+            "it remembers its answers: new inputs take it far longer than repeated ones. Race it without its cache"
+        )
+    return lambda: time(inputs)
+
+
+def _is_scalable(array: np.ndarray) -> bool:
+    is_fine = array.dtype.kind == "f" and (array.itemsize > 2 or array.size >= MIN_HALVES)
+    return is_fine and bool(array[np.isfinite(array)].any())
+
+
+def _remembers(time: Callable[[Arrays], float], inputs: Arrays) -> bool:
+    hits = misses = 0
+    for others in itertools.islice(_neighbours(inputs), PROBES):
+        try:
+            _, repeated, first = time(inputs), time(inputs), time(others)
+        except Exception:  # a user's function may refuse made-up inputs
+            continue
+        hits, misses = hits + (first > GAIN * repeated), misses + (first <= GAIN * repeated)
+        if misses > MAX_MISSES:
+            return False
+    return hits > 2 * MAX_MISSES
+
+
+def _neighbours(inputs: Arrays) -> Iterator[Arrays]:
+    """New inputs, so like these that caches and branch predictors are as warm for them.
+
+    Each array has two values swapped, or else two made equal. If no array has two values, numbers get smaller.
+    """
+    random, varied = np.random.default_rng(0), [bool(each.size and (each != each.flat[0]).any()) for each in inputs]
+    seen = {b"".join(each.tobytes() for each in inputs)}
+
+    def changed(array: np.ndarray, is_varied: bool, step: int) -> np.ndarray:
+        array = array.copy()
+        if is_varied:
+            a = random.integers(array.size)
+            b = random.choice(np.flatnonzero(array != array.flat[a]))
+            array.flat[[a, b]] = array.flat[[b, a if step <= PROBES else b]]
+        elif not any(varied) and array.size and array.dtype != bool:
+            first = array.flat[0].item()
+            array.flat[0] = (
+                first * (1 - step / 100) + (not first) * step if isinstance(first, float) else abs(first - step)
+            )
+        return array
+
+    for step in range(1, 4 * PROBES):
+        others = [changed(*pair, step) for pair in zip(inputs, varied, strict=True)]
+        if (key := b"".join(each.tobytes() for each in others)) not in seen:
+            seen.add(key)
+            yield others

@@ -1,0 +1,1 @@
+"""The one clock and timing loop, and the table of their results."""

@@ -1,0 +1,157 @@
+"""The worker's side of timing kernels: operands, the reference, the check and the clock."""
+
+import functools
+import itertools
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+
+from workbench.compiler.graph.nodes import BYTES
+from workbench.compiler.spaces.workload import Workload
+from workbench.compiler.targets.resolving import resolve_target
+from workbench.lab.devices.device_worker import DeviceService
+from workbench.lab.devices.own_cpu import OwnCpu
+from workbench.lab.timing.clock import Timed
+from workbench.lab.timing.turns import in_turns, median_ms
+from workbench.lab.trials.calling import Operands, junk
+from workbench.runtime.arrays import ALIGNMENT, aligned_bytes
+from workbench.runtime.checking import check, require_informative
+from workbench.runtime.targets import parse_target
+
+# A first call this many times slower than the best ends the trial, and one this close earns a longer look.
+CUT_SHORT_RATIO, CAREFUL_RATIO = 1.5, 1.1
+QUICK_SECONDS, CAREFUL_SECONDS = 0.015, 0.06
+FEW = 0.002
+MAX_ROUNDS = 200  # that a race adds for quick kernels
+MAX_RING_BYTES = 128 * 1024 * 1024
+
+
+def operands(
+    function: tvm.tirx.PrimFunc, quantised_weights: Mapping[int, np.ndarray] | None = None
+) -> tuple[list[np.ndarray], list[int]]:
+    """Random inputs and junk-filled outputs, the same in every worker, and which of them are the outputs."""
+    random, written = np.random.default_rng(0), set[Any]()
+    tvm_ffi.structural_walk(function.body, (tvm.tirx.BufferStore, lambda store: written.add(store.buffer)))
+    arrays = []
+    for number, buffer in enumerate(function.params):
+        shape, dtype = tuple(int(size) for size in buffer.shape), np.dtype(str(buffer.dtype))
+        if buffer in written:
+            arrays.append(junk(buffer))
+        elif quantised_weights and number in quantised_weights:
+            arrays.append(np.ascontiguousarray(quantised_weights[number]).reshape(shape))
+        elif quantised_weights is not None and dtype.name in (*BYTES, "int16"):  # the last holds widened bytes
+            arrays.append(
+                random.integers(0, 256, shape, "uint8").view("uint8" if dtype.kind == "u" else "int8").astype(dtype)
+            )
+        elif dtype.kind == "f":  # small, so that a clipped activation does not hide the sums
+            arrays.append(np.asarray(0.1 * random.standard_normal(shape, "float32"), dtype))
+        else:  # valid as an index or a mask
+            arrays.append(np.asarray(random.integers(0, 2, shape), dtype))
+    return arrays, [number for number, buffer in enumerate(function.params) if buffer in written]
+
+
+def _within_a_step(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """`expected`, if a few of its bytes are one off in `found` and no more."""
+    if expected.dtype.name not in BYTES:
+        return found
+    apart = np.abs(found.astype("int16") - expected)
+    return expected if apart.max() <= 1 and apart.mean() < FEW else found
+
+
+class KernelRunner(DeviceService):
+    @functools.cached_property
+    def _candidates(self) -> list[Timed]:
+        return []
+
+    def reference(self, workload: Workload) -> list[np.ndarray]:
+        if workload.example:
+            expected = list(workload.example.expected)
+        else:
+            arrays, outputs = operands(workload.module["main"], workload.quantised_weights)
+            tensors = [tvm.runtime.tensor(array) for array in arrays]
+            tvm.tirx.build(workload.module, resolve_target())["main"](*tensors)
+            expected = [tensors[number].numpy() for number in outputs]
+        require_informative(expected)
+        return expected
+
+    def load(self, workload: Workload, expected: list[np.ndarray], tolerance: float) -> None:
+        self._workload, self._expected, self._tolerance = workload, expected, tolerance
+        buffers = list(workload.module["main"].params)
+        if example := workload.example:
+            outputs, self._tolerance = list(range(len(example.inputs), len(buffers))), example.tolerance
+            self._arrays = [*example.inputs, *(junk(buffers[number]) for number in outputs)]
+        else:
+            self._arrays, outputs = operands(workload.module["main"], workload.quantised_weights)
+        self._operands = Operands(self.device, buffers, self._arrays, outputs, guard_inputs=example is not None)
+        self._ring = itertools.cycle(self._argument_ring())  # shared, so no kernel meets weights just used
+        self._baseline: Timed | None = None
+        if workload.baseline is not None:
+            self.build(workload.baseline)
+            self.upload()
+            self._baseline = self._checked()[0]
+
+    def build(self, module: tvm.IRModule) -> None:
+        self._built = self.device.build(module, parse_target(self._workload.target), self._workload.pipeline)
+
+    def upload(self) -> None:
+        self._kernel = self.device.load(self._built)
+
+    def baseline_ms(self) -> float:
+        return median_ms(self._baseline, 3, 5 * CAREFUL_SECONDS) if self._baseline else 0.0
+
+    def measure(self, best_ms: float | None, baseline_ms: float) -> tuple[float, float, str]:
+        call, latency, _ = self._checked()
+        started, best_ms = time.perf_counter(), best_ms or np.inf
+
+        def timed(seconds: float, calls: int) -> float:
+            if not self._baseline:
+                return median_ms(call, calls, seconds)
+            ours, theirs = np.array(in_turns([call, self._baseline], calls, seconds))
+            return float(np.median(ours / theirs)) * baseline_ms
+
+        # The first call is cold, so one that looks too slow gets a second unless it is slow by any measure.
+        if latency > 10 * best_ms + 5 or (latency := timed(0, 1)) > CUT_SHORT_RATIO * best_ms + 0.2:
+            return latency, time.perf_counter() - started, "cut short"
+        if (latency := timed(QUICK_SECONDS, 3)) < CAREFUL_RATIO * best_ms:
+            latency = timed(CAREFUL_SECONDS, 5)
+        return latency, time.perf_counter() - started, ""
+
+    def enter(self, module: tvm.IRModule) -> float:
+        """Build and check a candidate for `race`, on the operands now loaded. Returns its error."""
+        self.build(module)
+        self.upload()
+        call, _, error = self._checked()
+        self._candidates.append(call)
+        return error
+
+    def race(self, rounds: int, seconds: float) -> list[list[float]]:
+        return in_turns(self._candidates, rounds, seconds, MAX_ROUNDS)
+
+    def _checked(self) -> tuple[Timed, float, float]:
+        """The kernel's timer, its first time and its error."""
+        call = self.device.timed(self._kernel, "main", self._ring)
+        outputs, first_ms = self._operands.outputs_of(call)
+        if not self._workload.example:  # TVM's own maths may round a quantised value the other way
+            outputs = list(map(_within_a_step, outputs, self._expected))
+        return call, first_ms, check(outputs, self._expected, self._tolerance)
+
+    def _argument_ring(self) -> Sequence[Sequence[Any]]:
+        """Copies of the weights, used in turn, so that they are as far from the cache as they are in the model."""
+        numbers = self._workload.weight_operands
+        sizes = [-(-self._arrays[number].nbytes // ALIGNMENT) * ALIGNMENT for number in numbers]
+        copies = min(self._workload.model_weight_bytes, MAX_RING_BYTES) // max(sum(sizes), 1)
+        if not numbers or copies < 2 or not isinstance(self.device, OwnCpu):
+            return [self._operands.tensors]
+        ring, memory, start = [], aligned_bytes(min(copies, 2000) * sum(sizes)), 0
+        while start < memory.size:
+            ring.append(list(self._operands.tensors))
+            for number, size in zip(numbers, sizes, strict=True):
+                array = self._arrays[number]
+                copy = np.frombuffer(memory, array.dtype, array.size, start).reshape(array.shape)
+                copy[...] = array
+                ring[-1][number], start = tvm.runtime.from_dlpack(copy), start + size
+        return ring

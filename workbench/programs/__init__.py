@@ -1,1 +1,0 @@
-"""From a model to a checked program, of fixed or varying shapes."""

@@ -1,0 +1,1 @@
+"""Parameters, run folders, logs, plots and pages. Nothing here imports TVM."""

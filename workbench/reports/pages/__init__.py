@@ -1,0 +1,1 @@
+"""HTML reports, the index of runs, and the published site."""

@@ -1,0 +1,199 @@
+"""`workbench publish`: runs as a static site."""
+
+import csv
+import html
+import io
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import nbformat
+
+from workbench.common.errors import InputError, first_line
+from workbench.common.files import slug, write_atomically
+from workbench.common.folders import Folder
+from workbench.reports.pages import pages
+from workbench.reports.pages.redacting import KEY, PRIVATE, Redactor, assigned_in
+from workbench.reports.parameters.notebooks import NOTEBOOKS
+from workbench.reports.parameters.parameter_files import parameters_text
+from workbench.reports.parameters.paths import INPUTS
+from workbench.reports.runs.record import (
+    BUNDLE,
+    NOTEBOOK,
+    RECORD,
+    REPORT,
+    RunRecord,
+    current_record,
+    find_runs,
+    parameters_of,
+    run_files,
+)
+
+
+def publish(sources: Sequence[Path], site: Path) -> Path:
+    (target := Folder(site, "site")).require_ours_or_empty("a published site")
+    if missing := [source for source in sources if not source.is_dir()]:
+        raise InputError(f"there is no folder {missing[0]}")
+    folders = list(dict.fromkeys(folder.resolve() for source in sources for folder in find_runs(source)))
+    if any(each.resolve().is_relative_to(target.path) for each in (*sources, *folders)):
+        raise InputError(f"{site} holds the runs that would be published into it; choose another folder for the site")
+    runs = _readable(folders, target)
+    if not runs:
+        raise InputError(f"there are no runs{' that can be read' * bool(folders)} in {', '.join(map(str, sources))}")
+    redactor = Redactor(each for run in runs for each in run.private_parameters())
+    names: dict[Path, str] = {}
+    for run in runs:
+        name = redactor.text(_page_name(run.folder))
+        while name in names.values():
+            name += "_"
+        names[run.folder] = name
+    with target.replacing() as draft:
+        entries = [run.publish(draft / names[run.folder], names, redactor) for run in runs]
+        entries.sort(key=lambda entry: entry.record.started, reverse=True)
+        write_atomically(draft / pages.INDEX, pages.index_html(entries))
+        if target.owns(".nojekyll") or not (site / ".nojekyll").exists():
+            (draft / ".nojekyll").touch()  # or GitHub Pages hides names that start with an underscore
+    return site / pages.INDEX
+
+
+def _page_name(folder: Path) -> str:
+    return slug(*folder.name.split("-")).strip("-") or "run"
+
+
+def _readable(folders: Sequence[Path], site: Folder) -> list["_Run"]:
+    runs = []
+    for folder in folders:
+        try:
+            runs.append(_Run(folder))
+        except InputError as error:
+            if site.owns(f"{_page_name(folder)}/{REPORT}"):
+                raise InputError(f"{error}. Mend the run or move it away; the site is unchanged") from error
+            print(f"Left out: {error}")
+    return runs
+
+
+class _Run:
+    """The files that a run wrote for readers, as it wrote them."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.record, files = folder, current_record(folder), run_files(folder)
+        images = [name for name in files.listed if name.startswith("figures/") and name.endswith(".png")]
+        names = [name for name in (*pages.data_files(files.listed), *images, REPORT) if (folder / name).exists()]
+        self._files = {name: (folder / name).read_bytes() for name in names if files.owns(name)}
+        for name in sorted(set(names) - set(self._files)):
+            print(f"Left out: {folder / name} has changed since the run wrote it")
+        self._report = self._files.pop(REPORT, b"").decode(errors="replace")
+        self._files.pop(RECORD, None)
+        try:
+            text = self._files.pop(NOTEBOOK, b"").decode()
+            self._notebook = nbformat.reads(text, as_version=4) if text else None
+        except (ValueError, nbformat.ValidationError) as error:
+            raise InputError(f"{folder / NOTEBOOK} cannot be read: {first_line(error)}") from error
+
+    def private_parameters(self) -> list[Mapping[str, Any]]:
+        """Its own, those of the runs that it compared, and those that its cells set."""
+        code = "\n".join(cell.source for cell in self._notebook.cells) if self._notebook else ""
+        rows = csv.reader(io.StringIO(self._files.get("differences.csv", b"").decode(errors="replace")))
+        differing = [{row[1]: value} for row in rows for value in row[2:] if row[1] in PRIVATE]
+        return [self.record.parameters, *parameters_of(self.record.inputs), *differing, *assigned_in(code)]
+
+    def publish(self, page: Path, names: Mapping[Path, str], redactor: Redactor) -> pages.Entry:
+        """`names` gives the page of each run on the site."""
+        files, withheld = self._redacted_files(redactor)
+        parameters, needs = _to_reproduce(self.record, names)
+        record = RunRecord.model_validate(redactor.data(self.record.model_dump()))
+        files[RECORD] = record.model_dump_json(indent=2)
+        if notebook := self._redacted_notebook(names, redactor, withheld):
+            files[NOTEBOOK] = nbformat.writes(notebook)
+        command = shlex.join(
+            ["workbench", "run", record.notebook if record.notebook in NOTEBOOKS else NOTEBOOK, "-f", "parameters.yaml"]
+        )
+        if record.notebook == BUNDLE:
+            command = "python run.py"
+            needs = ["It runs in the folder that `workbench bundle` wrote, which is not here."]
+        # A run that was started again and then killed still holds the notebook of its earlier attempt.
+        has_ended = record.status == "complete" or record.error
+        if has_ended and self._report and not notebook and not withheld:  # its notebook was edited; its report was not
+            report = re.sub(
+                r'<a href="([^":#]+)">\w+</a>', lambda link: link[0] * (unquote(link[1]) in files), self._report
+            )
+            files[REPORT] = redactor.text(self._relinked(report, names), is_data=True)
+        else:
+            shown = notebook if has_ended else None
+            files[REPORT] = pages.report_html(files, record, shown, command=command, needs=redactor.data(needs))
+        files["parameters.yaml"] = parameters_text(redactor.data(parameters))
+        for name, content in files.items():
+            write_atomically(page / name, content)
+        return pages.Entry(page, page.name, record)
+
+    def _redacted_files(self, redactor: Redactor) -> tuple[dict[str, str | bytes], list[str]]:
+        """Also the images that are withheld, as a page would hold them."""
+        texts = {
+            name: content.decode(errors="replace")
+            for name, content in self._files.items()
+            if not name.endswith((".png", ".pdf"))
+        }
+        files: dict[str, str | bytes] = {name: redactor.file(name, text) for name, text in texts.items()}
+        withheld = []
+        for name in sorted(self._files.keys() - texts.keys()):
+            # A figure shows its data, and a picture cannot be redacted. Only earlier versions drew private words.
+            if files.get(data := f"figures/{Path(name).stem}.csv") == texts.get(data):
+                files[name] = self._files[name]
+            else:
+                print(f"Left out: {self.folder / name} may show an address, a key or a home path; run it again")
+                withheld.append(pages.image_source(self._files[name]))
+        return files, withheld
+
+    def _redacted_notebook(self, names: Mapping[Path, str], redactor: Redactor, withheld: Sequence[str]) -> Any:
+        if not self._notebook:
+            return None
+        # papermill and widgets keep parameters, paths and data in a notebook's metadata.
+        metadata = self._notebook.metadata
+        self._notebook.metadata = {name: metadata[name] for name in ("kernelspec", "language_info") if name in metadata}
+        for data in (each.get("data", {}) for cell in self._notebook.cells for each in cell.get("outputs", [])):
+            if any(image in data.get("text/html", "") for image in withheld):
+                data["text/html"] = pages.remark_html("A figure is left out, as it may show private names.")
+            elif "text/html" in data:
+                data["text/html"] = self._relinked(data["text/html"], names)
+        return nbformat.from_dict(redactor.data(self._notebook))
+
+    def _relinked(self, markup: str, names: Mapping[Path, str]) -> str:
+        def relinked(link: re.Match[str]) -> str:
+            name = names.get((self.folder / unquote(html.unescape(link[1]))).resolve().parent)
+            return f'<a class="run" href="../{name}/{REPORT}">{link[2]}</a>' if name else link[2]
+
+        return re.sub(r'<a class="run" href="([^"]*)">(.*?)</a>', relinked, markup)
+
+
+def _to_reproduce(record: RunRecord, names: Mapping[Path, str]) -> tuple[dict[str, Any], list[str]]:
+    """The parameters, and a sentence for each other thing that it needs."""
+    defaults = NOTEBOOKS[record.notebook]().model_dump() if record.notebook in NOTEBOOKS else {}
+    chosen = {name: value for name, value in record.parameters.items() if defaults.get(name, ...) != value}
+    chosen = {name: value for name, value in chosen.items() if name not in PRIVATE}
+    if "threads" in defaults and record.threads:  # by default it is whatever the machine has
+        chosen["threads"] = record.threads
+    files = [
+        each
+        for name in INPUTS
+        for each in (chosen[name] if isinstance(chosen.get(name), list) else [chosen.get(name)])
+        if each
+    ]
+    needs = []
+    if record.inputs:
+        chosen["runs"] = [f"../{names[path]}" if path in names else str(path) for path in map(Path, record.inputs)]
+        files = [*chosen.get("logs", []), *(path for path in record.inputs if Path(path) not in names)]
+        needs += ["It reads other runs from the folders beside this one, so copy the whole site."]
+    elif record.notebook == "compare" and not files:
+        needs += ["It compares the runs under outputs/, and this report does not say which those were."]
+    if files := [
+        each for each in files if each not in chosen.get("model", []) or each.lower().endswith((".pt2", ".onnx"))
+    ]:
+        needs += [f"It also needs these, which are not on this site: {', '.join(files)}."]
+    if record.parameters.get(KEY):
+        needs += ["It ran on a remote device. Give your own tracker's rpc_host, rpc_port and rpc_key with -p."]
+    if defaults:
+        needs += [f"If this notebook's code was edited, name {NOTEBOOK} in place of {record.notebook}."]
+    return chosen, needs

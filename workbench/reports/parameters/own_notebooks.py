@@ -1,0 +1,73 @@
+"""Declarations from the defaults in a notebook's parameters cell."""
+
+import ast
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import pydantic
+
+from workbench.common.errors import InputError, first_line
+from workbench.common.validation import AsList, Several, Text
+from workbench.reports.parameters.declarations import Common
+
+OWN = "own"
+
+
+def read_notebook(source: Path) -> dict[str, Any]:
+    """With the parts filled in that a script may leave out. nbformat would take a second to import."""
+    try:
+        notebook = {"metadata": {}, "nbformat": 4, "nbformat_minor": 4} | json.loads(source.read_bytes())
+        for cell in notebook["cells"]:
+            cell |= {"source": "".join(cell["source"]), "metadata": dict(cell.get("metadata", {}))}
+            if cell["cell_type"] == "code":
+                cell |= {"outputs": [], "execution_count": None}
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise InputError(f"{source} is not a notebook that can be read: {first_line(error)}") from error
+    return notebook
+
+
+def _parameters_cell(source: Path) -> str:
+    cells = read_notebook(source)["cells"]
+    return "\n".join(cell["source"] for cell in cells if "parameters" in cell["metadata"].get("tags", []))
+
+
+def own_defaults(source: Path) -> dict[str, Any]:
+    try:
+        statements = ast.parse(_parameters_cell(source)).body
+    except SyntaxError as error:
+        raise InputError(f"{source}: the parameters cell must be plain Python: {error}") from error
+    defaults = {}
+    for statement in statements:
+        if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
+            target = statement.targets[0] if isinstance(statement, ast.Assign) else statement.target
+            try:
+                defaults[ast.unparse(target)] = ast.literal_eval(statement.value)
+            except ValueError:
+                defaults[ast.unparse(target)] = None
+    return defaults
+
+
+def own_declarations(source: Path, shared: Sequence[type[Common]] = ()) -> type[Common]:
+    """Each parameter has the type of its default, or that of its name in the first of `shared` that has it."""
+
+    def kind(default: Any) -> Any:
+        if isinstance(default, list):
+            kinds = {kind(each) for each in default}
+            item = float if kinds == {int, float} else kinds.pop() if len(kinds) == 1 else Any
+            # A study's list names things to try. Any other may be a shape, such as 3,3.
+            return Several[item] if shared else Annotated[list[item], AsList]  # type: ignore[misc, valid-type]
+        return Text if isinstance(default, str) else type(default) if isinstance(default, int | float) else Any
+
+    defaults = {name: value for name, value in own_defaults(source).items() if name.isidentifier() and name[0] != "_"}
+    defaults |= {name: list(value) for name, value in defaults.items() if isinstance(value, tuple)}  # as JSON has it
+    comments = dict(re.findall(r"^(\w+)\b.*  # (.*)", _parameters_cell(source), re.MULTILINE))
+    known = {name: each.rebuild_annotation() for model in reversed(shared) for name, each in model.model_fields.items()}
+    fields: Any = {
+        name: (known.get(name, kind(value)), pydantic.Field(value, description=comments.get(name, "")))
+        for name, value in defaults.items()
+        if name not in Common.model_fields
+    }
+    return pydantic.create_model("OwnNotebook", __base__=Common, **fields)

@@ -1,0 +1,35 @@
+"""Plots for the decoding study."""
+
+import pandas as pd
+
+from workbench.reports.plots.curves import curves
+from workbench.reports.plots.theme import Plot, error_bars, grouped_bars
+
+
+def first_token(results: pd.DataFrame) -> Plot | None:
+    rows = results[results.step == "prompt"]
+    title = f"Time to the first token, with {error_bars(rows[['rounds']])}"
+    return grouped_bars(
+        title, rows, "dtype", "variant", "median_ms", "milliseconds (less is better)", ("low_ms", "high_ms")
+    )
+
+
+def speed(results: pd.DataFrame) -> Plot | None:
+    rows = results[results.step == "token"]
+    rows = rows.assign(variant=rows.variant + ", " + rows.dtype, low=1e3 / rows.high_ms, high=1e3 / rows.low_ms)
+    columns, labels = ("context", "tokens_per_s", "low", "high"), ("tokens of context at the start", "tokens a second")
+    return curves("Generation against context", rows, columns, labels, "workload", logarithmic=False)
+
+
+def bandwidth(table: pd.DataFrame) -> Plot | None:
+    rows = table.assign(after=table.context.map("after {:,}".format), percent=100 * table.bandwidth_share)
+    unit = "% of the memory's measured bandwidth"
+    return grouped_bars("The bandwidth that a token reaches", rows, "after", "dtype", "percent", unit, mark=100)
+
+
+def breakdown(table: pd.DataFrame) -> Plot | None:
+    return grouped_bars("Where a token's time goes", table, "part", "dtype", "median_ms", "milliseconds")
+
+
+def perplexity(table: pd.DataFrame) -> Plot | None:
+    return grouped_bars("Perplexity", table, "text", "dtype", "perplexity", "perplexity (less is better)")

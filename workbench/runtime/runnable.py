@@ -1,0 +1,42 @@
+"""Whether this machine can run a target's code."""
+
+import re
+
+import tvm
+from tvm.target import Target, codegen
+
+from workbench.common.errors import NoDeviceError
+from workbench.compiler.targets.resolving import resolve_target
+from workbench.runtime.host_cpu import FEATURES
+from workbench.runtime.targets import describe, is_gpu, is_native, triple_of
+
+
+def reason_not_runnable(target: Target, from_source: bool = False) -> str | None:
+    """Why TVM cannot run this target's code here. With instructions that the CPU lacks, it would kill the process.
+
+    GPU code that is loaded `from_source` is compiled for whichever GPU there is.
+    """
+    if not is_native(target):
+        return f"{triple_of(target)} code cannot run on this {codegen.llvm_get_system_triple()} machine"
+    if is_gpu(target):
+        kind = target.kind.name
+        if not (tvm.runtime.enabled(kind) and tvm.device(kind).exist):
+            return f"TVM finds no {kind} device here"
+        return _other_architecture(target.attrs["arch"]) if kind == "cuda" and not from_source else None
+    missing = set(codegen.llvm_get_cpu_features(target)) - set(codegen.llvm_get_cpu_features(resolve_target()))
+    lacking = sorted(str(name) for name in missing if name in FEATURES or name.startswith(("avx", "fma", "amx", "sve")))
+    return f"{describe(target)} needs {', '.join(lacking)}, which this CPU lacks" if lacking else None
+
+
+def _other_architecture(architecture: str) -> str | None:
+    """Machine code serves later GPUs of the same major version, unless it is for one such as sm_90a."""
+    major, minor = map(int, tvm.device("cuda").compute_version.split("."))
+    wanted = divmod(int(re.sub(r"\D", "", architecture)), 10)
+    if wanted == (major, minor) or (wanted[0] == major and wanted[1] < minor and not architecture.endswith("a")):
+        return None
+    return f"{architecture} code cannot run on this machine's sm_{major}{minor} GPU, whose own target is cuda"
+
+
+def require_runnable(target: Target, from_source: bool = False) -> None:
+    if reason := reason_not_runnable(target, from_source):
+        raise NoDeviceError(f"{reason}; give an rpc_key to run it on a device")

@@ -1,0 +1,44 @@
+"""`workbench.form`."""
+
+import functools
+from collections.abc import MutableMapping
+from pathlib import Path
+from typing import Any
+
+import ipywidgets
+
+from workbench.common.errors import InputError
+from workbench.common.shipped import records_folder
+from workbench.reports.logs.reader import is_log
+from workbench.reports.session.forms import Form
+from workbench.reports.session.progress import is_interactive
+
+
+def form(notebook: str, namespace: MutableMapping[str, Any]) -> ipywidgets.Widget | None:
+    """A notebook's parameters as a form that sets them in `namespace`. A batch run gets None."""
+    return Form(notebook, namespace, functools.partial(_check, notebook)).widget if is_interactive() else None
+
+
+def _check(notebook: str, name: str, value: Any) -> None:
+    """What only the engine knows. It is imported when such a field is first edited, since that takes seconds."""
+    for each in filter(None, value if isinstance(value, list) else [value]):
+        if name == "model" and notebook == "texture_conv2d":
+            from workbench.compiler.kernels.texture.conv2d import Layer
+
+            Layer.named(each)
+        elif name == "model" and not (notebook == "tuning" and is_log(each)):
+            from workbench.frontend.models.catalog import require_known
+
+            require_known(each)
+        elif name == "target" and each != "hexagon":
+            from workbench.compiler.targets.resolving import resolve_target
+
+            resolve_target(each)
+        elif name == "without":
+            from workbench.compiler import pass_manager, pipelines
+
+            pass_manager.optional_names(each, pipelines.CPU, name)
+        elif name in ("records", "history", "runs", "logs") and not (
+            Path(each).expanduser().exists() or (records_folder() / f"{each}.json").exists()
+        ):
+            raise InputError(f"{name}: there is no {each}")
