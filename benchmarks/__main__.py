@@ -31,7 +31,7 @@ BENCHMARKS = (
 )
 
 
-def main() -> None:
+def main(words: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("names", nargs="*", help=f"Any of {', '.join(BENCHMARKS)}; all by default")
     parser.add_argument("--out", type=Path, default=Path("outputs/bench"), help="Where the tables go")
@@ -44,7 +44,8 @@ def main() -> None:
     )
     parser.add_argument("--resume", action="store_true", help="Keep what a long benchmark left in --out")
     parser.add_argument("--draw", type=int, help="Only this many cases or seeds, where there are many")
-    arguments = parser.parse_args()
+    parser.add_argument("--tiny", action="store_true", help="The smallest sizes: a test that the benchmark runs")
+    arguments = parser.parse_args(words)
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"unknown benchmark {unknown.pop()}")
     arguments.out.mkdir(parents=True, exist_ok=True)

@@ -10,6 +10,7 @@ if sys.platform == "win32":
 # Imported on first use: TVM and PyTorch take seconds, which a bad parameter or `--help` should not wait for.
 _HOMES = {
     "compile": "frontend.api",
+    "tune": "lab.tuning.api",
     "decoder": "frontend.decoding.api",
     "passes": "compiler.listing",
     "load": "frontend.varying",
