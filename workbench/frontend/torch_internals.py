@@ -1,0 +1,79 @@
+"""Every private name of PyTorch that the package uses.
+
+PyTorch may change these in any release, which is why pyproject.toml gives it an upper bound. Check this file when
+you raise that bound. It imports nothing of ours, so that a bundle can carry it to another machine.
+"""
+
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table as decomposition_table
+from torch._ops import HigherOrderOperator as HigherOrderOperator
+from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND as ELEMENTWISE_TYPE_PROMOTION_KIND
+from torch._prims_common import elementwise_dtypes as elementwise_dtypes
+from torch.utils import _python_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_flatten as tree_flatten
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils._pytree import tree_structure as tree_structure
+from torch.utils._pytree import tree_unflatten as tree_unflatten
+
+MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")  # the dicts in which a module keeps some of its attributes
+
+assume = torch._check  # states a fact about symbolic sizes
+current_dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
+disable_dispatch_modes = _python_dispatch._disable_current_modes
+disabled_torch_function = torch._C._disabled_torch_function_impl
+make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
+
+
+def schema_of(operator: Any) -> Any:
+    """Return the signature of an operator's overload, or None for any other function."""
+    return getattr(operator, "_schema", None)
+
+
+def is_composite(overload: Any) -> bool:
+    """Return whether PyTorch implements an overload by calling other operators."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), "CompositeImplicitAutograd")
+
+
+def formula_of(size: Any) -> Any:
+    """Return a symbolic size as a SymPy formula, in the symbols that it was first written in."""
+    return size.node._expr
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Return a count that rises with each write into the tensor."""
+    return tensor._version
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
+    """Return the module's own dict of buffers, including those that are None. Changing it changes the module."""
+    return module._buffers
+
+
+def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
+    """Return whether a buffer is part of the module's `state_dict`."""
+    return buffer not in module._non_persistent_buffers_set
+
+
+def guards_code(program: torch.export.ExportedProgram) -> list[str]:
+    """Return the conditions on the inputs under which an export is valid, as Python expressions."""
+    return program._guards_code
+
+
+def set_call_signature(program: torch.export.ExportedProgram, signature: torch.export.ModuleCallSignature) -> None:
+    """Change how an export is called. Its example inputs no longer fit, so they are dropped."""
+    program._module_call_graph, program._example_inputs = [torch.export.ModuleCallEntry("", signature)], None
+
+
+def inductor_config() -> Any:
+    """Return the settings of `torch.compile`'s default back end, which is slow to import."""
+    from torch._inductor import config
+
+    return config
