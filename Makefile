@@ -6,7 +6,7 @@ PYTHON ?= python3
 # Notebooks run in this environment's kernel, whatever else is registered.
 export JUPYTER_PREFER_ENV_PATH := 1
 
-.PHONY: report test env lab lint bench
+.PHONY: report test env lab lint bench lock
 
 report: $(READY)
 	$(BIN)/workbench report
@@ -25,10 +25,17 @@ lab: $(READY)
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy workbench
+	$(BIN)/mypy workbench benchmarks
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(BENCH)
+
+# Keeps the pinned versions where it can; `make lock LOCK=--upgrade` takes the newest.
+# environment.yml pins PyTorch. Without conda it comes from PyPI, and then picks its own CUDA runtime.
+lock: $(READY)
+	printf '%s\n' torch torchvision cuda-bindings nvidia-cuda-runtime > .venv/unlocked.txt
+	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --universal --python-version 3.11 --no-annotate \
+		--excludes .venv/unlocked.txt --custom-compile-command "make lock" --output-file requirements.lock $(LOCK)
 
 $(CREATED): environment.yml
 ifneq ($(CONDA),)
@@ -39,8 +46,8 @@ else
 endif
 	touch $@
 
-$(READY): $(CREATED) pyproject.toml
-	$(BIN)/python -m pip install --quiet --editable ".[peers,opencl,cuda,dev]"
+$(READY): $(CREATED) pyproject.toml requirements.lock
+	$(BIN)/python -m pip install --quiet --constraint requirements.lock --editable ".[peers,opencl,cuda,dev]"
 	$(BIN)/workbench get-emulators --arm || echo "Going on without emulators: their rows will be compiled only."
 	$(BIN)/workbench doctor
 	touch $@
