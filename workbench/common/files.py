@@ -79,6 +79,10 @@ def whole_lines(path: Path) -> tuple[list[str], str]:
     return lines, rest
 
 
-def decoded(content: bytes, errors: str = "replace") -> str:
-    """Text from UTF-8, or from UTF-16 with a byte order mark, as Windows tools save it."""
-    return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors)
+def decoded(content: bytes) -> str:
+    """Return the text of a file in UTF-8, in UTF-16 with a byte order mark, or in Windows-1252."""
+    from bs4 import UnicodeDammit  # imported late, because an exported program runs without it
+
+    if not content:  # UnicodeDammit would log a warning
+        return ""
+    return UnicodeDammit(content, user_encodings=["utf-8", "windows-1252", "latin-1"]).unicode_markup or ""

@@ -1,17 +1,124 @@
-"""In a notebook, no long call is silent."""
+"""Progress in a notebook, drawn by tqdm. Outside a notebook nothing is shown.
+
+    with progress("Tuning") as step:
+        for done in range(1, 101):
+            ...
+            step(f"{done} of 100 trials", done, 100)
+
+JupyterLab gets one line that is redrawn. A batch run gets a plain line now and then, which suits a log file.
+"""
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from tqdm import tqdm
+
+QUIET_SECONDS = 2  # JupyterLab does not show a step that is shorter
+REDRAW_SECONDS, LINE_SECONDS, BATCH_SECONDS = 0.5, 5, 30
+
+
+class Step(Protocol):
+    def __call__(self, text: str, done: int = 0, total: int | None = None) -> None:
+        """Change the text. With a `total`, also show a bar with the time remaining."""
+
+
+def _kernel() -> Any:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return getattr(shell, "kernel", None)
+
+
+def is_interactive() -> bool:
+    """Return whether a person runs this cell. JupyterLab lets a cell ask for input, and papermill does not."""
+    kernel = _kernel()
+    return kernel is not None and bool(kernel.get_parent("shell").get("content", {}).get("allow_stdin"))
+
+
+class _Lines(tqdm):
+    """Prints each state on a line of its own."""
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if msg is None:  # tqdm passes an empty message to wipe the bar
+            print(self, flush=True)
+
+
+class Progress:
+    """Shows the current step and its seconds until it is closed. A thread keeps the seconds running."""
+
+    current: "Progress | None" = None
+
+    def __init__(self, text: str) -> None:
+        self._is_live = is_interactive()
+        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._bar = self._new_bar(text)
+        Progress.current = self
+        threading.Thread(target=self._tick, daemon=True).start()
+
+    def begin(self, text: str) -> None:
+        """Start a new step, whose seconds count from zero."""
+        with self._lock:
+            self._bar.close()
+            self._bar = self._new_bar(text)
+
+    def step(self, text: str, done: int = 0, total: int | None = None) -> None:
+        with self._lock:
+            if total != self._bar.total or done < self._bar.n:
+                self._bar.close()
+                self._bar = self._new_bar(text, done, total)
+            self._bar.set_description_str(text, refresh=False)
+            is_shown = done == self._bar.n or self._bar.update(done - self._bar.n)
+            if done == total and not is_shown:
+                self._bar.refresh()
+
+    def close(self) -> None:
+        self._closed.set()
+        with self._lock:
+            self._bar.close()
+        if Progress.current is self:
+            Progress.current = None
+
+    def _new_bar(self, text: str, done: int = 0, total: int | None = None) -> tqdm:
+        """`done` is above zero when a run is resumed, and that part does not count towards the rate."""
+        options: dict[str, Any] = {"file": sys.stdout, "position": 0, "miniters": 0, "smoothing": 0, "leave": False}
+        if not total:
+            options |= {"bar_format": "{desc}: {elapsed} so far"}
+            options |= {"delay": QUIET_SECONDS if self._is_live else BATCH_SECONDS}
+        elif self._is_live:
+            options |= {"bar_format": "{desc} |{bar:25}| {elapsed} so far, {remaining} left", "leave": True}
+        else:
+            options |= {"bar_format": "{desc}: {elapsed} so far, {remaining} left", "mininterval": LINE_SECONDS}
+        kind = tqdm if self._is_live else _Lines
+        return kind(desc=text, initial=done, total=total, ncols=200, **options)
+
+    def _tick(self) -> None:
+        while not self._closed.wait(REDRAW_SECONDS if self._is_live else BATCH_SECONDS):
+            with self._lock:
+                self._bar.update(0)
 
 
 @contextlib.contextmanager
-def progress(text: str) -> Iterator[Callable[[str], None]]:
-    """Yields a function that names the next step."""
-    if "ipykernel" not in sys.modules:
-        yield lambda _: None
-        return
-    from workbench.reports.session.ticker import Ticker  # it imports IPython, which a script should not wait for
+def progress(text: str) -> Iterator[Step]:
+    """Show `text` with the seconds so far, once the block has taken long. Yields a function that updates it.
 
-    with contextlib.closing(Ticker(text)) as ticker:
-        yield ticker.rename
+    Inside another such block, or a cell of a run, the outer text stays and only a bar is shown.
+    """
+    outer = Progress.current
+    if _kernel() is not None and outer is None:
+        with contextlib.closing(Progress(text)) as shown:
+            yield shown.step
+        return
+    has_bar = False
+
+    def step(text: str, done: int = 0, total: int | None = None) -> None:
+        nonlocal has_bar
+        if outer is not None and total:
+            has_bar = True
+            outer.step(text, done, total)
+
+    try:
+        yield step
+    finally:
+        if outer is not None and has_bar:
+            outer.begin("Working")

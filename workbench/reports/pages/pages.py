@@ -25,7 +25,7 @@ INDEX, NARROW = "index.html", "figures/narrow"
 DATA_SUFFIXES = (".csv", ".tsv", ".json", ".ipynb", ".tex", ".md", ".pdf")
 FINDINGS_CLASS = "workbench-findings"
 TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("workbench.reports.plots"), autoescape=True, trim_blocks=True
+    loader=jinja2.PackageLoader("workbench.reports.pages"), autoescape=True, trim_blocks=True
 )
 
 

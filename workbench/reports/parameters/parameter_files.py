@@ -10,7 +10,6 @@ from typing import Any
 import yaml
 
 from workbench.common.errors import InputError, first_line
-from workbench.common.files import decoded
 from workbench.common.validation import Values
 
 MAX_BYTES = 1024 * 1024
@@ -24,7 +23,7 @@ def read_parameters(path: Path) -> Values:
             content = file.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
             raise InputError(f"{path}: a parameter file may have at most {MAX_BYTES:,} bytes")
-        text = decoded(content, errors="strict")
+        text = content.decode(json.detect_encoding(content))  # JSON and YAML allow only Unicode encodings
         # YAML also takes JSON with a comma too many, though not with tabs between its values.
         loose = text.replace("\t", " ") if path.suffix.lower() == ".json" else text
         root = _compose_json(text) or yaml.compose(loose, yaml.BaseLoader)
