@@ -12,7 +12,7 @@ from benchmarks.common import models, publish
 from benchmarks.cuda_on_cpu import emulate
 from benchmarks.on_opencl import on_opencl
 from workbench.compiler.build import build
-from workbench.compiler.choices import FIRST_RELEASE
+from workbench.compiler.choices import DLIGHT_ROUTE
 from workbench.compiler.kernels.function import nodes_of
 from workbench.compiler.kernels.gpu.opencl import lower
 from workbench.compiler.kernels.gpu.traffic import count_traffic
@@ -75,7 +75,7 @@ def _rows(model: Model) -> Iterator[tuple[str, dict[str, Any]]]:
         )
     for target in ("opencl", "1080ti", "nvidia/nvidia-h100"):
         if ours := convolution_bytes(plan_for(target)):
-            theirs = plan_for(target, algorithms=FIRST_RELEASE)
+            theirs = plan_for(target, algorithms=DLIGHT_ROUTE)
             fallback, dlights = convolution_bytes(theirs, as_fallback=True), convolution_bytes(theirs)
             yield (
                 "traffic",

@@ -13,8 +13,9 @@ from tvm import relax
 import workbench
 from benchmarks.gpus import tiled_share
 from benchmarks.on_opencl import on_opencl
+from workbench.common.migrations import FIRST_RELEASE_ALGORITHMS
 from workbench.compiler.build import build
-from workbench.compiler.choices import FIRST_RELEASE
+from workbench.compiler.choices import DLIGHT_ROUTE
 from workbench.compiler.kernels.gpu.opencl import lower
 from workbench.compiler.planning import make_plan, make_stock_plan
 from workbench.compiler.records.database import Record
@@ -71,7 +72,7 @@ def test_the_first_releases_records_still_find_their_kernels(target):
         return plan_of(module, torch.randn(1, 3, 8, 8), target=target, algorithms=algorithms)
 
     module = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU6())
-    (task,) = (each for each in extract_tasks(make(FIRST_RELEASE)).values() if each.kernel.flops)
+    (task,) = (each for each in extract_tasks(make(FIRST_RELEASE_ALGORITHMS)).values() if each.kernel.flops)
     records = RecordSet([Record(task.identity, describe(task.target), 1.0, "[[], []]")], asked_for=True)
     assert task.identity not in {each.identity for each in extract_tasks(make({})).values()}
     assert list(records.schedules(records.plan(task.target, make))) == [task.name]
@@ -115,4 +116,4 @@ def test_planning_for_textures_leaves_the_network_as_it_was():
     module = Function(forward, a=nn.Conv2d(4, 8, 3), b=nn.Conv2d(12, 4, 1)).eval()
     network = from_module("small", module, [torch.randn(1, 4, 8, 8)]).network
     make_plan(network, resolve_target("adreno"))
-    assert "vdevice" not in make_plan(network, resolve_target("opencl"), algorithms=FIRST_RELEASE).module.script()
+    assert "vdevice" not in make_plan(network, resolve_target("opencl"), algorithms=DLIGHT_ROUTE).module.script()

@@ -14,7 +14,7 @@ from tvm.s_tir import dlight
 from benchmarks.gpu_graphs import ROUTES, run_plan
 from benchmarks.gpus import convolution_bytes, is_tiled, tiled_share
 from workbench.compiler.build import build
-from workbench.compiler.choices import FIRST_RELEASE
+from workbench.compiler.choices import DLIGHT_ROUTE
 from workbench.compiler.kernels.gpu.dlight import DlightFallback
 from workbench.compiler.kernels.gpu.kernel import PIPELINE
 from workbench.compiler.kernels.gpu.opencl import lower
@@ -107,7 +107,7 @@ def test_metal_and_rocm_get_a_power_and_a_test_for_nan_that_their_compilers_keep
 def test_tiles_cut_a_convolutions_traffic_and_mali_takes_no_shared_memory():
     module, image = nn.Conv2d(64, 64, 3, padding=1), torch.randn(1, 64, 28, 28)
     ours, mali = (plan_of(module, image, target=each) for each in ("opencl", "mali-t860"))
-    theirs = plan_of(module, image, target="opencl", algorithms=FIRST_RELEASE)
+    theirs = plan_of(module, image, target="opencl", algorithms=DLIGHT_ROUTE)
     assert [tiled_share(each) for each in (ours, mali)] == [1, 1]
     (kernel,) = (each for each in theirs.kernels.values() if each.flops)
     assert not is_tiled(dlight.gpu.Fallback().apply(kernel.workload(), theirs.target, False).mod["main"])
@@ -115,7 +115,7 @@ def test_tiles_cut_a_convolutions_traffic_and_mali_takes_no_shared_memory():
     assert [any(each.shared_bytes for each in launches(plan)) for plan in (ours, mali)] == [True, False]
 
 
-@pytest.mark.parametrize("algorithms", [{}, FIRST_RELEASE], ids=["ours", "dlight"])
+@pytest.mark.parametrize("algorithms", [{}, DLIGHT_ROUTE], ids=["ours", "dlight"])
 def test_a_large_batch_stays_within_the_grid(algorithms):
     plan = plan_of(Function(lambda _, x: x @ x), torch.randn(65536, 2, 2), target="cuda", algorithms=algorithms)
     assert all(np.less_equal(each.groups, list(MAX_BLOCKS.values())).all() for each in launches(plan))

@@ -52,9 +52,8 @@ def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None, example
         raise InputError(f"model: TVM cannot generate code for it: {first_line(error)}") from error
     parameters = list(plan.module["main"].params)
     weights, layout = pack_weights([*plan.network.state.values(), *plan.weights])
-    has_own = any(kernel.is_own for kernel in plan.kernels.values())
     manifest = Manifest(
-        format_version=2 if plan.network.fixed or plan.network.watched or plan.network.state or has_own else 1,
+        format_version=2,
         target=str(plan.target),
         pipeline=pipeline,
         inputs=[_spec(variable.ty) for variable in parameters[: len(parameters) - len(layout)]],

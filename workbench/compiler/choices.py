@@ -1,26 +1,27 @@
-"""The choices between algorithms that passes make. A search or a record can overrule each."""
+"""The choices between algorithms that passes make. A search or a tuning record can overrule each of them."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from types import MappingProxyType
 from typing import TypeVar
+
+from workbench.common.migrations import FIRST_RELEASE_ALGORITHMS as FIRST_RELEASE  # noqa: F401
 
 T = TypeVar("T")
 DIRECT, APART = "direct", "apart"
 WINOGRAD, STRASSEN = "winograd", "strassen"  # the passes whose choices change how weights are packed
 MOST_TRIED = 5
-# Stands for the first release's choices. Its records name kernels, but no algorithms.
-FIRST_RELEASE: Mapping[str, str] = MappingProxyType({})
+# With these algorithms, a GPU takes TVM's fusion and dlight's schedules in place of our kernels.
+DLIGHT_ROUTE: Mapping[str, str] = {"route dlight": "dlight"}
 
 
 def layer_key(kind: str, layer: str) -> str:
-    """For a layer's algorithm, whatever its shapes."""
+    """Returns the key that sets the algorithm of one layer, whatever its shapes are."""
     return f"{kind} of {layer}"
 
 
 @dataclass
 class Choice:
-    """For all the layers of one shape."""
+    """The algorithm that a pass took for all the layers of one shape."""
 
     kind: str  # the pass that makes it
     algorithms: tuple[str, ...]  # the default, then the others that are worth a measurement
@@ -30,20 +31,36 @@ class Choice:
 
 @dataclass
 class Choices:
-    given: Mapping[str, str] = field(default_factory=dict)  # algorithms by key, by `layer_key`, or for all of a kind
+    """The algorithms that the caller asks for, and the choices that the passes have made so far.
+
+    For example, `{"winograd": "direct"}` asks for direct convolution everywhere. A key can also be that of one
+    choice, which is the kind followed by the shapes, or a `layer_key`.
+    """
+
+    given: Mapping[str, str] = field(default_factory=dict)
     made: dict[str, Choice] = field(default_factory=dict)
 
-    def choose(self, kind: str, shapes: str, offers: Mapping[str, T], first: str, layers: Iterable[str]) -> T:
-        """`offers` has the default first, and the rest by their promise. `first` is the first release's."""
+    def choose(
+        self,
+        kind: str,
+        shapes: str,
+        offers: Mapping[str, T],
+        layers: Iterable[str],
+        synonyms: Mapping[str, str] | None = None,
+    ) -> T:
+        """Returns the offer that was asked for by name, or else the first, and notes the choice.
+
+        `offers` lists the most promising first. `synonyms` maps further names to the names of offers.
+        """
         key, layers = f"{kind} {shapes}", list(layers)
-        given = (self.given.get(each, "") for each in (key, *(layer_key(kind, layer) for layer in layers), kind))
-        wanted = [first] if self.given is FIRST_RELEASE else given
+        given = [self.given.get(each, "") for each in (key, *(layer_key(kind, layer) for layer in layers), kind)]
+        wanted = [(synonyms or {}).get(name, name) for name in given]
         taken = next(each for each in (*wanted, *offers) if each in offers)
         self.made.setdefault(key, Choice(kind, tuple(offers)[:MOST_TRIED], taken)).layers.update(layers)
         return offers[taken]
 
-    def keeps_first_release(self, route: str) -> bool:
-        """Whether to take a whole route that only the first release's records ask for. No search tries it."""
-        keeps = self.choose("route", route, {"current": False, route: True}, route, ())
+    def takes_route(self, route: str) -> bool:
+        """Returns whether this alternative for the whole model was asked for. No search tries one by itself."""
+        is_taken = self.choose("route", route, {"current": False, route: True}, ())
         self.made[f"route {route}"].algorithms = ("current",)
-        return keeps
+        return is_taken

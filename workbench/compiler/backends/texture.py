@@ -27,7 +27,7 @@ class TextureBackend(WholeModuleBackend):
         return AdrenoKernel
 
     def plan(self, network: Network, options: Options) -> Plan:
-        if options.choices.keeps_first_release("dlight"):
+        if options.choices.takes_route("dlight"):
             options = replace(options, disabled=(*options.disabled, "weight_folding", "whole_texels"))
         elif not has_convolution(network.module):  # there are no images to keep in textures
             return GpuBackend().plan(network, options)

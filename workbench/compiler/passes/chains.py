@@ -36,9 +36,7 @@ def run(steps: Steps, options: Options) -> None:
         parts = [calls[place] for place in places]
         shapes = " -> ".join([parts[0].shapes, *(part.shapes.partition(" -> ")[2] for part in parts[1:])])
         layers = [layer for part in parts for layer in part.layers[:1]]  # not their epilogues, which blocks often share
-        if (offers := _offers(parts, cpu)) and (
-            chain := options.choices.choose("chains", shapes, offers, APART, layers)
-        ):
+        if (offers := _offers(parts, cpu)) and (chain := options.choices.choose("chains", shapes, offers, layers)):
             count, step = chain
             for place in places[: count - 1]:
                 del calls[place]

@@ -32,7 +32,7 @@ from workbench.compiler.targets.cpu import Cpu
 
 def run(graph: Graph, options: Options) -> None:
     has_weights = any(isinstance(node, QuantisedConstant) for node in graph.nodes())
-    if not has_weights or options.choices.keeps_first_release("floats"):
+    if not has_weights or options.choices.takes_route("floats"):
         return
     activations = Cpu.of(options.target).activation_type
 

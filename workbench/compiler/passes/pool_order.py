@@ -8,8 +8,6 @@ from workbench.compiler.graph.nodes import Conv, Mean, Node, Pool, WindowShape
 from workbench.compiler.options import Options
 from workbench.compiler.sites import describe_shapes
 
-AS_WRITTEN = "as written"
-
 
 def _is_pointwise(node: Node) -> bool:
     return isinstance(node, Conv) and node.groups == 1 and node.window == WindowShape((1, 1), (1, 1))
@@ -51,8 +49,7 @@ def run(graph: Graph, options: Options) -> None:
 
     def chosen(swapped: Node, image: Node, pair: list[Node]) -> Node | None:
         shapes, layers = describe_shapes([image.shape], swapped.shape), [name for n in pair for name in n.layers[:1]]
-        offers = {"swapped": swapped, AS_WRITTEN: None}
-        return options.choices.choose("pool_order", shapes, offers, AS_WRITTEN, layers)
+        return options.choices.choose("pool_order", shapes, {"swapped": swapped, "as written": None}, layers)
 
     def reordered(node: Node) -> Node | None:
         return pool_last(node) if _is_pointwise(node) else pool_first(node) if _is_sum(node) else None

@@ -49,7 +49,7 @@ def run(steps: Steps, options: Options) -> None:
             if len(parts) > 1 and (offers := _offers(parts, rows, cpu)):
                 taken.update(group := group_before(last, rows))
                 layers = [layer for part in parts for layer in part.layers[:1]]
-                if together := options.choices.choose("row_blocks", outer_shapes(parts), offers, APART, layers):
+                if together := options.choices.choose("row_blocks", outer_shapes(parts), offers, layers):
                     calls[last] = together
                     for number in group[:-1]:
                         del calls[number]

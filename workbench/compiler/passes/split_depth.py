@@ -7,7 +7,6 @@ from workbench.compiler.layout.steps import Steps
 from workbench.compiler.options import Options
 from workbench.compiler.targets.gpu import Gpu
 
-WHOLE = "1 part"
 MOST_OFFERED = 3
 
 
@@ -15,6 +14,6 @@ def run(steps: Steps, options: Options) -> None:
     gpu = Gpu.of(options.target)
     for number, step in enumerate(steps.calls):
         if isinstance(kernel := step.kernel, Gemm) and len(counts := kernel.product.ranked_parts(gpu)) > 1:
-            offers = {f"{count} parts" if count > 1 else WHOLE: count for count in (*counts[:MOST_OFFERED], 1)}
-            parts = options.choices.choose("split_depth", kernel.signature, offers, WHOLE, step.layers[:1])
+            offers = {f"{count} parts" if count > 1 else "1 part": count for count in (*counts[:MOST_OFFERED], 1)}
+            parts = options.choices.choose("split_depth", kernel.signature, offers, step.layers[:1])
             steps.calls[number] = replace(step, kernel=replace(kernel, parts=parts))

@@ -37,7 +37,7 @@ def run(graph: Graph, options: Options) -> None:
         if not Halves.of(rows, depth, columns, cpu).are_alike(matrix):
             return None
         offers = {"strassen": new, DIRECT: None} if promise >= 1 else {DIRECT: None, "strassen": new}
-        return options.choices.choose("strassen", f"{rows}x{columns}x{depth}", offers, DIRECT, node.layers)
+        return options.choices.choose("strassen", f"{rows}x{columns}x{depth}", offers, node.layers)
 
     if options.precision == FLOAT32:
         graph.rewrite(as_strassen)

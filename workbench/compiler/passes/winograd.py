@@ -41,10 +41,11 @@ def run(graph: Graph, options: Options) -> None:
         window = node.window
         if (np.maximum(window.before, window.after) >= window.size).any() or not np.isfinite(weights.value).all():
             return None
-        first = estimated_cycles(*sizes, Cpu(cpu.lanes, cpu.registers, cpu.threads, cpu.multiplies_by_lane), False)
         offers = {_name(pair): pair for pair in sorted(cycles, key=cycles.__getitem__)}
-        original = min(first, key=first.__getitem__)
-        transforms = options.choices.choose("winograd", shapes, offers, _name(original), node.layers)
+        generic = Cpu(cpu.lanes, cpu.registers, cpu.threads, cpu.multiplies_by_lane)
+        without_caches = estimated_cycles(*sizes, generic, with_caches=False)
+        synonyms = {"ignoring caches": _name(min(without_caches, key=without_caches.__getitem__))}
+        transforms = options.choices.choose("winograd", shapes, offers, node.layers, synonyms)
         return transforms and WinogradConv(node.inputs, node.shape, node.dtype, node.window, transforms)
 
     def in_integers(node: IntegerConv, cycles: dict[Pair | None, float], shapes: str) -> Node | None:
@@ -55,7 +56,7 @@ def run(graph: Graph, options: Options) -> None:
         ranked = sorted(cycles, key=cycles.__getitem__)
         whole = {pair: pair and exact_transforms(pair, np.asarray(weights.value)) for pair in ranked}
         offers = {_name(pair): found for pair, found in whole.items() if found or not pair}
-        chosen = options.choices.choose("winograd", f"int8 {shapes}", offers, DIRECT, node.layers)
+        chosen = options.choices.choose("winograd", f"int8 {shapes}", offers, node.layers)
         return chosen and IntegerWinogradConv(node.inputs, node.shape, node.dtype, node.window, chosen, zero=node.zero)
 
     if options.precision == FLOAT32:  # its transforms would lose too many of float16's digits

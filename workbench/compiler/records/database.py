@@ -1,4 +1,4 @@
-"""Tuning records, in MetaSchedule's JSON format."""
+"""Reads and writes a folder of tuning records: MetaSchedule's two JSON files, and the algorithms beside them."""
 
 import json
 import warnings
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import pydantic
 import tvm
 import tvm_ffi
 from tvm import s_tir
@@ -15,12 +16,12 @@ from tvm.s_tir import meta_schedule as ms
 
 from workbench.common.errors import InputError, first_line
 from workbench.common.files import whole_lines, write_atomically
-from workbench.compiler.records.algorithms import AlgorithmRecord
-from workbench.compiler.records.file_names import ALL_TRIALS, RECORDS, WINNERS, WORKLOADS
+from workbench.compiler.plan import Plan
+from workbench.compiler.records.file_names import ALGORITHMS, ALL_TRIALS, RECORDS, WINNERS, WORKLOADS
 from workbench.compiler.spaces.tasks import Task
 from workbench.runtime.targets import describe, gpu_of, threads_of
 
-Measured = TypeVar("Measured", "Record", AlgorithmRecord)
+Measured = TypeVar("Measured", "Record", "AlgorithmRecord")
 FAILED_SECONDS = 1e10  # how MetaSchedule stores a failure
 
 
@@ -49,6 +50,38 @@ class Record:
             which = f"the record for {task.name}" + f" in {self.origin}" * bool(self.origin)
             raise InputError(f"records: {which} does not replay: {first_line(error)}") from error
         return sch
+
+
+class AlgorithmRecord(pydantic.BaseModel, frozen=True):
+    """The algorithm that a tuned program takes for all the layers of one shape."""
+
+    target: str
+    choice: str  # the pass, and the shapes of the layers
+    algorithm: str
+
+
+_ALGORITHM_FILE = pydantic.TypeAdapter(list[AlgorithmRecord])
+
+
+def write_algorithms(folder: Path, plan: Plan) -> None:
+    """Stores defaults too, because the schedules fit only these kernels, whatever a later version's defaults are."""
+    target = describe(plan.target)
+    records = [AlgorithmRecord(target=target, choice=key, algorithm=name) for key, name in plan.algorithms.items()]
+    if records:
+        write_atomically(folder / ALGORITHMS, _ALGORITHM_FILE.dump_json(records, indent=1) + b"\n")
+
+
+def read_algorithms(folder: Path) -> list[AlgorithmRecord]:
+    if not (path := folder / ALGORITHMS).is_file():
+        return []
+    try:
+        return _ALGORITHM_FILE.validate_json(path.read_text("utf-8-sig", "replace"))
+    except pydantic.ValidationError as error:
+        raise InputError(f"records: {path} cannot be read: {error.errors()[0]['msg']}") from error
+
+
+def by_choice(records: Iterable[AlgorithmRecord]) -> dict[str, str]:
+    return {each.choice: each.algorithm for each in records}
 
 
 def workload_line(task: Task) -> str:

@@ -13,14 +13,16 @@ from tvm.target import Target
 
 from workbench.common.errors import InputError, first_line
 from workbench.common.files import decoded, write_atomically
+from workbench.common.migrations import plan_for_old_records
 from workbench.common.shipped import records_folder
-from workbench.compiler.choices import FIRST_RELEASE
 from workbench.compiler.plan import Plan
-from workbench.compiler.records.algorithms import AlgorithmRecord, by_choice, read_algorithms
 from workbench.compiler.records.database import (
+    AlgorithmRecord,
     Record,
+    by_choice,
     database_folder,
     fastest,
+    read_algorithms,
     read_database,
     records_for,
     same_threads_if_any,
@@ -69,10 +71,8 @@ def export_records(sources: Iterable[str | Path], path: Path) -> int:
         for key in sorted(groups)
         for best in fastest(groups[key], 1)
     ]
-    lists: dict[str, Iterable[pydantic.BaseModel]] = {"records": entries}
-    lists |= {"algorithms": algorithms.values()} if algorithms else {}
-    text = ", ".join(f'"{name}": [\n{_lines(items)}\n]' for name, items in lists.items())
-    write_atomically(path, f'{{"format_version": {2 if algorithms else 1}, {text}}}\n')
+    lists = f'"records": [\n{_lines(entries)}\n], "algorithms": [\n{_lines(algorithms.values())}\n]'
+    write_atomically(path, f'{{"format_version": 2, {lists}}}\n')
     return len(entries)
 
 
@@ -125,13 +125,7 @@ class RecordSet:
         def recorded(plan: Plan) -> set[str]:
             return {name for name, task in extract_tasks(plan).items() if task.identity in known}
 
-        if len(recorded(plan)) == len(known) or len(kernels := recorded(first := make(FIRST_RELEASE))) <= len(
-            recorded(plan)
-        ):
-            return plan
-        layers = {layer for site in first.sites if site.kernel in kernels for layer in site.layers}
-        mixed = make({key: choice.taken for key, choice in first.choices.items() if choice.layers & layers})
-        return mixed if len(recorded(mixed)) >= len(kernels) else first  # a kernel also depends on its neighbours
+        return plan if len(recorded(plan)) == len(known) else plan_for_old_records(plan, make, recorded)
 
     def for_tasks(self, tasks: Mapping[str, Task]) -> dict[str, list[Record]]:
         return records_for(tasks, self.records, self.any_target, quiet=not self.asked_for)

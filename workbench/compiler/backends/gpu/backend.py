@@ -29,14 +29,14 @@ class GpuBackend(LaidOutBackend):
         return GpuPlanner(graph, options.precision)
 
     def plan(self, network: Network, options: Options) -> Plan:
-        if options.choices.keeps_first_release("dlight"):
+        if options.choices.takes_route("dlight"):
             return DlightBackend().plan(network, options)
         plan = super().plan(network, options)
         return replace(plan, files=launch_files(plan.module["main"], options.target))
 
 
 class DlightBackend(WholeModuleBackend):
-    """TVM's fusion and dlight's schedules. The first release's GPU records are for its kernels."""
+    """Compiles with TVM's fusion and dlight's schedules, where the algorithms in `DLIGHT_ROUTE` are asked for."""
 
     passes = pipelines.DLIGHT
 
