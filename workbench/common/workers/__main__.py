@@ -1,4 +1,4 @@
-"""The fork server's process."""
+"""The fork server's process. It imports TVM once, and then forks a worker for each request."""
 
 import contextlib
 import importlib
@@ -8,11 +8,11 @@ from multiprocessing.connection import Connection
 
 descriptor, with_torch = map(int, sys.argv[1:])
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+# TVM tries to import both. Its wheel lacks Disco, and takes half a second over the backtrace that says so.
+sys.modules["tvm.runtime.disco"] = None  # type: ignore[assignment]
 if not with_torch:
-    sys.modules["torch"] = None  # type: ignore[assignment]  # TVM imports it if it can, which takes seconds
-for name in ("pandas", "workbench.lab.races.race", "workbench.lab.trials.runner"):  # none of this starts a thread
-    importlib.import_module(name)
-importlib.import_module("workbench.compiler.targets.resolving").resolve_target()  # LLVM sets itself up on first use
+    sys.modules["torch"] = None  # type: ignore[assignment]
+importlib.import_module("tvm")
 with Connection(descriptor) as parent, contextlib.suppress(EOFError, OSError):
     while True:
         function, arguments = parent.recv()

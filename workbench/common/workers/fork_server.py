@@ -19,7 +19,7 @@ from typing import Any
 from workbench.common.host import physical_cpus, usable_cpus
 from workbench.common.workers.serve import fork_worker, reap_worker
 
-# Only an error's first line is reported. TVM catches one while it is imported, and its backtrace is slow.
+# Only an error's first line is reported, so TVM need not collect a backtrace.
 SETTINGS = {"OPENBLAS_NUM_THREADS": "1", "TVM_BIND_THREADS": "0", "TVM_TRACEBACK_LIMIT": "0"}
 _SERVERS: dict[tuple[int, bool], "ForkServer"] = {}
 _STARTING = threading.Lock()
@@ -54,11 +54,14 @@ class ForkServer:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def start(self, threads: int, *descriptors: int) -> int:
-        """A worker's process id. Each worker gets the same CPUs: one of each core, where those are enough."""
+    def start(self, module: str, threads: int, *descriptors: int) -> int:
+        """Fork a worker that has imported `module`, and return its process id.
+
+        All workers get the same CPUs: one hyperthread of each core, if those are enough.
+        """
         counts = dict.fromkeys(("TVM_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
         cpus = physical_cpus() if threads <= len(physical_cpus()) else usable_cpus()
-        return self._ask(fork_worker, (os.environ | SETTINGS | counts, Path.cwd(), cpus), descriptors)
+        return self._ask(fork_worker, (module, os.environ | SETTINGS | counts, Path.cwd(), cpus), descriptors)
 
     def wait(self, pid: int) -> int:
         """The exit code of a worker that has ended or been killed."""

@@ -1,6 +1,8 @@
 """The children's side of a `ForkServer` and of a `Worker`."""
 
+import contextlib
 import ctypes
+import importlib
 import mmap
 import os
 import pickle
@@ -57,7 +59,11 @@ def _summary(error: Exception) -> str:
     return first_line(" ".join(["the server says:", *remote.split()]))
 
 
-def fork_worker(server: Connection, environment: dict[str, str], folder: Path, cpus: list[int]) -> int:
+def fork_worker(server: Connection, module: str, environment: dict[str, str], folder: Path, cpus: list[int]) -> int:
+    """Fork a worker, and return its process id. `module` is imported first, so later workers have it already."""
+    if module.startswith("workbench."):  # others may start threads, which would not survive the fork
+        with contextlib.suppress(Exception):  # the worker will meet the same error, and report it
+            importlib.import_module(module)
     socket, log, parent = reduction.recv_handle(server), reduction.recv_handle(server), os.getpid()
     if pid := os.fork():
         os.setpgid(pid, pid)

@@ -1,6 +1,8 @@
 """An object that lives in its own process, so that a crash or hang there costs one call."""
 
 import contextlib
+import functools
+import operator
 import os
 import pickle
 import signal
@@ -36,8 +38,15 @@ class Worker(Generic[Service]):
         self, factory: Callable[..., Service], *arguments: Any, threads: int = 1, with_torch: bool = False
     ) -> None:
         self._recipe, self._threads, self._with_torch = (factory, arguments), threads, with_torch
+        self._module = factory.__module__
         self.pid: int | None = None
         self._starting = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def start(self) -> None:
         """Begin making the object, without waiting for it."""
@@ -48,7 +57,7 @@ class Worker(Generic[Service]):
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  # closed with the process
         with theirs:
             try:
-                self.pid = self._server.start(self._threads, theirs.fileno(), self._log.fileno())
+                self.pid = self._server.start(self._module, self._threads, theirs.fileno(), self._log.fileno())
             except EOFError:
                 raise WorkerError(Cause.CRASH, _exit_message(self._server.close(), self._server.log)) from None
         self._connection, self._starting = Connection(ours.detach()), True
@@ -124,6 +133,19 @@ class Worker(Generic[Service]):
     def _send(self, message: Any) -> None:
         with contextlib.suppress(OSError):  # `result` reports a dead process
             self._connection.send_bytes(cloudpickle.dumps(message))
+
+
+def call_in_worker(
+    function: Callable[[*Args], Returned],
+    *arguments: *Args,
+    timeout: float = START_SECONDS,
+    threads: int = 1,
+    with_torch: bool = False,
+) -> Returned:
+    """Call a function once, in a new worker. An exception, a crash or a hang raises WorkerError."""
+    with Worker(functools.partial, function, *arguments, threads=threads, with_torch=with_torch) as worker:
+        worker._module = function.__module__
+        return worker.call(operator.call, timeout=timeout)
 
 
 def _exit_message(code: int, log: IO[bytes]) -> str:

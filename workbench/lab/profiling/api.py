@@ -5,7 +5,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import workbench
 from workbench.common.errors import InputError
 from workbench.common.validation import validated
 from workbench.compiler.kernels.cpu.integer_gemm import INTEGER
@@ -41,13 +40,12 @@ def profile(model: Any, inputs: Any = None, *, rounds: int = 15, **options: Any)
     devices = validated(Devices, {name: options.pop(name) for name in Devices.model_fields if name in options})
     if (is_folder or isinstance(model, Program)) and options:
         raise InputError(f"{', '.join(options)}: the program is already compiled")
-    program = (
-        load(model)
-        if is_folder
-        else model
-        if isinstance(model, Program)
-        else workbench.compile(model, inputs, **options)
-    )
+    if is_folder or isinstance(model, Program):
+        program = load(model) if is_folder else model
+    else:
+        from workbench.frontend.api import compile  # imported late, because it needs PyTorch
+
+        program = compile(model, inputs, **options)
     program = program.for_inputs(*given) if (given := as_inputs(inputs, "inputs")) else program
     example = example_of(program)
     timed = given or example.inputs

@@ -1,5 +1,6 @@
 """Measures the machine's ceilings: fused multiply-adds, 8-bit products and memory bandwidth."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from workbench.compiler.kernels.cpu.integer_gemm import INTEGER
 from workbench.compiler.kernels.cpu.kernel import PIPELINE, as_register_tile, compute_locally
 from workbench.compiler.kernels.nests import loop, register_tile
 from workbench.compiler.targets.cpu import Cpu
-from workbench.lab.devices.device_worker import DeviceService, DeviceWorker, on_device
+from workbench.lab.devices.device_worker import DeviceService, on_device
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.timing.turns import in_turns
 from workbench.lab.trials.calling import open_function
@@ -53,26 +54,25 @@ class Probe:
 
 
 def measure_limits(spec: DeviceSpec, integers: bool = False) -> Limits:
-    """Unknown, for a GPU."""
+    """Return a CPU's limits, with its 8-bit peak if `integers`. Each is measured once in a process for each device."""
     if is_gpu(target := parse_target(spec.target)):
         return Limits.unknown()
-
-    def peak(probe: Callable[[Cpu], Probe]) -> float:
-        return on_device(
-            spec, _Prober, lambda worker: worker.call(_Prober.peak, probe, spec.target, timeout=spec.timeout_for())
-        )
-
-    integer_peak = peak(integer_probe) if integers and Cpu.of(target).integer_products else np.nan
-    return Limits(peak(arithmetic_probe), measure_bandwidth(spec), integer_peak)
+    integer_peak = _measure_peak(spec, integer_probe) if integers and Cpu.of(target).integer_products else np.nan
+    return Limits(_measure_peak(spec, arithmetic_probe), measure_bandwidth(spec), integer_peak)
 
 
+@functools.cache
+def _measure_peak(spec: DeviceSpec, probe: Callable[[Cpu], Probe]) -> float:
+    timeout = spec.timeout_for()
+    return on_device(spec, _Prober, lambda worker: worker.call(_Prober.peak, probe, spec.target, timeout=timeout))
+
+
+@functools.cache
 def measure_bandwidth(spec: DeviceSpec) -> float:
+    """Return the fastest rate at which the CPU reads memory, in GB/s."""
     size = REMOTE_STREAM_BYTES if spec.tracker else STREAM_BYTES
-
-    def job(worker: DeviceWorker[_Prober]) -> float:
-        return worker.call(_Prober.bandwidth, spec.target, size, timeout=spec.timeout_for(2 * size))
-
-    return on_device(spec, _Prober, job)
+    timeout = spec.timeout_for(2 * size)
+    return on_device(spec, _Prober, lambda worker: worker.call(_Prober.bandwidth, spec.target, size, timeout=timeout))
 
 
 def arithmetic_probe(cpu: Cpu) -> Probe:
@@ -125,7 +125,7 @@ def integer_probe(cpu: Cpu) -> Probe:
 
 def _memory_probe(cpu: Cpu, size: int, is_one_stream: bool) -> Probe:
     """Some cores read one stream fastest, and others several."""
-    data, streams = np.ones(size // 4, "float32"), 8
+    data, streams = np.broadcast_to(np.float32(1), size // 4), 8  # only the device's copy takes memory
     shape, steps = (cpu.threads, streams, cpu.lanes), data.size // (cpu.threads * streams * cpu.lanes)
     apart, stride = (1, streams) if is_one_stream else (steps, 1)
     stages = Stages([Operand(data.size, "float32"), Operand(int(np.prod(shape)), "float32")])
