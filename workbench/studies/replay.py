@@ -1,6 +1,5 @@
 """The tuning study on a measured table or log: strategies are compared against its optimum, with no device."""
 
-import copy
 import functools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,10 +11,10 @@ import pandas as pd
 from workbench.common.errors import InputError, RunError
 from workbench.common.statistics import Interval
 from workbench.common.tables import counted, number
-from workbench.lab.search.minimizing import maker, usable_history, workloads
+from workbench.lab.search.minimizing import history_tables, workloads
 from workbench.lab.search.options import SearchOptions
 from workbench.lab.search.replay import Recording, mean_with_interval
-from workbench.lab.search.strategy import Strategy
+from workbench.lab.search.resolving import resolve_strategy
 from workbench.lab.timing.results import RESULT_COLUMNS
 from workbench.lab.tuning import comparison
 from workbench.reports.logs.reader import is_log, read_log
@@ -46,7 +45,7 @@ class ReplayStudy(Study[Tuning]):
         """The longest first, which is the one that is replayed."""
         if (log := read_log(self.parameters.model)).empty:
             raise InputError(f"model: {self.parameters.model} holds no records")
-        return sorted((part for _, part in workloads(log)), key=lambda part: -part.config.nunique())
+        return sorted(workloads(log), key=lambda part: -part.config.nunique())
 
     @functools.cached_property
     def recording(self) -> Recording:
@@ -68,22 +67,20 @@ class ReplayStudy(Study[Tuning]):
     def search(self, extra_strategies: Mapping[str, Any] | None = None, live_plot: Any = None) -> pd.DataFrame:
         """Returns the trials. `extra_strategies` makes strategies, by name, to run beside the others."""
         given, extra_strategies = self.parameters, extra_strategies or {}
-        history = usable_history([read_log(each) for each in given.history], self.recording.space)
-        contenders: dict[str, tuple[Any, list[pd.DataFrame]]] = {name: (name, history) for name in given.strategies}
-        contenders |= {COLD: ("bayesian", [])} if history else {}
+        history = history_tables([read_log(each) for each in given.history], self.recording.space)
+        contenders = {str(name): (resolve_strategy(name, given), history) for name in given.strategies}
+        if history:
+            contenders[COLD] = resolve_strategy("bayesian", given), []
         if taken := set(extra_strategies) & set(contenders):
             raise InputError(f"extra_strategies: the name {taken.pop()!r} is taken")
-        contenders |= {name: (each, []) for name, each in extra_strategies.items()}
+        contenders |= {name: (resolve_strategy(each, given, name), []) for name, each in extra_strategies.items()}
         if not (contenders and given.trials):
             raise InputError("a replay needs at least one strategy and one trial")
         self._searches, total = (), given.repeats * len(contenders)
         for repeat in range(given.repeats):
             seed = int(np.random.SeedSequence([given.seed, repeat]).generate_state(1)[0])
             for name, (strategy, tables) in contenders.items():
-                fresh = copy.deepcopy(strategy) if isinstance(strategy, Strategy) else strategy
-                found = self.recording.replay(
-                    maker(fresh, self.recording.space, given, seed, tables), given.trials, seed
-                )
+                found = self.recording.replay(strategy.for_knobs(), given.trials, seed, tables)
                 if found.empty:
                     raise InputError(f"strategy: {name} proposed nothing that the table holds")
                 self._searches += (found.assign(strategy=name, repeat=repeat),)

@@ -1,1 +1,1 @@
-"""Search strategies, the budget, and records that survive any interruption."""
+"""Search strategies, and the loop that runs them on any objective or on recorded times."""

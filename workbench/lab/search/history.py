@@ -1,7 +1,7 @@
-"""Trials of other shapes and targets, as advice for a kernel's search.
+"""Turns the trials of other shapes and targets into priors for a kernel's search.
 
-Their knobs have other options, so traces are compared by what the decisions set: each factor of each split, each
-annotation, and the loop structure.
+Their knobs have other options, so traces are compared by their settings: each factor of each split, each annotation,
+and the loop structure.
 """
 
 import functools
@@ -21,7 +21,7 @@ from workbench.compiler.records.file_names import ALL_TRIALS
 from workbench.compiler.records.record_files import read_records
 from workbench.compiler.spaces.decisions import DecisionSpace
 from workbench.compiler.spaces.knobs import LATENCY
-from workbench.lab.search import advice
+from workbench.lab.search.priors import MIN_TRIALS, Prior, SharedKnob, from_history
 
 MAX_SOURCES = 8  # each costs a prediction for every point that is scored
 STRUCTURE, UNSET = "structure", 1
@@ -29,7 +29,7 @@ STRUCTURE, UNSET = "structure", 1
 
 @dataclass(frozen=True)
 class _Decided:
-    """The value of a trace's `sample`th sampling instruction, or that `part` of its factors."""
+    """Points to a trace's sampling instruction number `sample`, and for a tiling to its factor number `part`."""
 
     sample: int
     part: int | None
@@ -43,29 +43,32 @@ def read_history(sources: Iterable[str | Path]) -> list[Record]:
 
 
 def related(space: DecisionSpace, records: Iterable[Record]) -> list[pd.DataFrame]:
-    """The settings and latencies of each workload and target whose schedules work on the same blocks."""
+    """Return a table of settings and latencies for each workload and target that schedules the same blocks."""
     ours, rows = set().union(*(_blocks(trace[0]) for trace in space.sketches)), defaultdict(list)
     for record in records:
         if record.trace and (found := _recorded(record.trace)) and found[0] <= ours:
             latency = np.nan if record.seconds is None else record.seconds * 1e3
             rows[record.workload, record.target, record.gpu].append(found[1] | {LATENCY: latency})
-    longest = sorted((each for each in rows.values() if len(each) >= advice.MIN_TRIALS), key=len, reverse=True)
+    longest = sorted((each for each in rows.values() if len(each) >= MIN_TRIALS), key=len, reverse=True)
     tables = [pd.DataFrame(each) for each in longest[:MAX_SOURCES]]
     return [table.fillna({name: UNSET for name in table if name != LATENCY}) for table in tables]
 
 
-def advisers(space: DecisionSpace, records: Sequence[Record]) -> list[advice.Adviser]:
+def transfer_priors(space: DecisionSpace, records: Sequence[Record]) -> list[Prior]:
     tables = related(space, records)
-    return advice.from_history(tables, settings_of(space)) if tables else []
+    return from_history(tables, settings_of(space)) if tables else []
 
 
-def settings_of(space: DecisionSpace) -> dict[str, advice.Setting]:
+advisers = transfer_priors
+
+
+def settings_of(space: DecisionSpace) -> dict[str, SharedKnob]:
     sketches = [_settings(trace[0]) for trace in space.sketches]
     names = dict.fromkeys(name for each in sketches for name in each)
     return {name: _setting(space, [each.get(name) for each in sketches]) for name in names}
 
 
-def _setting(space: DecisionSpace, by_sketch: list[Any]) -> advice.Setting:
+def _setting(space: DecisionSpace, by_sketch: list[Any]) -> SharedKnob:
     values, starts, slots = list[Any](), [], []
     for sketch, source in enumerate(by_sketch):
         starts.append(len(values))
@@ -80,12 +83,12 @@ def _setting(space: DecisionSpace, by_sketch: list[Any]) -> advice.Setting:
         slot = np.take(slots, points[:, 0])
         return np.take(starts, points[:, 0]) + (slot > 0) * points[np.arange(len(points)), slot]
 
-    return advice.Setting(values, place)
+    return SharedKnob(values, place)
 
 
 @functools.lru_cache(maxsize=20_000)
 def _recorded(trace: str) -> tuple[set[str], dict[str, Any]] | None:
-    """Its blocks and settings. None for a trace that decides nothing, or that another version of TVM wrote."""
+    """Return a trace's blocks and settings, or None if it decides nothing or another version of TVM wrote it."""
     try:
         instructions, decisions = json.loads(trace)
         decided = [
@@ -110,13 +113,12 @@ def _before_postproc(instructions: list[Any]) -> list[Any]:
 
 
 def _blocks(instructions: list[Any]) -> set[str]:
-    return {attributes[0] for kind, _, attributes, _ in _before_postproc(instructions) if kind == "GetSBlock"} - {
-        "root"
-    }
+    names = {attributes[0] for kind, _, attributes, _ in _before_postproc(instructions) if kind == "GetSBlock"}
+    return names - {"root"}
 
 
 def _settings(instructions: list[Any]) -> dict[str, Any]:
-    """Each is a constant, or where it is decided."""
+    """Map each setting's name to a constant, or to the `_Decided` that chooses it."""
     variables: dict[str, _Decided] = {}
     settings, seen, structure = dict[str, Any](), Counter[str](), []
     for kind, inputs, attributes, outputs in _before_postproc(instructions):

@@ -1,61 +1,70 @@
-"""A search over any objective, as a table of trials."""
+"""Runs a strategy on any objective, to an exact budget, and makes the table of its trials."""
 
-import math
-from collections.abc import Callable, Iterable, Sequence
-from numbers import Real
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import pandas as pd
+from threadpoolctl import ThreadpoolController
 
 from workbench.common.errors import InputError
-from workbench.compiler.spaces.knobs import LATENCY, Space, column, measurements
-from workbench.lab.search import plain_strategies
-from workbench.lab.search.options import SearchOptions, strategy_name
-from workbench.lab.search.plain_search import Measured
+from workbench.compiler.spaces.knobs import LATENCY, Point, Space, column, features, measurements
+from workbench.lab.search.priors import Prior, SharedKnob, from_history, power_of_two_priors
+from workbench.lab.search.search_space import MAX_REJECTED, SearchSpace
 from workbench.lab.search.strategy import Strategy
 
-
-def maker(
-    strategy: Any, space: Space, options: SearchOptions, seed: int, history: Sequence[pd.DataFrame] = ()
-) -> Callable[[], Strategy]:
-    """From a name, a `Strategy`, or a class or function that makes one."""
-    if isinstance(strategy, str):
-        makers: dict[str, Callable[[], Strategy]] = {
-            "bayesian": lambda: plain_strategies.Bayesian(space, options, seed, history),
-            "evolutionary": lambda: plain_strategies.Evolutionary(space, seed, options.population),
-            "random": lambda: plain_strategies.Random(space, seed),
-        }
-        return makers[strategy_name(strategy)]
-    if not isinstance(made := strategy() if callable(strategy) else strategy, Strategy):
-        raise InputError("strategy: must be a name or a workbench.Strategy. MetaSchedule's own need a kernel to tune")
-    return lambda: made
+BATCH = 4  # as for a kernel
 
 
-def usable_history(history: Any, space: Space) -> list[pd.DataFrame]:
-    """Tables of knobs and latencies. A table with several workloads or targets becomes one for each."""
-    tables = []
-    is_list = isinstance(history, Iterable) and not isinstance(history, pd.DataFrame | str)
-    for number, table in enumerate(history if is_list else [history], start=1):
-        if not isinstance(table, pd.DataFrame) or LATENCY not in table or not table.columns.is_unique:
-            raise InputError(f"history: item {number} must be a DataFrame with a column for each knob, and {LATENCY}")
-        if len(table) and not set(measurements(table)) & set(space.options):
-            raise InputError(f"history: table {number} has none of the knobs {', '.join(map(str, space.options))}")
-        tables += [measurements(part) for _, part in workloads(table)]
-    return tables
+@dataclass(frozen=True)
+class Measured:
+    point: Point
+    latency_ms: float | None
+    search_s: float
 
 
-def workloads(table: pd.DataFrame) -> list[tuple[Any, pd.DataFrame]]:
-    is_log = {"workload", "target", "config", "format"} <= set(table)
-    return list(table.groupby(["workload", "target"], dropna=False, sort=False)) if is_log else [((), table)]
+def search(
+    measure: Callable[[Point], float | None],
+    space: Space,
+    strategy: Strategy,
+    trials: int,
+    seed: int,
+    history: Sequence[pd.DataFrame] = (),
+) -> Iterator[Measured]:
+    """Yield each trial. The search ends early only when the space or the strategy runs out of points."""
+    # On matrices this small, BLAS threads only spin, and they would go on spinning while a trial is timed.
+    pools, idle_since = ThreadpoolController(), time.perf_counter()
+    with pools.limit(limits=1):
+        strategy.begin_search(_search_space(space, history), trials, seed)
+    valid = None if space.listed is None else set(map(tuple, space.listed.tolist()))
+    seen, left, rejected = set[Point](), min(trials, space.size), 0
+    while left and rejected < MAX_REJECTED:
+        with pools.limit(limits=1):
+            points = strategy.checked_proposals(min(BATCH, left))
+        if not points:
+            return
+        for point in points:
+            if point in seen or (valid is not None and point not in valid):
+                strategy.mark_invalid(point)
+                rejected += 1
+                continue
+            seen.add(point)
+            search_s, left, rejected = time.perf_counter() - idle_since, left - 1, 0
+            strategy.measured[point] = latency_ms = measure(point)
+            yield Measured(point, latency_ms, search_s)
+            idle_since = time.perf_counter()
 
 
-def as_latency(returned: Any, configuration: dict[Any, Any]) -> float | None:
-    if returned is None or returned is pd.NA:
-        return None
-    value = returned.item() if getattr(returned, "shape", None) in ((), (1,)) else returned
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise InputError(f"objective: must return milliseconds or None, but gave {returned!r} for {configuration}")
-    return float(value) if math.isfinite(value) else None
+def _search_space(space: Space, history: Sequence[pd.DataFrame]) -> SearchSpace:
+    def priors() -> list[Prior]:
+        keys = space.keys
+        shared = {name: SharedKnob(keys[name], itemgetter((..., place))) for place, name in enumerate(keys)}
+        return [*power_of_two_priors(list(keys.values())), *from_history(history, shared)]
+
+    knobs = list(space.options.values())
+    return SearchSpace(knobs, lambda: list(map(features, space.keys.values())), priors, space.listed)
 
 
 def trial_table(space: Space, found: Sequence[Measured]) -> pd.DataFrame:
@@ -69,3 +78,23 @@ def trial_table(space: Space, found: Sequence[Measured]) -> pd.DataFrame:
         best_ms=latency.cummin().ffill(),
         search_s=[each.search_s for each in found],
     )
+
+
+def history_tables(history: Any, space: Space) -> list[pd.DataFrame]:
+    """Check a user's `history`, and return a table of knobs and latencies for each workload and target in it."""
+    tables = []
+    is_list = isinstance(history, Iterable) and not isinstance(history, pd.DataFrame | str)
+    for number, table in enumerate(history if is_list else [history], start=1):
+        if not isinstance(table, pd.DataFrame) or LATENCY not in table or not table.columns.is_unique:
+            raise InputError(f"history: item {number} must be a DataFrame with a column for each knob, and {LATENCY}")
+        if len(table) and not set(measurements(table)) & set(space.options):
+            raise InputError(f"history: table {number} has none of the knobs {', '.join(map(str, space.options))}")
+        tables += map(measurements, workloads(table))
+    return tables
+
+
+def workloads(table: pd.DataFrame) -> list[pd.DataFrame]:
+    """Split a table from `read_log` by workload and target. Any other table is one workload."""
+    if not {"workload", "target", "config", "format"} <= set(table):
+        return [table]
+    return [part for _, part in table.groupby(["workload", "target"], dropna=False, sort=False)]

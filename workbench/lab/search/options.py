@@ -1,12 +1,12 @@
 """The options of the built-in strategies. They are notebook parameters too, so this imports no TVM."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field
 
 from workbench.common.errors import InputError
-from workbench.common.validation import Amount, Count, Declarations, nearest
+from workbench.common.validation import Amount, Count, Declarations, Whole, nearest
 
 StrategyName = Literal["evolutionary", "bayesian", "random"]
 
@@ -30,15 +30,26 @@ class SearchOptions(BayesianOptions):
     )
 
 
+class SearchArguments(SearchOptions):
+    """The options, with the arguments that every public function of search takes."""
+
+    trials: Annotated[Count, Field(le=1_000_000)]
+    seed: Annotated[Whole, Field(lt=2**32)]
+
+
 def strategy_name(given: str) -> str:
     if (name := given.strip().lower()) not in (names := list(get_args(StrategyName))):
         raise InputError(f"strategy: unknown {given!r}; the nearest is {nearest(name, names)!r}")
     return name
 
 
-def require_read(options: Sequence[str], strategy: Any) -> None:
-    """Refuses the options that this strategy would ignore."""
-    if "history" in options and not (isinstance(strategy, str) and strategy_name(strategy) == "bayesian"):
+def check_options(strategy: Any, options: Collection[str], has_history: bool = False) -> None:
+    """Raise an `InputError` if the strategy would ignore these options, or a history."""
+    if has_history and not (isinstance(strategy, str) and strategy_name(strategy) == "bayesian"):
         raise InputError("history: only the strategy bayesian learns from it")
     if options and not isinstance(strategy, str):
         raise InputError(f"{', '.join(options)}: only the built-in strategies take options")
+
+
+def require_read(options: Sequence[str], strategy: Any) -> None:
+    check_options(strategy, options, "history" in options)

@@ -1,6 +1,6 @@
-"""Recorded times in place of a device: a search may pick only among the configurations that a table holds."""
+"""Replays a search on recorded times, in place of a device. It may pick only the configurations in the table."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -9,14 +9,14 @@ from scipy import stats
 from workbench.common.errors import InputError
 from workbench.common.statistics import ERROR_RATE
 from workbench.compiler.spaces.knobs import LATENCY, Point, Space, configurations, measurements
-from workbench.lab.search.minimizing import trial_table
-from workbench.lab.search.plain_search import search
+from workbench.lab.search.minimizing import search, trial_table
 from workbench.lab.search.strategy import Strategy
 
 
 class Recording:
+    """The time of each configuration in a table. One that was measured several times has its median."""
+
     def __init__(self, table: pd.DataFrame) -> None:
-        """A configuration that was measured several times takes the median."""
         self.table = table = configurations(measurements(table))
         if not table[LATENCY].notna().any():
             raise InputError("it holds no configuration with both knobs and a time")
@@ -28,14 +28,15 @@ class Recording:
         }
         self.optimum_ms = float(medians.min())
 
-    def replay(self, create: Callable[[], Strategy], trials: int, seed: int) -> pd.DataFrame:
-        """The trials, with `share`: the optimum over the best time so far."""
-        table = trial_table(self.space, list(search(self.times.__getitem__, self.space, create, trials, seed)))
+    def replay(self, strategy: Strategy, trials: int, seed: int, history: Sequence[pd.DataFrame]) -> pd.DataFrame:
+        """Return the trials, with the column `share`: the optimum's time divided by the best time so far."""
+        found = search(self.times.__getitem__, self.space, strategy, trials, seed, history)
+        table = trial_table(self.space, list(found))
         return table.assign(share=(self.optimum_ms / table.best_ms).fillna(0))
 
 
 def mean_with_interval(shares: Sequence[float]) -> tuple[float, float, float]:
-    """Student's 95% interval over seeds, of which it needs three."""
+    """Return the mean over seeds and the ends of its 95% t-interval, which are NaN with fewer than three seeds."""
     mean, count = float(np.mean(shares)), len(shares)
     half = stats.t.ppf(1 - ERROR_RATE / 2, count - 1) * stats.sem(shares) if count >= 3 else np.nan
     return mean, float(np.maximum(mean - half, 0)), float(np.minimum(mean + half, 1))

@@ -9,14 +9,14 @@ from scipy.optimize import minimize
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
-# Where fitting starts. A prior holds it near, since a few dozen points cannot settle so many scales.
+# Initial hyperparameters. A log-normal penalty keeps the fit near them, since a few dozen points cannot settle so many.
 TREND_SCALE, STEP_SCALE, NOISE, PRIOR_LOG_SPREAD = 1.0, 3.0, 0.02, 1.0
 SCALE_BOUNDS = (0.13, 20.0)
-ADVICE_SPREAD = 0.5  # how far an adviser's true weight may lie from the one that it starts with
+WEIGHT_SPREAD = 0.5  # the standard deviation of a prior's true weight around its initial one
 
 
 def normal_scores(scores: np.ndarray) -> np.ndarray:
-    """Ranks, spaced like a normal distribution, so that no outlier takes the model's detail. NaN ranks last."""
+    """Replace scores by the normal quantiles of their ranks, so that no outlier dominates the fit. NaN ranks last."""
     spaced = stats.norm.ppf((stats.rankdata(np.nan_to_num(scores, nan=-np.inf)) - 0.5) / len(scores))
     return (spaced - spaced.mean()) / (spaced.std() or 1)
 
@@ -62,8 +62,8 @@ class KnobKernel(kernels.NormalizedKernelMixin, kernels.Kernel):  # type: ignore
         return similarity, terms * (5 / 3 * (1 + distance) * decay)[..., None]
 
 
-class AdviceKernel(kernels.Kernel):  # type: ignore[misc]
-    """A linear model of the columns from `start` on, which learns how far to trust each adviser."""
+class PriorKernel(kernels.Kernel):  # type: ignore[misc]
+    """A linear model of the columns from `start` on, which learns the weight of each prior."""
 
     def __init__(self, start: int) -> None:
         self.start = start
@@ -72,63 +72,63 @@ class AdviceKernel(kernels.Kernel):  # type: ignore[misc]
         return False
 
     def diag(self, points: np.ndarray) -> np.ndarray:
-        return 1 + ADVICE_SPREAD**2 * (points[:, self.start :] ** 2).sum(axis=1)
+        return 1 + WEIGHT_SPREAD**2 * (points[:, self.start :] ** 2).sum(axis=1)
 
     def __call__(
         self, points: np.ndarray, others: np.ndarray | None = None, eval_gradient: bool = False
     ) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
         others = points if others is None else others
-        similarity = 1 + ADVICE_SPREAD**2 * points[:, self.start :] @ others[:, self.start :].T
+        similarity = 1 + WEIGHT_SPREAD**2 * points[:, self.start :] @ others[:, self.start :].T
         return (similarity, np.empty((*similarity.shape, 0))) if eval_gradient else similarity
 
 
 class Surrogate:
-    """A row has `width` features from 0 to 1, and then what each adviser predicts. Scores have unit spread."""
+    """Predicts normal scores from rows of `width` features between 0 and 1, followed by each prior's prediction."""
 
-    def __init__(self, width: int, trust: Sequence[float] = ()) -> None:
+    def __init__(self, width: int, weights: Sequence[float] = ()) -> None:
         shape = kernels.ConstantKernel(1.0, (0.1, 10)) * KnobKernel(np.repeat([TREND_SCALE, STEP_SCALE], width))
-        shape = shape + AdviceKernel(width) if len(trust) else shape
+        shape = shape + PriorKernel(width) if len(weights) else shape
         self._kernel = self._prior = shape + kernels.WhiteKernel(NOISE, (2e-3, 0.3))
-        self._weights = np.concatenate([np.zeros(width), trust])
+        self._weights = np.concatenate([np.zeros(width), weights])
 
     def expected(self, features: np.ndarray) -> np.ndarray:
-        """Before any measurement."""
+        """Predict from the priors alone, before any measurement."""
         return features @ self._weights
 
     def learn_scales(self, features: np.ndarray, scores: np.ndarray) -> None:
-        """Far slower than `fit`."""
-        surprise = scores - self.expected(features)
+        """Optimise the hyperparameters. This is far slower than `fit`."""
+        residuals = scores - self.expected(features)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)  # a knob without effect sits at its bound
             regressor = GaussianProcessRegressor(self._prior, optimizer=_most_probable)
-            self._kernel = regressor.fit(features, surprise - surprise.mean()).kernel_
+            self._kernel = regressor.fit(features, residuals - residuals.mean()).kernel_
 
     def fit(self, features: np.ndarray, scores: np.ndarray) -> None:
-        surprise = scores - self.expected(features)
-        self._level = surprise.mean()
-        self._model = GaussianProcessRegressor(self._kernel, optimizer=None).fit(features, surprise - self._level)
+        residuals = scores - self.expected(features)
+        self._level = residuals.mean()
+        self._model = GaussianProcessRegressor(self._kernel, optimizer=None).fit(features, residuals - self._level)
 
     def mean(self, features: np.ndarray) -> np.ndarray:
         return self._model.predict(features) + self._level + self.expected(features)
 
     def predict(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and the standard deviation, without the noise of a measurement."""
+        """Return the mean and the standard deviation, without the noise of a measurement."""
         mean, deviation = self._model.predict(features, return_std=True)
         variance = np.maximum(deviation**2 - self._kernel.k2.noise_level, 1e-6)
         return mean + self._level + self.expected(features), np.sqrt(variance)
 
-    def skill(self) -> float:
-        """The correlation of each score with what the others predict for it, if that is positive."""
+    def leave_one_out_correlation(self) -> float:
+        """Correlate each score with what the other points predict for it. A negative correlation counts as 0."""
         model = self._model
         missed = model.alpha_ / np.diag(linalg.cho_solve((model.L_, True), np.eye(len(model.L_))))
         return max(float(np.corrcoef(model.y_train_ - missed, model.y_train_)[0, 1]), 0.0)
 
 
 def _most_probable(
-    misfit: Callable[[np.ndarray], tuple[float, np.ndarray]], start: np.ndarray, bounds: np.ndarray
+    loss: Callable[[np.ndarray], tuple[float, np.ndarray]], start: np.ndarray, bounds: np.ndarray
 ) -> tuple[np.ndarray, float]:
     def with_prior(logs: np.ndarray) -> tuple[float, np.ndarray]:
-        (value, gradient), pull = misfit(logs), (logs - start) / PRIOR_LOG_SPREAD**2
+        (value, gradient), pull = loss(logs), (logs - start) / PRIOR_LOG_SPREAD**2
         return value + pull @ (logs - start) / 2, gradient + pull
 
     found = minimize(
