@@ -1,39 +1,40 @@
-"""From a source to a checked program: the cache, the records and the check, around the compiler."""
+"""The one route from a source to a checked program: the cache, the tuning records, the compiler and the check."""
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import tvm
 
-from workbench.common.errors import CheckError
-from workbench.common.precisions import PRECISIONS
-from workbench.compiler.backends.base import Backend
+from workbench.common.errors import CheckError, InputError
+from workbench.compiler.backends.base import Backend, backend_for
 from workbench.compiler.build import build
 from workbench.compiler.cache import cached
 from workbench.compiler.network import Network
+from workbench.compiler.pass_manager import optional_names
 from workbench.compiler.plan import Plan
-from workbench.compiler.planning import make_plan
-from workbench.compiler.records.record_files import RecordSet
-from workbench.compiler.user_passes import UserPass
-from workbench.frontend.models.rounding import allowances
+from workbench.compiler.planning import make_plan, require_precision
+from workbench.compiler.records.record_files import RecordSet, choose_records
+from workbench.compiler.targets.resolving import TargetLike, resolve_target
+from workbench.compiler.user_passes import UserPass, as_user_passes
 from workbench.frontend.models.sources import Source
 from workbench.frontend.models.verifying import output_names, verify
-from workbench.runtime.example import Example
 from workbench.runtime.program import Program
 from workbench.runtime.runnable import reason_not_runnable
+
+CHECKS = ("raise", "warn", "off")
 
 
 @dataclass(frozen=True)
 class Settings:
-    """How to compile. Most are the keywords of `workbench.compile`, validated."""
+    """How to compile. Most fields are the keywords of `workbench.compile`, validated."""
 
     target: tvm.target.Target
     dtype: str = "float32"
     records: RecordSet = field(default_factory=lambda: RecordSet([]))
-    check: str = "raise"
+    check: str = "raise"  # one of CHECKS, or "later" for a program that a race or a profile is about to check
     disabled: tuple[str, ...] = ()
     cache: bool = False
     passes: Sequence[UserPass] = ()
@@ -41,24 +42,69 @@ class Settings:
     algorithms: Mapping[str, str] = field(default_factory=dict)  # if any, they replace those of the records
     backend: Backend | None = None  # by default, the target's
 
+    @classmethod
+    def from_keywords(
+        cls,
+        target: TargetLike = None,
+        threads: int | None = None,
+        records: str | Path | None = None,
+        *,
+        host: TargetLike = None,
+        dtype: str = "float32",
+        any_target: bool = False,
+        pretuned: bool = True,
+        cache: bool = False,
+        check: str = "raise",
+        disable: str | Iterable[str] = (),
+        passes: UserPass | Iterable[UserPass] = (),
+        dump: str | Path | None = None,
+    ) -> "Settings":
+        """Validate the keywords that `workbench.compile` documents. A bad one raises InputError, which names it."""
+        if check not in CHECKS:
+            raise InputError(f"check: must be one of {', '.join(CHECKS)}, got {check!r}")
+        resolved = resolve_target(target, threads, host)
+        disabled = optional_names(disable or (), backend_for(resolved).passes, "disable")
+        require_precision(dtype, resolved)
+        chosen = choose_records(records, any_target, resolved if pretuned else None)
+        folder = Path(dump).expanduser() if dump else None
+        return cls(resolved, dtype, chosen, check, disabled, cache, as_user_passes(passes), folder)
+
 
 def compile(source: Source, settings: Settings, plan: Plan | None = None) -> Program:
-    """Build the source, and check the program against it. A caller that has `plan_of`'s result can pass it on."""
-    program = _program(source, settings, plan=plan)
+    """Build the source, and check the program against it. A caller that has `plan_of`'s result can pass it on.
+
+    The program carries its example, so that it is checked again wherever it is timed. That is the only check of a
+    program that this machine cannot run.
+    """
+    if plan:
+        settings = replace(settings, algorithms=plan.algorithms)
+    program = build_unchecked(source, settings, plan=plan)
+    if program.manifest.inputs and not source.inputs:  # there is nothing to run it on
+        return program
     try:
-        make = None if settings.check == "off" else functools.partial(_program, source, replace(settings, dump=None))
-        _attach_example(program, source, settings.dtype, make)
+        if settings.check == "off":
+            program.example = source.strict_example(settings.dtype)
+        elif settings.check == "later" or reason_not_runnable(program.target):
+            program.example = source.example(settings.dtype)
+        else:
+            program.example = source.strict_example(settings.dtype)
+            verify(
+                program,
+                source,
+                settings.dtype,
+                functools.partial(build_unchecked, source, replace(settings, dump=None)),
+            )
     except CheckError as error:
-        if settings.check == "raise":
+        if settings.check != "warn":
             raise
         warnings.warn(str(error), stacklevel=3)
     return program
 
 
 def plan_of(source: Source, settings: Settings, part: Network | None = None) -> Plan:
-    """The kernels that `compile` would schedule, for the source or for a beginning of it."""
+    """Cut the source, or `part` of its network, into the kernels that `compile` would schedule."""
 
-    def planning(recorded: Mapping[str, str]) -> Plan:
+    def plan_with(algorithms: Mapping[str, str]) -> Plan:
         return make_plan(
             part or source.network,
             settings.target,
@@ -67,36 +113,27 @@ def plan_of(source: Source, settings: Settings, part: Network | None = None) -> 
             disable=settings.disabled,
             passes=settings.passes,
             dump=settings.dump,
-            algorithms=settings.algorithms or recorded,
+            algorithms=algorithms,
         )
 
-    return settings.records.plan(settings.target, planning)
+    return plan_with(settings.algorithms) if settings.algorithms else settings.records.plan(settings.target, plan_with)
 
 
-def _program(source: Source, settings: Settings, part: Network | None = None, plan: Plan | None = None) -> Program:
+def build_unchecked(
+    source: Source, settings: Settings, part: Network | None = None, plan: Plan | None = None
+) -> Program:
+    """Build the source, or load it from the cache. The check builds `part`s of it to find the first wrong layer."""
+
     def make() -> Program:
         planned = plan or plan_of(source, settings, part)
-        return build(planned, settings.records.schedules(planned))
+        if part:  # it is no fault, and worth no warning, if none of the records apply to a part
+            return build(planned, replace(settings.records, asked_for=False).schedules(planned))
+        return source.after_build(build(planned, settings.records.schedules(planned)))
 
-    if not settings.cache:
+    if not settings.cache or settings.passes or settings.dump:  # a user's pass has no key, and a dump needs a build
         return make()
-    identity = [
-        str(settings.target),
-        settings.dtype,
-        repr(settings.records),
-        repr(settings.disabled),
-        repr(part and output_names(part)),
-    ]
-    return cached([*identity, *source.identity(), *source.kernels.identity()], make, source.inputs)
-
-
-def _attach_example(program: Program, source: Source, dtype: str, make: Callable[[Network], Program] | None) -> None:
-    """With `make`, which builds other programs to find a wrong layer, it also checks the program."""
-    if program.manifest.inputs and not source.inputs:
-        return
-    expected, tolerance = source.run(source.inputs), PRECISIONS[dtype].tolerance
-    program.example = Example(source.inputs, expected, tolerance, is_quantised=source.is_quantised)
-    if make and reason_not_runnable(program.target):  # a cross build is checked where it is profiled
-        program.example = replace(program.example, allowances=allowances(source, source.inputs, dtype))
-    elif make:
-        verify(program, source, dtype, make)
+    backend = settings.backend and (type(settings.backend), vars(settings.backend))
+    # Every setting is in the key but `check`, since a program from the cache is checked anew.
+    key = vars(settings) | {"target": str(settings.target), "backend": backend, "check": None}
+    outputs = part and output_names(part)
+    return cached([repr((key, outputs)), *source.identity(), *source.kernels.identity()], make, source.inputs)

@@ -1,11 +1,7 @@
 """A program whose shapes vary. It is specialised for each size when that first arrives, over one copy of weights."""
 
-import importlib
-import os
 import shutil
-import tempfile
 import warnings
-import weakref
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +14,7 @@ from workbench.common.errors import CheckError, InputError, RunError, first_line
 from workbench.runtime.arrays import as_array, resized
 from workbench.runtime.example import Example
 from workbench.runtime.manifest import EXAMPLE, GRAPH, RANGES, SIZES
+from workbench.runtime.private_folder import PrivateFolder
 from workbench.runtime.program import Program
 from workbench.runtime.ranges import Ranges, Shapes, name_of
 from workbench.runtime.threads import fork_safe_lock
@@ -26,20 +23,16 @@ MAX_OPEN = 16  # sizes in memory. The others wait on disk
 SPECIALISING_SECONDS = 3600
 
 
-class PrivateFolder:
-    """A temporary folder that only the process that made it removes. A forked child would remove tempfile's."""
+class LoadedProgram(Program):
+    """A program that was read from a folder, perhaps by a process that has not imported the compiler."""
 
-    def __init__(self) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix="workbench-"))
-        weakref.finalize(self, self._remove, self.path, os.getpid())
+    def source(self) -> str:
+        import workbench.compiler.backends  # noqa: F401  # this registers the pipelines that generate the code again
 
-    @staticmethod
-    def _remove(path: Path, owner: int) -> None:
-        if os.getpid() == owner:
-            shutil.rmtree(path, ignore_errors=True)
+        return super().source()
 
 
-class VaryingProgram(Program):
+class VaryingProgram(LoadedProgram):
     """Itself the program for its example's shapes."""
 
     def __init__(self, example: Program, ranges: Ranges, folder: PrivateFolder) -> None:
@@ -85,7 +78,7 @@ class VaryingProgram(Program):
             self._specialise(inputs, folder)
         # The VM keeps each block that it has ever needed, and every size needs others.
         tvm.get_global_func("vm.builtin.memory_manager.clear")()
-        program = Program.load(folder)
+        program = LoadedProgram.load(folder)
         program.lender = self
         return program
 
@@ -122,9 +115,11 @@ class VaryingProgram(Program):
 class _Specialiser:
     def run(self, *arguments: Any) -> list[str] | Exception:
         """Returns the warnings. An error is returned too, so that it keeps its type."""
+        from workbench.frontend.specialising import specialise  # only the worker needs PyTorch and the compiler
+
         try:
             with warnings.catch_warnings(record=True) as caught:
-                importlib.import_module("workbench.frontend.specialising").specialise(*arguments)
+                specialise(*arguments)
         except (InputError, CheckError) as error:
             return error
         return [str(each.message) for each in caught if each.category is UserWarning]
@@ -135,7 +130,7 @@ def load(folder: str | Path) -> Program:
 
     A folder that is damaged or is no export raises InputError, which names the file.
     """
-    program, folder = Program.load(folder), Path(folder)
+    program, folder = LoadedProgram.load(folder), Path(folder)
     if RANGES not in program.manifest.checksums:
         return program
     kept = PrivateFolder()  # the export may be replaced while the program lives

@@ -70,3 +70,8 @@ def as_inputs(inputs: Any, parameter: str = "example_inputs") -> tuple[np.ndarra
     if any(array.dtype.kind not in "biuf" for array in arrays):
         raise InputError(f"{parameter}: must be a tensor or array of numbers, or a tuple of them")
     return arrays
+
+
+def describe_arrays(arrays: Sequence[np.ndarray]) -> str:
+    """Give their types and shapes, as in "float32 [1, 3], int64 [1]"."""
+    return ", ".join(f"{each.dtype} {list(each.shape)}" for each in arrays)

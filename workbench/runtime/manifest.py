@@ -65,7 +65,7 @@ class KernelInfo(pydantic.BaseModel):
 class Manifest(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(ser_json_inf_nan="constants")
 
-    format_version: Literal[1, 2] = 1  # 2 with `fixed`, `watched`, `state` or a user's own kernel
+    format_version: Literal[1, 2] = 2  # format 1 has no `fixed`, `watched` or `state`, and no user kernels
     target: str
     pipeline: str
     inputs: list[TensorSpec | None]

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import importlib
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -91,11 +90,11 @@ class Program:
     def source(self) -> str:
         """The generated code: CUDA, OpenCL or Metal, or a CPU's assembly. It needs no device.
 
-        Where an export does not hold the text, it is generated again from the kernels' scheduled TensorIR.
+        Where an export does not hold the text, it is generated again from the kernels' scheduled TensorIR. That
+        needs the compiler to be imported, which a program from `workbench.load` does by itself.
         """
         if (text := self.library.source()) or not self.manifest.kernels:
             return text
-        importlib.import_module("workbench.compiler.backends")  # it registers the pipelines; only this needs it
         with self.manifest.lowering():
             built = tvm.tirx.build(self.manifest.kernel_module(), self.target, pipeline=self.manifest.pipeline)
         return generated_code([built], self.target)

@@ -6,8 +6,7 @@ import tvm
 from tvm.target import Target, codegen
 
 from workbench.common.errors import NoDeviceError
-from workbench.compiler.targets.resolving import resolve_target
-from workbench.runtime.host_cpu import FEATURES
+from workbench.runtime.host_cpu import FEATURES, host_cpu
 from workbench.runtime.targets import describe, is_gpu, is_native, triple_of
 
 
@@ -23,7 +22,8 @@ def reason_not_runnable(target: Target, from_source: bool = False) -> str | None
         if not (tvm.runtime.enabled(kind) and tvm.device(kind).exist):
             return f"TVM finds no {kind} device here"
         return _other_architecture(target.attrs["arch"]) if kind == "cuda" and not from_source else None
-    missing = set(codegen.llvm_get_cpu_features(target)) - set(codegen.llvm_get_cpu_features(resolve_target()))
+    here = Target({"kind": "llvm", "mtriple": codegen.llvm_get_system_triple()} | host_cpu())
+    missing = set(codegen.llvm_get_cpu_features(target)) - set(codegen.llvm_get_cpu_features(here))
     lacking = sorted(str(name) for name in missing if name in FEATURES or name.startswith(("avx", "fma", "amx", "sve")))
     return f"{describe(target)} needs {', '.join(lacking)}, which this CPU lacks" if lacking else None
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from workbench.common.errors import InputError, first_line
-from workbench.runtime.arrays import as_inputs
+from workbench.runtime.arrays import as_inputs, describe_arrays
 from workbench.runtime.checking import Arrays, Outputs
 
 
@@ -16,7 +16,7 @@ def calibration_cases(given: Any, example: Arrays) -> list[Outputs]:
     if given is None:
         raise InputError(
             "calibration: int8 takes its ranges from typical inputs. Give a list with the inputs of one call in each "
-            f"item, or a .npy or .npz file of them; a call here takes {_forms(example)}"
+            f"item, or a .npy or .npz file of them; a call here takes {describe_arrays(example)}"
         )
     if isinstance(given, str | Path):
         return calibration_cases(_read_cases(Path(given).expanduser(), example), example)
@@ -24,10 +24,12 @@ def calibration_cases(given: Any, example: Arrays) -> list[Outputs]:
         raise InputError(
             f"calibration: must be a list with the inputs of one call in each item, got {type(given).__name__}"
         )
-    cases, wanted = [as_inputs(each) for each in given], _forms(example)
+    cases, wanted = [as_inputs(each) for each in given], describe_arrays(example)
     for number, case in enumerate(cases):
-        if _forms(case) != wanted:
-            raise InputError(f"calibration: item {number} must be {wanted}, as the example is; got {_forms(case)}")
+        if describe_arrays(case) != wanted:
+            raise InputError(
+                f"calibration: item {number} must be {wanted}, as the example is; got {describe_arrays(case)}"
+            )
         if any(np.isnan(each).any() for each in case):  # an infinity may be a mask
             raise InputError(f"calibration: item {number} holds NaN")
     if not cases:
@@ -39,10 +41,6 @@ def shuffled(inputs: Arrays, seed: int) -> Outputs:
     """The same values in other places, which are as typical as the first if those were drawn at random."""
     random = np.random.default_rng(seed)
     return tuple(random.permutation(each.reshape(-1)).reshape(each.shape) for each in inputs)
-
-
-def _forms(inputs: Arrays) -> str:
-    return ", ".join(f"{each.dtype} {list(each.shape)}" for each in inputs)
 
 
 def _read_cases(path: Path, example: Arrays) -> list[Outputs]:
@@ -60,5 +58,7 @@ def _read_cases(path: Path, example: Arrays) -> list[Outputs]:
         for array, like in pairs
     )
     if len(arrays) != len(example) or not fit or len({array.size // like.size for array, like in pairs}) > 1:
-        raise InputError(f"calibration: {path} holds {_forms(arrays)}; it must hold equal stacks of {_forms(example)}")
+        raise InputError(
+            f"calibration: {path} holds {describe_arrays(arrays)}; it must hold equal stacks of {describe_arrays(example)}"
+        )
     return list(zip(*(array.astype(like.dtype).reshape(-1, *like.shape) for array, like in pairs), strict=True))

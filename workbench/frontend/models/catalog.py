@@ -13,9 +13,11 @@ from workbench.common.operator_names import require_operator_fits
 from workbench.common.sizes import COPIES, require_room
 from workbench.frontend.models.calibration import calibrate
 from workbench.frontend.models.files import SUFFIXES, Shapes, open_file, require_model_file
-from workbench.frontend.models.model import Model, from_module
 from workbench.frontend.models.networks import Built, Options, build_network, builder_of
 from workbench.frontend.models.operators import OPERATORS, build_operator
+from workbench.frontend.models.sources import Source, TorchSource
+from workbench.runtime.arrays import as_inputs, describe_arrays
+from workbench.runtime.checking import Arrays
 
 DEFAULTS = Options()
 SMALL = 8  # times the usual input, which is not worth building a network twice for
@@ -35,7 +37,13 @@ def require_known(name: str) -> None:
         builder_of(name)
 
 
-def load_model(name: str, options: Options = DEFAULTS, input_shapes: Shapes = (), seed: int = 0) -> Model:
+def load_model(name: str, options: Options = DEFAULTS, input_shapes: Shapes = (), seed: int = 0) -> Source:
+    """Open a model that is to be timed, and refuse it if a wrong program could match its reference."""
+    return open_model(name, options, input_shapes, seed).informative()
+
+
+def open_model(name: str, options: Options, input_shapes: Shapes, seed: int, inputs: Arrays = ()) -> Source:
+    """Open a network, an operator or a file. Without `inputs`, it gets example inputs of its own."""
     if is_file_name(name):
         if (options.batch, options.input_size, options.pretrained) != (1, None, False):
             raise InputError(
@@ -43,13 +51,18 @@ def load_model(name: str, options: Options = DEFAULTS, input_shapes: Shapes = ()
             )
         counts = list(map(math.prod, input_shapes))
         require_room(f"input_shapes: {name}", max(counts, default=0), COPIES * sum(counts))
-        path = Path(name).expanduser()
-        return Model.of(path.name, open_file(path, input_shapes), path)
+        return open_file(Path(name).expanduser(), input_shapes, inputs)
     if input_shapes:
         raise InputError(
             "input_shapes: applies to model files; size a named model with batch, input_size or sequence_length"
         )
-    return from_module(_unabbreviated(name), *named_module(name, options, seed))
+    module, own = named_module(name, options, seed)
+    if inputs and len(inputs) != len(own):
+        forms = describe_arrays(as_inputs(own))
+        raise InputError(f"example_inputs: {name} takes {len(own)} input(s), such as {forms}; got {len(inputs)}")
+    source = TorchSource(module, inputs or own, name=_unabbreviated(name))
+    source.has_random_weights = not options.pretrained
+    return source
 
 
 def _unabbreviated(name: str) -> str:

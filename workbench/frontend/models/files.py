@@ -26,9 +26,10 @@ Shapes = Sequence[Sequence[int]]
 def open_file(path: Path, input_shapes: Shapes = (), inputs: Sequence[Any] = ()) -> Source:
     """Without `inputs`, a .pt2 file's own examples are used, or random ones of `input_shapes` or the file's shapes."""
     require_model_file(path)
-    return (_load_pt2 if path.suffix.lower() == ".pt2" else _load_onnx)(
-        path, input_shapes, tuple(map(as_array, inputs))
-    )
+    load = _load_pt2 if path.suffix.lower() == ".pt2" else _load_onnx
+    source = load(path, input_shapes, tuple(map(as_array, inputs)))
+    source.name, source.path = path.name, path
+    return source
 
 
 def require_model_file(path: Path) -> None:

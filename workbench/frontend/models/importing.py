@@ -7,6 +7,7 @@ import io
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -104,6 +105,16 @@ def _as_declared(module: torch.nn.Module, dynamic_shapes: Any) -> Any:
     return (tuple(dynamic_shapes),) if is_flat and kinds == [inspect.Parameter.VAR_POSITIONAL] else dynamic_shapes
 
 
-def import_program(program: torch.export.ExportedProgram) -> Network:
+def write_onnx(program: torch.export.ExportedProgram, folder: Path) -> Path:
+    """Write the program as `model.onnx` in the folder, unless that is there already."""
+    if not (path := folder / "model.onnx").exists():
+        logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+        with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+            warnings.simplefilter("ignore")
+            torch.onnx.export(program, (), path, verbose=False)
+    return path
+
+
+def import_program(program: torch.export.ExportedProgram) -> Network:  # TRANSITIONAL
     inputs = [as_array(leaf) for leaf in tree_leaves(program.example_inputs)]
     return pytorch.import_decomposed(pytorch.decomposed(program), inputs)

@@ -19,15 +19,21 @@ from workbench.frontend.importers.own_kernels import type_of
 from workbench.frontend.importers.tracing import trace
 from workbench.frontend.models.onnx_nodes import BYTE_WEIGHTS, NodeRunner, Values, Visit, as_written
 from workbench.frontend.models.onnx_runtime import reference_session
+from workbench.frontend.models.rounding import InFloat64, Rounding
 from workbench.frontend.models.sources import Source
 from workbench.runtime.checking import Arrays, Outputs
+from workbench.runtime.private_folder import PrivateFolder
 
 MAX_EVALUATED_BYTES = 256 * 1024  # ONNX's own evaluator loops in Python
 
 
 class OnnxSource(Source):
-    def __init__(self, path: Path, model: onnx.ModelProto, inputs: Arrays) -> None:
-        self.path, self.model, self.inputs = path, model, tuple(inputs)
+    path: Path
+
+    def __init__(self, path: Path, model: onnx.ModelProto, inputs: Arrays, folder: PrivateFolder | None = None) -> None:
+        """If the file is temporary, `folder` holds it, and is kept for as long as this source lives."""
+        super().__init__(path.name, inputs)
+        self.path, self.model, self._folder = path, model, folder
         self.is_quantised = any(re.search("uantize|QLinear|Integer", node.op_type) for node in model.graph.node)
 
     def identity(self) -> list[str | np.ndarray]:
@@ -44,6 +50,14 @@ class OnnxSource(Source):
         if any(node.op_type in BYTE_WEIGHTS for node in self.model.graph.node):
             return self.run_by_node(inputs, as_written)  # which keeps their sums exact
         return self._outputs(self._reference, inputs)
+
+    def onnx_file(self, folder: Path) -> Path:
+        return self.path
+
+    def run_with_rounding(self, inputs: Arrays, rounding: Rounding) -> Outputs:
+        if isinstance(rounding, InFloat64):
+            return ()
+        return self.run_by_node(inputs, rounding.run_node) if rounding else self.run(inputs)
 
     def second_opinion(self, inputs: Arrays) -> Outputs | None:
         weights = sum(each.ByteSize() for each in self.model.graph.initializer)

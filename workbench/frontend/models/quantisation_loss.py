@@ -11,7 +11,7 @@ from workbench.common.errors import InputError
 from workbench.frontend.importers.onnx.graph import fed_inputs
 from workbench.frontend.models.onnx_nodes import Values
 from workbench.frontend.models.onnx_source import OnnxSource
-from workbench.frontend.models.quantising import MASK_SIZE, PRODUCTS
+from workbench.frontend.models.qdq import MASK_SIZE, PRODUCTS
 from workbench.frontend.models.sources import Source
 from workbench.runtime.checking import OUTLIER, Arrays, usual_size
 

@@ -1,102 +1,45 @@
-"""Quantises a model to int8 with ONNX Runtime's quantiser. The result is an ONNX file in QDQ form."""
+"""Quantises a source to int8, by way of ONNX."""
 
-import ast
-import logging
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Sequence
 
-import numpy as np
 import onnx
-from onnx import numpy_helper
 
 from workbench.common.errors import InputError, first_line
-from workbench.frontend.importers.onnx.graph import fed_inputs, keep_pytorchs_index_ranges
-from workbench.frontend.models.onnx_runtime import import_onnxruntime
+from workbench.frontend.models.onnx_source import OnnxSource
+from workbench.frontend.models.qdq import write_qdq
+from workbench.frontend.models.quantisation_loss import require_small_loss
+from workbench.frontend.models.sources import Source, TorchSource
 from workbench.runtime.checking import Arrays
-
-PRODUCTS = ["Conv", "MatMul", "Gemm"]
-PER_CHANNEL_OPSET = 13
-MASK_SIZE = 50  # a constant this large can switch a value off
-BOUNDING = ("Softmax", "Sigmoid", "Tanh", "Exp", "Relu")  # nothing of a mask's size is left in their results
+from workbench.runtime.private_folder import PrivateFolder
 
 
-def quantise(source: Path, cases: Iterable[Arrays], folder: Path, from_pytorch: bool) -> tuple[Path, Path]:
-    """Returns the float file, with its nodes named after the model's layers, and the quantised one.
-
-    Activations are uint8 by tensor, from their extremes; weights are int8 by channel.
-    """
-    import_onnxruntime()
-    from onnxruntime import quantization
-
-    model, named, result = onnx.load(source), folder / "float32.onnx", folder / "int8.onnx"
-    names = [each.name for each in fed_inputs(model)]
-    feeds = (dict(zip(names, case, strict=True)) for case in cases)
-    reader = type("Reader", (quantization.CalibrationDataReader,), {"get_next": lambda _: next(feeds, None)})()
-    # Attention's scores and residual sums span ranges that 8 bits cannot hold, so there only the products' inputs are.
-    read = {name for node in model.graph.node for name in node.input}
-    has_attention = any(node.op_type == "Softmax" and node.output[0] in read for node in model.graph.node)
-    only_products = {
-        "op_types_to_quantize": PRODUCTS,
-        "extra_options": {"OpTypesToExcludeOutputQuantization": PRODUCTS},
-    }
-    logging.disable(logging.WARNING)  # its advice, which goes to the root logger
+def quantise(source: Source, cases: Sequence[Arrays], held_out: Arrays, max_loss: float) -> OnnxSource:
+    """Calibrate on `cases`. A model is refused if it has side effects, or loses too much on them or on `held_out`."""
+    if source.is_quantised:
+        raise InputError("calibration: the model is quantised already")
+    if not isinstance(source, OnnxSource | TorchSource):
+        raise InputError("dtype: int8 quantises a PyTorch or ONNX model, and not a Relax module")
+    if isinstance(source, TorchSource):
+        _require_no_side_effects(source)
+    folder = PrivateFolder()
     try:
-        if min(each.version for each in model.opset_import if not each.domain) < PER_CHANNEL_OPSET:
-            model = onnx.version_converter.convert_version(model, PER_CHANNEL_OPSET)
-        if from_pytorch:
-            keep_pytorchs_index_ranges(model)
-        _name_after_layers(model)
-        onnx.save(model, named)
-        settings = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
-        settings["nodes_to_exclude"] = list(_kept_in_floats(model.graph))
-        with np.errstate(all="ignore"):  # it also finds the range of an infinite mask, and never uses it
-            quantization.quantize_static(named, result, reader, **settings, **only_products if has_attention else {})
-    except Exception as error:  # it raises many kinds
-        raise InputError(f"model: ONNX Runtime cannot quantise it: {first_line(error)}") from error
-    finally:
-        logging.disable(logging.NOTSET)
-    return named, result
+        path = source.onnx_file(folder.path)
+    except Exception as error:  # the exporter raises many kinds
+        raise InputError(f"model: int8 needs it in ONNX, and the export fails: {first_line(error)}") from error
+    files = write_qdq(path, cases, folder.path, from_pytorch=isinstance(source, TorchSource))
+    original, quantised = (OnnxSource(each, onnx.load(each), source.inputs, folder) for each in files)
+    require_small_loss(quantised, original, source, [*cases, held_out], max_loss)
+    quantised.name = original.name = source.name
+    quantised.original, quantised.held_out, quantised.kernels = original, held_out, source.kernels
+    return quantised
 
 
-def _kept_in_floats(graph: onnx.GraphProto) -> Iterator[str]:
-    """The nodes that may make, apply or carry a mask, whose size would leave no steps for the values beside it.
-
-    The graph decides this, since the calibration inputs need not mask anything. A node is quantised only if all that
-    it reads is a small constant, or comes from a product by way of such nodes.
-    """
-    constants, activations = {each.name: each for each in graph.initializer}, {""}
-
-    def is_plain(name: str) -> bool:
-        return name in activations or (name in constants and not _is_large(constants[name]))
-
-    for node in graph.node:
-        tensors = [each.t for each in node.attribute if each.HasField("t")]
-        if node.op_type == "Constant" and tensors:
-            constants[node.output[0]] = tensors[0]
-        elif node.op_type == "Identity" and node.input[0] in constants:
-            constants[node.output[0]] = constants[node.input[0]]
-        else:
-            operands = node.input if node.op_type not in PRODUCTS else node.input[2:] if node.op_type == "Gemm" else []
-            is_safe = all(map(is_plain, operands)) and not any(map(_is_large, tensors))
-            if not (is_safe := is_safe and node.op_type not in ("Where", "Softmax", "Constant")):
-                yield node.name
-            if is_safe or node.op_type in BOUNDING:
-                activations.update(node.output)
-
-
-def _is_large(tensor: onnx.TensorProto) -> bool:
-    values = numpy_helper.to_array(tensor)
-    return values.dtype.kind == "f" and bool(np.abs(values).max(initial=0) >= MASK_SIZE)
-
-
-def _name_after_layers(model: onnx.ModelProto) -> None:
-    """PyTorch's exporter numbers the nodes, and notes their modules beside them or in their weights' names."""
-    seen: Counter[str] = Counter()
-    for node in model.graph.node:
-        notes = {each.key: each.value for each in node.metadata_props}
-        scopes = ast.literal_eval(notes.get("pkg.torch.onnx.name_scopes", "[]"))[-2:-1]
-        owners = [name.removesuffix(".weight") for name in node.input if name.endswith(".weight")]
-        name = next(filter(None, [*owners, *scopes, node.name, node.op_type]))
-        seen[name] += 1
-        node.name = name if seen[name] == 1 else f"{name}/{node.op_type}_{seen[name]}"
+def _require_no_side_effects(source: TorchSource) -> None:
+    """ONNX has no side effects, so the quantised model would lose them."""
+    source.run(source.inputs)  # this refuses state that is kept outside a buffer
+    signature = source.decomposed.graph_signature
+    if written := [*signature.buffers_to_mutate.values(), *signature.user_inputs_to_mutate.values()]:
+        raise InputError(
+            f"dtype: int8 cannot keep state, and the model writes into {', '.join(map(repr, written))} at each call. "
+            "Use float32, or have the model take its state as an input and return the new one"
+        )

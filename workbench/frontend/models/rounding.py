@@ -1,9 +1,8 @@
 """How far rounding alone moves a model's outputs. An ill-conditioned model is judged against that."""
 
-import contextlib
 import re
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +11,6 @@ from torch.utils._pytree import tree_map_only
 
 from workbench.common.errors import CheckError, InputError
 from workbench.common.precisions import PRECISIONS
-from workbench.runtime.arrays import as_array
 from workbench.runtime.checking import (
     FAR,
     MAX_ERROR,
@@ -25,9 +23,6 @@ from workbench.runtime.checking import (
     limit_for,
     unmatched_items,
 )
-
-if TYPE_CHECKING:
-    from workbench.frontend.models.sources import Source
 
 aten = torch.ops.aten
 MARGIN = 3  # a few runs do not show the worst that rounding can do
@@ -62,7 +57,7 @@ class InFloat64(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-class _Nudged(TorchDispatchMode):
+class Nudged(TorchDispatchMode):
     """Moves each rounded result by about what another order of summing would. Each seed runs with both signs."""
 
     def __init__(self, sum_error: float, seed: int, sign: int) -> None:
@@ -111,40 +106,21 @@ class _Nudged(TorchDispatchMode):
         return torch.where(x == x.round(), x, x + noise.to(x.dtype))  # a whole number is most likely exact
 
 
-def allowances(source: "Source", inputs: Arrays, dtype: str) -> tuple[Allowance, ...]:
-    """What a program may differ by. An output that rounding could change entirely gets no allowance."""
-    return measured_allowances(source, inputs, dtype)[0]
+Rounding = InFloat64 | Nudged | None  # how a reference run rounds; None is as usual
 
 
-def measured_allowances(
-    source: "Source", inputs: Arrays, dtype: str, steps: Mapping[str, np.ndarray] | None = None
-) -> tuple[tuple[Allowance, ...], list[int]]:
-    """The allowances, and the numbers of the outputs that get none because theirs would pass anything.
+def measure_allowances(run: Callable[[Rounding], Arrays], dtype: str) -> tuple[tuple[Allowance, ...], list[int]]:
+    """Measure how far rounding alone moves each output. `run` gives the reference's outputs, or none if it cannot.
 
-    They come from runs of the reference alone. An ONNX graph's quantised tensors can be held at `steps`.
+    Returns an allowance for each output, and the numbers of the outputs that rounding could change entirely. Those
+    get no allowance, since theirs would let any program pass.
     """
     precision = PRECISIONS[dtype]
-    nudges = [_Nudged(precision.sum_error, seed, sign) for seed in range(2) for sign in (1, -1)]
-
-    def outputs_in(mode: Any) -> Arrays:
-        """Empty where the source cannot run so."""
-
-        def visit(node: Any, given: Any, run: Any) -> Any:
-            made = mode.run_node(node, given, run) if mode else run(given)
-            return {name: (steps or {}).get(name, each) for name, each in made.items()}
-
-        with torch.no_grad(), mode or contextlib.nullcontext():
-            outputs = source.run_in_pytorch(inputs)
-        if outputs is not None:
-            return [as_array(each) for each in outputs]
-        if isinstance(mode, InFloat64):
-            return ()
-        return (source.run_by_node(inputs, visit) if mode or steps else source.run(inputs)) or ()
-
+    nudges = [Nudged(precision.sum_error, seed, sign) for seed in range(2) for sign in (1, -1)]
     runs = []
-    for mode in (None, InFloat64(), *nudges):
+    for rounding in (None, InFloat64(), *nudges):
         try:
-            runs.append(outputs_in(mode))
+            runs.append(run(rounding))
         except InputError:  # PyTorch lacks some operators for some types, and a nudge can break a later shape
             if not runs:
                 return (), []
@@ -192,3 +168,7 @@ def _allowance(plain: np.ndarray, others: list[np.ndarray], tolerance: float) ->
 def _with_margin(moved: int, total: int) -> int:
     """At least half of what no run moved must be right."""
     return min(MARGIN * moved, (moved + total) // 2)
+
+
+def allowances(source: Any, inputs: Arrays, dtype: str) -> tuple[Allowance, ...]:  # TRANSITIONAL
+    return source.allowances(inputs, dtype)[0]

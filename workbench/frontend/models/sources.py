@@ -1,4 +1,4 @@
-"""A model as its user gave it: what to compile, and the reference to compare the program with."""
+"""A source is a model with its example inputs: what to compile, and the reference to compare the program with."""
 
 import contextlib
 import functools
@@ -6,72 +6,56 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import torch
-import tvm
 from torch.utils._pytree import tree_leaves
 
 from workbench.common.errors import InputError, first_line
-from workbench.compiler.build import build
+from workbench.common.precisions import PRECISIONS
 from workbench.compiler.network import Network
-from workbench.compiler.planning import make_stock_plan
-from workbench.compiler.targets.resolving import resolve_target
 from workbench.frontend.importers import pytorch
 from workbench.frontend.importers.own_kernels import OwnKernels
 from workbench.frontend.importers.tracing import Notes
 from workbench.frontend.models.hidden_state import require_no_hidden_state
-from workbench.frontend.models.importing import evaluating, export, naming_state
-from workbench.frontend.models.rounding import InFloat64
+from workbench.frontend.models.importing import evaluating, export, naming_state, write_onnx
+from workbench.frontend.models.rounding import InFloat64, Rounding, measure_allowances
 from workbench.runtime.arrays import as_array
-from workbench.runtime.checking import Arrays, Outputs, differ
-from workbench.runtime.inputs import varied_inputs
+from workbench.runtime.checking import Allowance, Arrays, Outputs, differ, is_blank, require_informative
+from workbench.runtime.example import Example
+from workbench.runtime.inputs import informative_case, varied_inputs
+from workbench.runtime.program import Program
 
 
 class Source(ABC):
-    inputs: tuple[np.ndarray, ...]
-    kernels = OwnKernels()  # they change the network, and not the reference
+    """A model that can be compiled and checked. A subclass says how to import it and how to run its reference."""
+
+    path: Path | None = None  # the .pt2 or .onnx file, if it came from one
+    kernels = OwnKernels()  # the user's kernels change the network, but not the reference
+    has_random_weights = False
+    has_intermediates = True  # whether the reference can give the values inside the model
     is_quantised = False
+    # For a model that was quantised here: its float32 form, and the inputs that its loss is measured on.
+    original: "Source | None" = None
+    held_out: Arrays = ()
+
+    def __init__(self, name: str, inputs: Sequence[Any]) -> None:
+        self.name, self.inputs = name, tuple(map(as_array, inputs))
+        self._examples: dict[str, Example] = {}
 
     @abstractmethod
     def identity(self) -> list[str | np.ndarray]:
-        """All that the program depends on: the graph and the weights."""
+        """Return the graph and the weights, as the key of the cache."""
 
     @abstractmethod
-    def import_network(self) -> Network: ...
+    def import_network(self) -> Network:
+        """Translate the model into Relax."""
 
     @abstractmethod
     def run(self, inputs: Arrays) -> Outputs:
-        """The reference."""
-
-    def second_opinion(self, inputs: Arrays) -> Outputs | None:
-        """Another reference, for where the first departs from what the model defines."""
-        return None
-
-    def second_call(self, inputs: Arrays) -> Outputs | None:
-        """The reference after one earlier call, which may have changed the model's state; None if it cannot say."""
-        return self.run(inputs)
-
-    def inputs_after(self, inputs: Arrays) -> Outputs:
-        """The inputs as a call of the reference leaves them."""
-        return tuple(inputs)
-
-    def run_in_pytorch(self, inputs: Arrays) -> Sequence[torch.Tensor] | None:
-        """The same in PyTorch operators that change no tensor in place, so that their rounding can be varied."""
-        return None
-
-    def intermediates(self, inputs: Arrays, names: Sequence[str]) -> Mapping[str, np.ndarray]:
-        """The reference's values for the network's intermediates."""
-        return {}
-
-    def run_by_node(self, inputs: Arrays, visit: Callable[..., Any]) -> Outputs | None:
-        """The reference of an ONNX graph, with each node run by `visit`. Other sources have no nodes."""
-        return None
-
-    def first_untraced_layer(self, inputs: Arrays) -> str | None:
-        """Where the model itself parts from the graph that was taken of it, if it does."""
-        return None
+        """Run the reference."""
 
     @functools.cached_property
     def network(self) -> Network:
@@ -79,34 +63,145 @@ class Source(ABC):
         self.kernels.require_all_used()
         return network
 
+    @functools.cached_property
+    def expected(self) -> Outputs:
+        """The reference's outputs on the example inputs."""
+        return self.run(self.inputs)
 
-class RelaxSource(Source):
-    """Its reference is stock TVM."""
+    def example(self, dtype: str = "float32") -> Example:
+        """Return the example with its allowances for rounding, so that any program in `dtype` can be checked on it."""
+        if dtype not in self._examples:
+            self._examples[dtype] = replace(
+                self.strict_example(dtype), allowances=self.allowances(self.inputs, dtype)[0]
+            )
+        return self._examples[dtype]
 
-    def __init__(self, network: Network, inputs: Arrays) -> None:
-        self._network, self.inputs = network, tuple(inputs)
+    def strict_example(self, dtype: str) -> Example:
+        """Return the example without allowances, which take several runs of the reference to measure."""
+        return Example(self.inputs, self.expected, PRECISIONS[dtype].tolerance, is_quantised=self.is_quantised)
+
+    def allowances(self, inputs: Arrays, dtype: str) -> tuple[tuple[Allowance, ...], list[int]]:
+        """Measure how far rounding alone moves the outputs on these inputs; see `measure_allowances`."""
+        return measure_allowances(functools.partial(self.run_with_rounding, inputs), dtype)
+
+    def informative(self) -> Self:
+        """Return this source, or raise CheckError if its outputs are all zero or ignore the inputs.
+
+        A wrong program could match such a reference. If only the example gives zeros, other inputs take its place.
+        """
+        fixed = self.network.fixed
+        other = informative_case(self.run, self.inputs, self.expected, fixed)
+        require_informative(self.expected, *([other[1]] if other else []))
+        if other and is_blank(self.expected):
+            self.inputs, self.expected = other
+            self._examples.clear()
+        return self
+
+    def onnx_file(self, folder: Path) -> Path:
+        """Return the model as an ONNX file, which is written into `folder` if need be."""
+        raise InputError("model: only a PyTorch or ONNX model can be written as an ONNX file")
+
+    def after_build(self, program: Program) -> Program:
+        """Take a new program before it is cached. A source that has its own way of checking does that here."""
+        return program
+
+    def run_with_rounding(self, inputs: Arrays, rounding: Rounding) -> Outputs:
+        """Run the reference with other rounding errors. Returns no outputs if it cannot."""
+        return () if rounding else self.run(inputs)
+
+    def second_opinion(self, inputs: Arrays) -> Outputs | None:
+        """Run another reference, if there is one, for cases where the first departs from what the model defines."""
+        return None
+
+    def second_call(self, inputs: Arrays) -> Outputs | None:
+        """Return the outputs of a second call, which sees the state that the first left. None if they are unknown."""
+        return self.run(inputs)
+
+    def inputs_after(self, inputs: Arrays) -> Outputs:
+        """Return the inputs as a call of the reference leaves them."""
+        return tuple(inputs)
+
+    def intermediates(self, inputs: Arrays, names: Sequence[str]) -> Mapping[str, np.ndarray]:
+        """Return the reference's values for these intermediates of the network."""
+        return {}
+
+    def run_by_node(self, inputs: Arrays, visit: Callable[..., Any]) -> Outputs:
+        """Run an ONNX graph's reference, with each node run by `visit`. Other sources return no outputs."""
+        return ()
+
+    def first_untraced_layer(self, inputs: Arrays) -> str | None:
+        """Name the first layer that computes something other than its exported graph does, if there is one."""
+        return None
+
+    # TRANSITIONAL from here to the end of the class: what `Model` had
+    program: Any = None
+
+    @property
+    def reference(self) -> Any:
+        return self
+
+    @property
+    def source(self) -> Any:
+        return self.path or getattr(self, "module", None)
+
+    @staticmethod
+    def of(name: str, reference: Any, _source: Any) -> Any:
+        reference.name = name
+        return reference.informative()
+
+    def in_float32(self) -> Any:
+        return self.original
+
+    def quantised(self, calibration: Any, _folder: Path, max_loss: float = 0.25) -> Any:
+        opening = __import__("workbench.frontend.opening").frontend.opening
+        return opening.with_dtype(self, "int8", calibration, max_loss, for_study=True)
+
+    def checked(self, program: Program, dtype: str, make: Any) -> Program:
+        compiling = __import__("workbench.frontend.compiling").frontend.compiling
+        if self.is_quantised and not compiling.reason_not_runnable(program.target):
+            compiling.verify(program, self, dtype, make)
+            program.example = self.example(dtype)
+        return program
+
+
+class UnboundSource(Source):
+    """A model whose weights arrive with each call, after its inputs, so that nothing can be folded or packed ahead.
+
+    Its reference ignores the weights that it is given, so compile it with `check="later"`.
+    """
+
+    def __init__(self, bound: Source) -> None:
+        network = bound.network
+        names = [each.name for each in network.module["main"].params if each.name in network.params]
+        super().__init__(bound.name, [*bound.inputs, *(np.ascontiguousarray(network.params[name]) for name in names)])
+        self._bound = bound
 
     def identity(self) -> list[str | np.ndarray]:
-        weights = (item for pair in sorted(self._network.params.items(), key=lambda pair: pair[0]) for item in pair)
-        return [tvm.ir.save_json(self._network.module), *weights]
+        return ["unbound", *self._bound.identity()]
 
     def import_network(self) -> Network:
-        return replace(self._network, module=self.kernels.in_module(self._network.module))
+        return replace(self._bound.network, params={})
 
     def run(self, inputs: Arrays) -> Outputs:
-        return self._stock.run(*inputs)
+        return self._bound.run(inputs[: len(self._bound.inputs)])
 
-    @functools.cached_property
-    def _stock(self) -> Any:
-        return build(make_stock_plan(self._network, resolve_target()))
+    def example(self, dtype: str = "float32") -> Example:
+        return replace(self._bound.example(dtype), inputs=self.inputs)
 
 
 class TorchSource(Source):
-    """Its reference is the module itself, in evaluation mode."""
+    """A torch module. Its reference is the module itself, in evaluation mode."""
 
-    def __init__(self, module: torch.nn.Module, inputs: Arrays, program: Any = None) -> None:
-        self.module, self.inputs, self._given = module, tuple(inputs), program
-        self._is_examined = False
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        inputs: Sequence[Any],
+        program: torch.export.ExportedProgram | None = None,
+        name: str = "",
+    ) -> None:
+        """`program` is the module's export, if the caller has made it already."""
+        super().__init__(name or type(module).__name__, inputs)
+        self.module, self._given, self._is_examined = module, program, False
 
     @functools.cached_property
     def program(self) -> torch.export.ExportedProgram:
@@ -114,7 +209,11 @@ class TorchSource(Source):
 
     @functools.cached_property
     def _numbers(self) -> frozenset[int]:
+        """The inputs that the module takes as Python numbers."""
         return pytorch.constant_inputs(self.program)
+
+    def onnx_file(self, folder: Path) -> Path:
+        return write_onnx(self.program, folder)
 
     def identity(self) -> list[str | np.ndarray]:
         program = self.program
@@ -133,7 +232,6 @@ class TorchSource(Source):
         return pytorch.import_decomposed(self.decomposed, self.inputs, self.kernels)
 
     def run(self, inputs: Arrays) -> Outputs:
-        _ = self._numbers  # exporting changes the module's mode too, and must not do so in the midst of this
         if not self._is_examined:
             self._examine()
         with evaluating(self.module):
@@ -159,14 +257,18 @@ class TorchSource(Source):
             self._call(inputs)
             return self._call(inputs)
 
-    def run_in_pytorch(self, inputs: Arrays) -> Sequence[torch.Tensor]:
-        return pytorch.run_graph(self.decomposed, self.arguments(inputs))
+    def run_with_rounding(self, inputs: Arrays, rounding: Rounding) -> Outputs:
+        """Run the decomposed graph, whose operators change no tensor in place."""
+        graph = self.decomposed
+        with torch.no_grad(), rounding or contextlib.nullcontext():
+            outputs = pytorch.run_graph(graph, self.arguments(inputs))
+        return tuple(map(as_array, outputs))
 
     def intermediates(self, inputs: Arrays, names: Sequence[str]) -> Mapping[str, np.ndarray]:
         return {name: value for name, _, value in self._graph_values(inputs) if name in names}
 
     def first_untraced_layer(self, inputs: Arrays) -> str | None:
-        if not differ([as_array(each) for each in self.run_in_pytorch(inputs)], self.run(inputs)):
+        if not differ(self.run_with_rounding(inputs, None), self.run(inputs)):
             return None
         traced, found = self._graph_values(inputs), list[str]()
 

@@ -96,7 +96,7 @@ class GraphSource(TorchSource):
         return self.program
 
     def run(self, inputs: Arrays) -> Outputs:
-        return self._call(inputs)
+        return self.run_with_rounding(inputs, None)
 
     def inputs_after(self, inputs: Arrays) -> Outputs:
         written = pytorch.written_inputs(self.program)
@@ -107,7 +107,3 @@ class GraphSource(TorchSource):
 
     def second_call(self, inputs: Arrays) -> None:
         return None
-
-    @torch.no_grad()
-    def _call(self, inputs: Arrays) -> Outputs:
-        return tuple(map(as_array, self.run_in_pytorch(inputs)))

@@ -13,8 +13,8 @@ from workbench.common.errors import CheckError
 from workbench.common.precisions import FLOAT32
 from workbench.compiler.graph.nodes import BYTES
 from workbench.compiler.network import Intermediate, Network
-from workbench.frontend.models.rounding import measured_allowances
-from workbench.frontend.models.sources import RelaxSource, Source
+from workbench.frontend.models.rounding import InFloat64, Rounding, measure_allowances
+from workbench.frontend.models.sources import Source
 from workbench.runtime.checking import Allowance, Arrays, Outputs, is_blank, relative_error
 from workbench.runtime.example import Example
 from workbench.runtime.inputs import informative_case
@@ -88,7 +88,7 @@ def _passed(program: Program, source: Source, example: Example, dtype: str, comp
     if not _fault(replace(example, allowances=()), actual):
         return example
     stepped = _from_own_steps(source, example, dtype, compile_part, on)
-    allowed, undecided = measured_allowances(source, example.inputs, dtype)
+    allowed, undecided = source.allowances(example.inputs, dtype)
     if not (fault := _fault(example := replace(example, allowances=allowed), actual)):
         return example
     if stepped and not _fault(stepped, actual):
@@ -130,9 +130,19 @@ def _from_own_steps(source: Source, example: Example, dtype: str, compile_part: 
                 raise CheckError(f"{wrong} rounds the wrong way, in values that are near no tie.")
         return {name: steps.get(name, each) for name, each in made.items()}
 
-    stepped = replace(example, expected=source.run_by_node(example.inputs, compare) or (), allowances=())
+    def run_from_steps(rounding: Rounding) -> Outputs:
+        if isinstance(rounding, InFloat64):
+            return ()
+
+        def visit(node: Any, given: dict[str, Any], run: Callable[..., dict[str, Any]]) -> dict[str, Any]:
+            made = rounding.run_node(node, given, run) if rounding else run(given)
+            return {name: steps.get(name, each) for name, each in made.items()}
+
+        return source.run_by_node(example.inputs, visit)
+
+    stepped = replace(example, expected=source.run_by_node(example.inputs, compare), allowances=())
     if _fault(stepped, outputs := found[len(quantised) :]):
-        stepped = replace(stepped, allowances=measured_allowances(source, example.inputs, dtype, steps)[0])
+        stepped = replace(stepped, allowances=measure_allowances(run_from_steps, dtype)[0])
     if fault := _fault(stepped, outputs):
         raise CheckError(f"{on} the program gives a {fault}. Its quantised tensors are right, so the floats are not.")
     return stepped
@@ -153,7 +163,7 @@ def _from_tie(node: Any, values: dict[str, np.ndarray]) -> np.ndarray | float:
 
 def _check_inside(source: Source, example: Example, compile_part: Compile) -> None:
     """An output that is zero on every input tried would hide a fault, so the layers before it are compared."""
-    if isinstance(source, RelaxSource):
+    if not source.has_intermediates:
         raise CheckError(
             "The module's output is all zero on every input tried, so matching it would prove nothing. "
             'Give an example on which it is not, or pass check="off".'
