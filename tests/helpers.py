@@ -27,8 +27,7 @@ from workbench.compiler.build import build
 from workbench.compiler.planning import make_plan
 from workbench.compiler.spaces.tasks import extract_tasks
 from workbench.compiler.targets.resolving import resolve_target
-from workbench.frontend.models.importing import export, import_program
-from workbench.frontend.models.model import torch_outputs
+from workbench.frontend.models.sources import TorchSource
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.search.options import BayesianOptions
 from workbench.lab.search.strategies import built_in
@@ -36,6 +35,7 @@ from workbench.lab.trials.timer import Outcome
 from workbench.lab.tuning.journal import Journal
 from workbench.lab.tuning.tuner import Budget, tune
 from workbench.reports.runs.record import read_record
+from workbench.runtime.arrays import as_array
 from workbench.runtime.checking import relative_error
 
 ROOT = Path(__file__).parents[1]
@@ -53,8 +53,20 @@ class Function(torch.nn.Module):
         return self.function(self, *inputs)
 
 
+def torch_outputs(module, inputs):
+    with torch.no_grad():
+        result = module(*(torch.tensor(array) for array in inputs))
+    return tuple(as_array(leaf) for leaf in torch.utils._pytree.tree_leaves(result) if leaf is not None)
+
+
+def released(commit, folder):
+    """Unpacks what that commit wrote; see released/README.md."""
+    shutil.unpack_archive(ROOT / "tests" / "released" / f"{commit}.tar.xz", folder / commit, filter="data")
+    return folder / commit
+
+
 def plan_of(module, *inputs, threads=1, target=None, dtype="float32", **options):
-    network = import_program(export(module.eval(), inputs))
+    network = TorchSource(module.eval(), [as_array(each) for each in inputs]).network
     return make_plan(network, resolve_target(target, threads), dtype, **options)
 
 

@@ -1,74 +1,90 @@
-"""The package's shape: what may import what."""
+"""The package's shape: what may import what, and which modules own a job."""
 
 import ast
+import graphlib
+import json
+import re
 import subprocess
 import sys
 
 import pytest
 from helpers import ROOT
 
-from workbench.studies.hvx_elementwise import HvxStudy
-from workbench.studies.network_benchmark import NetworkStudy
-from workbench.studies.texture_conv2d import TextureStudy
-from workbench.studies.tuning import TuningStudy
-from workbench.studies.vm_profiler import ProfilerStudy
+import workbench
 
-PACKAGE = ROOT / "workbench"
-# Each may import only those before it.
-ORDER = [
-    *("errors", "common", "published"),
-    *("targets", "runtime", "schedules", "compiler", "importers", "models", "decoding"),
-    *("devices", "measure", "search", "kernels", "programs"),
-    *("config", "runs", "logs", "views", "session", "studies", "api", "cli"),
-]
+PARTS = ["common", "runtime", "compiler", "frontend", "lab", "reports", "studies", "cli"]  # each uses only earlier ones
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in (ROOT / "workbench").rglob("*.py")
+}
 
 
-def imported_parts(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            names = [".".join(filter(None, [getattr(node, "module", None), alias.name])) for alias in node.names]
-            yield from (name.split(".")[1] for name in names if name.startswith("workbench."))
+def imported_names(source):
+    """By statements at any depth, and by strings that spell a module."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Constant) and str(node.value).startswith("workbench.") and node.value in MODULES:
+            yield node.value
+
+
+NAMES = {module: set(imported_names(path.read_text())) for module, path in MODULES.items() if module != "workbench"}
+IMPORTS = {
+    module: {name if name in MODULES else name.rpartition(".")[0] for name in names} & set(MODULES) - {module}
+    for module, names in NAMES.items()
+}
+
+
+def rank(module):
+    return len(PARTS) if module == "workbench" else PARTS.index(module.split(".")[1])
 
 
 def test_a_part_imports_only_those_before_it():
-    paths = [path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py"]
-    parts = {path: path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in paths}
-    assert set(parts.values()) == set(ORDER)
-    later = [
-        (path, used)
-        for path, part in parts.items()
-        for used in imported_parts(path)
-        if ORDER.index(used) > ORDER.index(part)
-    ]
-    assert later == []
+    assert {module.split(".")[1] for module in IMPORTS} == set(PARTS)
+    assert [(module, used) for module in IMPORTS for used in IMPORTS[module] if rank(used) > rank(module)] == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    assert set(graphlib.TopologicalSorter(IMPORTS).static_order()) >= set(IMPORTS)
+
+
+@pytest.mark.parametrize("step", ["planning.make_plan", "build.build", "cache.cached"])
+def test_one_module_takes_a_model_through_the_compiler(step):
+    users = {module for module, names in NAMES.items() if f"workbench.compiler.{step}" in names}
+    assert {each for each in users if not each.startswith("workbench.compiler.")} == {"workbench.frontend.compiling"}
+
+
+def test_private_names_of_other_packages_stand_in_modules_of_their_own():
+    private = re.compile(r"^(torch|transformers|ipykernel|IPython|papermill)(?!\.ops\.)(\.\w+)*\._[a-zA-Z]")
+    for module, path in MODULES.items():
+        attributes = [ast.unparse(each) for each in ast.walk(ast.parse(path.read_text())) if type(each) is ast.Attribute]
+        found = list(filter(private.match, [*NAMES.get(module, ()), *attributes]))
+        assert module.endswith("_internals") or not found, module
 
 
 def test_the_tests_mirror_the_package():
-    folders = [
-        {path.name for path in root.iterdir() if path.is_dir() and list(path.glob("*.py"))}
-        for root in (PACKAGE, ROOT / "tests")
-    ]
-    assert folders[0] == folders[1]
+    assert {path.parent.name for path in (ROOT / "tests").glob("*/test_*.py")} == set(PARTS)
 
 
-def test_parameters_runs_logs_and_views_need_no_tvm():
-    folders = ("config", "runs", "logs", "views", "session")
-    modules = [f"workbench.{name}.{path.stem}" for name in folders for path in (PACKAGE / name).glob("[a-z]*.py")]
-    script = f"import sys, workbench.cli, {', '.join(modules)}; assert not {{'tvm', 'torch'}} & set(sys.modules)"
+def test_reports_and_the_command_line_need_no_tvm():
+    modules = ", ".join(module for module in MODULES if module.startswith("workbench.reports."))
+    script = f"import sys, workbench.cli, {modules}; assert not {{'tvm', 'torch'}} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-@pytest.mark.parametrize(
-    ("notebook", "study", "arguments"),
-    [
-        ("tuning", TuningStudy, ()),
-        ("vm_profiler", ProfilerStudy, ()),
-        ("network_benchmark", NetworkStudy, ()),
-        ("texture_conv2d", TextureStudy, (None,)),
-        ("hvx_elementwise", HvxStudy, ({}, {})),
-    ],
-)
-def test_a_studys_constructor_does_no_work(notebook, study, arguments, open_run):
-    run = open_run(notebook, target="no such target")
-    assert study(run, *arguments).run is run
-    assert {path.name for path in run.folder.iterdir()} == {"run.json", ".lock", ".workbench-run"}
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_imports_only_documented_names(path):
+    documented = {f"workbench.{name}" for name in workbench.__all__}
+    for row in re.findall(r"^\| `(workbench[\w.]*)` \| (.*?) \|", (ROOT / "docs/python.md").read_text(), re.MULTILINE):
+        documented |= {f"{row[0]}.{name}" for name in re.findall(r"`(\w+)`", row[1])}
+    cells = ["".join(cell["source"]) for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"]
+    used = {name for cell in cells for name in imported_names(cell) if name.startswith("workbench.")}
+    assert used - documented == set()
+
+
+def test_the_manual_names_the_whole_public_interface():
+    manual = (ROOT / "docs/python.md").read_text()
+    assert [name for name in workbench.__all__ if f"`workbench.{name}`" not in manual] == []
+    assert all(getattr(workbench, name).__doc__ for name in workbench.__all__)

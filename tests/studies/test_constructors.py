@@ -1,0 +1,23 @@
+import pytest
+
+from workbench.studies.hvx_elementwise import HvxStudy
+from workbench.studies.network_benchmark import NetworkStudy
+from workbench.studies.texture_conv2d import TextureStudy
+from workbench.studies.tuning import TuningStudy
+from workbench.studies.vm_profiler import ProfilerStudy
+
+
+@pytest.mark.parametrize(
+    ("notebook", "study", "arguments"),
+    [
+        ("tuning", TuningStudy, ()),
+        ("vm_profiler", ProfilerStudy, ()),
+        ("network_benchmark", NetworkStudy, ()),
+        ("texture_conv2d", TextureStudy, (None,)),
+        ("hvx_elementwise", HvxStudy, ({}, {})),
+    ],
+)
+def test_a_studys_constructor_does_no_work(notebook, study, arguments, open_run):
+    run = open_run(notebook, target="no such target")
+    assert study(run, *arguments).run is run
+    assert {path.name for path in run.folder.iterdir()} == {"run.json", ".lock", ".workbench-run"}
