@@ -29,11 +29,7 @@ from workbench.compiler.spaces.tasks import extract_tasks
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.frontend.models.sources import TorchSource
 from workbench.lab.devices.spec import DeviceSpec
-from workbench.lab.search.options import BayesianOptions
-from workbench.lab.search.strategies import built_in
 from workbench.lab.trials.timer import Outcome
-from workbench.lab.tuning.journal import Journal
-from workbench.lab.tuning.tuner import Budget, tune
 from workbench.reports.runs.record import read_record
 from workbench.runtime.arrays import as_array
 from workbench.runtime.checking import relative_error
@@ -220,10 +216,14 @@ class FixedTimings:
             yield Outcome(1 + zlib.crc32(module.script().encode()) / 2**32)
 
 
-def search(folder, tasks, name, trials, timer, seed=0, **budget):
-    journal = Journal(folder, tasks)
-    strategy = built_in(name, BayesianOptions(), population=16)
-    tune(tasks, strategy, Budget(trials, dict.fromkeys(tasks, 1.0), **budget), timer, journal, seed)
+def search(folder, tasks, name, trials, timer, seed=0, earlier=None, **settings):
+    from workbench.lab.search.options import SearchOptions
+    from workbench.lab.search.resolving import resolve_strategy
+    from workbench.lab.tuning.journal import Journal
+    from workbench.lab.tuning.loop import SearchSettings, run_searches
+
+    journal, strategy = Journal(folder, tasks), resolve_strategy(name, SearchOptions(population=16))
+    run_searches(journal, SearchSettings([strategy], trials, seed, **settings), timer, earlier=earlier)
     return journal
 
 
