@@ -4,7 +4,7 @@ import functools
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import tvm
@@ -33,6 +33,9 @@ from workbench.runtime.checking import Outputs
 from workbench.runtime.example import Example
 from workbench.runtime.targets import describe, parse_target, threads_of
 from workbench.runtime.threads import use_threads
+
+if TYPE_CHECKING:
+    from workbench.frontend.importers.own_kernels import OwnKernel
 
 BASE_SECONDS, EMULATOR_SLOWDOWN = 20, 20
 UNSCHEDULED, GIVEN = "the unscheduled function", "the given reference"
@@ -171,6 +174,16 @@ class CheckedKernel(Scheduled):
         settings = self.sch.mod, str(self.target), self.task.kernel.pipeline, self.example.inputs
         opening = functools.partial(open_function, *settings, guard_inputs=guard_inputs)
         return Contender(name, opening, self.example.tolerance, bytes_and_flops=(4 * self.bytes, 4 * self.flops))
+
+    def as_own_kernel(self) -> "OwnKernel":
+        """Return the kernel in the form that `workbench.compile(kernels=...)` puts into a model."""
+        from workbench.frontend.importers.own_kernels import OwnKernel  # it imports PyTorch
+
+        def reference(inputs: Outputs) -> Outputs:
+            with self.reference() as run:
+                return run(inputs)
+
+        return OwnKernel(self.sch.mod["main"], len(self.example.inputs), self.flops, reference)
 
     @functools.cached_property
     def _here(self) -> Runner:
