@@ -7,9 +7,8 @@ you raise that bound. It imports nothing of ours, so that a bundle can carry it 
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table as decomposition_table
+from torch._decomp import decomposition_table
 from torch._ops import HigherOrderOperator as HigherOrderOperator
-from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND as ELEMENTWISE_TYPE_PROMOTION_KIND
 from torch._prims_common import elementwise_dtypes as elementwise_dtypes
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -19,6 +18,7 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils._pytree import tree_structure as tree_structure
 from torch.utils._pytree import tree_unflatten as tree_unflatten
 
+PROMOTION = torch._prims_common.ELEMENTWISE_TYPE_PROMOTION_KIND
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")  # the dicts in which a module keeps some of its attributes
 
 assume = torch._check  # states a fact about symbolic sizes
@@ -31,6 +31,11 @@ make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 def schema_of(operator: Any) -> Any:
     """Return the signature of an operator's overload, or None for any other function."""
     return getattr(operator, "_schema", None)
+
+
+def decomposition_of(overload: Any) -> Any:
+    """Return PyTorch's definition of an overload by other operators. It returns NotImplemented if there is none."""
+    return decomposition_table.get(overload) or getattr(overload, "impl_aten", overload.decompose)
 
 
 def is_composite(overload: Any) -> bool:

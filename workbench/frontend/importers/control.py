@@ -1,4 +1,4 @@
-"""Branches and loops whose course is known only at run time."""
+"""Branches and loops whose conditions are known only at run time."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,7 +25,7 @@ def choose(condition: torch.Tensor, if_true: Callable[[], Tensors], if_false: Ca
             faults.append(active.builder.emit(active.value(active.fault)))
     can_fail = len(active.refusals) > earlier
     branches = (
-        relax.SeqExpr(blocks, relax.Tuple([*values, *[fault] * can_fail]))
+        relax.SeqExpr(blocks, relax.Tuple([*values, fault] if can_fail else values))
         for (blocks, values), fault in zip(bodies, faults, strict=True)
     )
     chosen = active.builder.emit(relax.If(active.value(test), *branches))
@@ -41,7 +41,7 @@ def choose(condition: torch.Tensor, if_true: Callable[[], Tensors], if_false: Ca
 
 
 def repeat_while(test: Callable[..., torch.Tensor], step: Callable[..., Tensors], start: Tensors) -> Tensors:
-    """A loop, as a function that calls itself. The carried tensors must keep their shapes."""
+    """Emit a loop as a function that calls itself. The carried tensors must keep their shapes."""
     if not is_tracing():
         while test(*start):
             start = step(*start)

@@ -1,4 +1,4 @@
-"""What is known of a small tensor before the program runs, so that it can serve as a shape."""
+"""Constant propagation for small integer tensors, so that one computed from sizes can serve as a shape."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from workbench.frontend.importers.sizes import is_static, known
+from workbench.frontend.torch_internals import tree_leaves, tree_map_only
 from workbench.runtime.inputs import MAX_SETTING
 
 aten = torch.ops.aten
@@ -26,7 +26,7 @@ ARITHMETIC: dict[Any, Callable[..., Any]] = {
 }
 
 
-def elements_of(value: Any) -> np.ndarray | None:
+def _elements(value: Any) -> np.ndarray | None:
     if hasattr(value, "elements"):
         return value.elements
     if isinstance(value, torch.Tensor):
@@ -49,7 +49,7 @@ def propagate(function: Any, args: Any, kwargs: Any, varying: list[Any], result:
     whole = not any(each.dtype.is_floating_point for each in (*varying, result) if hasattr(each, "dtype"))
     plain = moves or (whole and torch.Tag.pointwise in function.tags and result.dtype != torch.bool)
     result.settings = frozenset().union(*filter(None, settings)) if plain and None not in settings else None
-    if not whole or any(elements_of(each) is None for each in varying):
+    if not whole or any(_elements(each) is None for each in varying):
         return result
     if (found := _evaluated(function, args, kwargs, result)) is None or any(each is None for each in found.flat):
         return result
@@ -62,11 +62,11 @@ def propagate(function: Any, args: Any, kwargs: Any, varying: list[Any], result:
 def _evaluated(function: Any, args: Any, kwargs: Any, result: torch.Tensor) -> np.ndarray | None:
     packet = function.overloadpacket
     if packet is aten._to_copy:
-        return elements_of(args[0]) if result.dtype in (torch.int32, torch.int64) else None
+        return _elements(args[0]) if result.dtype in (torch.int32, torch.int64) else None
     if packet in (aten.scalar_tensor, aten.full):
         return np.broadcast_to(objects([args[-1]], ()), result.shape)
     if function in ARITHMETIC and not kwargs:
-        parts: list[Any] = [elements_of(each) for each in args]
+        parts: list[Any] = [_elements(each) for each in args]
         if any(part is None for part in parts):
             return None
         return objects([ARITHMETIC[function](*each) for each in np.broadcast(*parts)], result.shape)
@@ -76,7 +76,7 @@ def _evaluated(function: Any, args: Any, kwargs: Any, result: torch.Tensor) -> n
     pool: list[Any] = []
 
     def positions(tensor: torch.Tensor) -> torch.Tensor:
-        found = elements_of(tensor)
+        found = _elements(tensor)
         pool.extend([None] * tensor.numel() if found is None else found.flat)
         return torch.arange(len(pool) - tensor.numel(), len(pool)).view(tensor.shape)
 

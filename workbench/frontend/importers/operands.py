@@ -1,4 +1,4 @@
-"""The operands on which PyTorch's operators raise: indices out of range, and whole divisors of zero.
+"""The operands on which PyTorch's operators raise: indices out of range, and integer division by zero.
 
 The kernels clamp such values, so that they run safely. The program then refuses the call.
 """
@@ -21,7 +21,7 @@ def require(condition: Any, refusal: str) -> None:
 
 
 def require_indices(indices: Any, size: Size, from_end: bool = False) -> None:
-    """With `from_end`, a negative index counts backwards."""
+    """Refuse a call whose indices are out of range. With `from_end`, a negative index counts from the end."""
     if is_tracing():
         tracer().watch(indices, -size if from_end else 0, size)
 
@@ -106,7 +106,7 @@ _WITH_KEYWORDS: dict[Any, Callable[..., None]] = {
 
 
 def require_operands(function: Any, args: Any, kwargs: Any) -> None:
-    """For an operator of the model's own graph. Our rules use the same operators, and may count on the clamping."""
+    """Check an operator of the model's own graph. Those that our rules call are not checked: they rely on clamping."""
     if function in _POSITIONAL:
         _POSITIONAL[function](*args)
     elif function in _WITH_KEYWORDS:

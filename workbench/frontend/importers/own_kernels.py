@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,7 +41,7 @@ class OwnKernel:
 
 
 class OwnKernels:
-    """By name. Where a name has several, each place takes the first that fits its shapes."""
+    """A user's kernels, by the name of what they replace. If a name has several, the first that fits is used."""
 
     def __init__(self, kernels: Mapping[str, Sequence[OwnKernel]] | None = None) -> None:
         self.kernels = dict(kernels or {})
@@ -51,10 +51,10 @@ class OwnKernels:
     def identity(self) -> list[str]:
         return [name + tvm.ir.save_json(each.function) for name, some in self.kernels.items() for each in some]
 
-    def first_of(self, names: Iterable[str]) -> str | None:
+    def first_of(self, names: Sequence[str]) -> str | None:
         if not self.kernels:
             return None
-        self._offered.update(names := list(names))
+        self._offered.update(names)
         return next((name for name in names if name in self.kernels), None)
 
     def require_all_used(self) -> None:
@@ -64,8 +64,8 @@ class OwnKernels:
             hint = f"; the nearest is {nearest(name, sorted(self._offered))!r}" if self._offered else ""
             raise InputError(f"kernels: the model has no layer or operator {name!r}{hint}")
 
-    def fitting(self, name: str, operands: Sequence[Type], required: int) -> tuple[OwnKernel, list[int]]:
-        """The kernel, and the operand for each of its inputs. It may pass over those after the first `required`."""
+    def _fitting(self, name: str, operands: Sequence[Type], required: int) -> tuple[OwnKernel, list[int]]:
+        """Return a kernel that fits, and the operand for each of its inputs. It must use the first `required`."""
         for kernel in self.kernels[name]:
             order = _matched(kernel.inputs, operands)
             if order is not None and set(range(required)) <= set(order):
@@ -77,14 +77,13 @@ class OwnKernels:
         """Emits the call. `like` holds tensors of the shapes and types that the model expects, where it says."""
         if any(not isinstance(size, int) for each in (*operands, *(like or ())) for size in each.shape):
             raise InputError(f"kernels: {name!r} has a size that depends on data, and a kernel's sizes are fixed")
-        kernel, order = self.fitting(name, list(map(type_of, operands)), required)
+        kernel, order = self._fitting(name, list(map(type_of, operands)), required)
         wanted = kernel.outputs if like is None else list(map(type_of, like))
         if (places := _matched(wanted, kernel.outputs)) is None:
             raise InputError(f"kernels: {name!r} gives {_shown(wanted)}, and its kernel {_shown(kernel.outputs)}")
         active, types = tracer(), [relax.TensorType(*each) for each in kernel.outputs]
-        arguments = [
-            active.value(operands[at].reshape(shape)) for at, (shape, _) in zip(order, kernel.inputs, strict=True)
-        ]
+        inputs = zip(order, kernel.inputs, strict=True)
+        arguments = [active.value(operands[at].reshape(shape)) for at, (shape, _) in inputs]
         function = active.builder.add_func(kernel.in_network(), "own_" + re.sub(r"\W", "_", name, flags=re.ASCII))
         call = active.builder.emit(relax.call_tir(function, arguments, types if len(types) > 1 else types[0]))
         active.layers[call.name] = active.layer
@@ -93,7 +92,7 @@ class OwnKernels:
         return [results[at].reshape(shape) for at, (shape, _) in zip(places, wanted, strict=True)]
 
     def in_module(self, module: tvm.IRModule) -> tvm.IRModule:
-        """A Relax module names its PrimFuncs, and each is replaced by a kernel with the same parameters."""
+        """Replace the named PrimFuncs of a Relax module by kernels with the same parameters."""
         module = module.clone()
         for variable, function in list(module.functions_items()):
             if isinstance(function, tirx.PrimFunc) and (name := self.first_of([variable.name_hint])) is not None:
@@ -110,7 +109,7 @@ def type_of(tensor: Any) -> Type:
 
 
 def _matched(wanted: Sequence[Type], offered: Sequence[Type]) -> list[int] | None:
-    """For each, the first that is still free and has its shape, or else is the same matrix with more leading axes."""
+    """Pair each wanted type with the first unused one of the same shape, or else of the same size as a matrix."""
 
     def as_matrix(kind: Type) -> tuple[Any, ...]:
         sizes = [size for size in kind[0] if size > 1]

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import re
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
-from torch.utils._pytree import tree_flatten, tree_leaves
 
 from workbench.common.errors import InputError, first_line
 from workbench.compiler.network import Network
@@ -22,9 +20,10 @@ from workbench.frontend.importers.regions import Region, find_regions
 from workbench.frontend.importers.sizes import known
 from workbench.frontend.importers.tracer import RULES, SYMBOLS, Traced, aten, is_tracing, tracer
 from workbench.frontend.importers.tracing import Notes, in_layer, trace
+from workbench.frontend.torch_internals import HigherOrderOperator, is_composite, tree_flatten, tree_leaves
 from workbench.runtime.arrays import as_array
 
-# They state what export saw or assumed, and compute nothing.
+# These operators state what export saw or assumed, and compute nothing.
 NOTES_OF_EXPORT = {aten._assert_tensor_metadata, aten.sym_constrain_range_for_size, aten.sym_constrain_range}
 
 
@@ -35,21 +34,15 @@ def _decompositions() -> dict[Any, Any]:
     table[sdpa] = functools.partial(attention.scaled_dot_product_attention, table[sdpa])
     ours = {key for key in table if key in RULES or key.overloadpacket in RULES}
     # An overload that merely forwards to another is left to do so.
-    return {key: value for key, value in table.items() if key not in ours or _forwards(key)}
-
-
-def _forwards(overload: Any) -> bool:
-    composite = torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), "CompositeImplicitAutograd")
-    return composite and "upsample" not in overload.name()
+    ours -= {key for key in ours if is_composite(key) and "upsample" not in key.name()}
+    return {key: value for key, value in table.items() if key not in ours}
 
 
 def decomposed(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
-    """In ATen's core operators, none of which works in place. One that updates its parameters is refused."""
+    """Rewrite a program in ATen's core operators, none of which works in place. It must not update parameters."""
     try:
-        with (
-            warnings.catch_warnings(),
-            torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
-        ):  # oneDNN's LSTM is opaque
+        # oneDNN's LSTM is one opaque operator.
+        with warnings.catch_warnings(), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
             warnings.simplefilter("ignore")
             program = program.run_decompositions(_decompositions())
     except Exception as error:
@@ -58,21 +51,20 @@ def decomposed(program: torch.export.ExportedProgram) -> torch.export.ExportedPr
     buffers = set(signature.inputs_to_buffers.values())
     updated = [*signature.parameters_to_mutate.values(), *set(signature.buffers_to_mutate.values()) - buffers]
     if updated:
-        raise InputError(
-            f"model: it updates {', '.join(map(repr, updated))} at each call, and only a buffer may hold state"
-        )
+        names = ", ".join(map(repr, updated))
+        raise InputError(f"model: it updates {names} at each call, and only a buffer may hold state")
     program.graph.eliminate_dead_code()
     return program
 
 
 def constant_inputs(program: torch.export.ExportedProgram) -> frozenset[int]:
-    """The numbers of the inputs that export took as Python numbers, and so fixed."""
+    """Return the numbers of the inputs that export took as Python numbers, and so fixed."""
     specs = [spec for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
     return frozenset(number for number, spec in enumerate(specs) if isinstance(spec.arg, ConstantArgument))
 
 
 def written_inputs(program: torch.export.ExportedProgram) -> list[int]:
-    """The numbers of the inputs that a decomposed program writes into."""
+    """Return the numbers of the inputs that a decomposed program writes into."""
     names = [spec.arg.name for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
     specs = program.graph_signature.output_specs
     return [names.index(spec.target) for spec in specs if spec.kind == OutputKind.USER_INPUT_MUTATION]
@@ -98,7 +90,7 @@ def run_graph(
     notes: Any = None,
     kernels: OwnKernels | None = None,
 ) -> list[torch.Tensor]:
-    """Runs a decomposed program, on real tensors or traced ones. `notes` hears of each value.
+    """Runs a decomposed program, on real tensors or traced ones. Each value is recorded in `notes`.
 
     With `params`, the outputs are followed by the new values of the inputs that it writes into, and then by those
     of the buffers that `params` holds, which are state.
@@ -135,7 +127,7 @@ def _as_tensor(value: Any) -> torch.Tensor:
 
 def layer_of(node: torch.fx.Node) -> str:
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    return paths[-1] if paths and paths[-1] else re.sub(r"_default", "", node.name)
+    return paths[-1] if paths and paths[-1] else node.name.replace("_default", "")
 
 
 class _Interpreter(torch.fx.Interpreter):
@@ -172,35 +164,29 @@ class _Interpreter(torch.fx.Interpreter):
         target, packet = node.target, getattr(node.target, "overloadpacket", None)
         if packet in NOTES_OF_EXPORT or (packet is aten._assert_scalar and _is_assumption(node.args[0])):
             return None
-        if isinstance(target, torch._ops.HigherOrderOperator):
+        if isinstance(target, HigherOrderOperator):
             return self._control(target, args)
         if not is_tracing():
             return target(*args, **kwargs)
         if packet in (aten._assert_async, aten._assert_scalar):
             return tracer().require(args[0], "".join(args[1:]) or "an assertion failed")
-        if (
-            packet in (aten.item, aten._local_scalar_dense)
-            and isinstance(args[0], Traced)
-            and args[0].is_floating_point()
-        ):
+        is_traced = bool(args) and isinstance(args[0], Traced)
+        if packet in (aten.item, aten._local_scalar_dense) and is_traced and args[0].is_floating_point():
             return args[0].view(()).double()  # as a scalar tensor, it promotes as the number would
-        if packet in (aten.as_strided, aten.as_strided_scatter) and isinstance(args[0], Traced):
+        if packet in (aten.as_strided, aten.as_strided_scatter) and is_traced:
             _require_plain_storage(node.args[0].meta["val"])
         require_operands(packet or target, args, kwargs)
         return target(*args, **kwargs)
 
     def _control(self, target: Any, args: Any) -> Any:
         def subgraph(module: torch.fx.GraphModule, *operands: Any) -> list[torch.Tensor]:
-            return [
-                _as_tensor(each)
-                for each in tree_leaves(_Interpreter(module, Notes(), self._kernels, set()).run(*operands))
-            ]
+            results = _Interpreter(module, Notes(), self._kernels, set()).run(*operands)
+            return [_as_tensor(each) for each in tree_leaves(results)]
 
         if target is torch.ops.higher_order.cond:
             condition, *branches, operands = args
-            return control.choose(
-                _as_tensor(condition), *(functools.partial(subgraph, each, *operands) for each in branches)
-            )
+            bodies = (functools.partial(subgraph, each, *operands) for each in branches)
+            return control.choose(_as_tensor(condition), *bodies)
         if target is torch.ops.higher_order.while_loop:
             test, step, start, fixed = args
             return control.repeat_while(
@@ -225,10 +211,7 @@ def _require_plain_storage(seen: torch.Tensor) -> None:
 def _require_as_exported(result: torch.Tensor, seen: Any) -> None:
     if not isinstance(seen, torch.Tensor):
         return
-    sizes = zip(seen.shape, result.shape, strict=False)
-    if (seen.dtype, seen.ndim) != (result.dtype, result.ndim) or any(
-        isinstance(a, int) and known(a != b) for a, b in sizes
-    ):
-        raise NotImplementedError(
-            f"it gives {seen.dtype} {list(seen.shape)}, and its rule {result.dtype} {list(result.shape)}"
-        )
+    differs = (isinstance(a, int) and known(a != b) for a, b in zip(seen.shape, result.shape, strict=False))
+    if (seen.dtype, seen.ndim) != (result.dtype, result.ndim) or any(differs):
+        wanted, found = (f"{each.dtype} {list(each.shape)}" for each in (seen, result))
+        raise NotImplementedError(f"it gives {wanted}, and its rule {found}")

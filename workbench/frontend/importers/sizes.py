@@ -13,9 +13,11 @@ import tvm
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
 from tvm import relax, te, tirx
 
+from workbench.frontend.torch_internals import assume, formula_of
+
 Size = Any  # an int or a torch.SymInt
 
-# By the names of SymPy's and PyTorch's classes for them.
+# The keys are the names of the classes that SymPy and PyTorch use in formulas.
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
     "Mul": operator.mul,
@@ -42,7 +44,7 @@ def is_static(sizes: Iterable[Size]) -> bool:
 
 
 def known(condition: Any) -> bool:
-    """Whether it holds whatever the sizes turn out to be."""
+    """Return whether a condition holds whatever the sizes turn out to be."""
     return bool(statically_known_true(condition))
 
 
@@ -62,11 +64,11 @@ class Sizes:
 
     def of_scalar(self, scalar: torch.Tensor) -> Size:
         symbol = self._environment.create_unbacked_symint()
-        self._sources[symbol.node._expr] = lambda: scalar
+        self._sources[formula_of(symbol)] = lambda: scalar
         return symbol
 
     def named(self, value: Any, sizes: list[Any], dtype: Any) -> tuple[Any, list[Size]]:
-        """A Relax tensor and its shape. Each size that is None or a formula gets a symbol of its own."""
+        """Return a Relax tensor with its shape for PyTorch. A size that is None or a formula gets a new symbol."""
         shape = [size.value if isinstance(size, tirx.IntImm) else self._symbol(size) for size in sizes]
         if not (unnamed := [axis for axis, size in enumerate(shape) if size is None]):
             return value, shape
@@ -74,16 +76,16 @@ class Sizes:
         value = self._builder.match_cast(value, relax.TensorType(sizes, dtype))
         for axis in unnamed:
             symbol = shape[axis] = self._symbols[sizes[axis]] = self._environment.create_unbacked_symint()
-            torch._check(symbol >= 0)
-            self.variables[symbol.node._expr] = sizes[axis]
-            self._sources[symbol.node._expr] = functools.partial(self._size_of, value, axis)
+            assume(symbol >= 0)
+            self.variables[formula_of(symbol)] = sizes[axis]
+            self._sources[formula_of(symbol)] = functools.partial(self._size_of, value, axis)
         return value, shape
 
     def dimension(self, size: Size) -> Any:
-        """An int or a plain variable."""
-        if isinstance(size, int) or size.node._expr.is_Integer:
+        """Return a size as Relax takes it in a shape: an int or a plain variable."""
+        if isinstance(size, int) or formula_of(size).is_Integer:
             return int(size)
-        if (formula := size.node._expr) not in self.variables:
+        if (formula := formula_of(size)) not in self.variables:
             vector, variable = self.tensor(formula).clamp(min=0).view(1).value, tirx.Var("n", "int64")
             shape = relax.op.call_pure_packed("vm.builtin.tensor_to_shape", vector, ty_args=relax.ShapeType(ndim=1))
             self._builder.match_cast(self._builder.emit(shape), relax.ShapeType([variable]))
@@ -91,7 +93,7 @@ class Sizes:
         return self.variables[formula]
 
     def tensor(self, formula: Any) -> Any:
-        """A SymPy formula's value, as a scalar of int64."""
+        """Return a SymPy formula's value, as a scalar of int64."""
         if formula in self._sources:
             return self._sources[formula]()
         if not formula.free_symbols:

@@ -13,13 +13,12 @@ from typing import Any
 import numpy as np
 import torch
 import tvm
-from torch._decomp import decomposition_table
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_leaves, tree_map_only
 from tvm import relax, tirx
 
+from workbench.frontend import torch_internals
 from workbench.frontend.importers import known_values
 from workbench.frontend.importers.sizes import Size, Sizes, is_static, known
+from workbench.frontend.torch_internals import TorchDispatchMode, formula_of, schema_of, tree_leaves, tree_map_only
 from workbench.runtime.manifest import IndexRange
 
 aten = torch.ops.aten
@@ -54,11 +53,11 @@ class Traced(torch.Tensor):
     """A tensor that is computed at run time."""
 
     value: Any  # in Relax
-    # The inputs that this is plain arithmetic on, if they are all small enough to be settings such as a shape.
+    # If this is simple arithmetic on small inputs, which might be settings such as a shape: those inputs' numbers.
     settings: frozenset[int] | None = None
     elements: np.ndarray | None = None  # of a tensor of sizes, as ints and symbols
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch_internals.disabled_torch_function
 
     @staticmethod
     def __new__(cls: Any, value: Any, shape: Sequence[Size]) -> "Traced":
@@ -66,7 +65,7 @@ class Traced(torch.Tensor):
         for size in reversed(shape):
             strides, step = [step, *strides], step * size
         dtype = getattr(torch, str(value.ty.dtype))
-        tensor = torch.Tensor._make_wrapper_subclass(cls, tuple(shape), strides, 0, dtype=dtype)
+        tensor = torch_internals.make_wrapper_subclass(cls, tuple(shape), strides, 0, dtype=dtype)
         tensor.value = value
         return tensor
 
@@ -86,7 +85,7 @@ class Tracer(TorchDispatchMode):
         self.layer, self.layers = "", dict[str, str]()
         self.watched: list[tuple[Traced, IndexRange]] = []
         self.in_branch = False
-        # A branch cannot return what it watches. It returns `fault`: 0, or one more than a place in `refusals`.
+        # A branch cannot return the tensors to check, so it returns a code: 0, or 1 + an index into `refusals`.
         self.fault, self.refusals = torch.zeros((), dtype=torch.int32), list[IndexRange]()
         self.symbol_settings: dict[Any, frozenset[int]] = {}
         self._constants: dict[int, tuple[torch.Tensor, Any]] = {}
@@ -105,14 +104,13 @@ class Tracer(TorchDispatchMode):
         kwargs = {name: value for name, value in kwargs.items() if name not in STORAGE_KEYWORDS}
         with self:
             result = self._lower(operator, args, kwargs, is_random)
-        if not operator._schema.is_mutable:  # PyTorch keeps its own notes on each result, so none may be an argument
-            result = tree_map_only(
-                Traced, lambda x: Traced(x.value, x.shape) if id(x) in map(id, leaves) else x, result
-            )
+        if not schema_of(operator).is_mutable:  # PyTorch annotates each result, so it must not be an argument
+            given = set(map(id, leaves))
+            result = tree_map_only(Traced, lambda x: Traced(x.value, x.shape) if id(x) in given else x, result)
         return known_values.propagate(operator, args, kwargs, varying, result) if isinstance(result, Traced) else result
 
     def _without_data(self, operator: Any, args: Any, kwargs: Any, leaves: list[Any]) -> Any:
-        """The result of an operator on an empty tensor, if that is empty too."""
+        """If an argument is empty and so is the result, return that result. Otherwise return None."""
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         if any(isinstance(leaf, SYMBOLS) for leaf in leaves) or not all(is_static(each.shape) for each in tensors):
             return None
@@ -123,42 +121,41 @@ class Tracer(TorchDispatchMode):
         return None if any(leaf.numel() for leaf in tree_leaves(result)) else result
 
     def _lower(self, operator: Any, args: Any, kwargs: Any, is_random: bool) -> Any:
-        positional = [each for each in operator._schema.arguments if not each.kwarg_only]
+        positional = [each for each in schema_of(operator).arguments if not each.kwarg_only]
         complete = [*args, *(each.default_value for each in positional[len(args) :])]
         for candidate in (*RULES.get(operator, ()), *RULES.get(operator.overloadpacket, ())):
             if (result := candidate(*complete, **kwargs)) is not NotImplemented:
                 return result
         if is_random:
             raise NotImplementedError(f"{operator} draws random numbers, which cannot be checked")
-        if operator._schema.is_mutable:
+        if schema_of(operator).is_mutable:
             return self._in_place(operator, args, kwargs)
-        # A primitive is defined by the ATen operator that may just have been decomposed into it.
-        decomposition = decomposition_table.get(operator) or getattr(operator, "impl_aten", operator.decompose)
+        # A primitive is defined by the ATen operator that may just have been decomposed into it, so this could loop.
         if self._decomposing.count(operator) < MAX_NESTING:
             self._decomposing.append(operator)
             try:
-                if (result := decomposition(*args, **kwargs)) is not NotImplemented:
+                if (result := torch_internals.decomposition_of(operator)(*args, **kwargs)) is not NotImplemented:
                     return result
             finally:
                 self._decomposing.pop()
-        advice = f"; give it one with kernels={{{operator._schema.name!r}: kernel}}" * (operator.namespace != "aten")
-        raise NotImplementedError(f"there is no rule for {operator}{advice}")
+        advice = f"; give it one with kernels={{{schema_of(operator).name!r}: kernel}}"
+        raise NotImplementedError(f"there is no rule for {operator}{'' if operator.namespace == 'aten' else advice}")
 
     def _in_place(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        """Models arrive without these, but decompositions use them on their own temporaries."""
+        """Trace an in-place operator. Exported models have none, but decompositions use them on temporaries."""
         target, pure = args[0], getattr(aten, operator.overloadpacket.__name__.removesuffix("_"))
-        if not isinstance(target, Traced) or target._is_view() or pure is operator.overloadpacket:
+        if not isinstance(target, Traced) or torch_internals.is_view(target) or pure is operator.overloadpacket:
             raise NotImplementedError(f"there is no rule for {operator}")
         target.value, target.settings, target.elements = self.value(pure(*args, **kwargs).to(target.dtype)), None, None
         return target
 
     def value(self, tensor: torch.Tensor) -> Any:
-        """Its Relax expression."""
+        """Return the Relax expression for a tensor, whether traced or constant."""
         if isinstance(tensor, Traced):
             return tensor.value
         if id(tensor) not in self._constants:
             dtype_name(tensor.dtype)
-            with _disable_current_modes():
+            with torch_internals.disable_dispatch_modes():
                 array = tensor.detach().numpy()
             compact = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
             value = relax.const(np.array(compact, order="C"), array.dtype.name)
@@ -183,8 +180,8 @@ class Tracer(TorchDispatchMode):
         return Traced(value, shape)
 
     def dimensions(self, shape: Sequence[Size]) -> list[Any]:
-        """A shape for Relax."""
-        symbols = [symbol for size in shape if not isinstance(size, int) for symbol in size.node._expr.free_symbols]
+        """Return a shape as Relax takes it."""
+        symbols = [symbol for size in shape if not isinstance(size, int) for symbol in formula_of(size).free_symbols]
         if inputs := frozenset().union(*(self.symbol_settings.get(symbol, ()) for symbol in symbols)):
             raise DecidesShape(inputs)
         return [self.sizes.dimension(size) for size in shape]
@@ -217,7 +214,7 @@ class Tracer(TorchDispatchMode):
             raise ValueError(refusal)
 
     def take_fault(self, fault: torch.Tensor) -> None:
-        """The fault with which a branch or a loop has ended."""
+        """Take over the fault code with which a branch or a loop has ended."""
         if self.in_branch:
             self.fault = fault
             return
@@ -244,11 +241,11 @@ class Tracer(TorchDispatchMode):
 
 
 def tracer() -> Tracer:
-    return next(mode for mode in reversed(_get_current_dispatch_mode_stack()) if isinstance(mode, Tracer))
+    return next(mode for mode in reversed(torch_internals.current_dispatch_modes()) if isinstance(mode, Tracer))
 
 
 def is_tracing() -> bool:
-    return any(isinstance(mode, Tracer) for mode in _get_current_dispatch_mode_stack())
+    return any(isinstance(mode, Tracer) for mode in torch_internals.current_dispatch_modes())
 
 
 def emit(operator: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -263,7 +260,7 @@ def emit_kernel(function: Callable[..., Any], *tensors: torch.Tensor, name: str)
 
 
 def assume_shape(x: torch.Tensor, shape: Sequence[Size]) -> torch.Tensor:
-    """`x`, with sizes that are checked at run time wherever they are not plainly these."""
+    """Return `x` with this shape. Each size that is not known to be equal is checked at run time."""
     active = tracer()
     same = (known(a == b) and str(a) == str(b) for a, b in zip(x.shape, shape, strict=True))
     if is_static([*x.shape, *shape]) or all(same):

@@ -37,7 +37,7 @@ class Notes:
             self.values[name] = replace(self.values[name], last_use=len(self.values))
 
     def within(self, function: relax.Function) -> list[Intermediate]:
-        """Those that the function still computes."""
+        """Return the values that the function still computes."""
         names = {binding.var.name for block in function.body.blocks for binding in block.bindings}
         is_kept = [each.variable in names for each in self.values.values()]
         counts = np.cumsum([0, *is_kept])
@@ -71,7 +71,7 @@ def trace(
     state: Mapping[str, np.ndarray] | None = None,
     written: Sequence[int] = (),
 ) -> Network:
-    """The inputs numbered in `fixed`, and any that turn out to decide a shape, keep their example's values.
+    """Trace a model. The inputs numbered in `fixed`, and any that decide a shape, keep their example's values.
 
     The model finds `state` among its parameters. After the outputs it returns the new values of the inputs numbered
     in `written`, and then those of the state.
@@ -83,20 +83,11 @@ def trace(
             fixed |= found.inputs
 
 
-def _trace(
-    model: Model,
-    inputs: Sequence[np.ndarray],
-    params: Mapping[str, np.ndarray],
-    fixed: frozenset[int],
-    state: Any,
-    written: Sequence[int],
-) -> Network:
+def _trace(model: Model, inputs: Any, params: Any, fixed: frozenset[int], state: Any, written: Any) -> Network:
     named = {f"input{number}": array for number, array in enumerate(inputs)} | dict(params) | state
     with in_layer("(inputs)", "a type"):
-        kinds = [(list(each.shape), dtype_name(getattr(torch, each.dtype.name))) for each in named.values()]
-    variables = [
-        relax.Var(name.replace(".", "_"), relax.TensorType(*kind)) for name, kind in zip(named, kinds, strict=True)
-    ]
+        kinds = [relax.TensorType(list(x.shape), dtype_name(getattr(torch, x.dtype.name))) for x in named.values()]
+    variables = list(map(relax.Var, [name.replace(".", "_") for name in named], kinds))
     tensors = []
     for number, (variable, array) in enumerate(zip(variables, named.values(), strict=True)):
         is_constant = number in fixed or not array.size
@@ -104,10 +95,9 @@ def _trace(
         if number < len(inputs) and not is_constant and may_be_setting(array):
             tensors[-1].settings = frozenset([number])
     active, notes = Tracer(), Notes()
+    weights = dict(zip([*params, *state], tensors[len(inputs) :], strict=True))
     with torch.no_grad(), active, active.branch(conditional=False) as blocks:
-        outputs = model(
-            tensors[: len(inputs)], dict(zip([*params, *state], tensors[len(inputs) :], strict=True)), notes
-        )
+        outputs = model(tensors[: len(inputs)], weights, notes)
         with in_layer("(outputs)", "a type"):
             count = len(outputs) - len(state)
             returned = (*outputs[:count], *(indices for indices, _ in active.watched), *outputs[count:])

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from tvm import relax
 
 from workbench.frontend.importers.core.movement import replaced
@@ -22,55 +23,37 @@ def per_axis(values: int | Ints, rank: int) -> list[int]:
 
 
 @rule(aten.mm.default, aten.bmm.default)
-def _matrix_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def _matrix_product(a: Tensor, b: Tensor) -> Tensor:
     b = assume_shape(b, [*a.shape[:-2], a.shape[-1], b.shape[-1]])
     return emit(op.matmul, widened(a), widened(b)).to(a.dtype)
 
 
-def _scaled_sum(bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+@rule(aten.addmm.default, aten.baddbmm.default)
+def _scaled_sum(bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
     product = (torch.mm if a.ndim == 2 else torch.bmm)(widened(a), widened(b))
     product = product if alpha == 1 else product * alpha
     return (product if beta == 0 else (bias if beta == 1 else bias * beta) + product).to(a.dtype)
 
 
-rule(aten.addmm.default, aten.baddbmm.default)(_scaled_sum)
-
-
 @rule(aten.convolution)
-def _convolution(
-    x: torch.Tensor,
-    weights: torch.Tensor,
-    bias: torch.Tensor | None,
-    stride: Ints,
-    padding: Ints,
-    dilation: Ints,
-    *rest: Any,
-) -> Any:
-    (transposed, _, groups), rank = rest, x.ndim - 2
+def _convolution(x: Tensor, weights: Tensor, bias: Tensor | None, *settings: Any) -> Any:
+    (stride, padding, dilation, transposed, _, groups), rank = settings, x.ndim - 2
     if transposed or rank > 2:
         return NotImplemented
-    settings = (per_axis(values, rank) for values in (stride, padding, dilation))
-    result = emit((op.nn.conv1d, op.nn.conv2d)[rank - 1], widened(x), widened(weights), *settings, groups)
+    window = (per_axis(values, rank) for values in (stride, padding, dilation))
+    result = emit((op.nn.conv1d, op.nn.conv2d)[rank - 1], widened(x), widened(weights), *window, groups)
     return (result if bias is None else result + bias.view(1, -1, *[1] * rank)).to(x.dtype)
 
 
-def pool(kind: str, x: torch.Tensor, size: Ints, stride: Ints, padding: Ints, dilation: Ints, **options: bool) -> Any:
-    """Over the last two axes of a float tensor. `kind` is max or avg."""
+def pool(kind: str, x: Tensor, size: Ints, stride: Ints, padding: Ints, dilation: Ints, **options: bool) -> Any:
+    """Pool the last two axes of a float tensor. `kind` is max or avg."""
     image = widened(x) if x.ndim == 4 else widened(x).reshape(-1, 1, *x.shape[-2:]).transpose(0, 1)
     result = emit(getattr(op.nn, f"{kind}_pool2d"), image, size, stride, padding, dilation, **options)
     return result.reshape(*x.shape[:-2], *result.shape[-2:]).to(x.dtype)
 
 
 @rule(aten._native_batch_norm_legit_no_training)
-def _batch_norm(
-    x: torch.Tensor,
-    scale: torch.Tensor | None,
-    shift: torch.Tensor | None,
-    mean: torch.Tensor,
-    variance: torch.Tensor,
-    _: float,
-    eps: float,
-) -> Any:
+def _batch_norm(x: Tensor, scale: Any, shift: Any, mean: Tensor, variance: Tensor, _momentum: float, eps: float) -> Any:
     if x.dtype == torch.float32 and is_static(x.shape):
         affine = _affine(scale, shift, x.shape[1:2])
         result = emit(lambda *args: op.nn.batch_norm(*args, 1, eps, training=False)[0], x, *affine, mean, variance)
@@ -82,14 +65,12 @@ def _batch_norm(
     return result.to(x.dtype), torch.zeros(0, dtype=x.dtype), torch.zeros(0, dtype=x.dtype)
 
 
-def _affine(scale: torch.Tensor | None, shift: torch.Tensor | None, shape: Ints) -> tuple[torch.Tensor, torch.Tensor]:
+def _affine(scale: Tensor | None, shift: Tensor | None, shape: Ints) -> tuple[Tensor, Tensor]:
     return torch.ones(shape) if scale is None else scale.float(), torch.zeros(shape) if shift is None else shift.float()
 
 
 @rule(aten.native_layer_norm)
-def _layer_norm(
-    x: torch.Tensor, shape: Ints, scale: torch.Tensor | None, shift: torch.Tensor | None, eps: float
-) -> Any:
+def _layer_norm(x: Tensor, shape: Ints, scale: Tensor | None, shift: Tensor | None, eps: float) -> Any:
     if x.dtype != torch.float32:
         return NotImplemented
     axes = list(range(x.ndim - len(shape), x.ndim))
@@ -98,7 +79,7 @@ def _layer_norm(
 
 
 @rule(aten.native_group_norm)
-def _group_norm(x: torch.Tensor, scale: torch.Tensor | None, shift: torch.Tensor | None, *sizes: Any) -> Any:
+def _group_norm(x: Tensor, scale: Tensor | None, shift: Tensor | None, *sizes: Any) -> Any:
     (_, channels, _, groups, eps), axes = sizes, list(range(2, x.ndim + 1))
     grouped = widened(x).view(replaced(x.shape, 1, groups, channels // groups))
     variance, mean = torch.var_mean(grouped, axes, correction=0, keepdim=True)
@@ -111,8 +92,8 @@ def _group_norm(x: torch.Tensor, scale: torch.Tensor | None, shift: torch.Tensor
 
 
 @rule(aten.var_mean.correction)
-def _variance_and_mean(x: torch.Tensor, axes: Ints | None, *, correction: Any = None, keepdim: bool = False) -> Any:
-    """In two passes, since the mean of the squares would lose a small variance beside a large mean."""
+def _variance_and_mean(x: Tensor, axes: Ints | None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    """This takes two passes, since the mean of the squares would lose a small variance beside a large mean."""
     values = widened(x) if x.ndim else widened(x).view(1)
     axes = sorted(axis % values.ndim for axis in (axes or range(values.ndim)))
     count, lost = math.prod(values.shape[axis] for axis in axes), 1 if correction is None else correction
@@ -127,13 +108,14 @@ def _variance_and_mean(x: torch.Tensor, axes: Ints | None, *, correction: Any = 
 
 
 @rule(aten._softmax)
-def _softmax(x: torch.Tensor, axis: int, half_to_float: bool) -> torch.Tensor:
+def _softmax(x: Tensor, axis: int, half_to_float: bool) -> Tensor:
     result = emit(op.nn.softmax, widened(x), axis) if x.ndim else (x - x).exp()
     return result if half_to_float else result.to(x.dtype)
 
 
 @rule(aten._safe_softmax)
-def _safe_softmax(x: torch.Tensor, axis: int, dtype: torch.dtype | None) -> torch.Tensor:
-    """Zero where a whole row is masked. The CPU compiler knows this form, and does it within the softmax."""
-    result = torch.softmax(x := x.to(dtype or x.dtype), axis)
+def _safe_softmax(x: Tensor, axis: int, dtype: torch.dtype | None) -> Tensor:
+    """A row that is all masked gives zeros. The CPU compiler recognises this form, and fuses it into the softmax."""
+    x = x.to(dtype or x.dtype)
+    result = torch.softmax(x, axis)
     return torch.where(x.amax(axis, True) == -math.inf, 0, result)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from tvm import relax
 
 from workbench.frontend.importers.core.pointwise import as_tensor, common_types
@@ -23,7 +24,7 @@ def replaced(shape: Sequence[Size], axis: int, *sizes: Size) -> list[Size]:
 
 
 @rule(aten.view.default, aten._unsafe_view, aten.view_copy.default)
-def _view(x: torch.Tensor, shape: Sequence[Size]) -> torch.Tensor:
+def _view(x: Tensor, shape: Sequence[Size]) -> Tensor:
     given = [size for size in shape if not (isinstance(size, int) and size == -1)]
     if len(given) < len(shape):
         rest = x.numel() // (math.prod(given) if is_static(given) else torch.sym_max(math.prod(given), 1))
@@ -32,26 +33,26 @@ def _view(x: torch.Tensor, shape: Sequence[Size]) -> torch.Tensor:
 
 
 @rule(aten.unsqueeze)
-def _unsqueeze(x: torch.Tensor, axis: int) -> torch.Tensor:
+def _unsqueeze(x: Tensor, axis: int) -> Tensor:
     axis %= x.ndim + 1
     return _view(x, [*x.shape[:axis], 1, *x.shape[axis:]])
 
 
 @rule(aten.squeeze)
-def _squeeze(x: torch.Tensor, axes: int | Sequence[int] | None = None) -> torch.Tensor:
+def _squeeze(x: Tensor, axes: int | Sequence[int] | None = None) -> Tensor:
     named = range(x.ndim) if axes is None else [axes] if isinstance(axes, int) else axes
     dropped = {axis % x.ndim for axis in named if x.ndim and known(x.shape[axis] == 1)}
     return _view(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
 @rule(aten.permute)
-def _permute(x: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
+def _permute(x: Tensor, axes: Sequence[int]) -> Tensor:
     axes = [axis % x.ndim for axis in axes]
     return x if axes == sorted(axes) else emit(op.permute_dims, x, axes)
 
 
 @rule(aten.expand)
-def _expand(x: torch.Tensor, shape: Sequence[Size], *, implicit: bool = False) -> torch.Tensor:
+def _expand(x: Tensor, shape: Sequence[Size], *, implicit: bool = False) -> Tensor:
     old = [*[1] * (len(shape) - x.ndim), *x.shape]
     shape = [was if isinstance(size, int) and size == -1 else size for was, size in zip(old, shape, strict=True)]
     x = assume_shape(_view(x, old), [1 if known(was == 1) else size for was, size in zip(old, shape, strict=True)])
@@ -59,7 +60,7 @@ def _expand(x: torch.Tensor, shape: Sequence[Size], *, implicit: bool = False) -
 
 
 @rule(aten.slice)
-def _slice(x: torch.Tensor, axis: int, start: Size | None, end: Size | None, step: int) -> torch.Tensor:
+def _slice(x: Tensor, axis: int, start: Size | None, end: Size | None, step: int) -> Tensor:
     size, axis = x.shape[axis], axis % x.ndim
     if is_static([size, step, *(bound for bound in (start, end) if bound is not None)]):
         kept = range(size)[start:end:step]
@@ -74,7 +75,7 @@ def _slice(x: torch.Tensor, axis: int, start: Size | None, end: Size | None, ste
 
 
 def _bound(position: Size, size: Size) -> Size:
-    """As in a Python slice: counted from the end if negative, and kept within the size."""
+    """Resolve a bound as a Python slice does: it counts from the end if negative, and is clamped to the size."""
     if isinstance(position, int) and abs(position) >= END:
         return size if position > 0 else 0
     if not known(position >= 0):
@@ -84,7 +85,7 @@ def _bound(position: Size, size: Size) -> Size:
 
 
 @rule(aten.select)
-def _select(x: torch.Tensor, axis: int, position: Size) -> torch.Tensor:
+def _select(x: Tensor, axis: int, position: Size) -> Tensor:
     if not is_static([x.shape[axis], position]):
         return take(x, axis, wrapped(as_tensor(position, torch.int64), x.shape[axis]))
     position = range(x.shape[axis])[position]
@@ -92,12 +93,12 @@ def _select(x: torch.Tensor, axis: int, position: Size) -> torch.Tensor:
 
 
 @rule(aten.split_with_sizes, aten.split_with_sizes_copy, aten.unsafe_split_with_sizes)
-def _split(x: torch.Tensor, sizes: Sequence[Size], axis: int) -> list[torch.Tensor]:
+def _split(x: Tensor, sizes: Sequence[Size], axis: int) -> list[Tensor]:
     return [_slice(x, axis, *edges, 1) for edges in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
 
 
 @rule(aten.cat)
-def _concatenate(tensors: Sequence[torch.Tensor], axis: int) -> torch.Tensor:
+def _concatenate(tensors: Sequence[Tensor], axis: int) -> Tensor:
     dtype = common_types(tensors)[1]
     # PyTorch lets an empty vector, such as an unused attention cache, join any tensor.
     parts = [each for each in tensors if not (each.ndim == 1 and known(each.shape[0] == 0))]
@@ -108,27 +109,26 @@ def _concatenate(tensors: Sequence[torch.Tensor], axis: int) -> torch.Tensor:
 
 
 @rule(aten.constant_pad_nd)
-def _pad(x: torch.Tensor, widths: Sequence[Size], fill: float) -> torch.Tensor:
+def _pad(x: Tensor, widths: Sequence[Size], fill: float) -> Tensor:
     pairs = [(0, 0)] * (x.ndim - len(widths) // 2) + list(zip(widths[::2], widths[1::2], strict=True))[::-1]
     if is_static([*x.shape, *widths]) and min(widths, default=0) >= 0 and x.dtype == torch.float32 and fill == 0:
         return emit(op.nn.pad, x, [width for pair in pairs for width in pair]) if any(widths) else x
     for axis, pair in enumerate(pairs):
-        before, after = (
-            as_tensor(fill, x.dtype).expand(replaced(x.shape, axis, torch.sym_max(width, 0))) for width in pair
-        )
+        shapes = (replaced(x.shape, axis, torch.sym_max(width, 0)) for width in pair)
+        before, after = (as_tensor(fill, x.dtype).expand(shape) for shape in shapes)
         x = _concatenate([before, x, after], axis)
         x = _slice(x, axis, torch.sym_max(-pair[0], 0), x.shape[axis] + torch.sym_min(pair[1], 0), 1)
     return x
 
 
-def wrapped(indices: torch.Tensor, size: Size) -> torch.Tensor:
-    """Negative indices count from the end."""
+def wrapped(indices: Tensor, size: Size) -> Tensor:
+    """Turn negative indices, which count from the end, into positive ones."""
     indices = indices.to(torch.int64)
     return (indices < 0) * size + indices  # as one chain, it is one kernel
 
 
-def take(x: torch.Tensor, axis: int, indices: torch.Tensor) -> torch.Tensor:
-    """The indices' shape takes the place of `axis`. They are clamped, so that none can read outside `x`."""
+def take(x: Tensor, axis: int, indices: Tensor) -> Tensor:
+    """Gather along `axis`, like `numpy.take`. The indices are clamped, so that none can read outside `x`."""
     axis %= x.ndim
     if not isinstance(x, Traced) and not isinstance(indices, Traced):
         picked = x.index_select(axis, indices.flatten().clamp(0, x.shape[axis] - 1))
@@ -148,16 +148,16 @@ def take(x: torch.Tensor, axis: int, indices: torch.Tensor) -> torch.Tensor:
 
 
 @rule(aten.index_select)
-def _index_select(x: torch.Tensor, axis: int, indices: torch.Tensor) -> torch.Tensor:
+def _index_select(x: Tensor, axis: int, indices: Tensor) -> Tensor:
     return take(x, axis, indices.view(-1)) if x.ndim else x
 
 
 @rule(aten.embedding)
-def _embedding(table: torch.Tensor, ids: torch.Tensor, *_for_training: Any) -> torch.Tensor:
+def _embedding(table: Tensor, ids: Tensor, *_for_training: Any) -> Tensor:
     return take(table, 0, ids)
 
 
-def scatter_rows(x: torch.Tensor, rows: torch.Tensor, updates: torch.Tensor, reduction: str) -> torch.Tensor:
+def scatter_rows(x: Tensor, rows: Tensor, updates: Tensor, reduction: str) -> Tensor:
     """Combines updates[n] into x[rows[n]], in order. `reduction` is update, add, mul, min or max."""
     if known(rows.numel() == 0):
         return x

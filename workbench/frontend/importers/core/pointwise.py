@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND as PROMOTION
-from torch._prims_common import elementwise_dtypes
+from torch import Tensor
 from tvm import relax, te, tirx
 
 from workbench.frontend.importers.sizes import is_static, known
 from workbench.frontend.importers.tracer import SYMBOLS, Traced, assume_shape, aten, dtype_name, emit, emit_kernel, rule
+from workbench.frontend.torch_internals import PROMOTION, elementwise_dtypes
 
 op = relax.op
 
 
-def as_tensor(value: Any, dtype: torch.dtype) -> torch.Tensor:
-    if isinstance(value, torch.Tensor):
+def as_tensor(value: Any, dtype: torch.dtype) -> Tensor:
+    if isinstance(value, Tensor):
         return value.to(dtype)
     if isinstance(value, SYMBOLS):
         return torch.scalar_tensor(value, dtype=torch.int64).to(dtype)
@@ -27,12 +27,12 @@ def as_tensor(value: Any, dtype: torch.dtype) -> torch.Tensor:
 
 
 def common_types(values: Sequence[Any], kind: PROMOTION = PROMOTION.DEFAULT) -> tuple[torch.dtype, torch.dtype]:
-    """The type to compute in, and that of the result."""
+    """Return the type to compute in, and that of the result."""
     return elementwise_dtypes(*(1 if isinstance(each, SYMBOLS) else each for each in values), type_promotion_kind=kind)
 
 
-def aligned(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
-    """Sizes that depend on data are taken to be equal where they meet, and are checked at run time."""
+def aligned(*tensors: Tensor) -> Sequence[Tensor]:
+    """Prepare tensors for broadcasting. Sizes that depend on data are assumed equal, and checked at run time."""
     if all(is_static(each.shape) for each in tensors):
         return tensors
     wanted: dict[int, Any] = {}
@@ -47,7 +47,7 @@ def aligned(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
 
 
 def promoting(kind: PROMOTION = PROMOTION.DEFAULT) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """The function gets its positional arguments as tensors of the type that PyTorch would compute in."""
+    """Decorate a function so that its positional arguments become tensors of the type that PyTorch computes in."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         def promoted(*values: Any, **keywords: Any) -> Any:
@@ -65,7 +65,7 @@ def direct(operator: Callable[..., Any], for_bools: Callable[..., Any] | None = 
     return lambda *values: emit(for_bools if for_bools and values[0].dtype == torch.bool else operator, *values)
 
 
-def _compare(operator: Callable[..., Any], a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def _compare(operator: Callable[..., Any], a: Tensor, b: Tensor) -> Tensor:
     if a.dtype == torch.bool:  # LLVM would take true for -1
         a, b = a.to(torch.int8), b.to(torch.int8)
     if a.is_floating_point() and isinstance(a, Traced) and isinstance(b, Traced) and a.value.same_as(b.value):
@@ -103,26 +103,26 @@ rule(aten.silu)(promoting()(lambda x: x * x.sigmoid()))
 
 
 @rule(aten.add)
-def _add(a: Any, b: Any, alpha: Any = 1) -> torch.Tensor:
+def _add(a: Any, b: Any, alpha: Any = 1) -> Tensor:
     return promoting()(lambda a, b: direct(op.add, op.logical_or)(a, _scaled(b, alpha)))(a, b)
 
 
 @rule(aten.sub)
-def _subtract(a: Any, b: Any, alpha: Any = 1) -> torch.Tensor:
+def _subtract(a: Any, b: Any, alpha: Any = 1) -> Tensor:
     return promoting()(lambda a, b: emit(op.subtract, a, _scaled(b, alpha)))(a, b)
 
 
-def _scaled(x: torch.Tensor, alpha: Any) -> torch.Tensor:
+def _scaled(x: Tensor, alpha: Any) -> Tensor:
     return x if known(alpha == 1) else x * as_tensor(alpha, x.dtype)
 
 
-def _safe_divisor(b: torch.Tensor) -> torch.Tensor:
+def _safe_divisor(b: Tensor) -> Tensor:
     """An integer division by zero, or of the smallest integer by -1, would kill the process."""
     return torch.where((b == 0) | (b == -1) if b.dtype.is_signed else b == 0, torch.ones((), dtype=b.dtype), b)
 
 
 @rule(aten.div)
-def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> torch.Tensor:
+def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode is None:
         return promoting(PROMOTION.INT_TO_FLOAT)(direct(op.divide))(a, b)
     return promoting()({"floor": _floor_divide, "trunc": _truncating_divide}[rounding_mode])(a, b)
@@ -130,7 +130,7 @@ def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> torch.Tensor
 
 @rule(aten.floor_divide)
 @promoting()
-def _floor_divide(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
     if not a.is_floating_point():
         quotient = emit(op.floor_divide, a, _safe_divisor(b))
         return torch.where(b == -1, -a, quotient) if b.dtype.is_signed else quotient
@@ -140,26 +140,26 @@ def _floor_divide(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return torch.where(b == 0, a / b, quotient)
 
 
-def _truncating_divide(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def _truncating_divide(a: Tensor, b: Tensor) -> Tensor:
     return (a / b).trunc() if a.is_floating_point() else (a - torch.fmod(a, b)) // b
 
 
 @rule(aten.fmod)
 @promoting()
-def _fmod(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def _fmod(a: Tensor, b: Tensor) -> Tensor:
     return emit(op.mod, a, b if a.is_floating_point() else _safe_divisor(b))
 
 
 @rule(aten.remainder)
 @promoting()
-def _remainder(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def _remainder(a: Tensor, b: Tensor) -> Tensor:
     if not a.is_floating_point():
         return emit(op.floor_mod, a, _safe_divisor(b))
     rest = torch.fmod(a, b)
     return torch.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
 
 
-def _shift(operator: Callable[..., Any], x: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
+def _shift(operator: Callable[..., Any], x: Tensor, count: Tensor) -> Tensor:
     """LLVM leaves a shift past the width undefined."""
     last = torch.full((), x.dtype.itemsize * 8 - 1, dtype=x.dtype)
     inside = (count >= 0) & (count <= last)
@@ -174,7 +174,7 @@ rule(aten.bitwise_right_shift, aten.__rshift__)(promoting()(functools.partial(_s
 
 @rule(aten.pow)
 @promoting(PROMOTION.BOOL_TO_LONG)
-def _power(x: torch.Tensor, exponent: torch.Tensor) -> torch.Tensor:
+def _power(x: Tensor, exponent: Tensor) -> Tensor:
     fixed = None if isinstance(exponent, Traced) or exponent.ndim else exponent.item()
     if not x.is_floating_point():
         result, square = torch.ones_like(x * exponent), x
@@ -190,7 +190,7 @@ def _power(x: torch.Tensor, exponent: torch.Tensor) -> torch.Tensor:
 
 
 @rule(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar)
-def _where(condition: torch.Tensor, a: Any, b: Any) -> torch.Tensor:
+def _where(condition: Tensor, a: Any, b: Any) -> Tensor:
     dtype = common_types([a, b])[1]
     a, b = as_tensor(a, dtype), as_tensor(b, dtype)
     if not isinstance(condition, Traced) and not condition.ndim and str(a.shape) == str(b.shape):
@@ -199,7 +199,7 @@ def _where(condition: torch.Tensor, a: Any, b: Any) -> torch.Tensor:
 
 
 @rule(aten.clamp, aten.hardtanh)
-def _clamp(x: torch.Tensor, low: Any, high: Any) -> torch.Tensor:
+def _clamp(x: Tensor, low: Any, high: Any) -> Tensor:
     bounds = [bound for bound in (low, high) if bound is not None]
     x = x.to(common_types([x, *bounds])[1])
     if x.dtype == torch.float32 and all(isinstance(bound, int | float) and abs(bound) < 3e38 for bound in bounds):
@@ -209,19 +209,19 @@ def _clamp(x: torch.Tensor, low: Any, high: Any) -> torch.Tensor:
 
 
 @rule(aten.leaky_relu)
-def _leaky_relu(x: torch.Tensor, slope: float) -> torch.Tensor:
+def _leaky_relu(x: Tensor, slope: float) -> Tensor:
     return emit(op.nn.leakyrelu, x, float(slope)) if x.dtype == torch.float32 else torch.where(x > 0, x, x * slope)
 
 
 @rule(aten.gelu)
 @promoting()
-def _gelu(x: torch.Tensor, *, approximate: str = "none") -> torch.Tensor:
+def _gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     return emit({"none": op.nn.gelu, "tanh": op.nn.gelu_tanh}[approximate], x)
 
 
 @rule(aten.erf)
 @promoting(PROMOTION.INT_TO_FLOAT)
-def _erf(x: torch.Tensor) -> torch.Tensor:
+def _erf(x: Tensor) -> Tensor:
     """The fast formula's error is small beside 1, but not beside a result near zero."""
     if x.dtype != torch.float32:
         return emit(op.erf, x)
@@ -230,7 +230,7 @@ def _erf(x: torch.Tensor) -> torch.Tensor:
 
 
 @rule(aten._to_copy)
-def _convert(x: torch.Tensor, *, dtype: torch.dtype | None = None) -> torch.Tensor:
+def _convert(x: Tensor, *, dtype: torch.dtype | None = None) -> Tensor:
     if dtype in (None, x.dtype):
         return x
     if dtype == torch.bool:
@@ -240,7 +240,7 @@ def _convert(x: torch.Tensor, *, dtype: torch.dtype | None = None) -> torch.Tens
     return emit(op.astype, x, dtype_name(dtype))
 
 
-def _each(name: str, formula: Callable[..., Any], *tensors: torch.Tensor) -> torch.Tensor:
+def _each(name: str, formula: Callable[..., Any], *tensors: Tensor) -> Tensor:
     def kernel(*inputs: Any) -> Any:
         return te.compute(inputs[0].shape, lambda *at: formula(*(each[at] for each in inputs)), name)
 
@@ -248,13 +248,13 @@ def _each(name: str, formula: Callable[..., Any], *tensors: torch.Tensor) -> tor
 
 
 @rule(aten.view.dtype)
-def _reinterpret(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _reinterpret(x: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype.itemsize != x.dtype.itemsize or torch.bool in (dtype, x.dtype):
         raise NotImplementedError(f"{x.dtype} cannot be viewed as {dtype}")
     return x if dtype == x.dtype else _each("reinterpret", functools.partial(tirx.reinterpret, dtype_name(dtype)), x)
 
 
-def _from_c_library(name: str, *tensors: torch.Tensor) -> torch.Tensor:
+def _from_c_library(name: str, *tensors: Tensor) -> Tensor:
     dtype, symbol = dtype_name(tensors[0].dtype), name + "f" * (tensors[0].dtype == torch.float32)
     return _each(name, functools.partial(tirx.call_pure_extern, dtype, symbol), *tensors)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from tvm import relax
 
 from workbench.frontend.importers.sizes import is_static
@@ -15,26 +16,26 @@ op = relax.op
 Axes = int | Sequence[int] | None
 
 
-def axes_of(x: torch.Tensor, axes: Axes) -> list[int]:
-    """None, or an empty list, stands for all of them."""
+def _axes(x: Tensor, axes: Axes) -> list[int]:
+    """Return the axes to reduce, sorted. None, or an empty list, stands for all of them."""
     named = [axes] if isinstance(axes, int) else axes or range(x.ndim)
     return sorted({axis % x.ndim for axis in named}) if x.ndim else []
 
 
-def widened(x: torch.Tensor) -> torch.Tensor:
+def widened(x: Tensor) -> Tensor:
     return x.float() if x.dtype == torch.float16 else x
 
 
-def _total_type(x: torch.Tensor, dtype: torch.dtype | None) -> torch.dtype:
-    return dtype or (x.dtype if x.is_floating_point() else torch.int64)
+def _as_total(x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64))
 
 
-def _total(operator: Any, x: torch.Tensor, axes: Axes = None, keep: bool = False, *, dtype: Any = None) -> torch.Tensor:
-    x = x.to(dtype := _total_type(x, dtype))
+def _total(operator: Any, x: Tensor, axes: Axes = None, keep: bool = False, *, dtype: Any = None) -> Tensor:
+    x = _as_total(x, dtype)
     if not x.ndim:
         return x
-    working = x.to(torch.int64) if dtype == torch.bool else widened(x)
-    return emit(operator, working, axes_of(x, axes), keep).to(dtype)
+    working = x.to(torch.int64) if x.dtype == torch.bool else widened(x)
+    return emit(operator, working, _axes(x, axes), keep).to(x.dtype)
 
 
 rule(aten.sum)(functools.partial(_total, op.sum))
@@ -42,17 +43,17 @@ rule(aten.prod)(functools.partial(_total, op.prod))
 
 
 @rule(aten.mean)
-def _mean(x: torch.Tensor, axes: Axes = None, keep: bool = False, *, dtype: Any = None) -> torch.Tensor:
+def _mean(x: Tensor, axes: Axes = None, keep: bool = False, *, dtype: Any = None) -> Tensor:
     if is_static(x.shape):
         return _total(op.mean, x, axes, keep, dtype=dtype)
-    return _total(op.sum, x, axes, keep, dtype=dtype) / math.prod(x.shape[axis] for axis in axes_of(x, axes))
+    return _total(op.sum, x, axes, keep, dtype=dtype) / math.prod(x.shape[axis] for axis in _axes(x, axes))
 
 
-def _extreme(operator: Callable[..., Any], x: torch.Tensor, axes: Axes = None, keep: bool = False) -> torch.Tensor:
+def _extreme(operator: Callable[..., Any], x: Tensor, axes: Axes = None, keep: bool = False) -> Tensor:
     if not x.ndim:
         return x
     working = x.to(torch.int8) if x.dtype == torch.bool else widened(x)
-    extreme = emit(operator, working, axes_of(x, axes), keep)
+    extreme = emit(operator, working, _axes(x, axes), keep)
     return extreme > 0 if x.dtype == torch.bool else extreme.to(x.dtype)  # the largest of none is -128
 
 
@@ -61,23 +62,23 @@ rule(aten.amin, aten.min.default)(functools.partial(_extreme, op.min))
 
 
 @rule(aten.any)
-def _any(x: torch.Tensor, axes: Axes = None, keep: bool = False) -> torch.Tensor:
+def _any(x: Tensor, axes: Axes = None, keep: bool = False) -> Tensor:
     found = x.to(torch.bool)
     found = found if axes == [] else _extreme(op.max, found, axes, keep)
     return found.to(torch.uint8) if x.dtype == torch.uint8 else found
 
 
-def _running(operator: Callable[..., Any], x: torch.Tensor, axis: int, *, dtype: Any = None) -> torch.Tensor:
-    x = x.to(dtype := _total_type(x, dtype))
-    return emit(operator, widened(x), axis % x.ndim).to(dtype) if x.ndim else x
+def _running(operator: Callable[..., Any], x: Tensor, axis: int, *, dtype: Any = None) -> Tensor:
+    x = _as_total(x, dtype)
+    return emit(operator, widened(x), axis % x.ndim).to(x.dtype) if x.ndim else x
 
 
 rule(aten.cumsum)(functools.partial(_running, op.cumsum))
 rule(aten.cumprod)(functools.partial(_running, op.cumprod))
 
 
-def sorting_order(x: torch.Tensor, axis: int, descending: bool) -> torch.Tensor:
-    """Stable, with NaN as the largest. TVM's sort is undefined on NaN, so it sorts integers in the same order."""
+def sorting_order(x: Tensor, axis: int, descending: bool) -> Tensor:
+    """Return a stable argsort, with NaN as the largest. TVM's sort is undefined on NaN, so it sorts integer keys."""
     if x.is_floating_point():
         x = widened(x)
         whole = torch.int32 if x.dtype == torch.float32 else torch.int64

@@ -1,4 +1,4 @@
-"""Between tensors and sizes that depend on data."""
+"""Operators that turn a tensor into a size that depends on data, or make a tensor of such a size."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +9,7 @@ from tvm import relax
 from workbench.frontend.importers.core.pointwise import as_tensor
 from workbench.frontend.importers.sizes import Size, at_least_zero
 from workbench.frontend.importers.tracer import SYMBOLS, Traced, assume_shape, aten, emit, rule, tracer
+from workbench.frontend.torch_internals import assume, formula_of
 
 op = relax.op
 
@@ -23,20 +24,20 @@ def _item(x: Traced) -> Size:
 
 
 def size_from(x: torch.Tensor, signed: bool = False) -> Size:
-    """A tensor's one element, as a symbol."""
+    """Return a tensor's one element as a symbolic size."""
     if not isinstance(x, Traced):
         return int(x)
     active = tracer()
     symbol = active.sizes.of_scalar(x.view(()).to(torch.int64))
     if not signed:
-        torch._check(symbol >= 0)
-    active.symbol_settings[symbol.node._expr] = x.settings or frozenset()
+        assume(symbol >= 0)
+    active.symbol_settings[formula_of(symbol)] = x.settings or frozenset()
     return symbol
 
 
 @rule(aten.scalar_tensor)
 def _scalar_tensor(value: Size, *, dtype: torch.dtype | None = None) -> torch.Tensor:
-    return tracer().sizes.tensor(value.node._expr).to(dtype or torch.float32)
+    return tracer().sizes.tensor(formula_of(value)).to(dtype or torch.float32)
 
 
 @rule(aten.full)

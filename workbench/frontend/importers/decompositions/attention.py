@@ -20,7 +20,7 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     **options: Any,
 ) -> Tensor:
-    """PyTorch's kernel replaces the later scores. Its `usual` decomposition adds -inf to them, which keeps a NaN."""
+    """Replace the masked scores, as PyTorch's kernel does. Its `usual` decomposition adds -inf, which keeps a NaN."""
     if not is_causal or dropout_p or attn_mask is not None:
         return usual(queries, keys, values, attn_mask, dropout_p, is_causal, **options)
     if options.get("enable_gqa"):

@@ -19,7 +19,7 @@ CUBIC_SLOPE = -0.75  # PyTorch's choice for Keys' kernel
 
 
 def _taps(exact: Tensor, mode: int) -> list[tuple[Tensor, Tensor]]:
-    """The whole positions that one coordinate reads, each with its weight."""
+    """Return the whole positions that one coordinate reads, each with its weight."""
     if mode == NEAREST:
         return [(exact.round(), torch.ones((), dtype=exact.dtype))]
     left = exact.floor()
@@ -32,7 +32,7 @@ def _taps(exact: Tensor, mode: int) -> list[tuple[Tensor, Tensor]]:
 
 
 def _axis_taps(unit: Tensor, size: int, mode: int, outside: int, align_corners: bool) -> list[tuple[Tensor, ...]]:
-    """For each tap along one axis: whether it lies inside, its index, and its weight."""
+    """Return, for each tap along one axis, whether it lies inside, its index, and its weight."""
     low, span = (0.0, size - 1) if align_corners else (-0.5, size)
 
     def moved_inside(place: Tensor) -> Tensor:

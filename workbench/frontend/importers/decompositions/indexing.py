@@ -18,21 +18,22 @@ REDUCTIONS = {"sum": "add", "add": "add", "mean": "add", "prod": "mul", "multipl
 
 
 def along(vector: Tensor, axis: int, rank: int) -> Tensor:
+    """Reshape a vector so that it broadcasts along one axis of a tensor of this rank."""
     return vector.view(replaced([1] * rank, axis % rank, vector.shape[0]))
 
 
-def flat_positions(indices: Sequence[Tensor], sizes: Sequence[Size]) -> Tensor:
-    """Each index is kept within its own axis."""
-    clamped = [index.clamp(0, size - 1) for index, size in zip(indices, sizes, strict=True)]
-    return functools.reduce(
-        lambda flat, pair: flat * pair[1] + pair[0], zip(clamped[1:], sizes[1:], strict=True), clamped[0]
-    )
+def _flat_positions(indices: Sequence[Tensor], sizes: Sequence[Size]) -> Tensor:
+    """Combine one index for each axis into a flat position. Each index is clamped to its own axis."""
+    flat, *others = [index.clamp(0, size - 1) for index, size in zip(indices, sizes, strict=True)]
+    for index, size in zip(others, sizes[1:], strict=True):
+        flat = flat * size + index
+    return flat
 
 
 def _element_positions(x: Tensor, axis: int, index: Tensor) -> Tensor:
-    """Where, in `x` flattened, each element of `index` points."""
+    """Return where, in `x` flattened, each element of `index` points."""
     ranges = [along(torch.arange(size), number, index.ndim) for number, size in enumerate(index.shape)]
-    return flat_positions(replaced(ranges, axis % x.ndim, index.to(torch.int64)), x.shape)
+    return _flat_positions(replaced(ranges, axis % x.ndim, index.to(torch.int64)), x.shape)
 
 
 @rule(aten.gather)
@@ -59,10 +60,8 @@ rule(aten.scatter_add)(functools.partial(_scatter, reduction="add"))
 
 
 @rule(aten.scatter_reduce)
-def _scatter_reduce(
-    x: Tensor, axis: int, index: Tensor, source: Tensor, kind: str, *, include_self: bool = True
-) -> Any:
-    if not include_self:  # any of its own updates is a neutral start for an extreme
+def _scatter_reduce(x: Tensor, axis: int, index: Tensor, source: Tensor, kind: str, include_self: bool = True) -> Any:
+    if not include_self:  # a maximum or minimum can start from any of its updates
         x = _scatter(x, axis, index, source if kind in ("amax", "amin") else int(kind == "prod"), "update")
     result = _scatter(x, axis, index, source, REDUCTIONS[kind])
     if kind != "mean":
@@ -78,14 +77,14 @@ def _index_reduce(x: Tensor, axis: int, index: Tensor, source: Tensor, kind: str
 
 
 def _as_rows(x: Tensor, indices: Indices) -> tuple[list[int], Tensor, int]:
-    """The indexed axes, the positions within them when flattened, and where numpy would put the result's axes."""
+    """Return the indexed axes, the positions in them when flattened, and where numpy puts the result's axes."""
     whole: list[Tensor | None] = []
     for index in indices:
         is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
         whole += index.nonzero().unbind(1) if index is not None and is_mask else [index]
     named = {axis: wrapped(index, x.shape[axis]) for axis, index in enumerate(whole) if index is not None}
     axes, sizes = list(named), [x.shape[axis] for axis in named]
-    positions = flat_positions(list(named.values()), sizes)
+    positions = _flat_positions(list(named.values()), sizes)
     return axes, positions, axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
 
 
@@ -175,7 +174,7 @@ def _numbered(x: Tensor) -> Tensor:
 
 
 def _by_example(operator: Callable[..., Tensor], x: Tensor, *arguments: Any) -> Tensor:
-    """PyTorch's own operator, run on the elements' numbers, shows where each goes."""
+    """Run PyTorch's own operator on the elements' numbers to find where each goes, and gather them so."""
     return take(x.reshape(-1), 0, operator(_numbered(x), *arguments))
 
 

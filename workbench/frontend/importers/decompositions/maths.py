@@ -31,11 +31,14 @@ rule(aten.logical_or)(lambda a, b: a.bool() | b.bool())
 rule(aten.logical_xor)(lambda a, b: a.bool() ^ b.bool())
 rule(aten.copysign)(to_float(lambda size, sign: torch.where(sign.signbit(), -size.abs(), size.abs())))
 rule(aten.angle)(to_float(lambda x: torch.where(x.isnan(), x, (x < 0) * math.pi)))
+rule(aten.fmax)(lambda a, b: torch.where(b.isnan() | (a >= b), a, b))
+rule(aten.fmin)(lambda a, b: torch.where(b.isnan() | (a <= b), a, b))
+rule(aten.var.correction)(lambda x, axes, **options: aten.var_mean.correction(x, axes, **options)[0])
 rule(aten.copy)(lambda target, source, _: source.to(target.dtype).expand(target.shape))
 
 
 def _exact_at_powers(x: Tensor, base: int) -> Tensor:
-    """A logarithm is often floored, so that of a whole power must not fall just short."""
+    """A logarithm is often floored, so it must be exact at the whole powers of its base."""
     rough = x.log() / math.log(base)
     return torch.where(torch.pow(float(base), rough.round()) == x, rough.round(), rough)
 
@@ -102,30 +105,6 @@ def _hypot(a: Tensor, b: Tensor) -> Tensor:
 def _round(x: Tensor, *, decimals: int) -> Tensor:
     scale = 10.0 ** abs(decimals)
     return (x * scale).round() / scale if decimals >= 0 else (x / scale).round() * scale
-
-
-@rule(aten.fmax)
-def _fmax(a: Tensor, b: Tensor) -> Tensor:
-    return torch.where(b.isnan() | (a >= b), a, b)
-
-
-@rule(aten.fmin)
-def _fmin(a: Tensor, b: Tensor) -> Tensor:
-    return torch.where(b.isnan() | (a <= b), a, b)
-
-
-@rule(aten.var.correction)
-def _variance(x: Tensor, axes: Any, **options: Any) -> Tensor:
-    return aten.var_mean.correction(x, axes, **options)[0]
-
-
-@rule(aten._native_batch_norm_legit.no_stats)
-def _batch_statistics_norm(x: Tensor, scale: Any, shift: Any, _training: bool, _momentum: float, eps: float) -> Any:
-    variance, mean = torch.var_mean(x, [0, *range(2, x.ndim)], correction=0, keepdim=True)
-    spread = (variance + eps).rsqrt()
-    result = (x - mean) * spread
-    result = result if scale is None else result * scale.view(mean.shape)
-    return result if shift is None else result + shift.view(mean.shape), mean.flatten(), spread.flatten()
 
 
 @rule(aten.native_dropout)

@@ -59,7 +59,7 @@ def _stable_sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: b
 
 
 def _ranked(x: Tensor, axis: int, keep: bool, rank: Callable[[Tensor], Tensor]) -> Any:
-    """The value and position at the place in sorted order that `rank` picks from the sorted values."""
+    """Return the value and position at the place in sorted order that `rank` picks from the sorted values."""
     values, order = _sort(torch.atleast_1d(x), axis, False)
     picked = (each.gather(axis, rank(values)) for each in (values, order))
     return tuple(each if keep and x.ndim else each.squeeze(axis) for each in picked)
@@ -97,7 +97,7 @@ def _mode(x: Tensor, axis: int, keep: bool) -> Any:
 
 
 def _doubling(combine: Callable[..., Any], parts: list[Tensor], axis: int) -> list[Tensor]:
-    """A running total under any associative `combine`, in a logarithmic number of steps."""
+    """Compute a prefix scan under any associative `combine`, in a logarithmic number of steps."""
     size, distance = parts[0].shape[axis] if parts[0].ndim else 1, 1
     while distance < size:
         earlier, later = ([each.narrow(axis, start, size - distance) for each in parts] for start in (0, distance))

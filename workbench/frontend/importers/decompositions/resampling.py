@@ -35,7 +35,7 @@ def resample(x: Tensor, axis: int, positions: Tensor, weights: Tensor) -> Tensor
 
 
 def _measured_taps(resize: Callable[[Tensor], Tensor], size: int, outputs: int) -> tuple[Tensor, Tensor]:
-    """The weights that PyTorch uses, from its response to combs whose teeth are too far apart to interfere."""
+    """Find the positions and weights that PyTorch uses, by resizing impulses too far apart to interfere."""
     period = min(size, 12 * math.ceil(max(size / outputs, 1)) + 8)
     teeth = torch.arange(period)
     weights = resize((torch.arange(size) % period == teeth[:, None]).float()).T
@@ -80,7 +80,7 @@ for _name in (
 
 
 def interpolate_at(x: Tensor, batch: Tensor, coordinates: Sequence[Tensor]) -> list[Tensor]:
-    """The weighted corners of linear interpolation in [batch, channel, ...], channel last. Outside is zero."""
+    """Return the weighted corners of a linear interpolation in `x`, channels last. A corner outside is zero."""
     pixels, terms = x.movedim(1, -1), []
     for corner in itertools.product((0, 1), repeat=len(coordinates)):
         weight, inside, places = torch.ones((), dtype=x.dtype), torch.tensor(True), []
@@ -94,12 +94,12 @@ def interpolate_at(x: Tensor, batch: Tensor, coordinates: Sequence[Tensor]) -> l
 
 
 def region_samples(x: Tensor, batch: Tensor, boxes: Tensor, shape: Sequence[int], ratio: int, aligned: bool) -> Any:
-    """The corners of each sample of RoI align, as [box, y, x, sample y, sample x, channel], and which ones count."""
+    """Return the corners of RoI align's samples, as [box, y, x, sample y, sample x, channel], and which count."""
     coordinates, counted, inside = [], torch.tensor(True), torch.tensor(True)
     for axis, (outputs, size) in enumerate(zip(shape, x.shape[2:], strict=True)):
         start, end = (boxes[:, column].view(-1, 1, 1, 1, 1) - 0.5 * aligned for column in (1 - axis, 3 - axis))
         step = (end - start if aligned else (end - start).clamp(min=1)) / outputs
-        # Left open, the number of samples follows the box; one twice the image's size is the most that is served.
+        # Without a ratio, the number of samples grows with the box, which may be up to twice the image's size.
         count = torch.full_like(step, ratio) if ratio > 0 else step.ceil()
         samples = along(torch.arange(ratio if ratio > 0 else -(-2 * size // outputs)), 3 + axis, 5)
         exact = start + along(torch.arange(outputs), 1 + axis, 5) * step + (samples + 0.5) * step / count
@@ -120,6 +120,5 @@ def average_of_samples(terms: Sequence[Tensor], counted: Tensor) -> Tensor:
 
 @rule(torch.ops.torchvision.roi_align)
 def _align_regions(x: Tensor, regions: Tensor, scale: float, height: int, width: int, ratio: int, aligned: bool) -> Any:
-    return average_of_samples(
-        *region_samples(x, regions[:, 0], regions[:, 1:] * scale, (height, width), ratio, aligned)
-    )
+    samples = region_samples(x, regions[:, 0], regions[:, 1:] * scale, (height, width), ratio, aligned)
+    return average_of_samples(*samples)

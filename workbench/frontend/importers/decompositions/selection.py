@@ -16,7 +16,7 @@ from workbench.frontend.importers.tracer import Traced, assume_shape, aten, emit
 
 
 def _first_true(flags: Tensor, count: Size) -> Tensor:
-    """The positions of the first `count` true elements of a vector, then -1."""
+    """Return the positions of the first `count` true elements of a vector, then -1."""
     places = torch.where(flags, flags.cumsum(0) - 1, count)
     found = scatter_rows(torch.full([count + 1], -1), places, torch.arange(flags.shape[0]), "update")
     return take(found, 0, torch.arange(count))
@@ -54,7 +54,7 @@ def _repeat_interleave(counts: Tensor, *, output_size: Size | None = None) -> Te
 
 
 def distinct(x: Tensor, axis: int | None, consecutive: bool = False) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The distinct slices in order, where each first occurs, which of them each slice is, and their counts."""
+    """Return what `numpy.unique` does: the distinct slices, their first positions, the inverse, and the counts."""
     whole = x.reshape(-1) if axis is None else x
     rows = whole.movedim(axis or 0, 0).unsqueeze(-1).flatten(1)
     order = torch.arange(length := rows.shape[0])
@@ -116,7 +116,7 @@ def _suppression_kernel(boxes: te.Tensor, limits: te.Tensor, threshold: te.Tenso
 
 
 def survivors(boxes: Tensor, candidates: Tensor, most: Tensor, threshold: Tensor) -> Tensor:
-    """Greedy non-maximum suppression within each group, as flags.
+    """Flag the boxes that greedy non-maximum suppression keeps within each group.
 
     `boxes` is [group, box, 4], best first, with the low corner before the high one. Only the first `candidates` of
     each group take part, and at most `most` survive.

@@ -10,27 +10,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workbench.frontend.importers.core.layers import per_axis, pool
+from workbench.frontend.importers.core.layers import Ints, per_axis, pool
 from workbench.frontend.importers.core.movement import take
 from workbench.frontend.importers.decompositions.indexing import along
 from workbench.frontend.importers.tracer import aten, rule
 
-Ints = Sequence[int]
-
 
 def padded(x: Tensor, before: Ints, after: Ints, fill: float = 0) -> Tensor:
-    """Along the last axes. A negative width crops."""
+    """Pad the last axes. A negative width crops."""
     widths = [width for pair in reversed(list(zip(before, after, strict=True))) for width in pair]
     return F.pad(x, widths, value=fill) if any(widths) else x
 
 
 def taps(outputs: int, size: int, stride: int, dilation: int, before: int = 0) -> Tensor:
-    """The positions that each output of a sliding window reads."""
+    """Return the positions that each output of a sliding window reads."""
     return torch.arange(outputs)[:, None] * stride + torch.arange(size) * dilation - before
 
 
-def windows(x: Tensor, positions: Sequence[Tensor]) -> Tensor:
-    """From [..., spatial axes] to [..., outputs of each axis, all taps]. Positions outside are clamped."""
+def gather_windows(x: Tensor, positions: Sequence[Tensor]) -> Tensor:
+    """Turn [..., spatial axes] into [..., outputs of each axis, all taps]. Positions outside are clamped."""
     first = x.ndim - len(positions)
     for number in reversed(range(len(positions))):
         x = take(x, first + number, positions[number])
@@ -55,7 +53,7 @@ def _convolution(x: Tensor, weights: Tensor, bias: Tensor | None, *settings: Any
 
 
 def _phases(size: int, stride: int, dilation: int) -> list[tuple[list[int], Tensor]]:
-    """Along one axis of a transposed convolution, the runs of phases of the stride that read the same inputs.
+    """Group the phases of a transposed convolution's stride, along one axis, into runs that read the same inputs.
 
     Each run comes with how far back those inputs lie, and with its taps for them as [phase, input].
     """
@@ -81,7 +79,7 @@ def transposed_convolution(
     gaps = [gap // math.gcd(gap, step) for gap, step in zip(dilation, stride, strict=True)]
 
     def convolved(runs: Sequence[tuple[list[int], Tensor]]) -> Tensor:
-        """As [sample, filter, each axis's phase, each axis's position]. `runs` has the choices for the first axes."""
+        """Return [sample, filter, phases..., positions...]. `runs` holds the run chosen for each earlier axis."""
         if (axis := len(runs)) < rank:
             parts = [convolved([*runs, run]) for run in _phases(weights.shape[2 + axis], stride[axis], dilation[axis])]
             return torch.cat(parts, 2 + axis) if len(parts) > 1 else parts[0]
@@ -107,7 +105,7 @@ def transposed_convolution(
 
 
 def _pooled(kind: str, x: Tensor, settings: Sequence[Ints], **options: Any) -> Tensor:
-    """Both kinds of pooling can go axis by axis."""
+    """Pool the last two axes, and then the depth if there is one. Both maxima and means are separable."""
     x = pool(kind, x, *(values[-2:] for values in settings), **options)
     if len(settings[0]) == 2:
         return x
@@ -120,12 +118,12 @@ def _settings(rank: int, size: Ints, stride: Ints, padding: Ints, dilation: Ints
 
 
 def largest_in_windows(x: Tensor, positions: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """Each window's maximum, and its position within its channel. Taps outside repeat one inside."""
+    """Return each window's maximum, and its position in its channel. A tap outside the image repeats one inside."""
     sizes, inside = x.shape[-len(positions) :], []
     for each, size in zip(positions, sizes, strict=True):
         valid = (each >= 0) & (each < size)
         inside.append(torch.where(valid, each, each.gather(1, valid.int().argmax(1, True))))
-    values, tap = windows(x, inside).max(-1)
+    values, tap = gather_windows(x, inside).max(-1)
     flat, step = torch.zeros((), dtype=torch.int64), 1
     for back, (each, size) in enumerate(zip(reversed(inside), reversed(sizes), strict=True), start=1):
         output = along(torch.arange(len(each)), -back, tap.ndim)
@@ -157,7 +155,7 @@ rule(aten.avg_pool3d)(functools.partial(_average_pool, 3))
 
 
 def _adaptive_taps(size: int, outputs: int) -> Tensor:
-    """With -1 where a window is shorter than the longest."""
+    """Return the positions in each window of adaptive pooling. The shorter windows are filled up with -1."""
     starts, ends = torch.arange(outputs) * size // outputs, -(-torch.arange(1, outputs + 1) * size // outputs)
     positions = starts[:, None] + torch.arange(int((ends - starts).max()))
     return torch.where(positions < ends[:, None], positions, -1)
@@ -172,7 +170,8 @@ def _adaptive_average_pool(x: Tensor, shape: Ints) -> Tensor:
         window = [size // outputs for size, outputs in zip(sizes, shape, strict=True)]
         return x if max(window) == 1 else _pooled("avg", x, _settings(len(shape), window, window, [0], [1]))
     for axis, (size, outputs) in enumerate(zip(sizes, shape, strict=True), x.ndim - len(shape)):
-        inside = (positions := _adaptive_taps(size, outputs)) >= 0
+        positions = _adaptive_taps(size, outputs)
+        inside = positions >= 0
         terms = torch.where(inside.view(*inside.shape, *[1] * (x.ndim - axis - 1)), take(x, axis, positions), 0)
         x = terms.sum(axis + 1) / along(inside.sum(1), axis, x.ndim)
     return x
@@ -181,7 +180,8 @@ def _adaptive_average_pool(x: Tensor, shape: Ints) -> Tensor:
 @rule(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
 def _adaptive_max_pool(x: Tensor, shape: Ints) -> tuple[Tensor, Tensor]:
     if 0 in shape:
-        return (nothing := x.new_zeros(*x.shape[: -len(shape)], *shape)), nothing.long()
+        nothing = x.new_zeros(*x.shape[: -len(shape)], *shape)
+        return nothing, nothing.long()
     return largest_in_windows(x, list(map(_adaptive_taps, x.shape[-len(shape) :], shape)))
 
 
@@ -193,23 +193,22 @@ def _max_unpool(x: Tensor, positions: Tensor, shape: Ints, *_implied_by_the_shap
 
 
 def _block_taps(shape: Ints, size: Ints, stride: Ints, dilation: Ints) -> list[Tensor]:
-    counts = [
-        (n - (k - 1) * gap - 1) // step + 1 for n, k, step, gap in zip(shape, size, stride, dilation, strict=True)
-    ]
+    axes = zip(shape, size, stride, dilation, strict=True)
+    counts = [(length - (width - 1) * gap - 1) // step + 1 for length, width, step, gap in axes]
     return list(map(taps, counts, size, stride, dilation))
 
 
 @rule(aten.im2col)
 def _image_to_columns(x: Tensor, size: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Tensor:
     x = padded(x, padding, padding)
-    return windows(x, _block_taps(x.shape[-2:], size, stride, dilation)).flatten(-3, -2).mT.flatten(-3, -2)
+    return gather_windows(x, _block_taps(x.shape[-2:], size, stride, dilation)).flatten(-3, -2).mT.flatten(-3, -2)
 
 
 def add_blocks(x: Tensor, shape: Ints, size: Ints, dilation: Ints, padding: tuple[Ints, Ints], stride: Ints) -> Tensor:
-    """From [..., channel and tap, block] to [..., channel, image], adding where blocks overlap."""
+    """Turn [..., channel and tap, block] into [..., channel, image], adding where blocks overlap."""
     full = list(map(sum, zip(shape, *padding, strict=True)))
     numbers = torch.arange(math.prod(full)).view(full)
-    positions = windows(numbers, _block_taps(full, size, stride, dilation)).movedim(-1, 0).flatten()
+    positions = gather_windows(numbers, _block_taps(full, size, stride, dilation)).movedim(-1, 0).flatten()
     updates = x.unflatten(-2, (-1, math.prod(size))).flatten(-2).movedim(-1, 0)
     empty = torch.zeros(numbers.numel(), *updates.shape[1:], dtype=x.dtype)
     image = torch.index_put(empty, [positions], updates, accumulate=True).movedim(0, -1).unflatten(-1, full)

@@ -43,9 +43,8 @@ def _align_regions(
 ) -> Tensor:
     options = {None: opset >= 16, "half_pixel": True, "output_half_pixel": False}
     aligned = chosen("coordinate_transformation_mode", coordinate_transformation_mode, options)
-    terms, counted = region_samples(
-        x, batch, boxes * spatial_scale, (output_height, output_width), sampling_ratio, aligned
-    )
+    shape = output_height, output_width
+    terms, counted = region_samples(x, batch, boxes * spatial_scale, shape, sampling_ratio, aligned)
     if chosen("mode", mode, {"avg": True, "max": False}):
         return average_of_samples(terms, counted)
     largest = torch.where(counted, functools.reduce(torch.maximum, terms), -math.inf).amax((3, 4))

@@ -44,14 +44,12 @@ def _split(x: Tensor, split: Any = None, axis: int = 0, keepdims: int = 1) -> li
 
 @rule("Loop")
 def _loop(*inputs: Any, body: Callable[..., list[Any]], outputs: int) -> tuple[Any, ...]:
-    """Unrolled for as long as its course is known. What is left becomes a loop in the program."""
+    """Unroll the loop for as long as its condition is known. The remaining steps become a loop in the program."""
     limit, going, *state = (*inputs, None, None)[: max(len(inputs), 2)]
     has_condition, gathers, gathered = going is not None, outputs > len(state), list[list[Tensor]]()
     going = going if has_condition else torch.tensor(True)
     if gathers:  # the outputs' shapes follow from how often it runs
-        limit, going = (
-            torch.tensor(number(each)) if getattr(each, "settings", None) else each for each in (limit, going)
-        )
+        limit, going = (torch.tensor(number(x)) if getattr(x, "settings", None) else x for x in (limit, going))
     for step in itertools.count():
         if not isinstance(limit, Traced) and limit is not None and step >= number(limit):
             break
@@ -99,7 +97,6 @@ def _scan(
         results = body(*state, *items)
         state = results[: len(state)]
         gathered.append(results[len(state) :])
-    columns: Any = itertools.zip_longest(
-        zip(*gathered, strict=True), scan_output_axes, scan_output_directions, fillvalue=0
-    )
+    sequences = zip(*gathered, strict=True)
+    columns: Any = itertools.zip_longest(sequences, scan_output_axes, scan_output_directions, fillvalue=0)
     return (*state, *(torch.stack(items[:: -1 if backward else 1], axis) for items, axis, backward in columns))

@@ -6,13 +6,13 @@ import itertools
 import re
 from collections import ChainMap
 from collections.abc import Callable, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import onnx
 import torch
 from onnx import helper, numpy_helper
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from workbench.frontend.importers.onnx import (  # noqa: F401  # they register their rules
     detection,
@@ -30,6 +30,7 @@ from workbench.frontend.importers.operands import require
 from workbench.frontend.importers.own_kernels import OwnKernels
 from workbench.frontend.importers.tracer import dtype_name
 from workbench.frontend.importers.tracing import Notes, in_layer
+from workbench.frontend.torch_internals import tree_leaves, tree_map_only
 
 Scope = MutableMapping[str, Any]
 STANDARD = ("", "ai.onnx")
@@ -42,12 +43,13 @@ NEVER_NEGATIVE = re.compile(r"target=torch\.ops\.aten\.(embedding|gather|scatter
 
 
 def fed_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    """Return the inputs that a caller must give, which are those that are not weights."""
     weights = {tensor.name for tensor in model.graph.initializer}
     return [value for value in model.graph.input if value.name not in weights]
 
 
 def keep_pytorchs_index_ranges(model: onnx.ModelProto) -> None:
-    """Marks the nodes of our own export from PyTorch that take negative indices in ONNX, and did not in PyTorch."""
+    """In a model that we exported from PyTorch, mark the nodes that must go on refusing negative indices."""
     for node in model.graph.node:
         origin = "".join(each.value for each in node.metadata_props if each.key == "pkg.torch.onnx.fx_node")
         if node.op_type.startswith(("Gather", "Scatter")) and NEVER_NEGATIVE.search(origin):
@@ -55,7 +57,7 @@ def keep_pytorchs_index_ranges(model: onnx.ModelProto) -> None:
 
 
 def names_of(node: onnx.NodeProto) -> list[str]:
-    """Those by which a user's kernel may replace it."""
+    """Return the names by which a user's kernel can replace this node. The first is its layer's name."""
     kinds = [f"{node.domain}{mark}{node.op_type}" for mark in ("::", ".") if node.domain]
     return [node.name or f"{node.op_type}({node.output[0]})", *kinds, node.op_type]
 
@@ -89,9 +91,8 @@ def _parameters(function: Callable[..., Any]) -> set[str]:
 
 def _in_float32(run: Callable[..., Any], inputs: list[Any]) -> Any:
     """As in ONNX Runtime, a chain of float16 operators works in float32, and only what leaves it is rounded."""
-    if {each.dtype for each in inputs if isinstance(each, torch.Tensor) and each.is_floating_point()} != {
-        torch.float16
-    }:
+    float_types = {each.dtype for each in inputs if isinstance(each, torch.Tensor) and each.is_floating_point()}
+    if float_types != {torch.float16}:
         return run(*inputs)
 
     def widened(x: Any) -> Any:
@@ -102,25 +103,21 @@ def _in_float32(run: Callable[..., Any], inputs: list[Any]) -> Any:
     def rounded(x: torch.Tensor) -> torch.Tensor:
         if x.dtype != torch.float32:
             return x
-        (result := x.half()).unrounded = x
+        result = x.half()
+        result.unrounded = x
         return result
 
     return tree_map_only(torch.Tensor, rounded, run(*map(widened, inputs)))
 
 
+@dataclass
 class _Runner:
-    def __init__(
-        self,
-        model: onnx.ModelProto,
-        kernels: OwnKernels,
-        opset: int,
-        notes: Notes,
-        layer: str = "",
-        bound: dict[str, Any] | None = None,
-    ) -> None:
-        """Within a function, `layer` is the node that called it, and `bound` holds that node's attributes."""
-        self._model, self._opset, self._notes, self._layer, self._bound = model, opset, notes, layer, bound or {}
-        self._kernels = kernels
+    model: onnx.ModelProto
+    kernels: OwnKernels
+    opset: int
+    notes: Notes
+    layer: str = ""  # inside a function, the name of the node that called it
+    bound: dict[str, Any] = field(default_factory=dict)  # that node's attributes
 
     def graph(self, graph: onnx.GraphProto, scope: Scope) -> list[Any]:
         for tensor in graph.initializer:
@@ -131,47 +128,41 @@ class _Runner:
 
     def _nodes(self, nodes: Sequence[onnx.NodeProto], scope: Scope) -> None:
         for node in nodes:
-            layer = self._layer or names_of(node)[0]
+            layer = self.layer or names_of(node)[0]
             for name in node.input:
-                self._notes.used(name)
+                self.notes.used(name)
             with in_layer(layer, node.op_type):
-                inputs, own = (
-                    [scope[name] if name else None for name in node.input],
-                    self._kernels.first_of(names_of(node)),
-                )
+                inputs = [scope[name] if name else None for name in node.input]
                 if any(each.key == FROM_START for each in node.metadata_props):
                     require(scope[node.input[1]] >= 0, "an index is negative")
-                results = (
-                    self._node(node, inputs, scope, layer)
-                    if own is None
-                    else self._own(own, node, inputs, scope, layer)
-                )
+                if (own := self.kernels.first_of(names_of(node))) is None:
+                    results = self._node(node, inputs, scope, layer)
+                else:
+                    results = self._own(own, node, inputs, scope, layer)
                 results = results if isinstance(results, tuple) else (results,)
                 if any(node.output[len(results) :]):
                     raise NotImplementedError(f"its output number {len(results)} is not supported")
             for name, value in zip(node.output, results, strict=False):
                 if name:
                     scope[name] = value
-                    self._notes.made(name, layer, value)
+                    self.notes.made(name, layer, value)
 
     def _own(self, name: str, node: onnx.NodeProto, inputs: list[Any], scope: Scope, layer: str) -> tuple[Any, ...]:
-        """A standard operator is traced too, for its shapes. Nothing reads its results, so it is dropped."""
+        """Call a user's kernel. A standard operator is traced too, for its shapes, and later dropped as dead code."""
         like, operands = None, [each for each in inputs if each is not None]
         if node.domain in STANDARD and node.op_type in RULES:
             like = tree_leaves(self._node(node, inputs, scope, layer))[: len(node.output)]
-        return tuple(self._kernels.call(name, operands, 0, like))
+        return tuple(self.kernels.call(name, operands, 0, like))
 
     def _node(self, node: onnx.NodeProto, inputs: list[Any], scope: Scope, layer: str) -> Any:
-        given = {
-            each.name: self._bound.get(each.ref_attr_name) if each.ref_attr_name else each for each in node.attribute
-        }
+        given = {a.name: self.bound.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute}
         attributes = {name: each for name, each in given.items() if each is not None}
         if not (function := RULES.get(node.op_type if node.domain in STANDARD else f"{node.domain}.{node.op_type}")):
             return self._call(node, inputs, attributes, layer)
-        if unknown := set(attributes) - _parameters(function):
+        if "attributes" not in _parameters(function) and (unknown := set(attributes) - _parameters(function)):
             raise NotImplementedError(f"its attribute {min(unknown)} is not supported")
         values = {name: self._attribute(each, scope) for name, each in attributes.items()}
-        context = {"opset": self._opset, "outputs": len(node.output)}
+        context = {"opset": self.opset, "outputs": len(node.output)}
         while inputs and inputs[-1] is None:
             inputs.pop()
         values = {name: context[name] for name in _parameters(function) & set(context)} | values
@@ -181,9 +172,7 @@ class _Runner:
     def _attribute(self, attribute: onnx.AttributeProto, scope: Scope) -> Any:
         def subgraph(graph: onnx.GraphProto, *inputs: Any) -> list[Any]:
             inner = ChainMap({value.name: each for value, each in zip(graph.input, inputs, strict=True)}, scope)
-            return _Runner(self._model, self._kernels, self._opset, Notes(), self._layer, self._bound).graph(
-                graph, inner
-            )
+            return replace(self, notes=Notes()).graph(graph, inner)
 
         def converted(value: Any) -> Any:
             match value:
@@ -200,49 +189,38 @@ class _Runner:
         return converted(helper.get_attribute_value(attribute))
 
     def _call(self, node: onnx.NodeProto, inputs: list[Any], attributes: dict[str, Any], layer: str) -> tuple[Any, ...]:
-        own = (
-            each
-            for each in self._model.functions
-            if (each.domain, each.name, each.overload) == (node.domain, node.op_type, node.overload)
-        )
-        body, defaults = next(own, None), {}
+        own = {(each.domain, each.name, each.overload): each for each in self.model.functions}
+        body, defaults = own.get((node.domain, node.op_type, node.overload)), {}
         if body is None:
             body, defaults = self._definition(node, inputs, attributes)
         defaults |= {each.name: each for each in body.attribute_proto}
         scope = dict(itertools.zip_longest(body.input, inputs[: len(body.input)]))
-        inner = _Runner(
-            self._model, self._kernels, _version(body.opset_import, self._opset), Notes(), layer, defaults | attributes
-        )
-        inner._nodes(body.node, scope)
+        opset = _version(body.opset_import, self.opset)
+        _Runner(self.model, self.kernels, opset, Notes(), layer, defaults | attributes)._nodes(body.node, scope)
         return tuple(scope.get(name) for name in body.output)
 
     def _definition(self, node: onnx.NodeProto, inputs: list[Any], attributes: dict[str, Any]) -> Any:
-        """The standard's function for this node, and its attributes' defaults."""
-        if node.domain not in STANDARD or not onnx.defs.has(node.op_type, self._opset):
+        """Return the function by which ONNX defines this node, and the defaults of its attributes."""
+        if node.domain not in STANDARD or not onnx.defs.has(node.op_type, self.opset):
             advice = f" in the domain {node.domain}; give it one with kernels={{{node.op_type!r}: kernel}}"
-            raise NotImplementedError(f"there is no rule for it{advice * bool(node.domain)}")
-        schema = onnx.defs.get_schema(node.op_type, self._opset)
+            raise NotImplementedError(f"there is no rule for it{advice if node.domain else ''}")
+        schema = onnx.defs.get_schema(node.op_type, self.opset)
         defaults = {name: each.default_value for name, each in schema.attributes.items() if each.default_value.type}
 
         def nearest(versions: Sequence[int]) -> int:
-            return max((each for each in versions if each <= self._opset), default=min(versions))
+            return max((each for each in versions if each <= self.opset), default=min(versions))
 
         if versions := schema.function_opset_versions:
             return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(nearest(versions))), defaults
         if not (versions := schema.context_dependent_function_opset_versions):
             raise NotImplementedError("there is no rule for it")
-        call = helper.make_node(
-            node.op_type,
-            [name * (each is not None) for name, each in zip(node.input, inputs, strict=True)],
-            node.output,
-        )
+        names = ["" if each is None else name for name, each in zip(node.input, inputs, strict=True)]
+        call, version = helper.make_node(node.op_type, names, node.output), nearest(versions)
         for name, attribute in attributes.items():
             call.attribute.add().CopyFrom(attribute)
             call.attribute[-1].name = name
         types = [_type_of(each).SerializeToString() for each in inputs]
-        text = schema.get_context_dependent_function_with_opset_version(
-            nearest(versions), call.SerializeToString(), types
-        )
+        text = schema.get_context_dependent_function_with_opset_version(version, call.SerializeToString(), types)
         if not text:
             raise NotImplementedError("ONNX does not define it for these inputs")
         return onnx.FunctionProto.FromString(text), defaults

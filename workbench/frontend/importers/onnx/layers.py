@@ -2,59 +2,56 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from workbench.frontend.importers.decompositions import windows
 from workbench.frontend.importers.decompositions.indexing import along
-from workbench.frontend.importers.decompositions.windows import (
-    add_blocks,
-    largest_in_windows,
-    padded,
-    taps,
-    transposed_convolution,
-    windows,
-)
+from workbench.frontend.importers.decompositions.windows import Ints, padded
 from workbench.frontend.importers.onnx.rules import chosen, number, numbers, rule, torch_type
 from workbench.frontend.importers.operands import require_indices
 from workbench.frontend.importers.tracer import aten
 
-Ints = Sequence[int]
-
 
 class Window:
-    """A sliding window over the spatial axes of `x`, with its padding spelled out."""
+    """A sliding window over the spatial axes of `x`, made from the attributes that convolution and pooling share."""
 
     def __init__(
-        self, x: Tensor, size: Ints, auto_pad: str, pads: Any, strides: Any, dilations: Any, ceil_mode: int = 0
+        self,
+        x: Tensor,
+        kernel_shape: Ints,
+        auto_pad: str = "NOTSET",
+        ceil_mode: int = 0,
+        dilations: Any = None,
+        pads: Any = None,
+        strides: Any = None,
     ) -> None:
-        rank, self.size = x.ndim - 2, list(size)
+        rank, self.size = x.ndim - 2, list(kernel_shape)
         self.stride, self.dilation, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
-        self._spans = [(size - 1) * gap + 1 for size, gap in zip(self.size, self.dilation, strict=True)]
-        self._lengths, self._ceil_mode = x.shape[2:], ceil_mode
+        self.spans = [(size - 1) * gap + 1 for size, gap in zip(self.size, self.dilation, strict=True)]
+        self.lengths, self.ceil_mode = x.shape[2:], bool(ceil_mode)
         self.before, self.after = list(pads[:rank]), list(pads[rank:])
         if chosen("auto_pad", auto_pad, {"NOTSET": False, "VALID": False, "SAME_UPPER": True, "SAME_LOWER": True}):
-            axes = zip(self._lengths, self.stride, self._spans, strict=True)
-            self.before, self.after = halves(
-                [max((-(-n // step) - 1) * step + span - n, 0) for n, step, span in axes], auto_pad
-            )
+            axes = zip(self.lengths, self.stride, self.spans, strict=True)
+            totals = [max((-(-n // step) - 1) * step + span - n, 0) for n, step, span in axes]
+            self.before, self.after = _halves(totals, auto_pad)
 
     def positions(self) -> list[Tensor]:
-        """For each axis, those that each output reads."""
+        """Return, for each axis, the positions that each output reads."""
         found = []
-        for axis, (length, step) in enumerate(zip(self._lengths, self.stride, strict=True)):
-            room = length + self.before[axis] + self.after[axis] - self._spans[axis]
+        for axis, (length, step) in enumerate(zip(self.lengths, self.stride, strict=True)):
+            room = length + self.before[axis] + self.after[axis] - self.spans[axis]
             # With ceil_mode, the last window must still start inside the image or its leading padding.
-            count = min(-(-room // step), (length + self.before[axis] - 1) // step) if self._ceil_mode else room // step
-            found.append(taps(count + 1, self.size[axis], step, self.dilation[axis], self.before[axis]))
+            count = min(-(-room // step), (length + self.before[axis] - 1) // step) if self.ceil_mode else room // step
+            found.append(windows.taps(count + 1, self.size[axis], step, self.dilation[axis], self.before[axis]))
         return found
 
     def filled(self, x: Tensor, fill: float) -> Tensor:
-        """`x`, padded for all the windows."""
-        after = [int(each.max()) + 1 - length for each, length in zip(self.positions(), self._lengths, strict=True)]
+        """Pad `x` so that every window lies inside it."""
+        after = [int(each.max()) + 1 - length for each, length in zip(self.positions(), self.lengths, strict=True)]
         return padded(x, self.before, after, fill)
 
     @property
@@ -63,78 +60,46 @@ class Window:
         return self.before == self.after and is_small
 
 
-def halves(totals: Ints, auto_pad: str) -> tuple[list[int], list[int]]:
+def _halves(totals: Ints, auto_pad: str) -> tuple[list[int], list[int]]:
     less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
     return (less, more) if auto_pad == "SAME_UPPER" else (more, less)
 
 
 @rule("Conv")
-def convolution(
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor | None = None,
-    auto_pad: str = "NOTSET",
-    dilations: Any = None,
-    group: int = 1,
-    kernel_shape: Any = None,
-    pads: Any = None,
-    strides: Any = None,
-) -> Tensor:
-    window = Window(x, kernel_shape or weights.shape[2:], auto_pad, pads, strides, dilations)
+def convolution(x: Tensor, weights: Tensor, bias: Any = None, group: int = 1, **attributes: Any) -> Tensor:
+    window = Window(x, attributes.pop("kernel_shape", weights.shape[2:]), **attributes)
     if window.before != window.after:
         x, window.before = padded(x, window.before, window.after), [0] * len(window.size)
     return aten.convolution(x, weights, bias, window.stride, window.before, window.dilation, False, [0], group)
 
 
 @rule("ConvTranspose")
-def _transposed(
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor | None = None,
-    auto_pad: str = "NOTSET",
-    dilations: Any = None,
-    group: int = 1,
-    kernel_shape: Any = None,
-    output_padding: Any = None,
-    output_shape: Any = None,
-    pads: Any = None,
-    strides: Any = None,
-) -> Tensor:
-    window = Window(x, kernel_shape or weights.shape[2:], "NOTSET", pads, strides, dilations)
-    before, after, extra = window.before, window.after, output_padding or [0] * (x.ndim - 2)
+def _transposed(x: Tensor, weights: Tensor, bias: Any = None, group: int = 1, **attributes: Any) -> Tensor:
+    auto_pad, output_shape = attributes.pop("auto_pad", "NOTSET"), attributes.pop("output_shape", None)
+    extra = attributes.pop("output_padding", None) or [0] * (x.ndim - 2)
+    window = Window(x, attributes.pop("kernel_shape", weights.shape[2:]), **attributes)
+    before, after = window.before, window.after
     if output_shape or auto_pad.startswith("SAME"):
-        axes = list(zip(x.shape[2:], window.stride, window.size, window.dilation, extra, strict=True))
+        axes = list(zip(window.lengths, window.stride, window.spans, extra, strict=True))
         wanted = output_shape[2 - x.ndim :] if output_shape else [length * step for length, step, *_ in axes]
-        full = [(length - 1) * step + (size - 1) * gap + 1 + more for length, step, size, gap, more in axes]
-        before = halves([max(have - want, 0) for have, want in zip(full, wanted, strict=True)], auto_pad)[0]
+        full = [(length - 1) * step + span + more for length, step, span, more in axes]
+        before = _halves([max(have - want, 0) for have, want in zip(full, wanted, strict=True)], auto_pad)[0]
         after = [have - want - early for have, want, early in zip(full, wanted, before, strict=True)]
     crop = before, [late - more for late, more in zip(after, extra, strict=True)]
-    return transposed_convolution(x, weights, bias, window.stride, crop, window.dilation, group)
+    return windows.transposed_convolution(x, weights, bias, window.stride, crop, window.dilation, group)
 
 
 @rule("MaxPool")
-def _max_pool(
-    x: Tensor,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Any = None,
-    pads: Any = None,
-    storage_order: int = 0,
-    strides: Any = None,
-    *,
-    outputs: int,
-) -> Any:
-    window = Window(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+def _max_pool(x: Tensor, storage_order: int = 0, *, outputs: int, **attributes: Any) -> Any:
+    window = Window(x, **attributes)
     if outputs == 1 and x.dtype in (torch.uint8, torch.int8) and x.ndim <= 5:
-        settings = kernel_shape, auto_pad, ceil_mode, dilations, pads, storage_order, strides
-        return _max_pool(x.float(), *settings, outputs=1).to(x.dtype)
+        return _max_pool(x.float(), outputs=1, **attributes).to(x.dtype)
     if outputs == 1 and x.is_floating_point() and x.ndim <= 5:
         pool = (F.max_pool1d, F.max_pool2d, F.max_pool3d)[x.ndim - 3]
         if window.suits_pytorch:
-            return pool(x, window.size, window.stride, window.before, window.dilation, bool(ceil_mode))
+            return pool(x, window.size, window.stride, window.before, window.dilation, window.ceil_mode)
         return pool(window.filled(x, -math.inf), window.size, window.stride, 0, window.dilation)
-    values, positions = largest_in_windows(x, window.positions())
+    values, positions = windows.largest_in_windows(x, window.positions())
     area = math.prod(x.shape[2:])
     if storage_order:
         positions = torch.arange(area).view(x.shape[:1:-1]).permute(*reversed(range(x.ndim - 2))).flatten()[positions]
@@ -142,49 +107,30 @@ def _max_pool(
 
 
 def _window_means(x: Tensor, window: Window) -> Tensor:
-    """With zeros outside, and every tap counted."""
+    """Average each window, counting the padding as zeros."""
     x = window.filled(x, 0)
     if max(window.dilation) == 1 and x.ndim <= 5:
         return (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[x.ndim - 3](x, window.size, window.stride)
-    return windows(x, [each + early for each, early in zip(window.positions(), window.before, strict=True)]).mean(-1)
+    return windows.gather_windows(x, list(map(torch.add, window.positions(), window.before))).mean(-1)
 
 
 @rule("AveragePool")
-def _average_pool(
-    x: Tensor,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Any = None,
-    pads: Any = None,
-    strides: Any = None,
-) -> Tensor:
-    window = Window(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+def average_pool(x: Tensor, count_include_pad: int = 0, **attributes: Any) -> Tensor:
+    window = Window(x, **attributes)
     if window.suits_pytorch and max(window.dilation) == 1 and x.ndim <= 4:
         pool = (F.avg_pool1d, F.avg_pool2d)[x.ndim - 3]
-        return pool(x, window.size, window.stride, window.before, bool(ceil_mode), bool(count_include_pad))
+        return pool(x, window.size, window.stride, window.before, window.ceil_mode, bool(count_include_pad))
     counts = []
     for axis, each in enumerate(window.positions()):
         low, more = (-window.before[axis], window.after[axis]) if count_include_pad else (0, 0)
         counts.append(along(((each >= low) & (each < x.shape[2 + axis] + more)).sum(1), 2 + axis, x.ndim))
-    return _window_means(x, window) * (math.prod(window.size) / functools.reduce(torch.mul, counts).clamp(min=1)).to(
-        x.dtype
-    )
+    correction = math.prod(window.size) / functools.reduce(torch.mul, counts).clamp(min=1)
+    return _window_means(x, window) * correction.to(x.dtype)
 
 
 @rule("LpPool")
-def _norm_pool(
-    x: Tensor,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Any = None,
-    p: int = 2,
-    pads: Any = None,
-    strides: Any = None,
-) -> Tensor:
-    window = Window(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+def _norm_pool(x: Tensor, p: int = 2, **attributes: Any) -> Tensor:
+    window = Window(x, **attributes)
     return (_window_means(x.abs() ** p, window) * math.prod(window.size)) ** (1 / p)
 
 
@@ -195,10 +141,8 @@ rule("InstanceNormalization")(lambda x, scale, shift, epsilon=1e-5: F.group_norm
 
 
 @rule("MaxUnpool")
-def _max_unpool(
-    x: Tensor, positions: Tensor, shape: Any = None, *, kernel_shape: Ints, pads: Any = None, strides: Any = None
-) -> Any:
-    window = Window(x, kernel_shape, "NOTSET", pads, strides, None)
+def _max_unpool(x: Tensor, positions: Tensor, shape: Any = None, **attributes: Any) -> Tensor:
+    window = Window(x, **attributes)
     axes = zip(x.shape[2:], window.stride, window.size, window.before, window.after, strict=True)
     usual = [*x.shape[:2], *((length - 1) * step + size - early - late for length, step, size, early, late in axes)]
     shape = usual if shape is None else numbers(shape)
@@ -207,14 +151,10 @@ def _max_unpool(
 
 
 @rule("Col2Im")
-def _columns_to_image(
-    x: Tensor, shape: Any, block: Any, dilations: Any = None, pads: Any = None, strides: Any = None
-) -> Any:
-    rank = len(shape := numbers(shape))
-    pads = pads or [0] * 2 * rank
-    return add_blocks(
-        x, shape, numbers(block), dilations or [1] * rank, (pads[:rank], pads[rank:]), strides or [1] * rank
-    )
+def _columns_to_image(x: Tensor, shape: Any, block: Any, **attributes: Any) -> Tensor:
+    window = Window(torch.empty(0, 0, *numbers(shape)), numbers(block), **attributes)
+    padding = window.before, window.after
+    return windows.add_blocks(x, window.lengths, window.size, window.dilation, padding, window.stride)
 
 
 @rule("BatchNormalization")
@@ -248,7 +188,7 @@ def _layer_norm(
 def _group_norm(
     x: Tensor, scale: Tensor, shift: Tensor, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Any:
-    """Before operator set 21, the scale and shift were by group."""
+    """Before operator set 21, the scale and shift had one value for each group."""
     working = torch.promote_types(x.dtype, torch_type(stash_type))
     scale, shift = (each[:, None].expand(-1, x.shape[1] // len(each)).flatten().to(working) for each in (scale, shift))
     return F.group_norm(x.to(working), num_groups, scale, shift, epsilon).to(x.dtype)

@@ -1,8 +1,8 @@
 """Element-wise operators, reductions and matrix products."""
 
-import functools
 import math
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -14,51 +14,27 @@ from workbench.frontend.importers.operands import require_divisor
 from workbench.frontend.importers.sizes import is_static
 from workbench.frontend.importers.tracer import Traced
 
-for _name in (
-    *(
-        "Abs",
-        "Acos",
-        "Acosh",
-        "Asin",
-        "Asinh",
-        "Atan",
-        "Atanh",
-        "Ceil",
-        "Cos",
-        "Cosh",
-        "Exp",
-        "Expm1",
-        "Floor",
-        "IsNaN",
-    ),
-    *("Log", "Log1p", "Neg", "Reciprocal", "Relu", "Round", "Sigmoid", "Sin", "Sinh", "Sqrt", "Tan", "Tanh"),
-):
+# PyTorch's functions of the same names, in lower case, do the same.
+TRIGONOMETRIC = ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cos", "Cosh", "Sin", "Sinh", "Tan", "Tanh")
+EXPONENTIAL = ("Exp", "Expm1", "Log", "Log1p", "Sigmoid", "Sqrt")
+for _name in (*TRIGONOMETRIC, *EXPONENTIAL, "Abs", "Ceil", "Floor", "IsNaN", "Neg", "Reciprocal", "Relu", "Round"):
     rule(_name)(lambda x, name=_name: getattr(torch, name.lower())(x))
 for _name, _function in {
-    "Add": torch.add,
-    "Sub": torch.sub,
-    "Mul": torch.mul,
-    "And": torch.logical_and,
-    "Or": torch.logical_or,
-    "Xor": torch.logical_xor,
-    "BitwiseAnd": torch.bitwise_and,
-    "BitwiseOr": torch.bitwise_or,
-    "BitwiseXor": torch.bitwise_xor,
+    **{name: getattr(torch, name.lower()) for name in ("Add", "Sub", "Mul", "MatMul", "Less", "Greater")},
+    **{name: getattr(torch, f"logical_{name.lower()}") for name in ("And", "Or", "Xor")},
+    **{f"Bitwise{name}": getattr(torch, f"bitwise_{name.lower()}") for name in ("And", "Or", "Xor")},
     "Equal": torch.eq,
-    "Less": torch.lt,
     "LessOrEqual": torch.le,
-    "Greater": torch.gt,
     "GreaterOrEqual": torch.ge,
     "Max": torch.maximum,
     "Min": torch.minimum,
     "Sum": torch.add,
-    "MatMul": torch.matmul,
 }.items():
-    rule(_name)(lambda *inputs, function=_function: functools.reduce(function, inputs))
+    rule(_name)(lambda *inputs, function=_function: reduce(function, inputs))
 rule("Not", "BitwiseNot")(lambda x: ~x)
 rule("Erf")(lambda x: x.erf().to(x.dtype))
 rule("Sign")(lambda x: torch.where(x.isnan(), x, x.sign()))
-rule("Mean")(lambda *inputs: functools.reduce(torch.add, inputs) / len(inputs))
+rule("Mean")(lambda *inputs: reduce(torch.add, inputs) / len(inputs))
 rule("Where")(lambda condition, a, b: torch.where(condition, a, b))
 
 
@@ -82,17 +58,9 @@ rule("Gelu")(lambda x, approximate="none": F.gelu(x, approximate=approximate))
 rule("Softplus")(lambda x: F.softplus(x))
 rule("HardSwish")(lambda x: F.hardswish(x))
 rule("HardSigmoid")(lambda x, alpha=0.2, beta=0.5: (x * alpha + beta).clamp(0, 1))
-
-
-@rule("Cast")
-def _cast(x: Tensor, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    """The other two attributes apply only to 8-bit floats, which are refused."""
-    return x.to(torch_type(to))
-
-
-@rule("CastLike")
-def _cast_like(x: Tensor, like: Tensor, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return x.to(like.dtype)
+# `saturate` and `round_mode` apply only to 8-bit floats, which are refused.
+rule("Cast")(lambda x, to, saturate=1, round_mode="up": x.to(torch_type(to)))
+rule("CastLike")(lambda x, like, saturate=1, round_mode="up": x.to(like.dtype))
 
 
 @rule("Pow")
@@ -117,7 +85,7 @@ def _clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
 
 
 @rule("Gemm")
-def _gemm(
+def gemm(
     a: Tensor, b: Tensor, c: Any = None, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
 ) -> Any:
     product = (a.mT if transA else a) @ (b.mT if transB else b)
@@ -126,47 +94,40 @@ def _gemm(
 
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
-    """The largest term's 1 is kept out of the sum, or a probability near one would get a logarithm of zero."""
+    """The largest term, 1, is left to `log1p`. Otherwise a probability near one would get a logarithm of zero."""
     shifted = x - x.amax(axis, True)
     others = torch.where(shifted == 0, 0, shifted.exp()).sum(axis, True)
     return shifted - (others + ((shifted == 0).to(x.dtype).sum(axis, True) - 1)).log1p()
 
 
-def _along_axis(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
-    def run(x: Tensor, axis: int | None = None, *, opset: int) -> Tensor:
-        if opset >= 13 or axis in (-1, x.ndim - 1):
-            return function(x, -1 if axis is None else axis)
-        return function(x.flatten(1 if axis is None else axis), -1).view(x.shape)
-
-    return run
+def _along_axis(function: Callable[..., Tensor], x: Tensor, axis: int | None = None, *, opset: int) -> Tensor:
+    """Before operator set 13, all the axes from `axis` on counted as one."""
+    if opset >= 13 or axis in (-1, x.ndim - 1):
+        return function(x, -1 if axis is None else axis)
+    return function(x.flatten(1 if axis is None else axis), -1).view(x.shape)
 
 
-rule("Softmax")(_along_axis(torch.softmax))
-rule("LogSoftmax")(_along_axis(_log_softmax))
-rule("Hardmax")(_along_axis(lambda x, axis: torch.zeros_like(x).scatter(axis, x.argmax(axis, True), 1)))
+rule("Softmax")(partial(_along_axis, torch.softmax))
+rule("LogSoftmax")(partial(_along_axis, _log_softmax))
+rule("Hardmax")(partial(_along_axis, lambda x, axis: torch.zeros_like(x).scatter(axis, x.argmax(axis, True), 1)))
 
 
-def _reduction(function: Callable[[Tensor, list[int], bool], Tensor]) -> Callable[..., Tensor]:
-    def run(x: Tensor, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
-        named = [] if axes is None else numbers(axes)
-        if not named and (noop_with_empty_axes or not x.ndim):  # all but the reducing itself still applies
-            return function(x.unsqueeze(0), [0], False).to(x.dtype)
-        return function(x, named or list(range(x.ndim)), bool(keepdims)).to(x.dtype)
-
-    return run
+def _reduction(function: Any, x: Tensor, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
+    named = [] if axes is None else numbers(axes)
+    if not named and (noop_with_empty_axes or not x.ndim):  # the rest, such as squaring, still applies
+        return function(x.unsqueeze(0), [0], False).to(x.dtype)
+    return function(x, named or list(range(x.ndim)), bool(keepdims)).to(x.dtype)
 
 
-def _extreme(function: Callable[..., Tensor], is_max: bool) -> Callable[..., Tensor]:
-    def run(x: Tensor, axes: list[int], keep: bool) -> Tensor:
-        if not is_static(x.shape) or x.numel():
-            return function(x, axes, keep)
-        if x.is_floating_point() or x.dtype == torch.bool:
-            neutral = not is_max if x.dtype == torch.bool else -math.inf if is_max else math.inf
-        else:
-            neutral = torch.iinfo(x.dtype).min if is_max else torch.iinfo(x.dtype).max
-        return torch.full(x.sum(axes, keep).shape, neutral, dtype=x.dtype)
-
-    return run
+def _extreme(function: Callable[..., Tensor], x: Tensor, axes: list[int], keep: bool) -> Tensor:
+    """Unlike PyTorch, ONNX defines the maximum of no values as the lowest of the type, and likewise the minimum."""
+    if not is_static(x.shape) or x.numel():
+        return function(x, axes, keep)
+    if x.is_floating_point() or x.dtype == torch.bool:
+        lowest, highest = (False, True) if x.dtype == torch.bool else (-math.inf, math.inf)
+    else:
+        lowest, highest = torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max
+    return torch.full(x.sum(axes, keep).shape, lowest if function is torch.amax else highest, dtype=x.dtype)
 
 
 def _product(x: Tensor, axes: list[int], keep: bool) -> Tensor:
@@ -182,8 +143,8 @@ def _real(x: Tensor) -> Tensor:
 for _name, _reducer in {
     "Sum": lambda x, axes, keep: x.sum(axes, keep),
     "Mean": lambda x, axes, keep: _real(x).mean(axes, keep),
-    "Max": _extreme(torch.amax, is_max=True),
-    "Min": _extreme(torch.amin, is_max=False),
+    "Max": partial(_extreme, torch.amax),
+    "Min": partial(_extreme, torch.amin),
     "Prod": _product,
     "L1": lambda x, axes, keep: x.abs().sum(axes, keep),
     "L2": lambda x, axes, keep: _real(x).square().sum(axes, keep).sqrt(),
@@ -191,46 +152,40 @@ for _name, _reducer in {
     "LogSum": lambda x, axes, keep: _real(x).sum(axes, keep).log(),
     "LogSumExp": lambda x, axes, keep: _real(x).logsumexp(axes, keep),
 }.items():
-    rule(f"Reduce{_name}")(_reduction(_reducer))
+    rule(f"Reduce{_name}")(partial(_reduction, _reducer))
 
 
-def _position(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def run(x: Tensor, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
-        if select_last_index:
-            return (x.shape[axis] - 1) - function(x.flip(axis), axis, bool(keepdims))
-        return function(x, axis, bool(keepdims))
-
-    return run
+def _position(function: Any, x: Tensor, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+    if select_last_index:
+        return (x.shape[axis] - 1) - function(x.flip(axis), axis, bool(keepdims))
+    return function(x, axis, bool(keepdims))
 
 
-rule("ArgMax")(_position(torch.argmax))
-rule("ArgMin")(_position(torch.argmin))
+rule("ArgMax")(partial(_position, torch.argmax))
+rule("ArgMin")(partial(_position, torch.argmin))
 
 
-def _running(function: Callable[..., Tensor], neutral: int) -> Callable[..., Tensor]:
-    def run(x: Tensor, axis: Any, exclusive: int = 0, reverse: int = 0) -> Tensor:
-        axis = number(axis)
-        x = x.flip(axis) if reverse else x
-        if exclusive:
-            x = torch.cat([torch.full_like(x.narrow(axis, 0, 1), neutral), x.narrow(axis, 0, x.shape[axis] - 1)], axis)
-        x = function(x, axis).to(x.dtype)
-        return x.flip(axis) if reverse else x
-
-    return run
+def _running(function: Any, neutral: int, x: Tensor, axis: Any, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    axis = number(axis)
+    x = x.flip(axis) if reverse else x
+    if exclusive:
+        x = torch.cat([torch.full_like(x.narrow(axis, 0, 1), neutral), x.narrow(axis, 0, x.shape[axis] - 1)], axis)
+    x = function(x, axis).to(x.dtype)
+    return x.flip(axis) if reverse else x
 
 
-rule("CumSum")(_running(torch.cumsum, 0))
-rule("CumProd")(_running(torch.cumprod, 1))
+rule("CumSum")(partial(_running, torch.cumsum, 0))
+rule("CumProd")(partial(_running, torch.cumprod, 1))
 
 
 @rule("TopK")
 def _top(x: Tensor, k: Any, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, ...]:
-    """Sorted whether or not that is asked for. Of equal values the first wins."""
+    """The result is always sorted, and the first of equal values comes first."""
     ordered, (count,) = x.sort(dim=axis, descending=bool(largest), stable=True), sizes(k)
     return tuple(torch.ops.aten.slice(each, axis, 0, count) for each in ordered)
 
 
 @rule("LpNormalization")
 def _normalise(x: Tensor, axis: int = -1, p: int = 2) -> Tensor:
-    norm = chosen("p", p, {1: lambda: x.abs().sum(axis, True), 2: lambda: x.square().sum(axis, True).sqrt()})()
+    norm = x.abs().sum(axis, True) if chosen("p", p, {1: True, 2: False}) else x.square().sum(axis, True).sqrt()
     return torch.where(norm == 0, 0, x / norm)

@@ -12,14 +12,12 @@ from workbench.frontend.importers.tracer import Traced, emit, is_tracing
 
 
 def _spread(values: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
-    """A scale or zero point, shaped to meet `x`."""
+    """Shape a scale or zero point so that it broadcasts against `x`."""
     if values.numel() == 1:
         return values.view(())
-    return (
-        values.index_select(axis, torch.arange(x.shape[axis]) // block_size)
-        if block_size
-        else along(values, axis, x.ndim)
-    )
+    if block_size:
+        return values.index_select(axis, torch.arange(x.shape[axis]) // block_size)
+    return along(values, axis, x.ndim)
 
 
 @rule("QuantizeLinear", "com.microsoft.QuantizeLinear")
@@ -47,17 +45,12 @@ def dequantise(
 ) -> Any:
     is_weight = is_tracing() and not any(isinstance(each, Traced) for each in (x, scale, zero)) and x.ndim > 1
     if is_weight and x.element_size() == 1 and scale.dtype == torch.float32 and not (block_size or output_dtype):
-        settings = (
-            each.view(()) if scale.numel() == 1 else each
-            for each in (scale, x.new_zeros(scale.shape) if zero is None else zero)
-        )
-        return emit(
-            relax.op.dequantize, x, *settings, axis=axis % x.ndim
-        )  # which keeps its steps from being folded away
+        zero = x.new_zeros(scale.shape) if zero is None else zero
+        settings = (each.view(()) if scale.numel() == 1 else each for each in (scale, zero))
+        return emit(relax.op.dequantize, x, *settings, axis=axis % x.ndim)  # so that the compiler sees the integers
     steps = x.float() if zero is None else x.float() - _spread(zero, x, axis, block_size).float()
-    return (steps * _spread(scale, x, axis, block_size).float()).to(
-        torch_type(output_dtype) if output_dtype else scale.dtype
-    )
+    dtype = torch_type(output_dtype) if output_dtype else scale.dtype
+    return (steps * _spread(scale, x, axis, block_size).float()).to(dtype)
 
 
 @rule("MatMulInteger")

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM, unrolled. The inputs' share of every step is one matrix product."""
+"""RNN, GRU and LSTM, unrolled. One matrix product applies the input weights to all the steps."""
 
 import functools
 import inspect
@@ -9,26 +9,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workbench.frontend.importers.onnx.rules import chosen, rule
-from workbench.frontend.importers.onnx.shapes import require_lengths, reversed_within
+from workbench.frontend.importers.onnx import maths  # noqa: F401  # it registers the activations
+from workbench.frontend.importers.onnx.rules import RULES, chosen, rule
+from workbench.frontend.importers.onnx.shapes import require_lengths, reverse_sequences
 
 ACTIVATIONS: dict[str, Any] = {
-    "relu": lambda x: x.relu(),
-    "tanh": lambda x: x.tanh(),
-    "sigmoid": lambda x: x.sigmoid(),
+    **{name.lower(): RULES[name] for name in ("Relu", "Tanh", "Sigmoid", "Softplus", "LeakyRelu", "HardSigmoid")},
     "softsign": lambda x: F.softsign(x),
-    "softplus": lambda x: F.softplus(x),
     "affine": lambda x, alpha=1.0, beta=0.0: x * alpha + beta,
-    "leakyrelu": lambda x, alpha=0.01: F.leaky_relu(x, alpha),
     "thresholdedrelu": lambda x, alpha=1.0: torch.where(x > alpha, x, 0),
     "scaledtanh": lambda x, alpha=1.0, beta=1.0: (x * beta).tanh() * alpha,
-    "hardsigmoid": lambda x, alpha=0.2, beta=0.5: (x * alpha + beta).clamp(0, 1),
     "elu": lambda x, alpha=1.0: F.elu(x, alpha),
 }
 
 
 def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Callable[..., Tensor]]:
-    """Each takes the next alpha and beta, if it has a use for them."""
+    """Return the activation functions. Each takes the next alpha and beta from the lists, if it uses them."""
     waiting, bound = {"alpha": list(alphas), "beta": list(betas)}, list[Any]()
     for name in names:
         function = chosen("activations", name.lower(), ACTIVATIONS)
@@ -37,63 +33,55 @@ def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[
     return bound
 
 
-def _recurrent(cell: Callable[..., Any], usual: Sequence[str], states: int) -> Callable[..., Any]:
-    def run(
-        x: Tensor,
-        weights: Tensor,
-        recurrent: Tensor,
-        *optional: Any,
-        activation_alpha: Sequence[float] = (),
-        activation_beta: Sequence[float] = (),
-        activations: Sequence[str] = (),
-        clip: float | None = None,
-        direction: str = "forward",
-        hidden_size: int | None = None,
-        layout: int = 0,
-        input_forget: int = 0,
-        linear_before_reset: int = 0,
-    ) -> tuple[Tensor, ...]:
-        biases, lengths, *starts, peepholes = (*optional, *[None] * 5)[: 3 + states]
-        backwards = chosen(
-            "direction", direction, {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-        )
-        x, *starts = (each.transpose(0, 1) if layout and each is not None else each for each in (x, *starts))
-        if lengths is not None:
-            require_lengths(lengths, x.shape[0])
-        functions = _activations(activations or [*usual] * len(backwards), activation_alpha, activation_beta)
-        zeros, sequences, finals = torch.zeros(x.shape[1], hidden_size or recurrent.shape[-1], dtype=x.dtype), [], []
+def _recurrent(
+    cell: Callable[..., Any],
+    usual: Sequence[str],
+    x: Tensor,
+    weights: Tensor,
+    recurrent: Tensor,
+    *optional: Any,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
+    input_forget: int = 0,
+    linear_before_reset: int = 0,
+) -> tuple[Tensor, ...]:
+    """`cell` makes the function for one step, and `usual` names its default activations."""
+    states = 2 if cell is _memory_cell else 1
+    biases, lengths, *starts, peepholes = (*optional, *[None] * 5)[: 3 + states]
+    backwards = chosen("direction", direction, {"forward": [False], "reverse": [True], "bidirectional": [False, True]})
+    x, *starts = (each.transpose(0, 1) if layout and each is not None else each for each in (x, *starts))
+    if lengths is not None:
+        require_lengths(lengths, x.shape[0])
+    functions = _activations(activations or [*usual] * len(backwards), activation_alpha, activation_beta)
+    zeros, sequences, finals = torch.zeros(x.shape[1], hidden_size or recurrent.shape[-1], dtype=x.dtype), [], []
 
-        def limited(values: Tensor) -> Tensor:
-            return values if clip is None else values.clamp(-clip, clip)
+    def limited(values: Tensor) -> Tensor:
+        return values if clip is None else values.clamp(-clip, clip)
 
-        def turned(values: Tensor) -> Tensor:
-            return values.flip(0) if lengths is None else reversed_within(values, lengths, 1, 0)
+    def turned(values: Tensor) -> Tensor:
+        return values.flip(0) if lengths is None else reverse_sequences(values, lengths)
 
-        for side, backward in enumerate(backwards):
-            early, late = (torch.zeros(2 * weights.shape[1], dtype=x.dtype) if biases is None else biases[side]).chunk(
-                2
-            )
-            given = (turned(x) if backward else x) @ weights[side].T + early
-            step = cell(
-                recurrent[side].T,
-                late,
-                limited,
-                functions[side * len(usual) :],
-                None if peepholes is None else peepholes[side],
-                input_forget or linear_before_reset,
-            )
-            state, outputs = [zeros if each is None else each[side] for each in starts], []
-            for time, terms in enumerate(given.unbind()):
-                new = step(terms, *state)
-                active = None if lengths is None else (lengths > time)[:, None]
-                state = new if active is None else [torch.where(active, *pair) for pair in zip(new, state, strict=True)]
-                outputs.append(state[0] if active is None else torch.where(active, state[0], 0))
-            sequences.append(turned(torch.stack(outputs)) if backward else torch.stack(outputs))
-            finals.append(state)
-        whole, last = torch.stack(sequences, 1), [torch.stack(each) for each in zip(*finals, strict=True)]
-        return (whole.permute(2, 0, 1, 3), *(each.transpose(0, 1) for each in last)) if layout else (whole, *last)
-
-    return run
+    for side, backward in enumerate(backwards):
+        bias = torch.zeros(2 * weights.shape[1], dtype=x.dtype) if biases is None else biases[side]
+        input_bias, hidden_bias = bias.chunk(2)
+        given = (turned(x) if backward else x) @ weights[side].T + input_bias
+        peephole, variant = None if peepholes is None else peepholes[side], input_forget or linear_before_reset
+        step = cell(recurrent[side].T, hidden_bias, limited, functions[side * len(usual) :], peephole, variant)
+        state, outputs = [zeros if each is None else each[side] for each in starts], []
+        for time, terms in enumerate(given.unbind()):
+            new = step(terms, *state)
+            active = None if lengths is None else (lengths > time)[:, None]
+            state = new if active is None else [torch.where(active, *pair) for pair in zip(new, state, strict=True)]
+            outputs.append(state[0] if active is None else torch.where(active, state[0], 0))
+        sequences.append(turned(torch.stack(outputs)) if backward else torch.stack(outputs))
+        finals.append(state)
+    whole, last = torch.stack(sequences, 1), [torch.stack(each) for each in zip(*finals, strict=True)]
+    return (whole.permute(2, 0, 1, 3), *(each.transpose(0, 1) for each in last)) if layout else (whole, *last)
 
 
 def _plain_cell(weights: Tensor, bias: Tensor, limited: Any, functions: Any, *_: Any) -> Any:
@@ -128,6 +116,6 @@ def _memory_cell(weights: Tensor, bias: Tensor, limited: Any, functions: Any, pe
     return step
 
 
-rule("RNN")(_recurrent(_plain_cell, ["Tanh"], states=1))
-rule("GRU")(_recurrent(_gated_cell, ["Sigmoid", "Tanh"], states=1))
-rule("LSTM")(_recurrent(_memory_cell, ["Sigmoid", "Tanh", "Tanh"], states=2))
+rule("RNN")(functools.partial(_recurrent, _plain_cell, ["Tanh"]))
+rule("GRU")(functools.partial(_recurrent, _gated_cell, ["Sigmoid", "Tanh"]))
+rule("LSTM")(functools.partial(_recurrent, _memory_cell, ["Sigmoid", "Tanh", "Tanh"]))

@@ -17,10 +17,11 @@ NEAREST = {
     "floor": torch.floor,
     "ceil": torch.ceil,
 }
+ASPECT_POLICIES = {"stretch": None, "not_larger": min, "not_smaller": max}
 
 
-def _source_positions(mode: str, size: int, outputs: int, scale: float, region: tuple[float, float]) -> Tensor:
-    """In float32, as in ONNX Runtime: which neighbour is nearest can turn on the rounding."""
+def _source_positions(mode: str, size: int, outputs: int, scale: float, region: list[float]) -> Tensor:
+    """Return where each output lies in the input. Like ONNX Runtime it uses float32, as rounding decides near ties."""
     steps, (start, end) = torch.arange(outputs, dtype=torch.float32), region
     centred, between = (steps + 0.5) / scale - 0.5, max(outputs - 1, 1)
     cropped = start * (size - 1) + steps * (end - start) * (size - 1) / between
@@ -59,24 +60,16 @@ def _resize(
     if opset < 11:
         return _upsample(x, inputs[0], mode)
     region, scales, shape = (None if each is None or not each.numel() else each for each in (*inputs, None, None)[:3])
-    axes, crops = (
-        [axis % x.ndim for axis in axes or range(x.ndim)],
-        coordinate_transformation_mode == "tf_crop_and_resize",
-    )
+    axes = [axis % x.ndim for axis in axes or range(x.ndim)]
+    crops = coordinate_transformation_mode == "tf_crop_and_resize"
     bounds = numbers(region) if crops else [0] * len(axes) + [1] * len(axes)
     lengths = [x.shape[axis] for axis in axes]
     if shape is None:
         scales = numbers(scales)
-        shape = [
-            int(torch.tensor(scale) * size) if scale != 1 else size for scale, size in zip(scales, lengths, strict=True)
-        ]
+        shape = [n if scale == 1 else int(torch.tensor(scale) * n) for scale, n in zip(scales, lengths, strict=True)]
     else:
         scales = [wanted / size for wanted, size in zip(numbers(shape), lengths, strict=True)]
-        pick = chosen(
-            "keep_aspect_ratio_policy",
-            keep_aspect_ratio_policy,
-            {"stretch": None, "not_larger": min, "not_smaller": max},
-        )
+        pick = chosen("keep_aspect_ratio_policy", keep_aspect_ratio_policy, ASPECT_POLICIES)
         scales = [pick(scales)] * len(axes) if pick else scales
         shape = [math.floor(scale * size + 0.5) for scale, size in zip(scales, lengths, strict=True)]
     reach = chosen("mode", mode, {"nearest": 0, "linear": 1, "cubic": 2})
@@ -85,24 +78,19 @@ def _resize(
         size, scale = lengths[place], scales[place]
         if scale == 1 and not crops:
             continue
-        exact = _source_positions(
-            coordinate_transformation_mode, size, shape[place], scale, (bounds[place], bounds[place + len(axes)])
-        )
+        exact = _source_positions(coordinate_transformation_mode, size, shape[place], scale, bounds[place :: len(axes)])
         outside = outside | along((exact < 0) | (exact > size - 1), axis, x.ndim)
         if reach:
             squeeze = min(scale, 1) if antialias else 1
-            positions = exact.floor()[:, None] + torch.arange(
-                1 - math.ceil(reach / squeeze), 1 + math.ceil(reach / squeeze)
-            )
+            radius = math.ceil(reach / squeeze)
+            positions = exact.floor()[:, None] + torch.arange(1 - radius, 1 + radius)
             distance = (positions - exact[:, None]).abs() * squeeze
             weights = (1 - distance).clamp(min=0) if reach == 1 else _cubic(distance, cubic_coeff_a)
             weights = torch.where((positions < 0) | (positions >= size), 0, weights) if exclude_outside else weights
             weights = (weights / weights.sum(1, True)).nan_to_num()
         else:
-            positions, weights = (
-                chosen("nearest_mode", nearest_mode, NEAREST)(exact)[:, None],
-                torch.ones(len(exact), 1),
-            )
+            positions = chosen("nearest_mode", nearest_mode, NEAREST)(exact)[:, None]
+            weights = torch.ones(len(exact), 1)
         result = resample(result, axis, positions.long().clamp(0, size - 1), weights)
     return (torch.where(outside, extrapolation_value, result) if crops else result).to(x.dtype)
 
@@ -110,10 +98,8 @@ def _resize(
 @rule("Upsample")
 def _upsample(x: Tensor, scales: Any, mode: str = "nearest") -> Tensor:
     scales = torch.tensor(numbers(scales))
-    rounding = "ceil" if scales.min() < 1 else "floor"
-    return _resize(
-        x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode=rounding, opset=11
-    )
+    old = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "ceil" if scales.min() < 1 else "floor"}
+    return _resize(x, None, scales, mode=mode, opset=11, **old)
 
 
 @rule("GridSample")

@@ -1,13 +1,15 @@
 """The table of ONNX operators, and what their rules share.
 
-A rule takes a node's inputs by position and its attributes by name, so an attribute that it lacks is refused. Where
-a later version of ONNX turned an attribute into an input, one parameter serves both. A rule that declares `opset`
-or `outputs` is given the operator set's version or the number of outputs.
+A rule takes a node's inputs by position and its attributes by name, so an attribute that it lacks is refused. A rule
+with `**attributes` passes them on to a function that refuses the unknown ones. Where a later version of ONNX turned
+an attribute into an input, one parameter serves both. A rule that declares `opset` or `outputs` is given the
+operator set's version or the number of outputs.
 """
 
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
 
@@ -26,14 +28,12 @@ def rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 
 def numbers(value: Any) -> list[Any]:
-    """The elements of an attribute or input that must be known when compiling."""
+    """Return the elements of an attribute or input that must be known when compiling."""
     if isinstance(value, Traced):
         if value.settings:
             raise DecidesShape(value.settings)
         raise NotImplementedError("one of its settings is computed from the model's data")
-    return (
-        value.flatten().tolist() if isinstance(value, torch.Tensor) else value if isinstance(value, list) else [value]
-    )
+    return value.flatten().tolist() if isinstance(value, torch.Tensor) else np.ravel(value).tolist()
 
 
 def number(value: Any) -> Any:
@@ -56,6 +56,7 @@ def torch_type(code: int) -> torch.dtype:
 
 
 def chosen(name: str, value: Any, options: dict[Any, Any]) -> Any:
+    """Look up an attribute's value among those that are supported."""
     if value not in options:
         raise NotImplementedError(f"{name}={value!r} is not supported")
     return options[value]

@@ -16,6 +16,7 @@ from workbench.frontend.importers.onnx.rules import chosen, number, numbers, rul
 from workbench.frontend.importers.operands import require, require_indices
 from workbench.frontend.importers.sizes import Size, at_least_zero, is_static, known
 from workbench.frontend.importers.tracer import Traced, aten
+from workbench.frontend.torch_internals import assume
 
 REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 
@@ -59,7 +60,7 @@ def _filled(shape: Tensor, value: Tensor | None = None) -> Tensor:
 
 def _non_negative(shape: list[Size]) -> list[Size]:
     for size in shape:
-        torch._check(size >= 0)
+        assume(size >= 0)
     return shape
 
 
@@ -103,19 +104,14 @@ def _unsqueeze(x: Tensor, axes: Any) -> Tensor:
 @rule("Slice")
 def _slice(x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Tensor:
     starts, ends = sizes(starts), sizes(ends)
-    axes, steps = (
-        range(len(starts)) if axes is None else numbers(axes),
-        [1] * len(starts) if steps is None else numbers(steps),
-    )
+    axes = range(len(starts)) if axes is None else numbers(axes)
+    steps = [1] * len(starts) if steps is None else numbers(steps)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         if step < 0:  # the same elements, counted from the other end
             size = x.shape[axis]
             start = max(start, -size) if is_static([start, size]) else start
-            x, (start, end), step = (
-                x.flip(axis),
-                (-1 - max(min(each, END + 1), -END - 1) for each in (start, end)),
-                -step,
-            )
+            start, end = (-1 - max(min(each, END + 1), -END - 1) for each in (start, end))
+            x, step = x.flip(axis), -step
         x = aten.slice(x, axis, start, end, min(step, END))
     return x
 
@@ -214,15 +210,11 @@ def require_lengths(lengths: Tensor, steps: Size) -> None:
     require((lengths >= 0) & (lengths <= steps), "a sequence's length is negative, or more than its number of steps")
 
 
-def reversed_within(x: Tensor, lengths: Tensor, batch_axis: int, time_axis: int) -> Tensor:
+@rule("ReverseSequence")
+def reverse_sequences(x: Tensor, lengths: Tensor, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
     require_lengths(lengths, x.shape[time_axis])
     steps, ends = along(torch.arange(x.shape[time_axis]), time_axis, x.ndim), along(lengths.long(), batch_axis, x.ndim)
     return x.gather(time_axis, torch.where(steps < ends, ends - 1 - steps, steps).expand(x.shape))
-
-
-rule("ReverseSequence")(
-    lambda x, lengths, batch_axis=1, time_axis=0: reversed_within(x, lengths, batch_axis, time_axis)
-)
 
 
 @rule("DepthToSpace")

@@ -13,7 +13,7 @@ MAX_LENGTH = 8192  # the basis grows with its square
 
 
 def _transformed(x: Tensor, length: int, inverse: int, onesided: int) -> Tensor:
-    """Along the last axis but one."""
+    """Transform `x` along its second-to-last axis."""
     if length > MAX_LENGTH:
         raise NotImplementedError(f"its length of {length:,} is past the limit of {MAX_LENGTH:,}")
     half = length // 2 + 1
@@ -22,9 +22,8 @@ def _transformed(x: Tensor, length: int, inverse: int, onesided: int) -> Tensor:
     angles = (steps * torch.arange(outputs) % length).double() * (2 * math.pi / length) * (1 if inverse else -1)
     # In a one-sided spectrum, most frequencies also stand for their mirror images.
     mirrored = (steps > 0) & (2 * steps < length) & bool(onesided and inverse)
-    cosine, sine = (
-        (each * (1 + mirrored) / (length if inverse else 1)).to(x.dtype) for each in (angles.cos(), angles.sin())
-    )
+    divisor = length if inverse else 1
+    cosine, sine = ((each * (1 + mirrored) / divisor).to(x.dtype) for each in (angles.cos(), angles.sin()))
     real, *imaginary = (padded(part, [0], [inputs - x.shape[-2]]) for part in x.unbind(-1))
     parts = [real @ cosine, real @ sine]
     if imaginary:
@@ -33,14 +32,11 @@ def _transformed(x: Tensor, length: int, inverse: int, onesided: int) -> Tensor:
 
 
 @rule("DFT")
-def _transform(
-    x: Tensor, length: Any = None, axis: Any = None, inverse: int = 0, onesided: int = 0, *, opset: int
-) -> Tensor:
+def _dft(x: Tensor, length: Any = None, axis: Any = None, inverse: int = 0, onesided: int = 0, *, opset: int) -> Any:
     axis = (1 if opset < 20 else -2) if axis is None else number(axis)
     usual = 2 * (x.shape[axis] - 1) if onesided and inverse else x.shape[axis]
-    return _transformed(x.movedim(axis, -2), usual if length is None else number(length), inverse, onesided).movedim(
-        -2, axis
-    )
+    length = usual if length is None else number(length)
+    return _transformed(x.movedim(axis, -2), length, inverse, onesided).movedim(-2, axis)
 
 
 @rule("STFT")
