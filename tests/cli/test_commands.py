@@ -16,15 +16,13 @@ from workbench.common.validation import validated
 from workbench.reports.parameters.notebooks import NOTEBOOKS
 
 
-def test_any_notebook_runs_with_the_parameters_that_it_declares(tmp_path):
+def test_any_notebook_runs_with_the_parameters_that_it_declares(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
     write_notebook(tmp_path / "plain.ipynb", "size = 2\nlabel = 'a'", "print(label * size)")
-    assert (
-        workbench("run", "plain.ipynb", "-p", "size", 3, "-p", "label", "07", "--out", "run", cwd=tmp_path).returncode
-        == 0
-    )
+    assert cli.main(["run", "plain.ipynb", "-p", "size", "3", "-p", "label", "07", "--out", "run"]) == 0
     assert "070707" in (tmp_path / "run" / "report.html").read_text()
-    done = workbench("run", "plain.ipynb", "-p", "sise", 3, cwd=tmp_path)
-    assert (done.returncode, "nearest is 'size'" in done.stderr) == (2, True)
+    assert cli.main(["run", "plain.ipynb", "-p", "sise", "3"]) == 2
+    assert "nearest is 'size'" in capsys.readouterr().err
 
 
 def test_a_wheel_holds_the_notebooks_and_init_keeps_edits(tmp_path):

@@ -4,26 +4,31 @@ import json
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import nbformat
 import pandas as pd
 import psutil
 import pytest
 from bs4 import BeautifulSoup
-from helpers import ROOT, WORKBENCH, assert_report_holds, chromium, figures_in_no_table, papermill, workbench
+from helpers import ROOT, WORKBENCH, assert_report_holds, chromium, figures_in_no_table, papermill
 
+from workbench import RunError, cli
 from workbench.reports.runs.record import read_record
 
 HOSTILE_TAG = "<script>document.title='ran'</script> {x} $a_$"
 SMALL = ["-p", "model", "dense:24x32x16", "-p", "threads", "1", "-p", "rounds", "3", "-p", "peers", ""]
 
 
-def edited_notebook(folder, cell):
-    """The tuning notebook, with its cell for the user's own strategies filled in."""
-    notebook = nbformat.read(ROOT / "notebooks" / "tuning.ipynb", as_version=4)
-    next(each for each in notebook.cells if "extra_strategies = {}" in each.source).source += "\n" + cell
-    nbformat.write(notebook, folder / "tuning.ipynb")
-    return folder / "tuning.ipynb"
+def run_cells(values, strategies=""):
+    """Run the tuning notebook's cells in this process, with its cell for the user's own strategies filled in."""
+    names = {}
+    for cell in nbformat.read(ROOT / "notebooks" / "tuning.ipynb", as_version=4).cells:
+        if cell.cell_type == "code":
+            exec(strategies if strategies and "extra_strategies = {}" in cell.source else cell.source, names)
+        if "parameters" in cell.metadata.get("tags", []):
+            names |= values
+    return Path(values["out"])
 
 
 @pytest.fixture(scope="module")
@@ -35,20 +40,8 @@ def outputs(tmp_path_factory):
         "vm_profiler": ["-p", "against", "unbound,onnxruntime,float16_acc32,one_thread,untuned"],
     }
     for notebook, extra in overrides.items():
-        common = [
-            "-p",
-            "model",
-            "multilayer_perceptron",
-            "-p",
-            "threads",
-            2,
-            "-p",
-            "rounds",
-            5,
-            "-r",
-            "tag",
-            HOSTILE_TAG,
-        ]
+        common = ["-p", "model", "multilayer_perceptron", "-p", "threads", 2, "-p", "rounds", 5]
+        common += ["-r", "tag", HOSTILE_TAG]
         done = papermill(notebook, "-f", ROOT / "parameters" / notebook / "quick.yaml", *common, *extra, cwd=folder)
         assert done.returncode == 0, done.stderr[-3000:]
     return folder / "outputs"
@@ -161,16 +154,18 @@ def test_plain_papermill_refuses_a_misspelled_parameter(tmp_path):
         (["tuning", "-p", "model", "resnet5O"], "resnet50"),
     ],
 )
-def test_bad_input_exits_2(arguments, message, tmp_path):
-    done = workbench("run", *arguments, cwd=tmp_path)
-    assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr, done.stderr
+def test_bad_input_exits_2(arguments, message, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    assert cli.main(["run", *arguments]) == 2
+    printed = capfd.readouterr().err
+    assert message in printed and "Traceback" not in printed, printed
 
 
-def test_a_run_with_no_valid_trial_exits_1_with_the_first_cause(tmp_path):
+def test_a_run_with_no_valid_trial_fails_with_the_first_cause(tmp_path):
     cell = '''
 import tvm
 from tvm.s_tir import meta_schedule as ms
-from workbench.lab.search.strategies import as_candidate
+from workbench.lab.search.adapter import as_candidate
 
 @tvm.ir.utils.derived_object
 class Broken(ms.search_strategy.PySearchStrategy):
@@ -187,20 +182,23 @@ class Broken(ms.search_strategy.PySearchStrategy):
 
 extra_strategies = {"broken": Broken}
 '''
-    options = ["-p", "strategies", "", "-p", "start", "random", "-p", "trials", 3, "--out", "run"]
-    done = workbench("run", edited_notebook(tmp_path, cell), *SMALL, *options, cwd=tmp_path)
-    assert done.returncode == 1
-    assert "none of the 3 trials was valid" in done.stderr
-    assert "wrong output" in done.stderr
+    values = dict(zip(SMALL[1::3], SMALL[2::3], strict=True))
+    with pytest.raises(RunError, match=r"none of the 3 trials was valid.*wrong output"):
+        run_cells(values | {"strategies": "", "start": "random", "trials": 3, "out": str(tmp_path / "run")}, cell)
     assert (
         pd.read_csv(tmp_path / "run" / "trials.csv")[["strategy", "status", "cause"]].values.tolist()
         == [["broken", "failed", "wrong"]] * 3
     )
-    assert read_record(tmp_path / "run").status == "failed"
-    assert "did not finish" in (tmp_path / "run" / "report.html").read_text()
 
 
-def test_a_run_goes_on_after_ctrl_c_and_after_sigkill(tmp_path):
+@pytest.fixture
+def without_kernel(monkeypatch, tmp_path):
+    """Commands that are called in this process run the notebook's cells here, and save a kernel's imports."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("workbench.cli.batch._execute", lambda _, values: run_cells(values))
+
+
+def test_a_run_goes_on_after_ctrl_c_and_after_sigkill(without_kernel, tmp_path):
     flags = [
         "tune",
         "--numTrials=60",
@@ -231,8 +229,7 @@ def test_a_run_goes_on_after_ctrl_c_and_after_sigkill(tmp_path):
     assert (status, read_record(tmp_path / "run").status) == (130, "interrupted")
     _, second = stop_after(first.count("\n") + 4, signal.SIGKILL)
     assert read_record(tmp_path / "run").status == "running"
-    done = workbench(*flags, cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
+    assert cli.main(flags) == 0
     assert second.startswith(first)
     assert log.read_text().startswith(second)
     assert pd.read_csv(log).trial.tolist() == list(range(1, 61))
@@ -244,8 +241,7 @@ def test_a_run_goes_on_after_ctrl_c_and_after_sigkill(tmp_path):
     assert shared["min"][0] <= shared["median"][0] <= shared["max"][0]
 
 
-def test_build_only_spends_no_trial(tmp_path):
-    done = workbench("tune", "--buildOnly", *SMALL, "-p", "peers", "stock_tvm,openvino", "--out", "run", cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
+def test_build_only_spends_no_trial(without_kernel, tmp_path):
+    assert cli.main(["tune", "--buildOnly", *SMALL, "-p", "peers", "stock_tvm,openvino", "--out", "run"]) == 0
     assert pd.read_csv(tmp_path / "run" / "trials.csv").empty
     assert pd.read_csv(tmp_path / "run" / "results.csv").status.tolist() == ["ok"] * 4

@@ -1,25 +1,35 @@
 """JupyterLab, sweeps, comparison and publishing. The runs are small notebooks of a user's own, so none needs TVM."""
 
+import contextlib
 import functools
 import http.server
+import io
 import json
 import shutil
 import subprocess
 import threading
 import time
+import types
 from pathlib import Path
 
 import pandas as pd
 import psutil
 import pytest
-from helpers import ROOT, WORKBENCH, chromium, quick_run, workbench, write_study
+from helpers import ROOT, SHOW, STUDY, WORKBENCH, chromium, quick_run, write_study
 
+from workbench import cli
 from workbench.cli.sweeps import read_sweep
 from workbench.common.errors import InputError
 from workbench.reports.parameters.parameter_files import read_parameters
 from workbench.reports.runs.record import read_record
 
 HOSTILE = "<img src=x onerror=\"document.title='ran'\"><script>document.title='ran'</script>"
+
+
+def workbench(*arguments, cwd):
+    """Call the command line in this process, which has its imports already."""
+    with contextlib.chdir(cwd), contextlib.redirect_stderr(io.StringIO()) as stderr:
+        return types.SimpleNamespace(returncode=cli.main(list(map(str, arguments))), stderr=stderr.getvalue())
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +60,9 @@ def test_a_killed_sweep_finishes_without_repeating_a_finished_point(swept):
     folder, done = swept
     assert (done.returncode, "1 point(s) failed" in done.stderr, "unlucky" in done.stderr) == (1, True, True)
     assert (folder / "started.txt").read_text().split() == ["1", "13", "2", "13", "2"]
+    (failed,) = folder.glob("outputs/sweep-grid/seed_13-*")
+    assert read_record(failed).status == "failed"
+    assert "did not finish" in (failed / "report.html").read_text()
     comparison = folder / "outputs" / "sweep-grid" / "comparison"
     assert pd.read_csv(comparison / "changes.csv").verdict.tolist() == ["no difference"]
     assert pd.read_csv(comparison / "differences.csv").iloc[:, 1:].values.tolist() == [["seed", 1, 2]]
@@ -80,9 +93,7 @@ def test_the_published_site_works_offline_and_tells_nothing_private(swept):
             assert page.title() != "ran"
             assert page.evaluate("document.documentElement.scrollWidth") <= 390
             assert all(page.eval_on_selector_all("img", "images => images.map(image => image.naturalWidth)"))
-            for link in page.eval_on_selector_all(
-                "a:not(.anchor-link)", "links => links.map(a => a.getAttribute('href'))"
-            ):
+            for link in page.eval_on_selector_all("a", "links => links.map(a => a.getAttribute('href'))"):
                 assert (path.parent / link).exists()
             if page.locator(".status.complete").count():
                 assert page.locator("img").count() and page.locator("td").count()
@@ -108,7 +119,7 @@ def test_a_site_is_the_same_when_published_twice_and_works_under_a_sub_path(swep
         page, root = browser.new_page(), f"http://127.0.0.1:{server.server_port}/outputs/site/"
         for name in ("", "comparison/report.html"):
             page.goto(root + name)
-            links = page.eval_on_selector_all("a:not(.anchor-link)", "links => links.map(a => a.href)")
+            links = page.eval_on_selector_all("a", "links => links.map(a => a.href)")
             assert all(link.startswith(root) and page.request.get(link).ok for link in links)
         page.get_by_role("link", name="seed=2").first.click()
         assert "seed_2" in page.url
@@ -119,10 +130,10 @@ def test_a_site_is_the_same_when_published_twice_and_works_under_a_sub_path(swep
     shutil.rmtree(site)
 
 
-def test_a_regression_exits_1_and_still_leaves_its_report(tmp_path):
-    write_study(tmp_path)
+def test_a_regression_exits_1_and_still_leaves_its_report(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     for out, trials in (("before", 100), ("after", 120)):
-        assert workbench("run", "mine.ipynb", "-p", "trials", trials, "--out", out, cwd=tmp_path).returncode == 0
+        exec("\n".join([STUDY, SHOW, "run.finish([])"]), {"trials": trials, "out": out})
     done = workbench(
         "run", "compare", "-p", "runs", "before,after", "-p", "fail_on_regression", "yes", "--out", "c", cwd=tmp_path
     )

@@ -9,7 +9,7 @@ import shutil
 import signal
 
 import pytest
-from helpers import ROOT
+from helpers import released
 
 from workbench.common.errors import InputError
 from workbench.common.files import write_atomically
@@ -123,10 +123,10 @@ def test_an_open_folder_lists_plain_writes_and_guards_the_users_files(tmp_path):
 
 
 def test_an_export_without_a_listing_is_replaced_but_another_tools_is_not(tmp_path):
-    released = shutil.copytree(ROOT / "tests" / "released" / "tuning" / "library", tmp_path / "released")
-    put(released, mine := {"kernels.cu": "mine", "graph.pt2": "mine"})
-    write_export(released, lambda draft: put(draft, {"program.json": "new"}))
-    assert contents(released) == mine | {"program.json": "new"}
+    export = released("4d36ad1", tmp_path) / "tuning" / "library"
+    put(export, mine := {"kernels.cu": "mine", "graph.pt2": "mine"})
+    write_export(export, lambda draft: put(draft, {"program.json": "new"}))
+    assert contents(export) == mine | {"program.json": "new"}
     put(other := tmp_path / "other", {"program.json": "{}"})
     with pytest.raises(InputError, match="not an exported program"):
         write_export(other, lambda draft: put(draft, {"program.json": "new"}))

@@ -71,9 +71,9 @@ def test_two_runs_aimed_at_one_folder_cannot_damage_it(tmp_path):
     assert (first.returncode, read_record(tmp_path / "run").status) == (0, "complete")
 
 
-def test_a_full_disk_leaves_earlier_results_readable(tmp_path):
-    write_study(tmp_path)
-    assert workbench("run", "mine.ipynb", "--out", "run", cwd=tmp_path).returncode == 0
+def test_a_full_disk_leaves_earlier_results_readable(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join([STUDY, SHOW, "run.finish([])"]), {"seed": 0, "out": "run"})
     figure = (tmp_path / "run" / "figures" / "latency.png").read_bytes()
     full = f"import resource; resource.setrlimit({resource.RLIMIT_FSIZE}, (60, 60))"  # writes now fail part of the way
     write_notebook(tmp_path / "mine.ipynb", "seed = 0", STUDY, full, SHOW, "run.finish([])")

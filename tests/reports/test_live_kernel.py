@@ -1,8 +1,10 @@
 """Cells run again and out of order, in a kernel that is driven as JupyterLab drives it."""
 
 import hashlib
+import json
 import os
 import random
+import re
 
 import nbformat
 import pandas as pd
@@ -14,14 +16,23 @@ from jupyter_client.manager import start_new_kernel
 from workbench.reports.runs.record import read_record
 
 CELLS = {
-    "run": 'import workbench\nrun = workbench.Run("tuning", globals())',
+    "run": """
+import workbench
+from matplotlib.figure import Figure
+from workbench.reports.plots.theme import Plot
+
+def bare_plot(table):
+    figure = Figure(figsize=(1, 1))
+    figure.subplots().barh([0], table.median_ms).patches[0].axes.set_axis_off()
+    return Plot("Time", figure, table)
+
+run = workbench.Run("tuning", globals())""",
     "measure": """
 from workbench.lab.timing.results import Measurement, results_table
-from workbench.reports.plots import tuning_plots
 took = globals().get("took", 10) + 1
 results = results_table([Measurement("tuned", samples_ms=[took] * 9)], "m", "cpu", "float32", 10**6)
 run.show(results, save_as="results")""",
-    "plot": 'run.plot("latency", tuning_plots.latency(results, []))',
+    "plot": """run.plot("latency", bare_plot(results))""",
     "finish": 'run.finish([f"It takes {results.median_ms[0]:.1f} ms."])',
 }
 
@@ -34,18 +45,20 @@ class Lab:
         )
         environment = os.environ | {"JUPYTER_PREFER_ENV_PATH": "1", "JPY_SESSION_NAME": str(notebook)}
         self.manager, self.client = start_new_kernel(cwd=folder, env=environment)
-        self.finished = {}
+        self.finished, self.pictures = {}, []
 
-    def run(self, *cells):
+    def run(self, *cells, allow_stdin=True):
         """Returns what they printed, or the first error."""
         printed = []
         for cell in cells:
-            content = {"code": cell.source, "silent": False, "allow_stdin": True, "stop_on_error": False}
+            content = {"code": cell.source, "silent": False, "allow_stdin": allow_stdin, "stop_on_error": False}
             request = self.client.session.msg("execute_request", content, metadata={"cellId": cell.id})
             self.client.shell_channel.send(request)
             while True:
                 message = self.client.get_iopub_msg(timeout=300)
                 printed.append(message["content"].get("text", ""))
+                if "<img" in str(state := message["content"].get("data", {}).get("state", {})):
+                    self.pictures.append(state["value"])
                 is_ours = message["parent_header"].get("msg_id") == request["msg_id"]
                 if is_ours and message["content"].get("execution_state") == "idle":
                     break
@@ -100,31 +113,46 @@ def test_no_order_of_cells_damages_a_finished_run(out, lab):
         assert pd.read_csv(folder / "figures" / "latency.csv").median_ms.tolist() == [time]
 
 
-def test_findings_are_refused_while_a_figure_is_older_than_its_results(lab):
+def test_an_interrupted_run_is_resumed_and_stale_findings_are_refused(lab, tmp_path):
     kernel = lab()
+    assert "KeyboardInterrupt" in kernel.run(*kernel.cells[:3], nbformat.v4.new_code_cell("raise KeyboardInterrupt"))
+    (folder,) = tmp_path.glob("outputs/2*")
+    assert read_record(folder).status == "interrupted"
+    nbformat.validate(json.loads((folder / "notebook.ipynb").read_text()))
+    printed = kernel.run(*kernel.cells).replace(f"{tmp_path}/", "")
+    assert f"Resuming the unfinished run in outputs/{folder.name}" in printed
+    assert list(kernel.finished.values()) == [folder]
+    assert read_record(folder).error is None and 'class="problem"' not in (folder / "report.html").read_text()
     *_, measure, plot, finish = kernel.cells
-    kernel.run(*kernel.cells)
     assert 'run them again first: run.plot("latency"' in kernel.run(measure, finish)
     assert "Report:" in kernel.run(plot, finish)
     assert len(kernel.finished) == 2
 
 
-def test_run_all_after_an_interrupt_resumes_and_forgets_it(lab, tmp_path):
-    kernel = lab()
-    assert "KeyboardInterrupt" in kernel.run(*kernel.cells[:3], nbformat.v4.new_code_cell("raise KeyboardInterrupt"))
-    (folder,) = tmp_path.glob("outputs/2*")
-    assert read_record(folder).status == "interrupted"
-    assert f"Resuming the unfinished run in outputs/{folder.name}" in kernel.run(*kernel.cells).replace(
-        f"{tmp_path}/", ""
-    )
-    assert list(kernel.finished.values()) == [folder]
-    assert read_record(folder).error is None and 'class="problem"' not in (folder / "report.html").read_text()
+SLOW = """
+import time, workbench.common.progress as settings
+settings.QUIET_SECONDS = settings.REDRAW_SECONDS = settings.BATCH_SECONDS = 0.05
+"""
+STEPS = """
+run.progress("Compiling")
+time.sleep(0.4)
+for done in (1, 2):
+    run.step(f"{done} of 2 trials", done, 2, lambda: bare_plot(results.assign(median_ms=done - 1)))
+"""
 
 
-def test_a_slow_step_counts_its_seconds(lab):
-    kernel = lab()
-    slow = nbformat.v4.new_code_cell('import time; run.progress("Compiling"); time.sleep(3.2)')
-    assert "Compiling: 3 s so far" in kernel.run(*kernel.cells[:2], slow)
+def test_progress_is_shown_live_and_in_a_batch_run_but_not_in_the_report(lab):
+    kernel, (slow, steps) = lab(), map(nbformat.v4.new_code_cell, (SLOW, STEPS))
+    live = kernel.run(*kernel.cells[:3], slow, steps)
+    assert re.search(r"\rCompiling: \d\d:\d\d so far", live)
+    assert re.search(r"\r2 of 2 trials \|█+\| .* left\n$", live)
+    assert len(set(kernel.pictures)) == 2
+    batch = kernel.run(steps, allow_stdin=False)
+    assert re.search(r"\nCompiling: \d\d:\d\d so far\n(.*\n)*2 of 2 trials: .* left\n", batch)
+    assert ("\r" in batch, len(kernel.pictures)) == (False, 2)
+    kernel.run(*kernel.cells[3:])
+    (folder,) = kernel.finished.values()
+    assert "so far" not in (folder / "report.html").read_text()
 
 
 def test_an_edited_schedule_makes_a_new_run_with_its_own_code(lab):

@@ -3,13 +3,14 @@
 import html
 import json
 import random
-import shutil
+import tempfile
+from pathlib import Path
 from urllib.parse import quote
 
 import nbformat
 import pandas as pd
 import pytest
-from helpers import ROOT
+from helpers import released
 
 from workbench.common.errors import InputError
 from workbench.common.files import write_atomically
@@ -25,7 +26,9 @@ PRIVATE = ["lab.invalid", "54329", "key-77", "key_77", "someone", "client", "192
 
 def stored_run(folder, **parameters):
     """As the first release wrote it, without a listing."""
-    shutil.copytree(ROOT / "tests" / "released" / "tuning", folder)
+    folder.parent.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        (released("4d36ad1", Path(scratch)) / "tuning").rename(folder)
     record = json.loads((folder / "run.json").read_text())
     (folder / "run.json").write_text(json.dumps(record | {"parameters": record["parameters"] | parameters}))
     return folder
@@ -168,4 +171,4 @@ def test_the_index_replaces_only_an_index_of_ours(tmp_path):
     assert index.read_text() == "mine"
     index.write_text(pages.index_html([]))  # as an earlier release left it
     pages.refresh_index(run)
-    assert "dense:24x32x16" in index.read_text()
+    assert "model.onnx" in index.read_text()

@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import nbformat
-import pytest
 from helpers import WORKBENCH
 from nbformat import v4
 
@@ -13,7 +12,7 @@ TRANSCRIPT = """
 import pathlib
 from workbench.reports.session.transcript import Transcript
 
-Transcript(get_ipython(), pathlib.Path("in.ipynb"), lambda error: None)
+Transcript().start(get_ipython(), pathlib.Path("in.ipynb"), lambda error: None)
 """
 
 # Both pauses are where a busy machine may take the core away.
@@ -47,23 +46,15 @@ def run(command, cells, folder, **variables):
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize(
-    ("command", "cells"),
-    [
-        ([sys.executable, "-m", "papermill", "in.ipynb", "out.ipynb"], [TRANSCRIPT, LINGERING]),
-        ([WORKBENCH, "run", "in.ipynb"], [LINGERING]),
-    ],
-    ids=["papermill", "workbench"],
-)
-def test_a_slow_shutdown_is_not_logged_as_a_fault(command, cells, tmp_path):
-    done = run(command, cells, tmp_path)
+def test_a_slow_shutdown_under_plain_papermill_is_not_logged_as_a_fault(tmp_path):
+    done = run([sys.executable, "-m", "papermill", "in.ipynb", "out.ipynb"], [TRANSCRIPT, LINGERING], tmp_path)
     assert done.returncode == 0, done.stderr
     assert [sign for sign in ("KeyboardInterrupt", "Traceback", "timed out") if sign in done.stderr] == [], done.stderr
 
 
-def test_a_batch_kernel_needs_no_free_port_and_no_short_temporary_folder(tmp_path):
-    (deep := tmp_path / ("folder" * 20)).mkdir()
+def test_a_batch_kernel_ends_quietly_and_needs_no_free_port_or_short_temporary_folder(tmp_path):
+    (deep := tmp_path / ("{folder}" * 15)).mkdir()
     cell = "import ipykernel; print('Over', ipykernel.get_connection_info(unpack=True)['transport'])"
-    done = run([WORKBENCH, "run", "in.ipynb"], [cell], tmp_path, TMPDIR=str(deep))
+    done = run([WORKBENCH, "run", "in.ipynb"], [cell, LINGERING], tmp_path, TMPDIR=str(deep))
     assert (done.returncode, done.stderr) == (0, "")
     assert "Over ipc" in done.stdout

@@ -1,8 +1,7 @@
-"""Runs a notebook through papermill, and turns how it ended into an exit status."""
+"""Runs a notebook through papermill, and reports how it ended."""
 
 import concurrent.futures
 import contextlib
-import json
 import logging
 import os
 import re
@@ -12,115 +11,97 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from unittest import mock
-
-import psutil
 
 from workbench.common import errors
 from workbench.common.errors import InputError, NoDeviceError, RunError, first_line
-from workbench.common.shipped import SOURCE_VARIABLE, notebook_path
+from workbench.common.shipped import notebook_path
 from workbench.common.validation import validated
 from workbench.lab.devices.options import Devices
 from workbench.lab.devices.rpc.tracker import Tracker
 from workbench.reports.parameters.declarations import Common
 from workbench.reports.parameters.notebooks import declarations_of
 from workbench.reports.parameters.own_notebooks import OWN, own_declarations, own_defaults, read_notebook
-from workbench.reports.runs.folder import RunFolder, check_folder, new_folder
-from workbench.reports.runs.record import NOTEBOOK, RECORD, REPORT, in_use, read_record, run_files, write_record
-from workbench.reports.session import shutdown
+from workbench.reports.runs.folder import RunFolder, check_folder, folder_for, mark_unfinished
+from workbench.reports.runs.record import NOTEBOOK, REPORT, read_record
+from workbench.reports.session.jupyter_internals import kernel_arguments, signal_kernels
 
 GRACE_SECONDS = 15
 
 
-def find_notebook(name: str) -> tuple[Path, str]:
-    """A notebook's file, and the study whose parameters it takes. A user's own names that in its `Run(...)`."""
+def find_notebook(name: str) -> tuple[Path, str, type[Common]]:
+    """Return a notebook's file, its study and its parameters. A user's notebook names a study in its `Run(...)`."""
     if not name.endswith(".ipynb"):
-        declarations_of(name)
-        return notebook_path(name), name
-    code = "\n".join(cell["source"] for cell in read_notebook(Path(name))["cells"] if cell["cell_type"] == "code")
-    found = re.search(r"""\bRun\(\s*["'](\w+)["']""", code)
-    return Path(name), found[1] if found else OWN
+        return notebook_path(name), name, declarations_of(name)
+    source = Path(name)
+    code = "\n".join(cell["source"] for cell in read_notebook(source)["cells"] if cell["cell_type"] == "code")
+    if found := re.search(r"""\bRun\(\s*["'](\w+)["']""", code):
+        return source, found[1], declarations_of(found[1])
+    return source, OWN, own_declarations(source)
 
 
 def run_notebook(name: str, values: Mapping[str, Any]) -> Path:
-    """Returns the complete run's folder, or raises InputError, RunError or KeyboardInterrupt."""
-    source, notebook = find_notebook(name)
-    parameters = checked_parameters(source, notebook, values)
-    folder = Path(parameters.out).expanduser() if parameters.out else new_folder(notebook, parameters)
-    check_folder(folder, notebook, parameters)
+    """Return the complete run's folder, or raise InputError, RunError or KeyboardInterrupt."""
+    source, study, declared = find_notebook(name)
+    parameters = validated(declared, values)
+    folder = folder_for(study, parameters)
+    check_folder(folder, study, parameters)
     _kernel_of(source)  # a refusal should leave no folder
     if isinstance(parameters, Devices) and parameters.rpc_key:  # before the seconds that a kernel takes to start
         Tracker(parameters.rpc_host, parameters.rpc_port).require(parameters.rpc_key)
     try:
-        if notebook == OWN:
-            _run_own(source, parameters.model_copy(update={"out": str(folder)}))
+        if study == OWN:
+            _run_own(source, parameters, folder)
         else:
             _execute(source, parameters.model_dump(exclude_unset=True) | {"out": str(folder.absolute())})
         if read_record(folder).status != "complete":
             raise RunError("the notebook ended before it finished its run")
     except (RunError, KeyboardInterrupt) as error:
-        _mark_unfinished(folder, error)
+        mark_unfinished(folder, error)
         raise
     return folder
 
 
-def checked_parameters(source: Path, notebook: str, values: Mapping[str, Any]) -> Common:
-    return validated(own_declarations(source) if notebook == OWN else declarations_of(notebook), values)
-
-
-def _run_own(source: Path, parameters: Common) -> None:
-    """A notebook that knows nothing of runs still gets a run folder and a report."""
-    import nbformat
-
-    from workbench.reports.pages import pages
-
-    with contextlib.closing(RunFolder(OWN, parameters)) as folder, tempfile.TemporaryDirectory() as scratch:
-        executed, given = Path(scratch, NOTEBOOK), parameters.model_dump(exclude_unset=True)
+def _run_own(source: Path, parameters: Common, path: Path) -> None:
+    """Give a run folder and a report to a notebook that does not call `workbench.Run`."""
+    given = parameters.model_dump(exclude_unset=True) | {"out": str(path)}
+    with contextlib.closing(RunFolder(OWN, parameters, path)) as folder, tempfile.TemporaryDirectory() as scratch:
+        executed = Path(scratch, NOTEBOOK)
         try:
-            _execute(source, {name: given[name] for name in given if name in own_defaults(source)}, executed)
+            notebook = _execute(source, {name: given[name] for name in given if name in own_defaults(source)}, executed)
         finally:
-            if executed.exists():
+            if executed.exists():  # it shows where a failed run stopped
                 folder.files.write({NOTEBOOK: executed.read_bytes()})
-        pages.write_report(
-            folder.files, folder.record.model_copy(update={"status": "complete"}), nbformat.read(executed, 4)
-        )
-        folder.update({"status": "complete"})
-    pages.refresh_index(folder.path)
+        folder.write_outcome(notebook, "complete")
     print(f"Report: {folder.path / REPORT}")
 
 
-def _execute(source: Path, parameters: dict[str, Any], executed: Path | None = None) -> None:
+def _execute(source: Path, parameters: dict[str, Any], output: Path | None = None) -> Any:
+    """Return the executed notebook. It is also saved as `output`, even if a cell fails."""
+    import nbformat
     import papermill
     from traitlets.config import Config
 
-    # The kernel is this environment's own, even if the user has registered another as `python3`.
-    os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     with (
-        mock.patch.dict(os.environ, {SOURCE_VARIABLE: str(source.absolute())}),  # for this kernel, and no later one
-        tempfile.TemporaryDirectory() as scratch,
         tempfile.TemporaryDirectory(dir="/tmp") as sockets,  # TMPDIR may be longer than a socket's path can be
         concurrent.futures.ThreadPoolExecutor(1) as pool,
     ):
-        # papermill takes only a well-formed notebook in plain UTF-8.
-        (copy := Path(scratch, "source.ipynb")).write_text(json.dumps(read_notebook(source)))
         # On the main thread, papermill would answer Ctrl-C by killing the kernel before it can save anything.
         future = pool.submit(
             papermill.execute_notebook,
-            _escaped(copy),
-            _escaped(executed or Path(scratch, "executed.ipynb")),
+            nbformat.from_dict(read_notebook(source)),
+            str(output).replace("{", "{{").replace("}", "}}") if output else None,  # papermill formats its paths
             parameters,
             **_kernel_of(source),
             progress_bar=False,
             request_save_on_cell_execute=False,
             stdout_file=sys.stdout,
             stderr_file=sys.stderr,
-            extra_arguments=["--log-level=ERROR", f"--ext={shutdown.__name__}"],
             # A TCP port is chosen seconds before the kernel binds it, and is sometimes taken by then.
             config=Config(KernelManager={"transport": "ipc", "ip": f"{sockets}/kernel"}),
         )
         try:
-            future.result()
+            return future.result()
         except KeyboardInterrupt:
             _interrupt(future)
             raise
@@ -133,42 +114,28 @@ def _execute(source: Path, parameters: dict[str, Any], executed: Path | None = N
             raise RunError(f"the notebook's kernel stopped: {first_line(error)}") from error
 
 
-def _kernel_of(source: Path) -> dict[str, str]:
-    """A Python notebook that names no kernel, or one that this machine lacks, runs in this environment's."""
+def _kernel_of(source: Path) -> dict[str, Any]:
+    """Return papermill's arguments for the kernel. A Python notebook whose kernel is missing runs in ours."""
     from jupyter_client.kernelspec import NATIVE_KERNEL_NAME, KernelSpecManager
 
+    # `python3` is this environment's kernel, even if the user has registered another under that name.
+    os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"
     metadata = read_notebook(source)["metadata"]
     named, manager = metadata.get("kernelspec", {}), KernelSpecManager()
-    if (name := str(named.get("name")).lower()) in manager.find_kernel_specs():
-        return {"kernel_name": name, "language": manager.get_kernel_spec(name).language}
-    language = named.get("language") or metadata.get("language_info", {}).get("name") or "python"
-    if not language.lower().startswith("python"):
-        raise InputError(f"{source} is written in {language}, for the kernel {name!r}; install that kernel first")
-    return {"kernel_name": NATIVE_KERNEL_NAME, "language": "python"}
-
-
-def _escaped(path: Path) -> str:
-    return str(path).replace("{", "{{").replace("}", "}}")  # papermill treats paths as templates
+    name = str(named.get("name")).lower()
+    if name not in manager.find_kernel_specs():
+        language = named.get("language") or metadata.get("language_info", {}).get("name") or "python"
+        if not language.lower().startswith("python"):
+            raise InputError(f"{source} is written in {language}, for the kernel {name!r}; install that kernel first")
+        name = NATIVE_KERNEL_NAME
+    language = manager.get_kernel_spec(name).language
+    arguments = kernel_arguments(source) if language == "python" else []
+    return {"kernel_name": name, "language": language, "extra_arguments": arguments}
 
 
 def _interrupt(future: concurrent.futures.Future[Any]) -> None:
     for number in (signal.SIGINT, signal.SIGKILL, signal.SIGKILL):
-        for child in psutil.Process().children():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                if "ipykernel_launcher" in child.cmdline():
-                    child.send_signal(number)
+        signal_kernels(number)
         with contextlib.suppress(KeyboardInterrupt):  # a second Ctrl-C skips the wait
             if concurrent.futures.wait([future], GRACE_SECONDS).done:
                 return
-
-
-def _mark_unfinished(folder: Path, error: BaseException) -> None:
-    """For a kernel that died before it could say so itself."""
-    from workbench.reports.pages import pages
-
-    if (folder / RECORD).exists() and not in_use(folder) and (record := read_record(folder)).status == "running":
-        status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
-        record = record.model_copy(update={"status": status, "error": first_line(error)})
-        pages.write_report(run_files(folder), record, None)
-        write_record(folder, record)
-        pages.refresh_index(folder)

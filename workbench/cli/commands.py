@@ -1,6 +1,7 @@
 """The `workbench` command. Heavy imports wait until a command needs them."""
 
 import argparse
+import contextlib
 import functools
 import signal
 import sys
@@ -8,20 +9,25 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from workbench.cli import old_commands, tune_command
+from workbench.cli import batch, old_commands, sweeps, tune_command
 from workbench.common.errors import InputError, RunError
 from workbench.common.shipped import lay_out, parameters_path
 from workbench.common.validation import Values, validated
 from workbench.lab.devices.options import Devices
+from workbench.lab.devices.rpc.tracker import Tracker
+from workbench.reports.pages.pages import write_index
 from workbench.reports.parameters.notebooks import NOTEBOOKS
 from workbench.reports.parameters.parameter_files import read_parameters
 from workbench.reports.runs.record import OUTPUTS
 
 COMPLETE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+BUNDLE_OPTIONS = ("target", "dtype", "threads", "records", "calibration")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    # With nbformat, jsonschema would spend over a second on this optional grammar of IRIs, which no notebook needs.
+    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return arguments.command(arguments) or COMPLETE
@@ -43,12 +49,11 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     def add_runner(name: str, command: Any, add_flags: Any, summary: str, pair: str = "-p") -> None:
-        add_flags(subparser := add(name, functools.partial(_with_values, command), summary))
+        subparser = add(name, functools.partial(_with_values, command), summary)
+        add_flags(subparser)
         several: dict[str, Any] = {"action": "append", "default": []}
         subparser.add_argument("-f", dest="files", type=Path, metavar="FILE", help="YAML or JSON parameters", **several)
-        subparser.add_argument(
-            pair, dest="pairs", nargs=2, metavar=("NAME", "VALUE"), help="Overrides files", **several
-        )
+        subparser.add_argument(pair, dest="pairs", nargs=2, metavar=("NAME", "VALUE"), help="Overrides -f", **several)
         subparser.add_argument("--out", metavar="DIR", help="The run folder; the same folder again resumes")
 
     def notebook_flag(subparser: argparse.ArgumentParser) -> None:
@@ -70,14 +75,10 @@ def _parser() -> argparse.ArgumentParser:
     bundle = add("bundle", _bundle, "Pack a program with TVM's runtime and a script that checks and times it")
     bundle.add_argument("source", help="An exported folder; or a model's name or file, to be timed in PyTorch too")
     bundle.add_argument("folder", type=Path, help="A new or empty folder, or an earlier bundle")
-    for flag, kind in {
-        "--target": str,
-        "--dtype": str,
-        "--threads": int,
-        "--records": str,
-        "--calibration": str,
-    }.items():
-        bundle.add_argument(flag, type=kind, help="For a model, as in the notebooks")
+    for name in BUNDLE_OPTIONS:
+        bundle.add_argument(
+            f"--{name}", type=int if name == "threads" else str, help="For a model, as in the notebooks"
+        )
 
     devices = add("devices", _devices, "Show an RPC tracker's queue")
     fleet = add("fleet", _fleet, "Start a tracker and servers on this machine, until Ctrl-C")
@@ -95,9 +96,7 @@ def _parser() -> argparse.ArgumentParser:
     add_runner("texture", old.texture, old.add_texture_flags, "Textures, with the flags of texture.py", "--set")
 
     add("doctor", _doctor, "Say what this machine can do, and how to get the rest")
-    emulators = add(
-        "get-emulators", _get_emulators, "Fetch QEMU for Hexagon and ARM, on Debian or Ubuntu, without root"
-    )
+    emulators = add("get-emulators", _get_emulators, "Fetch QEMU for Hexagon and ARM without root (Debian, Ubuntu)")
     emulators.add_argument("--arm", action="store_true", help="Also TVM's ARM runtime and its system libraries")
     return parser
 
@@ -108,29 +107,22 @@ def _with_values(command: Callable[..., None], arguments: argparse.Namespace) ->
 
 
 def _run(arguments: argparse.Namespace, values: Values) -> None:
-    from workbench.cli.batch import run_notebook
-
-    run_notebook(arguments.notebook, values)
+    batch.run_notebook(arguments.notebook, values)
 
 
 def _sweep(arguments: argparse.Namespace) -> None:
-    from workbench.cli.sweeps import sweep
-
-    if failed := sweep(arguments.file, arguments.out):
+    if failed := sweeps.sweep(arguments.file, arguments.out):
         raise RunError(f"{len(failed)} point(s) failed: {', '.join(failed)}")
 
 
 def _report(_: argparse.Namespace) -> int:
-    from workbench.cli.batch import run_notebook
-    from workbench.reports.pages.pages import write_index
-
     status = COMPLETE
-    # The first is there for the comparison, which comes last.
+    # The run on one thread gives `compare`, which comes last, something to compare.
     for notebook, name in [("network_benchmark", "one_thread"), *((notebook, "quick") for notebook in NOTEBOOKS)]:
         print(f"== {notebook}, {name}", flush=True)
         try:
             path = parameters_path(notebook, name)
-            run_notebook(notebook, read_parameters(path) if path.exists() else {})
+            batch.run_notebook(notebook, read_parameters(path) if path.exists() else {})
         except (InputError, RunError) as error:
             print(f"workbench: {notebook}: {error}", file=sys.stderr)
             status = FAILED
@@ -157,14 +149,12 @@ def _export_records(arguments: argparse.Namespace) -> None:
 def _bundle(arguments: argparse.Namespace) -> None:
     from workbench.cli.bundle import bundle
 
-    options = {name: getattr(arguments, name) for name in ("target", "dtype", "threads", "records", "calibration")}
+    options = {name: getattr(arguments, name) for name in BUNDLE_OPTIONS}
     folder = bundle(arguments.source, arguments.folder, **options)
     print(f"Bundle: {folder}. Copy it to a machine with numpy, and there run `python {folder.name}/run.py`.")
 
 
-def _tracker(arguments: argparse.Namespace) -> Any:
-    from workbench.lab.devices.rpc.tracker import Tracker
-
+def _tracker(arguments: argparse.Namespace) -> Tracker:
     address = validated(Devices, {"rpc_host": arguments.host, "rpc_port": arguments.port})
     return Tracker(address.rpc_host, address.rpc_port)
 
@@ -183,10 +173,8 @@ def _fleet(arguments: argparse.Namespace) -> None:
     with local_fleet(arguments.servers, arguments.key, tracker.port, tracker.host):
         print(f"{arguments.servers} server(s) with the key {arguments.key!r} are on {tracker}. Ctrl-C stops them.")
         print("They run any code that is sent to them, without authentication.", flush=True)
-        try:
+        with contextlib.suppress(KeyboardInterrupt):
             signal.pause()
-        except KeyboardInterrupt:
-            return
 
 
 def _get_emulators(arguments: argparse.Namespace) -> None:

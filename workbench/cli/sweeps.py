@@ -9,17 +9,18 @@ import math
 import re
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from workbench.cli.batch import checked_parameters, find_notebook, run_notebook
+from workbench.cli.batch import find_notebook, run_notebook
 from workbench.common.errors import InputError, RunError
 from workbench.common.files import cache_folder, slug, write_atomically
 from workbench.common.folders import Folder
-from workbench.common.validation import Values
+from workbench.common.validation import Values, validated
+from workbench.reports.pages.pages import refresh_index
 from workbench.reports.parameters.parameter_files import read_parameters
 from workbench.reports.runs.record import NOTEBOOK, OUTPUTS, RECORD, REPORT, read_record, run_files
 
@@ -28,16 +29,15 @@ COMPARISON = "comparison"
 
 
 def read_sweep(path: Path) -> tuple[str, dict[str, Values]]:
-    """The notebook, and each point's parameters by its folder's name. Every point is validated."""
+    """Return the notebook, and each point's validated parameters by the name of its folder."""
     fixed = read_parameters(path)
     notebook, grid = fixed.pop("notebook", None), fixed.pop("grid", None)
     if not isinstance(notebook, str) or not isinstance(grid, Values) or not grid:
         raise InputError(f"{path}: a sweep needs `notebook: NAME`, and under `grid:` a list for each parameter to vary")
     for name in grid:
         if name in fixed or not grid[name]:
-            raise InputError(
-                f"{grid.origins[name]}: {name!r} " + ("is given twice" if name in fixed else "has no values")
-            )
+            problem = "is given twice" if name in fixed else "has no values"
+            raise InputError(f"{grid.origins[name]}: {name!r} {problem}")
     if "out" in fixed or "out" in grid:
         raise InputError(f"{path}: give the sweep's folder with --out; each point gets its own inside it")
     axes = {name: values if isinstance(values, list) else str(values).split(",") for name, values in grid.items()}
@@ -45,11 +45,11 @@ def read_sweep(path: Path) -> tuple[str, dict[str, Values]]:
         raise InputError(f"{path}: the grid has {size:,} points; the limit is {MAX_POINTS:,}")
     if notebook.endswith(".ipynb") and (path.parent / notebook).exists():
         notebook = str(path.parent / notebook)
-    source, study = find_notebook(notebook)
+    _, study, declared = find_notebook(notebook)
     points = {}
     for chosen in itertools.product(*axes.values()):
         values = fixed | Values(dict(zip(axes, chosen, strict=True)), grid.origins)
-        settled = checked_parameters(source, study, values).model_dump(exclude_defaults=True)
+        settled = validated(declared, values).model_dump(exclude_defaults=True)
         # Named by its content, so that a grid can grow without repeating what it has.
         digest = hashlib.sha256(json.dumps([study, settled], sort_keys=True).encode()).hexdigest()[:8]
         words = (f"{name}_{Path(str(value)).name}" for name, value in zip(axes, chosen, strict=True))
@@ -58,11 +58,11 @@ def read_sweep(path: Path) -> tuple[str, dict[str, Values]]:
 
 
 def sweep(path: Path, out: Path | None) -> list[str]:
-    """Returns the points that failed."""
+    """Run each point that is not yet complete, and compare them. Returns the points that failed."""
     notebook, points = read_sweep(path)
     out, failed = (out or OUTPUTS / f"sweep-{slug(path.stem)}").expanduser(), []
     _comparison(out)  # a refusal should come before the work
-    # A point is known by its digest, whatever an earlier version called it.
+    # Only the digest identifies a point: the rest of its name changes when the grid gains a parameter.
     known = {path.name.rpartition("-")[2]: path.name for path in out.glob("*-*")}
     points = {known.get(name.rpartition("-")[2], name): values for name, values in points.items()}
     for number, (name, values) in enumerate(points.items(), start=1):
@@ -82,10 +82,12 @@ def sweep(path: Path, out: Path | None) -> list[str]:
 
 
 def _comparison(out: Path) -> Folder:
-    """It raises InputError if that name is taken by anything but a comparison of a sweep's points."""
-    (files := run_files(out / COMPARISON)).require_ours_or_empty("a sweep's comparison")
+    """Return the comparison's folder, or raise InputError if something else has taken its name."""
+    files = run_files(out / COMPARISON)
+    files.require_ours_or_empty("a sweep's comparison")
     if (files.path / RECORD).exists():
-        runs = (record := read_record(files.path)).parameters.get("runs")
+        record = read_record(files.path)
+        runs = record.parameters.get("runs")
         if record.notebook != "compare" or not runs or not all(re.search(r"-[0-9a-f]{8}$", each) for each in runs):
             raise InputError(f"{files.path} holds a run that is not the sweep's; move it, or choose another --out")
     files.require_free([RECORD, REPORT, NOTEBOOK])
@@ -93,9 +95,7 @@ def _comparison(out: Path) -> Folder:
 
 
 def _compare(runs: list[str], out: Path, tag: str) -> None:
-    """Its parameters change as points finish, and nothing in it is measured, so it is written anew."""
-    from workbench.reports.pages.pages import refresh_index
-
+    """Replace the sweep's comparison. It measures nothing, so there is nothing in it to resume."""
     fresh = out / f".{COMPARISON}.tmp"  # beside the old one, so that its links to the points hold there too
     shutil.rmtree(fresh, ignore_errors=True)
     try:
@@ -118,14 +118,15 @@ def _is_complete(folder: Path) -> bool:
         return False
 
 
-def _device_lock(values: Mapping[str, Any]) -> filelock.BaseFileLock:
-    """Two sweeps take turns on this machine. A tracker shares out its own devices."""
+@contextlib.contextmanager
+def _device_lock(values: Mapping[str, Any]) -> Iterator[None]:
+    """Make two sweeps of this machine take turns on a device."""
     name = slug("rpc", str(values["rpc_key"])) if values.get("rpc_key") else "host"
-    (folder := cache_folder() / "locks").mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / name)
+    lock = filelock.FileLock(cache_folder() / "locks" / name)
     try:
-        with lock.acquire(timeout=0):
-            pass
+        held = lock.acquire(timeout=0)
     except filelock.Timeout:
         print("Waiting for another sweep on this device", flush=True)
-    return lock
+        held = lock.acquire()
+    with held:
+        yield

@@ -53,7 +53,7 @@ class Cause(StrEnum):
 
 
 def first_line(error: BaseException | str) -> str:
-    """The cause of an error, short enough for a table cell."""
+    """Return the cause of an error, short enough for a table cell."""
     text = re.sub(r"\x1b\[[\d;]*m", "", str(error))  # PyTorch colours its messages
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     return lines[0][:300] if lines else type(error).__name__

@@ -1,4 +1,4 @@
-"""Writes that leave either the old contents or the new, whatever happens in between."""
+"""Reading files as text, and atomic writes, which leave either the old contents or the new."""
 
 import contextlib
 import os
@@ -22,12 +22,12 @@ def cache_folder() -> Path:
 
 
 def slug(*words: str) -> str:
-    """A file name from any text."""
+    """Return a safe file name made of these words."""
     return "-".join(re.sub(r"\W+", "_", Path(word).name, flags=re.ASCII).strip("_")[:40] for word in words if word)
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    """In a folder that is open, the file joins the listing, and a user's file of that name raises InputError."""
+    """Write a file. In an open `Folder` it is also listed, and a user's file of that name raises InputError."""
     spellings = (Path(os.path.normpath(path.absolute())), path.resolve())
     if inside := [(folder, each) for each in spellings for folder in each.parents if folder in OPEN_FOLDERS]:
         folder, file = inside[0]
@@ -50,7 +50,7 @@ def replace_file(path: Path, content: str | bytes) -> None:
 
 @contextlib.contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
-    """Yields an empty folder that takes the place of `path` once it is filled. It is not for a user's folder."""
+    """Yield an empty folder that replaces `path` once it is filled. For a user's folder, use `Folder.replacing`."""
     path = path.resolve()
     draft, old = draft_name(path), draft_name(path)
     draft.mkdir(parents=True)
@@ -65,7 +65,7 @@ def replacing_folder(path: Path) -> Iterator[Path]:
 
 
 def append_line(path: Path, line: str) -> None:
-    """Add one line, durably."""
+    """Append one line, and wait until it is on disk."""
     with path.open("ab") as file:
         file.write(line.encode() + b"\n")
         file.flush()
@@ -73,7 +73,7 @@ def append_line(path: Path, line: str) -> None:
 
 
 def whole_lines(path: Path) -> tuple[list[str], str]:
-    """A file's finished lines, and whatever follows the last newline. A missing file has neither."""
+    """Return a file's complete lines, and whatever follows the last newline. A missing file counts as empty."""
     content = path.read_bytes() if path.exists() else b""
     *lines, rest = decoded(content).replace("\r\n", "\n").split("\n")
     return lines, rest

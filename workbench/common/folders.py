@@ -14,15 +14,15 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from workbench.common import unlisted
 from workbench.common.errors import InputError
 from workbench.common.files import DRAFT, OPEN_FOLDERS, append_line, draft_name, replace_file
+from workbench.common.migrations import infer_listing
 
 Listing = dict[str, list[int]]
 
 
 def checksum(path: Path) -> int:
-    """It reads a piece at a time, as a file may be as large as the weights."""
+    """Return a file's CRC-32. The file is read in pieces, because it may be as large as the weights."""
     with path.open("rb") as file:
         return functools.reduce(lambda total, piece: zlib.crc32(piece, total), iter(lambda: file.read(2**20), b""), 0)
 
@@ -42,10 +42,10 @@ class Folder:
 
     @functools.cached_property
     def listed(self) -> Listing:
-        return _read(self._listing) or unlisted.listing(self.path, self._kind)
+        return _read(self._listing) or infer_listing(self.path, self._kind)
 
     def owns(self, name: str) -> bool:
-        """Whether this is a file that we wrote, as we wrote it."""
+        """Return whether we wrote this file, and it has not changed since."""
         if name not in self.listed or not self._is_inside(name) or not (self.path / name).is_file():
             return False
         # What lies inside an open run is its working state, which it rebuilds when it is damaged.
@@ -57,7 +57,7 @@ class Folder:
             raise InputError(f"{self.path} exists and is not {what}; choose a new or empty folder")
 
     def require_free(self, names: Iterable[str]) -> None:
-        """Raises InputError if writing one of these files would cost the user one of theirs."""
+        """Raise InputError if writing one of these files would overwrite one of the user's."""
         for name in names:
             path = self.path / name
             if not self._is_inside(name):
@@ -72,30 +72,30 @@ class Folder:
             raise InputError(f"{path} {problem}; move or delete it, or choose another folder")
 
     def write(self, files: Mapping[str, str | bytes]) -> None:
-        """Each file is listed before it is written, so that none is ours without the listing saying so."""
+        """Write these files. Each is listed first, so that a crash cannot leave one of ours unlisted."""
         self.require_free(files)
         for name, each in files.items():
             path, content = self.path / name, each.encode() if isinstance(each, str) else each
             self._list(name, [zlib.crc32(content), *([checksum(path)] if path.exists() else [])])
             replace_file(path, content)
 
-    def claim(self, name: str) -> None:
-        """Lists a file that is about to be written, and that may then grow or be edited."""
+    def _claim(self, name: str) -> None:
+        """List a file that is about to be written, and that may then grow or be edited."""
         self.require_free([name])
         self.adopt(name)
 
     def adopt(self, name: str) -> None:
-        """Lists a file as ours, whatever it holds."""
+        """List a file as ours, whatever it holds."""
         if self.listed.get(name) != [] or not self._is_saved:
             self._list(name, [])
 
     def accept_edits(self, name: str) -> None:
-        """Lets this process replace a file of ours that the user has changed."""
+        """Let this process replace a file of ours that the user has changed."""
         if self.listed.get(name) and (self.path / name).is_file():
             self.listed[name] = [checksum(self.path / name)]
 
     def remove(self, names: Iterable[str]) -> None:
-        """Removes those of these files that are ours, and the folders that this leaves empty."""
+        """Remove those of these files that are ours, and the folders that this leaves empty."""
         for name in filter(self.owns, list(names)):
             (self.path / name).unlink()
             for parent in Path(name).parents[:-1]:
@@ -110,10 +110,10 @@ class Folder:
             for draft in (self.path / name).parent.glob(f".*{DRAFT}"):  # left by a write that was killed
                 if draft.name.startswith(f".{Path(name).name}.") and draft.is_file():
                     draft.unlink()
-        OPEN_FOLDERS[self.path] = self.claim
+        OPEN_FOLDERS[self.path] = self._claim
 
     def close(self) -> None:
-        if OPEN_FOLDERS.get(self.path) == self.claim:
+        if OPEN_FOLDERS.get(self.path) == self._claim:
             del OPEN_FOLDERS[self.path]
 
     def __enter__(self) -> "Folder":
@@ -125,7 +125,7 @@ class Folder:
 
     @contextlib.contextmanager
     def replacing(self) -> Iterator[Path]:
-        """Yields an empty folder, whose files then take the place of ours: all of them, or none.
+        """Yield an empty folder, whose files then take the place of ours: all of them, or none.
 
         One rename marks the draft as ready. Before it nothing has changed, and after it anyone can finish the move.
         """
@@ -152,7 +152,7 @@ class Folder:
                 shutil.rmtree(draft, ignore_errors=True)
 
     def finish_replacing(self) -> None:
-        """Completes a replacement that was killed while its files moved. A reader calls this first."""
+        """Complete a replacement that was killed while its files moved. A reader calls this first."""
         if self._ready.exists():
             with self._locked():
                 self._move_in()

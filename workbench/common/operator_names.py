@@ -26,7 +26,7 @@ def parse_operator(name: str) -> tuple[str, list[int]]:
 
 
 def require_operator_fits(name: str, batch: int = 1) -> None:
-    """By arithmetic alone, so that it can refuse before PyTorch is imported."""
+    """Raise InputError if an operator's tensors are too large. It needs no PyTorch, which is slow to import."""
     kind, sizes = parse_operator(name)
     if kind in ("matmul", "dense"):
         rows, columns, depth = sizes
@@ -40,9 +40,8 @@ def require_operator_fits(name: str, batch: int = 1) -> None:
         pixels = math.prod((side + 2 * padding - size) // stride + 1 for side in sides)
         weights = filters * size**2 * (channels if kind == "conv2d" else 1)
         counts = [batch * channels * math.prod(sides), weights, batch * filters * pixels]
-    require_room(
-        f"model: {name}" + f" at batch {batch}" * (batch > 1), max(counts), COPIES * 4 * sum(counts), MAX_ELEMENTS
-    )
+    what = f"model: {name} at batch {batch}" if batch > 1 else f"model: {name}"
+    require_room(what, max(counts), COPIES * 4 * sum(counts), MAX_ELEMENTS)
 
 
 def is_operator_name(name: str) -> bool:

@@ -1,11 +1,11 @@
-"""Progress in a notebook, drawn by tqdm. Outside a notebook nothing is shown.
+"""Progress in a notebook, drawn by tqdm. A script sees none, unless a step asks for it.
 
     with progress("Tuning") as step:
         for done in range(1, 101):
             ...
             step(f"{done} of 100 trials", done, 100)
 
-JupyterLab gets one line that is redrawn. A batch run gets a plain line now and then, which suits a log file.
+JupyterLab and terminals get one line that is redrawn. A batch run gets a plain line now and then.
 """
 
 import contextlib
@@ -41,7 +41,7 @@ class _Lines(tqdm):
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if msg is None:  # tqdm passes an empty message to wipe the bar
-            print(self, flush=True)
+            print(self, file=self.fp, flush=True)
 
 
 class Progress:
@@ -50,7 +50,8 @@ class Progress:
     current: "Progress | None" = None
 
     def __init__(self, text: str) -> None:
-        self._is_live = is_interactive()
+        self._file = sys.stdout if _kernel() else sys.stderr
+        self._is_live = is_interactive() if _kernel() else self._file.isatty()
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._bar = self._new_bar(text)
         Progress.current = self
@@ -81,7 +82,7 @@ class Progress:
 
     def _new_bar(self, text: str, done: int = 0, total: int | None = None) -> tqdm:
         """`done` is above zero when a run is resumed, and that part does not count towards the rate."""
-        options: dict[str, Any] = {"file": sys.stdout, "position": 0, "miniters": 0, "smoothing": 0, "leave": False}
+        options: dict[str, Any] = {"file": self._file, "position": 0, "miniters": 0, "smoothing": 0, "leave": False}
         if not total:
             options |= {"bar_format": "{desc}: {elapsed} so far"}
             options |= {"delay": QUIET_SECONDS if self._is_live else BATCH_SECONDS}
@@ -90,7 +91,7 @@ class Progress:
         else:
             options |= {"bar_format": "{desc}: {elapsed} so far, {remaining} left", "mininterval": LINE_SECONDS}
         kind = tqdm if self._is_live else _Lines
-        return kind(desc=text, initial=done, total=total, ncols=200, **options)
+        return kind(desc=text, initial=done, total=total, ncols=200 if _kernel() else None, **options)
 
     def _tick(self) -> None:
         while not self._closed.wait(REDRAW_SECONDS if self._is_live else BATCH_SECONDS):
@@ -99,26 +100,20 @@ class Progress:
 
 
 @contextlib.contextmanager
-def progress(text: str) -> Iterator[Step]:
+def progress(text: str, in_scripts: bool = False) -> Iterator[Step]:
     """Show `text` with the seconds so far, once the block has taken long. Yields a function that updates it.
 
     Inside another such block, or a cell of a run, the outer text stays and only a bar is shown.
+    With `in_scripts`, a script sees it too, on stderr.
     """
     outer = Progress.current
-    if _kernel() is not None and outer is None:
+    if outer is None and (in_scripts or _kernel()):
         with contextlib.closing(Progress(text)) as shown:
             yield shown.step
         return
-    has_bar = False
 
     def step(text: str, done: int = 0, total: int | None = None) -> None:
-        nonlocal has_bar
-        if outer is not None and total:
-            has_bar = True
+        if outer and total:
             outer.step(text, done, total)
 
-    try:
-        yield step
-    finally:
-        if outer is not None and has_bar:
-            outer.begin("Working")
+    yield step

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from workbench.common.files import write_atomically
 
-SOURCE_VARIABLE = "WORKBENCH_NOTEBOOK"  # tells a kernel which file it is running
 _PACKAGE = Path(__file__).parents[1]
 _ROOT = _PACKAGE if (_PACKAGE / "notebooks").is_dir() else _PACKAGE.parent
 

@@ -8,12 +8,12 @@ import psutil
 from workbench.common.errors import InputError
 
 MAX_INDEXED = 2**31 - 1  # kernels index with 32 bits
-COPIES = 4  # at the least: the source's, the example's, the program's and a worker's
+COPIES = 4  # of each tensor, at the least: in the source, the example, the program and a worker
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def memory_bytes() -> int:
-    """This machine's, or its container's if that is less."""
+    """Return this machine's memory, or its container's limit if that is less."""
     limits = [psutil.virtual_memory().total]
     for path in CONTAINER_LIMITS:
         with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
@@ -22,7 +22,7 @@ def memory_bytes() -> int:
 
 
 def require_room(what: str, largest: int, needed_bytes: int, most: int = MAX_INDEXED) -> None:
-    """`largest` is the elements of its largest tensor, and `what` starts the message."""
+    """Raise InputError if `what` needs too much memory, or its `largest` tensor has too many elements."""
     if largest > most:
         raise InputError(f"{what} needs a tensor of more than {most:,} elements; choose smaller sizes")
     if needed_bytes > (memory := memory_bytes()):

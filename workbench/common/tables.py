@@ -16,14 +16,14 @@ _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 
 def number(value: float) -> str:
-    """For a reader: three digits, or all of those before the point."""
+    """Format a number with three significant digits, or with all of those before the point."""
     if abs(value) >= 99.95:
         return f"{value:,.0f}"
     return f"{value:#.3g}" if abs(value) >= 0.001 and value % 1 else f"{value:.3g}"
 
 
 def as_text(value: Any) -> str:
-    """A parameter's value, as a user would type it."""
+    """Return a parameter's value as a user would type it."""
     if isinstance(value, list):
         return ", ".join(map(as_text, value))
     return "" if value is None else json.dumps(value) if isinstance(value, dict | bool) else str(value)
@@ -55,7 +55,7 @@ def write_table(path: Path, table: "pd.DataFrame") -> None:
 
 
 def read_table(path: Path) -> "pd.DataFrame":
-    """Empty if there is no such file."""
+    """Read one of our own tables. It is empty if there is no such file."""
     import pandas as pd
 
     try:

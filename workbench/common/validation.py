@@ -12,8 +12,8 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from workbench.common.errors import InputError
 
 
-def _spelled_out(value: Any) -> Any:
-    """The items of a tuple, list or set that is written as Python writes it. papermill passes a tuple so."""
+def _parsed_sequence(value: Any) -> Any:
+    """Parse text such as "(1, 2)" into a list, because papermill passes a tuple as its repr."""
 
     def item(node: ast.expr) -> Any:
         if isinstance(node, ast.Call) and len(node.args) == 1:  # PosixPath('a'), np.int64(1), array([1, 2])
@@ -32,14 +32,15 @@ def _spelled_out(value: Any) -> Any:
 
 
 def _as_list(value: Any) -> Any:
-    if isinstance(value := _spelled_out(value), str):
+    value = _parsed_sequence(value)
+    if isinstance(value, str):
         return [item.strip() for item in value.split(",") if item.strip()]
     return [] if value is None else value if isinstance(value, list | tuple) else [value]
 
 
 def _as_targets(value: Any) -> Any:
     """An old target string or JSON may hold commas of its own."""
-    value = _spelled_out(value)
+    value = _parsed_sequence(value)
     return [value] if isinstance(value, str) and (" -" in value or "{" in value) else _as_list(value)
 
 
@@ -92,7 +93,7 @@ OneOrMore = Annotated[list[T], AsList, Distinct, Field(min_length=1)]
 
 
 def choices_of(annotation: Any) -> tuple[Any, ...]:
-    """The values that a parameter, or each item of a list, may take. Empty if they are not a fixed set."""
+    """Return the values that a parameter, or each item of a list, may take, if they are a fixed set."""
     if get_origin(annotation) is Literal:
         return get_args(annotation)
     return tuple(choice for inner in get_args(annotation) for choice in choices_of(inner))
@@ -127,7 +128,7 @@ D = TypeVar("D", bound=Declarations)
 
 
 def validated(declarations: type[D], values: Mapping[str, Any]) -> D:
-    """Raises an InputError that names each bad parameter, its rule and the nearest valid name."""
+    """Return the parameters, or raise an InputError that names each bad one, its rule and where it was set."""
     if problems := problems_with(declarations, values):
         origins = {name: f"{origin}: " for name, origin in getattr(values, "origins", {}).items()}
         raise InputError("; ".join(origins.get(name, "") + problem for name, problem in problems.items()))
@@ -135,7 +136,7 @@ def validated(declarations: type[D], values: Mapping[str, Any]) -> D:
 
 
 def problems_with(declarations: type[Declarations], values: Mapping[str, Any]) -> dict[str, str]:
-    """The first for each parameter. One with several together is under an empty name."""
+    """Return each bad parameter's first problem. A problem with a combination of parameters has an empty key."""
     problems: dict[str, str] = {}
     try:
         declarations.model_validate(dict(values))

@@ -9,7 +9,8 @@ from workbench.common.tables import counted
 if TYPE_CHECKING:
     import pandas as pd
 
-INTERVALS_HOLD = "Times are medians. Brackets and error bars give 95% intervals"
+USUAL_CAVEAT = "Times are medians. Brackets and error bars give 95% intervals."
+CORRECTED = " The intervals of ratios are corrected for the number of comparisons (Bonferroni)."
 
 
 class Caveat(str):
@@ -27,10 +28,10 @@ def caveats(results: "pd.DataFrame", fact: Callable[[str, int], int]) -> Iterato
             "brackets and error bars give only the extremes. Raise `rounds`."
         )
     else:
-        yield Caveat(INTERVALS_HOLD + ("; those of a table's ratios hold together." if verdicts else "."))
+        yield Caveat(USUAL_CAVEAT + (CORRECTED if verdicts else ""))
     if noisy := int((timed.get("spread", timed.rounds * 0) > NOISY_SPREAD).sum()):
         share = f"{fact('noisy timings', noisy)} of {counted(fact('timings', len(timed)), 'timing')}"
-        yield Caveat(f"The machine was noisy during {share}, whose rows say so.")
+        yield Caveat(f"The machine was noisy during {share}. Their rows are marked.")
     if unsure := verdicts.count(TOO_NOISY):
         undecided = counted(fact("undecided comparisons", unsure), "comparison")
         yield Caveat(f"It was too noisy to decide {undecided}. Use more rounds, or a quieter machine.")

@@ -2,38 +2,45 @@
 
 import base64
 import contextlib
-import copy
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 from typing import Any
 
 import jinja2
+import mistune
 from markupsafe import Markup
 
 from workbench.common.errors import InputError
 from workbench.common.folders import Folder
 from workbench.common.tables import counted
-from workbench.reports.pages.certainty import INTERVALS_HOLD
+from workbench.reports.pages.certainty import USUAL_CAVEAT
 from workbench.reports.parameters.notebooks import NOTEBOOKS
-from workbench.reports.runs.record import OUTPUTS, REPORT, RunRecord, current_record, find_runs, subject
-
-INDEX, NARROW = "index.html", "figures/narrow"
-DATA_SUFFIXES = (".csv", ".tsv", ".json", ".ipynb", ".tex", ".md", ".pdf")
-FINDINGS_CLASS = "workbench-findings"
-TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("workbench.reports.pages"), autoescape=True, trim_blocks=True
+from workbench.reports.runs.record import (
+    REPORT,
+    RunRecord,
+    current_record,
+    figure_files,
+    find_runs,
+    outputs_of,
+    subject,
 )
 
-
-TEMPLATES.globals |= {"subject": subject, "counted": counted}
+INDEX = "index.html"
+DATA_SUFFIXES = (".csv", ".tsv", ".json", ".ipynb", ".tex", ".md", ".pdf")
+FINDINGS_CLASS = "workbench-findings"
+TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True)
+MARKDOWN = mistune.create_markdown(escape=False, plugins=["table", "strikethrough", "url", "task_lists", "def_list"])
+TEMPLATES.globals |= {"subject": subject, "counted": counted, "markdown": lambda text: Markup(MARKDOWN(text))}
 
 
 @dataclass(frozen=True)
 class Entry:
+    """A run in the index."""
+
     folder: Path
     link: str  # from the index to the folder
     record: RunRecord
@@ -44,7 +51,8 @@ class Entry:
 
     @property
     def picture(self) -> str | None:
-        paths = (self.folder / each / f"{name}.png" for name in self.record.figures for each in (NARROW, "figures"))
+        figures = map(figure_files, self.record.figures)
+        paths = (self.folder / file for figure in figures for file in (figure.narrow, figure.png))
         return next((image_source(path.read_bytes()) for path in paths if path.exists()), None)
 
 
@@ -72,84 +80,67 @@ def findings_html(findings: Sequence[str]) -> str:
     return f'<ul class="{FINDINGS_CLASS}">' + "".join(f"<li>{escape(finding)}</li>" for finding in findings) + "</ul>"
 
 
-def write_report(files: Folder, record: RunRecord, notebook: Any) -> None:
-    files.write({REPORT: report_html(filter(files.owns, data_files(files.listed)), record, notebook)})
-
-
 def data_files(names: Iterable[str]) -> list[str]:
-    """Those of a run's files that are for readers."""
+    """Return those of a run's files that its report links to."""
     found = (name for name in names if name.endswith(DATA_SUFFIXES) and name.rpartition("/")[0] in ("", "figures"))
     return sorted(found, key=lambda name: ("/" in name, name.rpartition(".")))
 
 
-def report_html(files: Iterable[str], record: RunRecord, notebook: Any, **extras: Any) -> str:
-    from nbconvert.filters import markdown2html
-
-    cells = copy.deepcopy(list(notebook.cells)) if notebook else []
-    # The title and question open the page; the findings move up to follow them.
-    lead = cells.pop(0).source if cells and cells[0].cell_type == "markdown" else f"# {record.notebook}"
-    for cell in cells:  # the findings open the page
-        if cell.cell_type == "code":
-            cell.outputs = [
-                each for each in cell.outputs if f'"{FINDINGS_CLASS}"' not in each.get("data", {}).get("text/html", "")
-            ]
-    cells = [cell for cell in cells if "set-up" not in cell.metadata.get("tags", [])]  # parameters close the page
-    return TEMPLATES.get_template("report.html").render(
-        record=record,
-        lead=lead,
-        cells=_without_empty_sections(cells),
-        files={
-            stem: list(names)
-            for stem, names in itertools.groupby(data_files(files), lambda name: name.rpartition(".")[0])
-        },
-        **extras,
-        markdown=lambda text: Markup(markdown2html(text)),
-    )
+def report_html(files: Iterable[str], record: RunRecord, notebook: Mapping[str, Any] | None, **extras: Any) -> str:
+    """Return a run's report. It opens with the title and the findings, and ends with the parameters."""
+    cells = [cell for cell in (notebook or {}).get("cells", []) if "set-up" not in cell["metadata"].get("tags", [])]
+    lead = cells.pop(0)["source"] if cells and cells[0]["cell_type"] == "markdown" else f"# {record.notebook}"
+    cells = _without_empty_sections([_without_findings(cell) for cell in cells])
+    by_stem = itertools.groupby(data_files(files), lambda name: name.rpartition(".")[0])
+    links = {stem: list(names) for stem, names in by_stem}
+    return TEMPLATES.get_template("report.html").render(record=record, lead=lead, cells=cells, files=links, **extras)
 
 
-def _without_empty_sections(cells: list[Any]) -> list[Any]:
-    """A section whose code showed nothing has nothing to say about this run."""
-    sections: list[list[Any]] = [[]]
+def _without_findings(cell: dict[str, Any]) -> dict[str, Any]:
+    mark, outputs = f'"{FINDINGS_CLASS}"', cell.get("outputs", [])
+    return {**cell, "outputs": [each for each in outputs if mark not in each.get("data", {}).get("text/html", "")]}
+
+
+def _without_empty_sections(cells: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Drop each section whose code could have shown a table or a plot, but showed nothing in this run."""
+    sections: list[list[dict[str, Any]]] = [[]]
     for cell in cells:
-        sections += [[]] * (cell.cell_type == "markdown" and cell.source.startswith("## "))
+        if cell["cell_type"] == "markdown" and cell["source"].startswith("## "):
+            sections.append([])
         sections[-1].append(cell)
 
-    def closes(cell: Any) -> bool:
-        return "run.finish(" in cell.source  # what it shows is about the whole run
+    def closes(cell: dict[str, Any]) -> bool:
+        return "run.finish(" in cell["source"]  # what it shows is about the whole run
 
-    def is_empty(section: list[Any]) -> bool:
-        code = [cell for cell in section if cell.cell_type == "code" and not closes(cell)]
-        could_show = any(re.search(r"run\.(plot|show)|^widgets\.", cell.source) for cell in code)
-        return could_show and all(not cell.outputs or cell.source.startswith("widgets.") for cell in code)
+    def is_empty(section: list[dict[str, Any]]) -> bool:
+        code = [cell for cell in section if cell["cell_type"] == "code" and not closes(cell)]
+        could_show = any(re.search(r"run\.(plot|show)|^widgets\.", cell["source"]) for cell in code)
+        return could_show and all(not cell["outputs"] or cell["source"].startswith("widgets.") for cell in code)
 
     return [cell for section in sections for cell in section if closes(cell) or not is_empty(section)]
 
 
-def index_entries(outputs: Path) -> list[Entry]:
-    """The runs under a folder, newest first. One whose record cannot be read is left out."""
-    entries = []
-    for folder in find_runs(outputs):
-        with contextlib.suppress(InputError):
-            entries.append(Entry(folder, folder.relative_to(outputs).as_posix(), current_record(folder)))
-    return sorted(entries, key=lambda entry: entry.record.started, reverse=True)
-
-
-def index_html(entries: Sequence[Entry]) -> str:
-    """Each study's newest complete run as a card, over a table of all runs."""
+def index_html(entries: Iterable[Entry]) -> str:
+    """Return the index: a card for each study's newest complete run, and a table of all runs."""
+    entries = sorted(entries, key=lambda entry: entry.record.started, reverse=True)
     newest = {entry.record.notebook: entry for entry in reversed(entries) if entry.record.status == "complete"}
     cards = [newest[name] for name in NOTEBOOKS if name in newest]
-    return TEMPLATES.get_template("index.html").render(usual=INTERVALS_HOLD, cards=cards, entries=entries)
+    return TEMPLATES.get_template("index.html").render(usual=USUAL_CAVEAT, cards=cards, entries=entries)
 
 
 def write_index(outputs: Path) -> Path:
     with Folder(outputs, "index").replacing() as draft:
-        (draft / INDEX).write_text(index_html(index_entries(outputs)), "utf-8")
+        entries = []
+        for folder in find_runs(outputs):
+            with contextlib.suppress(InputError):  # a run whose record cannot be read is left out
+                entries.append(Entry(folder, folder.relative_to(outputs).as_posix(), current_record(folder)))
+        (draft / INDEX).write_text(index_html(entries), "utf-8")
     return outputs / INDEX
 
 
 def refresh_index(run: Path) -> None:
-    if outputs := [folder for folder in run.absolute().parents[:2] if folder.name == OUTPUTS.name]:
+    if outputs := outputs_of(run):
         try:
-            write_index(outputs[0])
+            write_index(outputs)
         except InputError as error:  # the run itself is whole
             print(f"The index of runs is not written: {error}")

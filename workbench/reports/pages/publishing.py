@@ -4,8 +4,7 @@ import csv
 import html
 import io
 import re
-import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -17,32 +16,25 @@ from workbench.common.files import slug, write_atomically
 from workbench.common.folders import Folder
 from workbench.reports.pages import pages
 from workbench.reports.pages.redacting import KEY, PRIVATE, Redactor, assigned_in
+from workbench.reports.parameters.declarations import PATHS
 from workbench.reports.parameters.notebooks import NOTEBOOKS
 from workbench.reports.parameters.parameter_files import parameters_text
-from workbench.reports.parameters.paths import INPUTS
-from workbench.reports.runs.record import (
-    BUNDLE,
-    NOTEBOOK,
-    RECORD,
-    REPORT,
-    RunRecord,
-    current_record,
-    find_runs,
-    parameters_of,
-    run_files,
-)
+from workbench.reports.runs import record as records
+from workbench.reports.runs.record import BUNDLE, NOTEBOOK, RECORD, REPORT, RunRecord
 
 
 def publish(sources: Sequence[Path], site: Path) -> Path:
-    (target := Folder(site, "site")).require_ours_or_empty("a published site")
+    """Write the runs in these folders to `site`, without private names. Returns the site's index."""
+    target = Folder(site, "site")
+    target.require_ours_or_empty("a published site")
     if missing := [source for source in sources if not source.is_dir()]:
         raise InputError(f"there is no folder {missing[0]}")
-    folders = list(dict.fromkeys(folder.resolve() for source in sources for folder in find_runs(source)))
+    folders = list(dict.fromkeys(folder.resolve() for source in sources for folder in records.find_runs(source)))
     if any(each.resolve().is_relative_to(target.path) for each in (*sources, *folders)):
         raise InputError(f"{site} holds the runs that would be published into it; choose another folder for the site")
     runs = _readable(folders, target)
     if not runs:
-        raise InputError(f"there are no runs{' that can be read' * bool(folders)} in {', '.join(map(str, sources))}")
+        raise InputError(f"there are no runs that can be read in {', '.join(map(str, sources))}")
     redactor = Redactor(each for run in runs for each in run.private_parameters())
     names: dict[Path, str] = {}
     for run in runs:
@@ -52,7 +44,6 @@ def publish(sources: Sequence[Path], site: Path) -> Path:
         names[run.folder] = name
     with target.replacing() as draft:
         entries = [run.publish(draft / names[run.folder], names, redactor) for run in runs]
-        entries.sort(key=lambda entry: entry.record.started, reverse=True)
         write_atomically(draft / pages.INDEX, pages.index_html(entries))
         if target.owns(".nojekyll") or not (site / ".nojekyll").exists():
             (draft / ".nojekyll").touch()  # or GitHub Pages hides names that start with an underscore
@@ -63,6 +54,10 @@ def _page_name(folder: Path) -> str:
     return slug(*folder.name.split("-")).strip("-") or "run"
 
 
+def _linking_only_to(files: Container[str], markup: str) -> str:
+    return re.sub(r'<a href="([^":#]+)">\w+</a>', lambda link: link[0] if unquote(link[1]) in files else "", markup)
+
+
 def _readable(folders: Sequence[Path], site: Folder) -> list["_Run"]:
     runs = []
     for folder in folders:
@@ -70,16 +65,16 @@ def _readable(folders: Sequence[Path], site: Folder) -> list["_Run"]:
             runs.append(_Run(folder))
         except InputError as error:
             if site.owns(f"{_page_name(folder)}/{REPORT}"):
-                raise InputError(f"{error}. Mend the run or move it away; the site is unchanged") from error
+                raise InputError(f"{error}. Repair the run or move it away; the site is unchanged") from error
             print(f"Left out: {error}")
     return runs
 
 
 class _Run:
-    """The files that a run wrote for readers, as it wrote them."""
+    """A run to publish. It holds those of its files that are for readers, and that nobody has changed."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.record, files = folder, current_record(folder), run_files(folder)
+        self.folder, self.record, files = folder, records.current_record(folder), records.run_files(folder)
         images = [name for name in files.listed if name.startswith("figures/") and name.endswith(".png")]
         names = [name for name in (*pages.data_files(files.listed), *images, REPORT) if (folder / name).exists()]
         self._files = {name: (folder / name).read_bytes() for name in names if files.owns(name)}
@@ -94,33 +89,28 @@ class _Run:
             raise InputError(f"{folder / NOTEBOOK} cannot be read: {first_line(error)}") from error
 
     def private_parameters(self) -> list[Mapping[str, Any]]:
-        """Its own, those of the runs that it compared, and those that its cells set."""
+        """Return the run's parameters, those of the runs that it compared, and those that its cells set."""
         code = "\n".join(cell.source for cell in self._notebook.cells) if self._notebook else ""
         rows = csv.reader(io.StringIO(self._files.get("differences.csv", b"").decode(errors="replace")))
         differing = [{row[1]: value} for row in rows for value in row[2:] if row[1] in PRIVATE]
-        return [self.record.parameters, *parameters_of(self.record.inputs), *differing, *assigned_in(code)]
+        return [self.record.parameters, *records.parameters_of(self.record.inputs), *differing, *assigned_in(code)]
 
     def publish(self, page: Path, names: Mapping[Path, str], redactor: Redactor) -> pages.Entry:
-        """`names` gives the page of each run on the site."""
+        """Write the run's files into the folder `page`. `names` maps each run to its folder on the site."""
         files, withheld = self._redacted_files(redactor)
         parameters, needs = _to_reproduce(self.record, names)
         record = RunRecord.model_validate(redactor.data(self.record.model_dump()))
         files[RECORD] = record.model_dump_json(indent=2)
         if notebook := self._redacted_notebook(names, redactor, withheld):
             files[NOTEBOOK] = nbformat.writes(notebook)
-        command = shlex.join(
-            ["workbench", "run", record.notebook if record.notebook in NOTEBOOKS else NOTEBOOK, "-f", "parameters.yaml"]
-        )
+        command = f"workbench run {record.notebook if record.notebook in NOTEBOOKS else NOTEBOOK} -f parameters.yaml"
         if record.notebook == BUNDLE:
             command = "python run.py"
             needs = ["It runs in the folder that `workbench bundle` wrote, which is not here."]
         # A run that was started again and then killed still holds the notebook of its earlier attempt.
         has_ended = record.status == "complete" or record.error
         if has_ended and self._report and not notebook and not withheld:  # its notebook was edited; its report was not
-            report = re.sub(
-                r'<a href="([^":#]+)">\w+</a>', lambda link: link[0] * (unquote(link[1]) in files), self._report
-            )
-            files[REPORT] = redactor.text(self._relinked(report, names), is_data=True)
+            files[REPORT] = redactor.text(self._relinked(_linking_only_to(files, self._report), names), is_data=True)
         else:
             shown = notebook if has_ended else None
             files[REPORT] = pages.report_html(files, record, shown, command=command, needs=redactor.data(needs))
@@ -130,7 +120,7 @@ class _Run:
         return pages.Entry(page, page.name, record)
 
     def _redacted_files(self, redactor: Redactor) -> tuple[dict[str, str | bytes], list[str]]:
-        """Also the images that are withheld, as a page would hold them."""
+        """Return the files to publish, and the data URLs of the images that are withheld."""
         texts = {
             name: content.decode(errors="replace")
             for name, content in self._files.items()
@@ -139,7 +129,7 @@ class _Run:
         files: dict[str, str | bytes] = {name: redactor.file(name, text) for name, text in texts.items()}
         withheld = []
         for name in sorted(self._files.keys() - texts.keys()):
-            # A figure shows its data, and a picture cannot be redacted. Only earlier versions drew private words.
+            # A picture cannot be redacted, so it is published only if its data needed no change.
             if files.get(data := f"figures/{Path(name).stem}.csv") == texts.get(data):
                 files[name] = self._files[name]
             else:
@@ -169,18 +159,13 @@ class _Run:
 
 
 def _to_reproduce(record: RunRecord, names: Mapping[Path, str]) -> tuple[dict[str, Any], list[str]]:
-    """The parameters, and a sentence for each other thing that it needs."""
+    """Return the parameters that reproduce a run, and a sentence for each other thing that is needed."""
     defaults = NOTEBOOKS[record.notebook]().model_dump() if record.notebook in NOTEBOOKS else {}
     chosen = {name: value for name, value in record.parameters.items() if defaults.get(name, ...) != value}
     chosen = {name: value for name, value in chosen.items() if name not in PRIVATE}
     if "threads" in defaults and record.threads:  # by default it is whatever the machine has
         chosen["threads"] = record.threads
-    files = [
-        each
-        for name in INPUTS
-        for each in (chosen[name] if isinstance(chosen.get(name), list) else [chosen.get(name)])
-        if each
-    ]
+    files = [each for name in PATHS for each in records.listed(chosen.get(name))]
     needs = []
     if record.inputs:
         chosen["runs"] = [f"../{names[path]}" if path in names else str(path) for path in map(Path, record.inputs)]
@@ -188,9 +173,8 @@ def _to_reproduce(record: RunRecord, names: Mapping[Path, str]) -> tuple[dict[st
         needs += ["It reads other runs from the folders beside this one, so copy the whole site."]
     elif record.notebook == "compare" and not files:
         needs += ["It compares the runs under outputs/, and this report does not say which those were."]
-    if files := [
-        each for each in files if each not in chosen.get("model", []) or each.lower().endswith((".pt2", ".onnx"))
-    ]:
+    networks = [name for name in records.listed(chosen.get("model")) if not name.lower().endswith((".pt2", ".onnx"))]
+    if files := [each for each in files if each not in networks]:
         needs += [f"It also needs these, which are not on this site: {', '.join(files)}."]
     if record.parameters.get(KEY):
         needs += ["It ran on a remote device. Give your own tracker's rpc_host, rpc_port and rpc_key with -p."]

@@ -59,17 +59,17 @@ def _home_paths() -> re.Pattern[str]:
 
 
 def alias(key: str) -> str:
-    """It tells a few devices apart, alike in every table and figure, and is too short to give the key back."""
+    """Return a public name for an RPC key. Its hash tells a few devices apart, but is too short to reverse."""
     return f"device-{hashlib.sha256(key.encode()).hexdigest()[:3]}"
 
 
 def assigned_in(code: str) -> list[dict[str, str]]:
-    """The private parameters that this code gives values to."""
+    """Return the private parameters that this code assigns."""
     return [{name: text or number} for name, text, number in _ASSIGNED.findall(code)]
 
 
 class Redactor:
-    """Knows the private values among some runs' parameters. Any path under a home folder is cut to its last part."""
+    """Replaces the private values of some runs' parameters, and cuts any home path to its last part."""
 
     def __init__(self, parameters: Iterable[Mapping[str, Any]]) -> None:
         parameters, self._homes = list(parameters), _home_paths()
@@ -91,14 +91,14 @@ class Redactor:
         self._port = re.compile(rf"{_START}(?<!\d\.)(?:{ports})(?![A-Za-z0-9]|\.\d)")
 
     def text(self, text: str, is_data: bool = False) -> str:
-        """Among data, a number that equals the port is a measurement, unless the text speaks of a port."""
+        """Redact text. With `is_data`, a number that equals the port is kept, unless the text mentions a port."""
         has_port = not is_data or bool(re.search(r"(?<![a-z])port\b", text))
         parts = _IMAGE.split(text)
         parts[::2] = [self._plain(part, has_port) for part in parts[::2]]
         return "".join(parts)
 
     def _plain(self, text: str, has_port: bool) -> str:
-        text = self._homes.sub(lambda path: path["web"] or "~" * bool(path["bare"]), _COLOUR.sub("", text))
+        text = self._homes.sub(lambda path: "~" if path["bare"] else path["web"] or "", _COLOUR.sub("", text))
         text = _OTHER_KEYS.sub(r"\1", _ADDRESSES.sub("HOST", text))
         for pattern, replacement in self._words:
             text = pattern.sub(rf"\g<1>{replacement}", text)
@@ -108,7 +108,7 @@ class Redactor:
         return text
 
     def data(self, value: Any, name: str = "") -> Any:
-        """JSON's kinds of value, a notebook too. Each text is seen as it reads, and not as a file escapes it."""
+        """Redact each string in parsed JSON, such as a notebook. There, no escape can hide a private word."""
         if isinstance(value, Mapping):
             kept = {key: self.data(each, key) for key, each in value.items() if key not in (HOST, PORT)}
             return {key if key.isidentifier() else self.text(key): each for key, each in kept.items()}
@@ -121,7 +121,7 @@ class Redactor:
         return self.text(value, is_data="<table" in value or (name == "text/plain" and "\n" in value))
 
     def table(self, text: str, separator: str = ",") -> str:
-        """Cell by cell, so that no cut can move a column."""
+        """Redact a CSV file cell by cell, so that no replacement can shift a column."""
         if self.text(text, is_data=True) == text:
             return text
         csv.field_size_limit(max(csv.field_size_limit(), len(text)))
@@ -141,7 +141,7 @@ class Redactor:
         return self.text(text, is_data=True)
 
     def figure(self, figure: Any) -> None:
-        """Changes a matplotlib figure's own texts: once it is drawn, nothing can."""
+        """Redact a matplotlib figure's texts in place, before it is drawn."""
         from matplotlib.text import Text
 
         for axis in (each for axes in figure.axes for each in (axes.xaxis, axes.yaxis)):

@@ -1,4 +1,4 @@
-"""A table for a reader: as HTML, LaTeX and Markdown. Text stays text in each."""
+"""A table for a reader: as HTML, LaTeX and Markdown. Markup in a cell is escaped in each."""
 
 import re
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
 
 
 def _cells(table: "pd.DataFrame") -> list[list[str]]:
-    """The header, then the rows. A column with nothing in it is left out."""
+    """Return the header and the rows as text. A column with nothing in it is left out."""
     blank = table.isna() | table.astype(str).eq("")
     kept = table.columns[~blank.all()] if len(table) else table.columns
     rows = table[kept].astype(object).mask(blank[kept], "").to_numpy().tolist()
@@ -40,7 +40,7 @@ def _is_number(table: "pd.DataFrame", header: list[str]) -> list[bool]:
 
 
 def table_html(table: "pd.DataFrame", rows: int | None = None, links: Mapping[str, str] | None = None) -> str:
-    """Past `rows`, the rest is folded away. `links` gives an address for some cells' texts."""
+    """Return HTML with any rows past `rows` folded away. `links` maps a cell's text to an address."""
     header, *body = _cells(table.head(MAX_HTML_ROWS))
 
     def cell(text: str) -> str:
@@ -50,23 +50,19 @@ def table_html(table: "pd.DataFrame", rows: int | None = None, links: Mapping[st
         return f'<td style="{_CELL};{width}">{content}</td>'
 
     def html(part: list[list[str]]) -> str:
-        names = (escape(name).replace("_", "_<wbr>") for name in header)
-        lines = [
-            "".join(f'<th style="{_CELL}">{name}</th>' for name in names),
-            *("".join(map(cell, row)) for row in part),
-        ]
-        return f'<div style="overflow-x:auto"><table class="dataframe"><tr>{"</tr><tr>".join(lines)}</tr></table></div>'
+        names = "".join(f'<th style="{_CELL}">{escape(name).replace("_", "_<wbr>")}</th>' for name in header)
+        lines = "</tr><tr>".join([names, *("".join(map(cell, row)) for row in part)])
+        return f'<div style="overflow-x:auto"><table class="dataframe"><tr>{lines}</tr></table></div>'
 
-    if not (rest := body[rows or len(body) :]):
-        return html(body) + f"<p><small>The first {len(body):,} of {len(table):,} rows.</small></p>" * (
-            len(body) < len(table)
-        )
-    summary = f"{counted(len(rest), 'more row')}" + f", of {len(table):,} in all" * (len(body) < len(table))
-    return f"{html(body[:rows])}<details><summary>{summary}</summary>{html(rest)}</details>"
+    note = f"<p><small>The first {len(body):,} of {len(table):,} rows.</small></p>" if len(body) < len(table) else ""
+    if rest := body[rows or len(body) :]:
+        summary = counted(len(rest), "more row")
+        return f"{html(body[:rows])}<details><summary>{summary}</summary>{html(rest)}{note}</details>"
+    return html(body) + note
 
 
 def table_latex(table: "pd.DataFrame") -> str:
-    """It needs the booktabs package."""
+    """Return a LaTeX tabular, which needs the booktabs package."""
     cells = _cells(table)
     header, *body = (" & ".join(text.translate(str.maketrans(_LATEX)) for text in row) + r" \\" for row in cells)
     start = r"\begin{tabular}{" + "".join("r" if each else "l" for each in _is_number(table, cells[0])) + "}"

@@ -1,7 +1,8 @@
 """The one declaration of every notebook parameter: its type, range, default and meaning."""
 
 import math
-from typing import Annotated, Any, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field
@@ -29,15 +30,33 @@ from workbench.lab.devices.options import Devices
 from workbench.lab.search.options import SearchOptions, StrategyName
 
 MAX_CELLS = 10_000  # in any grid
+PATHS = ("model", "records", "calibration", "text", "history", "runs", "logs")  # these may name files to read
+# These may change when a run is resumed, because they leave earlier trials valid.
+RESUMABLE = {"trials", "minutes", "rounds", "peers", "max_loss", "out", "rpc_host", "rpc_port", "rpc_timeout"}
 
 Peer = Literal["pytorch", "onnxruntime", "openvino", "torch_compile", "stock_tvm"]
 Runtime = Literal["workbench", "onnxruntime", "openvino", "pytorch", "torch_compile", "stock_tvm"]
 Variant = Literal["unbound", "untuned", "one_thread", "onnxruntime", FloatDtype]  # type: ignore[valid-type]
 Hierarchy = Literal["shared_local", "texture_shared_local", "texture_local"]
 TargetValue = Text | dict[str, Any]
+Tokens = Annotated[Count, Field(le=32768)]
+Rounds = Annotated[Count, Field(ge=3, le=10_000)]
+Threads = Annotated[Annotated[Count, Field(le=1024)] | None, OrEmpty]
+Trials = Annotated[Whole, Field(le=1_000_000)]
 TARGET = "`host`, a preset, a TVM tag, an old target string, or a dict"
 DTYPE = "`float16` also sums in float16, `float16_acc32` in float32"
 MODEL_DTYPE = DTYPE + "; `int8` quantises the model"
+
+
+def _full_path(name: str, is_output: bool = False) -> str:
+    """Look for a path here and then in the project's folder, because JupyterLab starts a kernel in notebooks/."""
+    project = Path.cwd().parent if Path.cwd().name == "notebooks" else Path.cwd()
+    here, in_project = ((folder / Path(name).expanduser()).resolve() for folder in (Path.cwd(), project))
+    is_path = is_output or Path(name).suffix or "/" in name  # a bare word is a network's name, unless it is a run
+    for path in (here, in_project):
+        if (path if is_path else path / "run.json").exists():
+            return str(path)
+    return str(here if name.startswith("..") else in_project) if is_output else name
 
 
 class Common(Declarations):
@@ -45,8 +64,16 @@ class Common(Declarations):
     out: MaybeText = Field(None, description="The run folder; a new one under outputs/ if empty")
 
     def axes(self) -> list[list[Any]]:
-        """The lists whose product the notebook runs."""
+        """Return the lists whose product the notebook runs."""
         return []
+
+    def with_full_paths(self) -> Self:
+        """Return a copy whose paths mean the same from any folder."""
+        changes: dict[str, Any] = {"out": _full_path(self.out, is_output=True)} if self.out else {}
+        for name in PATHS:
+            if value := getattr(self, name, None):
+                changes[name] = list(map(_full_path, value)) if isinstance(value, list) else _full_path(value)
+        return self.model_copy(update=changes)
 
     @pydantic.model_validator(mode="after")
     def _grid_is_bounded(self) -> "Common":
@@ -56,7 +83,7 @@ class Common(Declarations):
 
 
 class Measuring(Common, Devices):
-    rounds: Annotated[Count, Field(ge=3, le=10_000)] = Field(15, description="Interleaved rounds of timing")
+    rounds: Rounds = Field(15, description="Interleaved rounds of timing")
     seed: Annotated[Whole, Field(lt=2**32)] = Field(0, description="Seeds weights, inputs and searches")
 
 
@@ -66,13 +93,11 @@ class Models(Measuring):
     input_size: Annotated[Annotated[Count, Field(le=4096)] | None, OrEmpty] = Field(
         None, description="Image side, if not the network's own"
     )
-    sequence_length: Annotated[Count, Field(le=32768)] = Field(128, description="Tokens for a language model")
+    sequence_length: Tokens = Field(128, description="Tokens for a language model")
     input_shapes: Annotated[list[Shape], AsList] = Field(
         [], description="For a file with dynamic dimensions, such as 1x3x224x224"
     )
-    threads: Annotated[Annotated[Count, Field(le=1024)] | None, OrEmpty] = Field(
-        None, description="Threads for every runtime; all cores if empty"
-    )
+    threads: Threads = Field(None, description="Threads for every runtime; all cores if empty")
     records: MaybeText = Field(None, description="A run folder, a database, an exported file or a shipped file's name")
     any_target: bool = Field(False, description="Also use records that were measured on another target")
     calibration: MaybeText = Field(None, description="For int8: a .npy or .npz file of typical inputs")
@@ -107,9 +132,7 @@ class Pretuned(Declarations):
 
 class Tuning(SearchOptions, OneModel):
     model: Name = Field("resnet50", description="A network, an operator, a .pt2 or .onnx file, or a log to replay")
-    trials: Annotated[Whole, Field(le=1_000_000)] = Field(
-        96, description="Measured candidates for each strategy and repeat; 0 only builds"
-    )
+    trials: Trials = Field(96, description="Measured candidates for each strategy and repeat; 0 only builds")
     minutes: Annotated[Annotated[Amount, Field(gt=0)] | None, OrEmpty] = Field(
         None, description="Also stop each search after this long"
     )
@@ -154,17 +177,13 @@ class Decoding(Common):
     runtimes: OneOrMore[Literal["workbench", "pytorch", "llama_cpp"]] = Field(
         ["workbench", "pytorch", "llama_cpp"], description="What to time, where each is installed"
     )
-    threads: Annotated[Annotated[Count, Field(le=1024)] | None, OrEmpty] = Field(
-        None, description="Threads for every runtime; all cores if empty"
-    )
-    sequence_length: Annotated[Count, Field(le=32768)] = Field(128, description="Tokens in the prompt that is timed")
-    contexts: OneOrMore[Annotated[Count, Field(le=32768)]] = Field(
-        [1, 128, 512], description="Generation is timed after this many tokens"
-    )
+    threads: Threads = Field(None, description="Threads for every runtime; all cores if empty")
+    sequence_length: Tokens = Field(128, description="Tokens in the prompt that is timed")
+    contexts: OneOrMore[Tokens] = Field([1, 128, 512], description="Generation is timed after this many tokens")
     tokens: Annotated[Count, Field(le=4096)] = Field(32, description="Tokens generated in each turn")
     text: MaybeText = Field(None, description="A text file for perplexity; Python's language reference if empty")
     text_tokens: Annotated[Count, Field(ge=2, le=32768)] = Field(1024, description="How much of that text is used")
-    rounds: Annotated[Count, Field(ge=3, le=10_000)] = Field(11, description="Interleaved rounds of timing")
+    rounds: Rounds = Field(11, description="Interleaved rounds of timing")
 
 
 class NetworkBenchmark(Pretuned, Models):
@@ -205,9 +224,7 @@ class TextureConv2d(SearchOptions, Measuring):
     )
     dtype: OneOrMore[FloatDtype] = Field(["float32"], description=DTYPE)
     target: TargetValue = Field("adreno", description="An OpenCL target. Its host matters only over RPC")
-    trials: Annotated[Whole, Field(le=1_000_000)] = Field(
-        0, description="Measured candidates for each strategy, shared evenly among the kernels"
-    )
+    trials: Trials = Field(0, description="Measured candidates for each strategy, shared evenly among the kernels")
     strategies: OneOrMore[StrategyName] = Field(["bayesian"], description="The searches to run")
     records: MaybeText = Field(None, description="An AutoTVM log or a folder of them, to replay; or an earlier run")
 
@@ -239,16 +256,8 @@ class HvxElementwise(Measuring):
     )
 
     def axes(self) -> list[list[Any]]:
-        sizes: list[list[Any]] = [self.memory_scopes, self.vectors, self.architectures]
-        return [
-            self.operators,
-            self.dtype,
-            self.schedules,
-            *sizes,
-            self.auto_vectorise,
-            self.alignments,
-            self.may_alias,
-        ]
+        compiler: list[list[Any]] = [self.architectures, self.auto_vectorise, self.alignments, self.may_alias]
+        return [self.operators, self.dtype, self.schedules, self.memory_scopes, self.vectors, *compiler]
 
 
 class Compare(Common):
@@ -260,7 +269,3 @@ class Compare(Common):
         0.05, description="The least change in time that counts, as a share"
     )
     fail_on_regression: bool = Field(False, description="Exit with 1 if anything is slower than its baseline")
-
-
-# These may change when a run is resumed: they leave earlier trials valid.
-RESUMABLE = {"trials", "minutes", "rounds", "peers", "max_loss", "out", "rpc_host", "rpc_port", "rpc_timeout"}

@@ -17,7 +17,7 @@ OWN = "own"
 
 
 def read_notebook(source: Path) -> dict[str, Any]:
-    """With the parts filled in that a script may leave out. nbformat would take a second to import."""
+    """Read a notebook without its outputs, and fill in what a script may leave out. nbformat is slow to import."""
     try:
         notebook = {"metadata": {}, "nbformat": 4, "nbformat_minor": 4} | json.loads(source.read_bytes())
         for cell in notebook["cells"]:
@@ -35,6 +35,7 @@ def _parameters_cell(source: Path) -> str:
 
 
 def own_defaults(source: Path) -> dict[str, Any]:
+    """Return what the parameters cell assigns. A value that is not a literal becomes None."""
     try:
         statements = ast.parse(_parameters_cell(source)).body
     except SyntaxError as error:
@@ -51,7 +52,7 @@ def own_defaults(source: Path) -> dict[str, Any]:
 
 
 def own_declarations(source: Path, shared: Sequence[type[Common]] = ()) -> type[Common]:
-    """Each parameter has the type of its default, or that of its name in the first of `shared` that has it."""
+    """Declare a notebook's parameters. Each has the type that `shared` gives its name, or else its default's."""
 
     def kind(default: Any) -> Any:
         if isinstance(default, list):

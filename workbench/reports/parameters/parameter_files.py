@@ -1,6 +1,6 @@
 """Reads YAML and JSON parameter files. Values stay text until their declaration gives them a type."""
 
-import bisect
+import contextlib
 import json
 import re
 from collections.abc import Mapping
@@ -24,9 +24,7 @@ def read_parameters(path: Path) -> Values:
         if len(content) > MAX_BYTES:
             raise InputError(f"{path}: a parameter file may have at most {MAX_BYTES:,} bytes")
         text = content.decode(json.detect_encoding(content))  # JSON and YAML allow only Unicode encodings
-        # YAML also takes JSON with a comma too many, though not with tabs between its values.
-        loose = text.replace("\t", " ") if path.suffix.lower() == ".json" else text
-        root = _compose_json(text) or yaml.compose(loose, yaml.BaseLoader)
+        root = yaml.compose(_as_yaml(text, path), yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise InputError(f"{path}, line {line}: {error.problem}") from error
@@ -41,28 +39,16 @@ def read_parameters(path: Path) -> Values:
     return _value(root, path, set(), depth=0, parameter=None)
 
 
-def _compose_json(text: str) -> yaml.Node | None:
-    """The same nodes as YAML gives, or None if it is not JSON. YAML would misread some of JSON's strings."""
-    try:
-        # An object stays a tuple of pairs, so that a name given twice shows.
-        root = json.loads(text, object_pairs_hook=tuple)
-    except ValueError:
-        return None
-    # The parser keeps no places, but it meets the values and names in the order in which they stand.
-    tokens = re.finditer(r'"(?:[^"\\]|\\.)*"|[\[{]|[-+.\w]+', text)
-    newlines = [found.start() for found in re.finditer("\n", text)]
+def _as_yaml(text: str, path: Path) -> str:
+    """YAML's parser gives line numbers, and reads JSON too, apart from tabs and some characters in strings."""
 
-    def node(value: Any) -> yaml.Node:
-        token = next(tokens)
-        mark = yaml.Mark("", 0, bisect.bisect(newlines, token.start()), 0, None, 0)
-        if isinstance(value, tuple):
-            return yaml.MappingNode("", [(node(name), node(each)) for name, each in value], mark)
-        if isinstance(value, list):
-            return yaml.SequenceNode("", list(map(node, value)), mark)
-        is_text = isinstance(value, str)
-        return yaml.ScalarNode("", value if is_text else token[0], mark, style='"' if is_text else None)
+    def in_yaml(string: re.Match[str]) -> str:
+        return '"' + json.loads(string[0]).encode("unicode_escape").decode().replace('"', r"\"") + '"'
 
-    return node(root)
+    with contextlib.suppress(ValueError):
+        json.loads(text)
+        return re.sub(r'"(?:[^"\\]|\\.)*"', in_yaml, text).replace("\t", " ")
+    return text.replace("\t", " ") if path.suffix.lower() == ".json" else text  # such as with a comma too many
 
 
 def _origin(path: Path, node: yaml.Node) -> str:
@@ -70,7 +56,7 @@ def _origin(path: Path, node: yaml.Node) -> str:
 
 
 def _value(node: yaml.Node, path: Path, seen: set[int], depth: int, parameter: str | None, typed: str = "") -> Any:
-    """`parameter` is the one whose value holds this node. Text that matches `typed` is read as JSON reads it."""
+    """Return the value of a node inside `parameter`. Scalars stay text, unless they match the pattern `typed`."""
     if isinstance(node, yaml.ScalarNode):
         if typed and not node.style and re.fullmatch(typed, node.value):
             return json.loads(node.value)
@@ -83,9 +69,10 @@ def _value(node: yaml.Node, path: Path, seen: set[int], depth: int, parameter: s
         return [_value(item, path, seen, depth + 1, parameter, typed) for item in node.value]
     # Inside a mapping that is a parameter's value, such as a TVM target, no declaration gives the values their types.
     values, is_users = Values({}), parameter not in (None, "target")
-    typed = "" if parameter is None else WHOLE + FRACTIONS * is_users
+    typed = "" if parameter is None else WHOLE + FRACTIONS if is_users else WHOLE
     for key, item in node.value:
-        if (name := str(key.value) if is_users else str(key.value).strip().lower()) in values:
+        name = str(key.value) if is_users else str(key.value).strip().lower()
+        if name in values:
             raise InputError(f"{_origin(path, key)}: {name!r} is given twice")
         is_grid = (name, depth) == ("grid", 0)  # a sweep's, whose names are parameters too
         values[name] = _value(item, path, seen, depth + 1, None if is_grid else parameter or name, typed)
@@ -94,5 +81,5 @@ def _value(node: yaml.Node, path: Path, seen: set[int], depth: int, parameter: s
 
 
 def parameters_text(values: Mapping[str, Any]) -> str:
-    """YAML that means the same to `read_parameters` and to papermill."""
+    """Return YAML that means the same to `read_parameters` and to papermill."""
     return yaml.safe_dump(json.loads(json.dumps(dict(values))), sort_keys=False, allow_unicode=True)

@@ -1,39 +1,37 @@
-"""Opens and locks a run folder, unless it holds another run."""
+"""A run folder from start to end: which run may use it, its lock, its outcome, and copies of a finished run."""
 
 import contextlib
 import datetime
-import hashlib
+import filecmp
 import json
+import os
+import shutil
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from workbench.common import host
-from workbench.common.errors import InputError
+from workbench.common.errors import InputError, first_line
 from workbench.common.files import slug
+from workbench.common.folders import Folder
+from workbench.reports.pages import pages
+from workbench.reports.pages.certainty import Caveat
 from workbench.reports.parameters.declarations import RESUMABLE, Common
-from workbench.reports.runs.record import (
-    LOCK,
-    NOTEBOOK,
-    OUTPUTS,
-    RECORD,
-    REPORT,
-    RunRecord,
-    current_record,
-    read_record,
-    run_files,
-    subject,
-    write_record,
-)
+from workbench.reports.runs import record as records
+from workbench.reports.runs.record import LOCK, NOTEBOOK, OUTPUTS, RECORD, REPORT, RunRecord, read_record, run_files
+from workbench.reports.session.jupyter_internals import is_papermill_output
 
 LOCK_WAIT_SECONDS = 4  # the kernel of a killed run takes a moment to notice and exit
+WEIGHTS, MIN_SHARED_BYTES = "weights.bin", 64 * 1024
 
 
-def new_folder(notebook: str, parameters: Common) -> Path:
-    name = slug(notebook, subject(parameters.model_dump()).partition(", ")[0], parameters.tag)
+def folder_for(notebook: str, parameters: Common) -> Path:
+    """Return the folder that `out` names, or else a new name under outputs/."""
+    if parameters.out:
+        return Path(parameters.out).expanduser()
+    name = slug(notebook, records.subject(parameters.model_dump()).partition(", ")[0], parameters.tag)
     return OUTPUTS / f"{datetime.datetime.now():%Y%m%d-%H%M%S}-{name}-{uuid.uuid4().hex[:4]}"
 
 
@@ -41,83 +39,52 @@ def check_folder(folder: Path, notebook: str, parameters: Common) -> None:
     """Refuse a folder that holds anything but an earlier attempt at the same run."""
     if folder.is_file():
         raise InputError(f"out: {folder} is a file")
-    if not (folder / RECORD).exists():
-        # papermill creates its own output notebook before the first cell runs.
-        if folder.exists() and any(
-            not entry.name.startswith(".") and entry.suffix != ".ipynb" for entry in folder.iterdir()
-        ):
-            raise InputError(f"out: {folder} is not empty and is not a run folder")
-    else:
+    if (folder / RECORD).exists():
         _require_same_run(folder, notebook, parameters)
+    elif any(entry.suffix != ".ipynb" for entry in folder.glob("[!.]*")):  # papermill writes its notebook first
+        raise InputError(f"out: {folder} is not empty and is not a run folder")
     # These two are written last, and a refusal should come before the work.
-    run_files(folder).require_free([REPORT] if _is_papermills(folder / NOTEBOOK) else [REPORT, NOTEBOOK])
-
-
-def _is_papermills(path: Path) -> bool:
-    """Whether papermill is writing its output there, as it does when told to."""
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        about = json.loads(path.read_bytes())["metadata"]["papermill"]
-        return about["end_time"] is None and path.samefile(about["output_path"])
-    return False
+    run_files(folder).require_free([REPORT] if is_papermill_output(folder / NOTEBOOK) else [REPORT, NOTEBOOK])
 
 
 def _require_same_run(folder: Path, notebook: str, parameters: Common) -> None:
     earlier = read_record(folder)
     if earlier.notebook != notebook:
         raise InputError(f"out: {folder} holds a run of {earlier.notebook}, not of {notebook}")
-    before = type(parameters)().model_dump() | earlier.parameters
-    now = parameters.model_dump(exclude=RESUMABLE)
-    if changed := [
-        f"{name} was {before[name]!r}, now {value!r}" for name, value in now.items() if before[name] != value
-    ]:
+    before, now = type(parameters)().model_dump() | earlier.parameters, parameters.model_dump(exclude=RESUMABLE)
+    changed = [f"{name} was {before[name]!r}, now {value!r}" for name, value in now.items() if before[name] != value]
+    if changed:
         raise InputError(f"out: {folder} holds a run with other parameters ({'; '.join(changed)}); use a new folder")
-    if earlier.model_files and (files := model_files(parameters)) and files != earlier.model_files:
-        raise InputError(
-            f"out: {subject(now)} has changed since the run in {folder}; "
-            "use a new folder, and pass this one as `records`"
-        )
+    if earlier.model_files and records.model_digests(now) not in ([], earlier.model_files):
+        advice = "use a new folder, and pass this one as `records`"
+        raise InputError(f"out: {records.subject(now)} has changed since the run in {folder}; {advice}")
 
 
 def unfinished_run(notebook: str, parameters: Common) -> Path | None:
-    """The newest run of these parameters under outputs/, if it stopped before its end."""
-    same = {}
+    """Return the newest run of these parameters under outputs/, if it stopped before its end."""
+    statuses = {}
     for folder in OUTPUTS.glob(f"*-{slug(notebook)}-*"):
         with contextlib.suppress(InputError):
-            record = current_record(folder)
+            record = records.current_record(folder)
             check_folder(folder, notebook, parameters)
-            same[record.started, folder] = record.status
-    return max(same)[1] if same and same[max(same)] in ("interrupted", "failed") else None
-
-
-def model_files(parameters: Common) -> list[str]:
-    named = getattr(parameters, "model", None)
-    paths = [Path(str(name)).expanduser() for name in (named if isinstance(named, list) else [named])]
-    digests = []
-    for path in (each for model in paths if model.is_file() for each in (model, *_external_weights(model))):
-        with path.open("rb") as file:
-            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
-    return digests
-
-
-def _external_weights(path: Path) -> list[Path]:
-    if path.suffix.lower() != ".onnx":
-        return []
-    import onnx
-    from google.protobuf.message import DecodeError
-
-    try:
-        tensors = onnx.load(path, load_external_data=False).graph.initializer
-    except DecodeError:  # loading the model says so
-        return []
-    beside = {path.parent / entry.value for each in tensors for entry in each.external_data if entry.key == "location"}
-    return sorted(filter(Path.is_file, beside))
+            statuses[record.started, folder] = record.status
+    newest = max(statuses, default=None)
+    return newest[1] if newest and statuses[newest] in ("interrupted", "failed") else None
 
 
 class RunFolder:
-    """An open run. It holds the folder's lock until `close`. A finished run there stands until a status is set."""
+    """An open run, which holds its folder's lock until `close`.
 
-    def __init__(self, notebook: str, parameters: Common) -> None:
-        self.path = Path(parameters.out or new_folder(notebook, parameters)).expanduser().resolve()
+    While the folder holds a complete run, `finished` is that run's record, and run.json stays as it is. With
+    `keep_finished`, that run is replaced only by another complete one.
+    """
+
+    def __init__(
+        self, notebook: str, parameters: Common, path: Path | None = None, keep_finished: bool = False
+    ) -> None:
+        self.path = (path or folder_for(notebook, parameters)).resolve()
+        self._parameters, self._keep_finished = parameters, keep_finished
+        self._replaced: RunFolder | None = None  # the finished run whose name this one takes when it completes
         check_folder(self.path, notebook, parameters)
         self._lock = filelock.FileLock(self.path / LOCK, timeout=LOCK_WAIT_SECONDS)
         try:
@@ -130,39 +97,119 @@ class RunFolder:
         check_folder(self.path, notebook, parameters)  # another run may have used it while this one waited
         earlier = read_record(self.path) if (self.path / RECORD).exists() else None
         self.finished = earlier if earlier and earlier.status == "complete" else None
-        machine, others = host.machine(), list(earlier.earlier_machines if earlier else [])
-        self.has_moved = False  # to another machine, since its last attempt
-        if earlier and not getattr(parameters, "rpc_key", None):
-            self.has_moved = any(machine.get(fact, value) != value for fact, value in earlier.machine.items())
-            others += [earlier.machine] * self.has_moved
-        self.record = RunRecord(
-            notebook=notebook,
-            started=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-            parameters=parameters.model_dump(exclude={"out"}),
-            versions=host.versions(),
-            machine=machine,
-            earlier_machines=others,
-            # A file that is missing for now must not erase what the run was made from.
-            model_files=(earlier and earlier.model_files) or model_files(parameters),
-        )
-        self.files = run_files(self.path)
+        self.record = records.new_record(notebook, parameters.model_dump(exclude={"out"}), earlier)
+        self.has_moved = earlier is not None and self.record.earlier_machines != earlier.earlier_machines
+        self.is_closed, self.files = False, run_files(self.path)
         self.files.open()
-        for name in [RECORD, *[NOTEBOOK] * _is_papermills(self.path / NOTEBOOK)]:
-            self.files.adopt(name)
+        self.files.adopt(RECORD)
+        if is_papermill_output(self.path / NOTEBOOK):
+            self.files.adopt(NOTEBOOK)
         self.update({})
 
     def update(self, fields: Mapping[str, Any]) -> None:
+        """Change the record. It is saved unless the run is finished."""
         self.record = self.record.model_copy(update=fields)
-        self.finished = None if "status" in fields else self.finished
         if not self.finished:
-            write_record(self.path, self.record)
+            records.write_record(self.path, self.record)
 
-    def move(self, path: Path) -> None:
-        self.files.close()
-        self.path = self.path.rename(path)
-        self.files = run_files(self.path)
-        self.files.open()
+    def writable(self) -> "RunFolder":
+        """Return the folder that new results go to: this one, or a copy if its finished run must stay."""
+        if self.finished and self.is_closed:
+            name = folder_for(self.record.notebook, self._parameters.model_copy(update={"out": None})).name
+            return self._copy(name)
+        if self.finished and self._keep_finished:
+            copy = self._copy(f"{self.path.name}-unfinished")
+            copy._replaced = self
+            return copy
+        if self.finished or self.record.status != "running":
+            self.finished = None
+            self.update({"status": "running", "error": None})
+        return self
+
+    def write_outcome(self, notebook: Mapping[str, Any], status: str, **fields: Any) -> None:
+        """Write the notebook, the report and the record of a run that has ended with this status."""
+        self.files.write({NOTEBOOK: json.dumps(notebook, indent=1)})
+        record = self.record.model_copy(update={"status": status, **fields})
+        _write_report_and_record(self.files, record, notebook)
+        self.record, self.finished = record, record if status == "complete" else None
+
+    def complete(self, notebook: Mapping[str, Any], findings: Sequence[str], figures: Sequence[str]) -> None:
+        _share_weights(self.path)
+        for name in records.drawn_figures(self.files.listed) - set(figures):  # of an earlier attempt's results
+            self.files.remove(records.figure_files(name))
+        caveats = [str(each) for each in findings if isinstance(each, Caveat)]
+        texts = list(map(str, findings))
+        self.write_outcome(notebook, "complete", error=None, findings=texts, caveats=caveats, figures=list(figures))
+        if old := self._replaced:
+            aside = old.path.rename(old.path.with_name(f"{old.path.name}-{uuid.uuid4().hex[:4]}"))
+            self.files.close()
+            self.path, self.files = self.path.rename(old.path), run_files(old.path)
+            pages.refresh_index(self.path)
+            print(f"The run that was there before is now in {aside}.")
 
     def close(self) -> None:
+        if self._replaced:
+            self._replaced.close()
+        if self.finished and not self.is_closed:
+            self.record = self.finished
         self.files.close()
         self._lock.release()
+        self.is_closed = True
+
+    def _copy(self, name: str) -> "RunFolder":
+        """Open a run beside this one, with all of its results. One that is there already is resumed."""
+
+        def not_results(folder: str, _: list[str]) -> list[str]:
+            return [LOCK, RECORD, REPORT, NOTEBOOK] if Path(folder) == self.path else []
+
+        path = self.path.with_name(name)
+        is_new = not (path / RECORD).exists()
+        copy = RunFolder(self.record.notebook, self._parameters, path, self._keep_finished)
+        if is_new:
+            shutil.copytree(self.path, path, ignore=not_results, copy_function=_copy_file, dirs_exist_ok=True)
+            copy.files.open()  # reads the listing, which was copied too
+        copy.update(self.record.model_dump(include={"target", "threads", "inputs", "earlier_machines"}))
+        print(f"The finished run in {self.path} stays as it is. New results go to {path}.")
+        return copy
+
+
+def mark_unfinished(folder: Path, error: BaseException) -> None:
+    """Record the end of a run whose kernel died before it could do so itself."""
+    if (folder / RECORD).exists() and not records.in_use(folder) and read_record(folder).status == "running":
+        status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+        record = read_record(folder).model_copy(update={"status": status, "error": first_line(error)})
+        _write_report_and_record(run_files(folder), record, None)
+
+
+def _write_report_and_record(files: Folder, record: RunRecord, notebook: Mapping[str, Any] | None) -> None:
+    files.write({REPORT: pages.report_html(filter(files.owns, pages.data_files(files.listed)), record, notebook)})
+    records.write_record(files.path, record)  # last, so that `complete` means that all else is on disk
+    pages.refresh_index(files.path)
+
+
+def _copy_file(source: str, destination: str) -> None:
+    with contextlib.suppress(OSError):
+        if Path(source).name == WEIGHTS:  # it is only ever replaced, never written in place
+            return os.link(source, destination)
+    shutil.copy2(source, destination)
+
+
+def _share_weights(folder: Path) -> None:
+    """Hard-link a run's packed weights to identical ones of a run beside it, or elsewhere in its outputs/."""
+
+    def exported(run: Path) -> list[Path]:
+        """Only our own files are shared, because another tool may write into its own in place."""
+        found = (*run.glob(f"library/{WEIGHTS}"), *run.glob(f"libraries/*/{WEIGHTS}"))
+        return [path for path in found if WEIGHTS in Folder(path.parent, "export").listed and not path.is_symlink()]
+
+    outputs = records.outputs_of(folder)
+    runs = records.find_runs(outputs) if outputs else list(folder.parent.glob("*"))
+    for ours in (path for path in exported(folder) if path.stat().st_size >= MIN_SHARED_BYTES):
+        for other in (path for run in runs for path in exported(run)):
+            with contextlib.suppress(OSError):  # the file system may have no links, or the other run may go
+                if not ours.samefile(other) and filecmp.cmp(ours, other, shallow=False):
+                    link = ours.with_name(".link.tmp")
+                    link.unlink(missing_ok=True)
+                    link.hardlink_to(other)
+                    link.replace(ours)
+                    break

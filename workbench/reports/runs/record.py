@@ -1,22 +1,25 @@
-"""A run's record in run.json, and finding runs by it."""
+"""A run's record in run.json, the names of its files, and finding runs."""
 
 import contextlib
+import datetime
+import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import filelock
 import pydantic
 
+from workbench.common import host
 from workbench.common.errors import InputError, first_line
 from workbench.common.files import write_atomically
 from workbench.common.folders import Folder, listing_name
 
 FORMAT_VERSION = 1
 RECORD, LOCK, REPORT, NOTEBOOK = "run.json", ".lock", "report.html", "notebook.ipynb"
-BUNDLE = "bundle"  # in place of a notebook, for a run of the script in a bundle
-SITE_MARK = listing_name("site")
+BUNDLE = "bundle"  # in place of a notebook's name, for a run of the script in a bundle
+NARROW = "figures/narrow/"
 # JupyterLab starts a kernel in its notebook's folder.
 OUTPUTS = Path("../outputs" if Path.cwd().name == "notebooks" else "outputs")
 
@@ -40,6 +43,24 @@ class RunRecord(pydantic.BaseModel):
     inputs: list[str] = []  # the run folders that it read
 
 
+def new_record(notebook: str, parameters: dict[str, Any], earlier: RunRecord | None) -> RunRecord:
+    """Return the record of a run that starts now. `earlier` is that of the attempt which it resumes."""
+    machine, earlier_machines = host.machine(), list(earlier.earlier_machines) if earlier else []
+    has_moved = earlier and any(machine.get(fact, value) != value for fact, value in earlier.machine.items())
+    if earlier and has_moved and not parameters.get("rpc_key"):
+        earlier_machines.append(earlier.machine)
+    return RunRecord(
+        notebook=notebook,
+        started=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        parameters=parameters,
+        versions=host.versions(),
+        machine=machine,
+        earlier_machines=earlier_machines,
+        # A file that is missing for now must not erase what the run was made from.
+        model_files=earlier.model_files if earlier and earlier.model_files else model_digests(parameters),
+    )
+
+
 def read_record(folder: Path) -> RunRecord:
     try:
         content = json.loads((folder / RECORD).read_bytes())
@@ -50,35 +71,12 @@ def read_record(folder: Path) -> RunRecord:
         raise InputError(f"{folder / RECORD} cannot be read: {first_line(error)}") from error
 
 
-def run_files(folder: Path) -> Folder:
-    (files := Folder(folder, "run")).finish_replacing()
-    return files
-
-
-def parameters_of(folders: Iterable[str]) -> Iterator[dict[str, Any]]:
-    """Those of the runs that are still there to be read."""
-    for folder in folders:
-        with contextlib.suppress(InputError):
-            yield read_record(Path(folder)).parameters
-
-
-def subject(parameters: Mapping[str, Any]) -> str:
-    """What a run was about, in a few words."""
-    value = parameters.get("model") or parameters.get("operators") or ""
-    return ", ".join(value) if isinstance(value, list) else str(value)
-
-
-def find_runs(folder: Path) -> list[Path]:
-    """The folder if it is a run, or else the runs in it and in its sweeps. A published site inside it holds copies."""
-    if (folder / RECORD).exists():
-        return [folder]
-    found = (path.parent for pattern in ("*", "*/*") for path in folder.glob(f"{pattern}/{RECORD}"))
-    visible = (path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts))
-    return sorted(path for path in visible if path.parent == folder or not (path.parent / SITE_MARK).exists())
+def write_record(folder: Path, record: RunRecord) -> None:
+    write_atomically(folder / RECORD, record.model_dump_json(indent=2) + "\n")
 
 
 def current_record(folder: Path) -> RunRecord:
-    """A killed run still says `running`; here it is `interrupted`."""
+    """Read a record, and report a killed run, which still says `running`, as `interrupted`."""
     record = read_record(folder)
     if record.status == "running" and not in_use(folder):
         record.status = "interrupted"
@@ -89,11 +87,80 @@ def in_use(folder: Path) -> bool:
     try:
         with filelock.FileLock(folder / LOCK, timeout=0):
             return False
-    except filelock.Timeout:
-        return True
-    except OSError:  # a folder that cannot be written cannot be in use by us
-        return False
+    except OSError as error:  # a folder that cannot be written cannot be in use by us
+        return isinstance(error, filelock.Timeout)
 
 
-def write_record(folder: Path, record: RunRecord) -> None:
-    write_atomically(folder / RECORD, record.model_dump_json(indent=2) + "\n")
+def parameters_of(folders: Iterable[str]) -> Iterator[dict[str, Any]]:
+    """Yield the parameters of each of these runs that can still be read."""
+    for folder in folders:
+        with contextlib.suppress(InputError):
+            yield read_record(Path(folder)).parameters
+
+
+def subject(parameters: Mapping[str, Any]) -> str:
+    """Return what a run was about, in a few words."""
+    return ", ".join(map(str, listed(parameters.get("model") or parameters.get("operators"))))
+
+
+def listed(value: Any) -> list[Any]:
+    """Return a parameter's values, whether it takes one or several."""
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def model_digests(parameters: Mapping[str, Any]) -> list[str]:
+    """Return the SHA-256 of each model file that these parameters name, and of its external weights."""
+    models = [Path(str(name)).expanduser() for name in listed(parameters.get("model"))]
+    digests = []
+    for path in (each for model in models if model.is_file() for each in (model, *_external_weights(model))):
+        with path.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return digests
+
+
+def _external_weights(path: Path) -> list[Path]:
+    if path.suffix.lower() != ".onnx":
+        return []
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        tensors = onnx.load(path, load_external_data=False).graph.initializer
+    except DecodeError:  # loading the model reports this
+        return []
+    beside = {path.parent / entry.value for each in tensors for entry in each.external_data if entry.key == "location"}
+    return sorted(filter(Path.is_file, beside))
+
+
+class FigureFiles(NamedTuple):
+    png: str
+    csv: str
+    pdf: str
+    narrow: str
+
+
+def figure_files(name: str) -> FigureFiles:
+    return FigureFiles(f"figures/{name}.png", f"figures/{name}.csv", f"figures/{name}.pdf", f"{NARROW}{name}.png")
+
+
+def drawn_figures(files: Iterable[str]) -> set[str]:
+    return {file.removeprefix(NARROW).removesuffix(".png") for file in files if file.startswith(NARROW)}
+
+
+def run_files(folder: Path) -> Folder:
+    files = Folder(folder, "run")
+    files.finish_replacing()
+    return files
+
+
+def outputs_of(run: Path) -> Path | None:
+    """Return the outputs/ folder that holds this run or its sweep, if there is one."""
+    return next((folder for folder in run.absolute().parents[:2] if folder.name == OUTPUTS.name), None)
+
+
+def find_runs(folder: Path) -> list[Path]:
+    """Return the folder if it is a run, or else the runs in it and in its sweeps. A published site is skipped."""
+    if (folder / RECORD).exists():
+        return [folder]
+    found = (path.parent for pattern in ("[!.]*", "[!.]*/[!.]*") for path in folder.glob(f"{pattern}/{RECORD}"))
+    return sorted(path for path in found if path.parent == folder or not (path.parent / listing_name("site")).exists())

@@ -15,28 +15,29 @@ from workbench.common.errors import InputError
 from workbench.common.files import cache_folder, write_atomically
 from workbench.common.tables import as_text
 from workbench.common.validation import choices_of, problems_with
+from workbench.lab.devices.options import Devices
+from workbench.lab.search.options import BayesianOptions
 from workbench.reports.parameters.declarations import Common
-from workbench.reports.parameters.notebooks import declarations_of, grouped
+from workbench.reports.parameters.notebooks import declarations_of
 from workbench.reports.parameters.parameter_files import parameters_text
-from workbench.reports.parameters.paths import with_full_paths
 
-Check = Callable[[str, Any], None]  # of one parameter's value, beyond its declaration; it raises InputError
+Check = Callable[[str, Any], None]  # takes a parameter's name and value, and raises InputError if the value is bad
 PROBLEM = "#b34700"
-
-
-def _control(annotation: Any, value: Any) -> ipywidgets.Widget:
-    choices = choices_of(annotation)
-    if annotation is bool and isinstance(value, bool):
-        return ipywidgets.Checkbox(value, indent=False)
-    if choices and get_origin(annotation) is list and isinstance(value, list) and set(value) <= set(choices):
-        return ipywidgets.SelectMultiple(options=choices, value=value, rows=len(choices))
-    if choices and value in choices and get_origin(annotation) is not list:
-        return ipywidgets.Dropdown(options=choices, value=value)
-    return ipywidgets.Text(as_text(value))
+# A form folds these groups away, and shows all other parameters first.
+GROUPS = {
+    "The model's size and weights": "pretrained batch input_size sequence_length input_shapes shrink",
+    "Search": "minutes repeats algorithms space start population",
+    "Bayesian search": " ".join(BayesianOptions.model_fields),
+    "Tuning records": "records any_target pretuned history",
+    "Code generation": "memory_scopes architectures auto_vectorise alignments may_alias",
+    "Measuring": "peers rounds flush_cache run_networks emulate per_layer top clock_ghz tolerance fail_on_regression",
+    "Remote and OpenCL devices": " ".join(Devices.model_fields),
+    "The run": "tag out seed",
+}
 
 
 class Form:
-    """Changes in it set the notebook's variables. They are kept on disk, so they outlive the form and the kernel."""
+    """A form that sets the notebook's variables. Its edits are kept on disk, so they survive a kernel restart."""
 
     def __init__(self, notebook: str, namespace: MutableMapping[str, Any], check: Check) -> None:
         self._declared, self._namespace, self._check = declarations_of(notebook), namespace, check
@@ -46,15 +47,14 @@ class Form:
         self._edits: dict[str, Any] = {}
         with contextlib.suppress(OSError, ValueError):
             for name, (in_cell, in_form) in json.loads(self._store.read_text()).items():
-                if self._from_cell.get(name, ...) in (
-                    in_cell,
-                    in_form,
-                ):  # otherwise the cell was edited since, and wins
+                if self._from_cell.get(name, ...) in (in_cell, in_form):  # a cell that was edited since then wins
                     self._from_cell[name], self._edits[name] = in_cell, in_form
         namespace.update(self._edits)
         self._controls = {name: self._new_control(name, namespace[name]) for name in self._from_cell}
         self._remarks = {name: ipywidgets.HTML().add_class(f"remark-{name}") for name in self._controls}
-        grids = {title: self._grid(names) for title, names in grouped(self._controls).items()}
+        titles = {name: title for title, members in GROUPS.items() for name in members.split()}
+        groups = {title: [name for name in self._controls if titles.get(name, "") == title] for title in ("", *GROUPS)}
+        grids = {title: self._grid(names) for title, names in groups.items() if names}
         self._path, self._message = ipywidgets.Text(f"{notebook}.yaml").add_class("form-file"), ipywidgets.HTML()
         save, reset = (ipywidgets.Button(description=text) for text in ("Save parameters", "Reset"))
         save.on_click(lambda _: self._save())
@@ -65,15 +65,22 @@ class Form:
         self._update()
 
     def _new_control(self, name: str, value: Any) -> ipywidgets.Widget:
-        return _control(self._declared.model_fields[name].annotation, value)
+        annotation = self._declared.model_fields[name].annotation
+        choices, is_list = choices_of(annotation), get_origin(annotation) is list
+        if annotation is bool and isinstance(value, bool):
+            return ipywidgets.Checkbox(value, indent=False)
+        if choices and is_list and isinstance(value, list) and set(value) <= set(choices):
+            return ipywidgets.SelectMultiple(options=choices, value=value, rows=len(choices))
+        if value in choices and not is_list:
+            return ipywidgets.Dropdown(options=choices, value=value)
+        return ipywidgets.Text(as_text(value))
 
     def _grid(self, names: list[str]) -> ipywidgets.GridBox:
         cells = []
         for name in names:
-            (control := self._controls[name]).layout.width = "auto"
-            control.add_class(f"parameter-{name}").observe(
-                lambda change, name=name: self._set(name, change.new), "value"
-            )
+            control = self._controls[name].add_class(f"parameter-{name}")
+            control.layout.width = "auto"
+            control.observe(lambda change, name=name: self._set(name, change.new), "value")
             cells += [ipywidgets.HTML(f"<code>{name}</code>"), control, self._remarks[name]]
         return ipywidgets.GridBox(cells, layout={"grid_template_columns": "11em 18em minmax(0, 1fr)"})
 
@@ -90,19 +97,15 @@ class Form:
         self._update()
 
     def _update(self) -> Common | None:
-        """Marks each bad field, with the reason beside it. Returns the parameters, if all are good."""
+        """Store the edits, and mark each bad field with its reason. Returns the parameters, if all are valid."""
+        edits = {name: [self._from_cell[name], value] for name, value in self._edits.items()}
         with contextlib.suppress(OSError, TypeError):
-            write_atomically(
-                self._store, json.dumps({name: [self._from_cell[name], value] for name, value in self._edits.items()})
-            )
+            write_atomically(self._store, json.dumps(edits))
         values = {name: self._namespace[name] for name in self._controls}
         problems = problems_with(self._declared, values)
-        parameters = with_full_paths(
-            self._declared.model_validate(
-                {name: values[name] for name in values if name not in problems and "" not in problems}
-            )
-        )
-        for name in self._edits.keys() - problems.keys() if "" not in problems else ():
+        valid = {} if "" in problems else {name: values[name] for name in values if name not in problems}
+        parameters = self._declared.model_validate(valid).with_full_paths()
+        for name in self._edits.keys() & valid.keys():
             try:
                 self._check(name, getattr(parameters, name))
             except InputError as error:
@@ -113,9 +116,8 @@ class Form:
             control.layout.border = f"2px solid {PROBLEM}" if name in problems else None
         overrides = ", ".join(f"{name} = {as_text(value)}" for name, value in self._edits.items())
         told = f"The form overrides the cell above: {overrides}. Run the cells below to use it." if overrides else ""
-        self._message.value = _small(
-            problems.get("") or (f"Not valid: {', '.join(problems)}." if problems else told), bool(problems)
-        )
+        refusal = problems.get("") or f"Not valid: {', '.join(problems)}."
+        self._message.value = _small(refusal if problems else told, bool(problems))
         return None if problems else parameters
 
     def _save(self) -> None:
@@ -123,11 +125,11 @@ class Form:
             return
         values = parameters.model_dump(exclude_defaults=True)
         try:
-            if (path := Path(self._path.value).expanduser()).exists():
+            path = Path(self._path.value).expanduser()
+            if path.exists():
                 raise FileExistsError(f"{path} exists; choose another name")
-            write_atomically(
-                path, json.dumps(values, indent=2) if path.suffix.lower() == ".json" else parameters_text(values)
-            )
+            is_json = path.suffix.lower() == ".json"
+            write_atomically(path, json.dumps(values, indent=2) if is_json else parameters_text(values))
             self._message.value = _small(f"Saved {path.absolute()}", False)
         except (OSError, ValueError) as error:
             self._message.value = _small(str(error), True)

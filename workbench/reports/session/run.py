@@ -1,20 +1,19 @@
-"""A notebook's side of a run: validates its parameters, saves what it shows, and writes the report."""
+"""`workbench.Run`: what a notebook calls to validate its parameters, and to show and save its results."""
 
-import ast
 import dataclasses
 import os
-import uuid
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import quote
 
-import nbformat
 from IPython import get_ipython
 from IPython.display import HTML, display
 
 from workbench.common.errors import RunError, first_line
-from workbench.common.shipped import SOURCE_VARIABLE, notebook_path
+from workbench.common.progress import Progress, is_interactive
+from workbench.common.shipped import notebook_path
 from workbench.common.tables import csv_text, read_table
 from workbench.common.validation import validated
 from workbench.reports.pages import pages
@@ -22,11 +21,9 @@ from workbench.reports.pages.certainty import Caveat, caveats
 from workbench.reports.pages.redacting import Redactor
 from workbench.reports.pages.tables import table_html, table_latex, table_markdown
 from workbench.reports.parameters.notebooks import declarations_of
-from workbench.reports.parameters.paths import with_full_paths
-from workbench.reports.runs.folder import RunFolder, new_folder, unfinished_run
-from workbench.reports.runs.record import NOTEBOOK, RECORD, REPORT, parameters_of
-from workbench.reports.runs.storage import copy_results, share_weights
-from workbench.reports.session.progress import Progress, is_interactive
+from workbench.reports.runs.folder import RunFolder, unfinished_run
+from workbench.reports.runs.record import REPORT, figure_files, parameters_of
+from workbench.reports.session.jupyter_internals import injected_names, session_name
 from workbench.reports.session.transcript import Transcript
 
 if TYPE_CHECKING:
@@ -34,7 +31,8 @@ if TYPE_CHECKING:
 
     from workbench.reports.plots.theme import Plot
 
-Figure = TypeVar("Figure", bound=float)
+PLOT_SECONDS = 4  # between two drawings of a live plot
+Number = TypeVar("Number", bound=float)
 
 
 class Run:
@@ -44,82 +42,85 @@ class Run:
     its results: new ones go to a copy of it, which is a new run.
     """
 
-    _open: "Run | None" = None  # until it is finished
     _latest: "Run | None" = None
+    _open = None
 
     def __init__(self, notebook: str, namespace: Mapping[str, Any]) -> None:
         declared = declarations_of(notebook)
-        names = [*declared.model_fields, *_injected_names(namespace)]
+        names = [*declared.model_fields, *injected_names(namespace)]
         given = validated(declared, {name: namespace[name] for name in names if name in namespace})
-        self.parameters: Any = with_full_paths(given) if is_interactive() else given
-        self._notebook, shell = notebook, get_ipython()
-        # Where cells are run again, even a finished run that `out` names is replaced only by another finished one.
-        self._is_live = hasattr(shell, "kernel") and (is_interactive() or Run._latest is not None)
+        self.parameters: Any = given.with_full_paths() if is_interactive() else given
+        self._in_kernel = hasattr(get_ipython(), "kernel")
         if earlier := Run._latest:
             earlier._close()
-        if resumed := is_interactive() and not given.out and unfinished_run(notebook, self.parameters):
+        resumed = unfinished_run(notebook, self.parameters) if is_interactive() and not given.out else None
+        if resumed:
             print(f"Resuming the unfinished run in {resumed}. To start afresh, set `out` to a new folder.")
-        self._folder = self._opened(resumed or self.parameters.out)
+        reruns_cells = self._in_kernel and (is_interactive() or earlier is not None)
+        self._folder = RunFolder(notebook, self.parameters, resumed, keep_finished=reruns_cells)
         self.has_moved = self._folder.has_moved  # whether it began on another machine
-        self._replaced: RunFolder | None = None
-        self._is_finished, self._progress = False, Progress()
         self._figures: list[str] = []
         self._facts: dict[str, float] = {}
         self._findings: list[str] | None = None
-        self._transcript = (
-            Transcript(shell, _source(notebook, namespace), self._after_cell) if hasattr(shell, "kernel") else None
-        )
-        if self._transcript and earlier and earlier._transcript and earlier._notebook == notebook and is_interactive():
+        self._live_plot: Any = None
+        self._transcript = Transcript()
+        if self._in_kernel:
+            self._transcript.start(get_ipython(), _source(notebook, namespace), self._after_cell)
+        if earlier and earlier._folder.record.notebook == notebook and is_interactive():
             self._transcript.follow(earlier._transcript)
-        Run._open = Run._latest = self
+        Run._latest = self
 
     @property
     def folder(self) -> Path:
+        """The run folder, for reading."""
         return self._folder.path
 
     @property
     def workspace(self) -> Path:
-        """The folder, for whatever is about to write new results into it."""
-        if self._transcript:
-            self._transcript.has_results = self._transcript.has_new_results = True
-        return self._writable()
+        """The run folder, for writing new results. It is never a finished run."""
+        return self._for_new_results().path
 
     def note(self, **fields: Any) -> None:
-        """Add to run.json."""
-        if self._is_finished:
-            self._folder.record = self._folder.record.model_copy(update=fields)  # for a run that may follow
-        else:
-            self._folder.update(fields)
+        """Set these fields of run.json."""
+        self._folder.update(fields)
 
     def progress(self, text: str) -> None:
         """Name the step that begins. If it takes long, its seconds are counted."""
-        if self._transcript:
-            self._transcript.ticker.begin(text)
+        if Progress.current:
+            Progress.current.begin(text)
         print(text, flush=True)
 
     def step(self, text: str, done: int, total: int, plot: "Callable[[], Plot | None] | None" = None) -> None:
-        """Progress with the time remaining. In JupyterLab it is a bar, over `plot` as it changes."""
-        if self._transcript:
-            self._transcript.ticker.begin(text)
-        self._progress.update(text, done, total, plot)
+        """Show progress with the time remaining. JupyterLab also redraws `plot` every few seconds."""
+        if Progress.current is None:
+            return
+        if plot and self._live_plot is None and is_interactive():
+            import ipywidgets
+
+            Progress.current.begin(text)  # wipes the line that the plot would cut off
+            self._live_plot, self._redraw_at = ipywidgets.HTML().add_class("live-plot"), 0.0
+            display(self._live_plot)
+        Progress.current.step(text, done, total)
+        if plot and self._live_plot and (done == total or time.monotonic() > self._redraw_at):
+            if drawn := plot():
+                self._live_plot.value = pages.image_html(drawn.png(), drawn.title)
+            self._redraw_at = time.monotonic() + PLOT_SECONDS
 
     def save(self, name: str, table: "pd.DataFrame") -> None:
-        """As CSV, and for a paper as LaTeX and Markdown."""
-        if self._write({f"{name}.csv": csv_text(table)}, is_result=True) and "/" not in name:
-            forms = {f"{name}.tex": table_latex, f"{name}.md": table_markdown}
+        """Save a table as CSV, and for a paper as LaTeX and Markdown."""
+        if self._write({f"{name}.csv": csv_text(table).encode()}, is_result=True) and "/" not in name:
             if len(table):
-                self._folder.files.write({file: text(table) for file, text in forms.items()})
+                self._folder.files.write({f"{name}.tex": table_latex(table), f"{name}.md": table_markdown(table)})
             else:
-                self._folder.files.remove(forms)
+                self._folder.files.remove([f"{name}.tex", f"{name}.md"])
 
     def remove(self, subfolder: str) -> None:
         """Remove what the run wrote under this folder of its own. Any other file there stays."""
-        _ = self.workspace  # a finished run goes on in a copy
-        files = self._folder.files
+        files = self._for_new_results().files
         files.remove(name for name in files.listed if name.startswith(f"{subfolder}/"))
 
     def saved(self, name: str) -> "pd.DataFrame":
-        """A table from an earlier attempt at this run; empty if there is none."""
+        """Return a table from an earlier attempt at this run. It is empty if there is none."""
         table = read_table(self.folder / f"{name}.csv")
         self._folder.files.accept_edits(f"{name}.csv")  # the run goes on from them, so they are not lost
         return table
@@ -132,16 +133,13 @@ class Run:
         if_empty: str = "",
         links: Mapping[str, Path] | None = None,
     ) -> None:
-        """Rows past `rows` are folded away. `links` gives the run folder that a cell's text stands for."""
+        """Show a table, with any rows past `rows` folded away. `links` maps a cell's text to a run folder."""
         if save_as:
             self.save(save_as, table)
         if not table.empty:
-            reports = {
-                text: quote(os.path.relpath(path / REPORT, self.folder))
-                for text, path in (links or {}).items()
-                if (path / REPORT).exists()
-            }
-            display(HTML(table_html(table, rows, reports)))
+            reports = {text: path / REPORT for text, path in (links or {}).items() if (path / REPORT).exists()}
+            addresses = {text: quote(os.path.relpath(path, self.folder)) for text, path in reports.items()}
+            display(HTML(table_html(table, rows, addresses)))
         elif if_empty:
             display(HTML(pages.remark_html(if_empty)))
 
@@ -149,23 +147,26 @@ class Run:
         display(HTML(pages.code_html(title, code, folded)))
 
     def plot(self, name: str, plot: "Plot | None") -> None:
-        """Show a figure, and save it with its data and a PDF for print. None, for nothing to show, is passed over."""
-        if plot is not None:
-            from workbench.reports.plots.print import for_print  # a bad parameter should not wait for matplotlib
+        """Show a figure, and save it with its data and a PDF for print. For None, nothing happens."""
+        if plot is None:
+            return
+        from workbench.reports.plots.print import for_print  # a bad parameter should not wait for matplotlib
 
-            # A figure goes into papers and onto sites as it is drawn.
-            record = self._folder.record
-            redactor = Redactor([record.parameters, *parameters_of(record.inputs)])
-            redactor.figure(plot.figure)
-            plot = dataclasses.replace(plot, title=redactor.text(plot.title))
-            image, (pdf, narrow), data = plot.png(), for_print(plot), redactor.table(csv_text(plot.data))
-            self._figures = [*dict.fromkeys([*self._figures, name])]
-            if self._write({f"figures/{name}.png": image, f"figures/{name}.csv": data}, is_result=False):
-                self._folder.files.write({f"figures/{name}.pdf": pdf, f"{pages.NARROW}/{name}.png": narrow})
-            display(HTML(pages.image_html(image, plot.title, narrow)))
+        # A figure goes into papers and onto sites as it is drawn, so private names must come out first.
+        record = self._folder.record
+        redactor = Redactor([record.parameters, *parameters_of(record.inputs)])
+        redactor.figure(plot.figure)
+        plot = dataclasses.replace(plot, title=redactor.text(plot.title))
+        image, (pdf, narrow), data = plot.png(), for_print(plot), redactor.table(csv_text(plot.data))
+        if name not in self._figures:
+            self._figures.append(name)
+        paths = figure_files(name)
+        if self._write({paths.png: image, paths.csv: data.encode()}, is_result=False):
+            self._folder.files.write({paths.pdf: pdf, paths.narrow: narrow})
+        display(HTML(pages.image_html(image, plot.title, narrow)))
 
-    def fact(self, name: str, value: Figure) -> Figure:
-        """Returns a figure for a finding, and keeps it for the table `summary`, where no other table holds it."""
+    def fact(self, name: str, value: Number) -> Number:
+        """Return `value`, and add it to the table `summary`. Use it for a finding's number that no table holds."""
         self.require_latest()
         self._facts[name] = value
         return value
@@ -178,139 +179,71 @@ class Run:
         import pandas as pd
 
         self.require_latest()
-        if self._transcript:
-            self._transcript.has_findings = True
-            if stale := self._transcript.stale_cells():
-                raise RunError(f"these cells are older than one above them; run them again first: {'; '.join(stale)}")
+        self._transcript.current.has_findings = True
+        if stale := self._transcript.stale_cells():
+            raise RunError(f"these cells are older than one above them; run them again first: {'; '.join(stale)}")
         found = [*findings, *caveats(self.saved("results"), self.fact)]
-        for other in self._folder.record.earlier_machines[-1:]:
-            began = f"This run began on another machine ({other.get('cpu')}), where any earlier trials were timed."
+        if machines := self._folder.record.earlier_machines:
+            began = f"This run began on another machine ({machines[-1].get('cpu')}), which timed any earlier trials."
             found.append(Caveat(f"{began} Its results were all measured on this one."))
         display(HTML(pages.findings_html(found)))
         if self._facts:
             display(HTML(pages.remark_html("Other figures in the findings:")))
             self.show(pd.DataFrame(self._facts.items(), columns=["what", "value"], dtype=object), save_as="summary")
         self._findings, self._facts = found, {}
-        if not self._transcript:
+        if not self._in_kernel:
             self._after_cell(None)
 
-    def _opened(self, folder: str | Path | None) -> RunFolder:
-        return RunFolder(self._notebook, self.parameters.model_copy(update={"out": folder and str(folder)}))
-
     def require_latest(self) -> None:
-        """In a kernel, a study of an earlier run must not give its findings to a later one."""
-        if self._transcript and Run._latest is not self:
+        """Raise RunError if the kernel has begun a later run, which must not get this one's results."""
+        if self._in_kernel and Run._latest is not self:
             raise RunError("this belongs to an earlier run of the notebook; run the cells below `workbench.Run` again")
 
-    def _write(self, files: Mapping[str, str | bytes], is_result: bool) -> bool:
-        """Whether anything was written. The same contents again are no change, and a new name harms no finished run."""
+    def _for_new_results(self) -> RunFolder:
         self.require_latest()
-        if self._transcript:
-            self._transcript.has_results = True
-        contents = {name: each.encode() if isinstance(each, str) else each for name, each in files.items()}
+        self._transcript.current.has_results = self._transcript.current.has_new_results = True
+        self._folder = self._folder.writable()
+        return self._folder
+
+    def _write(self, files: Mapping[str, bytes], is_result: bool) -> bool:
+        """Write these files, unless a finished run has them already. Returns whether they were written."""
+        self.require_latest()
+        self._transcript.current.has_results = True
         present = {name: (self.folder / name).read_bytes() for name in files if (self.folder / name).exists()}
-        if present == contents and (self._is_finished or self._folder.finished):
+        if present == files and self._folder.finished:
             return False
-        if present or not self._is_finished:
-            _ = self.workspace if is_result and present != contents else self._writable()
-        self._folder.files.write(contents)
+        if present or not self._folder.is_closed:  # a file with a new name does no harm to a finished run
+            self._transcript.current.has_new_results |= is_result and present != files
+            self._folder = self._folder.writable()
+        self._folder.files.write(files)
         return True
 
-    def _writable(self) -> Path:
-        self.require_latest()
-        if self._is_finished:
-            self._continue_in(self.folder.with_name(new_folder(self._notebook, self.parameters).name))
-        elif self._folder.finished and self._is_live:
-            self._replaced = self._continue_in(self.folder.with_name(f"{self.folder.name}-unfinished"))
-        elif self._folder.finished or self._folder.record.status != "running":
-            self._folder.update({"status": "running", "error": None})
-        return self.folder
-
-    def _continue_in(self, path: Path) -> RunFolder:
-        """Returns the finished run's folder."""
-        old, is_new = self._folder, not (path / RECORD).exists()
-        self._folder, self._is_finished, Run._open = self._opened(path), False, self
-        if is_new:
-            copy_results(old.path, path)
-            self._folder.files.open()  # the listing came too
-        self._folder.update(old.record.model_dump(include={"target", "threads", "inputs", "earlier_machines"}))
-        print(f"The finished run in {old.path} stays as it is. New results go to {path}.")
-        return old
-
     def _after_cell(self, error: BaseException | None) -> None:
-        self._progress, findings, self._findings = Progress(), self._findings, None
-        standing = self._folder.record if self._is_finished else self._folder.finished
-        if error is not None and not standing:  # the folder stays locked: the user may mend the cell and go on
-            was_interrupted = self._transcript and self._transcript.was_interrupted
-            self._publish({"status": "interrupted" if was_interrupted else "failed", "error": first_line(error)})
+        findings, self._findings, self._live_plot = self._findings, None, None
+        finished = self._folder.finished
+        if error is not None and not finished:  # the folder stays locked: the user may fix the cell and go on
+            status = "interrupted" if self._transcript.current.was_interrupted else "failed"
+            self._folder.write_outcome(self._transcript.notebook(with_errors=True), status, error=first_line(error))
         elif error is None and findings is not None:
-            if not standing or standing.findings != findings:
-                self._complete(findings)
+            if not finished or finished.findings != findings:
+                self._folder = self._folder.writable()
+                self._folder.complete(self._transcript.notebook(with_errors=False), findings, self._figures)
             self._folder.close()
-            self._is_finished, Run._open = True, None
-            if standing and standing.findings == findings:
-                self._folder.record = standing
-            if self._transcript:
-                self._transcript.in_any_order = True
+            self._transcript.in_any_order = True
             print(f"Report: {self.folder / REPORT}")
-
-    def _complete(self, findings: list[str]) -> None:
-        share_weights(self._writable())
-        files = self._folder.files
-        drawn = {name.removeprefix(f"{pages.NARROW}/")[:-4] for name in files.listed if name.startswith(pages.NARROW)}
-        for name in drawn - set(self._figures):  # it showed an earlier attempt's results
-            files.remove([*(f"figures/{name}.{each}" for each in ("png", "csv", "pdf")), f"{pages.NARROW}/{name}.png"])
-        fields = {
-            "findings": list(map(str, findings)),
-            "caveats": [str(each) for each in findings if isinstance(each, Caveat)],
-        }
-        self._publish(fields | {"status": "complete", "error": None, "figures": self._figures})
-        if old := self._replaced:
-            aside = old.path.rename(old.path.with_name(f"{old.path.name}-{uuid.uuid4().hex[:4]}"))
-            old.close()
-            self._folder.move(old.path)
-            self._replaced = None
-            pages.refresh_index(self.folder)
-            print(f"The run that was there before is now in {aside}.")
 
     def _close(self) -> None:
         try:
-            if not (self._is_finished or self._folder.finished) and self._folder.record.status == "running":
-                self._publish({"status": "interrupted"})
+            if not self._folder.finished and self._folder.record.status == "running":
+                self._folder.write_outcome(self._transcript.notebook(with_errors=True), "interrupted")
         finally:
-            if self._transcript:
-                self._transcript.stop()
-            for folder in filter(None, (self._folder, self._replaced)):
-                folder.close()
-            Run._open = Run._latest = None
-
-    def _publish(self, fields: dict[str, Any]) -> None:
-        notebook = (
-            self._transcript.notebook(fields["status"] != "complete")
-            if self._transcript
-            else nbformat.v4.new_notebook()
-        )
-        self._folder.files.write({NOTEBOOK: nbformat.writes(notebook)})
-        pages.write_report(self._folder.files, self._folder.record.model_copy(update=fields), notebook)
-        self._folder.update(fields)  # last, so that `complete` vouches for everything else
-        pages.refresh_index(self.folder)
+            self._transcript.stop()
+            self._folder.close()
+            Run._latest = None
 
 
 def _source(notebook: str, namespace: Mapping[str, Any]) -> Path:
-    """The file that is being run, as `workbench run` or JupyterLab names it, or else the shipped notebook."""
-    named = Path(os.environ.get(SOURCE_VARIABLE) or namespace.get("__session__") or "")
+    """Return the file that is being run, or the shipped notebook if the kernel was not told."""
+    named = Path(session_name(namespace))
     found = [path for path in (named, Path(named.name)) if path.suffix == ".ipynb" and path.is_file()]
     return found[0] if found else notebook_path(notebook)
-
-
-def _injected_names(namespace: Mapping[str, Any]) -> list[str]:
-    """What papermill was given. It only warns of a misspelled name, and sets it anyway."""
-    cells = [cell for cell in namespace.get("In", []) if cell.startswith("# Parameters\n")]
-    statements = ast.parse(cells[-1]).body if cells else []
-    return [
-        target.id
-        for each in statements
-        if isinstance(each, ast.Assign)
-        for target in each.targets
-        if isinstance(target, ast.Name)
-    ]

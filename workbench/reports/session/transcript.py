@@ -5,21 +5,17 @@ notebook and report from JupyterLab, from plain papermill and from the command l
 """
 
 import base64
-import json
+import contextlib
 import signal
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import nbformat
-from nbformat import v4
-
 from workbench.common.errors import first_line
+from workbench.common.progress import Progress, is_interactive
 from workbench.reports.parameters.own_notebooks import read_notebook
-from workbench.reports.session import shutdown
-from workbench.reports.session.progress import is_interactive
-from workbench.reports.session.ticker import Ticker
+from workbench.reports.session import jupyter_internals
 
 KEPT_TYPES = ("text/html", "image/png", "text/plain")
 KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
@@ -28,149 +24,141 @@ STUDIED = {"schedule", "operators"}  # the tags of cells that define what is stu
 
 
 @dataclass(eq=False)
-class _Cell:
-    node: nbformat.NotebookNode
-    key: str
-    position: float  # in the source notebook
+class Cell:
+    """One execution of a code cell."""
+
+    source: str = ""
+    tags: list[str] = field(default_factory=list)
+    outputs: list[dict[str, Any]] = field(default_factory=list)
+    key: str = ""  # the same for each execution of one cell
+    position: float = 0  # in the source notebook
     has_results: bool = False
+    has_new_results: bool = False
     has_findings: bool = False
-    is_stale: bool = False  # an earlier cell has changed since it ran
+    has_failed: bool = False
+    was_interrupted: bool = False
+    is_stale: bool = False  # an earlier cell has changed since this one ran
+
+    def node(self) -> dict[str, Any]:
+        content = {"source": self.source, "outputs": self.outputs, "execution_count": None}
+        return {"cell_type": "code", "metadata": {"tags": self.tags}} | content
 
 
 class Transcript:
-    """A cell that is run again takes the place of its earlier self."""
+    """The cells of one run. A cell that runs again replaces its earlier execution. It is empty until `start`."""
 
-    def __init__(self, shell: Any, source: Path, after_cell: Callable[[BaseException | None], None]) -> None:
-        """`source` lends its prose: each Markdown cell goes before the code that follows it there."""
-        self._shell, self._after_cell = shell, after_cell
-        self._source = nbformat.reads(json.dumps(read_notebook(source)), as_version=4)
-        history = shell.history_manager.input_hist_raw[1:-1]
-        self._set_up = [v4.new_code_cell(text, metadata={"tags": ["set-up"]}) for text in dict.fromkeys(history)]
-        self._cells: list[_Cell] = []
-        self._owed: list[_Cell] = []
-        self._outputs: list[Any] = []
-        self._position, self.ticker = 0.0, Ticker("Working")
+    def __init__(self) -> None:
+        self.current = Cell()
         self.in_any_order = is_interactive()  # a batch run goes through its cells once
-        self.was_interrupted = self.has_results = self.has_new_results = self.has_findings = (
-            False  # of the current cell
-        )
-        shell.events.register("pre_run_cell", self._on_cell_start)
-        shell.display_pub.register_hook(self._on_display)
-        shell.events.register("post_run_cell", self._on_cell_end)
-        shell.extension_manager.load_extension(shutdown.__name__)
+        self._source: dict[str, Any] = {"cells": [], "metadata": {}}
+        self._set_up: list[Cell] = []
+        self._cells: list[Cell] = []
+        self._owed: list[Cell] = []
+        self._position, self._hooks = 0.0, contextlib.ExitStack()
+
+    def start(self, shell: Any, source: Path, after_cell: Callable[[BaseException | None], None]) -> None:
+        """Record the cells of this kernel. Each gets the Markdown cells that stand before it in `source`."""
+        self._shell, self._after_cell, self._source = shell, after_cell, read_notebook(source)
+        self._set_up = [Cell(text, ["set-up"]) for text in dict.fromkeys(shell.user_ns["In"][1:-1])]
+        self._progress = Progress("Working")
+        for event, handler in (("pre_run_cell", self._on_cell_start), ("post_run_cell", self._on_cell_end)):
+            shell.events.register(event, handler)
+            self._hooks.callback(shell.events.unregister, event, handler)
+        self._hooks.callback(jupyter_internals.watch_displays(shell, self._keep))
+        self._hooks.callback(lambda: self._progress.close())
+        shell.extension_manager.load_extension(jupyter_internals.__name__)
 
     def stop(self) -> None:
-        self.ticker.close()
-        self._shell.events.unregister("pre_run_cell", self._on_cell_start)
-        self._shell.display_pub.unregister_hook(self._on_display)
-        self._shell.events.unregister("post_run_cell", self._on_cell_end)
+        self._hooks.close()
 
     def follow(self, earlier: "Transcript") -> None:
-        """The kernel's variables still hold that run's results, until the cells that made them have run again."""
+        """Note that the kernel's variables hold an earlier run's results, until their cells have run again."""
         cells = [*earlier._owed, *(cell for cell in earlier._cells if cell.has_results and not cell.has_findings)]
-        self._owed = [cell for cell in cells if self._find(cell.node, cell.key) is not None]  # not those deleted since
+        self._owed = [cell for cell in cells if self._find(cell) is not None]  # not those deleted since
 
     def stale_cells(self) -> list[str]:
-        """The first lines of those whose results are older than a change above them."""
-        done = {mark for cell in self._cells for mark in (cell.key, self._find(cell.node, cell.key))}
-        owed = [cell for cell in self._owed if not done & {cell.key, self._find(cell.node, cell.key)}]
+        """Return the first line of each cell whose results are older than a change above it."""
+        done = {mark for cell in self._cells for mark in (cell.key, self._find(cell))}
+        owed = [cell for cell in self._owed if not done & {cell.key, self._find(cell)}]
         stale = [cell for cell in self._cells if cell.is_stale and cell.has_results and not cell.has_findings]
-        return list(dict.fromkeys(_first_line(cell.node) for cell in (*owed, *stale)))
+        return list(dict.fromkeys(_first_line(cell.source) for cell in (*owed, *stale)))
 
-    def notebook(self, with_errors: bool) -> nbformat.NotebookNode:
-        prose, waiting = {}, []
-        for position, cell in enumerate(self._source.cells):
-            if cell.cell_type == "markdown":
-                waiting.append(cell)
+    def notebook(self, with_errors: bool) -> dict[str, Any]:
+        """Return the cells that ran as a notebook. It is built by hand, as nbformat takes over a second to import."""
+        prose: dict[float, list[Any]] = {}  # by the position of the code that follows
+        waiting: list[Any] = []
+        for position, node in enumerate(self._source["cells"]):
+            if node["cell_type"] == "markdown":
+                waiting.append(node)
             else:
-                prose[float(position)], waiting = waiting, []
+                prose[position], waiting = waiting, []
         ordered = sorted(self._cells, key=lambda cell: cell.position) if self.in_any_order else self._cells
-        kept = [
-            cell for cell in ordered if with_errors or "error" not in [each.output_type for each in cell.node.outputs]
-        ]
-        lead = (
-            [each for position in list(prose) if position < self._cells[0].position for each in prose.pop(position)]
-            if kept
-            else []
-        )
-        cells = [*lead, *self._set_up, *(each for cell in kept for each in [*prose.pop(cell.position, []), cell.node])]
-        return v4.new_notebook(
-            cells=cells, metadata={"kernelspec": KERNEL | self._source.metadata.get("kernelspec", {})}
-        )
+        kept = [cell for cell in ordered if with_errors or not cell.has_failed]
+        opening = [position for position in prose if kept and position < self._cells[0].position]
+        nodes = [node for position in opening for node in prose.pop(position)] + [cell.node() for cell in self._set_up]
+        nodes += [node for cell in kept for node in (*prose.pop(cell.position, []), cell.node())]
+        cells = [node | {"id": f"cell-{number}"} for number, node in enumerate(nodes)]
+        metadata = {"kernelspec": KERNEL | self._source["metadata"].get("kernelspec", {})}
+        return {"cells": cells, "metadata": metadata, "nbformat": 4, "nbformat_minor": 5}
 
     def _on_cell_start(self, _: Any) -> None:
-        """TVM turns Ctrl-C inside a callback into a RuntimeError, so the signal itself is noted."""
-
         def interrupt(*_: Any) -> None:
-            self.was_interrupted = True
+            self.current.was_interrupted = True  # TVM turns KeyboardInterrupt inside a callback into RuntimeError
             raise KeyboardInterrupt
 
-        self.was_interrupted = self.has_results = self.has_new_results = self.has_findings = False
-        self.ticker.close()
-        self.ticker = Ticker("Working")
+        self._progress.close()
+        self.current, self._progress = Cell(), Progress("Working")
         signal.signal(signal.SIGINT, interrupt)  # the kernel puts its own handler back after each cell
 
-    def _on_display(self, message: dict[str, Any]) -> dict[str, Any]:
-        if message["msg_type"] == "display_data":
-            self._keep(message["content"]["data"])
-        return message
-
     def _keep(self, data: dict[str, Any]) -> None:
-        if WIDGET not in data:  # widgets are dead on a static page, so each has a static twin
+        if WIDGET not in data:  # widgets do not work on a static page, so notebooks also show a static form of each
             kept = {kind: data[kind] for kind in KEPT_TYPES if kind in data}
-            encoded = {
-                kind: base64.b64encode(value).decode() if isinstance(value, bytes) else value
-                for kind, value in kept.items()
-            }
-            self._outputs.append(v4.new_output("display_data", data=encoded))
+            if isinstance(kept.get("image/png"), bytes):
+                kept["image/png"] = base64.b64encode(kept["image/png"]).decode()
+            self.current.outputs.append({"output_type": "display_data", "data": kept, "metadata": {}})
 
     def _on_cell_end(self, result: Any) -> None:
         # A client interrupts a kernel to shut it down, and that would be logged as a fault, or cut a report short.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        self.ticker.close()
+        self._progress.close()
+        cell, error = self.current, result.error_before_exec or result.error_in_exec
+        cell.source, cell.key, cell.has_failed = result.info.raw_cell, result.info.cell_id, error is not None
+        cell.was_interrupted |= isinstance(error, KeyboardInterrupt)
         if result.result is not None:
             self._keep(self._shell.display_formatter.format(result.result)[0])
-        if (error := result.error_before_exec or result.error_in_exec) is not None:
-            self._outputs.append(
-                v4.new_output("error", ename=type(error).__name__, evalue=first_line(error), traceback=[])
-            )
-        self.was_interrupted |= isinstance(error, KeyboardInterrupt)
-        self._add(v4.new_code_cell(result.info.raw_cell, outputs=self._outputs), result.info.cell_id)
-        self._outputs = []
+        if error is not None:
+            about = {"ename": type(error).__name__, "evalue": first_line(error), "traceback": []}
+            cell.outputs.append({"output_type": "error"} | about)
+        self._add(cell)
         self._after_cell(error)
+        self.current = Cell()  # what a widget does between two cells belongs to neither
 
-    def _add(self, node: nbformat.NotebookNode, cell_id: str | None) -> None:
-        position = self._find(node, cell_id)
-        tags = set() if position is None else STUDIED & set(self._source.cells[position].metadata.get("tags", []))
-        if "schedule" in tags:
-            node.metadata.tags = ["schedule"]  # the thing studied, which the report shows unfolded
-        self._position = self._position + 1e-6 if position is None else position
-        cell = _Cell(
-            node,
-            cell_id or (str(position) if tags else node.source),
-            self._position,
-            self.has_results,
-            self.has_findings,
-        )
+    def _add(self, cell: Cell) -> None:
+        position = self._find(cell)
+        if position is not None:
+            cell.tags = sorted(STUDIED.intersection(self._source["cells"][position]["metadata"].get("tags", [])))
+        cell.key = cell.key or (str(position) if cell.tags else cell.source)
+        cell.position = self._position + 1e-6 if position is None else position
         if earlier := next((each for each in self._cells if self.in_any_order and each.key == cell.key), None):
             self._cells[self._cells.index(earlier)] = cell
-            self._position = cell.position = earlier.position
-            if self.has_new_results or (tags and node.source != earlier.node.source):
+            cell.position = earlier.position
+            if cell.has_new_results or (cell.tags and cell.source != earlier.source):
                 for later in self._cells:
                     later.is_stale |= later.position > cell.position
         else:
             self._cells.append(cell)
+        self._position = cell.position
 
-    def _find(self, node: nbformat.NotebookNode, cell_id: str | None) -> int | None:
-        """Its position in the source. A cell that was edited is known by its id, or else by its first line."""
-        code = {position: cell for position, cell in enumerate(self._source.cells) if cell.cell_type == "code"}
+    def _find(self, cell: Cell) -> int | None:
+        """Return a cell's position in the source. An edited cell is known by its id, or else by its first line."""
+        code = {position: node for position, node in enumerate(self._source["cells"]) if node["cell_type"] == "code"}
         tests = (
-            lambda cell: cell_id and cell.get("id") == cell_id,
-            lambda cell: cell.source.strip() == node.source.strip(),
-            lambda cell: _first_line(cell) == _first_line(node),
+            lambda node: cell.key and node.get("id") == cell.key,
+            lambda node: node["source"].strip() == cell.source.strip(),
+            lambda node: _first_line(node["source"]) == _first_line(cell.source),
         )
-        return next((position for test in tests for position, cell in code.items() if test(cell)), None)
+        return next((position for test in tests for position, node in code.items() if test(node)), None)
 
 
-def _first_line(cell: nbformat.NotebookNode) -> str:
-    return cell.source.strip().partition("\n")[0]
+def _first_line(source: str) -> str:
+    return source.strip().partition("\n")[0]
