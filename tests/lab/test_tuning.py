@@ -8,9 +8,9 @@ from tvm.s_tir import meta_schedule as ms
 
 import workbench
 from workbench import InputError
-from workbench.lab.search.own_strategies import own_search
+from workbench.lab.search.resolving import resolve_strategy
 from workbench.lab.tuning.journal import Journal
-from workbench.lab.tuning.tuner import Budget, tune
+from workbench.lab.tuning.loop import SearchSettings, run_searches
 
 
 class Climbing(workbench.Strategy):
@@ -68,8 +68,8 @@ def test_each_task_is_told_its_own_share(tmp_path):
         made.append(Climbing())
         return made[-1]
 
-    budget = Budget(40, dict(zip(tasks, (1.0, 0.9), strict=True)))
-    tune(tasks, own_search("mine", make), budget, FixedTimings(), journal := Journal(tmp_path, tasks), 0)
+    journal, priorities = Journal(tmp_path, tasks), dict(zip(tasks, (1.0, 0.9), strict=True))
+    run_searches(journal, SearchSettings([resolve_strategy(make)], 40), FixedTimings(), priorities)
     assert [each.trials for each in made] == list(journal.table().task.value_counts()) == [24, 16]
 
 
@@ -77,7 +77,7 @@ def test_each_task_is_told_its_own_share(tmp_path):
     ("strategy", "message"),
     [
         ("baysian", "nearest is 'bayesian'"),
-        (3, "neither"),
+        (3, "strategy: must be a name"),
         (type("Wide", (Climbing,), {"propose": lambda self, count: [(0, 99, 0)]}), "an index below each of"),
         (type("Broken", (Climbing,), {"propose": lambda self, count: 1 / 0}), "Broken.propose failed: ZeroDivision"),
     ],

@@ -1,100 +1,90 @@
 """What a tuning run found, in sentences."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from workbench.common.statistics import Interval
+from workbench.common.statistics import SAME_PROGRAM, Interval
 from workbench.common.tables import counted, number
-from workbench.compiler.records.database import Record
 from workbench.compiler.spaces.decisions import DecisionSpace
+from workbench.lab.profiling.profile import Profile
 from workbench.lab.search import history
-from workbench.lab.tuning import comparison
-from workbench.lab.tuning.gains import ALGORITHM
 from workbench.reports.pages.certainty import Caveat
+from workbench.reports.session.run import Run
 from workbench.studies import operator_alone
 from workbench.studies.wording import latency, overhead_findings, slower_mode_findings, takes
 
 if TYPE_CHECKING:
-    from workbench.studies.tuning import TuningStudy
+    from workbench.lab.tuning.models import TuningResult
 
 
 def of_programs(
-    study: "TuningStudy", results: pd.DataFrame, replaced_schedules: int, choices: int, searched: Iterable[str]
-) -> list[str]:
-    rows, given, fact = study.measurements, study.parameters, study.run.fact
-    table = results.set_index("variant")
-    tuned, peers = (
-        table.loc["tuned"],
-        table[table.index.isin(given.peers)].dropna(subset="ratio").sort_values("ratio"),
-    )
-    rivals = [f"{name} {takes(row)}." for name, row in peers.iterrows()]
-    changed, tasks = fact("schedules replaced", replaced_schedules), fact("tasks", len(study.tasks))
-    replaced = f"Tuning replaced {changed} of {counted(tasks, 'schedule')}"
-    changes = study.gain_table()
-    if fact("choices of algorithm", choices):
-        switched = fact("algorithms replaced", int((changes.kind == ALGORITHM).sum()))
-        replaced += f", and {switched} of {counted(choices, 'algorithm')}"
-    same = rows["tuned"].program == rows["untuned"].program
-    peak = study.limits.highest
-    peak_name = "int8 peak, GOPS" if peak > study.limits.peak_gflops else "FMA peak, GFLOPS"
-    return [
-        " ".join([f"{study.model.name} runs in {latency(tuned)} ms.", *rivals[:1]]),
-        *operator_alone.findings(results, "tuned"),
-        *rivals[1:],
-        replaced
-        + (
-            ", so tuned and untuned are the same program."
-            if same
-            else f". The untuned program {takes(table.loc['untuned'])}."
-        ),
-        *(
-            f"The largest gain is {Interval(row.saved_ms, row.low_ms, row.high_ms)} ms, from the {row.kind} "
-            f"of {row.where}" + (f": {row.change}." if row.kind == ALGORITHM else ".")
-            for row in changes[changes.low_ms > 0].head(1).itertuples()
-        ),
-        f"It reaches {number(tuned.gflops)} GFLOPS"
-        + ("." if np.isnan(peak) else f", where the measured peak is {number(fact(peak_name, peak))}.")
-        + f" Its output is within {tuned.error:.1g} of the reference, as a share of its size.",
-        *overhead_findings(study.profile(), tuned, fact),
-        *searched,
-        *slower_mode_findings(results),
-        *(f"{name} {row.status}: {row.comment}" for name, row in rows.items() if row.status != "ok"),
-        *(
-            Caveat(f"The other runtimes ran in {dtype}, not {tuned['dtype']}.")
-            for dtype in peers["dtype"].unique()
-            if dtype != tuned["dtype"]
-        ),
-    ]
-
-
-def of_searches(
-    study: "TuningStudy", searches: Sequence[tuple[str, int]], earlier: int, past: Sequence[Record]
+    run: Run, result: "TuningResult", results: pd.DataFrame, gains: pd.DataFrame, profile: Profile
 ) -> Iterator[str]:
-    trials, given, fact = study.journal.table(), study.parameters, study.run.fact
-    yield from comparison.findings(study.strategy_table())
-    yield from study.journal.notes
-    if untouched := [name for name in study.untuned.index if name not in set(trials.task)]:
-        count, share = (
-            fact("tasks without trials", len(untouched)),
-            fact("their share of the time", study.untuned.share[untouched].sum()),
+    table, fact, limits = results.set_index("variant"), run.fact, profile.limits
+    tuned, untuned = table.loc["tuned"], table.loc["untuned"]
+    peers = table[table.index.isin(run.parameters.peers)].dropna(subset="ratio").sort_values("ratio")
+    rivals = [f"{name} {takes(row)}." for name, row in peers.iterrows()]
+    yield " ".join([f"{tuned.workload} runs in {latency(tuned)} ms.", *rivals[:1]])
+    yield from operator_alone.findings(results, "tuned")
+    yield from rivals[1:]
+    changed, tasks = fact("schedules replaced", len(result.winners)), fact("tasks", len(result.tasks))
+    replaced = f"Tuning replaced {changed} of {counted(tasks, 'schedule')}"
+    if choices := fact("choices of algorithm", len(result.default_plan.choices)):
+        switched = fact("algorithms replaced", int((gains.kind == "algorithm").sum()))
+        replaced += f", and {switched} of {counted(choices, 'algorithm')}"
+    if untuned.verdict == SAME_PROGRAM:
+        yield f"{replaced}, so tuned and untuned are the same program."
+    else:
+        yield f"{replaced}. The untuned program {takes(untuned)}."
+    for row in gains[gains.low_ms > 0].head(1).itertuples():
+        saved, how = (
+            Interval(row.saved_ms, row.low_ms, row.high_ms),
+            f": {row.change}" if row.kind == "algorithm" else "",
         )
+        yield f"The largest gain is {saved} ms, from the {row.kind} of {row.where}{how}."
+    speed = f"It reaches {number(tuned.gflops)} GFLOPS"
+    if not np.isnan(limits.highest):
+        name = "int8 peak, GOPS" if limits.highest > limits.peak_gflops else "FMA peak, GFLOPS"
+        speed += f", and the measured peak is {number(fact(name, limits.highest))}"
+    yield f"{speed}. Its relative error against the reference is {tuned.error:.1g}."
+    yield from overhead_findings(profile, tuned, fact)
+    yield from slower_mode_findings(results)
+    yield from (f"{name} {row.status}: {row.comment}" for name, row in table[table.status != "ok"].iterrows())
+    for dtype in set(peers["dtype"]) - {tuned["dtype"]}:
+        yield Caveat(f"The other runtimes ran in {dtype}, not {tuned['dtype']}.")
+
+
+def of_searches(run: Run, result: "TuningResult", strategies: pd.DataFrame, searches: pd.DataFrame) -> Iterator[str]:
+    trials, search, fact = result.trials, result.search, run.fact
+    pairs = strategies[["strategy", "against"]].apply(frozenset, axis=1, result_type="reduce")
+    for row in strategies[~pairs.duplicated()].itertuples():
+        if np.isnan(row.low):
+            ratio, outcome = number(row.time_ratio), "too few repeats for a verdict"
+        else:
+            ratio, outcome = str(Interval(row.time_ratio, row.low, row.high)), row.verdict
+        matched = f"matched at trial {row.trials_to_match:.0f}" if np.isfinite(row.trials_to_match) else "never matched"
+        yield (
+            f"When measured again, {row.strategy}'s program takes {ratio} times as long as {row.against}'s: {outcome}. "
+            f"By the times of the trials, {row.against}'s best was {matched}."
+        )
+    yield from result.notes
+    if len(shares := result.kernels.share[~result.kernels.index.isin(trials.task)]):
+        count, share = fact("tasks without trials", len(shares)), fact("their share of the time", shares.sum())
         yield f"{counted(count, 'task')}, with {share:.0%} of the time, got no trials; see the table of tasks."
     if failed := (trials.status != "ok").sum():
         yield f"{fact('failed trials', failed)} of {counted(fact('trials', len(trials)), 'trial')} failed."
-    if (fewest := min((len(study.journal.of(*search)) for search in searches), default=0)) < given.trials:
-        timed_out = given.minutes and trials.elapsed_s.max() >= given.minutes * 60 * 0.9
-        reason = (
-            "its time ran out" if timed_out else "the space was exhausted: the strategy had no new program to propose"
-        )
-        asked = fact("trials asked for", given.trials)
+    if (fewest := min(searches.trials, default=0)) < search.trials:
+        timed_out = search.minutes and trials.elapsed_s.max() >= search.minutes * 60 * 0.9
+        reason = "its time ran out" if timed_out else "the space was exhausted: the strategy had no new program"
+        asked = fact("trials asked for", search.trials)
         yield f"A search ended early, after {fewest} of {asked} trials, because {reason}."
-    if earlier:
+    if earlier := sum(map(len, result.earlier.values())):
         yield f"The search was seeded with {counted(fact('earlier records', earlier), 'earlier record')}."
-    if given.history:
-        spaces = [DecisionSpace(study.tasks[name].design_spaces) for name in trials.task.unique()]
-        advised = fact("tasks with history", sum(bool(history.related(each, past)) for each in spaces))
+    if run.parameters.history:
+        spaces = [DecisionSpace(result.tasks[name].design_spaces) for name in trials.task.unique()]
+        related = fact("tasks with history", sum(bool(history.related(each, search.history)) for each in spaces))
         searched = counted(fact("tasks searched", len(spaces)), "task")
-        yield f"The history holds trials of related kernels for {advised} of the {searched} that were searched."
+        yield f"The history holds trials of related kernels for {related} of the {searched} that were searched."

@@ -1,1 +1,1 @@
-"""Tunes a model or a kernel: searches, confirms the winners, and stores them."""
+"""Tuning. `models.tune` tunes a model and `kernels.tune_kernels` single kernels; both search with `loop`."""

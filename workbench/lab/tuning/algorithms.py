@@ -1,83 +1,68 @@
-"""Searches over algorithms, inside the model.
+"""Searches for the fastest algorithm for each layer, inside the model.
 
-One program tries another algorithm for many layers at once, and its profile times each among its own neighbours.
-So a whole network takes a few builds, however many layers it has.
+Each program tries another algorithm for many layers at once, and its profile times each of them in its place. A whole
+network therefore takes only a few builds.
 """
 
 import itertools
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from workbench.common.host import core_count
 from workbench.common.statistics import FASTER, time_ratio, verdict
-from workbench.compiler.build import build
 from workbench.compiler.plan import Plan
-from workbench.compiler.records.record_files import Planning
-from workbench.lab.devices.spec import DeviceSpec
-from workbench.lab.profiling.timelines import Timeline, record_timelines
-from workbench.runtime.example import Example
+from workbench.lab.profiling.timelines import Timeline
+
+if TYPE_CHECKING:  # it imports PyTorch
+    from workbench.lab.tuning.builder import Builder
 
 COLUMNS = ["choice", "algorithm", "against", "against_ms", "ms", "ratio", "low", "high", "kept"]
 MIN_ROUNDS, SMALLEST_GAIN = 15, 0.01
-MAX_BUILDS_AT_ONCE = 4  # each holds a copy of the weights
 
 
-def search_algorithms(
-    plan: Plan,
-    program: Path,
-    planning: Planning,
-    example: Example,
-    rounds: int,
-    spec: DeviceSpec | None = None,
-    progress: Callable[[str], None] = lambda text: None,
-) -> pd.DataFrame:
-    """A row for each algorithm that was tried against the plan's own. `program` is the plan, built.
+def search_algorithms(builder: "Builder", plan: Plan, baseline: Path, on_stage: Callable[[str], None]) -> pd.DataFrame:
+    """Time other algorithms against those of `plan`, whose program is in `baseline`. Returns a row for each.
 
-    One is kept if its whole interval is faster, and is so again in a second process, beside the others that are kept.
+    An algorithm is kept if its whole interval is faster, and is so again in a second process beside the other winners.
     """
 
     def measured(variants: Sequence[Mapping[str, str]]) -> pd.DataFrame:
-        with tempfile.TemporaryDirectory() as scratch:
-            plans = (planning(plan.algorithms | dict(each)) for each in variants)
-            folders = [program, *_built(plans, example, Path(scratch))]
-            own, *others = record_timelines(folders, max(rounds, MIN_ROUNDS), plain=False, spec=spec)
+        candidates = ((builder.plan({**plan.algorithms, **each}), ()) for each in variants)
+        own, *others = builder.profile(baseline, candidates, MIN_ROUNDS)
         rows = []
         for variant, other in zip(variants, others, strict=True):
             for key, algorithm in variant.items():
-                choice = plan.choices[key]
                 before, after = layer_times(plan, key, [own, other])
                 ratio, times = time_ratio(after, before), (np.median(before), np.median(after))
                 is_faster = verdict(ratio, SMALLEST_GAIN) == FASTER
-                named = key, algorithm, choice.taken
-                rows.append((*named, *times, ratio.median, ratio.low, ratio.high, is_faster))
+                rows.append(
+                    (key, algorithm, plan.choices[key].taken, *times, ratio.median, ratio.low, ratio.high, is_faster)
+                )
         return pd.DataFrame(rows, columns=COLUMNS)
 
     if not (variants := list(_variants(plan))):
         return pd.DataFrame(columns=COLUMNS)
-    progress(f"Trying {sum(map(len, variants))} other algorithms, in {len(variants)} programs")
+    on_stage(f"Trying {sum(map(len, variants))} other algorithms, in {len(variants)} programs")
     table = measured(variants)
     faster = table[table.kept].assign(saved=lambda rows: rows.against_ms * (1 - rows.ratio))
     best = faster.sort_values("saved", ascending=False).drop_duplicates("choice")
-    kept: set[tuple[str, str]] = set()
-    if finalists := _apart(plan, list(zip(best.choice, best.algorithm, strict=True))):
-        progress(f"Measuring the {len(finalists)} best afresh")
-        again = measured([finalists])
-        kept = set(zip(again.choice[again.kept], again.algorithm[again.kept], strict=True))
-    table = table.assign(kept=[each in kept for each in zip(table.choice, table.algorithm, strict=True)])
+    kept: dict[str, str] = {}
+    if finalists := _independent(plan, list(zip(best.choice, best.algorithm, strict=True))):
+        on_stage(f"Measuring the {len(finalists)} best algorithms again")
+        kept = kept_algorithms(measured([finalists]))
+    table["kept"] = [kept.get(row.choice) == row.algorithm for row in table.itertuples()]
     return table.sort_values(["choice", "ratio"], ignore_index=True)
 
 
-def winners(table: pd.DataFrame) -> dict[str, str]:
+def kept_algorithms(table: pd.DataFrame) -> dict[str, str]:
     return {row.choice: row.algorithm for row in table.itertuples() if row.kept}
 
 
 def layer_times(plan: Plan, key: str, timelines: Sequence[Timeline]) -> list[np.ndarray]:
-    """By round, the time of a choice's layers, with those that share a kernel with them in any of the programs."""
+    """Return each program's time by round for a choice's layers, and any that share a kernel with them."""
     chosen = _chosen_layers(plan)
     calls = [[chosen.intersection(names) for _, names, _ in each.manifest.sites] for each in timelines]
     layers = _with_neighbours(plan.choices[key].layers, [names for each in calls for names in each])
@@ -100,20 +85,18 @@ def _with_neighbours(layers: Set[str], kernels: Sequence[Set[str]]) -> set[str]:
 
 
 def _variants(plan: Plan) -> Iterator[dict[str, str]]:
-    """Calls under a branch or a loop cannot be told apart in a profile, so such a program keeps its defaults."""
-    others = [
-        [(key, name) for name in choice.algorithms if name != choice.taken]
-        for key, choice in plan.choices.items()
-        if plan.in_order
-    ]
+    """Yield sets of changes that together try every other algorithm once."""
+    choices = plan.choices if plan.in_order else {}  # a profile cannot tell calls under a branch or a loop apart
+    others = [[(key, name) for name in each.algorithms if name != each.taken] for key, each in choices.items()]
     waiting = [each for rank in itertools.zip_longest(*others) for each in rank if each]
     while waiting:
-        yield (variant := _apart(plan, waiting))
+        variant = _independent(plan, waiting)
+        yield variant
         waiting = [(key, name) for key, name in waiting if variant.get(key) != name]
 
 
-def _apart(plan: Plan, changes: Sequence[tuple[str, str]]) -> dict[str, str]:
-    """The first changes that share no kernel, so that each can be timed on its own."""
+def _independent(plan: Plan, changes: Sequence[tuple[str, str]]) -> dict[str, str]:
+    """Pick, in order, the changes that share no kernel with an earlier one, so that each can be timed separately."""
     chosen = _chosen_layers(plan)
     kernels = [*(chosen.intersection(site.layers) for site in plan.sites), *(c.layers for c in plan.choices.values())]
     variant, used = {}, set[str]()
@@ -122,13 +105,3 @@ def _apart(plan: Plan, changes: Sequence[tuple[str, str]]) -> dict[str, str]:
             variant[key] = algorithm
             used |= _with_neighbours(plan.choices[key].layers, kernels)
     return variant
-
-
-def _built(plans: Iterator[Plan], example: Example, scratch: Path) -> list[Path]:
-    """LLVM works on several at once."""
-    folders: list[Path] = []
-    with ThreadPoolExecutor(workers := min(core_count(), MAX_BUILDS_AT_ONCE)) as pool:
-        while batch := list(itertools.islice(plans, workers)):
-            places = [scratch / str(len(folders) + number) for number in range(len(batch))]
-            folders += pool.map(lambda plan, place: build(plan, example=example).export(place), batch, places)
-    return folders

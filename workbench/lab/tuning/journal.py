@@ -1,16 +1,18 @@
-"""Every trial, on disk when it ends: a row of trials.csv and, in the same order, a MetaSchedule record."""
+"""Stores every trial as soon as it ends: a row of trials.csv and, in the same order, a MetaSchedule record."""
 
 import csv
 import io
 import json
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass, fields, replace
 from pathlib import Path
 
 import pandas as pd
+import pydantic
 from tvm import s_tir
 
-from workbench.common.errors import InputError
+from workbench.common.errors import InputError, RunError, first_line
 from workbench.common.files import append_line, whole_lines, write_atomically
 from workbench.compiler.records.database import Record, parse_record, record_line, workload_line
 from workbench.compiler.records.file_names import ALL_TRIALS, RECORDS, WORKLOADS
@@ -18,6 +20,7 @@ from workbench.compiler.spaces.tasks import Task
 
 TRIALS, BASELINES = "trials.csv", "baselines.json"
 RETIRED = -1  # in place of the hash of a kernel that is no longer among the tasks
+RecordsByTask = Mapping[str, Sequence[Record]]
 
 
 @dataclass(frozen=True)
@@ -38,109 +41,113 @@ class Trial:
 
 
 COLUMNS = [column.name for column in fields(Trial)]
-
-
-def _row(values: tuple[object, ...] | list[str]) -> str:
-    text = io.StringIO()
-    csv.writer(text).writerow(f"{value:.6g}" if isinstance(value, float) else value for value in values)
-    return " ".join(text.getvalue().splitlines())
-
-
-def _parse(line: str) -> Trial:
-    task, strategy, repeat, trial, status, latency, *seconds, cause, comment = next(csv.reader([line]))
-    elapsed, search, build, check, run = map(float, seconds)
-    return Trial(
-        task,
-        strategy,
-        int(repeat),
-        int(trial),
-        status,
-        float(latency) if latency else None,
-        elapsed,
-        search,
-        build,
-        check,
-        run,
-        cause,
-        comment,
-    )
-
-
-def _hash_in(workload: str) -> str:
-    return workload.partition(",")[0]
-
-
-def _read_baselines(path: Path) -> dict[int, float]:
-    try:
-        return {int(workload): float(time) for workload, time in json.loads(path.read_text()).items()}
-    except (OSError, ValueError):
-        return {}
+_TRIAL = pydantic.TypeAdapter(Trial)
 
 
 class Journal:
-    def __init__(self, folder: Path, tasks: Mapping[str, Task]) -> None:
-        """Opens what an earlier attempt left, without any trial that is not whole in both files.
+    """The trials in a folder. Opening it drops any trial that an interruption left incomplete in either file.
 
-        Trials of kernels that the compiler no longer makes stay in the files, and count for nothing.
-        """
-        self._trials, self._records = folder / TRIALS, folder / ALL_TRIALS / RECORDS
-        self.folder = folder
-        self.baseline_times = _read_baselines(folder / ALL_TRIALS / BASELINES)  # by workload; a timer adds to them
-        self._tasks, self._targets = tasks, dict[str, tuple[str, str]]()
+    Trials of kernels that the compiler no longer makes stay in the files, and are ignored.
+    """
+
+    def __init__(self, folder: Path, tasks: Mapping[str, Task]) -> None:
+        self.folder = folder  # TRANSITIONAL
+        self.tasks, self._database = tasks, folder / ALL_TRIALS
+        self._trials, self._records = folder / TRIALS, self._database / RECORDS
+        self.baseline_times = self._stored_baselines()  # by workload; a timer adds to them
+        self.notes: list[str] = []  # sentences about the stored trials that were skipped
+        self.entries: list[tuple[Trial, Record]] = []
+        self._targets: dict[str, tuple[str, str]] = {}
         rows, lines = whole_lines(self._trials)[0][1:], whole_lines(self._records)[0]
         rows, lines = rows[: len(lines)], lines[: len(rows)]
-        stored = {_hash_in(line): line for line in whole_lines(folder / ALL_TRIALS / WORKLOADS)[0]} if rows else {}
+        stored = {_hash_in(line): line for line in whole_lines(self._database / WORKLOADS)[0]} if rows else {}
         current = {name: workload_line(task) for name, task in tasks.items()}
         names = {_hash_in(line): name for name, line in current.items()}
         if rows and not stored.keys() & names.keys():
             raise InputError(
                 f"out: {folder} holds trials of other kernels; use a new folder, and pass this one as `records`"
             )
-        merged = stored | {_hash_in(line): line for line in current.values()}
-        workloads, places = list(merged.values()), {key: number for number, key in enumerate(merged)}
-        self._numbers = {name: places[_hash_in(line)] for name, line in current.items()}
-        self._workloads = [tasks[names[key]].identity if key in names else RETIRED for key in merged]
-        by_identity = {task.identity: task for task in tasks.values()}
-        self.notes: list[str] = []  # on what was passed over
-        self.entries: list[tuple[Trial, Record]] = []
-        for number, (row, line) in enumerate(zip(rows, lines, strict=True), start=1):
-            try:
-                trial, record = _parse(row), parse_record(line, self._workloads, self._targets)
-            except (ValueError, TypeError, LookupError) as error:
-                raise InputError(
-                    f"out: trial {number} is damaged in {self._trials} or {self._records}: {error}"
-                ) from error
-            if task := by_identity.get(record.workload):
-                usable = self._replayable(replace(record, origin=f"{ALL_TRIALS}/{RECORDS}, line {number}"), task)
-                self.entries.append((replace(trial, task=task.name), usable))
-        if retired := len(rows) - len(self.entries):
-            self.notes.append(f"{retired} earlier trials are of kernels that this version does not make.")
-        write_atomically(folder / ALL_TRIALS / WORKLOADS, "".join(line + "\n" for line in workloads))
+        workloads = stored | {_hash_in(line): line for line in current.values()}
+        self._numbers = {name: list(workloads).index(_hash_in(line)) for name, line in current.items()}
+        self._workloads = [tasks[names[key]].identity if key in names else RETIRED for key in workloads]
+        self._read(rows, lines)
+        write_atomically(self._database / WORKLOADS, "".join(line + "\n" for line in workloads.values()))
         write_atomically(self._records, "".join(line + "\n" for line in lines))
-        write_atomically(self._trials, "".join(row + "\n" for row in [_row(COLUMNS), *rows]))
-
-    def _replayable(self, record: Record, task: Task) -> Record:
-        """One that does not replay still counts as a trial, but has no schedule to offer."""
-        try:
-            record.schedule(task)
-        except InputError as error:
-            self.notes.append(f"Passed over, in the {error}")
-            return replace(record, seconds=None, trace="")
-        return record
+        write_atomically(self._trials, "".join(row + "\n" for row in [_csv_row(COLUMNS), *rows]))
 
     def add(self, trial: Trial, sch: s_tir.Schedule) -> None:
-        seconds = trial.latency_ms / 1e3 if trial.latency_ms else None
-        line = record_line(self._numbers[trial.task], self._tasks[trial.task], sch, seconds)
-        if self._tasks[trial.task].identity not in _read_baselines(path := self.folder / ALL_TRIALS / BASELINES):
-            write_atomically(path, json.dumps(self.baseline_times))
+        task, seconds = self.tasks[trial.task], trial.latency_ms / 1e3 if trial.latency_ms else None
+        line = record_line(self._numbers[trial.task], task, sch, seconds)
+        if task.identity not in self._stored_baselines():
+            write_atomically(self._database / BASELINES, json.dumps(self.baseline_times))
         append_line(self._records, line)
-        append_line(self._trials, _row(astuple(trial)))
+        append_line(self._trials, _csv_row(astuple(trial)))
         self.entries.append((trial, parse_record(line, self._workloads, self._targets)))
 
     def of(self, strategy: str, repeat: int) -> list[tuple[Trial, Record]]:
-        return [entry for entry in self.entries if (entry[0].strategy, entry[0].repeat) == (strategy, repeat)]
+        return [
+            (trial, record) for trial, record in self.entries if (trial.strategy, trial.repeat) == (strategy, repeat)
+        ]
+
+    def baseline_ms(self) -> dict[str, float]:
+        """The time of each task's default schedule alone, where the timer has measured it."""
+        return {name: time for name, task in self.tasks.items() if (time := self.baseline_times.get(task.identity))}
 
     def table(self) -> pd.DataFrame:
-        return pd.DataFrame([astuple(trial) for trial, _ in self.entries], columns=COLUMNS).astype(
-            {"latency_ms": float}
-        )
+        table = pd.DataFrame([astuple(trial) for trial, _ in self.entries], columns=COLUMNS)
+        return table.astype({"latency_ms": float})
+
+    def table_with_gflops(self, evidence: str = "measured") -> pd.DataFrame:
+        """The table that users get. It raises RunError if there are trials and all of them failed."""
+        table = self.table()
+        if len(table) and not (table.status == "ok").any():
+            first = table.iloc[0]
+            raise RunError(f"none of the {len(table)} trials was valid. The first, of {first.task}: {first.comment}")
+        flops = [self.tasks[name].kernel.flops for name in table.task]
+        return table.assign(gflops=flops / table.latency_ms / 1e6, evidence=evidence)
+
+    def _read(self, rows: list[str], lines: list[str]) -> None:
+        by_identity = {task.identity: task for task in self.tasks.values()}
+        for number, (row, line) in enumerate(zip(rows, lines, strict=True), start=1):
+            try:
+                values = dict(zip(COLUMNS, next(csv.reader([row])), strict=True))
+                trial = _TRIAL.validate_python(values | {"latency_ms": values["latency_ms"] or None})
+                record = parse_record(line, self._workloads, self._targets)
+            except (ValueError, TypeError, LookupError) as error:
+                where = f"{self._trials} or {self._records}"
+                raise InputError(f"out: trial {number} is damaged in {where}: {first_line(error)}") from error
+            if task := by_identity.get(record.workload):
+                record = replace(record, origin=f"{ALL_TRIALS}/{RECORDS}, line {number}")
+                try:
+                    record.schedule(task)
+                except InputError as error:  # it still counts as a trial, but has no schedule to offer
+                    self.notes.append(f"A stored trial was skipped: {str(error).removeprefix('records: ')}")
+                    record = replace(record, seconds=None, trace="")
+                self.entries.append((replace(trial, task=task.name), record))
+        if retired := len(rows) - len(self.entries):
+            self.notes.append(f"{retired} earlier trials are of kernels that this version does not make.")
+
+    def _stored_baselines(self) -> dict[int, float]:
+        try:
+            stored = json.loads((self._database / BASELINES).read_text())
+            return {int(workload): float(time) for workload, time in stored.items()}
+        except (OSError, ValueError):
+            return {}
+
+
+def by_task(entries: Iterable[tuple[Trial, Record]], earlier: RecordsByTask | None = None) -> dict[str, list[Record]]:
+    """Group the records of a journal's entries by task, together with any earlier records."""
+    found = defaultdict(list, {name: list(records) for name, records in (earlier or {}).items()})
+    for trial, record in entries:
+        found[trial.task].append(record)
+    return dict(found)
+
+
+def _csv_row(values: Iterable[object]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerow(f"{value:.6g}" if isinstance(value, float) else value for value in values)
+    return " ".join(text.getvalue().splitlines())
+
+
+def _hash_in(workload: str) -> str:
+    return workload.partition(",")[0]

@@ -1,9 +1,10 @@
-"""Searches the schedules of kernels that belong to no model."""
+"""Tunes kernels that belong to no model."""
+# ruff: noqa: E402
 
 import contextlib
 import hashlib
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from workbench.common.files import write_atomically
@@ -11,10 +12,49 @@ from workbench.compiler.records.database import Record, write_records
 from workbench.compiler.records.file_names import ALL_TRIALS, WINNERS
 from workbench.compiler.spaces.tasks import Task
 from workbench.lab.devices.spec import DeviceSpec
-from workbench.lab.search.strategies import Search
 from workbench.lab.trials.fleet import kernel_timer
-from workbench.lab.tuning.journal import TRIALS, Journal, Trial
+from workbench.lab.tuning.journal import TRIALS, Journal, RecordsByTask, by_task
+from workbench.lab.tuning.loop import OnTrial, SearchSettings, run_searches
 from workbench.lab.tuning.selection import winners_alone
+
+
+def tune_kernels(
+    tasks: Mapping[str, Task],
+    search: SearchSettings,
+    spec: DeviceSpec,
+    folder: Path,
+    on_trial: OnTrial,
+    only: Collection[str] | None = None,
+    earlier: RecordsByTask | None = None,
+    conditions: str = "",
+) -> tuple[dict[str, Record], Journal]:
+    """Search the tasks, or `only` some of them. Returns the schedules that beat their defaults, and all the trials.
+
+    A stored trial replays without the function that made it. So if a schedule was edited, or the `conditions` have
+    changed, the folder's earlier trials are moved to a subfolder and the search starts afresh.
+    """
+    traces = "".join(str(task.default().trace) for task in tasks.values())
+    digest, path = hashlib.sha256((traces + conditions).encode()).hexdigest()[:12], folder / ALL_TRIALS / "schedule.txt"
+    if path.exists() and path.read_text() != digest:
+        aside = folder / f"earlier_schedule_{uuid.uuid4().hex[:4]}"
+        aside.mkdir()
+        for each in filter(Path.exists, (folder / name for name in (ALL_TRIALS, WINNERS, TRIALS))):
+            each.rename(aside / each.name)
+    journal, priorities = Journal(folder, tasks), dict.fromkeys(tasks if only is None else only, 1.0)
+    write_atomically(path, digest)
+    with contextlib.closing(kernel_timer(spec)) as timer:
+        run_searches(journal, search, timer, priorities, earlier, on_trial)
+    found = by_task(journal.entries, earlier)
+    winners = winners_alone(tasks, {name: found.get(name, []) for name in priorities}, spec)
+    write_records(folder / WINNERS, [(tasks[name], record) for name, record in winners.items()])
+    return winners, journal
+
+
+# TRANSITIONAL
+from collections.abc import Callable, Sequence
+
+from workbench.lab.search.resolving import Search
+from workbench.lab.tuning.journal import Trial
 from workbench.lab.tuning.tuner import Budget, tune
 
 

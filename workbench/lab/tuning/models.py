@@ -1,0 +1,162 @@
+"""Tunes a model: chooses its algorithms, searches its kernels' schedules, and compiles it with the winners."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pandas as pd
+from tvm.s_tir import meta_schedule as ms
+
+from workbench.common.errors import InputError
+from workbench.common.files import write_atomically
+from workbench.common.operator_names import is_operator_name
+from workbench.common.statistics import MIN_ROUNDS
+from workbench.common.tables import read_table, write_table
+from workbench.compiler.kernels.cpu.elementwise import COPY
+from workbench.compiler.plan import Plan
+from workbench.compiler.records.database import Record, fastest, write_algorithms, write_records
+from workbench.compiler.records.file_names import ALL_TRIALS, RECORDS, WINNERS
+from workbench.compiler.records.record_files import choose_records
+from workbench.compiler.spaces.tasks import LOGGER, Task, extract_tasks
+from workbench.frontend.compiling import Settings, plan_of
+from workbench.frontend.models.sources import Source
+from workbench.lab.devices.spec import DeviceSpec
+from workbench.lab.profiling.profile import Profile
+from workbench.lab.profiling.timelines import record_timelines
+from workbench.lab.timing.limits import measure_limits
+from workbench.lab.trials.fleet import kernel_timer
+from workbench.lab.tuning import comparison
+from workbench.lab.tuning.algorithms import kept_algorithms, search_algorithms
+from workbench.lab.tuning.budget import priorities
+from workbench.lab.tuning.builder import Builder
+from workbench.lab.tuning.journal import Journal, RecordsByTask, by_task
+from workbench.lab.tuning.loop import SearchSettings, run_searches
+from workbench.lab.tuning.selection import winners_in_model
+from workbench.runtime.program import Program
+
+ALGORITHMS_TRIED = "algorithms.csv"
+
+
+@dataclass(frozen=True)
+class TuningResult:
+    """What `tune` found. Its paths are exported programs in the caller's scratch folder."""
+
+    program: Program
+    trials: pd.DataFrame
+    winners: Mapping[str, Record]  # by task: the schedules that replaced their defaults
+    algorithms: pd.DataFrame  # a row for each algorithm that was tried
+    plan: Plan  # with the chosen algorithms
+    default_plan: Plan
+    tasks: Mapping[str, Task]
+    untuned: Path
+    start: Path  # with the chosen algorithms and default schedules; `untuned` itself if no algorithm changed
+    leaders: Mapping[tuple[str, int], Path]  # if there are several searches, each one's best trials as a program
+    kernels: pd.DataFrame  # the profile of `start` by task, the slowest first
+    baseline_ms: Mapping[str, float]
+    earlier: RecordsByTask
+    search: SearchSettings
+    notes: tuple[str, ...]  # about stored trials that were skipped
+
+
+def tune(
+    source: Source,
+    settings: Settings,
+    search: SearchSettings,
+    spec: DeviceSpec,
+    folder: Path,
+    scratch: Path,
+    on_stage: Callable[[str], None] = lambda text: None,
+    on_trial: Callable[[str, int, int, Callable[[], pd.DataFrame]], None] = lambda text, done, total, curves: None,
+) -> TuningResult:
+    """Tune the source on the device `spec`. The search starts from `settings.records` and the trials in `folder`.
+
+    `folder` receives every trial, the algorithms, the winners in `best/`, and MetaSchedule's logs. `on_trial` is as for
+    `run_searches`, and also gets a function that returns the convergence curves so far.
+    """
+    builder = Builder(source, settings, spec, search.rounds)
+    stored = choose_records(folder / ALL_TRIALS, any_target=True) if (folder / ALL_TRIALS / RECORDS).exists() else None
+    plan = plan_of(source, replace(settings, records=stored or settings.records))
+    if not plan.kernels:
+        raise InputError(f"model: {source.name} computes nothing that could be tuned")
+    is_default = all(choice.taken == choice.algorithms[0] for choice in plan.choices.values())
+    default_plan = plan if is_default else builder.plan({})
+    on_stage(f"Compiling {len(default_plan.kernels)} kernels with their default schedules")
+    untuned = builder.compile(default_plan).export(scratch / "untuned")
+
+    def with_default_schedules(plan: Plan) -> Path:
+        if plan.algorithms == default_plan.algorithms:
+            return untuned
+        on_stage("Compiling the chosen algorithms")
+        return builder.compile(plan).export(scratch / "start")
+
+    # Algorithms come first, because a schedule fits only one algorithm's kernel.
+    start, tried = with_default_schedules(plan), read_table(folder / ALGORITHMS_TRIED)
+    try_algorithms = search.algorithms and search.trials and tried.empty and not (stored and stored.records)
+    if try_algorithms:
+        tried = search_algorithms(builder, plan, start, on_stage)
+        if kept := kept_algorithms(tried):
+            plan = builder.plan(plan.algorithms | kept)
+            start = with_default_schedules(plan)
+    tasks = extract_tasks(plan)
+    journal, earlier = Journal(folder, tasks), settings.records.for_tasks(tasks)
+    write_algorithms(folder / ALL_TRIALS, plan)
+    if try_algorithms and len(tried):
+        write_table(folder / ALGORITHMS_TRIED, tried)
+
+    on_stage("Profiling the model, to divide the trials among its kernels")
+    limits = measure_limits(spec, source.is_quantised)
+    (timeline,) = record_timelines([start], MIN_ROUNDS, plain=False, spec=spec)
+    kernels = Profile(timeline, limits).operators.set_index("kernel")
+    # In a network, a single operator would not need the copies to its layout and back.
+    shares = priorities(kernels[kernels.family != COPY] if is_operator_name(source.name) else kernels, tasks, limits)
+
+    def curves() -> pd.DataFrame:
+        return comparison.curves(journal.table(), kernels, plan.flops, journal.baseline_ms(), search.start_from_default)
+
+    with contextlib.closing(kernel_timer(spec, settings.dtype, search.flush_cache)) as timer, _logging_to(folder):
+        run_searches(journal, search, timer, shares, earlier, lambda *progress: on_trial(*progress, curves))
+    trials = journal.table_with_gflops()
+
+    on_stage("Measuring the best schedules again, inside the model")
+    winners = winners_in_model(builder, plan, start, by_task(journal.entries, earlier))
+    on_stage("Compiling the tuned program")
+    program, leaders = builder.compile(plan, winners.values()), {}
+    write_records(folder / WINNERS, [(tasks[name], record) for name, record in winners.items()])
+    write_algorithms(folder / WINNERS, plan)
+    for number, each in enumerate(search.searches if search.trials and len(search.searches) > 1 else []):
+        best = [record for found in by_task(journal.of(*each)).values() for record in fastest(found, 1)]
+        leaders[each] = builder.compile(plan, best, is_candidate=True).export(scratch / f"search{number}")
+    return TuningResult(
+        program=program,
+        trials=trials,
+        winners=winners,
+        algorithms=tried,
+        plan=plan,
+        default_plan=default_plan,
+        tasks=tasks,
+        untuned=untuned,
+        start=start,
+        leaders=leaders,
+        kernels=kernels,
+        baseline_ms=journal.baseline_ms(),
+        earlier=earlier,
+        search=search,
+        notes=tuple(journal.notes),
+    )
+
+
+@contextlib.contextmanager
+def _logging_to(folder: Path) -> Iterator[None]:
+    log = folder / "logs" / "meta_schedule.log"
+    write_atomically(log, log.read_bytes() if log.exists() else b"")  # this lists it among the folder's files
+    handler = logging.FileHandler(log)
+    LOGGER.addHandler(handler)
+    try:
+        with ms.Profiler() as profiler:
+            yield
+        write_atomically(log.with_name("search_profile.txt"), profiler.table())
+    finally:
+        LOGGER.removeHandler(handler)
+        handler.close()
