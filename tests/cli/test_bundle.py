@@ -18,8 +18,9 @@ from helpers import Function, needs
 import workbench
 from workbench import cli
 from workbench.cli.bundle import bundle
-from workbench.cli.bundled.contenders import MODEL, open_torch
+from workbench.cli.bundled.run import MODEL
 from workbench.common.host import find_tool
+from workbench.lab.races.pytorch_peer import open_torch
 from workbench.runtime import cuda, nvrtc
 from workbench.studies.compare import CompareStudy
 
@@ -90,15 +91,23 @@ def test_int8_is_labelled_so_and_pytorch_is_held_to_the_float_model(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["bert", "llama"])
-def test_a_transformer_runs_in_float16_in_pytorch(kind, tmp_path):
+def test_a_transformer_runs_in_float16_in_pytorch(kind):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, vocab_size=50, **sizes)).eval()
     module = Function(lambda self, ids, mask: self.model(ids, mask, use_cache=False)[0], model=model)
     inputs = torch.tensor([[4, 9, 7, 3]]), torch.tensor([[1, 1, 1, 0]])
-    torch.export.save(torch.export.export(module, inputs), tmp_path / MODEL)
-    (found,) = open_torch(tmp_path, [each.numpy() for each in inputs], 1, False, half=True, compiled=False).outputs()
+    arrays, threads = [each.numpy() for each in inputs], torch.get_num_threads()
+    peer = open_torch(torch.export.export(module, inputs), arrays, threads, on_gpu=False, compiled=False, half=True)
+    (found,) = peer.run(*arrays)
     assert 1e-6 < np.abs(found - module(*inputs).detach().numpy()).max() < 2e-2
+
+
+def test_pytorch_runs_an_exported_convolution_with_channels_last():
+    x = torch.randn(1, 3, 8, 8)
+    program = torch.export.export(torch.nn.Conv2d(3, 4, 3), (x,))
+    peer = open_torch(program, [x.numpy()], torch.get_num_threads(), on_gpu=False, compiled=False)
+    assert peer.run(x.numpy())[0].strides[1] == 4
 
 
 def test_an_export_with_several_outputs_is_bundled(with_numpy_alone, tmp_path):

@@ -24,7 +24,7 @@ def test_verdicts_need_a_difference_that_is_significant_and_large():
 
 @pytest.mark.parametrize("rounds", [6, 9, 15, 40])
 @pytest.mark.parametrize("comparisons", [1, 6])
-def test_a_tables_intervals_hold_together_for_skewed_times(rounds, comparisons):
+def test_all_of_a_tables_intervals_cover_skewed_medians_95_percent_of_the_time(rounds, comparisons):
     tables = np.random.default_rng(rounds).lognormal(0, 0.5, (1000, comparisons, rounds))
     intervals = [[Interval.of(row, comparisons=comparisons) for row in table] for table in tables]
     misses = [any(not (each.is_range or each.low <= 1 <= each.high) for each in table) for table in intervals]

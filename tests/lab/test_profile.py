@@ -12,7 +12,7 @@ import workbench
 from workbench.compiler.build import build
 from workbench.compiler.planning import make_plan
 from workbench.compiler.targets.resolving import resolve_target
-from workbench.frontend.models.model import from_module
+from workbench.frontend.models.sources import TorchSource
 from workbench.lab.profiling.difference import layer_difference
 from workbench.reports.widgets import code_picker
 from workbench.runtime.example import Example
@@ -28,7 +28,7 @@ def model():
         "head": nn.Linear(48, 10),
     }
     module = Function(lambda m, x: m.head(m.planted(m.twins(m.stem(x))).mean((2, 3))), **layers)
-    return from_module("small", module.eval(), [torch.randn(1, 3, 66, 66)])
+    return TorchSource(module.eval(), [torch.randn(1, 3, 66, 66)])
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +54,7 @@ def test_a_shared_kernel_counts_each_call_under_its_own_layer(profile):
 
 def test_flops_equal_those_of_torch(profile, model):
     with FlopCounterMode(display=False) as counter:
-        model.source(torch.tensor(model.inputs[0]))
+        model.module(torch.tensor(model.inputs[0]))
     assert profile.operators.flops.sum() == profile.summary["flops"] == counter.get_total_flops()
 
 
@@ -69,7 +69,8 @@ def test_picking_a_kernel_shows_its_code(profile, monkeypatch):
     menu, panel = code_picker(profile.operators.kernel, profile.code).children
     menu.value = kernel
     assert "T.vectorized" in panel.value
-    assert "fm" in profile.code(kernel)["Assembly"]
+    assembly = profile.code(kernel)["Assembly"]
+    assert "fm" in assembly and assembly.splitlines()[0].endswith("_compute_:")
 
 
 def countdown_module():

@@ -15,6 +15,14 @@ import workbench
 X = np.linspace(-1, 1, 24, dtype="float32").reshape(4, 6)
 
 
+@pytest.fixture(autouse=True)
+def short_turns(monkeypatch):
+    """A function's turn is one call, with hardly a pause after it. No test here depends on a real time."""
+    monkeypatch.setattr("workbench.lab.races.race.TURN_SECONDS", 0)
+    monkeypatch.setattr("workbench.lab.timing.turns.MAX_SPIN_SECONDS", 1e-3)
+    monkeypatch.setattr("workbench.lab.timing.turns.IDLE_SECONDS", 1e-3)
+
+
 @pytest.fixture(scope="module")
 def program():
     return workbench.compile(nn.Tanh(), X, threads=1)
@@ -40,7 +48,6 @@ def test_functions_take_turns_and_are_judged_by_the_clock(monkeypatch):
         return lambda x: (calls.append(milliseconds), x * 2)[1]
 
     monkeypatch.setattr("workbench.lab.timing.clock.time", types.SimpleNamespace(perf_counter=lambda: sum(calls) / 1e3))
-    monkeypatch.setattr("workbench.lab.races.race.TURN_SECONDS", 0)
     table = workbench.race({str(time): taking(time) for time in (100, 200, 50, 101)}, torch.randn(3))
     assert table.ratio.tolist() == pytest.approx([1, 2, 0.5, 1.01])
     assert table.verdict.tolist() == ["baseline", "slower", "faster", "no difference"]
@@ -76,8 +83,6 @@ def remembering(monkeypatch):
     """Makes functions that keep their answers by a key. On the clock, working one out takes 100 ms, and a call 1."""
     clock = [0.0]
     monkeypatch.setattr("workbench.lab.timing.clock.time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
-    monkeypatch.setattr("workbench.lab.races.race.TURN_SECONDS", 0)
-    monkeypatch.setattr("workbench.lab.races.race.IDLE_SECONDS", 1e-3)
 
     def make(key):
         answers = {}

@@ -3,24 +3,25 @@
 import contextlib
 import itertools
 import os
-import subprocess
 import sys
 import time
 import types
 
 import numpy as np
-import torch
-from helpers import calling, dense_tasks, here, with_statement, wrong
+import pytest
+from helpers import calling, dense_tasks, here, onnx_text, with_statement, wrong
 from tvm import tirx
 
-from workbench.lab.devices.device import Runner
+from workbench.common.workers.worker import WorkerError, call_in_worker
 from workbench.lab.races.contenders import Contender
+from workbench.lab.races.peers import openvino_request
 from workbench.lab.races.race import race
 from workbench.lab.timing import clock
+from workbench.lab.timing.clock import Runner
 from workbench.lab.timing.limits import measure_limits
 from workbench.lab.timing.results import Measurement, results_table
 from workbench.lab.timing.turns import in_turns
-from workbench.lab.trials.timer import KernelTimer
+from workbench.lab.trials.timer import KernelTimer, race_kernels
 
 
 def test_a_bad_kernel_costs_one_trial():
@@ -33,6 +34,23 @@ def test_a_bad_kernel_costs_one_trial():
     assert [outcome.cause for outcome in outcomes] == [None, "wrong", "wrong", "crash", "timeout", None]
     assert [outcome.latency_ms is not None for outcome in outcomes] == [True, False, False, False, False, True]
     assert "SIGABRT" in outcomes[3].comment
+
+
+def test_a_race_of_kernels_goes_on_past_a_wrong_one_and_a_crash():
+    (task,) = dense_tasks().values()
+    good = task.default().mod
+    modules = {"first": good, "wrong": wrong(good), "crash": calling(good, "abort"), "last": good}
+    rows = race_kernels(here(), {name: (task.workload, module) for name, module in modules.items()}, rounds=3)
+    found = [(name, row.cause, len(row.samples_ms)) for name, row in rows.items()]
+    assert found == [("first", None, 3), ("wrong", "wrong", 0), ("crash", "crash", 0), ("last", None, 3)]
+
+
+def test_a_call_in_a_worker_returns_its_result_or_names_its_failure():
+    assert call_in_worker(os.getpid) != os.getpid()
+    with pytest.raises(WorkerError, match="division by zero"):
+        call_in_worker(lambda: 1 / 0)
+    with pytest.raises(WorkerError, match="died with SIGABRT"):
+        call_in_worker(os.abort)
 
 
 def test_a_hopeless_candidate_is_cut_short():
@@ -49,7 +67,7 @@ def test_race_takes_turns_and_goes_on_past_failures(tmp_path):
         def run(x):
             with log.open("a") as file:
                 file.write(f"{name} {os.getpid()}\n")
-            time.sleep(0.03)
+            time.sleep(0.01)
             return [compute(x)]
 
         return Contender(name, lambda device: Runner(run))
@@ -80,8 +98,9 @@ def test_flushing_the_cache_happens_before_each_call_and_outside_its_time(monkey
     assert np.diff(counts).tolist() == [1, 1]
 
 
-def test_limits_are_measured():
+def test_limits_are_measured_once_for_a_device():
     limits = measure_limits(here())
+    assert measure_limits(here()) == limits
     assert 0 < limits.peak_gflops < np.inf
     assert 0 < limits.bandwidth_gb_s < np.inf
 
@@ -91,12 +110,10 @@ def test_noisy_timings_carry_a_warning():
     assert results_table(rows, "w", "t", "float32", 1).comment.str.contains("noisy").tolist() == [False, True]
 
 
-def test_openvino_reports_no_usage(network, image, tmp_path):
-    torch.onnx.export(network, (image,), tmp_path / "m.onnx", verbose=False)
-    script = """
-import sys
-from workbench.lab.races.peers import openvino_request
-openvino_request("m.onnx", 1)
-print([name for name, module in sys.modules.items() if module and name.startswith("openvino_telemetry")])
-"""
-    assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True).stdout == "[]\n"
+def test_openvino_reports_no_usage(tmp_path):
+    def telemetry_modules(path):
+        openvino_request(path, 1)
+        return [name for name, module in sys.modules.items() if module and name.startswith("openvino_telemetry")]
+
+    path = onnx_text(tmp_path, "g (float[2] x) => (float[2] y) { y = Relu(x) }")
+    assert call_in_worker(telemetry_modules, path) == []

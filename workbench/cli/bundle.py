@@ -4,38 +4,41 @@ import json
 import re
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tvm
 from tvm.target import codegen
 from tvm_ffi.libinfo import find_libtvm_ffi
 
-from workbench.cli.bundled.contenders import CUBIN, MODEL, RUNTIME
-from workbench.cli.bundled.run import MODEL_EXAMPLE
+from workbench.cli.bundled.program import CUBIN, RUNTIME
+from workbench.cli.bundled.run import MODEL, MODEL_EXAMPLE
 from workbench.common import host
 from workbench.common.errors import InputError
 from workbench.common.folders import Folder
 from workbench.common.precisions import INT8, PRECISIONS
+from workbench.compiler import backends  # noqa: F401  # `Program.source` needs the passes that they register
 from workbench.compiler.kernels.cpu.integer_gemm import INTEGER
 from workbench.compiler.targets.resolving import resolve_target
-from workbench.lab.timing.results import RESULT_COLUMNS
 from workbench.runtime import cuda, nvrtc
 from workbench.runtime.host_cpu import FEATURES
 from workbench.runtime.library import LIBRARY, SOURCES
 from workbench.runtime.program import Program
 from workbench.runtime.targets import describe, is_gpu, is_native, triple_of
 
+if TYPE_CHECKING:
+    from workbench.frontend.models.sources import Source
+
 PACKAGE = Path(__file__).parents[1]
 # The script takes copies of the modules that it imports, so that it checks and judges as the workbench does.
 SCRIPT, COPIES = "cli.bundled.run", "support"
-IMPORT = re.compile(r"^from workbench\.([\w.]+) import (.*)", re.MULTILINE)
-COLUMNS = [*RESULT_COLUMNS, "spread", "speedup", "speedup_low", "speedup_high", "verdict"]
+IMPORT = re.compile(r"^( *)from workbench\.([\w.]+) import (.*)", re.MULTILINE)
 
 
 def bundle(source: str, folder: Path, **options: Any) -> Path:
-    """`source` is an exported folder, or a model to compile with `options`, of which None means the default."""
+    """Write a bundle of an exported folder, or of a model that is compiled with `options`. None means the default."""
     options = {name: value for name, value in options.items() if value is not None}
-    (files := Folder(folder, "bundle")).require_ours_or_empty("a bundle")
+    files = Folder(folder, "bundle")
+    files.require_ours_or_empty("a bundle")
     if (path := Path(source).expanduser()).is_dir():
         if options:
             raise InputError(f"--{next(iter(options))} applies to a model, and {source} is compiled already")
@@ -51,12 +54,8 @@ def bundle(source: str, folder: Path, **options: Any) -> Path:
         program.write(draft)
         if not (draft / LIBRARY).exists():
             raise InputError(f"{source} has no linked library; install lld, and compile it again")
-        if model and model.program:  # an ONNX file has no form for PyTorch
-            from workbench.frontend.models.symbolic import save_without_paths  # it imports PyTorch
-
-            save_without_paths(model.program, draft / MODEL)
-            if dtype == INT8:
-                model.example().save(draft / MODEL_EXAMPLE)
+        if model:
+            _add_model(model, dtype, draft)
         _add_runtime(program, draft)
         _add_script(draft)
         (draft / "bundle.json").write_text(json.dumps(_about(name, program, dtype), indent=2) + "\n")
@@ -73,21 +72,36 @@ def _require_bundled_target(target: tvm.target.Target) -> None:
         )
 
 
-def _compiled(source: str, target: str | None = None, threads: int | None = None, **options: Any) -> Any:
-    """Compile the model of this name or file, and return its program and the model."""
-    _require_bundled_target(resolved := resolve_target(target, threads))
-    if is_gpu(resolved):  # the code that launches kernels must suit any CPU
-        resolved = resolve_target(resolved, host={"kind": "llvm", "mtriple": triple_of(resolved)})
+def _compiled(
+    name: str, target: str | None = None, threads: int | None = None, calibration: Any = None, **options: Any
+) -> tuple[Program, "Source"]:
+    """Compile the model of this name or file. Return its program, and the model as it was before any quantising."""
+    resolved = resolve_target(target, threads)
+    _require_bundled_target(resolved)
     # Imported late: the model libraries take seconds.
-    from workbench.frontend.api import compile
+    from workbench.frontend.compiling import Settings, compile
     from workbench.frontend.models.catalog import load_model
+    from workbench.frontend.opening import with_dtype
 
-    model = load_model(source)
-    return compile(model.source, model.inputs, resolved, **options), model
+    any_cpu = {"kind": "llvm", "mtriple": triple_of(resolved)} if is_gpu(resolved) else None  # to launch kernels
+    settings = Settings.from_keywords(resolved, host=any_cpu, cache=True, **options)
+    model = load_model(name)
+    return compile(with_dtype(model, settings.dtype, calibration), settings), model
+
+
+def _add_model(model: "Source", dtype: str, folder: Path) -> None:
+    """Add the model for PyTorch to run, unless it is an ONNX file."""
+    from workbench.frontend.models.sources import TorchSource
+    from workbench.frontend.models.symbolic import save_without_paths
+
+    if isinstance(model, TorchSource):
+        save_without_paths(model.program, folder / MODEL)
+        if dtype == INT8:
+            model.example().save(folder / MODEL_EXAMPLE)
 
 
 def _dtype_of(program: Program) -> str:
-    """An export does not name it. Each float type has a tolerance of its own, and int8 has kernels of its own."""
+    """Infer the dtype, which an export does not store: int8 from its kernels, and a float type from its tolerance."""
     if any(kernel.family.startswith(INTEGER) for kernel in program.manifest.kernels.values()):
         return INT8
     tolerance = program.example and program.example.tolerance
@@ -98,7 +112,8 @@ def _add_runtime(program: Program, folder: Path) -> None:
     libraries = [Path(find_libtvm_ffi()), cuda.TVM_LIBRARIES / "libtvm_runtime.so"]
     if is_gpu(program.target):
         libraries += filter(None, [cuda.RUNTIME, cuda.cudart_file()])
-        (folder / SOURCES["cuda"]).write_bytes((source := program.source()).encode())  # the first exports lack it
+        source = program.source()
+        (folder / SOURCES["cuda"]).write_text(source)  # the first release's exports lack it
         if nvrtc.knows(architecture := program.target.attrs["arch"]):
             (folder / CUBIN).write_bytes(nvrtc.compile_source(source, architecture).cubin)
     (folder / RUNTIME).mkdir()
@@ -113,8 +128,8 @@ def _add_script(folder: Path) -> None:
         text = (PACKAGE / relative).read_text()
         copy = folder / "run.py" if module == SCRIPT else folder / COPIES / relative
         copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.write_text(IMPORT.sub(rf"from {COPIES}.\1 import \2", text))
-        for parent, names in IMPORT.findall(text):
+        copy.write_text(IMPORT.sub(rf"\1from {COPIES}.\2 import \3", text))
+        for _, parent, names in IMPORT.findall(text):
             is_package = PACKAGE.joinpath(*parent.split(".")).is_dir()
             imported = [f"{parent}.{name}" for name in names.split(", ")] if is_package else [parent]
             waiting += [each for each in imported if each not in waiting]
@@ -134,5 +149,4 @@ def _about(name: str, program: Program, dtype: str) -> dict[str, Any]:
         "system": host.machine()["system"],
         "cpu_features": sorted(FEATURES[name] for name in features if name in FEATURES),
         "versions": {package: version for package, version in host.versions().items() if "tvm" in package},
-        "columns": COLUMNS,
     }

@@ -1,5 +1,6 @@
 """Facts about the machine and the installation that runs the workbench."""
 
+import contextlib
 import os
 import platform
 import re
@@ -20,7 +21,7 @@ def usable_cpus() -> list[int]:
 
 
 def physical_cpus() -> list[int]:
-    """One usable CPU of each physical core. Two hyperthreads share one core's vector units."""
+    """Return one usable CPU of each physical core. Two hyperthreads share one core's vector units."""
     cores: dict[str, int] = {}
     for cpu in usable_cpus():
         cores.setdefault(_text(f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or str(cpu), cpu)
@@ -28,19 +29,19 @@ def physical_cpus() -> list[int]:
 
 
 def move_to(cpu: int) -> None:
-    """Puts the calling thread on this CPU, and leaves the system free to move it again."""
+    """Put the calling thread on this CPU, and leave the system free to move it again."""
     if hasattr(os, "sched_setaffinity") and cpu in (allowed := os.sched_getaffinity(0)):
         os.sched_setaffinity(0, [cpu])
         os.sched_setaffinity(0, allowed)
 
 
 def core_count() -> int:
-    """The physical cores that this process may use, within its container's quota."""
+    """Return the number of physical cores that this process may use, within its container's quota."""
     return max(int(min([len(physical_cpus()), *_quotas()])), 1)
 
 
 def _quotas() -> Iterator[float]:
-    """In CPUs, of each control group that holds this process, in either version of them."""
+    """Yield the CPU quota of each control group (version 1 or 2) that holds this process."""
     for line in _text("proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         for group in (Path(path), *Path(path).parents) if not controllers or "cpu" in controllers.split(",") else ():
@@ -51,12 +52,12 @@ def _quotas() -> Iterator[float]:
 
 
 def cpu_flags() -> set[str]:
-    """What an x86 or ARM CPU offers. The kernel or a virtual machine may hide what its name promises."""
+    """Return the CPU's features. The kernel or a virtual machine may hide some that this model normally has."""
     return set(_cpu_info("(?:flags|Features)").split())
 
 
 def cache_bytes(level: int) -> int | None:
-    """The size of a core's data cache, where Linux tells it."""
+    """Return the size of a core's data cache, where Linux tells it."""
     for index in range(4):
         folder = f"sys/devices/system/cpu/cpu{usable_cpus()[0]}/cache/index{index}"
         size = re.fullmatch(r"(\d+)K", _text(f"{folder}/size"))
@@ -77,7 +78,7 @@ def _text(path: str) -> str:
 
 
 def find_tool(*names: str) -> str | None:
-    """The first of these programs, looking in the environment's own folder too: nobody has to activate it."""
+    """Return the path of the first of these programs. It looks in the environment too, even if that is not active."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     return next(filter(None, (shutil.which(name, path=path) for name in names)), None)
 
@@ -85,10 +86,8 @@ def find_tool(*names: str) -> str | None:
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for package in PACKAGES:
-        try:
+        with contextlib.suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            continue
     return found
 
 

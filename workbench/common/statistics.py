@@ -1,6 +1,7 @@
 """Intervals and comparisons."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ SMALLEST_DIFFERENCE = 0.02
 # Timings whose quartiles lie further apart than this share of their median get a warning.
 NOISY_SPREAD = 0.10
 NOISY_MARGIN = 0.15  # of an interval's width
-ERROR_RATE = 0.05  # of a table's intervals, taken together
+ERROR_RATE = 0.05  # the chance that any interval of a table misses its true value
 MIN_ROUNDS = 6  # with fewer, even the extremes miss the median more often than that
 MAX_SIGNED_RANKS = 300  # their cost grows with the cube of the rounds
 FASTER, SLOWER, NO_DIFFERENCE = "faster", "slower", "no difference"
@@ -34,9 +35,9 @@ class Interval:
 
     @classmethod
     def of(cls, samples: Samples, processes: int = 1, comparisons: int = 1, paired: bool = False) -> "Interval":
-        """From the samples' ranks, so for any distribution. It is widened to hold together with the other
-        `comparisons` (Bonferroni), and to cover the spread between the `processes` that took the samples in turn.
+        """Return the median's interval. It comes from ranks, so it holds for any distribution.
 
+        It is corrected for the number of `comparisons` (Bonferroni), and covers the spread between the `processes`.
         `paired` samples are ratios. Their noise is symmetric, which allows Wilcoxon's narrower interval.
         """
         ordered, rate = np.sort(samples), ERROR_RATE / max(comparisons, 1)
@@ -57,7 +58,7 @@ class Interval:
 
     @classmethod
     def between(cls, ours: Samples, theirs: Samples, compare: np.ufunc, paired: bool, comparisons: int) -> "Interval":
-        """Of `compare` on the two medians. Unpaired, it runs between the far ends of both intervals."""
+        """Return the interval of `compare` on two medians. If unpaired, it spans the far ends of both intervals."""
         middle = compare(np.median(ours), np.median(theirs))
         if paired:
             parts = [cls.of(compare(ours, theirs), comparisons=comparisons)]
@@ -73,18 +74,14 @@ class Interval:
 
 @functools.cache
 def _rank(count: int, rate: float) -> int:
-    """The last rank from each end between which the median lies but for `rate`, by the sign test; 0 for none."""
-    rank, ways, outside = 0, 1, 1
-    while 2 * outside / 2**count <= rate:
-        rank += 1
-        ways = ways * (count - rank + 1) // rank
-        outside += ways
-    return rank
+    """Return the rank, from each end, of the sign test's interval at this error rate; 0 if there are too few."""
+    outside = itertools.accumulate(math.comb(count, rank) for rank in range(count + 1))
+    return next(rank for rank, ways in enumerate(outside) if 2 * ways / 2**count > rate)
 
 
 @functools.cache
 def _signed_rank(count: int, rate: float) -> int:
-    """The same among the means of all pairs of samples, by Wilcoxon's signed-rank test."""
+    """Return the same rank among the means of all pairs of samples, by Wilcoxon's signed-rank test."""
     chances = np.ones(1)
     for rank in range(1, count + 1):
         chances = (np.pad(chances, (0, rank)) + np.pad(chances, (rank, 0))) / 2
@@ -92,14 +89,14 @@ def _signed_rank(count: int, rate: float) -> int:
 
 
 def time_ratio(times: Samples, baseline: Samples, processes: int = 1, comparisons: int = 1) -> Interval:
-    """Pairs the samples round by round, which cancels the machine's drift."""
+    """Return the ratio of two times. The samples are paired round by round, which cancels the machine's drift."""
     return Interval.of(np.asarray(times) / np.asarray(baseline), processes, comparisons, paired=True)
 
 
 def verdict(ratio: Interval, smallest: float = SMALLEST_DIFFERENCE) -> str:
     if ratio.is_range:
         return TOO_FEW
-    # In noise, `smallest` no longer sifts out the one interval in twenty that misses, so it must clear 1 by a margin.
+    # One interval in twenty misses. `smallest` filters those out only if it is narrow, so a wide one needs a margin.
     is_noisy = ratio.high > ratio.low * (1 + NOISY_SPREAD)
     margin = (ratio.high / ratio.low) ** NOISY_MARGIN if is_noisy and ratio.low > 0 else 1
     if ratio.high * margin < 1 and ratio.median <= 1 - smallest:
@@ -110,6 +107,6 @@ def verdict(ratio: Interval, smallest: float = SMALLEST_DIFFERENCE) -> str:
 
 
 def spread(samples: Samples) -> float:
-    """The interquartile range as a share of the median."""
+    """Return the interquartile range as a share of the median."""
     low, middle, high = np.quantile(samples, [0.25, 0.5, 0.75])
     return float((high - low) / middle) if middle else 0.0

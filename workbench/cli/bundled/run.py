@@ -7,28 +7,29 @@ import argparse
 import csv
 import datetime
 import functools
+import importlib
 import json
 import os
 import sys
-import time
 import zlib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from workbench.cli.bundled.contenders import MODEL, RUNTIME, Contender, open_gpu, open_program, open_torch
+from workbench.cli.bundled.program import RUNTIME, open_gpu, open_program
 from workbench.cli.bundled.tvm_calls import Runtime
 from workbench.common import host
 from workbench.common.errors import CheckError, InputError, RunError, first_line
-from workbench.common.statistics import NOISY_SPREAD, Interval, spread, time_ratio, verdict
-from workbench.lab.timing.turns import in_turns
+from workbench.common.statistics import Interval
+from workbench.lab.timing.clock import Runner, Timed
+from workbench.lab.timing.results import RESULT_COLUMNS, Measurement
+from workbench.lab.timing.turns import TURN_SECONDS, in_turns, median_ms, wait_until_idle
 from workbench.runtime.example import Example
 
 FOLDER = Path(__file__).resolve().parent
+MODEL = "model.pt2"
 MODEL_EXAMPLE = "model.npz"  # beside an int8 program, whose own example has the quantised model's outputs
 OURS, PEERS = "workbench", ("pytorch", "torch_compile")
-SAMPLE_SECONDS = 0.005
-SPIN_SECONDS = 0.25  # for which an idle pool of threads may keep its cores busy
+SPEEDUP_COLUMNS = ["speedup", "speedup_low", "speedup_high", "verdict"]
 
 Row = dict[str, Any]
 
@@ -70,69 +71,61 @@ def require_usable(about: Row, manifest: Row) -> None:
 
 
 def measure(about: Row, manifest: Row, peers: list[str], rounds: int) -> tuple[list[Row], str]:
-    """The rows of results.csv, and the GPU's name. If the program itself is wrong, nothing is timed."""
+    """Return the rows of results.csv and the GPU's name. If the program itself is wrong, nothing is timed."""
     threads, on_gpu = about["threads"], bool(about["architecture"])
     os.environ |= {"TVM_NUM_THREADS": str(threads), "TVM_BIND_THREADS": "0"}
     example, absence = Example.load(FOLDER / "example.npz"), reason_no_torch() if peers else ""
     runtime = Runtime(FOLDER / RUNTIME)
     gpu = open_gpu(runtime, FOLDER, about["architecture"]) if on_gpu else ""
-    contenders = {OURS: open_program(runtime, FOLDER, manifest, example.inputs, on_gpu)}
-    half = on_gpu and about["dtype"] != "float32"
-    labels = {"workload": about["model"], "target": about["target"] + f" on {gpu}" * on_gpu}
-    dtypes = {OURS: about["dtype"]} | dict.fromkeys(peers, "float16" if half else "float32")
-    rows = {name: labels | {"variant": name, "dtype": dtype, "status": "ok"} for name, dtype in dtypes.items()}
-    rows[OURS]["error"] = example.check(contenders[OURS].outputs())
+    runner = open_program(runtime, FOLDER, manifest, on_gpu)
+    results, timers = {OURS: Measurement(OURS, error=runner.check(example))}, {OURS: runner.timer(example.inputs)}
     if (FOLDER / MODEL_EXAMPLE).exists():
         example = Example.load(FOLDER / MODEL_EXAMPLE)
+    half = on_gpu and about["dtype"] != "float32"
     for name in peers:
         if absence:
-            rows[name] |= {"status": "skipped", "comment": absence}
+            results[name] = Measurement(name, "skipped", comment=absence)
             continue
         try:
-            peer = open_torch(FOLDER, example.inputs, threads, on_gpu, half, compiled=name == "torch_compile")
-            rows[name]["error"], contenders[name] = example.check(peer.outputs()), peer
+            runner = open_peer(example, threads, on_gpu, name == "torch_compile", half)
+            results[name], timers[name] = Measurement(name, error=runner.check(example)), runner.timer(example.inputs)
         except Exception as error:  # PyTorch and its compiler raise many kinds
-            rows[name] |= {"status": "failed", "comment": first_line(error)}
-    pause = SPIN_SECONDS * (threads > 1 and len(contenders) > 1)
-    turns: list[Callable[[], float]] = [functools.partial(sample_ms, each, pause) for each in contenders.values()]
-    samples = dict(zip(contenders, in_turns(turns, rounds), strict=True))
-    for name, times in samples.items():
-        rows[name] |= figures(times, samples[OURS], about["flops"], len(samples) - 1)
-    return list(rows.values()), gpu
+            results[name] = Measurement(name, "failed", comment=first_line(error))
+    samples = in_turns([functools.partial(turn, timer) for timer in timers.values()], rounds)
+    for name, times in zip(timers, samples, strict=True):
+        results[name].samples_ms = times
+    target, rows = f"{about['target']} on {gpu}" if on_gpu else about["target"], []
+    for name, result in results.items():
+        dtype = about["dtype"] if name == OURS else "float16" if half else "float32"
+        speedup = zip(SPEEDUP_COLUMNS, result.ratio_to(results[OURS], len(timers) - 1), strict=True)
+        rows.append(result.row(about["model"], target, dtype, about["flops"]) | dict(speedup))
+    return rows, gpu
 
 
 def reason_no_torch() -> str:
+    """Return why PyTorch cannot take part, or else import it, so that its CUDA runtime loads before TVM's."""
     if not (FOLDER / MODEL).exists():
         return f"the bundle has no {MODEL}"
     try:
-        import torch  # noqa: F401
+        importlib.import_module("torch")
     except ImportError:
         return "PyTorch is not installed"
     return ""
 
 
-def sample_ms(contender: Contender, pause: float) -> float:
-    """After an untimed call, which warms the caches. Short calls are averaged."""
-    time.sleep(pause)
-    contender.call()
-    calls, elapsed, start = 0, 0.0, time.perf_counter()
-    while elapsed < SAMPLE_SECONDS:
-        contender.call()
-        calls, elapsed = calls + 1, time.perf_counter() - start
-    return elapsed / calls * 1e3
+def open_peer(example: Example, threads: int, on_gpu: bool, compiled: bool, half: bool) -> Runner:
+    import torch
+
+    from workbench.lab.races.pytorch_peer import open_torch
+
+    return open_torch(torch.export.load(FOLDER / MODEL), example.inputs, threads, on_gpu, compiled, half)
 
 
-def figures(times: list[float], ours: list[float], flops: int, comparisons: int) -> Row:
-    took = Interval.of(times)
-    row: Row = {"evidence": "measured", "median_ms": took.median, "low_ms": took.low, "high_ms": took.high}
-    row |= {"rounds": len(times), "gflops": flops / took.median / 1e6, "spread": spread(times)}
-    if row["spread"] > NOISY_SPREAD:
-        row["comment"] = f"noisy: quartiles {row['spread']:.0%} apart"
-    if times is not ours:
-        ratio = time_ratio(times, ours, comparisons=comparisons)
-        row |= {"speedup": ratio.median, "speedup_low": ratio.low, "speedup_high": ratio.high}
-        row["verdict"] = verdict(ratio)
-    return row
+def turn(timer: Timed) -> float:
+    """Take one sample, after the last contender's threads have stopped and a first call has warmed the caches."""
+    wait_until_idle()
+    timer()
+    return median_ms(timer, 1, TURN_SECONDS)
 
 
 def findings(rows: list[Row]) -> list[str]:
@@ -151,7 +144,7 @@ def findings(rows: list[Row]) -> list[str]:
 def write_run(out: Path, about: Row, manifest: Row, rows: list[Row], gpu: str, started: datetime.datetime) -> None:
     out.mkdir(parents=True, exist_ok=True)
     with (out / "results.csv").open("w", newline="") as file:
-        table = csv.DictWriter(file, about["columns"])
+        table = csv.DictWriter(file, [*RESULT_COLUMNS, "spread", *SPEEDUP_COLUMNS])
         table.writeheader()
         table.writerows(rows)
     record = {

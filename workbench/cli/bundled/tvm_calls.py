@@ -35,7 +35,7 @@ class _Tensor(ctypes.Structure):
 
 
 class Object(NamedTuple):
-    """It lives until `Runtime.release`."""
+    """A reference to one of TVM's objects. It stays valid until `Runtime.release`."""
 
     kind: int
     address: int
@@ -50,7 +50,7 @@ class Runtime:
         return self.bound(function, *arguments)()
 
     def bound(self, function: str | Object, *arguments: Any) -> Callable[[], Any]:
-        """A global function or a function object, with its arguments converted once."""
+        """Return a call of a global function or a function object, with its arguments converted in advance."""
         handle = self._global(function) if isinstance(function, str) else c_void_p(function.address)
         kept = [ctypes.create_string_buffer(each.encode()) if isinstance(each, str) else each for each in arguments]
         values = (Value * len(kept))(*map(_value, kept))
@@ -68,7 +68,7 @@ class Runtime:
         self._c.TVMFFIObjectDecRef(c_void_p(value.address))
 
     def register(self, name: str, function: Callable[[], bytes]) -> None:
-        """A global function that ignores its arguments."""
+        """Register a global function that ignores its arguments."""
 
         @ctypes.CFUNCTYPE(ctypes.c_int, c_void_p, c_void_p, c_int32, POINTER(Value))
         def callback(*arguments: Any) -> int:
@@ -84,7 +84,7 @@ class Runtime:
         self._require(self._c.TVMFFIFunctionSetGlobal(byref(_Bytes(name.encode(), len(name))), handle, 1))
 
     def view(self, array: np.ndarray) -> Object:
-        """A tensor on the CPU that shares an aligned array's memory."""
+        """Return a tensor on the CPU that shares an aligned array's memory."""
         capsule, api = ctypes.py_object(array.__dlpack__()), ctypes.pythonapi
         address = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(("PyCapsule_GetPointer", api))
         pointer = c_void_p(address(capsule, b"dltensor"))
@@ -93,7 +93,7 @@ class Runtime:
         return Object(TENSOR, handle.value or 0)
 
     def tensor(self, array: np.ndarray, device_type: int) -> Object:
-        """A copy on the first device of that type."""
+        """Copy an array to the first device of this type."""
         dtype = Value(DTYPE, 0, DTYPE_KINDS[array.dtype.kind] | array.itemsize * 8 << 8 | 1 << 16)
         shape, array = self.call("ffi.Shape", *array.shape), np.ascontiguousarray(array)
         tensor = self.call("runtime.TVMTensorAllocWithScope", shape, dtype, Value(DEVICE, 0, device_type), None)
@@ -101,7 +101,7 @@ class Runtime:
         return tensor
 
     def arrays(self, result: Object) -> list[np.ndarray]:
-        """Copies of the tensors in what a VM returned, which is released."""
+        """Copy the tensors out of a VM's result, and release it."""
         if result.kind == TENSOR:
             tensor = _Tensor.from_address(result.address + OBJECT_HEADER_BYTES)
             kind = next(kind for kind, code in DTYPE_KINDS.items() if code == tensor.code)

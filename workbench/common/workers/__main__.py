@@ -8,10 +8,8 @@ from multiprocessing.connection import Connection
 
 descriptor, with_torch = map(int, sys.argv[1:])
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-# TVM tries to import both. Its wheel lacks Disco, and takes half a second over the backtrace that says so.
-sys.modules["tvm.runtime.disco"] = None  # type: ignore[assignment]
 if not with_torch:
-    sys.modules["torch"] = None  # type: ignore[assignment]
+    sys.modules["torch"] = None  # type: ignore[assignment]  # TVM imports it if it can, which takes seconds
 importlib.import_module("tvm")
 with Connection(descriptor) as parent, contextlib.suppress(EOFError, OSError):
     while True:

@@ -33,7 +33,7 @@ def fork_server(with_torch: bool) -> "ForkServer":
 
 
 class ForkServer:
-    """It ends with this process, and takes its workers with it. Once it has died, its methods raise EOFError."""
+    """The server and its workers end when this process does. If the server has died, the methods raise EOFError."""
 
     def __init__(self, with_torch: bool) -> None:
         ours, theirs = socket.socketpair()
@@ -49,6 +49,7 @@ class ForkServer:
                 start_new_session=True,  # Ctrl-C goes to the parent alone, which decides what to keep
             )
         self._connection, self._lock = Connection(ours.detach()), threading.Lock()
+        atexit.register(self.log.close)
         atexit.register(self.close)
 
     def is_alive(self) -> bool:
@@ -64,7 +65,7 @@ class ForkServer:
         return self._ask(fork_worker, (module, os.environ | SETTINGS | counts, Path.cwd(), cpus), descriptors)
 
     def wait(self, pid: int) -> int:
-        """The exit code of a worker that has ended or been killed."""
+        """Return the exit code of a worker that has ended or been killed."""
         return self._ask(reap_worker, (pid,), ())
 
     def close(self) -> int:
@@ -80,6 +81,6 @@ class ForkServer:
                 return self._connection.recv()
             except OSError as error:
                 raise EOFError from error
-            except KeyboardInterrupt:  # its answer would be taken for the next one's
+            except KeyboardInterrupt:  # the late answer would be mistaken for the next request's
                 self.close()
                 raise

@@ -52,7 +52,7 @@ def serve(connection: Connection) -> None:
 
 
 def _summary(error: Exception) -> str:
-    """The first line of an RPC server's error is only a heading, and a driver's log follows further down."""
+    """Return an error as one line. An RPC server's error has its cause below a heading, so its lines are joined."""
     _, is_remote, remote = str(error).partition("Error caught from RPC call:")
     if not is_remote:
         return first_line(error)
@@ -83,7 +83,7 @@ def fork_worker(server: Connection, module: str, environment: dict[str, str], fo
             os.sched_setaffinity(0, cpus)
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
-        # Forks share a layout, so this moves what each allocates, as a new process's random addresses would.
+        # Forks share one memory layout. Random padding gives each its own addresses, as a new process would have.
         _padding = mmap.mmap(-1, mmap.PAGESIZE * random.randint(1, 1024)), bytearray(random.randrange(100_000))
         serve(Connection(socket))
     finally:

@@ -64,7 +64,7 @@ class Worker(Generic[Service]):
         self._send(self._recipe)
 
     def submit(self, method: Callable[[Service, *Args], Any], *arguments: *Args) -> None:
-        """Begin a call, whose answer `result` then gives."""
+        """Begin a call without waiting for it. `result` returns its answer."""
         self.start()
         if self._starting:
             try:
@@ -115,7 +115,7 @@ class Worker(Generic[Service]):
             self._log.close()
 
     def _end(self) -> int:
-        """Returns its exit code."""
+        """Kill the process, and return its exit code."""
         assert self.pid
         self._signal(signal.SIGKILL)
         self._connection.close()
@@ -148,8 +148,12 @@ def call_in_worker(
         return worker.call(operator.call, timeout=timeout)
 
 
+def describe_exit(code: int) -> str:
+    """Return, for example, "SIGSEGV" or "exit status 1"."""
+    return signal.Signals(-code).name if code < 0 else f"exit status {code}"
+
+
 def _exit_message(code: int, log: IO[bytes]) -> str:
     log.seek(0)
     last_line = log.read().decode(errors="replace").strip().rpartition("\n")[2]
-    how = signal.Signals(-code).name if code < 0 else f"exit status {code}"
-    return f"the worker died with {how}" + (f": {first_line(last_line)}" if last_line else "")
+    return f"the worker died with {describe_exit(code)}" + (f": {first_line(last_line)}" if last_line else "")

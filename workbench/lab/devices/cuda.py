@@ -21,7 +21,7 @@ DYNAMIC_SHARED = "tirx.use_dyn_shared_memory"
 
 
 def kernel_resources(source: str, architecture: str, dynamic_shared: Mapping[str, int] | None = None) -> pd.DataFrame:
-    """A row for each `__global__` function. RunError says why NVRTC refuses the source, or is missing.
+    """Return a row for each `__global__` function. Raise RunError if NVRTC is missing or refuses the source.
 
     Registers, spills (the bytes stored) and local memory are a thread's; shared memory is a block's. The source does
     not tell the size of `extern __shared__` arrays, so `dynamic_shared` gives it, by function.
@@ -44,7 +44,7 @@ def kernel_resources(source: str, architecture: str, dynamic_shared: Mapping[str
 
 
 def program_resources(program: Program, architecture: str | None = None) -> pd.DataFrame:
-    """`kernel_resources`, with each function's `kernel`, `layers`, `calls` and `flops_share`, the largest first.
+    """Return `kernel_resources` with each function's `kernel`, `layers`, `calls` and `flops_share`, largest first.
 
     Where a kernel launches several functions, its FLOPs go to the one on tensor cores, or with the most registers.
     """
@@ -70,7 +70,7 @@ def _sections(heading: str, text: str) -> dict[str, str]:
 
 
 def _launches(program: Program) -> dict[str, tuple[str, int]]:
-    """For each device function: the kernel that launches it, and its bytes of dynamic shared memory."""
+    """Return, for each device function, the kernel that launches it and its bytes of dynamic shared memory."""
     manifest, found = program.manifest, {}
     lowered = before_packing(manifest.kernel_module(), program.target, manifest.pipeline)
     for kernel in manifest.kernels:

@@ -41,7 +41,7 @@ def _round_up(size: int, unit: int) -> int:
 
 
 def occupancy(architecture: str, threads: int, registers: int, shared_bytes: int) -> tuple[float, str] | None:
-    """The share of the multiprocessor's warps, and what limits it; None for an architecture without figures.
+    """Return the share of a multiprocessor's warps that fit and what limits it, or None for an unknown architecture.
 
     A share of 0 means that one block is too large to be launched.
     """

@@ -1,4 +1,4 @@
-"""What a worker needs from the hardware that runs its code."""
+"""The interface through which a worker builds, runs and times code on any hardware."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -10,25 +10,14 @@ import numpy as np
 import tvm
 
 from workbench.compiler import backends  # noqa: F401  # they register the passes that lower their kernels
-from workbench.lab.timing.clock import Timed
-from workbench.runtime.checking import Arrays
+from workbench.lab.timing.clock import Runner, Timed
 
 GUARD = np.full(64 * 1024, 0xA5, np.uint8)  # a kernel that writes past its output spoils this, and not the heap
 
 
 @dataclass(frozen=True)
-class Runner:
-    """A whole program, open on a device."""
-
-    run: Callable[..., Arrays]
-    # Without these, it is timed from arrays in to arrays out, and its kernels cannot be timed in place.
-    timed: Callable[[Arrays], Timed] | None = None
-    kernel_ms: Callable[[], Sequence[float]] | None = None
-
-
-@dataclass(frozen=True)
 class Counts:
-    """Of one call, by Hexagon's emulator."""
+    """What Hexagon's emulator counted during one call."""
 
     packets: int
     instructions: int
@@ -36,11 +25,11 @@ class Counts:
 
 
 class Device(ABC):
-    """To add one, subclass this and open it in `DeviceService.attach`. What it lacks raises LimitError."""
+    """To add a device, subclass this and open it in `DeviceService.attach`. Raise LimitError for what it cannot do."""
 
     def __init__(self, flush_cache: bool) -> None:
         self.flush_cache = flush_cache
-        # An emulator leaves these, from its last build and its last call.
+        # An emulator sets these: the files of its last build, and the counts of its last call.
         self.files: dict[str, bytes] = {}
         self.counts: Counts | None = None
 
@@ -55,28 +44,28 @@ class Device(ABC):
 
     @abstractmethod
     def tensor(self, array: np.ndarray, scope: str = "global") -> Any:
-        """A copy on the device, with `numpy` and `copyfrom`."""
+        """Copy an array to the device. The result has the methods `numpy` and `copyfrom`."""
 
     def guarded_tensor(
         self, array: np.ndarray, scope: str = "global", guard: np.ndarray = GUARD
     ) -> tuple[Any, Callable[[], bool]]:
-        """A tensor followed by `guard`, and a test of whether that is still whole."""
+        """Return a tensor that `guard` follows in memory, and a function that says whether the guard is intact."""
         if scope != "global":
             return self.tensor(array, scope), lambda: True
         whole = self.tensor(np.concatenate([np.frombuffer(array.tobytes(), np.uint8), guard]))
         return self.view(whole, array), lambda: np.array_equal(whole.numpy()[array.nbytes :], guard)
 
     def view(self, tensor: Any, like: np.ndarray) -> Any:
-        """The beginning of a tensor, in another shape and type."""
+        """Return the start of a tensor, with the shape and type of `like`."""
         return tensor._create_view(like.shape, like.dtype.name)
 
     @abstractmethod
     def timed(self, loaded: Any, name: str, arguments: Iterator[Sequence[Any]]) -> Timed:
-        """A kernel that takes the next set of tensors at each call."""
+        """Return a function that times one call of a kernel. Each call takes the next tensors from `arguments`."""
 
     @abstractmethod
     def open(self, folder: Path) -> Runner:
-        """An exported program."""
+        """Load an exported program."""
 
     def is_alive(self) -> bool:
         return True

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 import tvm
@@ -17,7 +18,7 @@ from workbench.lab.devices.own_cpu import OwnCpu
 from workbench.lab.devices.rpc.tracker import ANSWER_SECONDS, Address, Ticket, answers, session_seconds
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.devices.tvm_device import TvmDevice
-from workbench.runtime.targets import is_gpu, is_hexagon, parse_target, threads_of
+from workbench.runtime.targets import is_hexagon, parse_target, threads_of
 from workbench.runtime.threads import use_threads
 
 SESSION_SECONDS = 6 * 3600  # after which a server frees itself from a client that has vanished
@@ -29,24 +30,26 @@ class DeviceService:
     """The child's side of a `DeviceWorker`. A subclass adds the work, and finds its device in `device`."""
 
     device: Device
-    takes_fewer_threads = False  # than its target names. A time must never be published under the wrong count
+    takes_fewer_threads = False  # whether a server may grant fewer threads than the target names
 
     def ready(self) -> None:
-        """Answers once the process has started."""
+        """Do nothing. Calling this waits until the worker has started."""
 
-    def attach(self, target: str, flush_cache: bool, own_clock: bool, opencl_device: str, emulated: bool) -> None:
-        parsed = parse_target(target)
-        if emulated:
-            self.device = EmulatedHexagon() if is_hexagon(parsed) else EmulatedArm(parsed)
-        elif parsed.kind.name == "opencl":
+    def attach(self, spec: DeviceSpec, flush_cache: bool) -> None:
+        """Open a device of this machine."""
+        target = parse_target(spec.target)
+        if spec.emulated:
+            self.device = EmulatedHexagon() if is_hexagon(target) else EmulatedArm(target)
+        elif target.kind.name == "opencl":
             from workbench.lab.devices.opencl.device import OpenClDevice
 
-            self.device = OpenClDevice(opencl_device)
+            self.device = OpenClDevice(spec.opencl_device)
         else:
-            use_threads(threads_of(parsed))
-            self.device = TvmDevice(parsed, flush_cache) if own_clock or is_gpu(parsed) else OwnCpu(flush_cache)
+            use_threads(spec.threads)
+            self.device = OwnCpu(flush_cache) if spec.is_own_cpu else TvmDevice(target, flush_cache)
 
     def connect(self, target: str, flush_cache: bool, ticket: Ticket, seconds: float) -> int:
+        """Open an RPC session, and return the number of threads that the server grants."""
         parsed, session = parse_target(target), tvm.rpc.connect(*ticket, session_timeout=session_seconds(seconds))
         self.device = device = TvmDevice(parsed, flush_cache, session)
         granted = device.use_threads(threads := threads_of(parsed))
@@ -68,27 +71,29 @@ class DeviceLost(WorkerError):
 
 
 class DeviceWorker(Worker[Attached]):
+    """A worker that holds a device. If its RPC server is lost, a call raises DeviceLost."""
+
     def __init__(
         self, spec: DeviceSpec, service: type[Attached], flush_cache: bool = False, with_torch: bool = False
     ) -> None:
         super().__init__(service, threads=spec.threads, with_torch=with_torch)
         self.spec, self._flush_cache = spec, flush_cache
         self.attached_at: float | None = None
-        self.loaded: object = None  # for its owner, to note what the device holds
+        self.loaded: object = None  # the caller notes here what it has loaded on the device
         self.granted_threads = spec.threads
         self._address: Address | None = None
 
-    def attach(self, seconds: float = SESSION_SECONDS, give_up: Callable[[], bool] | None = None) -> bool:
-        """With `give_up` it waits quietly, and returns False if that comes first."""
+    def attach(self, seconds: float = SESSION_SECONDS, give_up: Callable[[], bool] = lambda: False) -> bool:
+        """Open the device, waiting for a free server. Return False if `give_up` returns True before one is free."""
         spec = self.spec
         while self.attached_at is None:
             if not spec.tracker:
-                settings = spec.target, self._flush_cache, spec.own_clock, spec.opencl_device, spec.emulated
-                self.call(DeviceService.attach, *settings, timeout=START_SECONDS)
+                # `notify` may hold a whole notebook run, which cannot be pickled.
+                self.call(DeviceService.attach, replace(spec, notify=print), self._flush_cache, timeout=START_SECONDS)
             else:
                 super().call(DeviceService.ready, timeout=START_SECONDS)  # a ticket expires within seconds
-                waiting = spec.silent, spec.notify, give_up or (lambda: False)
-                if not (ticket := spec.tracker.request(spec.key, *waiting, grace_seconds=spec.timeout)):
+                ticket = spec.tracker.request(spec.key, spec.silent, spec.notify, give_up, grace_seconds=spec.timeout)
+                if not ticket:
                     return False
                 if not self._connect(ticket, seconds):
                     continue
@@ -115,17 +120,12 @@ class DeviceWorker(Worker[Attached]):
         except WorkerError as error:
             if not address or (self.pid and self._device_answers()):
                 raise
-            server = "{}:{}".format(*address)
-            if error.cause == Cause.TIMEOUT:
-                self.spec.silent.add(address)
             self.close()
-            how = (
-                f"gave {error}; a slow device needs a larger rpc_timeout"
-                if error.cause == Cause.TIMEOUT
-                else "closed the connection"
-            )
-            cause = Cause.TIMEOUT if error.cause == Cause.TIMEOUT else Cause.CRASH
-            raise DeviceLost(cause, f"the server at {server} {how}") from None
+            server = "the server at {}:{}".format(*address)
+            if error.cause != Cause.TIMEOUT:
+                raise DeviceLost(Cause.CRASH, f"{server} closed the connection") from None
+            self.spec.silent.add(address)
+            raise DeviceLost(error.cause, f"{server} gave {error}; a slow device needs a larger rpc_timeout") from None
 
     def _end(self) -> int:
         self.attached_at = self._address = self.loaded = None
@@ -166,7 +166,7 @@ def on_device(
     """Do a job in a worker of its own. If an RPC server is lost, start again on another."""
     losses: list[DeviceLost] = []
     while True:
-        with contextlib.closing(DeviceWorker(spec, service, flush_cache)) as worker:
+        with DeviceWorker(spec, service, flush_cache) as worker:
             try:
                 worker.attach()
                 return job(worker)

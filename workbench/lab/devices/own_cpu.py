@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import tvm
 
-from workbench.lab.devices.device import GUARD, Device, Runner
-from workbench.lab.timing.clock import Timed, clocked
+from workbench.lab.devices.device import GUARD, Device
+from workbench.lab.timing.clock import Runner, Timed, clocked
 from workbench.runtime.arrays import aligned_copy
 from workbench.runtime.program import Program
 
@@ -18,7 +18,7 @@ HUGE_TENSOR_BYTES = 64 * 1024 * 1024
 class OwnCpu(Device):
     def build(self, module: tvm.IRModule, target: tvm.target.Target, pipeline: str) -> Any:
         built = super().build(module, target, pipeline)
-        # LLVM writes machine code at the first lookup, and builds run side by side where checks do not.
+        # LLVM writes machine code at the first lookup. Do that now, because builds run in parallel and checks do not.
         for function in module.functions.values():
             if name := function.attrs.get("global_symbol"):
                 built.get_function(str(name))
@@ -32,7 +32,7 @@ class OwnCpu(Device):
     def guarded_tensor(
         self, array: np.ndarray, scope: str = "global", guard: np.ndarray = GUARD
     ) -> tuple[Any, Callable[[], bool]]:
-        """Here there is a guard before it too."""
+        """On this CPU, a second guard lies before the tensor."""
         whole = aligned_copy(np.concatenate([guard, np.frombuffer(array.tobytes(), np.uint8), guard]))
         before, inside, after = np.split(whole, [guard.size, -guard.size])
         tensor = tvm.runtime.from_dlpack(inside.view(array.dtype).reshape(array.shape))

@@ -7,7 +7,7 @@ from workbench.common.workers.worker import START_SECONDS
 from workbench.lab.devices.rpc.tracker import Address, Tracker
 from workbench.runtime.targets import is_gpu, parse_target, threads_of
 
-# A whole program gets `timeout`, and time for this slow a link and device.
+# Over RPC, a step gets `timeout`, plus the time that it would take on a link and a device as slow as these.
 SLOWEST_BYTES_PER_SECOND, SLOWEST_FLOPS = 1e6, 1e8
 # These drivers compile a kernel's source at its first call, which takes seconds whatever its size.
 COMPILING_DRIVERS, KERNEL_COMPILE_SECONDS, PROGRAM_COMPILE_SECONDS = ("opencl", "metal"), 20, 120
@@ -23,7 +23,7 @@ class DeviceSpec:
     own_clock: bool = False  # time a local CPU inside TVM's runtime: a call from Python would drown a tiny kernel
     emulated: bool = False  # Hexagon or ARM code, under QEMU
     notify: Callable[[str], None] = field(default=print, compare=False)
-    silent: set[Address] = field(default_factory=set, compare=False)
+    silent: set[Address] = field(default_factory=set, compare=False)  # the servers that have stopped answering
 
     @property
     def threads(self) -> int:
@@ -34,7 +34,7 @@ class DeviceSpec:
         return not (self.tracker or self.own_clock or self.emulated or is_gpu(parse_target(self.target)))
 
     def timeout_for(self, size: int = 0, flops: int = 0) -> float:
-        """For one kernel, or with `flops` for a whole program."""
+        """Return the seconds allowed for a step that sends `size` bytes. Only a whole program gives its `flops`."""
         if not self.tracker:
             return START_SECONDS
         seconds = self.timeout + size / SLOWEST_BYTES_PER_SECOND + flops / SLOWEST_FLOPS

@@ -28,7 +28,7 @@ def assemble(source: str, name: str, *flags: str, folder: Path) -> Path:
 
 
 def check_cuda(source: str, architecture: str) -> str:
-    """TVM only writes CUDA source, and reports success whatever it holds. Returns what was checked."""
+    """Compile CUDA source, which TVM writes but never checks. Return a sentence that says what was checked."""
     if nvrtc.knows(architecture):
         nvrtc.compile_source(source, architecture)
         return f"{nvrtc.name()} accepts the source for {architecture}"
@@ -39,7 +39,8 @@ def check_cuda(source: str, architecture: str) -> str:
         Path(scratch, "kernels.cu").write_text(source)
         known = run_tool("nvcc", "--list-gpu-code", folder=Path(scratch)).split()
         is_known = architecture.rstrip("af") in known  # sm_90a is sm_90 with more instructions
-        run_tool("nvcc", "--ptx", *[f"-arch={architecture}"] * is_known, "kernels.cu", folder=Path(scratch))
+        flags = [f"-arch={architecture}"] if is_known else []
+        run_tool("nvcc", "--ptx", *flags, "kernels.cu", folder=Path(scratch))
     if is_known:
         return f"nvcc accepts the source for {architecture}"
     return f"this nvcc does not know {architecture}, and accepts the source for its default architecture"

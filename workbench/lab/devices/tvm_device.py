@@ -1,6 +1,6 @@
 """A device behind TVM's runtime, timed by its own clock: one on an RPC server, or a GPU in this machine."""
 
-import functools
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,8 +11,8 @@ import tvm
 from tvm import rpc
 
 from workbench.common.errors import InputError, RunError, first_line
-from workbench.lab.devices.device import Device, Runner
-from workbench.lab.timing.clock import Timed
+from workbench.lab.devices.device import Device
+from workbench.lab.timing.clock import Runner, Timed
 from workbench.runtime.caller import as_arrays, open_vm
 from workbench.runtime.checking import Arrays
 from workbench.runtime.library import LIBRARY, link
@@ -29,11 +29,14 @@ class TvmDevice(Device):
         self._target, self._session, self._uploads = target, session, itertools.count()
         kind = target.get_target_device_type()
         self._device = session.device(kind) if session else tvm.device(kind)
-        if session and target.kind.name != "llvm" and not self._exists():
+        if session and target.kind.name != "llvm":
+            with contextlib.suppress(RuntimeError):
+                if self._device.exist:
+                    return
             raise InputError(f"the server has no {target.kind.name} device, or its TVM runtime was built without one")
 
     def use_threads(self, threads: int) -> int:
-        """Returns how many the server grants."""
+        """Ask the server for this many threads, and return how many it grants."""
         assert self._session
         self._session.get_function("runtime.config_threadpool")(BIG_CORES, threads)
         return int(self._session.get_function("runtime.NumThreads")())
@@ -79,13 +82,9 @@ class TvmDevice(Device):
             vm.invoke_stateful("main")
             return program.outputs(as_arrays(vm.get_outputs("main")))
 
-        @functools.cache
-        def on_last_inputs() -> Timed:
-            return self.timed(vm.module, "invoke_stateful", itertools.repeat(["main"]))
-
         def timed(inputs: Arrays) -> Timed:
-            run(*inputs)
-            return on_last_inputs()
+            run(*inputs)  # the VM keeps its last inputs
+            return self.timed(vm.module, "invoke_stateful", itertools.repeat(["main"]))
 
         return Runner(run, timed)
 
@@ -93,10 +92,4 @@ class TvmDevice(Device):
         try:
             return not self._session or bool(self._session.get_function("runtime.NumThreads"))
         except (RuntimeError, AttributeError):
-            return False
-
-    def _exists(self) -> bool:
-        try:
-            return bool(self._device.exist)
-        except RuntimeError:
             return False

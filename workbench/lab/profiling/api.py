@@ -25,7 +25,7 @@ def profile(model: Any, inputs: Any = None, *, rounds: int = 15, **options: Any)
     Args:
         inputs: What to time it on; by default, the example that it was compiled with.
         rounds: The fewest runs to time.
-        options: For `compile`, but for `rpc_key` and the others that choose a device.
+        options: The options of `compile`, and `rpc_key` with the others that choose a device.
 
     Returns:
         The profile, with tables by kernel and by call.
@@ -46,10 +46,10 @@ def profile(model: Any, inputs: Any = None, *, rounds: int = 15, **options: Any)
         from workbench.frontend.api import compile  # imported late, because it needs PyTorch
 
         program = compile(model, inputs, **options)
-    program = program.for_inputs(*given) if (given := as_inputs(inputs, "inputs")) else program
+    if given := as_inputs(inputs, "inputs"):
+        program = program.for_inputs(*given)
     example = example_of(program)
-    timed = given or example.inputs
-    timed = tuple(program.checked(timed))  # refuses a wrong shape here, with its own message
+    timed = tuple(program.checked(given or example.inputs))  # refuses a wrong shape here, with its own message
     spec = find_device_spec(program.target, devices, fixed_threads=True)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(model) if is_folder and not program.lender else program.export(Path(scratch, "program"))

@@ -9,14 +9,14 @@ import pandas as pd
 
 from workbench.common.statistics import Interval, verdict
 
-# The layers that one piece of work served, and its milliseconds in each round.
+# For each kernel call: the layers that it computes, and its milliseconds in each round.
 LayerTimes = Sequence[tuple[Sequence[str], np.ndarray]]
 COLUMNS = ["layer", "ours_ms", "other_ms", "difference_ms", "ratio", "variant"]
 INTERVALS = ["difference_low_ms", "difference_high_ms", "ratio_low", "ratio_high", "verdict"]
 
 
 def layer_difference(ours: LayerTimes, theirs: LayerTimes, name: str, paired: bool = False) -> pd.DataFrame:
-    """Variants fuse differently, so layers that share a kernel on either side are compared as one group."""
+    """Compare two profiles by layer. Layers that either side fuses into one kernel are compared as one group."""
     parent: dict[str, str] = {}
 
     def root(layer: str) -> str:
@@ -38,10 +38,8 @@ def layer_difference(ours: LayerTimes, theirs: LayerTimes, name: str, paired: bo
         for layers, samples in times:
             group = groups[root(layers[0]) if layers else "(unmatched)"]
             group[side] = group.get(side, 0) + samples
-    rows = [
-        {"layer": layer, "variant": name} | _compared(sides, paired, len(groups)) for layer, sides in groups.items()
-    ]
-    return pd.DataFrame(rows, columns=[*COLUMNS, *INTERVALS]).assign(evidence="measured")
+    rows = [{"layer": layer} | _compared(sides, paired, len(groups)) for layer, sides in groups.items()]
+    return pd.DataFrame(rows, columns=[*COLUMNS, *INTERVALS]).assign(variant=name, evidence="measured")
 
 
 def _compared(sides: dict[str, np.ndarray], paired: bool, comparisons: int) -> dict[str, Any]:

@@ -14,6 +14,7 @@ import tvm
 
 from workbench.common.files import write_atomically
 from workbench.common.statistics import Interval, spread
+from workbench.compiler.kernels.assembly import readable
 from workbench.compiler.kernels.cpu.elementwise import COPY
 from workbench.compiler.sites import describe_shapes
 from workbench.lab.profiling.difference import LayerTimes, layer_difference
@@ -24,6 +25,8 @@ from workbench.runtime.targets import parse_target
 
 @dataclass(frozen=True)
 class Profile:
+    """Where a program's time goes. `workbench.profile` returns one."""
+
     timeline: Timeline
     limits: Limits
 
@@ -72,9 +75,8 @@ class Profile:
                     "evidence": "measured",
                 }
             )
-        table = pd.DataFrame(
-            rows, columns=None if rows else ["kernel", "layer", "calls", "total_ms", "flops", "gflops"]
-        )
+        empty = pd.DataFrame(columns=["kernel", "layer", "calls", "total_ms", "flops", "gflops"])
+        table = pd.DataFrame(rows) if rows else empty
         table.insert(4, "share", table.total_ms / table.total_ms.sum())
         return table.sort_values("total_ms", ascending=False, ignore_index=True)
 
@@ -91,7 +93,7 @@ class Profile:
 
     @property
     def copy_share(self) -> float:
-        """Of the kernels' time: those that only change a layout, pad or concatenate."""
+        """The share of the kernels' time that goes to changing layouts, padding and concatenating."""
         calls = self.calls
         return float(calls.median_ms[calls.family == COPY].sum() / max(calls.median_ms.sum(), 1e-12))
 
@@ -122,12 +124,18 @@ class Profile:
         return [(layers, times) for (layers, _), times in zip(self._sites(), self.timeline.duration_ms.T, strict=True)]
 
     def difference(self, other: "Profile", name: str = "other") -> pd.DataFrame:
-        """This profile beside another, layer by layer, with intervals and verdicts. `name` fills `variant`."""
+        """Compare this profile with another, layer by layer. `name` goes in the column `variant`."""
         paired = self.timeline.recording == other.timeline.recording
-        own = {layer for each in (self, other) for layer in each._own_layers()}
+        own = {
+            layer
+            for manifest in (self.timeline.manifest, other.timeline.manifest)
+            for name, layers, _ in manifest.sites
+            if manifest.kernels[name].schedule == "own"
+            for layer in layers
+        }
 
         def whole(layer: str) -> str:
-            """A kernel that replaced a module stands against all that was inside it."""
+            """A user's kernel that replaced a module is compared with all the layers inside that module."""
             return next((outer for outer in own if not outer or layer.startswith(f"{outer}.")), layer)
 
         ours, theirs = (
@@ -135,45 +143,31 @@ class Profile:
         )
         return layer_difference(ours, theirs, name, paired)
 
-    def _own_layers(self) -> list[str]:
-        manifest = self.timeline.manifest
-        return [
-            layer for name, layers, _ in manifest.sites if manifest.kernels[name].schedule == "own" for layer in layers
-        ]
-
     def code(self, kernel: str) -> dict[str, str]:
-        """A kernel's scheduled TensorIR and its assembly."""
+        """Return a kernel's scheduled TensorIR, and its assembly or GPU code."""
         manifest = self.timeline.manifest
         function = tvm.ir.load_json(manifest.kernels[kernel].function).with_attr("global_symbol", kernel)
         with manifest.lowering():
             library = tvm.tirx.build(function, parse_target(manifest.target), pipeline=manifest.pipeline)
         if library.imports:
             return {"TensorIR": function.script(), "Device code": library.imports[0].inspect_source()}
-        return {"TensorIR": function.script(), "Assembly": _instructions(library.inspect_source("asm"))}
+        assembly = readable(library.inspect_source("asm"))
+        body = re.search(r"^.*_compute_:$", assembly, re.MULTILINE)  # what comes before it checks the arguments
+        return {"TensorIR": function.script(), "Assembly": assembly[body.start() :] if body else assembly}
 
     def write_trace(self, path: str | Path) -> None:
-        """One typical run in Chrome's trace format, which ui.perfetto.dev opens."""
-        timeline = self.timeline
+        """Write the run with the median time in Chrome's trace format, which ui.perfetto.dev opens."""
+        timeline, events = self.timeline, []
         typical = np.argsort(timeline.duration_ms.sum(axis=1))[len(timeline.duration_ms) // 2]
-        events = [
-            {
-                "ph": "X",
-                "pid": 1,
-                "tid": 1,
-                "name": call.layer or call.kernel,
-                "cat": call.family,
-                "ts": start * 1e3,
-                "dur": duration * 1e3,
-            }
-            | {"args": {"kernel": call.kernel, "shapes": call.shapes}}
-            for call, start, duration in zip(
-                self.calls.itertuples(), timeline.start_ms[typical], timeline.duration_ms[typical], strict=True
-            )
-        ]
+        starts_us, durations_us = timeline.start_ms[typical] * 1e3, timeline.duration_ms[typical] * 1e3
+        for call, start, duration in zip(self.calls.itertuples(), starts_us, durations_us, strict=True):
+            labels = {"name": call.layer or call.kernel, "cat": call.family}
+            details = {"kernel": call.kernel, "shapes": call.shapes}
+            events.append({"ph": "X", "pid": 1, "tid": 1, "ts": start, "dur": duration, "args": details} | labels)
         write_atomically(Path(path), json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
 
     def _sites(self) -> list[tuple[tuple[str, ...], str]]:
-        """The layers and shapes of each call. Under control flow, a call could come from any of its kernel's sites."""
+        """Return each call's layers and shapes. Under control flow, those are all the layers that use its kernel."""
         timeline, sites = self.timeline, self.timeline.manifest.sites
         if [kernel for kernel, _, _ in sites] == timeline.kernels and timeline.manifest.in_order:
             return [(layers, shapes) for _, layers, shapes in sites]
@@ -188,11 +182,3 @@ class Profile:
 
 def _joined(layers: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(layers))
-
-
-def _instructions(assembly: str) -> str:
-    """The kernel's own body, without directives or the wrapper that checks its arguments."""
-    lines = assembly.splitlines()
-    start = next((number for number, line in enumerate(lines) if line.endswith("_compute_:")), 0)
-    end = next((number for number, line in enumerate(lines) if number > start and ".debug_" in line), len(lines))
-    return "\n".join(line for line in lines[start:end] if not re.match(r"\s+\.|\.L(tmp|func|CPI)|\s*$", line))

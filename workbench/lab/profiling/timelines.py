@@ -1,4 +1,4 @@
-"""Times every kernel call of a program: in its place, through the VM's instrument hook, wherever that can be used."""
+"""Times every kernel call of a program. On this CPU, the VM's instrument hook times them inside a whole run."""
 
 import functools
 import itertools
@@ -16,40 +16,42 @@ from tvm import relax
 from workbench.common.errors import Cause, CheckError, RunError
 from workbench.common.statistics import MIN_ROUNDS
 from workbench.common.workers.worker import WorkerError
-from workbench.lab.devices.device import Device, Runner
+from workbench.lab.devices.device import Device
 from workbench.lab.devices.device_worker import DeviceService, DeviceWorker, on_device
 from workbench.lab.devices.own_cpu import OwnCpu
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.races.contenders import bytes_and_flops
-from workbench.lab.timing.clock import clocked
+from workbench.lab.timing.clock import Runner, clocked
 from workbench.lab.timing.turns import in_turns
 from workbench.lab.trials.runner import operands
 from workbench.runtime.checking import Arrays
-from workbench.runtime.inputs import other_inputs
 from workbench.runtime.manifest import Manifest, read_manifest
 from workbench.runtime.program import Program
 from workbench.runtime.threads import use_threads
 
 # Small models get more rounds, up to this long or this many.
 MIN_SECONDS, MAX_ROUNDS = 1.0, 200
+CACHED_BYTES = 64 * 1024 * 1024
 _Turn = tuple[np.ndarray, float]  # each call's start and end, and the time of a run without the instrument
 
 
 @dataclass(frozen=True)
 class Timeline:
+    """The time of each of a program's kernel calls, in each round."""
+
     manifest: Manifest
-    kernels: list[str]  # in the order of their calls
-    shapes: list[list[tuple[int, ...]]]  # of each call's arguments
     start_ms: np.ndarray  # by round and call
     duration_ms: np.ndarray
     end_to_end_ms: np.ndarray  # by round: a whole call as users make it, without the instrument
-    activation_bytes: float
     error: float
     recording: uuid.UUID  # timelines that share it were taken in turns, so their rounds pair up
-    in_place: bool = True  # or each kernel alone, with warm caches
+    kernels: list[str]  # in the order of their calls
+    shapes: list[list[tuple[int, ...]]]  # of each call's arguments
+    activation_bytes: float
+    in_place: bool = True  # False if each kernel was timed alone, with warm caches
 
     def kernel_ms(self, name: str) -> np.ndarray:
-        """The total over a kernel's calls, by round."""
+        """Return the total time of a kernel's calls in each round."""
         return self.duration_ms[:, np.array(self.kernels) == name].sum(axis=1)
 
 
@@ -60,20 +62,14 @@ def record_timelines(
     inputs: Arrays | None = None,
     spec: DeviceSpec | None = None,
 ) -> list[Timeline]:
-    """Checks exported programs on their examples, then profiles them in turns. `plain` adds uninstrumented runs."""
+    """Check exported programs on their examples, then profile them in turns. `plain` also times whole calls."""
     rounds = max(rounds, MIN_ROUNDS)
-    manifests = [read_manifest(folder) for folder in folders]
-    spec = spec or DeviceSpec(max(manifests, key=lambda manifest: manifest.threads).target)
+    spec = spec or DeviceSpec(max(map(read_manifest, folders), key=lambda manifest: manifest.threads).target)
     size, flops = np.sum([bytes_and_flops(folder) for folder in folders], axis=0).tolist()
 
     def job(worker: DeviceWorker[_Profiler]) -> list[Timeline]:
-        errors = worker.call(_Profiler.check, folders, timeout=spec.timeout_for(size, flops))
-        found = worker.call(_Profiler.record, inputs, rounds, plain, timeout=4 * spec.timeout_for(size, flops * rounds))
-        recording = uuid.uuid4()
-        return [
-            Timeline(each, error=error, recording=recording, **rest)
-            for each, error, rest in zip(manifests, errors, found, strict=True)
-        ]
+        worker.call(_Profiler.open, folders, inputs, timeout=4 * spec.timeout_for(size, flops))
+        return worker.call(_Profiler.record, rounds, plain, timeout=4 * spec.timeout_for(size, flops * rounds))
 
     try:
         return on_device(spec, _Profiler, job)
@@ -82,6 +78,8 @@ def record_timelines(
 
 
 class Probe:
+    """Times a program's kernel calls inside whole runs on this CPU."""
+
     def __init__(self, program: Program, inputs: Arrays) -> None:
         self._program, self._arguments = program, program.arguments(inputs)
         self._vm = program.new_vm()
@@ -99,7 +97,7 @@ class Probe:
         self._vm.set_instrument(stamp)
 
     def _observe(self) -> dict[str, Any]:
-        """One run that is not timed, to see the calls and the memory."""
+        """Run once without timing, to list the calls and measure the memory."""
         kernels, shapes, blocks = [], [], dict[int, int]()
 
         def note(_function: Any, name: str, before: bool, result: Any, *arguments: Any) -> int:
@@ -130,26 +128,18 @@ class _DeviceProbe:
     """An instrument cannot cross RPC or wait for a GPU, so there the program's kernels are timed one by one."""
 
     def __init__(self, device: Device, program: Program, runner: Runner, inputs: Arrays) -> None:
-        assert runner.timed
-        self._whole, manifest = runner.timed(inputs), program.manifest
-        self._calls = [kernel for kernel, _, _ in manifest.sites]
-        functions = {name: tvm.ir.load_json(info.function) for name, info in manifest.kernels.items()}
-        shapes = [[tuple(map(int, buffer.shape)) for buffer in functions[name].params] for name in self._calls]
-        in_place = runner.kernel_ms is not None
-        self.calls_and_memory = {
-            "kernels": self._calls,
-            "shapes": shapes,
-            "activation_bytes": np.nan,
-            "in_place": in_place,
-        }
-        self._kernel_ms = runner.kernel_ms or self._alone(device, program, functions)
+        self._whole, module = runner.timer(inputs), program.manifest.kernel_module()
+        self._calls = [kernel for kernel, _, _ in program.manifest.sites]
+        shapes = [[tuple(map(int, buffer.shape)) for buffer in module[name].params] for name in self._calls]
+        self.calls_and_memory: dict[str, Any] = {"kernels": self._calls, "shapes": shapes, "activation_bytes": np.nan}
+        self.calls_and_memory["in_place"] = runner.kernel_ms is not None
+        self._kernel_ms = runner.kernel_ms or self._alone(device, program, module)
 
-    def _alone(self, device: Device, program: Program, functions: dict[str, Any]) -> Callable[[], list[float]]:
-        module = tvm.IRModule({name: each.with_attr("global_symbol", name) for name, each in functions.items()})
+    def _alone(self, device: Device, program: Program, module: tvm.IRModule) -> Callable[[], list[float]]:
         with program.manifest.lowering():
             library, timers = device.load(device.build(module, program.target, program.manifest.pipeline)), {}
-        for name, function in functions.items():
-            pairs = zip(operands(function)[0], function.params, strict=True)
+        for name in program.manifest.kernels:
+            pairs = zip(operands(module[name])[0], module[name].params, strict=True)
             tensors = [device.tensor(array, buffer.scope()) for array, buffer in pairs]
             timers[name] = device.timed(library, name, itertools.repeat(tensors))
 
@@ -165,32 +155,27 @@ class _DeviceProbe:
 
 
 class _Profiler(DeviceService):
-    def check(self, folders: Sequence[Path]) -> list[float]:
-        self._programs, errors = [Program.load(folder) for folder in folders], []
-        own = isinstance(self.device, OwnCpu)
-        self._runners = [
-            Runner(program.run_afresh) if own else self.device.open(folder)
-            for program, folder in zip(self._programs, folders, strict=True)
-        ]
-        for program, runner in zip(self._programs, self._runners, strict=True):
+    def open(self, folders: Sequence[Path], inputs: Arrays | None) -> None:
+        """Load and check each program, and prepare to time it on `inputs` or else on its example."""
+        self._opened: list[tuple[Manifest, float, Probe | _DeviceProbe]] = []
+        for folder in folders:
+            program = Program.load(folder)
             assert program.example
-            inputs = program.example.inputs
-            runner.run(*other_inputs(inputs))  # leaves junk in every buffer that the VM reuses
-            errors.append(program.example.check(runner.run(*inputs)))
-        return errors
+            runner = Runner(program.run_afresh) if isinstance(self.device, OwnCpu) else self.device.open(folder)
+            error, timed = runner.check(program.example), inputs or program.example.inputs
+            probe = _DeviceProbe(self.device, program, runner, timed) if runner.timed else Probe(program, timed)
+            self._opened.append((program.manifest, error, probe))
 
-    def record(self, inputs: Arrays | None, rounds: int, plain: bool) -> list[dict[str, Any]]:
-        probes: list[Probe | _DeviceProbe] = []
-        for program, runner in zip(self._programs, self._runners, strict=True):
-            assert program.example
-            timed = inputs or program.example.inputs
-            probes.append(_DeviceProbe(self.device, program, runner, timed) if runner.timed else Probe(program, timed))
-        # Only weights that fit a cache can be pushed out of it by the other programs.
-        warm_ups = [len(probes) > 1 and each.manifest.weight_bytes < 64 * 1024 * 1024 for each in self._programs]
-        turns = [functools.partial(probe.turn, plain, warm) for probe, warm in zip(probes, warm_ups, strict=True)]
-        found = []
-        for probe, taken in zip(probes, in_turns(turns, rounds, MIN_SECONDS * len(probes), MAX_ROUNDS), strict=True):
+    def record(self, rounds: int, plain: bool) -> list[Timeline]:
+        # Each program pushes the others' weights out of the cache, so those that fit it get a warm-up.
+        turns = [
+            functools.partial(probe.turn, plain, len(self._opened) > 1 and manifest.weight_bytes < CACHED_BYTES)
+            for manifest, _, probe in self._opened
+        ]
+        results, recording, timelines = in_turns(turns, rounds, MIN_SECONDS * len(turns), MAX_ROUNDS), uuid.uuid4(), []
+        for (manifest, error, probe), taken in zip(self._opened, results, strict=True):
             stamps, whole = map(np.array, zip(*taken, strict=True))
-            times = {"start_ms": stamps[:, :, 0] - stamps[:, :1, 0], "duration_ms": stamps[:, :, 1] - stamps[:, :, 0]}
-            found.append(probe.calls_and_memory | times | {"end_to_end_ms": whole})
-        return found
+            starts, ends = stamps[:, :, 0], stamps[:, :, 1]
+            times = starts - starts[:, :1], ends - starts, whole
+            timelines.append(Timeline(manifest, *times, error, recording, **probe.calls_and_memory))
+        return timelines

@@ -17,7 +17,7 @@ from workbench.common.precisions import FLOAT32, MAX_LOSS
 from workbench.common.progress import progress
 from workbench.common.validation import validated
 from workbench.compiler.targets.resolving import resolve_target
-from workbench.lab.devices.device_worker import on_device
+from workbench.lab.devices.device_worker import DeviceWorker, on_device
 from workbench.lab.devices.finding import find_device_spec, name_of
 from workbench.lab.devices.options import Devices
 from workbench.lab.devices.own_cpu import OwnCpu
@@ -27,6 +27,7 @@ from workbench.lab.own_kernels.inputs import offset_inputs
 from workbench.lab.races import race as engine
 from workbench.lab.races.contenders import Contender, exported
 from workbench.lab.races.functions import function_runner, limited_threads
+from workbench.lab.races.race import ContenderRunner
 from workbench.lab.timing.requirements import example_of, require_clock, require_rounds
 from workbench.lab.timing.results import RATIO_COLUMNS, Measurement, ratios_to, results_table
 from workbench.runtime.arrays import as_inputs
@@ -38,7 +39,7 @@ from workbench.runtime.program import Program
 Compiled = Program | CheckedKernel
 Variant = Compiled | Callable[..., Any]
 COLUMNS = ["variant", "median_ms", *RATIO_COLUMNS]
-UNRELATED = 0.9  # outputs that differ by this share of their size are not one model's in two precisions
+UNRELATED = 0.9  # outputs that differ by this share of their size come from different models, not two precisions
 
 
 def race(
@@ -85,21 +86,19 @@ def race(
     }
     if inputs is None and not programs:
         raise InputError("inputs: must be given where no variant is a program or a kernel")
-    given = (
-        next(iter(examples.values())).inputs
-        if inputs is None
-        else inputs
-        if isinstance(inputs, list | tuple)
-        else [inputs]
-    )
-    arrays = [as_inputs(given, "inputs"), *(tuple(each.checked(given)) for each in programs.values())][-1]
+    if inputs is None:
+        inputs = next(iter(examples.values())).inputs
+    given = inputs if isinstance(inputs, list | tuple) else [inputs]
+    arrays = as_inputs(given, "inputs")
+    for program in programs.values():
+        arrays = tuple(program.checked(given))
     specs = _specs(programs, validated(Devices, devices), len(variants))
-    spec, threads = (
-        next(iter(specs.values()), DeviceSpec(str(resolve_target()))),
-        {each.threads for each in specs.values()},
-    )
-    is_matched = len(threads) == 1 and spec.is_own_cpu and len(programs) < len(variants)
+    spec = next(iter(specs.values()), DeviceSpec(str(resolve_target())))
+    # Functions get as many threads as the programs have, if those agree.
+    same_threads = len({each.threads for each in specs.values()}) == 1
+    limits_functions = same_threads and spec.is_own_cpu and len(programs) < len(variants)
 
+    # The positions of the inputs that must keep their values.
     fixed = {number for each in programs.values() if isinstance(each, Program) for number in each.manifest.fixed}
     fixed |= {number for number, each in enumerate(given) if isinstance(each, bool | int | float)}
     if any(isinstance(each, CheckedKernel) for each in programs.values()):
@@ -114,7 +113,7 @@ def race(
     with (
         progress("Checking and timing"),
         tempfile.TemporaryDirectory() as scratch,
-        limited_threads(spec.threads) if is_matched else contextlib.nullcontext(),
+        limited_threads(spec.threads) if limits_functions else contextlib.nullcontext(),
     ):
         contenders = [contender(*item, Path(scratch, str(number))) for number, item in enumerate(variants.items())]
         # A quantised program computes another function than its float source, so it is no reference for the others.
@@ -130,7 +129,8 @@ def race(
             own = [examples[name] for name in (each.name, first.name) if name in programs]
             limit = max([FLOAT32.tolerance, *(one.tolerance for one in own)]) if tolerance is None else tolerance
             slack = next((one.allowances for one in own if len(one.allowances) == len(expected)), ())
-            more = own[: each.name in programs] + ([Example(*second, limit, slack)] if second else [])
+            more = [examples[each.name]] if each.name in programs else []
+            more += [Example(*second, limit, slack)] if second else []
             contenders[number] = replace(each, tolerance=limit, allowances=slack, more_examples=tuple(more))
         rows = engine.race(contenders, arrays, expected, spec, rounds)
     for number, row in enumerate(rows.values()):
@@ -144,17 +144,13 @@ def race(
 def race_sizes(
     variants_for: Callable[[Any], Mapping[str, Variant]], sizes: Iterable[Any], **options: Any
 ) -> pd.DataFrame:
-    """One race for each size, in one table with the column `size`.
+    """Run one race for each size, and return them in one table with the column `size`.
 
     `variants_for` takes a size and returns the variants, among them a kernel or a program, whose example is the
     input. `options` are those of `race`, as are the errors.
     """
-    if (
-        not callable(variants_for)
-        or not isinstance(sizes, Iterable)
-        or isinstance(sizes, str)
-        or not (sizes := list(sizes))
-    ):
+    sizes = list(sizes) if isinstance(sizes, Iterable) and not isinstance(sizes, str) else []
+    if not (callable(variants_for) and sizes):
         raise InputError("race_sizes takes a function from a size to the variants, and a list of sizes")
     tables = [race(variants_for(size), **options) for size in sizes]
     for size, table in zip(sizes, tables, strict=True):
@@ -174,7 +170,7 @@ def _validate(variants: Any, tolerance: Any, check: Any) -> None:
 
 
 def _specs(programs: Mapping[str, Compiled], devices: Devices, count: int) -> dict[str, DeviceSpec]:
-    """A kernel stays on its own device, unless the race names one."""
+    """Return each program's device. A kernel stays on its own, unless the race names one."""
     specs = {
         name: each.spec
         if isinstance(each, CheckedKernel) and not devices.model_fields_set
@@ -191,7 +187,7 @@ def _specs(programs: Mapping[str, Compiled], devices: Devices, count: int) -> di
 
 
 def _reference(first: Contender, inputs: Arrays, fixed: set[int]) -> tuple[Outputs, tuple[Outputs, Outputs] | None]:
-    """The first variant's outputs, and a second input with its outputs."""
+    """Return the first variant's outputs, and a second input with its outputs."""
 
     def cases(call: Callable[[Arrays], Arrays]) -> tuple[Outputs, tuple[Outputs, Outputs] | None]:
         def run(values: Arrays) -> Outputs:
@@ -213,12 +209,11 @@ def _reference(first: Contender, inputs: Arrays, fixed: set[int]) -> tuple[Outpu
         runner = first.open(OwnCpu(False))
         return cases(lambda values: runner.run(*values))
     timeout = first.spec.timeout_for(*first.bytes_and_flops)
-    run = engine.ContenderRunner.run
-    return on_device(
-        first.spec,
-        engine.ContenderRunner,
-        lambda worker: cases(lambda values: worker.call(run, first, values, timeout=timeout)),
-    )
+
+    def job(worker: DeviceWorker[ContenderRunner]) -> tuple[Outputs, tuple[Outputs, Outputs] | None]:
+        return cases(lambda values: worker.call(ContenderRunner.run, first, values, timeout=timeout))
+
+    return on_device(first.spec, ContenderRunner, job)
 
 
 def _table(

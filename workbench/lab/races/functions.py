@@ -10,17 +10,16 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from workbench.common.errors import InputError
-from workbench.lab.devices.device import Runner
 from workbench.lab.races.repeats import without_repeats
-from workbench.lab.timing.clock import Timed, clocked
+from workbench.lab.timing.clock import Runner, Timed, clocked
 from workbench.runtime.arrays import aligned_copy, as_array
 from workbench.runtime.checking import Arrays
 
 
 def function_runner(function: Callable[..., Any], like: Sequence[Any], fixed: Collection[int] = ()) -> Runner:
-    """It gets its own copy of the inputs, in the types of `like` or else as tensors. Only the call is timed.
+    """Wrap a function, which gets its own copy of the inputs: in the types of `like`, or as tensors if that fails.
 
-    Timed calls get other values each time, but for the inputs numbered in `fixed`.
+    Only the call is timed. Each timed call gets new values, except in the inputs whose positions are in `fixed`.
     """
     torch = sys.modules.get("torch")
     is_module = torch is not None and isinstance(function, torch.nn.Module)
@@ -36,7 +35,8 @@ def function_runner(function: Callable[..., Any], like: Sequence[Any], fixed: Co
                 return inputs[number].item()
             if number not in memory:
                 memory[number] = aligned_copy(inputs[number])
-            (view := memory[number].view())[...] = inputs[number]
+            view = memory[number].view()
+            view[...] = inputs[number]
             if torch and (takes_tensors or isinstance(given, torch.Tensor)):
                 view = torch.from_numpy(view)
                 if isinstance(given, torch.Tensor) and not given.is_cpu:
@@ -68,7 +68,7 @@ def function_runner(function: Callable[..., Any], like: Sequence[Any], fixed: Co
 
 @contextlib.contextmanager
 def limited_threads(threads: int) -> Iterator[None]:
-    """For PyTorch and BLAS, in this process."""
+    """Limit the threads of PyTorch and BLAS in this process."""
     with contextlib.ExitStack() as stack:
         if torch := sys.modules.get("torch"):
             stack.callback(torch.set_num_threads, torch.get_num_threads())

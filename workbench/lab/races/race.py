@@ -14,23 +14,21 @@ from workbench.common.errors import Cause, CheckError, first_line
 from workbench.common.host import move_to, physical_cpus
 from workbench.common.statistics import NOISY_SPREAD
 from workbench.common.workers.worker import WorkerError
-from workbench.lab.devices.device import Runner
 from workbench.lab.devices.device_worker import DeviceLost, DeviceService, DeviceWorker, on_device
 from workbench.lab.devices.own_cpu import OwnCpu
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.races.contenders import Contender
-from workbench.lab.timing.clock import Timed, clocked
+from workbench.lab.timing.clock import Runner, Timed
 from workbench.lab.timing.results import Measurement
-from workbench.lab.timing.turns import in_turns, median_ms
+from workbench.lab.timing.turns import TURN_SECONDS, in_turns, median_ms, wait_until_idle
 from workbench.runtime.checking import Arrays, check
 from workbench.runtime.inputs import other_inputs
 
-# A machine's speed changes within tens of milliseconds, so quick contenders take several short turns in a round.
-TURN_SECONDS, TURNS_PER_ROUND, ROUND_SECONDS = 0.01, 4, 0.2
+TURNS_PER_ROUND, ROUND_SECONDS = 4, 0.2  # fast contenders take several short turns in a round
 # A call this long refills the caches many times over, so a warm-up before each turn would change nothing.
 SELF_WARMING_MS = 100
-MIN_PROCESSES, OPENING_SECONDS = 8, 8  # contenders get more, up to one a round, while opening them all takes this long
-MAX_SPIN_SECONDS, IDLE_SECONDS = 1, 0.012
+# Each round gets new processes if opening them all fits in OPENING_SECONDS. Otherwise several rounds share one.
+MIN_PROCESSES, OPENING_SECONDS = 8, 8
 
 
 class ContenderRunner(DeviceService):
@@ -59,9 +57,7 @@ class ContenderRunner(DeviceService):
             _require_same_model(self.run(contender, inputs), expected, contender.tolerance)
         else:
             error = check(self.run(contender, inputs), expected, contender.tolerance, contender.allowances)
-        runner = self._runners[contender.name]
-        timed = runner.timed(inputs) if runner.timed else clocked(lambda: runner.run(*inputs), self.device.flush_cache)
-        self._timers[contender.name] = timed
+        self._timers[contender.name] = self._runners[contender.name].timer(inputs, self.device.flush_cache)
         return error
 
     def turn(self, name: str, cpu: int) -> float:
@@ -80,10 +76,10 @@ def race(
     rounds: int,
     flush_cache: bool = False,
 ) -> dict[str, Measurement]:
-    """One sample a round from each contender. One that fails is a row with its cause, and the rest go on.
+    """Check each contender, then take one sample of it a round. One that fails gets a row with the cause.
 
     On this machine each has its own process, and all but one are stopped. On a tracker they share one device.
-    Where its buffers land can favour a program for a whole process, so on this CPU it gets new ones as it goes.
+    The addresses of its buffers can favour a program for a whole process, so on this CPU it gets several in turn.
     """
     running = {each.name: each for each in contenders if isinstance(each, Contender)}
     remote = {name: each for name, each in running.items() if not each.in_process}
@@ -105,57 +101,50 @@ def race(
                     return _in_process(lambda: method(here, *arguments))
                 with workers[name].awake() as worker:
                     worker.attach()
-                    return worker.call(
-                        method, *arguments, timeout=worker.spec.timeout_for(*running[name].bytes_and_flops)
-                    )
+                    timeout = worker.spec.timeout_for(*running[name].bytes_and_flops)
+                    return worker.call(method, *arguments, timeout=timeout)
             except DeviceLost:
                 raise
             except WorkerError as error:
                 results[name] = Measurement.of_failure(name, error.cause, str(error))
                 return math.nan
 
-        # PyTorch takes too long to start again.
-        renewed = [name for name, worker in workers.items() if worker.spec.is_own_cpu and not running[name].with_torch]
-        samples, errors = {name: list[float]() for name in running}, dict[str, float]()
-
         def open_all(names: list[str]) -> float:
-            """Returns the seconds that it took."""
+            """Load and check these contenders, and return the seconds that it took."""
             started = time.perf_counter()
             for name in random.sample(names, len(names)):
-                errors[name] = ask(name, ContenderRunner.check, running[name], inputs, expected)
+                error = ask(name, ContenderRunner.check, running[name], inputs, expected)
+                if results[name].status == "ok":
+                    results[name].error = error
             return time.perf_counter() - started
 
+        # PyTorch takes too long to start again.
+        renewed = [name for name, worker in workers.items() if worker.spec.is_own_cpu and not running[name].with_torch]
         open_all([name for name in running if name not in renewed])
         for name in renewed:  # the first worker may have to wait for its server
             ask(name, ContenderRunner.ready)
         processes = min(max(int(OPENING_SECONDS / open_all(renewed)), MIN_PROCESSES), rounds) if renewed else 1
         for number, share in enumerate(np.array_split(range(rounds), processes)):
-            for name in renewed if number else ():
-                workers[name].close()
-            open_all(renewed if number else [])
+            if number:
+                for name in renewed:
+                    workers[name].close()
+                open_all(renewed)
             cpu = random.choice(physical_cpus())  # a process stays where it is, and one core may be the busier
             turns = [functools.partial(ask, name, ContenderRunner.turn, name, cpu) for name in running]
             for _ in share:
                 for name, sample in zip(running, _round(turns), strict=True):
-                    samples[name].append(sample)
-        for name in running:
-            if (row := results[name]).status == "ok":
-                row.error, row.samples_ms, row.processes = (
-                    errors[name],
-                    samples[name],
-                    processes if name in renewed else 1,
-                )
+                    if results[name].status == "ok":
+                        results[name].samples_ms.append(sample)
+                        results[name].processes = processes if name in renewed else 1
         return results
 
     if spec.tracker and remote:
         return on_device(spec, ContenderRunner, lambda worker: run(dict.fromkeys(remote, worker)), flush_cache)
     with contextlib.ExitStack() as stack:
-        workers = {
-            name: DeviceWorker(each.spec or spec, ContenderRunner, flush_cache, each.with_torch)
-            for name, each in remote.items()
-        }
-        for worker in workers.values():
-            stack.callback(worker.close)
+        workers = {}
+        for name, each in remote.items():
+            worker = DeviceWorker(each.spec or spec, ContenderRunner, flush_cache, each.with_torch)
+            workers[name] = stack.enter_context(worker)
             worker.start()
         return run(workers)
 
@@ -174,7 +163,7 @@ def _require_same_model(actual: Arrays, expected: Arrays, limit: float) -> None:
 
 
 def _round(turns: Sequence[Timed]) -> list[float]:
-    """A sample from each. If their turns disagree, they take as many again."""
+    """Return one sample of each contender. If the times of their turns differ much, they take as many again."""
     deadline = time.perf_counter() + ROUND_SECONDS * len(turns)
     times = np.array(in_turns(turns, 1, ROUND_SECONDS * len(turns), TURNS_PER_ROUND)) if turns else np.ones((0, 1))
     if (times.max(axis=1) > (1 + NOISY_SPREAD) * times.min(axis=1)).any():
@@ -186,14 +175,10 @@ def _round(turns: Sequence[Timed]) -> list[float]:
 
 
 def _in_process(work: Callable[[], float]) -> float:
-    """This process cannot be stopped for the others' turns, so it waits until its thread pools no longer spin."""
+    """Do the work here. This process cannot be stopped for the others' turns, so it then waits until it is idle."""
     try:
         return work()
     except Exception as error:  # a user's function may raise anything
         raise WorkerError(Cause.of(error), first_line(error)) from error
     finally:
-        for _ in range(int(MAX_SPIN_SECONDS / IDLE_SECONDS)):
-            used = time.process_time()
-            time.sleep(IDLE_SECONDS)
-            if time.process_time() - used < IDLE_SECONDS / 10:
-                break
+        wait_until_idle()

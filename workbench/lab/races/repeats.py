@@ -12,14 +12,14 @@ from workbench.runtime.checking import Arrays
 
 LEAST_SCALE = 0.9
 MIN_HALVES = 1024  # a shorter float16 array has too few scaled forms
-# A function remembers if nearly all of these new inputs take it that many times as long as repeated ones.
+# A function caches its answers if all but MAX_MISSES of PROBES new inputs take GAIN times as long as repeated ones.
 PROBES, MAX_MISSES, GAIN = 9, 1, 1.5
 
 
 def without_repeats(time: Callable[[Arrays], float], inputs: Arrays, fixed: Collection[int]) -> Timed:
-    """Each call gets its floats times a new factor, which keeps their order, signs and zeros, and so the work.
+    """Return a timer that scales the float inputs by a new factor in each call, which leaves the work the same.
 
-    Where that cannot be done, the inputs stay as they are, and a function that is seen to remember is refused.
+    If they cannot be scaled, they stay as they are, and a function that is seen to cache its answers is refused.
     """
     random, scalable = np.random.default_rng(), [n not in fixed and _is_scalable(each) for n, each in enumerate(inputs)]
 
@@ -57,7 +57,7 @@ def _remembers(time: Callable[[Arrays], float], inputs: Arrays) -> bool:
 
 
 def _neighbours(inputs: Arrays) -> Iterator[Arrays]:
-    """New inputs, so like these that caches and branch predictors are as warm for them.
+    """Yield new inputs that are so like these that caches and branch predictors are as warm for them.
 
     Each array has two values swapped, or else two made equal. If no array has two values, numbers get smaller.
     """
@@ -72,9 +72,10 @@ def _neighbours(inputs: Arrays) -> Iterator[Arrays]:
             array.flat[[a, b]] = array.flat[[b, a if step <= PROBES else b]]
         elif not any(varied) and array.size and array.dtype != bool:
             first = array.flat[0].item()
-            array.flat[0] = (
-                first * (1 - step / 100) + (not first) * step if isinstance(first, float) else abs(first - step)
-            )
+            if isinstance(first, float):
+                array.flat[0] = first * (1 - step / 100) if first else step
+            else:
+                array.flat[0] = abs(first - step)
         return array
 
     for step in range(1, 4 * PROBES):

@@ -24,13 +24,14 @@ from workbench.runtime.targets import is_gpu, parse_target
 
 STREAM_BYTES = 512 * 1024 * 1024
 REMOTE_STREAM_BYTES = 64 * 1024 * 1024  # it has to be sent, and boards have small caches
+PEAK_SECONDS, STREAM_SECONDS = 1.5, 0.2
 
 
 @dataclass(frozen=True)
 class Limits:
     peak_gflops: float
     bandwidth_gb_s: float
-    integer_gops: float = np.nan  # of 8-bit products, where the program has some and the CPU an instruction for them
+    integer_gops: float = np.nan  # of 8-bit products; known if the program uses them and the CPU has an instruction
 
     @classmethod
     def unknown(cls) -> "Limits":
@@ -46,7 +47,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Probe:
-    """A kernel that does nothing but press against one ceiling."""
+    """A kernel whose speed is bound by one limit of the machine and nothing else."""
 
     module: tvm.IRModule
     example: Example
@@ -57,43 +58,50 @@ def measure_limits(spec: DeviceSpec, integers: bool = False) -> Limits:
     """Return a CPU's limits, with its 8-bit peak if `integers`. Each is measured once in a process for each device."""
     if is_gpu(target := parse_target(spec.target)):
         return Limits.unknown()
-    integer_peak = _measure_peak(spec, integer_probe) if integers and Cpu.of(target).integer_products else np.nan
-    return Limits(_measure_peak(spec, arithmetic_probe), measure_bandwidth(spec), integer_peak)
+    has_integers = integers and Cpu.of(target).integer_products
+    integer_peak = _best_rate(spec, integer_probe, PEAK_SECONDS) if has_integers else np.nan
+    return Limits(_best_rate(spec, arithmetic_probe, PEAK_SECONDS), measure_bandwidth(spec), integer_peak)
 
 
-@functools.cache
-def _measure_peak(spec: DeviceSpec, probe: Callable[[Cpu], Probe]) -> float:
-    timeout = spec.timeout_for()
-    return on_device(spec, _Prober, lambda worker: worker.call(_Prober.peak, probe, spec.target, timeout=timeout))
-
-
-@functools.cache
 def measure_bandwidth(spec: DeviceSpec) -> float:
-    """Return the fastest rate at which the CPU reads memory, in GB/s."""
+    """Return the rate at which the CPU reads memory, in GB/s. Some read one stream fastest, and others several."""
     size = REMOTE_STREAM_BYTES if spec.tracker else STREAM_BYTES
-    timeout = spec.timeout_for(2 * size)
-    return on_device(spec, _Prober, lambda worker: worker.call(_Prober.bandwidth, spec.target, size, timeout=timeout))
+    return max(_best_rate(spec, _memory_probe, STREAM_SECONDS, size, one_stream) for one_stream in (False, True))
+
+
+@functools.cache
+def _best_rate(spec: DeviceSpec, make_probe: Callable[..., Probe], seconds: float, *arguments: Any) -> float:
+    """Return the rate of a probe's fastest call, in billions of operations or bytes a second."""
+    target, timeout = spec.target, spec.timeout_for(2 * REMOTE_STREAM_BYTES)
+
+    def rate(service: DeviceService) -> float:
+        probe = make_probe(Cpu.of(parse_target(target)), *arguments)
+        runner = open_function(probe.module, target, PIPELINE, probe.example.inputs, service.device)
+        probe.example.check(runner.run())
+        return probe.work / min(in_turns([runner.timer(())], 3, seconds)[0]) / 1e6
+
+    return on_device(spec, DeviceService, lambda worker: worker.call(rate, timeout=timeout))
 
 
 def arithmetic_probe(cpu: Cpu) -> Probe:
+    """Return a probe that only multiplies and adds in registers."""
     steps, shape = 10_000, (16 * cpu.threads, cpu.registers * 3 // 4, cpu.lanes)
     data = np.random.default_rng(0).uniform(1, 2, shape).astype("float32")
-    stages = Stages([Operand(data.size, "float32")] * 2)
-    source = stages.buffers[0]
     # x -> x * 0.5 + c settles at 2c. Each sum starts from its own value, or LLVM would merge them.
-    sums = stages.reduce(
-        "sums",
-        dict(zip(("thread", "vector", "lane"), shape, strict=True)),
-        {"step": steps},
-        lambda thread, vector, lane, step: source[lane],
-        lambda total, term: total * 0.5 + term,
-        lambda thread, vector, lane: source[(thread * shape[1] + vector) * cpu.lanes + lane],
+    module = _sums_in_registers(
+        data.size,
+        shape,
+        steps,
+        lambda source, thread, vector, lane, step: source[lane],
+        lambda source, total, term: total * 0.5 + term,
+        lambda source, thread, vector, lane: source[(thread * shape[1] + vector) * cpu.lanes + lane],
     )
-    return _probe(stages, sums, data, np.broadcast_to(2 * data[0, 0], shape), 2 * data.size * steps)
+    example = Example((data.ravel(),), (np.broadcast_to(2 * data[0, 0], shape).ravel(),), 1e-4)
+    return Probe(module, example, 2 * data.size * steps)
 
 
 def integer_probe(cpu: Cpu) -> Probe:
-    """A register tile of the quickest micro-kernel, on weights that stay in registers."""
+    """Return a probe that repeats one register tile of the fastest 8-bit micro-kernel."""
     dot, lanes, steps, jobs = dot_for(cpu, np.ones((2, 1), "int8"), cpu.lanes), cpu.lanes, 10_000, 16 * cpu.threads
     rows, vectors = (6, 4) if cpu.registers > 16 else (5, 2)
     data, size = np.full(1024, 0x01010101, "int32"), rows * vectors * lanes
@@ -101,10 +109,8 @@ def integer_probe(cpu: Cpu) -> Probe:
     source, result = stages.buffers
 
     def job(number: Any) -> list[Any]:
-        sums, tile = (
-            tirx.decl_buffer((size,), "int32", "sums", scope="local"),
-            {"vector": rows * vectors, "lane": lanes},
-        )
+        sums = tirx.decl_buffer((size,), "int32", "sums", scope="local")
+        tile = {"vector": rows * vectors, "lane": lanes}
 
         def update(step: Any, place: int) -> Any:
             at, word = tirx.Ramp(place * lanes, 1, lanes), source[step % 64 * rows + place // vectors]
@@ -124,31 +130,28 @@ def integer_probe(cpu: Cpu) -> Probe:
 
 
 def _memory_probe(cpu: Cpu, size: int, is_one_stream: bool) -> Probe:
-    """Some cores read one stream fastest, and others several."""
+    """Return a probe that sums `size` bytes, which each thread reads as one stream or as eight."""
     data, streams = np.broadcast_to(np.float32(1), size // 4), 8  # only the device's copy takes memory
     shape, steps = (cpu.threads, streams, cpu.lanes), data.size // (cpu.threads * streams * cpu.lanes)
     apart, stride = (1, streams) if is_one_stream else (steps, 1)
-    stages = Stages([Operand(data.size, "float32"), Operand(int(np.prod(shape)), "float32")])
-    source = stages.buffers[0]
-    sums = stages.reduce(
-        "sums",
-        dict(zip(("thread", "vector", "lane"), shape, strict=True)),
-        {"step": steps},
-        lambda thread, vector, lane, step: source[
-            (thread * streams * steps + vector * apart + step * stride) * cpu.lanes + lane
-        ],
-    )
-    return _probe(stages, sums, data, np.full(shape, steps, "float32"), data.nbytes)
+
+    def term(source: Any, thread: Any, vector: Any, lane: Any, step: Any) -> Any:
+        return source[(thread * streams * steps + vector * apart + step * stride) * cpu.lanes + lane]
+
+    example = Example((data,), (np.full(shape, steps, "float32").ravel(),), 1e-4)
+    return Probe(_sums_in_registers(data.size, shape, steps, term), example, data.nbytes)
 
 
-def _probe(stages: Stages, sums: Any, data: np.ndarray, expected: np.ndarray, work: int) -> Probe:
-    _, vectors, lanes = expected.shape
+def _sums_in_registers(size: int, shape: tuple[int, int, int], steps: int, *formulas: Any) -> tvm.IRModule:
+    """Return a kernel that reduces its input in registers. `formulas` are `Stages.reduce`'s, with the input first."""
+    stages = Stages([Operand(size, "float32"), Operand(int(np.prod(shape)), "float32")])
+    (source, result), axes = stages.buffers, dict(zip(("thread", "vector", "lane"), shape, strict=True))
+    sums = stages.reduce("sums", axes, {"step": steps}, *(functools.partial(each, source) for each in formulas))
 
     def store(thread: Any, vector: Any, lane: Any) -> Any:
-        at = (thread * vectors + vector) * lanes + lane
-        return tvm.tirx.BufferStore(stages.buffers[1], sums[thread, vector, lane], [at])
+        return tirx.BufferStore(result, sums[thread, vector, lane], [(thread * shape[1] + vector) * shape[2] + lane])
 
-    stages.store("result", dict(zip(("thread", "vector", "lane"), expected.shape, strict=True)), store)
+    stages.store("result", axes, store)
     sch = tvm.s_tir.Schedule(stages.function())
     thread, *tile = sch.get_loops(sch.get_sblock("result"))
     as_register_tile(sch, tile)
@@ -157,21 +160,4 @@ def _probe(stages: Stages, sums: Any, data: np.ndarray, expected: np.ndarray, wo
     as_register_tile(sch, tile)
     sch.parallel(thread)
     sch.decompose_reduction(sch.get_sblock("sums"), step)
-    return Probe(sch.mod, Example((data.reshape(-1),), (expected.reshape(-1),), 1e-4), work)
-
-
-class _Prober(DeviceService):
-    """A ceiling is the best that was seen, so both take their fastest call."""
-
-    def peak(self, probe: Callable[[Cpu], Probe], target: str) -> float:
-        return self._rate(probe(Cpu.of(parse_target(target))), target, seconds=1.5)
-
-    def bandwidth(self, target: str, size: int) -> float:
-        probes = (_memory_probe(Cpu.of(parse_target(target)), size, each) for each in (False, True))
-        return max(self._rate(probe, target, seconds=0.2) for probe in probes)
-
-    def _rate(self, probe: Probe, target: str, seconds: float) -> float:
-        runner = open_function(probe.module, target, PIPELINE, probe.example.inputs, self.device)
-        probe.example.check(runner.run())
-        assert runner.timed
-        return probe.work / min(in_turns([runner.timed(())], 3, seconds)[0]) / 1e6
+    return sch.mod

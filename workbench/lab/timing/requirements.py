@@ -21,6 +21,6 @@ def example_of(program: Program) -> Example:
 
 
 def require_clock(name: str, spec: DeviceSpec) -> None:
-    """Hexagon's emulator counts packets, from which a time is modelled. ARM's counts nothing."""
+    """Refuse ARM's emulator, which cannot time anything. Hexagon's counts packets, from which a time is modelled."""
     if spec.emulated and not is_hexagon(parse_target(spec.target)):
         raise InputError(f"{name} runs under an emulator, which checks it but cannot time it; give it an rpc_key")

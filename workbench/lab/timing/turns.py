@@ -10,15 +10,20 @@ import numpy as np
 
 from workbench.lab.timing.clock import Timed
 
+# A machine's speed changes within tens of milliseconds, so a fast program's turn is short.
+TURN_SECONDS = 0.01
+MAX_SPIN_SECONDS, IDLE_SECONDS = 1, 0.012
+
 T = TypeVar("T")
 
 
 def in_turns(
     turns: Sequence[Callable[[], T]], rounds: int, seconds: float = 0, max_rounds: float = math.inf
 ) -> list[list[T]]:
-    """What each turn gave in each round: at least `rounds`, and more until `seconds` or `max_rounds` are reached.
+    """Call each function once a round, and return each one's results.
 
-    The order changes each round, so that none always follows another, and the machine's drift falls on all alike.
+    There are at least `rounds` rounds, and more until `seconds` or `max_rounds` is reached. The order is shuffled
+    each round, so that the machine's drift affects all alike.
     """
     results: list[list[T]] = [[] for _ in turns]
     done, order, deadline = 0, random.Random(), time.perf_counter() + seconds
@@ -30,4 +35,14 @@ def in_turns(
 
 
 def median_ms(timed: Timed, calls: int, seconds: float) -> float:
+    """Return the median time of at least this many calls, over at least this many seconds."""
     return float(np.median(in_turns([timed], calls, seconds)))
+
+
+def wait_until_idle() -> None:
+    """Wait until this process's thread pools stop spinning, since they would slow whatever is timed next."""
+    for _ in range(int(MAX_SPIN_SECONDS / IDLE_SECONDS)):
+        used = time.process_time()
+        time.sleep(IDLE_SECONDS)
+        if time.process_time() - used < IDLE_SECONDS / 10:
+            break

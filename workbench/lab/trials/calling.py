@@ -1,4 +1,4 @@
-"""One scheduled function on a device, as something that can be called and raced."""
+"""Calls one scheduled function on a device, with junk in its outputs and guards around them."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,8 +8,8 @@ import numpy as np
 import tvm
 
 from workbench.common.errors import CheckError
-from workbench.lab.devices.device import GUARD, Device, Runner
-from workbench.lab.timing.clock import Timed
+from workbench.lab.devices.device import GUARD, Device
+from workbench.lab.timing.clock import Runner, Timed
 from workbench.runtime.checking import Arrays
 from workbench.runtime.targets import parse_target
 
@@ -18,13 +18,13 @@ INPUT_GUARD = np.resize(np.array([0xF5, 0xFF], np.uint8), GUARD.size)
 
 
 def junk(buffer: Any) -> np.ndarray:
-    """What an output holds before the kernel runs."""
+    """Return what an output holds before the kernel runs, so that an unwritten element fails the check."""
     dtype = np.dtype(str(buffer.dtype))
     return np.full([int(size) for size in buffer.shape], np.nan if dtype.kind == "f" else 77).astype(dtype)
 
 
 class Operands:
-    """A function's tensors on a device, with guards around its outputs, and around its inputs if those are wanted."""
+    """A function's tensors on a device. The outputs have guards around them, as do the inputs with `guard_inputs`."""
 
     def __init__(
         self, device: Device, buffers: Sequence[Any], arrays: Arrays, outputs: Sequence[int], guard_inputs: bool
@@ -48,7 +48,7 @@ class Operands:
                 self._held[number] = array
 
     def outputs_of(self, call: Timed) -> tuple[list[np.ndarray], float]:
-        """What one call makes of junk-filled outputs, and its time."""
+        """Fill the outputs with junk and call the kernel once. Return its outputs and its time."""
         for number, array in self._junk.items():
             self.tensors[number].copyfrom(array)
         milliseconds = call()
@@ -64,7 +64,7 @@ class Operands:
 def open_function(
     module: tvm.IRModule, target: str, pipeline: str, inputs: Arrays, device: Device, guard_inputs: bool = False
 ) -> Runner:
-    """It starts on these inputs. Only the kernel is timed, on tensors that are on the device already."""
+    """Build a function and load it with these inputs. Its times cover only the kernel, without copies."""
     loaded, buffers = device.load(device.build(module, parse_target(target), pipeline)), list(module["main"].params)
     arrays = [*inputs, *map(junk, buffers[len(inputs) :])]
     operands = Operands(device, buffers, arrays, range(len(inputs), len(buffers)), guard_inputs)

@@ -85,6 +85,7 @@ class FleetTimer(KernelTimer):
         best_ms: float | None,
         done: threading.Event,
     ) -> None:
+        """Measure waiting candidates on one device until all are done. This runs in the worker's own thread."""
         while not done.is_set():
             if worker.attached_at and time.monotonic() - worker.attached_at > LEASE_SECONDS:
                 worker.release()
@@ -100,7 +101,7 @@ class FleetTimer(KernelTimer):
                         waiting.put(job)
 
     def _attach(self, worker: DeviceWorker[KernelRunner], done: threading.Event) -> bool:
-        """Only a run without any device joins the queue. More are taken when they are free."""
+        """Try to get a device. A run waits in the queue for its first one, and takes more only if they are free."""
         tracker = self._spec.tracker
         assert tracker
         worker.call(KernelRunner.ready, timeout=START_SECONDS)
@@ -118,7 +119,7 @@ class FleetTimer(KernelTimer):
     ) -> Outcome | None:
         outcome, started, running = Outcome(), time.perf_counter(), False
         try:
-            self._load(worker, workload)
+            self._loader.load(worker, workload)
             worker.call(KernelRunner.build, job.module, timeout=START_SECONDS)
             worker.call(KernelRunner.upload, timeout=self._timeout)
             outcome.build_s, running = time.perf_counter() - started, True
@@ -126,7 +127,7 @@ class FleetTimer(KernelTimer):
         except DeviceLost as error:
             self._spec.notify(f"A device was lost: {error}")
             job.losses += running
-            if job.losses < 2:  # on the second, the candidate is the likelier cause
+            if job.losses < 2:  # after a second loss, the candidate is the likelier cause
                 return None
             outcome.fail(error)
         except WorkerError as error:

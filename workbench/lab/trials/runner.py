@@ -22,18 +22,18 @@ from workbench.runtime.arrays import ALIGNMENT, aligned_bytes
 from workbench.runtime.checking import check, require_informative
 from workbench.runtime.targets import parse_target
 
-# A first call this many times slower than the best ends the trial, and one this close earns a longer look.
+# A candidate that is CUT_SHORT_RATIO times as slow as the best is dropped. One within CAREFUL_RATIO is timed longer.
 CUT_SHORT_RATIO, CAREFUL_RATIO = 1.5, 1.1
 QUICK_SECONDS, CAREFUL_SECONDS = 0.015, 0.06
-FEW = 0.002
-MAX_ROUNDS = 200  # that a race adds for quick kernels
+MAX_ROUNDED_SHARE = 0.002  # of a quantised output's values
+MAX_ROUNDS = 200  # in a race of fast kernels
 MAX_RING_BYTES = 128 * 1024 * 1024
 
 
 def operands(
     function: tvm.tirx.PrimFunc, quantised_weights: Mapping[int, np.ndarray] | None = None
 ) -> tuple[list[np.ndarray], list[int]]:
-    """Random inputs and junk-filled outputs, the same in every worker, and which of them are the outputs."""
+    """Return random inputs and junk-filled outputs, the same in every worker, and the positions of the outputs."""
     random, written = np.random.default_rng(0), set[Any]()
     tvm_ffi.structural_walk(function.body, (tvm.tirx.BufferStore, lambda store: written.add(store.buffer)))
     arrays = []
@@ -44,9 +44,8 @@ def operands(
         elif quantised_weights and number in quantised_weights:
             arrays.append(np.ascontiguousarray(quantised_weights[number]).reshape(shape))
         elif quantised_weights is not None and dtype.name in (*BYTES, "int16"):  # the last holds widened bytes
-            arrays.append(
-                random.integers(0, 256, shape, "uint8").view("uint8" if dtype.kind == "u" else "int8").astype(dtype)
-            )
+            values = random.integers(0, 256, shape, "uint8")
+            arrays.append(values.view("uint8" if dtype.kind == "u" else "int8").astype(dtype))
         elif dtype.kind == "f":  # small, so that a clipped activation does not hide the sums
             arrays.append(np.asarray(0.1 * random.standard_normal(shape, "float32"), dtype))
         else:  # valid as an index or a mask
@@ -55,19 +54,22 @@ def operands(
 
 
 def _within_a_step(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """`expected`, if a few of its bytes are one off in `found` and no more."""
+    """Return `expected` if only a few quantised values differ from it, each by one. Otherwise return `found`."""
     if expected.dtype.name not in BYTES:
         return found
     apart = np.abs(found.astype("int16") - expected)
-    return expected if apart.max() <= 1 and apart.mean() < FEW else found
+    return expected if apart.max() <= 1 and apart.mean() < MAX_ROUNDED_SHARE else found
 
 
 class KernelRunner(DeviceService):
+    """Holds one workload's operands on a device, and builds, checks and times candidates on them."""
+
     @functools.cached_property
     def _candidates(self) -> list[Timed]:
         return []
 
     def reference(self, workload: Workload) -> list[np.ndarray]:
+        """Return the expected outputs: the example's, or those of the unscheduled kernel built by stock TVM."""
         if workload.example:
             expected = list(workload.example.expected)
         else:
@@ -87,7 +89,7 @@ class KernelRunner(DeviceService):
         else:
             self._arrays, outputs = operands(workload.module["main"], workload.quantised_weights)
         self._operands = Operands(self.device, buffers, self._arrays, outputs, guard_inputs=example is not None)
-        self._ring = itertools.cycle(self._argument_ring())  # shared, so no kernel meets weights just used
+        self._ring = itertools.cycle(self._argument_ring())  # shared, so that no call finds its weights cached
         self._baseline: Timed | None = None
         if workload.baseline is not None:
             self.build(workload.baseline)
@@ -104,6 +106,7 @@ class KernelRunner(DeviceService):
         return median_ms(self._baseline, 3, 5 * CAREFUL_SECONDS) if self._baseline else 0.0
 
     def measure(self, best_ms: float | None, baseline_ms: float) -> tuple[float, float, str]:
+        """Check and time the uploaded kernel. Return its latency, the seconds spent timing it, and a comment."""
         call, latency, _ = self._checked()
         started, best_ms = time.perf_counter(), best_ms or np.inf
 
@@ -121,7 +124,7 @@ class KernelRunner(DeviceService):
         return latency, time.perf_counter() - started, ""
 
     def enter(self, module: tvm.IRModule) -> float:
-        """Build and check a candidate for `race`, on the operands now loaded. Returns its error."""
+        """Build and check a candidate for `race`, on the operands now loaded, and return its error."""
         self.build(module)
         self.upload()
         call, _, error = self._checked()
@@ -132,7 +135,7 @@ class KernelRunner(DeviceService):
         return in_turns(self._candidates, rounds, seconds, MAX_ROUNDS)
 
     def _checked(self) -> tuple[Timed, float, float]:
-        """The kernel's timer, its first time and its error."""
+        """Check the uploaded kernel. Return its timer, the time of its first call, and its error."""
         call = self.device.timed(self._kernel, "main", self._ring)
         outputs, first_ms = self._operands.outputs_of(call)
         if not self._workload.example:  # TVM's own maths may round a quantised value the other way
@@ -140,7 +143,7 @@ class KernelRunner(DeviceService):
         return call, first_ms, check(outputs, self._expected, self._tolerance)
 
     def _argument_ring(self) -> Sequence[Sequence[Any]]:
-        """Copies of the weights, used in turn, so that they are as far from the cache as they are in the model."""
+        """Return argument lists with separate copies of the weights, which calls then find as cold as in the model."""
         numbers = self._workload.weight_operands
         sizes = [-(-self._arrays[number].nbytes // ALIGNMENT) * ALIGNMENT for number in numbers]
         copies = min(self._workload.model_weight_bytes, MAX_RING_BYTES) // max(sum(sizes), 1)

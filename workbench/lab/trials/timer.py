@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import tvm
@@ -22,6 +22,8 @@ BUILDS_PER_WORKER = 400  # LLVM's JIT keeps some memory from each build
 
 @dataclass
 class Outcome:
+    """The result of one trial: a latency, or the cause of its failure."""
+
     latency_ms: float | None = None
     cause: Cause | None = None
     comment: str = ""
@@ -33,6 +35,22 @@ class Outcome:
         self.cause, self.comment = Cause.BUILD if building and error.cause == Cause.ERROR else error.cause, str(error)
 
 
+@dataclass
+class _Loader:
+    """Loads workloads into workers. Each workload's reference outputs are computed once."""
+
+    tolerance: float
+    references: dict[int, list[np.ndarray]] = field(default_factory=dict)
+
+    def load(self, worker: DeviceWorker[KernelRunner], workload: Workload) -> None:
+        if worker.loaded != (key := workload.identity):
+            if key not in self.references:
+                self.references[key] = worker.call(KernelRunner.reference, workload, timeout=START_SECONDS)
+            worker.loaded, timeout = None, worker.spec.timeout_for(4 * workload.operand_bytes)
+            worker.call(KernelRunner.load, workload, self.references[key], self.tolerance, timeout=timeout)
+            worker.loaded = key
+
+
 class KernelTimer:
     """Builds run side by side. Every other worker is stopped while one candidate is checked and timed."""
 
@@ -41,21 +59,14 @@ class KernelTimer:
     def __init__(
         self, spec: DeviceSpec, dtype: str = "float32", flush_cache: bool = False, timeout: float = 30
     ) -> None:
-        self._spec, self._tolerance, self._flush_cache, self._timeout = (
-            spec,
-            PRECISIONS[dtype].tolerance,
-            flush_cache,
-            timeout,
-        )
+        self._spec, self._flush_cache, self._timeout = spec, flush_cache, timeout
+        self._loader = _Loader(PRECISIONS[dtype].tolerance)
         self._workers = [DeviceWorker(spec, KernelRunner, flush_cache) for _ in range(self._worker_count())]
         self._builds = 0
-        self.baseline_times: dict[int, float] = {}  # by workload: what each latency is scaled to
-        self._references: dict[int, list[np.ndarray]] = {}
+        self.baseline_times: dict[int, float] = {}  # each workload's default latency, which scales its trials
 
     def warm_up(self) -> None:
         """Wait for the workers' imports, which the first of several searches would otherwise pay for."""
-        for worker in self._workers:
-            worker.start()
         for worker in self._workers:
             worker.call(KernelRunner.ready, timeout=START_SECONDS)
 
@@ -84,20 +95,20 @@ class KernelTimer:
         self._builds += 1
         if self._builds % BUILDS_PER_WORKER == 0:
             self.close()
-        for worker in self._workers:
-            worker.start()
-        for submitting in (True, False):
-            for (worker, module), outcome in zip(pairs, outcomes, strict=True):
-                try:
-                    if submitting:
-                        worker.resume()
-                        worker.attach()
-                        self._load(worker, workload)
-                        worker.submit(KernelRunner.build, module)
-                    elif not outcome.cause:
-                        worker.result(self._timeout)
-                except WorkerError as error:
-                    outcome.fail(error, building=True)
+        for (worker, module), outcome in zip(pairs, outcomes, strict=True):
+            try:
+                worker.resume()
+                worker.attach()
+                self._loader.load(worker, workload)
+                worker.submit(KernelRunner.build, module)
+            except WorkerError as error:
+                outcome.fail(error, building=True)
+        for (worker, _), outcome in zip(pairs, outcomes, strict=True):
+            try:
+                if not outcome.cause:
+                    worker.result(self._timeout)
+            except WorkerError as error:
+                outcome.fail(error, building=True)
         for worker in self._workers:
             worker.pause()
         for outcome in outcomes:
@@ -109,15 +120,11 @@ class KernelTimer:
     ) -> None:
         started, timeout = time.perf_counter(), self._timeout + 20 * (best_ms or 0) / 1e3
         try:
-            if workload.identity not in self.baseline_times:
-                self.baseline_times[workload.identity] = worker.call(
-                    KernelRunner.baseline_ms, timeout=self._spec.timeout_for()
-                )
+            if (key := workload.identity) not in self.baseline_times:
+                self.baseline_times[key] = worker.call(KernelRunner.baseline_ms, timeout=self._spec.timeout_for())
             if not self._spec.tracker:
                 worker.call(KernelRunner.upload, timeout=timeout)
-            measured = worker.call(
-                KernelRunner.measure, best_ms, self.baseline_times[workload.identity], timeout=timeout
-            )
+            measured = worker.call(KernelRunner.measure, best_ms, self.baseline_times[key], timeout=timeout)
             outcome.latency_ms, outcome.run_s, outcome.comment = measured
         except DeviceLost:
             raise
@@ -127,59 +134,40 @@ class KernelTimer:
                 worker.close()
         outcome.check_s = time.perf_counter() - started - outcome.run_s
 
-    def _load(self, worker: DeviceWorker[KernelRunner], workload: Workload) -> None:
-        if worker.loaded != workload.identity:
-            if workload.identity not in self._references:
-                self._references[workload.identity] = worker.call(
-                    KernelRunner.reference, workload, timeout=START_SECONDS
-                )
-            arguments = workload, self._references[workload.identity], self._tolerance
-            worker.loaded = None
-            worker.call(KernelRunner.load, *arguments, timeout=self._spec.timeout_for(2 * workload.operand_bytes))
-            worker.loaded = workload.identity
-
 
 def race_kernels(
     spec: DeviceSpec, candidates: Mapping[str, tuple[Workload, tvm.IRModule]], rounds: int, seconds: float = 0
 ) -> dict[str, Measurement]:
-    """Checks scheduled kernels, then times them in turns on one device. One that fails is a row with its cause.
+    """Check scheduled kernels, then time them in turns on one device. One that fails gets a row with the cause.
 
-    Quick kernels get more than `rounds`, for up to `seconds`.
+    Fast kernels get more than `rounds`, for up to `seconds`.
     """
     rows: dict[str, Measurement] = {}
-
-    def enter(worker: DeviceWorker[KernelRunner], name: str) -> bool:
-        """Whether the worker is still sound."""
-        workload, module = candidates[name]
-        timeout, tolerance = spec.timeout_for(4 * workload.operand_bytes), FLOAT32.tolerance
-        try:
-            if worker.loaded != workload.identity:
-                worker.loaded, expected = None, worker.call(KernelRunner.reference, workload, timeout=START_SECONDS)
-                worker.call(KernelRunner.load, replace(workload, baseline=None), expected, tolerance, timeout=timeout)
-                worker.loaded = workload.identity
-            rows[name] = Measurement(name, error=worker.call(KernelRunner.enter, module, timeout=timeout))
-        except DeviceLost:
-            raise
-        except WorkerError as error:
-            rows[name] = Measurement.of_failure(name, error.cause, str(error))
-            return bool(worker.pid) and error.cause != Cause.WRONG
-        return True
+    loader = _Loader(FLOAT32.tolerance)
 
     def job(worker: DeviceWorker[KernelRunner]) -> bool:
-        """After a wrong kernel or a crash, a new worker checks the rest. They race in one that saw neither."""
-        untried = [name for name in candidates if name not in rows]
-        is_whole_field = not untried or not any(row.status == "ok" for row in rows.values())
-        names = untried or [name for name, row in rows.items() if row.status == "ok"]
-        if not all(enter(worker, name) for name in names) or not is_whole_field:
-            return False
-        racing = [rows[name] for name in names if rows[name].status == "ok"]
-        times = (
-            worker.call(KernelRunner.race, rounds, seconds, timeout=spec.timeout_for() * len(racing) * rounds)
-            if racing
-            else []
-        )
-        for row, samples in zip(racing, times, strict=True):
-            row.samples_ms = samples
+        """Return False after a wrong kernel or a crash, since the race needs a worker that saw neither."""
+        entered = []
+        # Those not yet checked come first. Schedules of one workload follow each other, and share its operands.
+        for name in sorted(candidates, key=lambda name: (name in rows, candidates[name][0].identity)):
+            if name in rows and rows[name].status != "ok":
+                continue
+            workload, module = candidates[name]
+            try:
+                loader.load(worker, replace(workload, baseline=None))
+                error = worker.call(KernelRunner.enter, module, timeout=spec.timeout_for(4 * workload.operand_bytes))
+                rows[name] = Measurement(name, error=error)
+                entered.append(rows[name])
+            except DeviceLost:
+                raise
+            except WorkerError as failure:
+                rows[name] = Measurement.of_failure(name, failure.cause, str(failure))
+                if not worker.pid or failure.cause == Cause.WRONG:
+                    return False
+        if entered:
+            times = worker.call(KernelRunner.race, rounds, seconds, timeout=spec.timeout_for() * len(entered) * rounds)
+            for row, samples in zip(entered, times, strict=True):
+                row.samples_ms = samples
         return True
 
     while not on_device(spec, KernelRunner, job):

@@ -1,6 +1,5 @@
 """Runs 64-bit ARM code under QEMU, through TVM's own ARM runtime, to check its outputs."""
 
-import contextlib
 import socket
 import struct
 import subprocess
@@ -12,14 +11,13 @@ from typing import Any
 import tvm
 from tvm.rpc.base import RPC_CODE_SUCCESS, recvall
 
-from workbench.common.workers.worker import Worker
+from workbench.common.workers.worker import call_in_worker
 from workbench.lab.devices.emulators import install
 from workbench.lab.devices.toolchain import assemble, run_tool
 from workbench.lab.devices.tvm_device import TvmDevice
-from workbench.runtime.inputs import other_inputs
-from workbench.runtime.manifest import read_manifest
-from workbench.runtime.program import Program
-from workbench.runtime.targets import threads_of, triple_of
+from workbench.runtime.example import Example
+from workbench.runtime.manifest import EXAMPLE, read_manifest
+from workbench.runtime.targets import parse_target, threads_of, triple_of
 
 SLOWEST_FLOPS = 5e6
 
@@ -57,13 +55,16 @@ def reason_not_emulated(target: tvm.target.Target) -> str | None:
 
 
 def emulate(folder: Path) -> float:
-    """The error of the program's output on its example."""
-    with contextlib.closing(Worker(_Client)) as worker:
-        return worker.call(_Client.check, folder, timeout=60 + 4 * read_manifest(folder).flops / SLOWEST_FLOPS)
+    """Run an exported program under QEMU, and return its error on its example."""
+    return call_in_worker(_check, folder, timeout=60 + 4 * read_manifest(folder).flops / SLOWEST_FLOPS)
+
+
+def _check(folder: Path) -> float:
+    return EmulatedArm(parse_target(read_manifest(folder).target)).open(folder).check(Example.load(folder / EXAMPLE))
 
 
 class EmulatedArm(TvmDevice):
-    """Its clock means nothing."""
+    """An RPC server under QEMU. It checks outputs, but its times mean nothing."""
 
     def __init__(self, target: tvm.target.Target) -> None:
         with tempfile.TemporaryDirectory() as scratch:
@@ -83,12 +84,7 @@ class EmulatedArm(TvmDevice):
         linked = [libraries / name for name in install.ARM_RUNTIME]
         loader = f"--dynamic-linker={libraries / 'ld-linux-aarch64.so.1'}"
         run_tool("ld.lld", code, *linked, loader, "--allow-shlib-undefined", "-o", "server", folder=scratch)
-        command = [
-            str(install.find_emulator("aarch64")),
-            "-E",
-            f"LD_LIBRARY_PATH={libraries}",
-            str(scratch / "server"),
-        ]
+        command = [f"{install.find_emulator('aarch64')}", "-E", f"LD_LIBRARY_PATH={libraries}", f"{scratch}/server"]
 
         def answer(listener: socket.socket) -> None:
             with listener.accept()[0] as connection:
@@ -100,12 +96,3 @@ class EmulatedArm(TvmDevice):
         with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as thread:
             thread.submit(answer, listener)
             return tvm.rpc.connect(*listener.getsockname())
-
-
-class _Client:
-    def check(self, folder: Path) -> float:
-        program = Program.load(folder)
-        assert program.example
-        inputs, runner = program.example.inputs, EmulatedArm(program.target).open(folder)
-        runner.run(*other_inputs(inputs))  # leaves junk in every buffer that the VM reuses
-        return program.example.check(runner.run(*inputs))

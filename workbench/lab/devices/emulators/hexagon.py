@@ -1,7 +1,6 @@
 """Runs a kernel for Hexagon under QEMU, with no SDK, and counts its packets."""
 
 import functools
-import signal
 import struct
 import subprocess
 import tempfile
@@ -16,13 +15,14 @@ from tvm import tirx
 
 from workbench.common.errors import CheckError, LimitError, NoDeviceError, RunError, first_line
 from workbench.common.host import find_tool
-from workbench.compiler.kernels.hvx.assembly import readable, uses_hvx_floats
+from workbench.common.workers.worker import describe_exit
+from workbench.compiler.kernels.assembly import readable, uses_hvx_floats
 from workbench.compiler.kernels.lowering import before_packing
-from workbench.lab.devices.device import GUARD, Counts, Device, Runner
+from workbench.lab.devices.device import GUARD, Counts, Device
 from workbench.lab.devices.emulators import hexagon_runtime as runtime
 from workbench.lab.devices.emulators import install
 from workbench.lab.devices.toolchain import assemble, run_tool
-from workbench.lab.timing.clock import Timed
+from workbench.lab.timing.clock import Runner, Timed
 
 LOWERED, ASSEMBLY, OBJECT, BINARY = "lowered.py", "kernel.s", "kernel.o", "kernel.elf"
 PACKETS_PER_MS = 1e6  # its times are modelled: one packet a cycle, at 1 GHz
@@ -49,7 +49,7 @@ class _Tensor:
 
 
 class EmulatedHexagon(Device):
-    """What it can build and not run raises NoDeviceError. `flags` are QEMU's."""
+    """Runs kernels under QEMU with these `flags`. A kernel that it can build but not run raises NoDeviceError."""
 
     def __init__(self, flags: Sequence[str] = ()) -> None:
         super().__init__(flush_cache=False)
@@ -62,15 +62,16 @@ class EmulatedHexagon(Device):
             ASSEMBLY: readable(built.inspect_source("asm")).encode(),
         }
         with tempfile.TemporaryDirectory() as scratch:
-            built.write_to_file(str(path := Path(scratch, OBJECT)))
-            self.files[OBJECT] = path.read_bytes()
+            built.write_to_file(str(Path(scratch, OBJECT)))
+            self.files[OBJECT] = Path(scratch, OBJECT).read_bytes()
         return self.files
 
     def load(self, built: dict[str, bytes]) -> bytes:
         if reason := reason_not_emulated():
             raise NoDeviceError(reason)
         with tempfile.TemporaryDirectory() as scratch:
-            ((folder := Path(scratch)) / OBJECT).write_bytes(built[OBJECT])
+            folder = Path(scratch)
+            (folder / OBJECT).write_bytes(built[OBJECT])
             objects = assemble(runtime.RUNTIME, "runtime", "-triple=hexagon", folder=folder), OBJECT
             placing = f"--section-start=.arena={runtime.ARENA:#x}"
             try:
@@ -88,7 +89,7 @@ class EmulatedHexagon(Device):
     def guarded_tensor(
         self, array: np.ndarray, scope: str = "global", guard: np.ndarray = GUARD
     ) -> tuple[Any, Callable[[], bool]]:
-        """Each run checks all the memory outside the outputs."""
+        """No guard is needed, because each run checks all the memory outside the outputs."""
         return _Tensor(array, is_output=True), lambda: True
 
     def timed(self, loaded: bytes, name: str, arguments: Iterator[Sequence[_Tensor]]) -> Timed:
@@ -123,8 +124,6 @@ class EmulatedHexagon(Device):
             command = [str(install.find_emulator("hexagon")), "-cpu", "v67", *self._flags, str(path)]
             done = subprocess.run(command, cwd=scratch, input=image, capture_output=True)
         if done.returncode or len(done.stdout) != len(image):
-            how = signal.Signals(-done.returncode).name if done.returncode < 0 else f"status {done.returncode}"
-            raise RunError(
-                f"the emulator stopped with {how}: {first_line(done.stderr.decode(errors='replace') or '-')}"
-            )
+            said = first_line(done.stderr.decode(errors="replace") or "-")
+            raise RunError(f"the emulator stopped with {describe_exit(done.returncode)}: {said}")
         return done.stdout

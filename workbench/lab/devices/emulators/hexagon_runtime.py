@@ -133,7 +133,7 @@ OWN_PACKETS = 7  # between two readings of a counter: three readings, three stor
 
 
 def arena(arrays: Sequence[np.ndarray]) -> tuple[bytes, list[int]]:
-    """The memory image for a call, and where each array starts. Junk fills the gaps between them."""
+    """Return the memory image for a call, and where each array starts. Junk fills the gaps between them."""
 
     def past(size: int) -> int:
         return (-(-size // VECTOR_BYTES) + 1) * VECTOR_BYTES

@@ -1,7 +1,6 @@
 """Runs TVM's OpenCL kernels through pyopencl, timed by the driver's profiling events."""
 
 import copy
-import dataclasses
 import io
 import math
 import warnings
@@ -14,9 +13,9 @@ import tvm
 
 from workbench.common.errors import LimitError, RunError
 from workbench.compiler.kernels.gpu.opencl import Launch, Lowered, Memory, lower
-from workbench.lab.devices.device import Device, Runner
+from workbench.lab.devices.device import Device
 from workbench.lab.devices.opencl.drivers import find_device
-from workbench.lab.timing.clock import Timed
+from workbench.lab.timing.clock import Runner, Timed
 from workbench.runtime.calls import CALLS, CONSTANTS, Calls
 from workbench.runtime.checking import Arrays
 from workbench.runtime.program import Program
@@ -129,8 +128,16 @@ class OpenClDevice(Device):
         }
         stored = np.load(io.BytesIO(program.library.files[CONSTANTS]))
         weights = dict(zip(calls.inputs[len(program.manifest.inputs) :], program.weights, strict=True))
-        runner = _Network(self._queue, calls, functions, {int(key): stored[key] for key in stored} | weights).runner()
-        return dataclasses.replace(runner, run=lambda *inputs: program.outputs(runner.run(*program.checked(inputs))))
+        network = _Network(self._queue, calls, functions, {int(key): stored[key] for key in stored} | weights)
+
+        def run(*inputs: np.ndarray) -> Arrays:
+            return program.outputs(network.run(program.checked(inputs)))
+
+        def timed(inputs: Arrays) -> Timed:
+            run(*inputs)
+            return lambda: sum(network.kernel_ms())
+
+        return Runner(run, timed, network.kernel_ms)
 
 
 class _Network:
@@ -147,7 +154,8 @@ class _Network:
             for number, memory in zip(numbers, functions[name].lowered.parameters, strict=True):
                 forms = self._tensors.setdefault(number, [])
                 if not (found := [form for form in forms if form.memory.image == memory.image]):
-                    forms += (found := [_Tensor(queue, memory)])
+                    found = [_Tensor(queue, memory)]
+                    forms += found
                     if number in constants:
                         found[0].copyfrom(constants[number])
                     elif len(forms) > 1 and number not in calls.inputs:
@@ -155,24 +163,17 @@ class _Network:
                 arguments.append(found[0])
             self._steps.append((copies, functions[name], arguments))
 
-    def runner(self) -> Runner:
-        def timed(inputs: Arrays) -> Timed:
-            self._run(*inputs)
-            return lambda: sum(self._kernel_ms())
-
-        return Runner(self._run, timed, self._kernel_ms)
-
-    def _run(self, *inputs: np.ndarray) -> Arrays:
+    def run(self, inputs: Arrays) -> Arrays:
         given = dict(zip(self._calls.inputs, inputs, strict=False))
         for number, array in given.items():
             for form in self._tensors.get(number, []):
                 form.copyfrom(array)
-        self._kernel_ms()
+        self.kernel_ms()
         known, shapes = self._constants | given, self._calls.shapes
         arrays = [known[each] if each in known else self._tensors[each][0].numpy() for each in self._calls.outputs]
         return list(map(np.reshape, arrays, shapes)) if shapes else arrays
 
-    def _kernel_ms(self) -> list[float]:
+    def kernel_ms(self) -> list[float]:
         events = [
             [event for pair in copies for event in self._copy(*pair)] + function(arguments)
             for copies, function, arguments in self._steps

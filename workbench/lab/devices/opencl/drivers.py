@@ -1,13 +1,13 @@
 """Finds this machine's OpenCL devices. Drivers start threads and bring their own LLVM, so only workers load them."""
 
-import contextlib
 import functools
 from dataclasses import dataclass
 from typing import Any
 
 from workbench.common.errors import InputError, NoDeviceError
-from workbench.common.workers.worker import Worker, WorkerError
+from workbench.common.workers.worker import WorkerError, call_in_worker
 
+CPU_TYPE = 2  # OpenCL's CL_DEVICE_TYPE_CPU
 REMEDY = "`make env` installs PoCL with conda; otherwise install a driver and `pip install pyopencl`"
 
 
@@ -15,8 +15,6 @@ REMEDY = "`make env` installs PoCL with conda; otherwise install a driver and `p
 class DeviceFacts:
     name: str
     is_cpu: bool
-    max_threads: int
-    shared_bytes: int
 
 
 def _name(device: Any) -> str:
@@ -24,7 +22,7 @@ def _name(device: Any) -> str:
 
 
 def find_device(wanted: str) -> Any:
-    """The first whose name holds `wanted`, GPUs first."""
+    """Return the first device whose name contains `wanted`, trying GPUs first."""
     try:
         import pyopencl as cl
 
@@ -40,23 +38,20 @@ def find_device(wanted: str) -> Any:
     raise InputError(f"opencl_device: none is called {wanted!r}; there are: {'; '.join(map(_name, devices))}")
 
 
-class _DriverQuery:
-    def facts(self, wanted: str) -> DeviceFacts | InputError:
-        """An error is returned, so that it keeps its type."""
-        try:
-            device, cpu = find_device(wanted), 2
-        except InputError as error:
-            return error
-        return DeviceFacts(_name(device), bool(device.type & cpu), device.max_work_group_size, device.local_mem_size)
+def _facts_or_error(wanted: str) -> DeviceFacts | InputError:
+    try:
+        device = find_device(wanted)
+    except InputError as error:
+        return error  # if it were raised, it would leave the worker as a WorkerError
+    return DeviceFacts(_name(device), bool(device.type & CPU_TYPE))
 
 
 @functools.cache
 def device_facts(wanted: str) -> DeviceFacts:
-    with contextlib.closing(Worker(_DriverQuery)) as worker:
-        try:
-            found = worker.call(_DriverQuery.facts, wanted, timeout=60)
-        except WorkerError as error:
-            raise NoDeviceError(str(error)) from error
+    try:
+        found = call_in_worker(_facts_or_error, wanted, timeout=60)
+    except WorkerError as error:
+        raise NoDeviceError(str(error)) from error
     if isinstance(found, InputError):
         raise found
     return found

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +26,7 @@ class _Listener:
 
         return PopenTrackerServerState(host, port, last_port + 1, silent=True).port
 
-    def server(self, tracker: Tracker, key: str, prepare: Callable[[], None] | None) -> None:
+    def server(self, tracker: Tracker, key: str) -> None:
         from tvm.rpc import server
 
         def outlasting_crashes(connection: Any, *arguments: Any, serve: Any = server._serving) -> None:
@@ -35,29 +35,20 @@ class _Listener:
                 serve(connection, *arguments)
 
         server._serving = outlasting_crashes
-        if prepare:
-            prepare()
-        ports = tracker.port + 1, tracker.port + PORTS_TO_TRY
-        server.PopenRPCServerState(
-            tracker.host, *ports, tracker_addr=(tracker.host, tracker.port), key=key, silent=True
-        )
+        host, port = tracker.host, tracker.port
+        server.PopenRPCServerState(host, port + 1, port + PORTS_TO_TRY, tracker_addr=(host, port), key=key, silent=True)
 
 
 @contextlib.contextmanager
-def local_fleet(
-    count: int, key: str, port: int | None = None, host: str = LOOPBACK, prepare: Callable[[], None] | None = None
-) -> Iterator[Fleet]:
-    """Without a port, it takes a free one. Each server calls `prepare` before it listens."""
+def local_fleet(count: int, key: str, port: int | None = None, host: str = LOOPBACK) -> Iterator[Fleet]:
+    """Start a tracker and `count` servers. Without a port, the tracker takes a free one."""
     with contextlib.ExitStack() as stack:
-        first, *servers = workers = [Worker(_Listener, threads=core_count()) for _ in range(count + 1)]
-        for worker in workers:
-            stack.callback(worker.close)
-            worker.start()
+        first, *servers = [stack.enter_context(Worker(_Listener, threads=core_count())) for _ in range(count + 1)]
         try:
             ports = (port, port) if port else (9300, 9300 + PORTS_TO_TRY)
             tracker = Tracker(host, first.call(_Listener.tracker, host, *ports, timeout=START_SECONDS))
             for server in servers:
-                server.call(_Listener.server, tracker, key, prepare, timeout=START_SECONDS)
+                server.call(_Listener.server, tracker, key, timeout=START_SECONDS)
         except WorkerError as error:
             raise RunError(f"cannot listen on {host}:{port}: {error}") from error
         deadline = time.monotonic() + 30

@@ -58,6 +58,7 @@ class Tracker:
         }
 
     def require(self, key: str) -> Queue:
+        """Return the queue of this key. Raise an error if it has no server, or none that answers."""
         keys = {name: queue for name, queue in self.queues().items() if queue.total}
         if key not in keys:
             raise InputError(f"rpc_key: {self} has no device {key!r}; it has {', '.join(keys) or 'none'}")
@@ -79,9 +80,9 @@ class Tracker:
         give_up: Callable[[], bool] = lambda: False,
         grace_seconds: float = 0,
     ) -> Ticket | None:
-        """Waits in the queue for as long as it takes, while some server is listed that is not among the `silent` ones.
+        """Wait in the queue for a server, and return its ticket, or None once `give_up` returns True.
 
-        Without one, it waits `grace_seconds` for a server to restart, or to finish the call that it was slow in.
+        If every server is gone or `silent`, wait only `grace_seconds` for one to restart or to finish a slow call.
         """
         started = last_sound = time.monotonic()
         notices, silent = 0, set(silent)
@@ -126,7 +127,7 @@ def session_seconds(seconds: float) -> int:
 
 
 def answers(server: Address, key: str) -> bool:
-    """Greets it with a key that it will turn down, which takes no session."""
+    """Return whether a server answers. It is greeted with a key that it will refuse, so no session is used up."""
     # The C++ server hangs up without a word on a greeting shorter than its own: the key and eight random characters.
     greeting = f"client:{key}:workbench-greeting".encode()
     try:
