@@ -13,7 +13,7 @@ from benchmarks.cuda_on_cpu import emulate
 from benchmarks.on_opencl import on_opencl
 from workbench.compiler.build import build
 from workbench.compiler.choices import DLIGHT_ROUTE
-from workbench.compiler.kernels.function import nodes_of
+from workbench.compiler.ir import nodes_of
 from workbench.compiler.kernels.gpu.opencl import lower
 from workbench.compiler.kernels.gpu.traffic import count_traffic
 from workbench.compiler.plan import Plan

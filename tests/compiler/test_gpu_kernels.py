@@ -15,10 +15,10 @@ from benchmarks.gpu_graphs import ROUTES, run_plan
 from benchmarks.gpus import convolution_bytes, is_tiled, tiled_share
 from workbench.compiler.build import build
 from workbench.compiler.choices import DLIGHT_ROUTE
+from workbench.compiler.ir import before_packing
 from workbench.compiler.kernels.gpu.dlight import DlightFallback
 from workbench.compiler.kernels.gpu.kernel import PIPELINE
 from workbench.compiler.kernels.gpu.opencl import lower
-from workbench.compiler.kernels.lowering import before_packing
 from workbench.compiler.targets.gpu import MAX_BLOCKS
 from workbench.frontend.models.model import torch_outputs
 from workbench.runtime.checking import relative_error

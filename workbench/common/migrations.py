@@ -5,7 +5,9 @@ File and algorithm names are spelled out here, because the stored data can no lo
 
 import html
 import json
+import math
 import re
+import struct
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -53,6 +55,22 @@ def with_verdicts(results: "pd.DataFrame") -> "pd.DataFrame":
     speedups = results[["speedup", "speedup_low", "speedup_high"]].dropna(subset="speedup")
     verdicts = {row: verdict(Interval(*ends)) for row, *ends in speedups.itertuples()}
     return results.assign(verdict=[verdicts.get(row) for row in results.index])
+
+
+def is_cut_short(library: bytes) -> bool:
+    """Tells whether an ELF library is truncated. The first exports have no checksums, and loading one would crash."""
+    if not library.startswith(b"\x7fELF"):
+        return False
+    layout = "<40xQ10xHH" if library[4:5] == b"\2" else "<32xI10xHH"
+    if len(library) < struct.calcsize(layout):
+        return True
+    start, size, count = struct.unpack_from(layout, library)  # of the table of sections, which comes last
+    return len(library) < start + size * count
+
+
+def bounded_allowance(row: list[float]) -> list[float]:
+    """Drops an allowance that accepts anything. The second release stored one where rounding could change a shape."""
+    return row if math.isfinite(row[1]) else [0, 0]
 
 
 # The files that the releases before listings wrote into a run folder.

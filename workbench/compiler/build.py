@@ -8,17 +8,19 @@ import tvm
 from tvm import relax, s_tir
 
 from workbench.common.errors import InputError, first_line
+from workbench.compiler.backends.opencl_calls import launch_files
 from workbench.compiler.choices import DIRECT, WINOGRAD, layer_key
 from workbench.compiler.dump import CODE, RELAX
+from workbench.compiler.ir import sizes_of
 from workbench.compiler.kernels.kernel import Kernel
 from workbench.compiler.pass_manager import loop_pass_context
+from workbench.compiler.passes.tvm_relax import generic_pipeline
 from workbench.compiler.plan import Plan
 from workbench.runtime.arrays import pack_weights
 from workbench.runtime.example import Example
 from workbench.runtime.library import Library
 from workbench.runtime.manifest import KernelInfo, Manifest, TensorSpec
 from workbench.runtime.program import Program
-from workbench.runtime.targets import is_gpu
 
 
 def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None, example: Example | None = None) -> Program:
@@ -38,22 +40,20 @@ def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None, example
         )
     if dump := plan.options.dump:
         dump.write("scheduled", RELAX, module.script())
-    generic = (relax.backend.gpu_generic if is_gpu(plan.target) else relax.backend.cpu_generic).pipeline
+    generic = generic_pipeline(plan.target)
     passes = generic.dataflow_lower_passes(plan.target) + generic.finalize_passes(plan.target)
     if not plan.in_order:  # TVM would reuse a block that only a branch not taken has allocated, and crash
         passes = [each for each in passes if each.info.name != "StaticPlanBlockMemory"]
     pipeline = next((kernel.pipeline for kernel in plan.kernels.values()), "default")
     try:
         with loop_pass_context(plan.passes, plan.options), plan.target:  # or CUDA is compiled for this machine's GPU
-            built = tvm.compile(
-                module, plan.target, relax_pipeline=tvm.transform.Sequential(passes), tir_pipeline=pipeline
-            )
+            lowering = tvm.transform.Sequential(passes)
+            built = tvm.compile(module, plan.target, relax_pipeline=lowering, tir_pipeline=pipeline)
     except (RuntimeError, ValueError, TypeError) as error:
         raise InputError(f"model: TVM cannot generate code for it: {first_line(error)}") from error
     parameters = list(plan.module["main"].params)
     weights, layout = pack_weights([*plan.network.state.values(), *plan.weights])
     manifest = Manifest(
-        format_version=2,
         target=str(plan.target),
         pipeline=pipeline,
         inputs=[_spec(variable.ty) for variable in parameters[: len(parameters) - len(layout)]],
@@ -72,7 +72,7 @@ def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None, example
         },
         disabled=list(plan.options.disabled),
     )
-    library = Library(plan.target, built.mod, plan.files)
+    library = Library(plan.target, built.mod, launch_files(plan.module["main"], plan.target))
     if dump:
         dump.write("generated", CODE, library.source())
     return Program(library, manifest, weights, example)
@@ -83,7 +83,5 @@ def _origin(kernel: Kernel) -> Literal["own", "fallback", "default"]:
 
 
 def _spec(kind: relax.TensorType) -> TensorSpec | None:
-    sizes = getattr(getattr(kind, "shape", None), "values", None)
-    if sizes is None:
-        return None
-    return TensorSpec(shape=[getattr(size, "value", None) for size in sizes], dtype=np.dtype(str(kind.dtype)).name)
+    sizes = sizes_of(kind)
+    return None if sizes is None else TensorSpec(shape=sizes, dtype=np.dtype(str(kind.dtype)).name)

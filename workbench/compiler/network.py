@@ -38,6 +38,8 @@ class Network:
     # The buffers that each call updates, flat. `main` takes them last, and returns their new values last.
     state: Mapping[str, np.ndarray] = field(default_factory=dict)
     intermediates: Sequence[Intermediate] = ()
+    # By layer, the int8 steps and float16 scales that a decoder's dense weights were rounded to.
+    grouped_weights: Mapping[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
 
     @property
     def inputs(self) -> list[Any]:

@@ -1,7 +1,9 @@
 """What a pass or a back end is told about the compilation."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
 import tvm
 
 from workbench.common.precisions import Precision
@@ -17,3 +19,4 @@ class Options:
     dump: Dump | None = None
     state_count: int = 0  # of the buffers that each call updates
     choices: Choices = field(default_factory=Choices)
+    grouped_weights: Mapping[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)  # the network's

@@ -19,51 +19,38 @@ ALWAYS_VERIFY = False  # tests set this; otherwise only a dump is verified
 
 
 @dataclass(frozen=True)
-class RelaxPass:
-    """`run` returns the TVM passes to apply to the whole module."""
-
+class Pass:
     name: str
     description: str
-    run: Callable[[Options], Sequence[Any]]
+    run: Callable[..., Any]
     optional: bool = False  # whether the program is still right without it
-    works_on: ClassVar[str] = "Relax"
+    works_on: ClassVar[str]
+
+
+class RelaxPass(Pass):
+    """`run(options)` returns the TVM passes to apply to the whole module."""
+
+    works_on = "Relax"
+
+
+class GraphPass(Pass):
+    """`run(graph, options)` changes the graph in place, and leaves it as `verify_graph` requires."""
+
+    works_on = "graph"
+
+
+class StepPass(Pass):
+    """`run(steps, options)` changes the planner's list of kernel calls in place."""
+
+    works_on = "kernel calls"
 
 
 @dataclass(frozen=True)
-class GraphPass:
-    """`run` changes the graph in place, and leaves it as `verify_graph` requires."""
-
-    name: str
-    description: str
-    run: Callable[[Graph, Options], None]
-    optional: bool = False
-    works_on: ClassVar[str] = "graph"
-
-
-@dataclass(frozen=True)
-class StepPass:
-    """`run` changes the planner's list of kernel calls in place."""
-
-    name: str
-    description: str
-    run: Callable[[Any, Options], None]
-    optional: bool = False
-    works_on: ClassVar[str] = "kernel calls"
-
-
-@dataclass(frozen=True)
-class LoopPass:
+class LoopPass(Pass):
     """`run` is a TVM pass over the scheduled kernels."""
 
-    name: str
-    description: str
-    run: tvm.transform.Pass
-    optional: bool = False
     is_last: bool = False  # whether it follows the passes with which TVM ends every build
-    works_on: ClassVar[str] = "TensorIR"
-
-
-Pass = RelaxPass | GraphPass | StepPass | LoopPass
+    works_on = "TensorIR"
 
 
 def optional_names(names: str | Iterable[str], passes: Sequence[Pass], parameter: str) -> tuple[str, ...]:
@@ -94,32 +81,26 @@ def after_relax_step(name: str, module: tvm.IRModule, options: Options) -> None:
         raise RuntimeError(f"after {name}, the Relax module is not well formed")
 
 
-def run_graph_passes(graph: Graph, passes: Iterable[Pass], options: Options) -> None:
-    _after_graph_step("graph", graph, options)
+def run_in_place(subject: object, kind: type[Pass], passes: Iterable[Pass], options: Options) -> None:
+    """Runs the graph passes on a graph, or the step passes on the kernel calls."""
+    if isinstance(subject, Graph):
+        _after_step("graph", subject, options)
     for each in passes:
-        if isinstance(each, GraphPass) and each.name not in options.disabled:
-            each.run(graph, options)
-            _after_graph_step(each.name, graph, options)
+        if isinstance(each, kind) and each.name not in options.disabled:
+            each.run(subject, options)
+            _after_step(each.name, subject, options)
 
 
-def _after_graph_step(name: str, graph: Graph, options: Options) -> None:
+def _after_step(name: str, subject: object, options: Options) -> None:
     try:
         if options.dump:
-            options.dump.write(name, dump.GRAPH, str(graph))
-        if ALWAYS_VERIFY or options.dump:
-            verify_graph(graph)
+            options.dump.write(name, dump.GRAPH if isinstance(subject, Graph) else dump.CALLS, str(subject))
+        if isinstance(subject, Graph) and (ALWAYS_VERIFY or options.dump):
+            verify_graph(subject)
     except InputError:
         raise
     except ValueError as error:
         raise RuntimeError(f"after {name}, {error}") from error
-
-
-def run_step_passes(steps: object, passes: Iterable[Pass], options: Options) -> None:
-    for each in passes:
-        if isinstance(each, StepPass) and each.name not in options.disabled:
-            each.run(steps, options)
-            if options.dump:
-                options.dump.write(each.name, dump.CALLS, str(steps))
 
 
 def register_loop_passes(pipeline: str, passes: Iterable[Pass]) -> None:

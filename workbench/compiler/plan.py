@@ -1,8 +1,8 @@
 """A network cut into kernels: Relax that calls unscheduled TensorIR. Its kernels are the tuning tasks."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import tvm
@@ -12,7 +12,7 @@ from workbench.compiler.kernels.kernel import Kernel
 from workbench.compiler.network import Network
 from workbench.compiler.options import Options
 from workbench.compiler.pass_manager import Pass
-from workbench.compiler.sites import Site
+from workbench.compiler.sites import Site, sequences_in
 
 
 @dataclass(frozen=True)
@@ -23,13 +23,16 @@ class Plan:
     kernels: dict[str, Kernel]
     sites: list[Site]
     weights: list[np.ndarray]
-    in_order: bool  # whether each site runs once, in the order listed
     network: Network
-    files: Mapping[str, bytes] = field(default_factory=dict)  # for its runtime, beside the library
 
     @property
     def target(self) -> tvm.target.Target:
         return self.options.target
+
+    @property
+    def in_order(self) -> bool:
+        """Whether each site runs once, in the order listed."""
+        return len(sequences_in(self.module)) == 1
 
     @property
     def choices(self) -> dict[str, Choice]:

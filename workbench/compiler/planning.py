@@ -37,19 +37,13 @@ def make_plan(
     """
     backend = backend or backend_for(target)
     disabled = optional_names(disable, backend.passes, "disable")
-    options = Options(
-        target,
-        require_precision(dtype, target),
-        disabled,
-        Dump(dump) if dump else None,
-        len(network.state),
-        Choices({} if algorithms is None else algorithms),
-    )
+    precision, choices = require_precision(dtype, target), Choices(algorithms or {})
+    steps = Dump(dump) if dump else None
+    options = Options(target, precision, disabled, steps, len(network.state), choices, network.grouped_weights)
     if network.state and is_gpu(target):
         raise InputError(f"model: it updates the buffer {', '.join(network.state)}, and only a CPU program keeps state")
-    use_threads(
-        threads_of(target) if is_native(target) else 1
-    )  # folding constants would start the pool at its own size
+    # Folding constants would otherwise start the thread pool at its own size.
+    use_threads(threads_of(target) if is_native(target) else 1)
     try:
         after_relax_step("imported", network.module, options)
         return backend.plan(run_user_passes(network, passes, options), options)

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import tvm
 from tvm import relax, tirx
 
 from workbench.compiler.graph.nodes import Shape
+from workbench.compiler.ir import bindings_in, expressions_in, op_name
 
 
 @dataclass(frozen=True)
@@ -31,19 +31,16 @@ def describe_shapes(inputs: Sequence[Shape], output: Shape) -> str:
 
 
 def sequences_in(module: tvm.IRModule) -> list[relax.SeqExpr]:
-    found: list[Any] = []
-    for function in module.functions.values():
-        if isinstance(function, relax.Function):
-            relax.analysis.post_order_visit(function.body, found.append)
-    return [each for each in found if isinstance(each, relax.SeqExpr)]
+    functions = [each for each in module.functions.values() if isinstance(each, relax.Function)]
+    return [each for function in functions for each in expressions_in(function) if isinstance(each, relax.SeqExpr)]
 
 
 def find_sites(module: tvm.IRModule, layer_of: Callable[[str, str], str], planned: Mapping[str, Site]) -> list[Site]:
     """Every kernel call. `layer_of` names the layer from the call's variable and its kernel."""
     sites = []
-    for binding in (binding for each in sequences_in(module) for block in each.blocks for binding in block.bindings):
+    for binding in bindings_in(*sequences_in(module)):
         call, variable = binding.value, binding.var.name
-        if getattr(getattr(call, "op", None), "name", "").startswith("relax.call_tir"):
+        if op_name(call).startswith("relax.call_tir"):
             name = call.args[0].name_hint
             *inputs, output = (each.shape for each in module[name].params if tirx.is_buffer_var(each))
             site = planned.get(variable) or Site(name, (layer_of(variable, name),), describe_shapes(inputs, output))

@@ -1,3 +1,3 @@
 """The routes from Relax to kernels. Importing one registers it."""
 
-from workbench.compiler.backends import cpu, gpu, texture  # noqa: F401
+from workbench.compiler.backends import cpu, gpu  # noqa: F401

@@ -21,9 +21,9 @@ class Backend(ABC):
 
     passes: ClassVar[Sequence[Pass]]  # from `compiler/pipelines.py`, or its own
 
-    @abstractmethod
     def accepts(self, target: tvm.target.Target) -> bool:
-        """Whether it compiles for this target."""
+        """Returns whether it is the default for this target. Only a registered back end is asked."""
+        return False
 
     @abstractmethod
     def plan(self, network: Network, options: Options) -> Plan:

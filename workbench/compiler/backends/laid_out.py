@@ -2,7 +2,6 @@
 
 import itertools
 import string
-from abc import abstractmethod
 from dataclasses import replace
 from typing import ClassVar
 
@@ -16,36 +15,28 @@ from workbench.compiler.layout.segments import Segments
 from workbench.compiler.layout.steps import Steps
 from workbench.compiler.network import Network
 from workbench.compiler.options import Options
-from workbench.compiler.pass_manager import (
-    GraphPass,
-    after_relax_step,
-    run_graph_passes,
-    run_relax_passes,
-    run_step_passes,
-)
+from workbench.compiler.pass_manager import GraphPass, StepPass, after_relax_step, run_in_place, run_relax_passes
 from workbench.compiler.plan import Plan
-from workbench.compiler.sites import find_sites, sequences_in
+from workbench.compiler.sites import find_sites
 
 
 class LaidOutBackend(Backend):
+    planner: ClassVar[type[Planner]]  # lays out one stretch of static operators
     fallback: ClassVar[type[FunctionKernel]]  # schedules the TensorIR of operators without a rule
-
-    @abstractmethod
-    def planner(self, graph: Graph, options: Options) -> Planner:
-        """For one stretch of static operators."""
 
     def plan(self, network: Network, options: Options) -> Plan:
         def plan_graph(graph: Graph) -> Steps:
-            run_graph_passes(graph, self.passes, options)
+            run_in_place(graph, GraphPass, self.passes, options)
             steps = self.planner(graph, options).plan()
-            run_step_passes(steps, self.passes, options)
+            run_in_place(steps, StepPass, self.passes, options)
             return steps
 
         first = list(itertools.takewhile(lambda each: not isinstance(each, GraphPass), self.passes))
         prepared = replace(network, module=run_relax_passes(network.module, first, options))
         segments = Segments(prepared, plan_graph, options.target)
         without_unused = relax.transform.DeadCodeElimination(["main"])
-        after_relax_step("kernels", module := without_unused(segments.rewrite()), options)
+        module = without_unused(segments.rewrite())
+        after_relax_step("kernels", module, options)
         module = without_unused(run_relax_passes(module, self.passes[len(first) :], options))
         sites = find_sites(module, lambda variable, _: network.layers.get(variable, variable), segments.sites)
         kernels, planned = {}, segments.kernels
@@ -53,5 +44,4 @@ class LaidOutBackend(Backend):
             kernel = planned.get(name) or FunctionKernel.of(name.rstrip(string.digits), module[name])
             is_plain = isinstance(kernel, FunctionKernel)
             kernels[name] = self.fallback.of(kernel.family, kernel.workload()) if is_plain else kernel
-        in_order = len(sequences_in(module)) == 1
-        return Plan(module, options, self.passes, kernels, sites, segments.weights, in_order, network)
+        return Plan(module, options, self.passes, kernels, sites, segments.weights, network)

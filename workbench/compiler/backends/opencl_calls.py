@@ -1,12 +1,14 @@
 """Writes the list of calls that an OpenCL program carries beside its library."""
 
 import io
+import itertools
 from typing import Any
 
 import numpy as np
 import tvm
 from tvm import relax
 
+from workbench.compiler.ir import bindings_in, op_name, sizes_of
 from workbench.runtime.calls import CALLS, CONSTANTS, Calls
 
 
@@ -21,14 +23,15 @@ def launch_files(main: relax.Function, target: tvm.target.Target) -> dict[str, b
 def list_calls(main: relax.Function) -> tuple[Calls, dict[str, Any]]:
     """The calls, and the constants by their numbers."""
     program, values, constants = Calls(), dict[Any, Any](), dict[str, Any]()
-    numbers = iter(range(2**31))
+    numbers = itertools.count()
 
     def value_of(expression: Any) -> Any:
         match expression:
             case tvm.ir.Var():
                 return values[expression]
             case tvm.ir.GenericConst():
-                constants[str(number := next(numbers))] = expression.value.numpy()
+                number = next(numbers)
+                constants[str(number)] = expression.value.numpy()
                 return number
             case tvm.ir.Tuple():
                 return [value_of(item) for item in expression.fields]
@@ -46,12 +49,12 @@ def list_calls(main: relax.Function) -> tuple[Calls, dict[str, Any]]:
                 results = [next(numbers) for _ in (expression.ty.fields if several else [None])]
                 program.calls.append((expression.args[0].name_hint, [*value_of(expression.args[1]), *results]))
                 return results if several else results[0]
-        raise NotImplementedError(getattr(getattr(expression, "op", None), "name", type(expression).__name__))
+        raise NotImplementedError(op_name(expression) or type(expression).__name__)
 
     try:
         values |= {variable: next(numbers) for variable in main.params}
         program.inputs = list(values.values())
-        for binding in (binding for block in main.body.blocks for binding in block.bindings):
+        for binding in bindings_in(main.body):
             values[binding.var] = value_of(binding.value)
         program.outputs = np.ravel(value_of(main.body.body)).tolist()
         program.shapes = _shapes(main.body.body.ty)
@@ -63,7 +66,6 @@ def list_calls(main: relax.Function) -> tuple[Calls, dict[str, Any]]:
 def _shapes(kind: Any) -> list[list[int]]:
     if isinstance(kind, tvm.ir.TupleType):
         return [shape for each in kind.fields for shape in _shapes(each)]
-    sizes = getattr(getattr(kind, "shape", None), "values", None)
-    if sizes is None or not all(isinstance(size, tvm.tirx.IntImm) for size in sizes):
+    if (sizes := sizes_of(kind)) is None or None in sizes:
         raise NotImplementedError("a shape that is only known at run time")
-    return [[int(size) for size in sizes]]
+    return [sizes]

@@ -20,8 +20,5 @@ class StockBackend(WholeModuleBackend):
 
     passes = pipelines.STOCK
 
-    def accepts(self, target: tvm.target.Target) -> bool:
-        return True
-
     def kernel_kind(self, target: tvm.target.Target) -> type[FunctionKernel]:
         return _StockTextureKernel if "texture" in target.keys else FunctionKernel

@@ -10,20 +10,21 @@ import tvm_ffi
 from tvm import relax
 
 from workbench.compiler.backends.base import Backend
-from workbench.compiler.backends.opencl_calls import launch_files
+from workbench.compiler.graph.reader import bindings_of
+from workbench.compiler.ir import op_name, sizes_of
 from workbench.compiler.kernels.function import FunctionKernel
 from workbench.compiler.kernels.texture.texels import LANES
 from workbench.compiler.network import Network
 from workbench.compiler.options import Options
 from workbench.compiler.pass_manager import run_relax_passes
 from workbench.compiler.plan import Plan
-from workbench.compiler.sites import Site, find_sites, sequences_in
+from workbench.compiler.sites import Site, find_sites
 
 
 class WholeModuleBackend(Backend):
     @abstractmethod
     def kernel_kind(self, target: tvm.target.Target) -> type[FunctionKernel]:
-        """The class that schedules each function."""
+        """Returns the class that schedules each function."""
 
     def plan(self, network: Network, options: Options) -> Plan:
         module = relax.transform.DecomposeOpsForInference()(network.with_weights_bound()).clone()
@@ -34,9 +35,8 @@ class WholeModuleBackend(Backend):
         module = relax.transform.DeadCodeElimination()(run_relax_passes(module, self.passes, options))
         sites, kind = find_sites(module, lambda _, kernel: kernel, {}), self.kernel_kind(options.target)
         kernels = {site.kernel: kind.of(site.kernel, module[site.kernel]) for site in sites}
-        files = launch_files(module["main"], options.target)
-        sites, in_order = _with_layers(sites, kernels, network), len(sequences_in(module)) == 1
-        return Plan(module, options, self.passes, dict(kernels), sites, [], in_order, network, files)
+        sites = _with_layers(sites, kernels, network)
+        return Plan(module, options, self.passes, dict(kernels), sites, [], network)
 
 
 def _copied(constant: Any) -> Any:
@@ -60,19 +60,19 @@ def _with_layers(sites: list[Site], kernels: dict[str, FunctionKernel], network:
 
 def _products(network: Network) -> list[tuple[int, int, str]]:
     """For each convolution and matrix product, in order: its FLOPs, those in whole texels, and its layer."""
-    found, layer = [], ""
-    for binding in reversed([binding for block in network.module["main"].body.blocks for binding in block.bindings]):
-        layer = network.layers.get(binding.var.name, layer)  # importers name an operator's last binding
-        name = getattr(getattr(binding.value, "op", None), "name", "")
+    found = []
+    for binding, layer in bindings_of(network.module["main"].body, network.layers):
+        name = op_name(binding.value)
         if name in ("relax.nn.conv2d", "relax.matmul"):
             weights, data = (_sizes(binding.value.args[number]) for number in (1, 0))
             is_convolution, outputs = name == "relax.nn.conv2d", math.prod(_sizes(binding.var))
             flops = filled = 2 * outputs * (math.prod(weights[1:]) if is_convolution else data[-1])
             for size in weights[:2] if is_convolution and binding.value.attrs.groups == 1 and flops else ():
                 filled = filled // size * (size + -size % LANES)
-            found.append((flops, filled, layer or binding.var.name))
-    return found[::-1]
+            found.append((flops, filled, layer))
+    return found
 
 
 def _sizes(tensor: Any) -> list[int]:
-    return [getattr(size, "value", 0) for size in getattr(tensor.ty.shape, "values", [0])]
+    sizes = sizes_of(tensor.ty)
+    return [0] if sizes is None else [size or 0 for size in sizes]

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from workbench.compiler.graph.nodes import Elementwise, Node
 from workbench.compiler.kernels.function import FunctionKernel
 
@@ -78,9 +80,6 @@ def _type(node: Node) -> str:
 def _settings(node: Node) -> Iterator[str]:
     for name in (each.name for each in dataclasses.fields(node)):
         value = getattr(node, name)
-        if (
-            name not in ("inputs", "shape", "dtype", "layers", "operator", "count", "table")
-            and value is not False
-            and (name, value) != ("zero", 0)
-        ):
+        is_shown = name not in ("inputs", "shape", "dtype", "layers", "operator") and not isinstance(value, np.ndarray)
+        if is_shown and value is not False and (name, value) != ("zero", 0):
             yield name if value is True else f"{name}={value.name if isinstance(value, FunctionKernel) else value}"

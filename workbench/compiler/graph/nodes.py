@@ -133,8 +133,12 @@ class IntegerMatMul(Node):
     """A `MatMul` of 8-bit tensors, the second of them signed, with exact 32-bit sums."""
 
 
+@dataclass(eq=False)
 class GroupedMatMul(MatMul):
-    """Its second input is a constant matrix that 8 bits hold, with a scale for each group of its rows."""
+    """A product with a constant matrix that is stored in 8 bits, with a scale for each group of its rows."""
+
+    steps: np.ndarray  # int8, as [group, depth, column]
+    scales: np.ndarray  # float16, as [group, 1, column]
 
 
 class StrassenMatMul(MatMul):

@@ -13,6 +13,7 @@ from workbench.compiler.graph import primitives
 from workbench.compiler.graph.graph import label
 from workbench.compiler.graph.nodes import Input, Item, KernelCall, Node, Shape
 from workbench.compiler.graph.rules.registry import RULES, Call, Seen
+from workbench.compiler.ir import bindings_in, op_name, sizes_of, substituted
 from workbench.compiler.kernels.cpu.fallback import Fallback
 from workbench.compiler.passes import legalising
 from workbench.compiler.targets.resolving import resolve_target
@@ -28,7 +29,7 @@ class NotStatic(Exception):
 def bindings_of(sequence: relax.SeqExpr, layers: Mapping[str, str]) -> list[tuple[Any, str]]:
     """Each binding with its layer. Importers may name only a source operator's last binding, after its helpers."""
     named, current = [], None
-    for binding in reversed([binding for block in sequence.blocks for binding in block.bindings]):
+    for binding in reversed(bindings_in(sequence)):
         current = layers.get(binding.var.name, current)
         named.append((binding, current or binding.var.name))
     return named[::-1]
@@ -43,10 +44,10 @@ def nodes_in(value: Any) -> list[Node]:
 
 
 def _tensor_type(kind: Any) -> tuple[Shape, str]:
-    sizes = getattr(kind.shape, "values", None) if isinstance(kind, relax.TensorType) else None
-    if sizes is None or not all(isinstance(size, tirx.IntImm) for size in sizes):
+    sizes = sizes_of(kind) if isinstance(kind, relax.TensorType) else None
+    if sizes is None or None in sizes:
         raise NotStatic("a shape is only known at run time")
-    shape = tuple(int(size) for size in sizes)
+    shape = tuple(sizes)
     if math.prod(shape) > MAX_ELEMENTS:
         raise InputError(f"a tensor of shape {shape} is past the limit of {MAX_ELEMENTS:,} elements")
     if not math.prod(shape):
@@ -117,44 +118,22 @@ class Reader:
             raise NotStatic("it calls a function")
         results = _result_types(call.ty)
         args = [self._evaluate(argument, layer) for argument in call.args]
-        if (
-            name in RULES
-            and (value := RULES[name](Call(args, call.attrs, *results[0], self._seen, self._target))) is not None
-        ):
-            return value
-        return self._legalised(call, layer)
+        value = RULES[name](Call(args, call.attrs, *results[0], self._seen, self._target)) if name in RULES else None
+        return self._legalised(call, layer) if value is None else value
 
     def _legalised(self, call: tvm.ir.Call, layer: str) -> Any:
-        variables: dict[Any, None] = {}
-
-        def collect(argument: Any) -> None:
-            if isinstance(argument, tvm.ir.Var):
-                variables[argument] = None
-            for item in argument.fields if isinstance(argument, tvm.ir.Tuple) else []:
-                collect(item)
-
-        collect(tvm.ir.Tuple(call.args))
+        """Has TVM turn the call into TensorIR, in a function of its own, and reads that function."""
+        variables = list(relax.analysis.free_vars(tvm.ir.Tuple(call.args)))
         fresh = {variable: relax.Var(f"x{number}", variable.ty) for number, variable in enumerate(variables)}
-
-        def renamed(argument: Any) -> Any:
-            if isinstance(argument, tvm.ir.Tuple):
-                return tvm.ir.Tuple([renamed(item) for item in argument.fields])
-            return fresh.get(argument, argument)
-
-        builder = relax.BlockBuilder()
+        builder, arguments = relax.BlockBuilder(), [substituted(each, fresh) for each in call.args]
         with builder.function("main", list(fresh.values())):
-            builder.emit_func_output(
-                tvm.ir.Call(call.op, [renamed(each) for each in call.args], call.attrs, call.ty_args)
-            )
+            builder.emit_func_output(tvm.ir.Call(call.op, arguments, call.attrs, call.ty_args))
         is_folded = all(node.value is not None for each in variables for node in nodes_in(self.values[each]))
-        with (target := self._target if is_gpu(self._target) and not is_folded else resolve_target()):
+        target = self._target if is_gpu(self._target) and not is_folded else resolve_target()
+        with target:
             module = tvm.transform.Sequential(legalising.to_tensor_ir(target))(builder.get())
         function = module["main"]
-        if any(
-            getattr(binding.value, "op", None) == call.op
-            for block in function.body.blocks
-            for binding in block.bindings
-        ):
+        if any(op_name(binding.value) == call.op.name for binding in bindings_in(function.body)):
             raise NotStatic(f"TVM has no TensorIR for {call.op.name}")
         values = {new: self.values[old] for new, old in zip(function.params, variables, strict=True)}
         inner = Reader(module, values, target)

@@ -2,34 +2,9 @@
 
 import numpy as np
 
+from workbench.compiler.graph import nodes
 from workbench.compiler.graph.graph import Graph
-from workbench.compiler.graph.nodes import (
-    BYTES,
-    Assemble,
-    Broadcast,
-    Constant,
-    Conv,
-    DepthwiseConv,
-    Elementwise,
-    Input,
-    IntegerConv,
-    IntegerMatMul,
-    Item,
-    KernelCall,
-    Lookup,
-    MatMul,
-    Node,
-    Permute,
-    Pool,
-    Reduce,
-    Reindexing,
-    Reshape,
-    Shape,
-    Slice,
-    Sliding,
-    Take,
-    is_operator,
-)
+from workbench.compiler.graph.nodes import BYTES, Node, Shape, is_operator
 from workbench.compiler.graph.primitives import resized
 from workbench.compiler.kernels.expressions import OPERATORS
 
@@ -39,12 +14,10 @@ def verify_graph(graph: Graph) -> None:
     inputs = set(graph.inputs)
     for node in graph.nodes():
         try:
-            _require(not isinstance(node, Input) or node in inputs, "it is not among the graph's inputs")
+            _require(not isinstance(node, nodes.Input) or node in inputs, "it is not among the graph's inputs")
             _require(not node.inputs or bool(node.layers), "it has no layer")
-            _require(
-                isinstance(node, Item) or not any(isinstance(each, KernelCall) for each in node.inputs),
-                "only an Item may read a KernelCall",
-            )
+            reads_call = any(isinstance(each, nodes.KernelCall) for each in node.inputs)
+            _require(isinstance(node, nodes.Item) or not reads_call, "only an Item may read a KernelCall")
             _require(all(size > 0 for size in node.shape), "it is empty")
             _require(node.shape == (shape := _shape(node)), f"its inputs give the shape {list(shape)}")
             _require(all(each.dtype == node.dtype for each in _same_type(node)), "its inputs have another type")
@@ -59,59 +32,60 @@ def _require(holds: bool, fault: str) -> None:
 
 
 def _same_type(node: Node) -> list[Node]:
-    if isinstance(node, Reduce | Sliding) and node.inputs[0].dtype in BYTES:
+    if isinstance(node, nodes.Reduce | nodes.Sliding) and node.inputs[0].dtype in BYTES:
         return []
-    if isinstance(node, Reindexing | Assemble | Reduce | MatMul | Sliding) or is_operator(node, "add", "multiply"):
+    keeps_type = isinstance(node, nodes.Reindexing | nodes.Assemble | nodes.Reduce | nodes.MatMul | nodes.Sliding)
+    if keeps_type or is_operator(node, "add", "multiply"):
         return node.inputs
-    return node.inputs[:1] if isinstance(node, Take) else []
+    return node.inputs[:1] if isinstance(node, nodes.Take) else []
 
 
 def _shape(node: Node) -> Shape:
     shapes = [source.shape for source in node.inputs]
     match node:
-        case Constant():
+        case nodes.Constant():
             return node.data.shape
-        case Lookup():
+        case nodes.Lookup():
             _require(node.inputs[0].dtype in BYTES and node.table.shape == (256,), "it needs an entry for each byte")
             return shapes[0]
-        case Elementwise():
+        case nodes.Elementwise():
             _require(node.operator in OPERATORS, f"there is no operator {node.operator!r}")
             return np.broadcast_shapes(*shapes)
-        case Reshape():
+        case nodes.Reshape():
             _require(node.size == node.inputs[0].size, "it changes the number of elements")
-        case Broadcast():
+        case nodes.Broadcast():
             return np.broadcast_shapes(shapes[0], node.shape)
-        case Permute():
+        case nodes.Permute():
             _require(sorted(node.axes) == list(range(len(shapes[0]))), "its axes are no permutation")
             return tuple(shapes[0][axis] for axis in node.axes)
-        case Slice():
+        case nodes.Slice():
             _require(0 <= min(node.kept) <= max(node.kept) < shapes[0][node.axis], "it reaches outside its input")
             return resized(shapes[0], node.axis, len(node.kept))
-        case Assemble():
+        case nodes.Assemble():
             _require(sum(source.size for source in node.inputs) == node.size, "its parts do not fill it once")
             return tuple(np.add(node.corners, shapes).max(axis=0).tolist())
-        case Take():
+        case nodes.Take():
             return shapes[0][: node.axis] + shapes[1] + shapes[0][node.axis + 1 :]
-        case Reduce():
+        case nodes.Reduce():
             return tuple(1 if axis in node.axes else size for axis, size in enumerate(shapes[0]))
-        case MatMul() | IntegerMatMul():
+        case nodes.MatMul() | nodes.IntegerMatMul():
             _require(shapes[0][-1] == shapes[1][-2], "its inputs differ in depth")
             return (*np.broadcast_shapes(shapes[0][:-2], shapes[1][:-2]), shapes[0][-2], shapes[1][-1])
-        case Sliding():
+        case nodes.Sliding():
             return _image_shape(node)
-        case Item(inputs=[KernelCall() as call]):
+        case nodes.Item(inputs=[nodes.KernelCall() as call]):
             return call.results[node.index][0]
     return node.shape
 
 
-def _image_shape(node: Sliding) -> Shape:
+def _image_shape(node: nodes.Sliding) -> Shape:
     (batch, channels, *sides), window = node.inputs[0].shape, node.window
     span = (np.array(window.size) - 1) * window.dilation + 1
     steps = (np.sum([sides, window.before, window.after], axis=0) - span) / window.stride
-    if isinstance(node, Pool):  # it may round up
+    if isinstance(node, nodes.Pool):  # it may round up
         _require(bool((abs(steps + 1 - node.shape[2:]) < 1).all()), "its window does not give its sides")
         return (batch, channels, *node.shape[2:])
     filters, depth, *size = node.inputs[1].shape
-    groups = node.groups if isinstance(node, Conv | IntegerConv) else channels if isinstance(node, DepthwiseConv) else 1
+    groups = channels if isinstance(node, nodes.DepthwiseConv) else getattr(node, "groups", 1)
     _require((depth * groups, *size) == (channels, *window.size), "its weights do not fit")
     return (batch, filters, *(int(step) + 1 for step in steps))

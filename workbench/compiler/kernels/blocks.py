@@ -31,6 +31,10 @@ class Vectors:
     def count(self) -> int:
         return -(-self.size // self.lanes)
 
+    @property
+    def axes(self) -> dict[str, int]:
+        return {"vector": self.count, "lane": self.lanes}
+
     def element(self, vector: Index, lane: Index) -> Index:
         return tirx.min(vector * self.lanes, self.size - self.lanes) + lane
 
@@ -50,7 +54,7 @@ class Stages:
 
     def compute(self, name: str, axes: dict[str, int], value: Callable[..., Any], dtype: str = "float32") -> Any:
         buffer = self._temporary(name, axes, dtype)
-        self._block(name, axes, {}, lambda *at: tirx.BufferStore(buffer, value(*at), list(at)))
+        self._nests.append(block_in_loops(name, axes, {}, lambda *at: tirx.BufferStore(buffer, value(*at), list(at))))
         return buffer
 
     def reduce(
@@ -72,11 +76,11 @@ class Stages:
             start = identity(*at[:rank]) if callable(identity) else tirx.const(identity, dtype)
             return tirx.BufferStore(buffer, start, list(at[:rank]))
 
-        self._block(name, axes, over, update, initialise)
+        self._nests.append(block_in_loops(name, axes, over, update, initialise))
         return buffer
 
     def store(self, name: str, axes: dict[str, int], statement: Callable[..., Any]) -> None:
-        self._block(name, axes, {}, statement)
+        self._nests.append(block_in_loops(name, axes, {}, statement))
 
     def add(self, nest: Any) -> None:
         """Loops that are written out already."""
@@ -84,34 +88,50 @@ class Stages:
         self._nests.append(s_tir.SBlockRealize([], True, block))
 
     def function(self) -> tirx.PrimFunc:
-        function = tirx.PrimFunc(self.buffers, tirx.stmt_seq(*self._nests))
-        function = tvm.get_global_func("script.Complete")(function, self._temporaries, True)
-        return function.with_attrs({"global_symbol": "main", "tirx.noalias": True, "s_tir": True})
+        function = _completed(tirx.PrimFunc(self.buffers, tirx.stmt_seq(*self._nests)), self._temporaries)
+        return function.with_attrs({"global_symbol": "main", "tirx.noalias": True})
 
     def _temporary(self, name: str, axes: dict[str, int], dtype: str) -> Any:
         self._temporaries.append(tirx.decl_buffer(tuple(axes.values()), dtype, name))
         return self._temporaries[-1]
 
-    def _block(
-        self,
-        name: str,
-        axes: dict[str, int],
-        over: dict[str, int],
-        body: Callable[..., Any],
-        init: Callable[..., Any] | None = None,
-    ) -> None:
-        extents = axes | over
-        loops = [tirx.Var(axis, "int32") for axis in extents]
-        iterators = [
-            tirx.IterVar((0, size), f"v_{axis}", tirx.IterVar.CommReduce if axis in over else tirx.IterVar.DataPar)
-            for axis, size in extents.items()
-        ]
-        at = [iterator.var for iterator in iterators]
-        infer_reads_and_writes = {"tirx.script_parsing_detect_access": tirx.IntImm("int32", 3)}
-        block = s_tir.SBlock(
-            iterators, [], [], name, body(*at), init(*at) if init else None, annotations=infer_reads_and_writes
-        )
-        nest = s_tir.SBlockRealize(loops, True, block)
-        for loop, size in reversed(list(zip(loops, extents.values(), strict=True))):
-            nest = tirx.For(loop, 0, size, tirx.ForKind.SERIAL, nest)
-        self._nests.append(nest)
+
+def block_in_loops(
+    name: str,
+    axes: dict[str, int],
+    over: dict[str, int],
+    body: Callable[..., Any],
+    init: Callable[..., Any] | None = None,
+) -> Any:
+    """Returns a block under one loop for each axis. It sums over the axes in `over`, and TVM infers what it reads."""
+    extents = axes | over
+    loops = [tirx.Var(axis, "int32") for axis in extents]
+    iterators = [
+        tirx.IterVar((0, size), f"v_{axis}", tirx.IterVar.CommReduce if axis in over else tirx.IterVar.DataPar)
+        for axis, size in extents.items()
+    ]
+    at = [iterator.var for iterator in iterators]
+    infer_access = {"tirx.script_parsing_detect_access": tirx.IntImm("int32", 3)}
+    block = s_tir.SBlock(iterators, [], [], name, body(*at), init(*at) if init else None, annotations=infer_access)
+    nest = s_tir.SBlockRealize(loops, True, block)
+    for loop, size in reversed(list(zip(loops, extents.values(), strict=True))):
+        nest = tirx.For(loop, 0, size, tirx.ForKind.SERIAL, nest)
+    return nest
+
+
+def register_intrinsic(name: str, *forms: tuple[Sequence[Any], Callable[..., Any]]) -> None:
+    """Registers a tensor intrinsic from its two forms: the loops that it stands for, and the code that replaces them.
+
+    Each form is its buffers, and a function from those to a statement. The last buffer is written. If there are three,
+    it is summed into, and so is also read.
+    """
+    functions = []
+    for buffers, body in forms:
+        *reads, written = (each[tuple(slice(0, size) for size in each.shape)] for each in buffers)
+        root = s_tir.SBlock([], [written, *reads] if len(reads) == 2 else reads, [written], "root", body(*buffers))
+        functions.append(_completed(tirx.PrimFunc(buffers, s_tir.SBlockRealize([], True, root)), []))
+    s_tir.TensorIntrin.register(name, *functions, override=True)
+
+
+def _completed(function: tirx.PrimFunc, temporaries: Sequence[Any]) -> tirx.PrimFunc:
+    return tvm.get_global_func("script.Complete")(function, temporaries, True).with_attr("s_tir", True)

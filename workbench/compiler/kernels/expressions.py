@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tvm import tirx
 
-from workbench.compiler.kernels.access import Access, Index
+from workbench.compiler.kernels.access import Access, Index, coalesce
 
 
 def _erf(x: np.ndarray) -> np.ndarray:
@@ -198,3 +198,13 @@ class Store:
         buffer = buffers[self.target.operand]
         value = cast(evaluate(self.formula, buffers, indices, extents, result), str(buffer.dtype))
         return tirx.BufferStore(buffer, value, [self.target.address(indices, extents)])
+
+    def with_let(self, buffers: Sequence[Any], indices: Sequence[Index], extents: Sequence[int], result: Any) -> Any:
+        """As `statement`, but it names a long `result`, so that the formula does not repeat it."""
+        name = tirx.Var("result", result.ty.dtype)
+        store = self.statement(buffers, indices, extents, name)
+        return tirx.BufferStore(store.buffer, tirx.Let(name, result, store.value), store.indices)
+
+    def fills(self, size: int) -> bool:
+        """Returns whether it writes all of an output of this size, in order."""
+        return self.target == Access(-1, coalesce([(size, 1)]))

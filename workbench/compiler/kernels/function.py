@@ -9,6 +9,7 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
+from workbench.compiler.ir import constant_size, nodes_of
 from workbench.compiler.kernels.blocks import Operand
 from workbench.compiler.kernels.kernel import Kernel
 
@@ -60,16 +61,7 @@ class FunctionKernel(Kernel):
     def executed_flops(self) -> int:
         if self.is_own:
             return self.flops
-        counts = []
-
-        def count(block: s_tir.SBlock) -> None:
-            update = block.body.value if isinstance(block.body, tirx.BufferStore) else None
-            sums = any(axis.iter_type == tirx.IterVar.CommReduce for axis in block.iter_vars)
-            if sums and isinstance(update, tirx.Add) and isinstance(update.b, tirx.Mul):
-                counts.append(2 * math.prod(constant_size(axis.dom.extent) or 0 for axis in block.iter_vars))
-
-        tvm_ffi.structural_walk(self.function.body, (s_tir.SBlock, count))
-        return sum(counts)
+        return sum(map(_multiply_add_flops, nodes_of(s_tir.SBlock, self.function.body)))
 
     def workload(self) -> tirx.PrimFunc:
         return self.function
@@ -78,8 +70,12 @@ class FunctionKernel(Kernel):
         return self.unscheduled()
 
 
-def constant_size(size: Any) -> int | None:
-    return int(size) if isinstance(size, tirx.IntImm) else None
+def _multiply_add_flops(block: s_tir.SBlock) -> int:
+    update = block.body.value if isinstance(block.body, tirx.BufferStore) else None
+    sums = any(axis.iter_type == tirx.IterVar.CommReduce for axis in block.iter_vars)
+    if sums and isinstance(update, tirx.Add) and isinstance(update.b, tirx.Mul):
+        return 2 * math.prod(constant_size(axis.dom.extent) or 0 for axis in block.iter_vars)
+    return 0
 
 
 def has_blocks(function: tirx.PrimFunc) -> bool:
@@ -89,9 +85,3 @@ def has_blocks(function: tirx.PrimFunc) -> bool:
 
 def signature(buffers: Iterable[Any]) -> list[tuple[tuple[int, ...], str]]:
     return [(tuple(constant_size(size) or 0 for size in each.shape), str(each.dtype)) for each in buffers]
-
-
-def nodes_of(kind: Any, within: Any) -> list[Any]:
-    found: list[Any] = []
-    tvm_ffi.structural_walk(within, (kind, found.append))
-    return found

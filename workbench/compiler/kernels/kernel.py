@@ -1,7 +1,7 @@
 """What every kernel provides, and the schedule that records each decision as a point in a search space."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -10,6 +10,8 @@ from tvm import s_tir, tirx
 
 from workbench.compiler.kernels.blocks import Operand
 from workbench.runtime.example import Example
+
+Sketch = Callable[[s_tir.Schedule, Any], None]  # applies one loop structure, for a `Cpu` or a `Gpu`
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,39 @@ class Kernel(ABC):
 
     def unscheduled(self) -> s_tir.Schedule:
         return s_tir.Schedule(tvm.IRModule({"main": self.workload()}), seed=1)
+
+
+@dataclass(frozen=True)
+class SketchedKernel(Kernel):
+    """A kernel whose rules give both its default schedule and its search space.
+
+    A subclass overrides `schedule`, or `sketches` if it has several loop structures. One whose workload is written as
+    finished loops overrides neither.
+    """
+
+    @abstractmethod
+    def hardware(self, target: tvm.target.Target) -> Any:
+        """Returns the `Cpu` or `Gpu` that the rules are given."""
+
+    def schedule(self, sch: s_tir.Schedule, hardware: Any, /) -> None:
+        """Applies the default schedule, and takes each tunable decision through `choose`."""
+
+    def sketches(self, hardware: Any, /) -> Sequence[Sketch]:
+        """Returns every loop structure that is worth searching, the default first."""
+        return [self.schedule]
+
+    def default(self, target: tvm.target.Target) -> s_tir.Schedule:
+        return next(self._sketched(target))
+
+    def design_spaces(self, target: tvm.target.Target) -> list[s_tir.Schedule]:
+        return list(self._sketched(target))
+
+    def _sketched(self, target: tvm.target.Target) -> Iterator[s_tir.Schedule]:
+        hardware = self.hardware(target)
+        for sketch in self.sketches(hardware):
+            sch = self.unscheduled()
+            sketch(sch, hardware)
+            yield sch
 
 
 def choose(sch: s_tir.Schedule, candidates: Iterable[int], default: int) -> Any:

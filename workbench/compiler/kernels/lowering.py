@@ -1,11 +1,3 @@
-"""Lowered TensorIR that a person can read."""
+"""Moved to `ir`."""
 
-import tvm
-from tvm import tirx
-
-
-def before_packing(module: tvm.IRModule, target: tvm.target.Target, pipeline: str) -> tvm.IRModule:
-    """Lowered, but without the wrapper that unpacks and checks arguments, which would bury the loops and launches."""
-    wrapping = ["tirx.MakePackedAPI", "tirx.FP8StorageLegalize", "tirx.BF16StorageLegalize"]
-    with tvm.transform.PassContext(disabled_pass=wrapping):
-        return tirx.get_tir_pipeline(pipeline)[0](tirx.transform.BindTarget(target)(module))
+from workbench.compiler.ir import before_packing  # noqa: F401

@@ -1,58 +1,29 @@
-"""What a kernel family returns, and the help that it gets in laying out its operands."""
+"""Helps the kernel families of CPUs and GPUs to lay out their operands."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from workbench.common.precisions import Precision
-from workbench.compiler.graph.nodes import Node, Reduce, Sliding
-from workbench.compiler.kernels.blocks import Operand
-from workbench.compiler.kernels.expressions import Apply, Formula, Store
+from workbench.compiler.graph.nodes import DepthwiseConv, Node, Pool, Reduce, Sliding
+from workbench.compiler.kernels.access import Dims
+from workbench.compiler.kernels.blocks import Vectors
+from workbench.compiler.kernels.expressions import Apply
 from workbench.compiler.kernels.image import Image
 from workbench.compiler.kernels.kernel import Kernel
-from workbench.compiler.layout.steps import Arguments
+from workbench.compiler.layout.planner import Planner
+from workbench.compiler.layout.steps import Anchor, Arguments
 from workbench.compiler.layout.views import View
 
 CHANNELS_LAST = (0, 2, 3, 1)
 
 
-class Context(Protocol):
-    """The planner, as a kernel family sees it."""
-
-    precision: Precision
-    packed: dict[Any, tuple[Any, View]]
-
-    def view(self, node: Node) -> View: ...
-
-    def copy(self, parts: Sequence[tuple[View, View]], node: Node) -> None: ...
-
-    def rearranged(self, view: View, order: Sequence[int] | None, node: Node, dtype: str | None = None) -> View: ...
+def channels_last(node: Node, planner: Planner) -> View:
+    data = planner.view(node.inputs[0])
+    return data if data.strides[1] == 1 or data.shape[1] == 1 else planner.rearranged(data, CHANNELS_LAST, node)
 
 
-@dataclass(frozen=True)
-class Guard:
-    """A second kernel, which corrects parts of the first one's result. It has the same operands but for its weights."""
-
-    weights: View
-    kernel: Callable[[tuple[Operand, ...], Any], Kernel]  # from its operands and the first kernel
-
-
-@dataclass(frozen=True)
-class Anchor:
-    """The kernel at the head of a group. It is made last, from its operands and the store that holds its epilogue."""
-
-    order: Sequence[int]  # of the result's axes in memory
-    kernel: Callable[[tuple[Operand, ...], Store], Kernel]
-    guard: Guard | None = None
-
-
-def channels_last(node: Node, context: Context) -> View:
-    data = context.view(node.inputs[0])
-    return data if data.strides[1] == 1 or data.shape[1] == 1 else context.rearranged(data, CHANNELS_LAST, node)
-
-
-def once(weights: View, form: Hashable, context: Context, pack: Callable[[], View]) -> View:
+def once(weights: View, form: Hashable, planner: Planner, pack: Callable[[], View]) -> View:
     """Weights that several layers share, as the steps of a recurrent one do, are packed once for each form."""
 
     def key(data: Any) -> tuple[Any, ...]:
@@ -60,11 +31,11 @@ def once(weights: View, form: Hashable, context: Context, pack: Callable[[], Vie
 
     if (data := weights.storage.data) is None:
         return pack()
-    if key(data) not in context.packed:
+    if key(data) not in planner.packed:
         packed = pack()
         for each in (data, weights.storage.data):  # packing flattens it. Holding each keeps its address its own
-            context.packed[key(each)] = each, packed
-    return context.packed[key(data)][1]
+            planner.packed[key(each)] = each, packed
+    return planner.packed[key(data)][1]
 
 
 def image_of(data: View, node: Sliding) -> Image:
@@ -76,20 +47,56 @@ def pixels_of(node: Node) -> tuple[int, ...]:
     return (node.shape[0], *node.shape[2:])
 
 
-def reduction_of(
-    node: Reduce, context: Context, arguments: Arguments
-) -> tuple[list[int], Formula, tuple[int, int, int]]:
-    """The order of its axes, the terms that it reduces, and their rows, depth and columns."""
-    data, axes = context.view(node.inputs[0]), node.axes
+def window_anchor(
+    kernel: Callable[..., Kernel], node: Pool | DepthwiseConv, data: View, channels: Vectors, accumulator: str
+) -> Anchor:
+    kind, window = node.kind if isinstance(node, Pool) else "depthwise", node.window
+    shapes = image_of(data, node), pixels_of(node), channels, window.size, window.stride, window.dilation
+    return Anchor(CHANNELS_LAST, lambda operands, store: kernel(operands, kind, *shapes, store, accumulator, node.zero))
+
+
+def reduction_anchor(kernel: Callable[..., Kernel], node: Reduce, planner: Planner, arguments: Arguments) -> Anchor:
+    data, axes = planner.view(node.inputs[0]), node.axes
     last = max((place for place, axis in enumerate(data.order) if axis in axes), default=-1)
     outer = [axis for axis in data.order[: last + 1] if axis not in axes]
     reduced, inner = [axis for axis in data.order if axis in axes], data.order[last + 1 :]
     order = [*outer, *reduced, *inner]
     source, *centre = (
-        arguments.load(context.view(each).broadcast(data.shape), order, node.dtype) for each in node.inputs
+        arguments.load(planner.view(each).broadcast(data.shape), order, node.dtype) for each in node.inputs
     )
     if centre:
         distance = Apply("subtract", (source, *centre), node.dtype)
         source = Apply("multiply", (distance, distance), node.dtype)
-    rows, depth, columns = (math.prod(data.shape[axis] for axis in group) for group in (outer, reduced, inner))
-    return order, source, (rows, depth, columns)
+    sizes = [math.prod(data.shape[axis] for axis in group) for group in (outer, reduced, inner)]
+    return Anchor(order, lambda operands, store: kernel(operands, node.kind, source, *sizes, store))
+
+
+class Product(NamedTuple):
+    """A matrix product's data, as `Gemm` walks it, and its weights as [batch..., depth..., column]."""
+
+    kind: str
+    order: Sequence[int]  # of the result
+    data: View
+    batch: Dims
+    rows: Dims
+    depth: Dims
+    weights: View
+    depth_axes: int
+
+
+def as_product(node: Node, left: View, right: View) -> Product:
+    rank, batch = len(node.shape), node.shape[:-2]
+    left, right = left.broadcast(batch + left.shape[-2:]), right.broadcast(batch + right.shape[-2:])
+    # Trailing batch axes that share their weights are just more rows.
+    batched = max((axis + 1 for axis in range(rank - 2) if right.strides[axis]), default=0)
+    dims = left.dims(range(batched)), left.dims(range(batched, rank - 1)), left.dims([rank - 1])
+    weights = right.permute([*range(batched), rank - 2, rank - 1])
+    return Product("batch_matmul" if batched else "dense", range(rank), left, *dims, weights, 1)
+
+
+def grouped_filters(filters: View, groups: int, order: Sequence[int]) -> View:
+    """Views [filter, channel, y, x] as [group, taps..., filter], with the three axes of the taps in `order`."""
+    count, *taps = filters.shape
+    strides = filters.strides[0] * count // groups, *filters.strides
+    grouped = replace(filters, shape=(groups, count // groups, *taps), strides=strides)
+    return grouped.permute([0, *(2 + axis for axis in order), 1])

@@ -7,31 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from workbench.common.precisions import Precision
+from workbench.compiler.graph import nodes
 from workbench.compiler.graph.graph import Graph
-from workbench.compiler.graph.nodes import (
-    Assemble,
-    Broadcast,
-    Elementwise,
-    Item,
-    KernelCall,
-    Lookup,
-    MatMul,
-    Node,
-    Permute,
-    Reduce,
-    Reindexing,
-    Slice,
-    Sliding,
-    Take,
-)
+from workbench.compiler.graph.nodes import Node
 from workbench.compiler.kernels.blocks import Operand
 from workbench.compiler.kernels.expressions import Apply, Formula, Gather, Load, Result, Store
 from workbench.compiler.kernels.kernel import Kernel
-from workbench.compiler.layout.anchors import Anchor
-from workbench.compiler.layout.grouping import fuse
-from workbench.compiler.layout.steps import Arguments, Step, Steps, store_to
+from workbench.compiler.layout.epilogues import fuse
+from workbench.compiler.layout.steps import Anchor, Arguments, Step, Steps, store_to
 from workbench.compiler.layout.views import View
+from workbench.compiler.options import Options
 from workbench.compiler.sites import describe_shapes
 
 SMALLEST_MASK = 1e4
@@ -50,8 +35,8 @@ class Group:
 class Planner(ABC):
     """A back end subclasses this, to say which kernels serve the nodes."""
 
-    def __init__(self, graph: Graph, precision: Precision) -> None:
-        self._graph, self.precision = graph, precision
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self._graph, self.target, self.precision = graph, options.target, options.precision
         self.packed: dict[Any, tuple[Any, View]] = {}
         self._steps: list[Step] = []
         self._views = {node: View.allocate(node.shape, node.dtype) for node in graph.inputs}
@@ -71,13 +56,13 @@ class Planner(ABC):
         position = {node: number for number, node in enumerate(self._graph.nodes())}
         groups: dict[Node, Group] = {}
         for node in position:
-            if isinstance(node, Reindexing) and node not in groups:
+            if isinstance(node, nodes.Reindexing) and node not in groups:
                 self._views[node] = self._derived_view(node)
-            elif isinstance(node, Assemble):
+            elif isinstance(node, nodes.Assemble):
                 self._assemble(node)
-            elif isinstance(node, KernelCall):
+            elif isinstance(node, nodes.KernelCall):
                 self._call(node)
-            elif isinstance(node, Item):
+            elif isinstance(node, nodes.Item):
                 self._views[node] = self._call_results[node.inputs[0]][node.index]
             elif node.inputs:
                 if node not in groups:
@@ -96,7 +81,7 @@ class Planner(ABC):
     def copy(self, parts: Sequence[tuple[View, View]], node: Node) -> None:
         """Fill parts of one storage. Constants that fill all of it are copied now, not at run time."""
         output = parts[0][1]
-        if not isinstance(node, Assemble) and all(source.storage.data is not None for source, _ in parts):
+        if not isinstance(node, nodes.Assemble) and all(source.storage.data is not None for source, _ in parts):
             output.storage.data = np.empty(output.storage.size, output.storage.dtype)
             for source, target in parts:
                 target.array()[...] = source.array()
@@ -105,7 +90,7 @@ class Planner(ABC):
         for source, target in parts:
             formula = arguments.load(source, target.order, source.storage.dtype)
             pieces.append((store_to(target, target.order, formula), int(np.prod(target.shape))))
-        shapes = describe_shapes([parts[0][0].shape], node.shape if isinstance(node, Assemble) else output.shape)
+        shapes = describe_shapes([parts[0][0].shape], node.shape if isinstance(node, nodes.Assemble) else output.shape)
         self._steps.append(arguments.step(self.map(arguments.operands(output), pieces), output, node.layers, shapes))
 
     def rearranged(self, view: View, order: Sequence[int] | None, node: Node, dtype: str | None = None) -> View:
@@ -121,11 +106,11 @@ class Planner(ABC):
 
     def _derived_view(self, node: Node) -> View:
         source = self.view(node.inputs[0])
-        if isinstance(node, Permute):
+        if isinstance(node, nodes.Permute):
             return source.permute(node.axes)
-        if isinstance(node, Slice):
+        if isinstance(node, nodes.Slice):
             return source.slice(node.axis, node.kept)
-        if isinstance(node, Broadcast):
+        if isinstance(node, nodes.Broadcast):
             return source.broadcast(node.shape)
         return source.reshape(node.shape) or self._reshaped_copy(source, node)
 
@@ -142,7 +127,7 @@ class Planner(ABC):
             source = copied
         return replace(View.allocate(node.shape, ""), storage=self.rearranged(source, None, node).storage)
 
-    def _call(self, node: KernelCall) -> None:
+    def _call(self, node: nodes.KernelCall) -> None:
         inputs = [self._whole(source, node) for source in node.inputs]
         self._call_results[node] = outputs = [View.allocate(*result) for result in node.results]
         shapes = describe_shapes([view.shape for view in inputs], outputs[0].shape)
@@ -150,14 +135,16 @@ class Planner(ABC):
 
     def _destination(self, node: Node, order: Sequence[int], dtype: str) -> View:
         """Where to write `node`: straight into the concatenation or padded image that it is part of, if any."""
-        assembly = next((user for user in self._users[node] if isinstance(user, Assemble) and user.in_place), None)
+        assembly = next(
+            (user for user in self._users[node] if isinstance(user, nodes.Assemble) and user.in_place), None
+        )
         if assembly is None or None in self._users[node]:
             return View.allocate(node.shape, dtype, order)
         if assembly not in self._assemblies:
             self._assemblies[assembly] = self._destination(assembly, order, dtype)
         return self._assemblies[assembly].region(assembly.corners[assembly.inputs.index(node)], node.shape)
 
-    def _assemble(self, node: Assemble) -> None:
+    def _assemble(self, node: nodes.Assemble) -> None:
         sources = [self.view(source) for source in node.inputs]
         if node not in self._assemblies:
             largest = max(sources, key=lambda view: (view.storage.data is None, np.prod(view.shape)))
@@ -176,7 +163,7 @@ class Planner(ABC):
         return Group(members, order, arguments, anchor)
 
     def _inherited_order(self, seed: Node) -> list[int]:
-        if isinstance(seed, Take):
+        if isinstance(seed, nodes.Take):
             return self.view(seed.inputs[0]).order if len(seed.inputs[1].shape) == 1 else list(range(len(seed.shape)))
         largest = max((source for source in seed.inputs if source.value is None), key=lambda source: source.size)
         return self.view(largest).broadcast(seed.shape).order
@@ -187,33 +174,24 @@ class Planner(ABC):
         for node, view in group.members.items():
             if node is seed and group.anchor:
                 formulas[node] = Result()
-            elif isinstance(node, Take):
+            elif isinstance(node, nodes.Take):
                 formulas[node] = self._gather(node, view.order, arguments)
-            elif isinstance(node, Reindexing):
+            elif isinstance(node, nodes.Reindexing):
                 formulas[node] = formulas[node.inputs[0]]
             else:
-                assert isinstance(node, Elementwise), f"no kernel family serves {type(node).__name__}"
+                assert isinstance(node, nodes.Elementwise), f"no kernel family serves {type(node).__name__}"
                 # Each layer has its own scales, so with those written into it no two would share a kernel.
                 literals = node.operator not in ("weighted_sum", "dequantise")
-                terms = [
-                    formulas.get(source) or self._load(source, view, arguments, literals) for source in node.inputs
-                ]
-                formulas[node] = (
-                    _looked_up(node, terms[0], view, arguments)
-                    if isinstance(node, Lookup)
-                    else Apply(node.operator, tuple(terms), node.dtype)
-                )
-        order = (
-            group.order
-            if len(last.shape) == len(seed.shape) and group.members[last] == group.members[seed]
-            else group.members[last].order
-        )
-        is_activation = (
-            isinstance(seed, MatMul | Sliding) and last.dtype == "float32" and not self._may_be_masked(group)
-        )
-        self._views[last] = output = self._destination(
-            last, order, self.precision.storage if is_activation else last.dtype
-        )
+                terms = [formulas.get(each) or self._load(each, view, arguments, literals) for each in node.inputs]
+                if isinstance(node, nodes.Lookup):
+                    formulas[node] = _looked_up(node, terms[0], view, arguments)
+                else:
+                    formulas[node] = Apply(node.operator, tuple(terms), node.dtype)
+        keeps_layout = len(last.shape) == len(seed.shape) and group.members[last] == group.members[seed]
+        order = group.order if keeps_layout else group.members[last].order
+        is_activation = isinstance(seed, nodes.MatMul | nodes.Sliding) and last.dtype == "float32"
+        dtype = self.precision.storage if is_activation and not self._may_be_masked(group) else last.dtype
+        self._views[last] = output = self._destination(last, order, dtype)
         store, operands = store_to(output, order, formulas[last]), arguments.operands(output)
         kernel = group.anchor.kernel(operands, store) if group.anchor else self.map(operands, [(store, last.size)])
         layers = [layer for node in group.members for layer in node.layers]
@@ -233,9 +211,10 @@ class Planner(ABC):
         waiting = [next(reversed(group.members))]
         while waiting:
             for user in filter(None, self._users[waiting.pop()]):
-                if isinstance(user, Reduce) and user.kind == "max":
+                if isinstance(user, nodes.Reduce) and user.kind == "max":
                     return True
-                waiting += [user] * isinstance(user, Reindexing)
+                if isinstance(user, nodes.Reindexing):
+                    waiting.append(user)
         return False
 
     def _load(self, source: Node, within: View, arguments: Arguments, literals: bool) -> Formula:
@@ -247,23 +226,18 @@ class Planner(ABC):
             return Load(arguments.access(view, within.order), source.dtype)
         return arguments.load(view, within.order, source.dtype)
 
-    def _gather(self, node: Take, order: Sequence[int], arguments: Arguments) -> Formula:
+    def _gather(self, node: nodes.Take, order: Sequence[int], arguments: Arguments) -> Formula:
         (table, indices), axis = (self.view(source) for source in node.inputs), node.axis
         before, after = table.strides[:axis], table.strides[axis + 1 :]
         rows = replace(table, shape=node.shape, strides=(*before, *(0,) * len(indices.shape), *after))
         spread = replace(indices, shape=node.shape, strides=(*(0,) * len(before), *indices.strides, *(0,) * len(after)))
         index = arguments.load(spread, order, node.inputs[1].dtype)
         return Gather(
-            arguments.access(rows, order),
-            node.dtype,
-            index,
-            table.shape[axis],
-            table.strides[axis],
-            node.wraps,
+            arguments.access(rows, order), node.dtype, index, table.shape[axis], table.strides[axis], node.wraps
         )
 
 
-def _looked_up(node: Lookup, steps: Formula, within: View, arguments: Arguments) -> Formula:
+def _looked_up(node: nodes.Lookup, steps: Formula, within: View, arguments: Arguments) -> Formula:
     start = replace(View.of_constant(node.table), shape=within.shape, strides=(0,) * len(within.shape))
     index = Apply("astype", (Apply("astype", (steps,), "uint8"),), "int32")
     return Gather(arguments.access(start, within.order), node.dtype, index, node.table.size, 1, wraps=False)

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 import tvm
-import tvm_ffi
 from tvm import relax
 
 from workbench.compiler.graph import primitives
 from workbench.compiler.graph.graph import Graph
 from workbench.compiler.graph.nodes import BYTES, Node
 from workbench.compiler.graph.reader import Reader, bindings_of, nodes_in
+from workbench.compiler.ir import substituted
 from workbench.compiler.kernels.kernel import Kernel
 from workbench.compiler.layout.steps import Step, Steps
 from workbench.compiler.layout.views import Storage, View
@@ -84,7 +84,7 @@ class Segments:
             for variable in relax.analysis.free_vars(expression):
                 if variable not in renamed and variable in reader.constants():
                     renamed[variable] = self._nested(reader.values[variable], self._constant)
-            return tvm_ffi.structural_map(expression, (tvm.ir.Var, lambda each: renamed.get(each, each)))
+            return substituted(expression, renamed)
 
         builder._begin_binding_block()
         try:
@@ -119,9 +119,8 @@ class Segments:
         if not self._in_main:
             return relax.const(np.ascontiguousarray(data).reshape(-1), data.dtype.name)
         self.weights.append(data)
-        self._weight_variables.append(
-            relax.Var(f"weight{len(self.weights)}", relax.TensorType([data.size], data.dtype.name))
-        )
+        flat = relax.TensorType([data.size], data.dtype.name)
+        self._weight_variables.append(relax.Var(f"weight{len(self.weights)}", flat))
         return self._weight_variables[-1]
 
     def _emit(self, steps: Steps, inputs: Sequence[Any]) -> list[Any]:
@@ -139,9 +138,8 @@ class Segments:
             function, arguments = self._function_of(step.kernel), [shaped(view) for view in step.inputs]
             types = [relax.TensorType(view.shape, view.storage.dtype) for view in step.outputs]
             if step.outputs[0].storage in values:  # another kernel has filled a part of it
-                call = relax.op.call_tir_inplace(
-                    function, [*arguments, shaped(step.outputs[0])], len(arguments), types[0]
-                )
+                filled = shaped(step.outputs[0])
+                call = relax.op.call_tir_inplace(function, [*arguments, filled], len(arguments), types[0])
             else:
                 call = relax.call_tir(function, arguments, types if len(types) > 1 else types[0])
             result = builder.emit(call, f"step{len(self.sites)}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from workbench.compiler.kernels.access import Access
 from workbench.compiler.kernels.blocks import Operand
@@ -32,22 +33,21 @@ class Steps:
         return "".join(lines)
 
 
-def joined(parts: Sequence[Step], kernel: Callable[[tuple[Operand, ...], tuple[tuple[int, ...], ...]], Kernel]) -> Step:
-    """One call in place of several, of which only the last has a result that others read.
+@dataclass(frozen=True)
+class Guard:
+    """A second kernel, which corrects parts of the first one's result. It has the same operands but for its weights."""
 
-    `kernel` takes its operands, and the numbers of each part's inputs among those and then the parts' results.
-    """
-    between = [part.outputs[0] for part in parts[:-1]]
-    inputs = list(dict.fromkeys(view for part in parts for view in part.inputs if view not in between))
-    views = [*inputs, *parts[-1].outputs]
-    operands = tuple(Operand(view.storage.size, view.storage.dtype) for view in views)
-    numbers = tuple(tuple([*views, *between].index(view) for view in part.inputs) for part in parts)
-    layers = tuple(dict.fromkeys(layer for part in parts for layer in part.layers))
-    return Step(kernel(operands, numbers), inputs, parts[-1].outputs, layers, outer_shapes(parts))
+    weights: View
+    kernel: Callable[[tuple[Operand, ...], Any], Kernel]  # from its operands and the first kernel
 
 
-def outer_shapes(parts: Sequence[Step]) -> str:
-    return f"{parts[0].shapes.partition(' -> ')[0]} -> {parts[-1].shapes.partition(' -> ')[2]}"
+@dataclass(frozen=True)
+class Anchor:
+    """The kernel at the head of a group. It is made last, from its operands and the store that holds its epilogue."""
+
+    order: Sequence[int]  # of the result's axes in memory
+    kernel: Callable[[tuple[Operand, ...], Store], Kernel]
+    guard: Guard | None = None
 
 
 class Arguments:
@@ -56,9 +56,9 @@ class Arguments:
     def __init__(self) -> None:
         self.inputs: list[Storage] = []
 
-    def add(self, view: View) -> None:
-        """Give `view` the next number, for kernels that expect their data and weights first."""
-        self.inputs.append(view.storage)
+    def add(self, *views: View) -> None:
+        """Gives these views the next numbers, for kernels that expect their data and weights first."""
+        self.inputs += [view.storage for view in views]
 
     def access(self, view: View, order: Iterable[int]) -> Access:
         if view.storage not in self.inputs:

@@ -5,13 +5,14 @@ from collections import Counter
 
 from workbench.common.precisions import FLOAT32
 from workbench.compiler.choices import APART
-from workbench.compiler.kernels.access import Access, coalesce, extent, regroup
+from workbench.compiler.kernels.access import coalesce, extent, regroup
 from workbench.compiler.kernels.cpu.chain import Chain
 from workbench.compiler.kernels.cpu.gemm import Gemm
 from workbench.compiler.kernels.cpu.tiles import Tile, best_tile
 from workbench.compiler.kernels.cpu.window import Window
 from workbench.compiler.kernels.expressions import accesses
-from workbench.compiler.layout.steps import Step, Steps, joined
+from workbench.compiler.layout.joining import Joiner, joined
+from workbench.compiler.layout.steps import Step, Steps
 from workbench.compiler.layout.views import Storage
 from workbench.compiler.options import Options
 from workbench.compiler.targets.cpu import Cpu
@@ -27,21 +28,20 @@ def run(steps: Steps, options: Options) -> None:
         return
     cpu, successors = Cpu.of(options.target), _successors(steps)
     heads = {head for head, window in successors.items() if _is_head(steps.calls[head], steps.calls[window])}
-    calls = dict(enumerate(steps.calls))
+    joiner = Joiner(steps)
     for head in sorted(heads):
         places = [head, window := successors[head]]
         tail = successors.get(window)
-        if tail is not None and tail not in heads and _is_tail(calls[window], calls[tail]):
+        if tail is not None and tail not in heads and _is_tail(joiner.calls[window], joiner.calls[tail]):
             places.append(tail)
-        parts = [calls[place] for place in places]
+        parts = [joiner.calls[place] for place in places]
         shapes = " -> ".join([parts[0].shapes, *(part.shapes.partition(" -> ")[2] for part in parts[1:])])
         layers = [layer for part in parts for layer in part.layers[:1]]  # not their epilogues, which blocks often share
-        if (offers := _offers(parts, cpu)) and (chain := options.choices.choose("chains", shapes, offers, layers)):
+        offers = _offers(parts, cpu)
+        if offers and (chain := options.choices.choose("chains", shapes, offers, layers)):
             count, step = chain
-            for place in places[: count - 1]:
-                del calls[place]
-            calls[places[count - 1]] = step
-    steps.calls[:] = calls.values()
+            joiner.replace(places[:count], step)
+    joiner.finish()
 
 
 def _successors(steps: Steps) -> dict[int, int]:
@@ -55,7 +55,7 @@ def _successors(steps: Steps) -> dict[int, int]:
         data, result = step.inputs[0].storage, step.outputs[0].storage
         if data in writers and uses[data] == 2 and all(each.operand for each in accesses(kernel.store.formula)):
             found[writers[data]] = number
-        if kernel.store.target == Access(-1, coalesce([(result.size, 1)])) and result.dtype == "float32":
+        if kernel.store.fills(result.size) and result.dtype == "float32":
             writers[result] = number
     return found
 
@@ -107,10 +107,8 @@ def _offers(parts: list[Step], cpu: Cpu) -> dict[str, tuple[int, Step] | None]:
 def _tile(width: int, window: Window, cpu: Cpu) -> Tile:
     pixels = window.image.shape[2]
     most = 3 * cpu.registers // 4 // (width + cpu.multiplies_by_lane)
-    return min(
-        (Tile(rows, width) for rows in range(1, min(most, pixels, 14) + 1)),
-        key=lambda tile: tile.cost(pixels, width, cpu),
-    )
+    tiles = [Tile(rows, width) for rows in range(1, min(most, pixels, 14) + 1)]
+    return min(tiles, key=lambda tile: tile.cost(pixels, width, cpu))
 
 
 def _group_cost(width: int, window: Window, cpu: Cpu) -> float:
@@ -123,7 +121,5 @@ def _joined(parts: list[Step], width: int, cpu: Cpu) -> Step:
     (batch, height, pixels), tile = window.output, _tile(width, window, cpu)
     tail_tile = best_tile(pixels, tail.columns.count, cpu) if tail else None
     bands = min(cpu.threads // math.gcd(cpu.threads, batch), height)
-    return joined(
-        parts,
-        lambda operands, numbers: Chain(operands, head, window, tail, numbers, tile, tail_tile, bands, cpu.threads > 1),
-    )
+    sizes = tile, tail_tile, bands, cpu.threads > 1
+    return joined(parts, lambda operands, numbers: Chain(operands, head, window, tail, numbers, *sizes))

@@ -5,16 +5,19 @@ from typing import Any
 import tvm
 from tvm import tirx
 
+from workbench.compiler.ir import (
+    at_first_iteration,
+    mapping,
+    nodes_of,
+)
 from workbench.compiler.kernels.cpu.dots import DOT, EMITTERS, SDOT, WORD
-from workbench.compiler.passes.loops import at_first_iteration, mapping
-from workbench.compiler.passes.tile_loops import found_in
 
 
 def _as_instruction(loop: tirx.For, function: tirx.PrimFunc) -> Any:
     emit, store = EMITTERS.get(str(function.attrs.get(DOT, ""))), loop.body
     if not emit or loop.kind != tirx.ForKind.VECTORIZED or not isinstance(store, tirx.BufferStore):
         return loop
-    loads = found_in(store.value, tvm.ir.TensorLoad)
+    loads = nodes_of(tvm.ir.TensorLoad, store.value)
     weights = [each for each in loads if each.source.name == function.params[1].name]
     data = [each for each in loads if each.source.name not in (function.params[1].name, store.buffer.name)]
     is_word = sum(each.source.dtype.itemsize for each in data) == WORD
@@ -22,9 +25,8 @@ def _as_instruction(loop: tirx.For, function: tirx.PrimFunc) -> Any:
         return loop
 
     def vector(load: Any, count: int, skipped: int = 0) -> Any:
-        return tirx.BufferLoad(
-            load.source, [tirx.Ramp(at_first_iteration(load.indices[0], [loop]) + skipped, 1, count)]
-        )
+        start = at_first_iteration(load.indices[0], [loop]) + skipped
+        return tirx.BufferLoad(load.source, [tirx.Ramp(start, 1, count)])
 
     lanes, size = int(loop.extent), weights[0].source.dtype.itemsize
     sums = vector(tirx.BufferLoad(store.buffer, store.indices), lanes)
@@ -34,15 +36,13 @@ def _as_instruction(loop: tirx.For, function: tirx.PrimFunc) -> Any:
         start = tirx.BufferLoad(first.source, [at_first_iteration(first.indices[0], [step])])
         words = tirx.Shuffle([tirx.reinterpret(f"int32x{lanes}", vector(start, WORD * lanes))], [step.loop_var] * lanes)
     count = WORD * lanes // size
-    value = emit(
-        sums, words, [vector(_lowest(weights), count, part * count) for part in range(len(weights) * lanes // count)]
-    )
-    return tirx.BufferStore(store.buffer, value, sums.indices)
+    vectors = [vector(_lowest(weights), count, part * count) for part in range(len(weights) * lanes // count)]
+    return tirx.BufferStore(store.buffer, emit(sums, words, vectors), sums.indices)
 
 
 def _step_over_words(load: Any, count: int, function: tirx.PrimFunc) -> tirx.For | None:
     """The unrolled loop, if there is one, that takes a load through this many adjacent words."""
-    for loop in found_in(function.body, tirx.For):
+    for loop in nodes_of(tirx.For, function.body):
         if loop.kind == tirx.ForKind.UNROLLED and int(loop.extent) == count:
             moved = load.indices[0] - at_first_iteration(load.indices[0], [loop])
             if tvm.sym.Analyzer().can_prove_equal(moved, loop.loop_var * WORD):

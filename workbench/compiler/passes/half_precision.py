@@ -7,6 +7,7 @@ import tvm
 from tvm import relax
 
 from workbench.common.precisions import FLOAT32
+from workbench.compiler.ir import bindings_in, module_pass, op_name
 from workbench.compiler.options import Options
 
 # These sum so many values that float16 would lose them.
@@ -16,11 +17,7 @@ MASKING = ("add", "subtract", "multiply", "divide", "where", "reshape", "broadca
 
 def run(options: Options) -> list[Any]:
     """Inputs and outputs keep their types. Convolutions and matrix products sum in the precision's accumulator."""
-
-    @tvm.transform.module_pass(opt_level=0)
-    def to_half(module: tvm.IRModule, _: Any) -> tvm.IRModule:
-        return _ToHalf(module, options.precision.accumulator).run()
-
+    to_half = module_pass(lambda module: _ToHalf(module, options.precision.accumulator).run())
     return [] if options.precision == FLOAT32 else [to_half, relax.transform.FoldConstant()]
 
 
@@ -28,7 +25,7 @@ def _scores(bindings: list[Any]) -> set[Any]:
     """Each softmax, and the steps that mask its input. A masked score would overflow float16, and give NaN."""
     found, wanted = set(), set()
     for binding in reversed(bindings):
-        name = getattr(getattr(binding.value, "op", None), "name", "").rpartition(".")[2]
+        name = op_name(binding.value).rpartition(".")[2]
         if name == "softmax" or (binding.var in wanted and name in MASKING):
             found.add(binding.var)
             wanted.update(binding.value.args)
@@ -45,7 +42,7 @@ class _ToHalf:
         with builder.function("main_in_half", list(main.params)):
             with builder.dataflow():
                 self._values = {each: self._cast(each, "float32", "float16") for each in main.params}
-                bindings = [binding for block in main.body.blocks for binding in block.bindings]
+                bindings = bindings_in(main.body)
                 scores, self._wide = _scores(bindings), {each: each for each in main.params}
                 for binding in bindings:
                     if binding.var in scores:
@@ -71,11 +68,8 @@ class _ToHalf:
                 return relax.Tuple([self._rewritten(item) for item in value.fields])
             case tvm.ir.TupleGetItem():
                 whole = self._rewritten(value.tuple_value)
-                return (
-                    whole.fields[value.index]
-                    if isinstance(whole, tvm.ir.Tuple)
-                    else self._builder.emit(whole[value.index])
-                )
+                is_literal = isinstance(whole, tvm.ir.Tuple)
+                return whole.fields[value.index] if is_literal else self._builder.emit(whole[value.index])
             case tvm.ir.Call():
                 return self._cast(self._builder.emit(self._call(value)), "float32", "float16")
         return value

@@ -9,50 +9,47 @@ from typing import Any
 import tvm
 from tvm import relax
 
+from workbench.compiler.ir import bindings_in, module_pass, op_name
 from workbench.compiler.options import Options
 from workbench.compiler.passes.legalising import SCATTER, scatter_loops
 from workbench.compiler.sites import sequences_in
 
 
 def run(options: Options) -> list[Any]:
-    @tvm.transform.module_pass(opt_level=0)
-    def in_place(module: tvm.IRModule, _: Any) -> tvm.IRModule:
-        blocks = (block for sequence in sequences_in(module) for block in sequence.blocks)
-        if any(isinstance(each, relax.MatchCast) for block in blocks for each in block.bindings):
-            return module  # sizes that depend on data can stop a call midway, and then no journal comes back
-        builder, main = relax.BlockBuilder(module), module["main"]
-        bindings = [binding for block in main.body.blocks for binding in block.bindings]
-        values = {binding.var: binding.value for binding in bindings}
-        returned = list(_origin(main.body.body, values).fields)
-        results = [_origin(each, values) for each in returned]
-        states = list(main.params)[: int(main.attrs["num_input"])][-options.state_count :]
-        places = {}
-        for place, state in enumerate(states, start=-len(states)):
-            is_scatter = _name(result := results[place]) == "relax.call_tir" and SCATTER in module[result.args[0]].attrs
-            if is_scatter and _is_last_use(state, result, values, results, len(states)):
-                places[result] = place
-        builder._begin_binding_block()
-        for binding in bindings:
-            if (value := binding.value) in places:
-                both = builder.emit(_updating(builder, value, str(module[value.args[0]].attrs[SCATTER])))
-                returned[places[value]], value = builder.emit(both[1]), builder.normalize(both[0])
-            builder.emit_normalized(relax.VarBinding(binding.var, value))
-        body = builder.normalize(relax.SeqExpr([builder._end_block()], relax.Tuple(returned)))
-        builder.update_func(
-            module.get_global_var("main"), relax.Function(main.params, body, None, main.is_pure, main.attrs)
-        )
-        return builder.get()
-
-    return [in_place] * bool(options.state_count)
+    return [module_pass(lambda module: _in_place(module, options.state_count))] if options.state_count else []
 
 
-def _name(value: Any) -> str:
-    return getattr(getattr(value, "op", None), "name", "")
+def _in_place(module: tvm.IRModule, state_count: int) -> tvm.IRModule:
+    if any(isinstance(each, relax.MatchCast) for each in bindings_in(*sequences_in(module))):
+        return module  # sizes that depend on data can stop a call midway, and then no journal comes back
+    builder, main = relax.BlockBuilder(module), module["main"]
+    bindings = bindings_in(main.body)
+    values = {binding.var: binding.value for binding in bindings}
+    returned = list(_origin(main.body.body, values).fields)
+    results = [_origin(each, values) for each in returned]
+    states = list(main.params)[: int(main.attrs["num_input"])][-state_count:]
+    places = {}
+    for place, state in enumerate(states, start=-len(states)):
+        result = results[place]
+        is_scatter = op_name(result) == "relax.call_tir" and SCATTER in module[result.args[0]].attrs
+        if is_scatter and _is_last_use(state, result, values, results, len(states)):
+            places[result] = place
+    builder._begin_binding_block()
+    for binding in bindings:
+        if (value := binding.value) in places:
+            both = builder.emit(_updating(builder, value, str(module[value.args[0]].attrs[SCATTER])))
+            returned[places[value]], value = builder.emit(both[1]), builder.normalize(both[0])
+        builder.emit_normalized(relax.VarBinding(binding.var, value))
+    body = builder.normalize(relax.SeqExpr([builder._end_block()], relax.Tuple(returned)))
+    builder.update_func(
+        module.get_global_var("main"), relax.Function(main.params, body, None, main.is_pure, main.attrs)
+    )
+    return builder.get()
 
 
 def _origin(value: Any, values: dict[Any, Any]) -> Any:
     """The parameter or the computation whose memory this is."""
-    while value in values or _name(value) == "relax.reshape":
+    while value in values or op_name(value) == "relax.reshape":
         value = values[value] if value in values else value.args[0]
     return value
 
@@ -69,7 +66,7 @@ def _is_last_use(state: Any, scatter: Any, values: dict[Any, Any], results: list
         is_view = _origin(value, values).same_as(state)
         if value.same_as(scatter):
             is_before = False
-        elif reads and not is_view and not (is_before and _name(value) == "relax.call_tir"):
+        elif reads and not is_view and not (is_before and op_name(value) == "relax.call_tir"):
             return False
     return True
 

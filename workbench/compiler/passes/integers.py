@@ -8,22 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from workbench.compiler.graph import nodes
 from workbench.compiler.graph.graph import Graph, label
 from workbench.compiler.graph.integers import SIGN, Bytes, Terms, conv_terms, flipped, matmul_terms
 from workbench.compiler.graph.linear import Linear
-from workbench.compiler.graph.nodes import (
-    BYTES,
-    Assemble,
-    Conv,
-    DepthwiseConv,
-    Elementwise,
-    MatMul,
-    Node,
-    Pool,
-    QuantisedConstant,
-    Reindexing,
-    is_operator,
-)
+from workbench.compiler.graph.nodes import BYTES, Elementwise, Node, is_operator
 from workbench.compiler.graph.primitives import apply, constant
 from workbench.compiler.graph.requantising import requantised
 from workbench.compiler.options import Options
@@ -31,7 +20,7 @@ from workbench.compiler.targets.cpu import Cpu
 
 
 def run(graph: Graph, options: Options) -> None:
-    has_weights = any(isinstance(node, QuantisedConstant) for node in graph.nodes())
+    has_weights = any(isinstance(node, nodes.QuantisedConstant) for node in graph.nodes())
     if not has_weights or options.choices.takes_route("floats"):
         return
     activations = Cpu.of(options.target).activation_type
@@ -44,9 +33,9 @@ def run(graph: Graph, options: Options) -> None:
                 return found
             case Elementwise() if node.dtype == "float32":
                 return _dequantised(node) or _folded(node)
-            case Reindexing() | Pool(kind="max_pool") | Assemble():
+            case nodes.Reindexing() | nodes.Pool(kind="max_pool") | nodes.Assemble():
                 return _on_bytes(node)
-            case Conv() | MatMul() | Pool():
+            case nodes.Conv() | nodes.MatMul() | nodes.Pool():
                 return _product(node, activations)
         return None
 
@@ -94,15 +83,13 @@ def _folded(node: Elementwise) -> Node | None:
     source, other = node.inputs[::-1] if node.inputs[0].value is not None and node.operator == "add" else node.inputs
     if not is_operator(source, "weighted_sum") or other.value is None or source.shape != node.shape:
         return None
+    invert = {"subtract": np.negative, "divide": np.reciprocal}.get(node.operator, np.asarray)
     with np.errstate(all="ignore"):
-        term = {"subtract": np.negative, "divide": np.reciprocal}.get(node.operator, np.asarray)(
-            other.value.astype(float)
-        )
+        term = invert(other.value.astype(float))
     if not np.isfinite(term).all():
         return None
-    return (
-        Linear.of(source).shifted(term) if node.operator in ("add", "subtract") else Linear.of(source) * term
-    ).node()
+    linear = Linear.of(source)
+    return (linear.shifted(term) if node.operator in ("add", "subtract") else linear * term).node()
 
 
 def _per_tensor(node: Node) -> tuple[Bytes, float] | None:
@@ -132,24 +119,24 @@ def _product(node: Node, activations: str) -> Node | None:
     if not (found := _per_tensor(node.inputs[0])):
         return None
     (data, scale), weights, zero = found, node.inputs[-1], int(np.asarray(found[0].zero.value))
-    if isinstance(node, Pool):
+    if isinstance(node, nodes.Pool):
         return _scaled([(replace(node, inputs=[data.values], zero=zero), constant(1))], scale)
-    if isinstance(node, MatMul) and (found := _per_tensor(weights)):
+    if isinstance(node, nodes.MatMul) and (found := _per_tensor(weights)):
         return _scaled(matmul_terms(data, found[0], node.shape, activations), scale * found[1])
-    depth_axes = (1, 2, 3) if isinstance(node, Conv) else (-2,)
-    if not isinstance(weights, QuantisedConstant):
+    depth_axes = (1, 2, 3) if isinstance(node, nodes.Conv) else (-2,)
+    if not isinstance(weights, nodes.QuantisedConstant):
         return None
     scales = weights.scale.max(depth_axes, keepdims=True).astype("float64")
     if not np.array_equal(scales, weights.scale.min(depth_axes, keepdims=True)):
         return None
-    if not isinstance(node, Conv):
+    if not isinstance(node, nodes.Conv):
         right = Bytes.of_weights(weights.steps, depth_axes)
         return _scaled(matmul_terms(data, right, node.shape, activations) if right else None, scale * scales)
     terms: Terms | None
     if node.groups == node.shape[1] == data.values.shape[1] > 1 and weights.steps[0].size * 255**2 < 2**24:
         # Float32 holds these sums exactly, and a vector of it multiplies as many channels as one of int32.
         inputs = [data.values, constant(weights.steps, "float32")]
-        terms = [(DepthwiseConv(inputs, node.shape, node.dtype, node.window, zero=zero), constant(1))]
+        terms = [(nodes.DepthwiseConv(inputs, node.shape, node.dtype, node.window, zero=zero), constant(1))]
     else:
         terms = conv_terms(data, weights.steps, node, activations)
     return _scaled(terms, scale * scales.reshape(1, -1, 1, 1))

@@ -22,7 +22,8 @@ def run(options: Options) -> list[Any]:
 def to_tensor_ir(target: tvm.target.Target) -> list[Any]:
     ours = {"relax.scatter_nd": _scatter, "relax.cumsum": _running_sum}
     legalise = relax.transform.LegalizeOps(ours, skip_ops=["relax.reshape"])  # the VM reshapes without a copy
-    return [*[legalise] * (not is_gpu(target)), relax.backend.DispatchSortScan(), legalise]  # a GPU keeps TVM's scans
+    passes = [relax.backend.DispatchSortScan(), legalise]
+    return passes if is_gpu(target) else [legalise, *passes]  # a GPU keeps TVM's scans
 
 
 def _scatter(builder: relax.BlockBuilder, call: tvm.ir.Call) -> Any:

@@ -1,5 +1,6 @@
 """Joins a reduction along rows with the kernels around it that also work on each row by itself."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 from workbench.common.precisions import FLOAT32
@@ -10,11 +11,12 @@ from workbench.compiler.kernels.cpu.elementwise import Map
 from workbench.compiler.kernels.cpu.gemm import Gemm
 from workbench.compiler.kernels.cpu.kernel import PARALLEL_WORK
 from workbench.compiler.kernels.cpu.reduction import Reduction
-from workbench.compiler.kernels.cpu.row_blocks import RowBlocks, RowKernel, result_size, store_of
+from workbench.compiler.kernels.cpu.row_blocks import RowBlocks, RowKernel
 from workbench.compiler.kernels.cpu.tiles import best_tile
-from workbench.compiler.kernels.expressions import accesses, gathers
-from workbench.compiler.layout.groups import Groups
-from workbench.compiler.layout.steps import Step, Steps, joined, outer_shapes
+from workbench.compiler.kernels.expressions import gathers
+from workbench.compiler.kernels.forms import reads_of
+from workbench.compiler.layout.joining import Joiner, joined, outer_shapes
+from workbench.compiler.layout.steps import Step, Steps
 from workbench.compiler.layout.views import Storage
 from workbench.compiler.options import Options
 from workbench.compiler.targets.cpu import Cpu
@@ -25,65 +27,47 @@ BLOCK = 8  # rows whose reductions overlap in time
 def run(steps: Steps, options: Options) -> None:
     if options.precision != FLOAT32:
         return
-    cpu, calls = Cpu.of(options.target), dict(enumerate(steps.calls))
-    counts = {
-        each.rows for step in steps.calls if isinstance(each := step.kernel, Reduction) and each.columns.size == 1
-    }
-    groups = Groups(steps)
-
-    def group_before(last: int, rows: int) -> list[int]:
-        def joins(step: Step, group: Sequence[Step]) -> bool:
-            result = step.outputs[0].storage
-            return (
-                _is_by_row(step, rows, cpu)
-                and _fills(step)
-                and all(_reads_own_row(each, result, rows) for each in group)
-            )
-
-        return groups.ending_at(last, joins, lambda step: isinstance(step.kernel, Gemm))
-
+    cpu, joiner = Cpu.of(options.target), Joiner(steps)
+    counts = {each.rows for step in steps.calls if isinstance(each := step.kernel, Reduction) and each.columns == 1}
     taken: set[int] = set()
     for last in reversed(range(len(steps.calls))):
         for rows in (each for each in sorted(counts) if last not in taken and _is_by_row(steps.calls[last], each, cpu)):
-            parts = [calls[number] for number in group_before(last, rows)]
+            joins = functools.partial(_joins, rows=rows, cpu=cpu)
+            group = joiner.ending_at(last, joins, lambda step: isinstance(step.kernel, Gemm))
+            parts = [joiner.calls[number] for number in group]
             if len(parts) > 1 and (offers := _offers(parts, rows, cpu)):
-                taken.update(group := group_before(last, rows))
+                taken.update(group)
                 layers = [layer for part in parts for layer in part.layers[:1]]
                 if together := options.choices.choose("row_blocks", outer_shapes(parts), offers, layers):
-                    calls[last] = together
-                    for number in group[:-1]:
-                        del calls[number]
-    steps.calls[:] = calls.values()
+                    joiner.replace(group, together)
+    joiner.finish()
 
 
 def _is_by_row(step: Step, rows: int, cpu: Cpu) -> bool:
     kernel = step.kernel
     if isinstance(kernel, Reduction):
-        fits = kernel.rows == rows and kernel.columns.size == 1 and kernel.depth >= cpu.lanes
+        fits = kernel.rows == rows and kernel.columns == 1 and kernel.depth >= cpu.lanes
     elif isinstance(kernel, Gemm):  # a dense layer has its own ways, and its weights would be read for each block
         fits = kernel.family == "batch_matmul" and extent(kernel.batch) * extent(kernel.rows) == rows
         fits = fits and len(kernel.depth) == 1
-    elif isinstance(kernel, Map) and len(kernel.parts) == 1 and result_size(kernel) % rows == 0:
-        columns = kernel.parts[0].columns.size  # no shorter than a row, or the vectors would have to gather
-        fits = columns % (result_size(kernel) // rows) == 0
+    elif isinstance(kernel, Map) and len(kernel.parts) == 1 and kernel.result_size % rows == 0:
+        columns = kernel.layout(*kernel.parts[0])[1].size  # no shorter than a row, or the vectors would have to gather
+        fits = columns % (kernel.result_size // rows) == 0
     else:
         return False
-    return fits and not gathers(store_of(kernel).formula) and step.outputs[0].storage.dtype in ("float32", *BYTES)
+    return fits and not gathers(kernel.store.formula) and step.outputs[0].storage.dtype in ("float32", *BYTES)
 
 
-def _fills(step: Step) -> bool:
-    assert isinstance(step.kernel, RowKernel)
-    result = step.outputs[0].storage
-    return result.dtype == "float32" and store_of(step.kernel).target == Access(-1, coalesce([(result.size, 1)]))
+def _joins(step: Step, group: Sequence[Step], rows: int, cpu: Cpu) -> bool:
+    kernel, result = step.kernel, step.outputs[0].storage
+    if not (isinstance(kernel, RowKernel) and _is_by_row(step, rows, cpu) and kernel.store.fills(result.size)):
+        return False
+    return result.dtype == "float32" and all(_reads_own_row(each, result, rows) for each in group)
 
 
 def _reads_own_row(step: Step, storage: Storage, rows: int) -> bool:
-    kernel, width = step.kernel, storage.size // rows
-    assert isinstance(kernel, RowKernel)
-    reads = [(each, result_size(kernel)) for each in accesses(store_of(kernel).formula)]
-    if isinstance(kernel, Reduction):
-        reads += [(each, rows * kernel.depth) for each in accesses(kernel.source)]
-    elif isinstance(kernel, Gemm):
+    kernel, width, reads = step.kernel, storage.size // rows, reads_of(step.kernel)
+    if isinstance(kernel, Gemm):
         if step.inputs[1].storage is storage:
             return False
         dims = coalesce([*kernel.batch, *kernel.rows, *kernel.depth])
@@ -113,12 +97,8 @@ def _offers(parts: Sequence[Step], rows: int, cpu: Cpu) -> Mapping[str, Step | N
         block = best_tile(rows // count, products[0].columns.count, cpu).rows
 
     def together(block: int) -> Step:
-        return joined(
-            parts,
-            lambda operands, numbers: RowBlocks(
-                operands, tuple(kernels), numbers, count, rows // count, block, cpu, is_large and cpu.threads > 1
-            ),
-        )
+        form = count, rows // count, block, cpu, is_large and cpu.threads > 1
+        return joined(parts, lambda operands, numbers: RowBlocks(operands, tuple(kernels), numbers, *form))
 
     sizes = [min(size, rows // count) for size in ([block, 2 * block] if products else [block])]
     first, *others = ((f"{size} rows together", together(size)) for size in sizes)

@@ -8,6 +8,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from workbench.compiler.ir import expressions_in, module_pass, op_name
 from workbench.compiler.kernels.texture.texels import LANES
 from workbench.compiler.options import Options
 
@@ -29,32 +30,17 @@ def fill_texels(_: Options) -> list[Any]:
     return [_rewriting(_Filling), relax.transform.FoldConstant()]
 
 
-def has_convolution(module: tvm.IRModule) -> bool:
-    return any(_name(each) == "relax.nn.conv2d" for each in _parts(module["main"]))
-
-
 def _rewriting(mutator: Any) -> Any:
-    @tvm.transform.module_pass(opt_level=0)
-    def rewrite(module: tvm.IRModule, _: Any) -> tvm.IRModule:
+    def rewrite(module: tvm.IRModule) -> tvm.IRModule:
         module = module.clone()
         module["main"] = mutator(module).visit_expr(module["main"])
         return module
 
-    return rewrite
-
-
-def _parts(function: relax.Function) -> list[Any]:
-    found: list[Any] = []
-    relax.analysis.post_order_visit(function.body, found.append)
-    return found
-
-
-def _name(expression: Any) -> str:
-    return getattr(getattr(expression, "op", None), "name", "")
+    return module_pass(rewrite)
 
 
 def _is_plain_convolution(call: Any) -> bool:
-    if _name(call) != "relax.nn.conv2d" or not isinstance(call.args[1], tvm.ir.GenericConst):
+    if op_name(call) != "relax.nn.conv2d" or not isinstance(call.args[1], tvm.ir.GenericConst):
         return False
     return (call.attrs.data_layout, call.attrs.kernel_layout, call.attrs.out_layout) == ("NCHW", "OIHW", "NCHW")
 
@@ -69,12 +55,12 @@ class _Folding(relax.PyExprMutator):
 
     def __init__(self, module: tvm.IRModule) -> None:
         super().__init__(module)
-        holders = (getattr(each, "args", getattr(each, "fields", ())) for each in _parts(module["main"]))
+        holders = (getattr(each, "args", getattr(each, "fields", ())) for each in expressions_in(module["main"]))
         self._uses = Counter(each for parts in holders for each in parts if isinstance(each, tvm.ir.Var))
         self._values = relax.analysis.get_var2val(module["main"])
 
     def visit_call_(self, call: tvm.ir.Call) -> Any:
-        if _name(call) not in AFFINE or not (found := self._affine(call)):
+        if op_name(call) not in AFFINE or not (found := self._affine(call)):
             return self.visit_expr_post_order(call)
         convolution, scale, shift = found
         filters = convolution.args[1].value.numpy()
@@ -87,19 +73,15 @@ class _Folding(relax.PyExprMutator):
         if _is_plain_convolution(call):
             shape = (1, int(call.ty.shape[1]), 1, 1)
             return call, np.ones(shape), np.zeros(shape)
-        if (
-            _name(call) not in AFFINE
-            or not isinstance(call.args[1], tvm.ir.GenericConst)
-            or self._uses[call.args[0]] != 1
-        ):
+        if op_name(call) not in AFFINE or not isinstance(call.args[1], tvm.ir.GenericConst):
             return None
-        if not (found := self._affine(self._values.get(call.args[0]))):
+        if self._uses[call.args[0]] != 1 or not (found := self._affine(self._values.get(call.args[0]))):
             return None
         (convolution, scale, shift), term = found, call.args[1].value.numpy()
         if np.broadcast_shapes(term.shape, scale.shape) != scale.shape:
             return None
         with np.errstate(all="ignore"):
-            scale, shift = AFFINE[_name(call)](scale, shift, term)
+            scale, shift = AFFINE[op_name(call)](scale, shift, term)
         return (convolution, scale, shift) if np.isfinite([scale, shift]).all() else None
 
 
@@ -109,7 +91,7 @@ class _Filling(relax.PyExprMutator):
 
     def visit_call_(self, call: tvm.ir.Call) -> Any:
         call, emit = self.visit_expr_post_order(call), self.builder_.emit
-        if _name(call) == "relax.clip" and all(hasattr(limit, "value") for limit in call.args[1:]):
+        if op_name(call) == "relax.clip" and all(hasattr(limit, "value") for limit in call.args[1:]):
             low, high = (relax.const(limit.value, str(call.args[0].ty.dtype)) for limit in call.args[1:])
             return relax.op.minimum(emit(relax.op.maximum(call.args[0], low)), high)
         if not _is_plain_convolution(call) or call.attrs.groups > 1:

@@ -20,7 +20,8 @@ def convert(_: Options) -> list[Any]:
 
 def choose_scopes(options: Options) -> list[Any]:
     """Without textures the layout and schedules stay the same, so that only the memory differs."""
-    return [relax.backend.adreno.transform.AnnotateCustomMemoryScope(options.target)] * _has_textures(options)
+    has_textures = "texture" in options.target.keys
+    return [relax.backend.adreno.transform.AnnotateCustomMemoryScope(options.target)] if has_textures else []
 
 
 def legalise(_: Options) -> list[Any]:
@@ -31,11 +32,11 @@ def legalise(_: Options) -> list[Any]:
 def apply_scopes(options: Options) -> list[Any]:
     fold = relax.backend.adreno.transform.FoldVDeviceScopeChange()
     steps = [fold, transform.DeadCodeElimination(), transform.SpecializePrimFuncBasedOnCallSite()]
-    return [transform.DeadCodeElimination(), *steps * _has_textures(options), transform.Normalize()]
-
-
-def _has_textures(options: Options) -> bool:
-    return "texture" in options.target.keys
+    return [
+        transform.DeadCodeElimination(),
+        *(steps if "texture" in options.target.keys else []),
+        transform.Normalize(),
+    ]
 
 
 def _texel_convolution(builder: relax.BlockBuilder, call: tvm.ir.Call) -> Any:
@@ -49,12 +50,8 @@ def _texel_convolution(builder: relax.BlockBuilder, call: tvm.ir.Call) -> Any:
         taps = [te.reduce_axis((0, size), f"tap{number}") for number, size in enumerate(filters.shape[1:4])]
 
         def total(image: Any, chunk: Any, row: Any, column: Any, lane: Any) -> Any:
-            y, x = (
-                at * stride + tap * dilation
-                for at, stride, tap, dilation in zip(
-                    (row, column), attrs.strides, taps[1:], attrs.dilation, strict=True
-                )
-            )
+            y = row * attrs.strides[0] + taps[1] * attrs.dilation[0]
+            x = column * attrs.strides[1] + taps[2] * attrs.dilation[1]
             if filters_per_group == int(filters.shape[1]) == 1:
                 pixel = padded[image, chunk, y, x, lane]
             else:

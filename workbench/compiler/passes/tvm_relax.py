@@ -10,10 +10,8 @@ from workbench.compiler.options import Options
 from workbench.runtime.targets import is_gpu
 
 
-def tvm_pipeline(target: tvm.target.Target) -> Any:
-    """The module with TVM's default passes for a target. TVM's own look-up of single stages fails."""
-    if "adreno" in target.keys:
-        return relax.backend.adreno.pipeline
+def generic_pipeline(target: tvm.target.Target) -> Any:
+    """Returns the Python module with TVM's default passes for a CPU or a GPU. TVM's look-up of single stages fails."""
     return (relax.backend.gpu_generic if is_gpu(target) else relax.backend.cpu_generic).pipeline
 
 
@@ -35,15 +33,11 @@ def fuse(_: Options) -> list[Any]:
 
 def stock(options: Options) -> list[Any]:
     """On a GPU these schedule the kernels too. On a CPU nothing does."""
-    target, pipeline = options.target, tvm_pipeline(options.target)
+    target = options.target
+    pipeline = relax.backend.adreno.pipeline if "adreno" in target.keys else generic_pipeline(target)
     dispatch, legalise = pipeline.library_dispatch_passes(target), pipeline.legalize_passes(target)
     if is_gpu(target):
         return [*dispatch, *legalise]
     # Some operators legalise to others, and a reshape is no kernel to be tuned.
-    return [
-        *dispatch,
-        transform.LegalizeOps(),
-        *legalise,
-        transform.DeadCodeElimination(),
-        transform.RewriteDataflowReshape(),
-    ]
+    tidy = [transform.DeadCodeElimination(), transform.RewriteDataflowReshape()]
+    return [*dispatch, transform.LegalizeOps(), *legalise, *tidy]

@@ -8,7 +8,7 @@ import tvm
 from numpy.polynomial import Chebyshev, Polynomial
 from tvm import tirx
 
-from workbench.compiler.passes.loops import mapping
+from workbench.compiler.ir import mapping, op_name
 
 LN2_HIGH = 355 / 512  # few bits, so that its product with the exponent is exact
 EXP_SERIES = Chebyshev.interpolate(lambda x: math.e**x, 6, domain=[-0.35, 0.35]).convert(kind=Polynomial).coef
@@ -67,7 +67,7 @@ FUNCTIONS = {"exp": exp, "sigmoid": sigmoid, "tanh": tanh, "erf": erf}
 
 
 def _replaced(call: tvm.ir.Call, _: tirx.PrimFunc) -> Any:
-    replacement = FUNCTIONS.get(getattr(call.op, "name", "").rpartition(".")[2])
+    replacement = FUNCTIONS.get(op_name(call).rpartition(".")[2])
     return replacement(call.args[0]) if replacement and str(call.ty.dtype) == "float32" else call
 
 

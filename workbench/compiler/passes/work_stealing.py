@@ -10,8 +10,8 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from workbench.compiler.passes.loops import mapping
-from workbench.compiler.passes.stack_buffers import on_stack
+from workbench.compiler.ir import mapping
+from workbench.compiler.passes.cpu_lowering import on_stack
 
 CHUNKS_PER_THREAD = 16
 COUNTER_STRIDE = 32  # int32s: the counters must not share a cache line, nor a pair of them

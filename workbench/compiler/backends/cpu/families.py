@@ -1,26 +1,14 @@
 """The kernel families: each chooses the kernel and the memory order for some nodes."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+import functools
+from collections.abc import Sequence
 
 import numpy as np
 
-from workbench.compiler.backends.cpu.packing import packed_weights
-from workbench.compiler.graph.nodes import (
-    Conv,
-    DepthwiseConv,
-    IntegerConv,
-    MatMul,
-    Node,
-    Pool,
-    Reduce,
-    Sliding,
-    StrassenConv,
-    StrassenMatMul,
-    WinogradConv,
-)
-from workbench.compiler.kernels.access import Dims, coalesce, extent
+from workbench.compiler.backends.cpu.backend import CpuPlanner, family
+from workbench.compiler.graph import nodes
+from workbench.compiler.graph.nodes import Node
+from workbench.compiler.kernels.access import coalesce, extent
 from workbench.compiler.kernels.blocks import Vectors
 from workbench.compiler.kernels.cpu.gemm import Gemm
 from workbench.compiler.kernels.cpu.range_guard import StrassenGuard, WinogradGuard, winograd_guard_weights
@@ -28,125 +16,87 @@ from workbench.compiler.kernels.cpu.reduction import Reduction
 from workbench.compiler.kernels.cpu.strassen import Halves, Strassen
 from workbench.compiler.kernels.cpu.window import Window
 from workbench.compiler.kernels.cpu.winograd import Winograd, transformed_weights
-from workbench.compiler.layout.anchors import (
-    CHANNELS_LAST,
-    Anchor,
-    Context,
-    Guard,
-    channels_last,
-    image_of,
-    pixels_of,
-    reduction_of,
-)
-from workbench.compiler.layout.steps import Arguments
+from workbench.compiler.layout import anchors
+from workbench.compiler.layout.anchors import CHANNELS_LAST, Product, channels_last
+from workbench.compiler.layout.steps import Anchor, Arguments, Guard
 from workbench.compiler.layout.views import Storage, View
-from workbench.compiler.targets.cpu import Cpu
 
 
-class CpuContext(Context, Protocol):
-    cpu: Cpu
+def packed_weights(weights: View, columns: Vectors, depth_axes: int, node: Node, planner: CpuPlanner) -> View:
+    layout = planner.precision.storage, (0,)
+    return anchors.once(weights, depth_axes, planner, lambda: pack(weights, columns, depth_axes, layout, node, planner))
 
 
-N = TypeVar("N", bound=Node)
-Family = Callable[[N, CpuContext, Arguments], Anchor | None]
-_FAMILIES: list[tuple[Any, Family[Any]]] = []
+def pack(
+    weights: View, columns: Vectors, depth_axes: int, layout: tuple[str, Sequence[int]], node: Node, planner: CpuPlanner
+) -> View:
+    """From [batch..., depth..., column] to [batch..., vector, depth..., lane], at compile time if constant.
 
-
-def family(kind: type[N]) -> Callable[[Family[N]], Family[N]]:
-    """Registers a function that is offered each node of this kind. Later ones are asked first.
-
-    It returns None to pass. Otherwise it adds its kernel's first operands to `arguments`, and returns its anchor.
+    `layout` gives the type, and the order in memory of the last few axes.
     """
-
-    def register(function: Family[N]) -> Family[N]:
-        _FAMILIES.insert(0, (kind, function))
-        return function
-
-    return register
-
-
-def anchor_for(node: Node, context: CpuContext, arguments: Arguments) -> Anchor | None:
-    offers = (function(node, context, arguments) for kind, function in _FAMILIES if isinstance(node, kind))
-    return next(filter(None, offers), None)
-
-
-class Product(NamedTuple):
-    """A matrix product's data, as `Gemm` walks it, and its weights as [batch..., depth..., column]."""
-
-    kind: str
-    order: Sequence[int]  # of the result
-    data: View
-    batch: Dims
-    rows: Dims
-    depth: Dims
-    weights: View
-    depth_axes: int
+    (dtype, inner), batch, depth = layout, weights.shape[: -depth_axes - 1], weights.shape[-depth_axes - 1 : -1]
+    outer = len(weights.shape) + 1 - len(inner)
+    order = [*range(outer), *(outer + axis for axis in inner)]
+    packed = View.allocate((*batch, columns.count, *depth, columns.lanes), dtype, order)
+    axis, whole = len(batch), columns.size // columns.lanes
+    pieces = [(range(whole), 0)] + ([(range(whole, whole + 1), columns.size - columns.lanes)] * (whole < columns.count))
+    parts = []
+    for vectors, first in pieces:
+        target, step = packed.slice(axis, vectors), weights.strides[-1]
+        strides = (*weights.strides[:axis], columns.lanes * step, *weights.strides[axis:])
+        parts.append((View(weights.storage, target.shape, strides, weights.start + first * step), target))
+    planner.copy(parts, node)
+    return packed
 
 
-def as_product(node: Node, left: View, right: View) -> Product:
-    rank, batch = len(node.shape), node.shape[:-2]
-    left, right = left.broadcast(batch + left.shape[-2:]), right.broadcast(batch + right.shape[-2:])
-    # Trailing batch axes that share their weights are just more rows.
-    batched = max((axis + 1 for axis in range(rank - 2) if right.strides[axis]), default=0)
-    dims = left.dims(range(batched)), left.dims(range(batched, rank - 1)), left.dims([rank - 1])
-    weights = right.permute([*range(batched), rank - 2, rank - 1])
-    return Product("batch_matmul" if batched else "dense", range(rank), left, *dims, weights, 1)
-
-
-def conv_as_product(node: Conv | IntegerConv, data: View, weights: View) -> Product:
-    groups, stride, dilation = node.groups, node.window.stride, node.window.dilation
-    filters, channels, *size = weights.shape
+def conv_as_product(node: nodes.Conv | nodes.IntegerConv, data: View, weights: View) -> Product:
+    stride, dilation = node.window.stride, node.window.dilation
+    _, channels, *size = weights.shape
     batch_stride, channel_stride, y_stride, x_stride = data.strides
     taps = [(channels, channel_stride), (size[0], y_stride * dilation[0]), (size[1], x_stride * dilation[1])]
     order = sorted(range(3), key=lambda axis: -taps[axis][1])
-    grouped = replace(
-        weights,
-        shape=(groups, filters // groups, *weights.shape[1:]),
-        strides=(weights.strides[0] * filters // groups, *weights.strides),
-    )
-    batch = coalesce([(groups, channels * channel_stride)])
-    rows = coalesce(zip(pixels_of(node), (batch_stride, y_stride * stride[0], x_stride * stride[1]), strict=True))
-    depth, weights = coalesce(taps[axis] for axis in order), grouped.permute([0, *(2 + axis for axis in order), 1])
-    return Product("conv", CHANNELS_LAST, data, batch, rows, depth, weights, 3)
-
-
-def _in_floats(product: Product, node: Node, context: CpuContext, arguments: Arguments) -> Anchor:
-    columns, dims = Vectors(product.weights.shape[-1], context.cpu.lanes), (product.batch, product.rows, product.depth)
-    arguments.add(product.data)
-    arguments.add(packed_weights(product.weights, columns, product.depth_axes, node, context))
-    start, dtype = product.data.start, context.precision.accumulator
-    return Anchor(
-        product.order, lambda operands, store: Gemm(operands, product.kind, start, *dims, columns, store, dtype)
+    batch = coalesce([(node.groups, channels * channel_stride)])
+    steps = batch_stride, y_stride * stride[0], x_stride * stride[1]
+    rows, depth = coalesce(zip(anchors.pixels_of(node), steps, strict=True)), coalesce(taps[axis] for axis in order)
+    return Product(
+        "conv", CHANNELS_LAST, data, batch, rows, depth, anchors.grouped_filters(weights, node.groups, order), 3
     )
 
 
-@family(MatMul)
-def matmul(node: MatMul, context: CpuContext, arguments: Arguments) -> Anchor:
-    return _in_floats(as_product(node, *map(context.view, node.inputs)), node, context, arguments)
+def _in_floats(product: Product, node: Node, planner: CpuPlanner, arguments: Arguments) -> Anchor:
+    columns, dims = Vectors(product.weights.shape[-1], planner.cpu.lanes), (product.batch, product.rows, product.depth)
+    arguments.add(product.data, packed_weights(product.weights, columns, product.depth_axes, node, planner))
+    form, dtype = (product.kind, product.data.start, *dims, columns), planner.precision.accumulator
+    return Anchor(product.order, lambda operands, store: Gemm(operands, *form, store, dtype))
 
 
-@family(Conv)
-def conv(node: Conv, context: CpuContext, arguments: Arguments) -> Anchor:
+@family(nodes.MatMul)
+def matmul(node: nodes.MatMul, planner: CpuPlanner, arguments: Arguments) -> Anchor:
+    return _in_floats(anchors.as_product(node, *map(planner.view, node.inputs)), node, planner, arguments)
+
+
+@family(nodes.Conv)
+def conv(node: nodes.Conv, planner: CpuPlanner, arguments: Arguments) -> Anchor:
     # A few channels, as in a first layer, are read where they lie.
-    few = node.inputs[0].shape[1] < context.cpu.lanes
-    data = context.view(node.inputs[0]) if few else channels_last(node, context)
-    return _in_floats(conv_as_product(node, data, context.view(node.inputs[1])), node, context, arguments)
+    few = node.inputs[0].shape[1] < planner.cpu.lanes
+    data = planner.view(node.inputs[0]) if few else channels_last(node, planner)
+    return _in_floats(conv_as_product(node, data, planner.view(node.inputs[1])), node, planner, arguments)
 
 
-@family(StrassenMatMul)
-def strassen_matmul(node: StrassenMatMul, context: CpuContext, arguments: Arguments) -> Anchor:
-    data = context.view(node.inputs[0])
-    data = data if data.strides[-1] == 1 else context.rearranged(data, None, node)
-    return _strassen(data, np.asarray(node.inputs[1].value), range(len(node.shape)), context, arguments)
+@family(nodes.StrassenMatMul)
+def strassen_matmul(node: nodes.StrassenMatMul, planner: CpuPlanner, arguments: Arguments) -> Anchor:
+    data = planner.view(node.inputs[0])
+    data = data if data.strides[-1] == 1 else planner.rearranged(data, None, node)
+    return _strassen(data, np.asarray(node.inputs[1].value), range(len(node.shape)), planner, arguments)
 
 
-@family(StrassenConv)
-def strassen_conv(node: StrassenConv, context: CpuContext, arguments: Arguments) -> Anchor:
-    data = channels_last(node, context)
+@family(nodes.StrassenConv)
+def strassen_conv(node: nodes.StrassenConv, planner: CpuPlanner, arguments: Arguments) -> Anchor:
+    data = channels_last(node, planner)
     for axis, stride in enumerate(node.window.stride, start=2):
         data = data.slice(axis, range(0, data.shape[axis], stride))
     weights = np.asarray(node.inputs[1].value)[:, :, 0, 0].T
-    return _strassen(data.permute(CHANNELS_LAST), weights, CHANNELS_LAST, context, arguments)
+    return _strassen(data.permute(CHANNELS_LAST), weights, CHANNELS_LAST, planner, arguments)
 
 
 def _flat(weights: np.ndarray) -> View:
@@ -154,70 +104,48 @@ def _flat(weights: np.ndarray) -> View:
 
 
 def _strassen(
-    data: View, weights: np.ndarray, order: Sequence[int], context: CpuContext, arguments: Arguments
+    data: View, weights: np.ndarray, order: Sequence[int], planner: CpuPlanner, arguments: Arguments
 ) -> Anchor:
     rows = data.dims(range(len(data.shape) - 1))
-    halves = Halves.of(extent(rows), weights.shape[0], weights.shape[1], context.cpu)
-    if (key := (weights.ctypes.data, weights.shape, weights.strides, halves)) not in context.packed:
-        context.packed[key] = weights, _flat(halves.weights(weights))
-    arguments.add(data)
-    arguments.add(matrices := context.packed[key][1])
-    guard = Guard(matrices, lambda operands, fast: StrassenGuard(operands, context.cpu.threads > 1, fast))
+    halves = Halves.of(extent(rows), weights.shape[0], weights.shape[1], planner.cpu)
+    if (key := (weights.ctypes.data, weights.shape, weights.strides, halves)) not in planner.packed:
+        planner.packed[key] = weights, _flat(halves.weights(weights))
+    matrices = planner.packed[key][1]
+    arguments.add(data, matrices)
+    guard = Guard(matrices, lambda operands, fast: StrassenGuard(operands, planner.cpu.threads > 1, fast))
     return Anchor(order, lambda operands, store: Strassen(operands, data.start, rows, halves, store), guard)
 
 
-@family(WinogradConv)
-def winograd(node: WinogradConv, context: CpuContext, arguments: Arguments) -> Anchor:
-    data, transforms = channels_last(node, context), node.transforms
-    channels, filters = (Vectors(shape[1], context.cpu.lanes) for shape in (data.shape, node.shape))
+@family(nodes.WinogradConv)
+def winograd(node: nodes.WinogradConv, planner: CpuPlanner, arguments: Arguments) -> Anchor:
+    data, transforms = channels_last(node, planner), node.transforms
+    channels, filters = (Vectors(shape[1], planner.cpu.lanes) for shape in (data.shape, node.shape))
     weights = np.asarray(node.inputs[1].value)
-    arguments.add(data)
     transformed = View.of_constant(transformed_weights(weights, transforms, channels))
-    arguments.add(packed_weights(transformed, filters, 1, node, context))
+    arguments.add(data, packed_weights(transformed, filters, 1, node, planner))
     direct, used = winograd_guard_weights(weights, filters), weights.any(1).reshape(filters.size, -1)
     is_masked = bool((used.any(1) != used.all(1)).any())
-    return Anchor(
-        CHANNELS_LAST,
-        lambda operands, store: Winograd(
-            operands, image_of(data, node), pixels_of(node), channels, filters, transforms, store
-        ),
-        Guard(_flat(direct), lambda operands, fast: WinogradGuard(operands, context.cpu.threads > 1, fast, is_masked)),
+    guard = Guard(
+        _flat(direct), lambda operands, fast: WinogradGuard(operands, planner.cpu.threads > 1, fast, is_masked)
     )
+    form = anchors.image_of(data, node), anchors.pixels_of(node), channels, filters, transforms
+    return Anchor(CHANNELS_LAST, lambda operands, store: Winograd(operands, *form, store), guard)
 
 
-@family(Sliding)
-def window(node: Sliding, context: CpuContext, arguments: Arguments) -> Anchor | None:
-    if not isinstance(node, Pool | DepthwiseConv):
+@family(nodes.Sliding)
+def window(node: nodes.Sliding, planner: CpuPlanner, arguments: Arguments) -> Anchor | None:
+    if not isinstance(node, nodes.Pool | nodes.DepthwiseConv):
         return None
     accumulator = node.dtype  # the largest of bytes is a byte
-    data = channels_last(node, context)
-    channels = Vectors(node.shape[1], context.cpu.lanes * 4 // np.dtype(accumulator).itemsize)
+    data = channels_last(node, planner)
+    channels = Vectors(node.shape[1], planner.cpu.lanes * 4 // np.dtype(accumulator).itemsize)
     arguments.add(data)
-    if isinstance(node, DepthwiseConv):
-        arguments.add(packed_weights(context.view(node.inputs[1]).permute((1, 2, 3, 0)), channels, 3, node, context))
-        accumulator = context.precision.accumulator
-    kind: Literal["depthwise", "max_pool", "sum_pool"] = node.kind if isinstance(node, Pool) else "depthwise"
-    size, stride, dilation = node.window.size, node.window.stride, node.window.dilation
-    return Anchor(
-        CHANNELS_LAST,
-        lambda operands, store: Window(
-            operands,
-            kind,
-            image_of(data, node),
-            pixels_of(node),
-            channels,
-            size,
-            stride,
-            dilation,
-            store,
-            accumulator,
-            node.zero,
-        ),
-    )
+    if isinstance(node, nodes.DepthwiseConv):
+        arguments.add(packed_weights(planner.view(node.inputs[1]).permute((1, 2, 3, 0)), channels, 3, node, planner))
+        accumulator = planner.precision.accumulator
+    return anchors.window_anchor(Window, node, data, channels, accumulator)
 
 
-@family(Reduce)
-def reduce(node: Reduce, context: CpuContext, arguments: Arguments) -> Anchor:
-    order, source, (rows, depth, columns) = reduction_of(node, context, arguments)
-    vectors = Vectors(columns, context.cpu.lanes)
-    return Anchor(order, lambda operands, store: Reduction(operands, node.kind, source, rows, depth, vectors, store))
+@family(nodes.Reduce)
+def reduce(node: nodes.Reduce, planner: CpuPlanner, arguments: Arguments) -> Anchor:
+    return anchors.reduction_anchor(functools.partial(Reduction, lanes=planner.cpu.lanes), node, planner, arguments)

@@ -9,19 +9,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tvm import s_tir, tirx
+from tvm import tirx
 
 from workbench.compiler.kernels.access import Access, Index, extent
 from workbench.compiler.kernels.blocks import Stages
 from workbench.compiler.kernels.cpu.gemm import Gemm
 from workbench.compiler.kernels.cpu.kernel import CpuKernel
-from workbench.compiler.kernels.cpu.product_tile import product_tile
+from workbench.compiler.kernels.cpu.product_tile import product_tile, product_tiles
 from workbench.compiler.kernels.cpu.tiles import Tile
 from workbench.compiler.kernels.cpu.window import Window
 from workbench.compiler.kernels.expressions import evaluate
 from workbench.compiler.kernels.kernel import ceil_div
 from workbench.compiler.kernels.nests import loop, register_tile, tiles, when, with_buffer
-from workbench.compiler.targets.cpu import Cpu
 
 
 @dataclass(frozen=True)
@@ -37,9 +36,7 @@ class Chain(CpuKernel):
     bands: int  # of each image, for the threads
     parallel: bool
 
-    @property
-    def family(self) -> str:
-        return "chain"
+    family = "chain"
 
     @property
     def signature(self) -> str:
@@ -54,9 +51,6 @@ class Chain(CpuKernel):
         stages = Stages(self.operands)
         stages.add(_Nest(self, stages.buffers).whole())
         return stages.function()
-
-    def schedule(self, sch: s_tir.Schedule, cpu: Cpu) -> None:
-        return
 
 
 class _Nest:
@@ -151,8 +145,8 @@ class _Nest:
 
         def tile(left: Index, vector: Index, sums: Any) -> list[Any]:
             def update(i: Index, j: Index, x: Index, lane: Index) -> Any:
-                slot = tirx.truncmod(y * window.stride[0] + i * window.dilation[0], self._span)
-                pixel = ring[own, slot, (left + x) * window.stride[1] + j * window.dilation[1], vector, lane]
+                row, column = window.tap(y, left + x, i, j)
+                pixel = ring[own, tirx.truncmod(row, self._span), column, vector, lane]
                 term = window.weighted(pixel, buffers[1], first + vector, i, j, lane)
                 return tirx.BufferStore(sums, window.combine(sums[x, lane], term), [x, lane])
 
@@ -170,14 +164,11 @@ class _Nest:
                 register_tile(axes, finish),
             ]
 
+        def with_sums(left: Index, vector: Index) -> Any:
+            return with_buffer("sums", tuple(axes.values()), "local", lambda sums: tile(left, vector, sums))
+
         def vectors(left: Index) -> Any:
-            return loop(
-                "vector",
-                self._group,
-                lambda vector: with_buffer(
-                    "sums", tuple(axes.values()), "local", lambda sums: tile(left, vector, sums)
-                ),
-            )
+            return loop("vector", self._group, lambda vector: with_sums(left, vector))
 
         return tiles("tile", window.output[2], window.tile_pixels, vectors)
 
@@ -189,10 +180,4 @@ class _Nest:
             at = (batch, y, x, tail.columns.element(vector, lane))
             return tail.store.statement(buffers, at, (*pixels, tail.columns.size), result)
 
-        def panel(vector: Index) -> Any:
-            def product(left: Index) -> Any:
-                return product_tile(tail, buffers[1], tile, left, vector, lambda x, taps: line[x, taps[0]], finish)
-
-            return tiles("tile", pixels[2], tile.rows, product)
-
-        return tiles("panel", tail.columns.count, tile.vectors, panel)
+        return product_tiles(tail, buffers[1], tile, pixels[2], lambda x, taps: line[x, taps[0]], finish)

@@ -7,8 +7,9 @@ from typing import Any
 
 from tvm import s_tir, tirx
 
+from workbench.compiler.ir import constant_size
 from workbench.compiler.kernels.cpu.kernel import PARALLEL_WORK, CpuKernel
-from workbench.compiler.kernels.function import FunctionKernel, constant_size, has_blocks
+from workbench.compiler.kernels.function import FunctionKernel, has_blocks
 from workbench.compiler.kernels.kernel import choose, divisors
 from workbench.compiler.targets.cpu import Cpu
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -14,9 +14,8 @@ from workbench.compiler.kernels.blocks import Stages, Vectors
 from workbench.compiler.kernels.cpu.kernel import (
     PARALLEL_WORK,
     CpuKernel,
-    Sketch,
     as_register_tile,
-    block_sizes,
+    choose_block,
     even_block,
 )
 from workbench.compiler.kernels.cpu.tiles import (
@@ -30,7 +29,7 @@ from workbench.compiler.kernels.cpu.tiles import (
     choose_tile,
 )
 from workbench.compiler.kernels.expressions import Store, cast, widened
-from workbench.compiler.kernels.kernel import ceil_div, choose, divisors
+from workbench.compiler.kernels.kernel import Sketch, ceil_div, divisors
 from workbench.compiler.targets.cpu import Cpu
 
 SHORTEST_BLOCK = 256  # of the depth: below this, adding up the blocks costs more than it saves
@@ -53,7 +52,7 @@ class Gemm(CpuKernel):
     depth: Dims
     columns: Vectors
     store: Store
-    accumulator: str = "float32"
+    accumulator: str
 
     @property
     def family(self) -> str:
@@ -66,7 +65,11 @@ class Gemm(CpuKernel):
 
     @property
     def flops(self) -> int:
-        return 2 * extent(self.batch) * extent(self.rows) * self.columns.size * extent(self.depth)
+        return 2 * self.result_size * extent(self.depth)
+
+    @property
+    def result_size(self) -> int:
+        return extent(self.batch) * extent(self.rows) * self.columns.size
 
     def workload(self) -> tirx.PrimFunc:
         stages, columns = Stages(self.operands), self.columns
@@ -85,7 +88,7 @@ class Gemm(CpuKernel):
                 at[:2], extents[:2] = (row, batch), (rows, batches)
             return self.store.statement(stages.buffers, at, extents, widened(sums[batch, row, vector, lane]))
 
-        axes = {"batch": batches, "row": rows, "vector": columns.count, "lane": columns.lanes}
+        axes = {"batch": batches, "row": rows} | columns.axes
         padded = axes | {"row": rows + MAX_ROWS, "vector": columns.count + MAX_VECTORS}
         over = {f"k{number}": size for number, (size, _) in enumerate(depth)}
         sums = stages.reduce("sums", padded, over, term, dtype=self.accumulator)
@@ -94,23 +97,10 @@ class Gemm(CpuKernel):
 
     def product(self, buffers: list[Any], source: Index, packed: Index, lane: Index) -> Any:
         """What one step of the depth adds. `packed` is the number of its vector of weights."""
-        data, weights = buffers[:2]
-        return cast(data[source], self.accumulator) * cast(
-            weights[packed * self.columns.lanes + lane], self.accumulator
-        )
-
-    def schedule(self, sch: s_tir.Schedule, cpu: Cpu) -> None:
-        self.sketches(cpu)[0](sch, cpu)
-
-    def spare_registers(self, cpu: Cpu) -> int:
-        """Those that its `product` needs beside a tile's sums, weights and data."""
-        return 0
+        value, weight = buffers[0][source], buffers[1][packed * self.columns.lanes + lane]
+        return cast(value, self.accumulator) * cast(weight, self.accumulator)
 
     def sketches(self, cpu: Cpu) -> Sequence[Sketch]:
-        fewer = replace(cpu, registers=cpu.registers - self.spare_registers(cpu))
-        return [lambda sch, _, own=each: own(sch, fewer) for each in self._sketches(fewer)]  # type: ignore[misc]
-
-    def _sketches(self, cpu: Cpu) -> Sequence[Sketch]:
         """The whole depth at once, or in blocks, where a panel of weights and its rows would crowd L2."""
         rows, depth = extent(self.rows), extent(self.depth)
         tile = best_tile(rows, self.columns.count, cpu)
@@ -150,9 +140,9 @@ class Gemm(CpuKernel):
 
         height, width = choose_tile(sch, tile, rows, vectors, cpu)
         batch, row, vector, lane = sch.get_loops(sch.get_sblock("result"))
-        row_blocks, row_tile, row = sch.split(row, [None, choose(sch, block_sizes(row_tiles), row_block), height])
+        row_blocks, row_tile, row = sch.split(row, [None, choose_block(sch, row_tiles, row_block), height])
         column_blocks, column_tile, vector = sch.split(
-            vector, [None, choose(sch, block_sizes(column_tiles), column_block), width]
+            vector, [None, choose_block(sch, column_tiles, column_block), width]
         )
         blocks = (column_blocks, row_blocks) if sharing == "columns" else (row_blocks, column_blocks)
         sch.reorder(*blocks, column_tile, row_tile, row, vector)
@@ -182,8 +172,8 @@ class Gemm(CpuKernel):
 
         height, width = choose_tile(sch, tile, rows, vectors, cpu)
         batch, row, vector, lane = sch.get_loops(sch.get_sblock("result"))
-        row_blocks, *row = sch.split(row, [None, choose(sch, block_sizes(row_tiles), row_block), height])
-        column_blocks, *vector = sch.split(vector, [None, choose(sch, block_sizes(column_tiles), column_block), width])
+        row_blocks, *row = sch.split(row, [None, choose_block(sch, row_tiles, row_block), height])
+        column_blocks, *vector = sch.split(vector, [None, choose_block(sch, column_tiles, column_block), width])
         sch.reorder(row_blocks, column_blocks, *row)
         sch.vectorize(lane)
         block = sch.fuse(batch, row_blocks, column_blocks)

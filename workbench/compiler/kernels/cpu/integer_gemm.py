@@ -1,6 +1,6 @@
 """The product of 8-bit data and weights, with exact 32-bit sums. It is tiled as a float32 product is."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from tvm import tirx
@@ -18,8 +18,8 @@ INTEGER = "int8_"  # before the names of its families
 class IntegerGemm(Gemm):
     """Its depth counts words of four bytes. Where a run of data ends within a word, the other weights are zero."""
 
-    dot: Dot = field(kw_only=True)
-    terms: int = field(kw_only=True)  # in each sum
+    dot: Dot
+    terms: int  # in each sum
 
     @property
     def family(self) -> str:

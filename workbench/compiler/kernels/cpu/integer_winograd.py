@@ -16,56 +16,41 @@ from tvm import tirx
 from workbench.compiler.kernels.access import Index
 from workbench.compiler.kernels.cpu.dots import DOT, SHORTS
 from workbench.compiler.kernels.cpu.integer_gemm import INTEGER
-from workbench.compiler.kernels.cpu.transforms import Transform
+from workbench.compiler.kernels.cpu.transforms import Matrices, Transform
 from workbench.compiler.kernels.cpu.winograd import Pair, Winograd
 from workbench.compiler.kernels.expressions import cast
+from workbench.compiler.targets.cpu import Cpu
 
 LARGEST_BYTE, LARGEST_SHORT = 255, 2**15 - 1
 
 
 class WholeTransform(Transform):
-    """Its output is `multiple` times the plain one's."""
+    """A transform that is scaled to whole numbers. Its output is a multiple of the plain transform's."""
 
-    @property
-    def input(self) -> np.ndarray:
+    @functools.cached_property
+    def matrices(self) -> Matrices:
         return _whole(self.outputs, self.taps)[0]
-
-    @property
-    def weight(self) -> np.ndarray:
-        return _whole(self.outputs, self.taps)[1]
-
-    @property
-    def output(self) -> np.ndarray:
-        return _whole(self.outputs, self.taps)[2]
-
-    @property
-    def multiple(self) -> int:
-        return _whole(self.outputs, self.taps)[3]
 
 
 @functools.cache
-def _whole(outputs: int, taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
-    """Each row of the first two matrices is in lowest terms, and the third takes their scales."""
-    plain, exact = Transform(outputs, taps), np.vectorize(lambda each: Fraction(each).limit_denominator(), "O")
+def _whole(outputs: int, taps: int) -> tuple[Matrices, int]:
+    """Returns the matrices and their multiple. The input's and weights' rows are reduced to lowest terms."""
+    exact = np.vectorize(lambda each: Fraction(each).limit_denominator(), "O")
 
     def unit(row: np.ndarray) -> Fraction:
         return Fraction(math.gcd(*(each.numerator for each in row)), math.lcm(*(each.denominator for each in row)))
 
-    data, weights, output = map(exact, (plain.input, plain.weight, plain.output))
+    data, weights, output = map(exact, Transform(outputs, taps).matrices)
     data_units, weight_units = (np.array([[unit(row)] for row in each]) for each in (data, weights))
     output = output * (data_units * weight_units).T
     multiple = math.lcm(*(each.denominator for each in output.flat))
-    return (
-        (data / data_units).astype(int),
-        (weights / weight_units).astype(int),
-        (output * multiple).astype(int),
-        multiple,
-    )
+    scaled = data / data_units, weights / weight_units, output * multiple
+    return Matrices(*(each.astype(int) for each in scaled)), multiple
 
 
 def _multiple(transforms: Pair) -> tuple[int, int]:
     """Its odd part, and its power of two."""
-    multiple = math.prod(WholeTransform(each.outputs, each.taps).multiple for each in transforms)
+    multiple = math.prod(_whole(each.outputs, each.taps)[1] for each in transforms)
     twos = multiple & -multiple
     return multiple // twos, twos
 
@@ -76,14 +61,13 @@ def exact_transforms(transforms: Pair, weights: np.ndarray) -> Pair | None:
     # The code of a transform pairs opposite points, whose scales are equal only if every point has its opposite.
     if any(each.size % 2 and each.size > 1 for each in transforms):
         return None
-    if LARGEST_BYTE * np.abs(np.kron(down.input, across.input)).sum(1).max() > LARGEST_SHORT:
+    if LARGEST_BYTE * np.abs(np.kron(down.matrices.input, across.matrices.input)).sum(1).max() > LARGEST_SHORT:
         return None
     taps = weights.reshape(-1, down.taps * across.taps).astype("float32")
-    if np.abs(taps @ np.kron(down.weight, across.weight).T.astype("float32")).max() > LARGEST_SHORT:
+    if np.abs(taps @ np.kron(down.matrices.weight, across.matrices.weight).T.astype("float32")).max() > LARGEST_SHORT:
         return None
-    largest = max(
-        np.abs(part).sum((1, 2, 3)).max() for part in (weights.clip(0).astype(int), weights.clip(max=0).astype(int))
-    )
+    signs = weights.clip(0).astype(int), weights.clip(max=0).astype(int)
+    largest = max(np.abs(part).sum((1, 2, 3)).max() for part in signs)
     return (down, across) if LARGEST_BYTE * int(largest) * _multiple(transforms)[1] < 2**31 else None
 
 
@@ -95,11 +79,11 @@ class IntegerWinograd(Winograd):
     input_type: ClassVar[str] = "int16"
     sum_type: ClassVar[str] = "uint32"
     step: ClassVar[int] = 2
-    spare_registers: ClassVar[int] = SHORTS.spare_registers
 
-    @property
-    def family(self) -> str:
-        return INTEGER + super().family
+    family = INTEGER + Winograd.family
+
+    def spare_registers(self, cpu: Cpu) -> int:
+        return SHORTS.spare_registers
 
     def pixel(self, data: Any, *at: Index) -> Any:
         batch, y, x, channel = at
@@ -107,9 +91,8 @@ class IntegerWinograd(Winograd):
 
     def convolution(self, transformed: Any) -> Any:
         odd, twos = _multiple(self.transforms)
-        return (
-            tirx.reinterpret("int32", transformed * tirx.const(pow(odd, -1, 2**32), "uint32")) >> twos.bit_length() - 1
-        )
+        without_odd = tirx.reinterpret("int32", transformed * tirx.const(pow(odd, -1, 2**32), "uint32"))
+        return without_odd >> twos.bit_length() - 1
 
     def workload(self) -> tirx.PrimFunc:
         return super().workload().with_attr(DOT, SHORTS.name)

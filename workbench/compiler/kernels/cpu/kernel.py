@@ -1,52 +1,39 @@
 """What the CPU kernels share."""
 
-from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tvm
 from tvm import s_tir
 
-from workbench.compiler.kernels.kernel import Kernel, ceil_div
+from workbench.compiler.kernels.kernel import SketchedKernel, ceil_div, choose
 from workbench.compiler.targets.cpu import Cpu
 
 PIPELINE = "workbench"  # exports store this name. `compiler/pipelines.py` registers its passes
 # Below this many operations, waking other threads costs more than it saves.
 PARALLEL_WORK = 16_384
-Sketch = Callable[[s_tir.Schedule, Cpu], None]
 
 
 @dataclass(frozen=True)
-class CpuKernel(Kernel):
-    """A kernel whose one rule gives both its default schedule and its search space."""
-
+class CpuKernel(SketchedKernel):
     pipeline = PIPELINE
 
-    @abstractmethod
-    def schedule(self, sch: s_tir.Schedule, cpu: Cpu) -> None:
-        """Apply the default schedule, taking each tunable decision through `choose`."""
-
-    def sketches(self, cpu: Cpu) -> Sequence[Sketch]:
-        """Every loop structure worth searching, the default first."""
-        return [self.schedule]
-
-    def default(self, target: tvm.target.Target) -> s_tir.Schedule:
-        return self._sketched(self.schedule, Cpu.of(target))
-
-    def design_spaces(self, target: tvm.target.Target) -> list[s_tir.Schedule]:
+    def hardware(self, target: tvm.target.Target) -> Cpu:
         cpu = Cpu.of(target)
-        return [self._sketched(sketch, cpu) for sketch in self.sketches(cpu)]
+        return replace(cpu, registers=cpu.registers - self.spare_registers(cpu))
 
-    def _sketched(self, sketch: Sketch, cpu: Cpu) -> s_tir.Schedule:
-        sketch(sch := self.unscheduled(), cpu)
-        return sch
+    def spare_registers(self, cpu: Cpu) -> int:
+        """Returns how many registers its inner loop needs beside a tile's sums, weights and data."""
+        return 0
 
 
-def block_sizes(count: int) -> list[int]:
-    """Sizes that cut `count` items into near-equal blocks, roughly evenly spaced on a log scale."""
+def choose_block(sch: s_tir.Schedule, count: int, default: int, most: float = math.inf) -> Any:
+    """Returns a tunable size that cuts `count` items into near-equal blocks. The candidates follow a log scale."""
     steps = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64]
-    return sorted({min(step, count) for step in steps} | {ceil_div(count, step) for step in steps})
+    sizes = {min(step, count) for step in steps} | {ceil_div(count, step) for step in steps}
+    return choose(sch, [size for size in sizes if size <= most], default)
 
 
 def even_block(count: int, most: int, multiple: int = 1) -> int:

@@ -9,24 +9,28 @@ from workbench.compiler.kernels.access import Index
 from workbench.compiler.kernels.cpu.gemm import Gemm
 from workbench.compiler.kernels.cpu.tiles import Tile
 from workbench.compiler.kernels.kernel import divisors
-from workbench.compiler.kernels.nests import Body, loop, register_tile, with_buffer
+from workbench.compiler.kernels.nests import Body, loop, register_tile, tiles, with_buffer
+
+Data = Callable[[Index, Sequence[Index]], Any]  # from a row and the depth's indices to an element
+
+
+def product_tiles(gemm: Gemm, weights: Any, tile: Tile, rows: int, data: Data, finish: Body, batch: Index = 0) -> Any:
+    """Returns the loops over all the tiles of this many rows, one panel of weights at a time."""
+
+    def panel(first: Index) -> Any:
+        return tiles(
+            "tile", rows, tile.rows, lambda left: product_tile(gemm, weights, tile, left, first, data, finish, batch)
+        )
+
+    return tiles("panel", gemm.columns.count, tile.vectors, panel)
 
 
 def product_tile(
-    gemm: Gemm,
-    weights: Any,
-    tile: Tile,
-    left: Index,
-    first: Index,
-    data: Callable[[Index, Sequence[Index]], Any],
-    finish: Body,
-    batch: Index = 0,
+    gemm: Gemm, weights: Any, tile: Tile, left: Index, first: Index, data: Data, finish: Body, batch: Index = 0
 ) -> Any:
-    """From row `left` and vector `first`. `data` takes a row and the depth's indices; `finish` stores each sum."""
-    axes, sizes = (
-        {"x": tile.rows, "vector": tile.vectors, "lane": gemm.columns.lanes},
-        [s for s, _ in gemm.depth] or [1],
-    )
+    """Returns the loops of the tile that starts at row `left` and vector `first`. `finish` stores each sum."""
+    axes = {"x": tile.rows, "vector": tile.vectors, "lane": gemm.columns.lanes}
+    sizes = [size for size, _ in gemm.depth] or [1]
     unrolled = divisors(sizes[-1], 4)[-1]
 
     def body(sums: Any) -> list[Any]:

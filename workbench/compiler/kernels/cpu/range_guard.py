@@ -13,16 +13,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from tvm import s_tir, tirx
+from tvm import tirx
 
 from workbench.compiler.kernels.access import Index, coalesce, extent, offset
 from workbench.compiler.kernels.blocks import Stages, Vectors
 from workbench.compiler.kernels.cpu.kernel import CpuKernel
 from workbench.compiler.kernels.cpu.strassen import PRODUCTS, Strassen
 from workbench.compiler.kernels.cpu.winograd import Winograd
-from workbench.compiler.kernels.kernel import ceil_div
+from workbench.compiler.kernels.kernel import Kernel, ceil_div
 from workbench.compiler.kernels.nests import loop, loops, register_tile, tiles, when, with_buffer
-from workbench.compiler.targets.cpu import Cpu
 
 # A row's size is its largest magnitude. Sizes are compared by their bits, which are ordered as the numbers are, put
 # infinity and NaN last, and grow by a fixed step with each doubling.
@@ -39,10 +38,13 @@ class RangeGuard(CpuKernel):
     """It takes the operands of the kernel that it guards, and writes into that kernel's result."""
 
     parallel: bool
+    fast: Kernel  # the one that it guards
+
+    family = "range_guard"
 
     @property
-    def family(self) -> str:
-        return "range_guard"
+    def signature(self) -> str:
+        return self.fast.signature
 
     @property
     def doublings(self) -> int:
@@ -74,17 +76,13 @@ class RangeGuard(CpuKernel):
     def direct_sum(self, buffers: Sequence[Any], tile: Index) -> Any:
         """The statement that computes and stores a tile's outputs."""
 
-    def schedule(self, sch: s_tir.Schedule, cpu: Cpu) -> None:
-        return
-
     def workload(self) -> tirx.PrimFunc:
         stages, (rows, tile_count) = Stages(self.operands), self.counts
         kind = tirx.ForKind.PARALLEL if self.parallel else tirx.ForKind.SERIAL
 
         def test(sizes: Any, tile: Index) -> Any:
-            return with_buffer(
-                "extremes", (3,), "local", functools.partial(self._test, stages.buffers, sizes, tile), "int32"
-            )
+            body = functools.partial(self._test, stages.buffers, sizes, tile)
+            return with_buffer("extremes", (3,), "local", body, "int32")
 
         def both(sizes: Any) -> list[Any]:
             return [
@@ -171,10 +169,6 @@ class StrassenGuard(RangeGuard):
     fast: Strassen
 
     @property
-    def signature(self) -> str:
-        return self.fast.signature
-
-    @property
     def counts(self) -> tuple[int, int]:
         return extent(self.fast.rows), self.fast.pairs
 
@@ -205,9 +199,8 @@ class StrassenGuard(RangeGuard):
                 upper = tirx.Select(half == 0, matrix(1), matrix(2) + matrix(4))
                 lower = tirx.Select(half == 0, matrix(3) + matrix(1), matrix(4))
                 row, place = self.member(tile, odd), 2 * block * halves.depth + k
-                return (
-                    self.element(buffers, row, place) * upper + self.element(buffers, row, place + halves.depth) * lower
-                )
+                first, second = (self.element(buffers, row, at) for at in (place, place + halves.depth))
+                return first * upper + second * lower
 
             def finish(odd: Index, half: Index, lane: Index, total: Any) -> Any:
                 column = ((2 * strip + half) * halves.vectors + vector) * halves.lanes + lane
@@ -237,10 +230,6 @@ class WinogradGuard(RangeGuard):
 
     fast: Winograd
     is_masked: bool  # whether some filter leaves out a pixel of its window
-
-    @property
-    def signature(self) -> str:
-        return self.fast.signature
 
     @property
     def doublings(self) -> int:
@@ -285,9 +274,8 @@ class WinogradGuard(RangeGuard):
         def gather(patch: Any, y: Index, x: Index, vector: Index) -> Any:
             def store(lane: Index) -> Any:
                 channel = fast.channels.element(vector, lane)
-                return tirx.BufferStore(
-                    patch, fast.pixel(buffers[0], batch, top + y, left + x, channel), [y, x, channel]
-                )
+                pixel = fast.pixel(buffers[0], batch, top + y, left + x, channel)
+                return tirx.BufferStore(patch, pixel, [y, x, channel])
 
             return register_tile({"lane": fast.channels.lanes}, store)
 

@@ -3,43 +3,27 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from tvm import s_tir, tirx
 
 from workbench.compiler.kernels.access import Index
 from workbench.compiler.kernels.blocks import Stages, Vectors
 from workbench.compiler.kernels.cpu.kernel import PARALLEL_WORK, CpuKernel, as_register_tile, compute_locally
-from workbench.compiler.kernels.expressions import Formula, Store, evaluate
+from workbench.compiler.kernels.expressions import evaluate
+from workbench.compiler.kernels.forms import ReductionForm
 from workbench.compiler.kernels.kernel import choose, divisors
 from workbench.compiler.targets.cpu import Cpu
 
 
 @dataclass(frozen=True)
-class Reduction(CpuKernel):
-    """Reduces `source`, over (row, depth, column), to (row, column).
+class Reduction(ReductionForm, CpuKernel):
+    """Vectors run along the columns. With a single column they run along the depth, and their lanes are added last."""
 
-    Vectors run along the columns. With a single column they run along the depth, and their lanes are
-    combined last.
-    """
-
-    kind: Literal["sum", "max"]
-    source: Formula
-    rows: int
-    depth: int
-    columns: Vectors
-    store: Store
-
-    @property
-    def family(self) -> str:
-        return "reduction"
-
-    @property
-    def signature(self) -> str:
-        return f"{self.rows}x{self.columns.size}x{self.depth}"
+    lanes: int
 
     def workload(self) -> tirx.PrimFunc:
-        stages, columns = Stages(self.operands), self.columns
+        stages, columns = Stages(self.operands), Vectors(self.columns, self.lanes)
         combine, identity = (tirx.Add, 0.0) if self.kind == "sum" else (tirx.max, -math.inf)
         lanes = columns.lanes if columns.size > 1 else min(self.depth, columns.width)
         steps = self.depth if columns.size > 1 else self.depth // lanes
@@ -64,14 +48,15 @@ class Reduction(CpuKernel):
             at = (row, columns.element(vector, lane))
             return self.store.statement(stages.buffers, at, (self.rows, columns.size), result)
 
-        axes = {"row": self.rows, "vector": columns.count, "lane": columns.lanes}
+        axes = {"row": self.rows} | columns.axes
         sums = stages.reduce("sums", axes | {"lane": lanes}, {"step": steps}, term, combine, identity)
         stages.store("result", axes, finish)
         return stages.function()
 
     def schedule(self, sch: s_tir.Schedule, cpu: Cpu) -> None:
         # Several sums at once hide the latency of each.
-        heights, widths = (divisors(self.rows, 8 if self.columns.size == 1 else 1), divisors(self.columns.count, 8))
+        heights = divisors(self.rows, 8 if self.columns == 1 else 1)
+        widths = divisors(Vectors(self.columns, self.lanes).count, 8)
         row, vector, lane = sch.get_loops(sch.get_sblock("result"))
         row_tile, row = sch.split(row, [None, choose(sch, heights, max(size for size in heights if size <= 4))])
         column_tile, vector = sch.split(vector, [None, choose(sch, widths, widths[-1])])
@@ -80,6 +65,6 @@ class Reduction(CpuKernel):
         *tile, step = compute_locally(sch, "sums", column_tile, 4)
         sch.reorder(step, *tile)
         as_register_tile(sch, tile)
-        if cpu.threads > 1 and self.rows * self.depth * self.columns.size > PARALLEL_WORK:
+        if cpu.threads > 1 and self.result_size * self.depth > PARALLEL_WORK:
             sch.parallel(sch.fuse(row_tile, column_tile))
         sch.decompose_reduction(sch.get_sblock("sums"), step)

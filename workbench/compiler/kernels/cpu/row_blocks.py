@@ -8,33 +8,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tvm import s_tir, tirx
+from tvm import tirx
 
-from workbench.compiler.kernels.access import Access, Index, extent
+from workbench.compiler.kernels.access import Access, Index
 from workbench.compiler.kernels.blocks import Stages, Vectors
 from workbench.compiler.kernels.cpu.elementwise import Map
 from workbench.compiler.kernels.cpu.gemm import Gemm
 from workbench.compiler.kernels.cpu.kernel import CpuKernel
-from workbench.compiler.kernels.cpu.product_tile import product_tile
+from workbench.compiler.kernels.cpu.product_tile import product_tiles
 from workbench.compiler.kernels.cpu.reduction import Reduction
 from workbench.compiler.kernels.cpu.tiles import best_tile
-from workbench.compiler.kernels.expressions import Store, evaluate
+from workbench.compiler.kernels.expressions import evaluate
 from workbench.compiler.kernels.kernel import ceil_div, divisors
 from workbench.compiler.kernels.nests import loop, register_tile, tiles, with_buffer
 from workbench.compiler.targets.cpu import Cpu
 
 RowKernel = Gemm | Reduction | Map
-
-
-def store_of(kernel: RowKernel) -> Store:
-    return kernel.parts[0].store if isinstance(kernel, Map) else kernel.store
-
-
-def result_size(kernel: RowKernel) -> int:
-    if isinstance(kernel, Gemm):
-        return extent(kernel.batch) * extent(kernel.rows) * kernel.columns.size
-    part = kernel.parts[0] if isinstance(kernel, Map) else kernel
-    return part.rows * part.columns.size
 
 
 @dataclass(frozen=True)
@@ -56,8 +45,8 @@ class RowBlocks(CpuKernel):
 
     @property
     def signature(self) -> str:
-        widest = max(map(result_size, self.parts)) // (self.batches * self.rows)
-        return f"{self.batches}x" * (self.batches > 1) + f"{self.rows}x{widest}"
+        widest = max(part.result_size for part in self.parts) // (self.batches * self.rows)
+        return f"{self.batches}x{self.rows}x{widest}" if self.batches > 1 else f"{self.rows}x{widest}"
 
     @property
     def flops(self) -> int:
@@ -68,7 +57,7 @@ class RowBlocks(CpuKernel):
 
         def job(number: Index, *between: Any) -> Any:
             if len(between) < len(self.parts) - 1:
-                size = self.block * result_size(self.parts[len(between)]) // (self.batches * self.rows)
+                size = self.block * self.parts[len(between)].result_size // (self.batches * self.rows)
                 return with_buffer(f"rows{len(between)}", (size,), "local", lambda new: job(number, *between, new))
             first = tirx.min(number % blocks * self.block, self.rows - self.block)
             return _Block(self, stages.buffers, between, number // blocks, first).statements()
@@ -76,9 +65,6 @@ class RowBlocks(CpuKernel):
         kind = tirx.ForKind.PARALLEL if self.parallel else tirx.ForKind.SERIAL
         stages.add(loop("block", self.batches * blocks, job, kind))
         return stages.function()
-
-    def schedule(self, sch: s_tir.Schedule, cpu: Cpu) -> None:
-        return
 
 
 @dataclass(frozen=True)
@@ -107,10 +93,10 @@ class _Block:
         return (self._batch, self._first + row, column), (self._kernel.batches, self._kernel.rows, width)
 
     def _width(self, number: int) -> int:
-        return result_size(self._kernel.parts[number]) // (self._kernel.batches * self._kernel.rows)
+        return self._kernel.parts[number].result_size // (self._kernel.batches * self._kernel.rows)
 
     def _store(self, number: int, row: Index, column: Index, result: Any = None) -> Any:
-        store, buffers, width = store_of(self._kernel.parts[number]), self._buffers[number], self._width(number)
+        store, buffers, width = self._kernel.parts[number].store, self._buffers[number], self._width(number)
         if number == len(self._between):
             return store.statement(buffers, *self._place(row, column, width), result)
         value = evaluate(store.formula, buffers, *self._place(row, column, width), result)
@@ -119,14 +105,13 @@ class _Block:
     def _map(self, number: int, _: Map) -> Any:
         columns = Vectors(self._width(number), self._kernel.cpu.lanes)
 
+        def row(row: Index) -> Any:
+            return tiles("vector", columns.size, columns.lanes, lambda left: vector(row, left))
+
         def vector(row: Index, left: Index) -> Any:
             return register_tile({"lane": columns.lanes}, lambda lane: self._store(number, row, left + lane))
 
-        return loop(
-            "row",
-            self._kernel.block,
-            lambda row: tiles("vector", columns.size, columns.lanes, lambda left: vector(row, left)),
-        )
+        return loop("row", self._kernel.block, row)
 
     def _reduction(self, number: int, part: Reduction) -> Any:
         lanes, combine = self._kernel.cpu.lanes, tirx.Add if part.kind == "sum" else tirx.max
@@ -173,18 +158,10 @@ class _Block:
         tile = best_tile(self._kernel.block, part.columns.count, self._kernel.cpu)
 
         def element(row: Index, taps: Sequence[Index]) -> Any:
-            at, extents = self._place(row, 0, 1)
-            return data[
-                Access(0, (*part.batch, *part.rows), part.start).address(at, extents) + taps[0] * part.depth[0][1]
-            ]
+            start = Access(0, (*part.batch, *part.rows), part.start).address(*self._place(row, 0, 1))
+            return data[start + taps[0] * part.depth[0][1]]
 
         def finish(row: Index, vector: Index, lane: Index, result: Any) -> Any:
             return self._store(number, row, part.columns.element(vector, lane), result)
 
-        def panel(vector: Index) -> Any:
-            def product(row: Index) -> Any:
-                return product_tile(part, weights, tile, row, vector, element, finish, self._batch)
-
-            return tiles("tile", self._kernel.block, tile.rows, product)
-
-        return tiles("panel", part.columns.count, tile.vectors, panel)
+        return product_tiles(part, weights, tile, self._kernel.block, element, finish, self._batch)

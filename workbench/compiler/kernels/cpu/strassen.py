@@ -11,11 +11,11 @@ from tvm import s_tir, tirx
 
 from workbench.compiler.kernels.access import Dims, Index, extent, offset
 from workbench.compiler.kernels.blocks import Stages
-from workbench.compiler.kernels.cpu.kernel import CpuKernel, Sketch, as_register_tile, block_sizes, even_block
+from workbench.compiler.kernels.cpu.kernel import CpuKernel, as_register_tile, choose_block, even_block
 from workbench.compiler.kernels.cpu.tiles import MAX_ROWS, MAX_VECTORS, accumulate_in_registers, best_tile, choose_tile
 from workbench.compiler.kernels.cpu.transforms import combination
 from workbench.compiler.kernels.expressions import Store
-from workbench.compiler.kernels.kernel import ceil_div, choose, divisors
+from workbench.compiler.kernels.kernel import Sketch, ceil_div, divisors
 from workbench.compiler.targets.cpu import Cpu
 
 # The quarters of each matrix, in row-major order, that enter each of the products; and the products in each quarter
@@ -85,9 +85,7 @@ class Strassen(CpuKernel):
     halves: Halves
     store: Store
 
-    @property
-    def family(self) -> str:
-        return "strassen"
+    family = "strassen"
 
     @property
     def signature(self) -> str:
@@ -135,10 +133,9 @@ class Strassen(CpuKernel):
                 for each in range(PRODUCTS)
             ]
             at = (2 * pair + odd, ((2 * strip + half) * halves.vectors + vector) * halves.lanes + lane)
-            result = tirx.Var("result", "float32")
-            store = self.store.statement(stages.buffers, at, (rows, self.columns), result)
-            value = tirx.Let(result, combination(RESULT, 2 * odd + half, totals), store.value)
-            return tirx.IfThenElse(at[0] < rows, tirx.BufferStore(store.buffer, value, store.indices), None)
+            value = combination(RESULT, 2 * odd + half, totals)
+            store = self.store.with_let(stages.buffers, at, (rows, self.columns), value)
+            return tirx.IfThenElse(at[0] < rows, store, None)
 
         strip, place = {"strip": halves.strips}, {"block": halves.blocks, "product": PRODUCTS}
         tile = {"pair": self.pairs, "vector": halves.vectors, "lane": halves.lanes}
@@ -149,9 +146,6 @@ class Strassen(CpuKernel):
         quarters = {"pair": self.pairs, "vector": halves.vectors, "odd": 2, "half": 2, "lane": halves.lanes}
         stages.store("result", strip | quarters, finish)
         return stages.function()
-
-    def schedule(self, sch: s_tir.Schedule, cpu: Cpu) -> None:
-        self.sketches(cpu)[0](sch, cpu)
 
     def sketches(self, cpu: Cpu) -> Sequence[Sketch]:
         # Threads that take blocks of rows keep their data in their own cache, but each reads all the weights.
@@ -167,7 +161,7 @@ class Strassen(CpuKernel):
         height, width = choose_tile(sch, tile, pairs, halves.vectors, cpu)
 
         strip, pair, _, odd, half, lane = sch.get_loops(sch.get_sblock("result"))
-        block, *_ = sch.split(pair, [None, choose(sch, block_sizes(row_tiles), default_block), height])
+        block, *_ = sch.split(pair, [None, choose_block(sch, row_tiles, default_block), height])
         sch.reorder(block, strip)
         if cpu.threads > 1:
             sch.parallel(block if by_rows else strip)

@@ -1,10 +1,9 @@
 """Winograd's minimal filtering along one axis (Lavin and Gray, 2016), built by Toom-Cook interpolation."""
 
 import functools
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.polynomial import polynomial
@@ -17,9 +16,17 @@ POINTS = (0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5)
 MAX_PRODUCTS = len(POINTS) + 1
 
 
+class Matrices(NamedTuple):
+    """The convolution of data d with weights g is output @ ((weight @ g) * (input @ d))."""
+
+    input: np.ndarray
+    weight: np.ndarray
+    output: np.ndarray
+
+
 @dataclass(frozen=True)
 class Transform:
-    """F(outputs, taps): y = output @ ((weight @ g) * (input @ d))."""
+    """The algorithm F(outputs, taps), which computes that many outputs of a filter with `size` products."""
 
     outputs: int
     taps: int
@@ -28,26 +35,18 @@ class Transform:
     def size(self) -> int:
         return self.outputs + self.taps - 1
 
-    @property
-    def input(self) -> np.ndarray:
-        rows = [np.append(polynomial.polyfromroots(others), 0) for _, others in self._points()]
-        return np.array([*rows, polynomial.polyfromroots(POINTS[: self.size - 1])])
-
-    @property
-    def weight(self) -> np.ndarray:
-        scales = [np.prod([point - other for other in others]) for point, others in self._points()]
-        return self._powers(self.taps) / np.array([*scales, 1])[:, None]
-
-    @property
-    def output(self) -> np.ndarray:
-        return self._powers(self.outputs).T
-
-    def _points(self) -> list[tuple[float, list[float]]]:
+    @functools.cached_property
+    def matrices(self) -> Matrices:
         points = POINTS[: self.size - 1]
-        return [(point, [other for other in points if other != point]) for point in points]
+        others = {point: [other for other in points if other != point] for point in points}
+        rows = [np.append(polynomial.polyfromroots(others[point]), 0) for point in points]
+        scales = [np.prod([point - other for other in others[point]]) for point in points]
 
-    def _powers(self, count: int) -> np.ndarray:
-        return np.vstack([np.vander(POINTS[: self.size - 1], count, increasing=True), np.eye(count)[-1]])
+        def powers(count: int) -> np.ndarray:
+            return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
+
+        weight = powers(self.taps) / np.array([*scales, 1])[:, None]
+        return Matrices(np.array([*rows, polynomial.polyfromroots(points)]), weight, powers(self.outputs).T)
 
 
 def transformed_input(transform: Transform, row: Index, values: Sequence[Any]) -> Any:
@@ -57,15 +56,10 @@ def transformed_input(transform: Transform, row: Index, values: Sequence[Any]) -
         # Rows for opposite points have the same even and odd halves up to sign, so LLVM computes them once.
         halves = [list(zip(weights[parity::2], names[parity::2], strict=True)) for parity in (0, 1)]
         signs = [np.sign(next((weight for weight, _ in reversed(half) if weight), 0)) for half in halves]
-        return _weighted_sum(
-            [
-                (sign, _weighted_sum([(weight * sign, name) for weight, name in half]))
-                for sign, half in zip(signs, halves, strict=True)
-                if sign
-            ]
-        )
+        signed = [(sign, half) for sign, half in zip(signs, halves, strict=True) if sign]
+        return _weighted_sum([(sign, _weighted_sum([(w * sign, name) for w, name in half])) for sign, half in signed])
 
-    return _select_row(transform.input, row, values, line)
+    return _select_row(transform.matrices.input, row, values, line)
 
 
 def transformed_output(transform: Transform, row: Index, values: Sequence[Any]) -> Any:
@@ -81,7 +75,7 @@ def transformed_output(transform: Transform, row: Index, values: Sequence[Any]) 
         single = [i for i in range(transform.size) if i not in paired and i - 1 not in paired]
         return _weighted_sum([*terms, *((weights[i], names[i]) for i in single)])
 
-    return _select_row(transform.output, row, values, line)
+    return _select_row(transform.matrices.output, row, values, line)
 
 
 def combination(matrix: np.ndarray, row: Index, values: Sequence[Any]) -> Any:
@@ -103,13 +97,11 @@ def _select_row(matrix: np.ndarray, row: Index, values: Sequence[Any], line: Any
 def _weighted_sum(terms: Sequence[tuple[float, Any]]) -> Any:
     # Starting from a term of weight one lets every other become a single add, subtract or FMA.
     ordered = sorted((term for term in terms if term[0]), key=lambda term: term[0] != 1)
-    weight, total = ordered[0]
-    steps = {1.0: operator.add, -1.0: operator.sub}
-    return functools.reduce(
-        lambda total, term: steps[term[0]](total, term[1]) if term[0] in steps else total + _times(*term),
-        ordered[1:],
-        total if weight == 1 else _times(weight, total),
-    )
+    (weight, first), *others = ordered
+    total = first if weight == 1 else _times(weight, first)
+    for weight, value in others:
+        total = total - value if weight == -1 else total + (value if weight == 1 else _times(weight, value))
+    return total
 
 
 def _times(weight: float, value: Any) -> Any:

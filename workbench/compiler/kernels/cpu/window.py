@@ -1,25 +1,23 @@
 """Depthwise convolution and pooling: a sliding window over each channel on its own."""
 
-import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-import numpy as np
 from tvm import s_tir, tirx
 
 from workbench.compiler.kernels.access import Index
-from workbench.compiler.kernels.blocks import Stages, Vectors
+from workbench.compiler.kernels.blocks import Stages
 from workbench.compiler.kernels.cpu.kernel import (
     PARALLEL_WORK,
     CpuKernel,
     as_register_tile,
-    block_sizes,
+    choose_block,
     compute_locally,
     even_block,
 )
 from workbench.compiler.kernels.cpu.tiles import TILE
-from workbench.compiler.kernels.expressions import Store, cast, widened
-from workbench.compiler.kernels.image import Image
+from workbench.compiler.kernels.expressions import cast, widened
+from workbench.compiler.kernels.forms import WindowForm
 from workbench.compiler.kernels.kernel import ceil_div, choose
 from workbench.compiler.targets.cpu import Cpu
 
@@ -27,49 +25,13 @@ MAX_ROWS, MAX_PIXELS = 3, 10
 
 
 @dataclass(frozen=True)
-class Window(CpuKernel):
+class Window(WindowForm, CpuKernel):
     """For `depthwise`, operand 1 holds the weights, packed as [vector, y, x, lane]."""
-
-    kind: Literal["depthwise", "max_pool", "sum_pool"]
-    image: Image
-    output: tuple[int, ...]  # batch, height, width
-    channels: Vectors
-    size: tuple[int, ...]
-    stride: tuple[int, ...]
-    dilation: tuple[int, ...]
-    store: Store
-    accumulator: str = "float32"
-    zero: int = 0  # of quantised data
-
-    @property
-    def family(self) -> str:
-        return self.kind
-
-    @property
-    def signature(self) -> str:
-        return f"{math.prod(self.output)}x{self.channels.size}x{math.prod(self.size)}"
-
-    @property
-    def flops(self) -> int:
-        return 2 * self._work if self.kind == "depthwise" else 0
-
-    @property
-    def _work(self) -> int:
-        return math.prod(self.output) * self.channels.size * math.prod(self.size)
-
-    @property
-    def identity(self) -> float:
-        if self.kind != "max_pool":
-            return 0.0
-        return int(np.iinfo(self.accumulator).min) if "int" in self.accumulator else -math.inf
 
     @property
     def tile_pixels(self) -> int:
         width = self.output[2]
         return min(range(1, min(width, 8) + 1), key=lambda size: ceil_div(width, size) * (size + 2))
-
-    def combine(self, total: Any, term: Any) -> Any:
-        return tirx.max(total, term) if self.kind == "max_pool" else tirx.Add(total, term)
 
     def weighted(self, value: Any, weights: Any, vector: Index, i: Index, j: Index, lane: Index) -> Any:
         if self.kind != "depthwise":
@@ -77,32 +39,22 @@ class Window(CpuKernel):
         address = ((vector * self.size[0] + i) * self.size[1] + j) * self.channels.lanes + lane
         return value * cast(weights[address], self.accumulator)
 
-    def span(self, axis: int, outputs: int) -> int:
-        """The pixels that this many outputs read."""
-        return (outputs - 1) * self.stride[axis] + (self.size[axis] - 1) * self.dilation[axis] + 1
-
     def workload(self) -> tirx.PrimFunc:
         stages, channels, dtype = Stages(self.operands), self.channels, self.accumulator
         data, weights = stages.buffers[:2]
         batches, height, width = self.output
 
         def pixel(batch: Index, y: Index, x: Index, vector: Index, lane: Index) -> Any:
-            value = cast(data[self.image.address(batch, y, x) + channels.element(vector, lane)], dtype)
-            value = value - tirx.const(self.zero, dtype) if self.zero else value
-            return tirx.if_then_else(self.image.inside(y, x), value, tirx.const(self.identity, dtype))
+            return self.padded_pixel(data, batch, y, x, channels.element(vector, lane))
 
         def term(batch: Index, y: Index, x: Index, vector: Index, lane: Index, i: Index, j: Index) -> Any:
-            row, column = y * self.stride[0] + i * self.dilation[0], x * self.stride[1] + j * self.dilation[1]
-            return self.weighted(padded[batch, row, column, vector, lane], weights, vector, i, j, lane)
+            return self.weighted(padded[batch, *self.tap(y, x, i, j), vector, lane], weights, vector, i, j, lane)
 
         def finish(batch: Index, y: Index, x: Index, vector: Index, lane: Index) -> Any:
-            at, result = (
-                (batch, y, x, channels.element(vector, lane)),
-                widened(sums[batch, y, x, vector, lane]),
-            )
+            at, result = (batch, y, x, channels.element(vector, lane)), widened(sums[batch, y, x, vector, lane])
             return self.store.statement(stages.buffers, at, (*self.output, channels.size), result)
 
-        axes = {"batch": batches, "y": height, "x": width, "vector": channels.count, "lane": channels.lanes}
+        axes = {"batch": batches, "y": height, "x": width} | channels.axes
         rows, pixels = height + MAX_ROWS, width + MAX_PIXELS  # an edge tile needs no branch
         padded = stages.compute("padded", axes | {"y": self.span(0, rows), "x": self.span(1, pixels)}, pixel, dtype)
         over = {"i": self.size[0], "j": self.size[1]}
@@ -124,9 +76,9 @@ class Window(CpuKernel):
 
         batch, y, x, vector, lane = sch.get_loops(sch.get_sblock("result"))
         tile_rows = choose(sch, range(1, min(height, MAX_ROWS) + 1), 1)
-        y_blocks, y_tile, y = sch.split(y, [None, choose(sch, block_sizes(height), row_block), tile_rows])
-        x_blocks, x_tile, x = sch.split(x, [None, choose(sch, block_sizes(tiles), tiles), choose(sch, widths, pixels)])
-        vector_blocks, vector = sch.split(vector, [None, choose(sch, block_sizes(vectors), vector_block)])
+        y_blocks, y_tile, y = sch.split(y, [None, choose_block(sch, height, row_block), tile_rows])
+        x_blocks, x_tile, x = sch.split(x, [None, choose_block(sch, tiles, tiles), choose(sch, widths, pixels)])
+        vector_blocks, vector = sch.split(vector, [None, choose_block(sch, vectors, vector_block)])
         sch.reorder(y_blocks, x_blocks, vector_blocks, y_tile, x_tile, vector, y, x)
         as_register_tile(sch, [y, x, lane])
 
@@ -136,7 +88,7 @@ class Window(CpuKernel):
         padded = sch.get_sblock("padded")
         sch.compute_at(padded, vector_blocks, preserve_unit_loops=True)
         sch.vectorize(sch.get_loops(padded)[-1])
-        if cpu.threads > 1 and self._work > PARALLEL_WORK:
+        if cpu.threads > 1 and self.work > PARALLEL_WORK:
             sch.parallel(sch.fuse(batch, y_blocks, x_blocks, vector_blocks))
         sch.decompose_reduction(sch.get_sblock("sums"), i)
         sch.annotate(vector, TILE, 1)

@@ -1,9 +1,10 @@
 """Winograd convolution: transform input tiles, multiply each position by its weights, transform back."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,9 +14,8 @@ from workbench.compiler.kernels.access import Index
 from workbench.compiler.kernels.blocks import Stages, Vectors
 from workbench.compiler.kernels.cpu.kernel import (
     CpuKernel,
-    Sketch,
     as_register_tile,
-    block_sizes,
+    choose_block,
     compute_locally,
     even_block,
 )
@@ -30,7 +30,7 @@ from workbench.compiler.kernels.cpu.tiles import (
 from workbench.compiler.kernels.cpu.transforms import MAX_PRODUCTS, Transform, transformed_input, transformed_output
 from workbench.compiler.kernels.expressions import Store, cast
 from workbench.compiler.kernels.image import Image
-from workbench.compiler.kernels.kernel import ceil_div, choose, divisors
+from workbench.compiler.kernels.kernel import Sketch, ceil_div, choose, divisors
 from workbench.compiler.targets.cpu import Cpu
 
 # The cost model's constants, in cycles: per vector through a transform, and per byte of weights from memory.
@@ -88,7 +88,7 @@ def estimated_cycles(
 
 def transformed_weights(weights: np.ndarray, transforms: tuple[Transform, Transform], channels: Vectors) -> np.ndarray:
     """From [filter, channel, y, x] to [position, channel, filter], with channels laid out as whole vectors."""
-    both = np.kron(transforms[0].weight, transforms[1].weight)
+    both = np.kron(*(each.matrices.weight for each in transforms))
     filters, count = weights.shape[:2]
     result = (both @ weights.transpose(2, 3, 1, 0).reshape(both.shape[1], -1)).astype("float32")
     # The last vector repeats channels of the one before, which must not count twice.
@@ -110,11 +110,8 @@ class Winograd(CpuKernel):
     input_type: ClassVar[str] = "float32"
     sum_type: ClassVar[str] = "float32"
     step: ClassVar[int] = 1
-    spare_registers: ClassVar[int] = 0
 
-    @property
-    def family(self) -> str:
-        return "winograd"
+    family = "winograd"
 
     @property
     def signature(self) -> str:
@@ -176,60 +173,38 @@ class Winograd(CpuKernel):
             )
             return sum(others, first)
 
+        def by_tile(tile: Index, i: Index, j: Index, vector: Index, lane: Index) -> Any:
+            return sums[i, j, tile, vector, lane]
+
         def output_column(tile: Index, vector: Index, j: Index, y: Index, lane: Index) -> Any:
             return transformed_output(down, y, [products[tile, i, j, vector, lane] for i in range(down.size)])
 
         def finish(tile: Index, vector: Index, y: Index, x: Index, lane: Index) -> Any:
             value = transformed_output(across, x, [half_out[tile, vector, j, y, lane] for j in range(across.size)])
-            result = tirx.Var("result", (value := self.convolution(value)).ty.dtype)
             batch, top, left = self.corner(tile)
             at = (batch, top + y, left + x, filters.element(vector, lane))
-            store = self.store.statement(stages.buffers, at, (*self.output, filters.size), result)
-            store = tirx.BufferStore(store.buffer, tirx.Let(result, value, store.value), store.indices)
+            store = self.store.with_let(stages.buffers, at, (*self.output, filters.size), self.convolution(value))
             return tirx.IfThenElse(tirx.all(top + y < self.output[1], left + x < self.output[2]), store, None)
 
-        rows, position = {"tile": tiles + MAX_ROWS}, {"i": down.size, "j": across.size}
-        half_in = stages.compute(
-            "half_in",
-            rows | {"vector": channels.count, "j": across.size, "i": down.size, "lane": channels.lanes},
-            input_column,
-            self.input_type,
-        )
-        inputs = stages.compute(
-            "inputs", rows | position | {"vector": channels.count, "lane": channels.lanes}, input_tile, self.input_type
-        )
-        sums = stages.reduce(
-            "sums",
-            position | rows | {"vector": filters.count + MAX_VECTORS, "lane": filters.lanes},
-            {"outer": channels.count, "inner": steps},
-            product,
-            dtype=self.sum_type,
-        )
-        products = stages.compute(
-            "products",
-            {"tile": tiles} | position | {"vector": filters.count, "lane": filters.lanes},
-            lambda tile, i, j, vector, lane: sums[i, j, tile, vector, lane],
-            self.sum_type,
-        )
-        tile_axes = {"tile": tiles, "vector": filters.count}
-        half_out = stages.compute(
-            "half_out",
-            tile_axes | {"j": across.size, "y": down.outputs, "lane": filters.lanes},
-            output_column,
-            self.sum_type,
-        )
+        real_tiles, rows = {"tile": tiles}, {"tile": tiles + MAX_ROWS}
+        position, depth = {"i": down.size, "j": across.size}, {"outer": channels.count, "inner": steps}
+        half_in_axes = rows | {"vector": channels.count, "j": across.size, "i": down.size, "lane": channels.lanes}
+        half_in = stages.compute("half_in", half_in_axes, input_column, self.input_type)
+        inputs = stages.compute("inputs", rows | position | channels.axes, input_tile, self.input_type)
+        sum_axes = position | rows | filters.axes | {"vector": filters.count + MAX_VECTORS}
+        sums = stages.reduce("sums", sum_axes, depth, product, dtype=self.sum_type)
+        products = stages.compute("products", real_tiles | position | filters.axes, by_tile, self.sum_type)
+        tile_axes = real_tiles | {"vector": filters.count}
+        half_out_axes = tile_axes | {"j": across.size, "y": down.outputs, "lane": filters.lanes}
+        half_out = stages.compute("half_out", half_out_axes, output_column, self.sum_type)
         stages.store("result", tile_axes | {"y": down.outputs, "x": across.outputs, "lane": filters.lanes}, finish)
         return stages.function()
-
-    def schedule(self, sch: s_tir.Schedule, cpu: Cpu) -> None:
-        self.sketches(cpu)[0](sch, cpu)
 
     def sketches(self, cpu: Cpu) -> Sequence[Sketch]:
         # Threads that take whole blocks keep their tiles in their own cache, but each reads all the weights.
         whole_blocks = math.prod(self.grid) >= 40 * cpu.threads
         choices = [whole_blocks, not whole_blocks] if cpu.threads > 1 else [True]
-        fewer = replace(cpu, registers=cpu.registers - self.spare_registers)
-        return [lambda sch, _, own=each: self._schedule(sch, fewer, own) for each in choices]  # type: ignore[misc]
+        return [functools.partial(self._schedule, whole_blocks=each) for each in choices]
 
     def _schedule(self, sch: s_tir.Schedule, cpu: Cpu, whole_blocks: bool) -> None:
         tiles, vectors = math.prod(self.grid), self.filters.count
@@ -239,7 +214,7 @@ class Winograd(CpuKernel):
         most = block_tiles(weight_bytes, tile_bytes, cpu)
         default_block = even_block(row_tiles, most, cpu.threads if whole_blocks else 1)
         height, width = choose_tile(sch, register_tile, tiles, vectors, cpu)
-        block_size = choose(sch, [size for size in block_sizes(row_tiles) if size <= 48], default_block)
+        block_size = choose_block(sch, row_tiles, default_block, most=48)
 
         tile, vector, _, x, lane = sch.get_loops(sch.get_sblock("result"))
         block, *within = sch.split(tile, [None, block_size, height])
@@ -273,13 +248,8 @@ class Winograd(CpuKernel):
         input_loop, tile_i, tile_j, vector, lane = sch.get_loops(inputs)[-5:]
         # A few vectors at a time share the work on each pixel's address and mask.
         groups = divisors(self.channels.count, 8)
-        group, vector = sch.split(
-            vector,
-            [
-                None,
-                choose(sch, groups, max(size for size in groups if size * cpu.lanes <= 64)),
-            ],
-        )
+        default_group = max(size for size in groups if size * cpu.lanes <= 64)
+        group, vector = sch.split(vector, [None, choose(sch, groups, default_group)])
         sch.reorder(group, tile_i, vector, tile_j)
         if not whole_blocks:
             sch.parallel(input_loop)

@@ -7,7 +7,8 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.s_tir import dlight
 
-from workbench.compiler.kernels.function import FunctionKernel, constant_size, nodes_of
+from workbench.compiler.ir import constant_size, nodes_of
+from workbench.compiler.kernels.function import FunctionKernel
 from workbench.compiler.kernels.gpu.kernel import PIPELINE
 from workbench.compiler.targets.gpu import MAX_BLOCKS
 
@@ -26,7 +27,8 @@ class DlightKernel(FunctionKernel):
         """The rules for reductions give each output a whole work-group, which is ruinous for a convolution."""
         gpu, in_buffer = dlight.gpu, self.function.params[-1].scope() == "global"
         thread_each = self.flops and self.operands[-1].size >= MANY_OUTPUTS and in_buffer
-        return [*[gpu.Fallback()] * bool(thread_each), gpu.Reduction(), gpu.GeneralReduction(), gpu.Fallback()]
+        rules = [gpu.Reduction(), gpu.GeneralReduction(), gpu.Fallback()]
+        return [gpu.Fallback(), *rules] if thread_each else rules
 
     def default(self, target: tvm.target.Target) -> s_tir.Schedule:
         if self.function.attrs.get("tirx.is_scheduled"):

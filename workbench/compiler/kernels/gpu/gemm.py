@@ -15,7 +15,6 @@ from workbench.compiler.kernels.gpu import tensor_cores
 from workbench.compiler.kernels.gpu.kernel import (
     LANES,
     GpuKernel,
-    Sketch,
     compute_in,
     in_vectors,
     powers_of_two,
@@ -23,7 +22,7 @@ from workbench.compiler.kernels.gpu.kernel import (
 )
 from workbench.compiler.kernels.gpu.matrix import Matrix
 from workbench.compiler.kernels.gpu.tiles import FRAGMENT, Product
-from workbench.compiler.kernels.kernel import choose
+from workbench.compiler.kernels.kernel import Sketch, choose
 from workbench.compiler.targets.gpu import Gpu
 
 WARP, VECTOR_BYTES = 32, 16
@@ -56,7 +55,8 @@ class Gemm(GpuKernel):
     @property
     def signature(self) -> str:
         sizes = self.product
-        return f"{sizes.batch}x" * (sizes.batch > 1) + f"{sizes.rows}x{sizes.columns}x{sizes.depth}"
+        batch = f"{sizes.batch}x" if sizes.batch > 1 else ""
+        return f"{batch}{sizes.rows}x{sizes.columns}x{sizes.depth}"
 
     @property
     def flops(self) -> int:
@@ -64,7 +64,8 @@ class Gemm(GpuKernel):
         return 2 * sizes.batch * sizes.rows * sizes.columns * sizes.depth
 
     def workload(self) -> tirx.PrimFunc:
-        stages, sizes, storage, dtype = Stages(self.operands), self.product, self.precision.storage, self._sum_type
+        stages, sizes = Stages(self.operands), self.product
+        storage, dtype = self.precision.storage, self.precision.accumulator
         rows, columns, depth = sizes.padded
 
         def staged(name: str, matrix: Matrix, number: int, axes: dict[str, int]) -> Any:
@@ -98,10 +99,6 @@ class Gemm(GpuKernel):
         if not gpu.shared_bytes or self.product.rows <= FEW_ROWS:
             return [self._in_registers]
         return [self._on_tensor_cores] if self.product.fits_tensor_cores(gpu) else [self._staged]
-
-    @property
-    def _sum_type(self) -> str:
-        return self.precision.accumulator
 
     @property
     def _operands(self) -> dict[str, tuple[int, Matrix]]:
@@ -172,9 +169,8 @@ class Gemm(GpuKernel):
         warps, fragments = [], []
         for side, most in zip(sides, largest, strict=False):
             warps.append(choose(sch, powers_of_two(1, min(most // FRAGMENT, 2)), min(side // FRAGMENT, 2)))
-            fragments.append(
-                choose(sch, powers_of_two(1, max(most // FRAGMENT // 2, 1)), max(side // FRAGMENT // 2, 1))
-            )
+            most_each, default = (max(size // FRAGMENT // 2, 1) for size in (most, side))
+            fragments.append(choose(sch, powers_of_two(1, most_each), default))
         threads = {"threadIdx.z": warps[0], "threadIdx.y": warps[1], "threadIdx.x": WARP}
         part, batch, row, column = sch.get_loops(self._written(sch, gpu))
         row_block, *row = sch.split(row, [None, warps[0], fragments[0], FRAGMENT])
@@ -183,7 +179,7 @@ class Gemm(GpuKernel):
         sch.bind(block := sch.fuse(part, batch, row_block, column_block), "blockIdx.x")
         self._share(sch, sch.fuse(*row), sch.fuse(*column), self._written_lanes, threads)
 
-        sums, dtype = sch.get_sblock("sums"), self._sum_type
+        sums, dtype = sch.get_sblock("sums"), self.precision.accumulator
         unload = sch.cache_write(sums, 0, tensor_cores.SUMS)
         *_, row, column = compute_in(sch, unload, block, tensor_cores.STAGED_SUMS)
         z, down, row = sch.split(row, [warps[0], fragments[0], FRAGMENT])
@@ -204,10 +200,9 @@ class Gemm(GpuKernel):
             *_, row, column = compute_in(sch, sch.cache_read(sums, self._read_index(sch, name), scope), step)
             tensorised.append((self._fragments(sch, row, column), tensor_cores.intrinsic("load", scope)))
             self._fetch(sch, name, stage, threads, gpu)
-        tensorised.append(
-            (sch.get_loops(sch.decompose_reduction(sums, stage))[-2], tensor_cores.intrinsic("fill", dtype))
-        )
-        tensorised.append((unload := sch.blockize(unloaded), tensor_cores.intrinsic("store", dtype)))
+        start = sch.get_loops(sch.decompose_reduction(sums, stage))[-2]
+        unload = sch.blockize(unloaded)
+        tensorised += [(start, tensor_cores.intrinsic("fill", dtype)), (unload, tensor_cores.intrinsic("store", dtype))]
         for part, intrinsic in tensorised:
             sch.tensorize(part, intrinsic)
         sch.storage_align(unload, 0, 2, 16, 8)

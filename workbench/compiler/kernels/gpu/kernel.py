@@ -1,7 +1,6 @@
 """What the GPU kernels share."""
 
-from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +9,9 @@ from tvm import s_tir
 
 from workbench.compiler.kernels.access import Access
 from workbench.compiler.kernels.expressions import Apply, Formula, Load, Result, Scalar, Store, accesses
-from workbench.compiler.kernels.kernel import Kernel, ceil_div, choose
+from workbench.compiler.kernels.kernel import SketchedKernel, ceil_div, choose
 from workbench.compiler.targets.gpu import Gpu
 
-Sketch = Callable[[s_tir.Schedule, Gpu], None]
 PIPELINE = "workbench-gpu"  # exports store this name. `compiler/pipelines.py` registers its passes
 LANES = 4
 FLOATS = ("float32", "float16")
@@ -25,24 +23,13 @@ VECTOR_OPERATORS = (
 
 
 @dataclass(frozen=True)
-class GpuKernel(Kernel):
-    """A kernel whose sketches give both its default schedule and its search space.
-
-    Blocks are numbered along `blockIdx.x` alone, since the other axes of a grid end at 65,535.
-    """
+class GpuKernel(SketchedKernel):
+    """Its schedules number blocks along `blockIdx.x` alone, since the other axes of a grid end at 65,535."""
 
     pipeline = PIPELINE
 
-    @abstractmethod
-    def sketches(self, gpu: Gpu) -> Sequence[Sketch]:
-        """Every loop structure worth searching, the default first. Each takes its decisions through `choose`."""
-
-    def default(self, target: tvm.target.Target) -> s_tir.Schedule:
-        return self._sketched(self.sketches(gpu := Gpu.of(target))[0], gpu)
-
-    def design_spaces(self, target: tvm.target.Target) -> list[s_tir.Schedule]:
-        gpu = Gpu.of(target)
-        return [self._sketched(sketch, gpu) for sketch in self.sketches(gpu)]
+    def hardware(self, target: tvm.target.Target) -> Gpu:
+        return Gpu.of(target)
 
     def postprocs(self, target: tvm.target.Target) -> list[Any]:
         from tvm.s_tir import meta_schedule  # slow to import, and only a search needs it
@@ -54,17 +41,11 @@ class GpuKernel(Kernel):
 
         def fits(lanes: int) -> bool:
             reads = [each for each in accesses(store.formula) if each.dims]
-            walks = [
-                each for each in reads if each.dims[-1][1] or each.dims[-1][0] % lanes
-            ]  # the others repeat a value
+            walks = [each for each in reads if each.dims[-1][1] or each.dims[-1][0] % lanes]  # others repeat a value
             return columns % lanes == 0 and all(is_aligned(each, lanes) for each in (store.target, *walks))
 
         is_plain = self.operands[-1].dtype in FLOATS and _has_vector_form(store.formula)
         return next((lanes for lanes in (LANES, 2) if is_plain and fits(lanes)), 1)
-
-    def _sketched(self, sketch: Sketch, gpu: Gpu) -> s_tir.Schedule:
-        sketch(sch := self.unscheduled(), gpu)
-        return sch
 
 
 def power_of_two(size: int) -> int:

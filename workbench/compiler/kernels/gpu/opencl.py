@@ -9,7 +9,7 @@ import tvm_ffi
 from tvm import tirx
 from tvm.tirx.build import codegen_build
 
-from workbench.compiler.kernels.lowering import before_packing
+from workbench.compiler.ir import before_packing, nodes_of, op_name, substituted
 
 # Where a texture scope cuts a shape's axes into an image's layers and rows, and its columns.
 FIRST_COLUMN_AXIS = {"global.texture": -2, "global.texture-weight": 1, "global.texture-nhwc": 2}
@@ -71,22 +71,20 @@ def lower(function: tirx.PrimFunc, target: tvm.target.Target, pipeline: str) -> 
     temporaries, launches = list[Memory](), list[Launch]()
 
     def number_of(pointer: Any) -> int:
-        variables: list[Any] = []
-        tvm_ffi.structural_walk(pointer, (tvm.ir.Var, variables.append))
-        return next(numbers[variable] for variable in variables if variable in numbers)
+        return next(numbers[variable] for variable in nodes_of(tvm.ir.Var, pointer) if variable in numbers)
 
     def allocate(buffer: Any) -> None:
         numbers[buffer] = len(function.params) + len(temporaries)
         temporaries.append(Memory.of(buffer))
 
     def declare(statement: tirx.DeclBuffer) -> None:
-        if getattr(getattr(statement.data, "op", None), "name", "").endswith("nd_mem_alloc_with_scope"):
+        if op_name(statement.data).endswith("nd_mem_alloc_with_scope"):
             allocate(statement.buffer)
         else:
             numbers[statement.buffer] = number_of(statement.data)
 
     def launch(call: tvm.ir.Call) -> None:
-        if getattr(call.op, "name", "").endswith("call_ffi_kernel"):
+        if op_name(call).endswith("call_ffi_kernel"):
             kernel = functions[name := call.args[0].value]
             launches.append(_launch(name, kernel, [number_of(each) for each in call.args[1:][: len(kernel.params)]]))
 
@@ -102,24 +100,14 @@ def lower(function: tirx.PrimFunc, target: tvm.target.Target, pipeline: str) -> 
 
 def _without_offsets(function: tirx.PrimFunc) -> tirx.PrimFunc:
     """Kernels from `te.extern` would take each tensor's offset as a number. Here every tensor starts its memory."""
-    offsets = {each.elem_offset for each in function.params if isinstance(each.elem_offset, tvm.ir.Var)}
-
-    def zero(variable: tvm.ir.Var) -> Any:
-        return tirx.const(0, str(variable.ty.dtype)) if variable in offsets else variable
-
-    return tvm_ffi.structural_map(function, (tvm.ir.Var, zero)) if offsets else function
+    offsets = [each.elem_offset for each in function.params if isinstance(each.elem_offset, tvm.ir.Var)]
+    return substituted(function, {each: tirx.const(0, str(each.ty.dtype)) for each in offsets}) if offsets else function
 
 
 def _launch(name: str, kernel: tirx.PrimFunc, arguments: list[int]) -> Launch:
-    extents, allocated = dict[str, int](), list[Memory]()
-
-    def note(statement: tirx.AttrStmt) -> None:
-        if statement.attr_key == "thread_extent":
-            extents[statement.node.thread_tag] = int(statement.value)
-
-    visitors = [(tirx.AttrStmt, note), (tirx.AllocBuffer, lambda each: allocated.append(Memory.of(each.buffer)))]
-    tvm_ffi.structural_walk(kernel.body, visitors)
+    notes = [each for each in nodes_of(tirx.AttrStmt, kernel.body) if each.attr_key == "thread_extent"]
+    extents = {each.node.thread_tag: int(each.value) for each in notes}
     groups, threads = (tuple(extents.get(f"{kind}.{axis}", 1) for axis in "xyz") for kind in ("blockIdx", "threadIdx"))
-    return Launch(
-        name, kernel, arguments, groups, threads, sum(each.bytes for each in allocated if "shared" in each.scope)
-    )
+    allocated = [Memory.of(each.buffer) for each in nodes_of(tirx.AllocBuffer, kernel.body)]
+    shared_bytes = sum(each.bytes for each in allocated if "shared" in each.scope)
+    return Launch(name, kernel, arguments, groups, threads, shared_bytes)

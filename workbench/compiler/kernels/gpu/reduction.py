@@ -2,23 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from tvm import s_tir, tirx
 
 from workbench.compiler.kernels.access import Index
 from workbench.compiler.kernels.blocks import Stages
-from workbench.compiler.kernels.expressions import Formula, Store, evaluate
+from workbench.compiler.kernels.expressions import evaluate
+from workbench.compiler.kernels.forms import ReductionForm
 from workbench.compiler.kernels.gpu.elementwise import Map
 from workbench.compiler.kernels.gpu.kernel import (
     GpuKernel,
-    Sketch,
     compute_in,
     power_of_two,
     powers_of_two,
     thread_each,
 )
-from workbench.compiler.kernels.kernel import ceil_div, choose, divisors
+from workbench.compiler.kernels.kernel import Sketch, ceil_div, choose, divisors
 from workbench.compiler.targets.gpu import Gpu
 
 Term = Callable[..., Any]
@@ -47,24 +47,7 @@ def _reduced(stages: Stages, name: str, kind: str, axes: dict[str, int], depth: 
 
 
 @dataclass(frozen=True)
-class Reduction(GpuKernel):
-    """Reduces `source`, over (row, depth, column), to (row, column)."""
-
-    kind: Literal["sum", "max"]
-    source: Formula
-    rows: int
-    depth: int
-    columns: int
-    store: Store
-
-    @property
-    def family(self) -> str:
-        return "reduction"
-
-    @property
-    def signature(self) -> str:
-        return f"{self.rows}x{self.columns}x{self.depth}"
-
+class Reduction(ReductionForm, GpuKernel):
     def workload(self) -> tirx.PrimFunc:
         stages, axes = Stages(self.operands), {"row": self.rows, "column": self.columns}
 
@@ -72,9 +55,8 @@ class Reduction(GpuKernel):
             return evaluate(self.source, stages.buffers, (row, step, column), (self.rows, self.depth, self.columns))
 
         sums = _reduced(stages, "sums", self.kind, axes, self.depth, term)
-        stages.store(
-            "result", axes, lambda *at: self.store.statement(stages.buffers, at, (self.rows, self.columns), sums(*at))
-        )
+        extents = self.rows, self.columns
+        stages.store("result", axes, lambda *at: self.store.statement(stages.buffers, at, extents, sums(*at)))
         return stages.function()
 
     def sketches(self, gpu: Gpu) -> Sequence[Sketch]:
@@ -106,14 +88,6 @@ def _team(sch: s_tir.Schedule, depth: int, most: int) -> Any:
     return choose(sch, sizes, max(min(power_of_two(ceil_div(depth, STEPS_EACH)), sizes[-1]), sizes[0]))
 
 
-def store_of(kernel: Reduction | Map) -> Store:
-    return kernel.parts[0][0] if isinstance(kernel, Map) else kernel.store
-
-
-def result_size(kernel: Reduction | Map) -> int:
-    return kernel.parts[0][1] if isinstance(kernel, Map) else kernel.rows * kernel.columns
-
-
 class _Unstored:
     """Stands for the buffer of a part's result, which is computed again where it is read."""
 
@@ -137,9 +111,7 @@ class Rows(GpuKernel):
     rows: int
     depth: int
 
-    @property
-    def family(self) -> str:
-        return "normalisation"
+    family = "normalisation"
 
     @property
     def signature(self) -> str:
@@ -155,10 +127,8 @@ class Rows(GpuKernel):
 
         def value(number: int, row: Index, step: Index) -> Any:
             part, total = self.parts[number], reduced[number](row) if number in reduced else None
-            rank = 1 if result_size(part) == self.rows else 2
-            return evaluate(
-                store_of(part).formula, buffers(number, row, step), (row, step)[:rank], extents[:rank], total
-            )
+            rank = 1 if part.result_size == self.rows else 2
+            return evaluate(part.store.formula, buffers(number, row, step), (row, step)[:rank], extents[:rank], total)
 
         for number, part in enumerate(self.parts):
             if isinstance(part, Reduction):
@@ -167,18 +137,11 @@ class Rows(GpuKernel):
                     return evaluate(part.source, buffers(number, *at), at, extents)
 
                 reduced[number] = _reduced(stages, f"sums{number}", part.kind, {"row": self.rows}, self.depth, term)
-        last, store = len(self.parts) - 1, store_of(self.parts[-1])
-        stages.store(
-            "result",
-            {"row": self.rows, "step": self.depth},
-            lambda *at: store.statement(buffers(last, *at), at, extents),
-        )
+        last, axes = len(self.parts) - 1, {"row": self.rows, "step": self.depth}
+        stages.store("result", axes, lambda *at: self.parts[last].store.statement(buffers(last, *at), at, extents))
         return stages.function()
 
-    def sketches(self, gpu: Gpu) -> Sequence[Sketch]:
-        return [self._schedule]
-
-    def _schedule(self, sch: s_tir.Schedule, gpu: Gpu) -> None:
+    def schedule(self, sch: s_tir.Schedule, gpu: Gpu) -> None:
         row, step = sch.get_loops(sch.get_sblock("result"))
         sch.bind(row, "blockIdx.x")
         steps, team = [step], _team(sch, self.depth, min(gpu.threads, 256))

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tvm import s_tir, tirx
+from tvm import tirx
 
+from workbench.compiler.kernels.blocks import block_in_loops, register_intrinsic
 from workbench.compiler.kernels.expressions import cast
 from workbench.compiler.kernels.gpu.tiles import FRAGMENT
 
@@ -22,41 +23,23 @@ def intrinsic(step: str, kind: str) -> str:
 def _register(
     name: str, operands: Sequence[tuple[str, str]], value: Callable[..., Any], call: Callable[..., Any]
 ) -> None:
-    """The last operand is written. With three, it is read too, and summed into."""
-    is_sum, tile = len(operands) == 3, (slice(0, FRAGMENT),) * 2
+    """Each operand is a type and a scope. `value` gives an element of the result, and `call` the instruction."""
 
-    def function(body: Callable[..., Any], strided: bool) -> tirx.PrimFunc:
-        buffers = [
-            tirx.decl_buffer(
-                *(SHAPE[:2], dtype, f"tile{number}"),
-                strides=[tirx.Var(f"stride{axis}", "int32") for axis in range(2)] if strided else None,
-                scope=scope,
-                data_alignment=64,
-                offset_factor=FRAGMENT,
-            )
-            for number, (dtype, scope) in enumerate(operands)
-        ]
-        reads = [each[tile] for each in (*buffers[-1:] * is_sum, *buffers[:-1])]
-        root = s_tir.SBlock([], reads, [buffers[-1][tile]], "root", body(*buffers))
-        return tirx.PrimFunc(buffers, s_tir.SBlockRealize([], True, root)).with_attr("s_tir", True)
+    def declared(strided: bool) -> list[Any]:
+        buffers = []
+        for number, (dtype, scope) in enumerate(operands):
+            strides = [tirx.Var(f"stride{axis}", "int32") for axis in range(2)] if strided else None
+            placement = {"strides": strides, "scope": scope, "data_alignment": 64, "offset_factor": FRAGMENT}
+            buffers.append(tirx.decl_buffer(SHAPE[:2], dtype, f"tile{number}", **placement))
+        return buffers
 
     def in_loops(*buffers: Any) -> Any:
-        kinds = [tirx.IterVar.DataPar] * 2 + [tirx.IterVar.CommReduce] * is_sum
-        axes = [tirx.IterVar((0, FRAGMENT), f"v{number}", kind) for number, kind in enumerate(kinds)]
-        at, loops = [axis.var for axis in axes], [tirx.Var(f"i{number}", "int32") for number in range(len(axes))]
-        points = [(2, 0, 1), (0, 0, 2), (1, 2, 1)] if is_sum else [(0, 0, 1)] * (len(buffers) - 1)
-        *reads, written = (
-            buffers[number][at[row] : at[row] + 1, at[column] : at[column] + 1]
-            for number, row, column in (*points, (-1, 0, 1))
+        axes, over = {"row": FRAGMENT, "column": FRAGMENT}, {"step": FRAGMENT} if len(buffers) == 3 else {}
+        return block_in_loops(
+            "element", axes, over, lambda *at: tirx.BufferStore(buffers[-1], value(*buffers, *at), at[:2])
         )
-        store = tirx.BufferStore(buffers[-1], value(*buffers, *at), at[:2])
-        nest = s_tir.SBlockRealize(loops, True, s_tir.SBlock(axes, reads, [written], "element", store))
-        for loop in reversed(loops):
-            nest = tirx.For(loop, 0, FRAGMENT, tirx.ForKind.SERIAL, nest)
-        return nest
 
-    implementation = function(lambda *buffers: tirx.Evaluate(call(*buffers)), strided=True)
-    s_tir.TensorIntrin.register(name, function(in_loops, strided=False), implementation, override=True)
+    register_intrinsic(name, (declared(False), in_loops), (declared(True), lambda *each: tirx.Evaluate(call(*each))))
 
 
 def _index(fragment: Any) -> Any:

@@ -10,19 +10,12 @@ import numpy as np
 import tvm
 from tvm import tirx
 
+from workbench.compiler.ir import op_name
 from workbench.compiler.kernels.gpu.opencl import Lowered
 
 # OpenCL's `local` memory is TVM's `shared` scope. TVM's `local` scope is registers, and is not counted.
 MEMORIES = {"global": "global", "shared": "local"}
-COLUMNS = [
-    "global_read",
-    "global_written",
-    "texture_read",
-    "texture_written",
-    "local_read",
-    "local_written",
-    "barriers",
-]
+COLUMNS = [f"{memory}_{way}" for memory in ("global", "texture", "local") for way in ("read", "written")] + ["barriers"]
 OPERATIONS: dict[str, Any] = {
     **{"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Min": np.minimum, "Max": np.maximum},
     **{"FloorDiv": operator.floordiv, "FloorMod": operator.mod, "Div": operator.floordiv, "Mod": operator.mod},
@@ -73,7 +66,7 @@ class _Walk:
                 self._expression(node.value)
 
     def _expression(self, node: Any) -> None:
-        name = getattr(getattr(node, "op", None), "name", "").rpartition(".")[2]
+        name = op_name(node).rpartition(".")[2]
         if name == "if_then_else":
             return self._branches(node.args[0], self._expression, node.args[1], node.args[2])
         if isinstance(node, tvm.ir.TensorLoad):

@@ -1,8 +1,7 @@
 """Kernels for Hexagon's vector unit. Notebooks use these names as `hvx.NAME`."""
 
-from workbench.compiler.kernels.hvx.elementwise import (
+from workbench.compiler.kernels.hvx.elementwise import (  # noqa: F401
     ARCHITECTURES,
-    CACHE_LINE,
     OPERATORS,
     PIPELINE,
     PREFETCH,
@@ -11,21 +10,5 @@ from workbench.compiler.kernels.hvx.elementwise import (
     hexagon_target,
     operands,
     vtcm_bytes,
-    with_prefetch,
     workload,
 )
-
-__all__ = [
-    "ARCHITECTURES",
-    "CACHE_LINE",
-    "OPERATORS",
-    "PIPELINE",
-    "PREFETCH",
-    "VECTOR_BYTES",
-    "Operator",
-    "hexagon_target",
-    "operands",
-    "vtcm_bytes",
-    "with_prefetch",
-    "workload",
-]

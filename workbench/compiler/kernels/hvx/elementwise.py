@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 import tvm
-import tvm_ffi
 from tvm import tirx
 from tvm.tirx import compilation_pipeline
 
 from workbench.common.errors import LimitError
+from workbench.compiler.ir import mapping
 from workbench.compiler.kernels.blocks import Stages
 from workbench.runtime.targets import is_hexagon
 
 VECTOR_BYTES, CACHE_LINE = 128, 64
 ARCHITECTURES = ("v68", "v69", "v73", "v75")
-PIPELINE = "workbench-hvx"  # TVM's own, after `with_prefetch`
+PIPELINE = "workbench-hvx"  # TVM's own, after `_with_prefetch`
 # On a loop: how many vectors of each input one iteration reads. The next iteration's are then fetched ahead.
 PREFETCH = "workbench.prefetch_vectors"
 
@@ -98,35 +98,27 @@ def _tag(architecture: str) -> tvm.target.Target:
     return tvm.target.Target(f"qcom/hexagon-{architecture}")
 
 
-def with_prefetch(function: tirx.PrimFunc, on_hexagon: bool) -> tirx.PrimFunc:
-    """Turn the PREFETCH annotation into instructions. HVX loads bypass L1, so Hexagon fetches into L2."""
+def _with_prefetch(loop: tirx.For, function: tirx.PrimFunc) -> tirx.For:
+    """Turns the PREFETCH annotation into instructions. HVX loads bypass L1, so Hexagon fetches into L2."""
+    if not (vectors := int(loop.annotations.get(PREFETCH, 0))):
+        return loop
 
-    def fetches(buffer: Any, loop: tirx.For, vectors: int) -> list[Any]:
+    def fetches(buffer: Any) -> list[Any]:
         item = buffer.dtype.itemsize
         start = (loop.loop_var + 1) * (vectors * VECTOR_BYTES // item)
-        if on_hexagon:
+        if is_hexagon(function.attrs["target"]):
             box = VECTOR_BYTES << 16 | VECTOR_BYTES << 8 | vectors  # stride, width and height
             return [tirx.call_llvm_intrin("void", "llvm.hexagon.Y4.l2fetch", tirx.address_of(buffer[start]), box)]
         lines = (buffer[start + offset // item] for offset in range(0, vectors * VECTOR_BYTES, CACHE_LINE))
         return [tirx.call_llvm_intrin("void", "llvm.prefetch", tirx.address_of(line), 0, 2, 1) for line in lines]
 
-    def visit(loop: tirx.For) -> tirx.For:
-        if not (vectors := int(loop.annotations.get(PREFETCH, 0))):
-            return loop
-        calls = [tirx.Evaluate(call) for buffer in function.params[:-1] for call in fetches(buffer, loop, vectors)]
-        return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, tirx.SeqStmt([*calls, loop.body]))
-
-    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.For, visit)))
-
-
-@tirx.transform.prim_func_pass(opt_level=0)
-def _prefetching(function: tirx.PrimFunc, _module: Any, _context: Any) -> tirx.PrimFunc:
-    return with_prefetch(function, is_hexagon(function.attrs["target"]))
+    calls = [tirx.Evaluate(call) for buffer in function.params[:-1] for call in fetches(buffer)]
+    return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, tirx.SeqStmt([*calls, loop.body]))
 
 
 def _pipeline() -> tuple[Any, ...]:
     passes, *finish = tirx.get_tir_pipeline("default")
-    return tvm.transform.Sequential([_prefetching, passes]), *finish
+    return tvm.transform.Sequential([mapping(tirx.For, _with_prefetch), passes]), *finish
 
 
 compilation_pipeline.register_tir_pipeline(PIPELINE, _pipeline)

@@ -1,13 +1,14 @@
 """Products of 8-bit integers. `vrmpy` adds four of them to each of 32 lanes; the schedules are in the notebook."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from tvm import s_tir, tirx
-from tvm.script import tirx as T
+from tvm import tirx
 
 from workbench.common.errors import InputError
-from workbench.compiler.kernels.blocks import Stages
+from workbench.compiler.kernels.blocks import Stages, block_in_loops, register_intrinsic
 from workbench.compiler.kernels.hvx.elementwise import VECTOR_BYTES
 
 LANES, GROUP = 32, 4
@@ -79,74 +80,34 @@ def _accumulated(instruction: str, sums: Any, *operands: Any) -> Any:
     return tirx.call_llvm_pure_intrin("int32x32", f"llvm.hexagon.V6.{instruction}.acc.128B", sums, *operands)
 
 
-def _by_scalar(dtype: str) -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
-    def product(sums: Any, word: Any, vector: Any) -> Any:
-        if dtype == "uint8":
-            return _accumulated("vrmpybus", sums, vector, word)
-        return _accumulated("vrmpybv", sums, vector, tirx.Broadcast(word, LANES))
+def _register(name: str, left_shape: tuple[int, ...], dtype: str, product: Callable[[Any, Any, Any], Any]) -> None:
+    """Registers an intrinsic whose left operand is one word for all lanes, or a vector with a word for each."""
+    words, word_bytes = ("int32", "int8x4") if len(left_shape) == 1 else ("int32x32", "int8x128")
 
-    @T.prim_func(s_tir=True)
-    def meaning(a: T.handle, b: T.handle, c: T.handle) -> None:
-        word = T.match_buffer(a, (4,), "int8", offset_factor=1)
-        vector = T.match_buffer(b, (32, 4), dtype, offset_factor=1)
-        sums = T.match_buffer(c, (32,), "int32", offset_factor=1, scope="local")
-        with T.sblock("root"):
-            T.reads(sums[0:32], word[0:4], vector[0:32, 0:4])
-            T.writes(sums[0:32])
-            for lane, byte in T.grid(32, 4):
-                with T.sblock("update"):
-                    j, n = T.axis.remap("SR", [lane, byte])
-                    sums[j] = sums[j] + T.cast(word[n], "int32") * T.cast(vector[j, n], "int32")
+    def meaning(left: Any, right: Any, sums: Any) -> Any:
+        def update(lane: Any, byte: Any) -> Any:
+            factor = left[byte] if len(left_shape) == 1 else left[lane, byte]
+            return tirx.BufferStore(sums, sums[lane] + _wide(factor) * _wide(right[lane, byte]), [lane])
 
-    @T.prim_func(s_tir=True)
-    def instruction(a: T.handle, b: T.handle, c: T.handle) -> None:
-        word = T.match_buffer(a, (4,), "int8", offset_factor=1)
-        vector = T.match_buffer(b, (32, 4), dtype, offset_factor=1)
-        sums = T.match_buffer(c, (32,), "int32", offset_factor=1, scope="local")
-        with T.sblock("root"):
-            T.reads(sums[0:32], word[0:4], vector[0:32, 0:4])
-            T.writes(sums[0:32])
-            sums[T.ramp(0, 1, 32)] = product(
-                sums[T.ramp(0, 1, 32)],
-                T.reinterpret("int32", word.vload([0], "int8x4")),
-                T.reinterpret("int32x32", vector.vload([0, 0], dtype + "x128")),
-            )
+        return block_in_loops("update", {"lane": LANES}, {"byte": GROUP}, update)
 
-    return meaning, instruction
+    def instruction(left: Any, right: Any, sums: Any) -> Any:
+        word = tirx.reinterpret(words, left.vload([0] * len(left_shape), word_bytes))
+        vector, lanes = tirx.reinterpret("int32x32", right.vload([0, 0], f"{dtype}x128")), tirx.Ramp(0, 1, LANES)
+        return tirx.BufferStore(sums, product(sums[lanes], word, vector), [lanes])
+
+    def declared() -> list[Any]:
+        operands = (left_shape, "int8", "global"), ((LANES, GROUP), dtype, "global"), ((LANES,), "int32", "local")
+        return [tirx.decl_buffer(shape, kind, scope=scope, offset_factor=1) for shape, kind, scope in operands]
+
+    register_intrinsic(name, (declared(), meaning), (declared(), instruction))
 
 
-def _by_vector() -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
-    @T.prim_func(s_tir=True)
-    def meaning(a: T.handle, b: T.handle, c: T.handle) -> None:
-        left = T.match_buffer(a, (32, 4), "int8", offset_factor=1)
-        right = T.match_buffer(b, (32, 4), "int8", offset_factor=1)
-        sums = T.match_buffer(c, (32,), "int32", offset_factor=1, scope="local")
-        with T.sblock("root"):
-            T.reads(sums[0:32], left[0:32, 0:4], right[0:32, 0:4])
-            T.writes(sums[0:32])
-            for lane, byte in T.grid(32, 4):
-                with T.sblock("update"):
-                    j, n = T.axis.remap("SR", [lane, byte])
-                    sums[j] = sums[j] + T.cast(left[j, n], "int32") * T.cast(right[j, n], "int32")
-
-    @T.prim_func(s_tir=True)
-    def instruction(a: T.handle, b: T.handle, c: T.handle) -> None:
-        left = T.match_buffer(a, (32, 4), "int8", offset_factor=1)
-        right = T.match_buffer(b, (32, 4), "int8", offset_factor=1)
-        sums = T.match_buffer(c, (32,), "int32", offset_factor=1, scope="local")
-        with T.sblock("root"):
-            T.reads(sums[0:32], left[0:32, 0:4], right[0:32, 0:4])
-            T.writes(sums[0:32])
-            sums[T.ramp(0, 1, 32)] = _accumulated(
-                "vrmpybv",
-                sums[T.ramp(0, 1, 32)],
-                T.reinterpret("int32x32", left.vload([0, 0], "int8x128")),
-                T.reinterpret("int32x32", right.vload([0, 0], "int8x128")),
-            )
-
-    return meaning, instruction
-
-
-for _dtype, _name in VRMPY.items():
-    s_tir.TensorIntrin.register(_name, *_by_scalar(_dtype), override=True)
-s_tir.TensorIntrin.register(VRMPY_VECTORS, *_by_vector(), override=True)
+_register(VRMPY["uint8"], (GROUP,), "uint8", lambda sums, word, vector: _accumulated("vrmpybus", sums, vector, word))
+_register(
+    VRMPY["int8"],
+    (GROUP,),
+    "int8",
+    lambda sums, word, vector: _accumulated("vrmpybv", sums, vector, tirx.Broadcast(word, LANES)),
+)
+_register(VRMPY_VECTORS, (LANES, GROUP), "int8", functools.partial(_accumulated, "vrmpybv"))

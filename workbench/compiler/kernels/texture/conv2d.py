@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import tvm
-import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
@@ -15,6 +14,7 @@ from tvm.s_tir import meta_schedule as ms
 from workbench.common.errors import InputError
 from workbench.common.operator_names import MAX_ELEMENTS, parse_operator
 from workbench.common.precisions import PRECISIONS
+from workbench.compiler.ir import nodes_of
 from workbench.compiler.kernels.blocks import Stages
 from workbench.compiler.kernels.gpu.opencl import Memory
 from workbench.compiler.kernels.kernel import Kernel, ceil_div, divisors
@@ -60,8 +60,9 @@ class Layer:
         return layer
 
     def __str__(self) -> str:
-        sizes = [self.channels, self.height, self.width, *[self.filters] * (not self.depthwise), self.size]
-        return ("depthwise:" if self.depthwise else "conv2d:") + "x".join(map(str, [*sizes, self.stride, self.padding]))
+        kind, filters = ("depthwise", []) if self.depthwise else ("conv2d", [self.filters])
+        sizes = [self.channels, self.height, self.width, *filters, self.size, self.stride, self.padding]
+        return f"{kind}:{'x'.join(map(str, sizes))}"
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
@@ -134,11 +135,8 @@ class TextureConv(Kernel):
 
     def workload(self) -> tirx.PrimFunc:
         layer, sums = self.layer, PRECISIONS[self.dtype].accumulator
-        scopes = (
-            ["global.texture", "global.texture-weight", "global.texture"]
-            if "texture" in self.hierarchy
-            else ["global"] * 3
-        )
+        textures = ["global.texture", "global.texture-weight", "global.texture"]
+        scopes = textures if "texture" in self.hierarchy else ["global"] * 3
         declared = zip(layer.shapes, ("data", "filters", "output"), scopes, strict=True)
         stages = Stages([tirx.decl_buffer(shape, self.storage, name, scope=scope) for shape, name, scope in declared])
         (data, filters, output), border = stages.buffers, layer.padding
@@ -192,9 +190,8 @@ class TextureConv(Kernel):
             if layer.depthwise:
                 expected[0] += pixels * weights[:, None]
             else:
-                expected[0] += np.einsum(
-                    "cyxi,kcio->kyxo", pixels, weights.reshape(chunks, -1, LANES, LANES), optimize=True
-                )
+                by_texel = weights.reshape(chunks, -1, LANES, LANES)
+                expected[0] += np.einsum("cyxi,kcio->kyxo", pixels, by_texel, optimize=True)
         return Example((data, filters), (expected,), PRECISIONS[self.dtype].tolerance)
 
 
@@ -215,13 +212,13 @@ class FitsDevice(ms.postproc.PyPostproc):
             return False
         passes = s_tir.transform
         compact = [
+            passes.LowerInitBlock(),
             passes.PlanAndUpdateBufferAllocationLocation(),
             passes.ConvertBlocksToOpaque(),
             passes.CompactBufferAllocation(),
         ]
-        buffers: list[Any] = []
-        body = tvm.transform.Sequential([passes.LowerInitBlock(), *compact])(sch.mod)["main"].body
-        tvm_ffi.structural_walk(body, (s_tir.SBlock, lambda block: buffers.extend(block.alloc_buffers)))
+        body = tvm.transform.Sequential(compact)(sch.mod)["main"].body
+        buffers = [buffer for block in nodes_of(s_tir.SBlock, body) for buffer in block.alloc_buffers]
         return sum(Memory.of(buffer).bytes for buffer in buffers if buffer.scope() == "shared") <= self._limits[1]
 
     def clone(self) -> ms.Postproc:

@@ -6,9 +6,9 @@ from typing import Any
 import tvm
 from tvm import s_tir
 
+from workbench.compiler.ir import nodes_of
 from workbench.compiler.kernels.cpu.automatic.nests import Nest, nest_of, runs_across, summed_lanes
 from workbench.compiler.kernels.cpu.kernel import PARALLEL_WORK
-from workbench.compiler.kernels.function import nodes_of
 from workbench.compiler.kernels.kernel import choose, divisors
 from workbench.compiler.targets.cpu import Cpu
 

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import s_tir, tirx
 
-from workbench.compiler.kernels.function import nodes_of
+from workbench.compiler.ir import nodes_of, substituted
 from workbench.compiler.targets.cpu import Cpu
 
 MIN_REUSE = 16  # rows that must share an operand, for a packed copy of it to pay
@@ -49,9 +48,7 @@ class Nest:
         if not any(moving):
             return 0
         last = access.indices[-1]
-        following = tvm_ffi.structural_map(
-            last, (tvm.ir.Var, lambda each: each + 1 if each.same_as(variable) else each)
-        )
+        following = substituted(last, {variable: variable + 1})
         return 1 if not any(moving[:-1]) and tvm.sym.Analyzer().can_prove_equal(following - last, 1) else None
 
     def loops(self, sch: s_tir.Schedule) -> list[Any]:
@@ -110,6 +107,5 @@ def summed_lanes(nest: Nest, cpu: Cpu) -> list[int] | None:
     """How many partial sums the innermost reduction could keep in vectors."""
     if not nest.reduced or any(nest.stride(load, nest.reduced[-1]) is None for load in nest.loads):
         return None
-    return [
-        size for size in (4, 8, 16, 32, 64) if size <= 4 * cpu.lanes and nest.sizes[nest.reduced[-1]] % size == 0
-    ] or None
+    depth = nest.sizes[nest.reduced[-1]]
+    return [size for size in (4, 8, 16, 32, 64) if size <= 4 * cpu.lanes and depth % size == 0] or None

@@ -5,10 +5,10 @@ import math
 import tvm
 from tvm import s_tir, tirx
 
+from workbench.compiler.ir import nodes_of
 from workbench.compiler.kernels.cpu.automatic.loops import initialise_apart, parallelise, vectorise, with_partial_sums
 from workbench.compiler.kernels.cpu.automatic.nests import Nest, is_output, nest_of, nests_in, rows_axis, runs_across
 from workbench.compiler.kernels.cpu.automatic.tiles import pad, tile_in_registers
-from workbench.compiler.kernels.function import nodes_of
 from workbench.compiler.targets.cpu import Cpu
 
 

@@ -1,5 +1,0 @@
-"""The route for CUDA, OpenCL, ROCm and Metal."""
-
-from workbench.compiler.backends.gpu.backend import GpuBackend
-
-__all__ = ["GpuBackend"]

@@ -1,0 +1,115 @@
+"""The graph passes that prepare convolutions for their kernels."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from workbench.common.precisions import FLOAT32
+from workbench.compiler.graph import primitives
+from workbench.compiler.graph.graph import Graph, label
+from workbench.compiler.graph.nodes import Conv, DepthwiseConv, IntegerConv, Mean, Node, Pool, WindowShape, is_operator
+from workbench.compiler.graph.primitives import pad
+from workbench.compiler.options import Options
+from workbench.compiler.sites import describe_shapes
+
+
+def fold_weights(graph: Graph, _: Options) -> None:
+    """Moves a per-channel scale, such as batch normalisation's, into the weights of the convolution before it."""
+    users = graph.users()
+    for node in graph.nodes():
+        if not is_operator(node, "multiply", "divide") or not _per_channel(node.inputs[1], node):
+            continue
+        scale = node.inputs[1] if is_operator(node, "multiply") else primitives.apply("divide", 1.0, node.inputs[1])
+        chain = [node.inputs[0]]
+        if is_operator(chain[0], "add") and _per_channel(chain[0].inputs[1], node):
+            chain.append(chain[0].inputs[0])
+        conv = chain[-1]
+        if not isinstance(conv, Conv) or conv.inputs[1].value is None or any(len(users[step]) > 1 for step in chain):
+            continue
+        # A bias may have broadcast the convolution's output, and then the scale is not along its filters.
+        if conv.shape != node.shape or not np.isfinite(np.asarray(scale.value)).all():
+            continue
+        conv.inputs[1] = primitives.apply("multiply", conv.inputs[1], primitives.reshape(scale, (-1, 1, 1, 1)))
+        if len(chain) == 2:
+            chain[0].inputs[1] = primitives.apply("multiply", chain[0].inputs[1], scale)
+        conv.layers += node.layers
+        for user in users[node]:
+            readers = user.inputs if user else graph.outputs
+            readers[:] = [chain[0] if source is node else source for source in readers]
+        users[chain[0]] = users[node]
+
+
+def _per_channel(factor: Node, image: Node) -> bool:
+    if factor.value is None or len(image.shape) != 4 or image.shape != image.inputs[0].shape:
+        return False
+    return np.broadcast_shapes(factor.shape, (1, image.shape[1], 1, 1)) == (1, image.shape[1], 1, 1)
+
+
+def _is_pointwise(node: Node) -> bool:
+    return isinstance(node, Conv) and node.groups == 1 and node.window == WindowShape((1, 1), (1, 1))
+
+
+def _is_sum(node: Node) -> bool:
+    return isinstance(node, Pool) and node.kind == "sum_pool"
+
+
+def _with_channels(node: Node, count: int) -> tuple[int, ...]:
+    return (node.shape[0], count, *node.shape[2:])
+
+
+def order_pools(graph: Graph, options: Options) -> None:
+    """An average pool and a pointwise convolution are both linear, so either may come first. Picks the cheaper one."""
+    users = graph.users()
+
+    def only_input(node: Node) -> Node | None:
+        """A node that was just made has no count of its users, and stays."""
+        return node.inputs[0] if node.inputs and len(users[node.inputs[0]]) == 1 else None
+
+    def pool_last(conv: Node) -> Node | None:
+        """Where the pool keeps the pixels and the convolution drops channels."""
+        if not (isinstance(mean := only_input(conv), Mean) and (pool := only_input(mean)) and _is_sum(pool)):
+            return None
+        image, filters = pool.inputs[0], conv.shape[1]
+        if image.shape != pool.shape or filters >= image.shape[1]:
+            return None
+        first = replace(conv, inputs=[image, conv.inputs[1]])
+        total = replace(pool, inputs=[first], shape=conv.shape)
+        return chosen(replace(mean, inputs=[total, mean.inputs[1]], shape=conv.shape), image, [pool, conv])
+
+    def pool_first(pool: Node) -> Node | None:
+        """Where the pool drops pixels."""
+        if not ((conv := only_input(pool)) and _is_pointwise(conv)) or 2 * pool.size > conv.size:
+            return None
+        image = conv.inputs[0]
+        first = replace(pool, inputs=[image], shape=_with_channels(pool, image.shape[1]))
+        return chosen(replace(conv, inputs=[first, conv.inputs[1]], shape=pool.shape), image, [conv, pool])
+
+    def chosen(swapped: Node, image: Node, pair: list[Node]) -> Node | None:
+        shapes, layers = describe_shapes([image.shape], swapped.shape), [name for n in pair for name in n.layers[:1]]
+        return options.choices.choose("pool_order", shapes, {"swapped": swapped, "as written": None}, layers)
+
+    def reordered(node: Node) -> Node | None:
+        return pool_last(node) if _is_pointwise(node) else pool_first(node) if _is_sum(node) else None
+
+    if options.precision == FLOAT32:  # a sum before its division could overflow float16
+        graph.rewrite(reordered)
+
+
+def find_depthwise(graph: Graph, _: Options) -> None:
+    """Finds the convolutions that have one filter for each channel. Their vectors run along the channels."""
+
+    def as_depthwise(node: Node) -> Node | None:
+        if isinstance(node, Conv) and node.groups == node.shape[1] == node.inputs[0].shape[1] > 1:
+            return DepthwiseConv(node.inputs, node.shape, node.dtype, node.window)
+        return None
+
+    graph.rewrite(as_depthwise)
+
+
+def pad_images(graph: Graph, _: Options) -> None:
+    """Gives each direct convolution a padded image, so that its inner loop needs no bounds test."""
+    for node in graph.nodes():
+        if isinstance(node, Conv | IntegerConv) and any(node.window.before + node.window.after):
+            node.inputs[0] = pad(node.inputs[0], (0, 0, *node.window.before), (0, 0, *node.window.after), node.zero)
+            label(node.inputs[0], node.layers[:1])
+            node.window = replace(node.window, before=(0, 0), after=(0, 0))

@@ -1,0 +1,113 @@
+"""Lowers a CPU's scheduled kernels: TVM's `s_tir` pipeline in three parts, and the small passes between them.
+
+Without its GPU passes and those that LLVM repeats, that pipeline builds far faster.
+"""
+
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.ir import Op
+from tvm.ir.transform import Sequential
+from tvm.s_tir import transform as blocks
+from tvm.tirx import transform as loops
+
+from workbench.compiler.ir import (
+    at_first_iteration,
+    mapping,
+    path_to,
+    with_body,
+)
+from workbench.compiler.kernels.cpu.tiles import TILE
+from workbench.runtime.targets import triple_of
+
+MAX_STACK_ELEMENTS = 16_384
+Op.get("tirx.nearbyint").set_attr("TVectorizable", True)  # or a whole loop with it in would go lane by lane
+
+flatten = Sequential(
+    [
+        blocks.CanonicalizeLoop(),
+        blocks.LowerInitBlock(),
+        blocks.PlanAndUpdateBufferAllocationLocation(),
+        blocks.ConvertBlocksToOpaque(),
+        blocks.CompactBufferAllocation(),
+        blocks.LowerMatchBuffer(),
+        blocks.StmtSimplify(),
+        blocks.LowerOpaqueBlock(),
+        loops.FlattenBuffer(),
+        loops.BF16ComputeLegalize(),
+        # LLVM's back end warns of this pragma.
+        mapping(tirx.AttrStmt, lambda each, _: each.body if each.attr_key == "pragma_scope" else each),
+    ]
+)
+vectorise = Sequential([loops.NarrowDataType(32), loops.VectorizeLoop(True)])
+finish = Sequential(
+    [
+        loops.UnrollLoop(),
+        loops.AnnotateEntryFunc(),
+        loops.SplitHostDevice(),
+        loops.MakePackedAPI(),
+        loops.SkipAssert(),  # a program checks its inputs once; these checks would be most of a small kernel's code
+        loops.BF16StorageLegalize(),
+    ]
+)
+
+
+def _guards(statement: Any, scope: str) -> bool:
+    store = statement.then_case if isinstance(statement, tirx.IfThenElse) else None
+    return isinstance(store, tirx.BufferStore) and store.buffer.scope() == scope
+
+
+def _skip_empty_tiles(loop: tirx.For) -> tirx.For:
+    """Tests once whether a register tile lies outside the output, in place of a test at every step of its sums."""
+    body = tvm_ffi.structural_map(
+        loop.body, (tirx.IfThenElse, lambda guard: guard.then_case if _guards(guard, "local") else guard)
+    )
+    if path := path_to(body, lambda statement: _guards(statement, "global")):
+        body = tirx.IfThenElse(at_first_iteration(path[-1].condition, path), body, None)
+    return with_body(loop, body)
+
+
+edge_tiles = mapping(tirx.For, lambda loop, _: _skip_empty_tiles(loop) if TILE in loop.annotations else loop)
+
+
+def on_stack(buffer: Any) -> tirx.AllocBuffer:
+    """TVM would call its allocator for this, and LLVM could then not keep it in registers."""
+    return tirx.AllocBuffer(buffer, annotations={"disable_lower_builtin": tirx.IntImm("bool", 1)})
+
+
+def _placed(allocation: tirx.AllocBuffer, _: tirx.PrimFunc) -> tirx.AllocBuffer:
+    (size,) = allocation.buffer.shape
+    small = allocation.buffer.scope() == "local" and isinstance(size, tirx.IntImm) and int(size) <= MAX_STACK_ELEMENTS
+    return on_stack(allocation.buffer) if small else allocation
+
+
+stack_buffers = mapping(tirx.AllocBuffer, _placed)
+
+
+def _widened(index: Any) -> Any:
+    if isinstance(index, tirx.Ramp):
+        return tirx.Ramp(_widened(index.base), _widened(index.stride), index.lanes)
+    if str(index.ty.dtype) != "int32":  # a gather's vector of addresses, or wide already
+        return index
+    if isinstance(index, tirx.Add | tirx.Sub | tirx.Mul):
+        return type(index)(_widened(index.a), _widened(index.b))
+    return tirx.IntImm("int64", index.value) if isinstance(index, tirx.IntImm) else tirx.Cast("int64", index)
+
+
+def _load(load: tvm.ir.TensorLoad) -> Any:
+    return tirx.BufferLoad(load.source, [*map(_widened, load.indices)])
+
+
+def _store(store: tirx.BufferStore) -> tirx.BufferStore:
+    return tirx.BufferStore(store.buffer, store.value, [*map(_widened, store.indices)])
+
+
+@tirx.transform.prim_func_pass(opt_level=0)
+def wide_addresses(function: tirx.PrimFunc, _module: Any, _context: Any) -> tirx.PrimFunc:
+    """With 32-bit addresses, LLVM gives each row of a tile a register, in place of a constant offset."""
+    if "64" not in triple_of(function.attrs["target"]).partition("-")[0]:
+        return function
+    visits = [(tvm.ir.TensorLoad, _load), (tirx.BufferStore, _store)]
+    return function.with_body(tvm_ffi.structural_map(function.body, visits))
