@@ -39,7 +39,7 @@ def outcome_of(run: Callable[[], Sequence[np.ndarray]], compare: Callable[[Seque
 
 
 def run_cases(suite: Any, names: Sequence[str], journal: Path, resume: bool) -> pd.DataFrame:
-    """`suite().run(name)` returns a row. Each is added to `journal` when it ends."""
+    """Collect the row that `suite().run(name)` returns for each name. `journal` gets each as soon as it is done."""
     kept = [json.loads(line) for line in journal.read_text().splitlines()] if resume and journal.exists() else []
     rows, waiting = {row["case"]: row for row in kept}, queue.SimpleQueue[str]()
     for name in names:
@@ -48,7 +48,7 @@ def run_cases(suite: Any, names: Sequence[str], journal: Path, resume: bool) -> 
 
     def work(_: int) -> None:
         while not waiting.empty():
-            with contextlib.closing(Worker(suite, with_torch=True)) as worker, contextlib.suppress(queue.Empty):
+            with Worker(suite, with_torch=True) as worker, contextlib.suppress(queue.Empty):
                 for _ in range(CASES_PER_WORKER):
                     name = waiting.get_nowait()
                     try:

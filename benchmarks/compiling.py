@@ -6,7 +6,9 @@ import os
 import re
 import tempfile
 import time
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
+from unittest import mock
 
 import pandas as pd
 import torch
@@ -24,8 +26,7 @@ def measure(name: str) -> dict[str, object]:
     module, inputs = build_network(name, Options())
     calibrate(module, inputs)
     row: dict[str, object] = {"network": name, "weights_gb": sum(each.nbytes for each in module.parameters()) / 1e9}
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["XDG_CACHE_HOME"] = cache
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, XDG_CACHE_HOME=cache):
         for attempt in ("compile", "cached"):
             started = time.perf_counter()
             compile(module, inputs)
@@ -35,7 +36,7 @@ def measure(name: str) -> dict[str, object]:
 
 
 def measure_depth(operators: int) -> dict[str, object]:
-    """A chain of small dense layers and activations."""
+    """Time the compiling of a chain of small dense layers and activations."""
     layers = (layer for _ in range(operators // 2) for layer in (torch.nn.Linear(32, 32), torch.nn.Tanh()))
     module, started = torch.nn.Sequential(*layers), time.perf_counter()
     compile(module, torch.randn(4, 32), cache=False)
@@ -43,9 +44,11 @@ def measure_depth(operators: int) -> dict[str, object]:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        rows = pool.map(measure, models(arguments, (*NETWORKS, *OTHERS)), chunksize=1)
-        depths = [] if arguments.models else pool.map(measure_depth, (500, 5000), chunksize=1)
+    names, lengths = (OTHERS[:1], (4,)) if arguments.tiny else ((*NETWORKS, *OTHERS), (500, 5000))
+    # The tiny run stays in this process, since a fresh one spends seconds on its imports.
+    with ThreadPool(1) if arguments.tiny else multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        rows = pool.map(measure, models(arguments, names), chunksize=1)
+        depths = [] if arguments.models else pool.map(measure_depth, lengths, chunksize=1)
     publish(arguments, "compiling", pd.DataFrame(rows))
     if depths:
         publish(arguments, "compiling_depth", pd.DataFrame(depths))

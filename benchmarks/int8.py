@@ -11,40 +11,43 @@ import pandas as pd
 from huggingface_hub import hf_hub_download
 from scipy.stats import gmean
 
-import workbench
 from benchmarks.common import models, publish
 from workbench.common.statistics import time_ratio
 from workbench.compiler.targets.cpu import Cpu
 from workbench.compiler.targets.resolving import resolve_target
+from workbench.frontend.compiling import Settings, compile
 from workbench.frontend.models.catalog import load_model
 from workbench.frontend.models.files import open_file
-from workbench.frontend.models.model import Model
 from workbench.frontend.models.quantisation_loss import loss
+from workbench.frontend.models.sources import Source
+from workbench.frontend.opening import with_dtype
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.races.contenders import exported
 from workbench.lab.races.peers import onnx_session, peer
 from workbench.lab.races.race import race
 from workbench.runtime.inputs import other_inputs
+from workbench.runtime.program import Program
 
 MODELS, ROUNDS, PEERS = ("resnet50", "mobilenetv2", "inceptionv3", "bert", "minilm"), 15, ("onnxruntime", "openvino")
 LOSS_INPUTS = 8
 
 
-def _models(name: str, scratch: Path) -> tuple[Model, Any]:
-    """The quantised model, and its float32 source."""
+def _models(name: str) -> tuple[Source, Source]:
+    """Return the quantised model, and its float32 form."""
     if name != "minilm":
         model = load_model(name)
-        # The loss is what the table reports, so none is refused.
-        model = model.quantised([other_inputs(model.inputs), model.inputs, model.inputs], scratch, max_loss=np.inf)
-        return model, model.original
+        # The table reports the loss, so no model is refused for it.
+        model = with_dtype(model, "int8", [other_inputs(model.inputs), model.inputs], max_loss=np.inf)
+        assert model.original
+        return model.informative(), model.original
     tokens = np.random.default_rng(0).integers(1000, 20000, (1, 128))
     paths = [Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/model{end}.onnx")) for end in ("_quantized", "")]
     ours, exact = (open_file(path, inputs=[tokens, np.ones_like(tokens), np.zeros_like(tokens)]) for path in paths)
-    return Model.of(name, ours, paths[0]), exact
+    return ours.informative(), exact
 
 
-def _loss_ratio(model: Model, exact: Any, program: Any) -> tuple[float, float]:
-    """Ours, and ours over ONNX Runtime's: root mean squares over inputs whose elements are shuffled."""
+def _loss_ratio(model: Source, exact: Source, program: Program) -> tuple[float, float]:
+    """Return our loss, and its ratio to ONNX Runtime's, as root mean squares over shuffled inputs."""
     session, draw, losses = onnx_session(model.onnx_file(Path()), 1), np.random.default_rng(0), []
     for _ in range(LOSS_INPUTS):
         inputs = [draw.permutation(each.reshape(-1)).reshape(each.shape) for each in model.inputs]
@@ -54,16 +57,16 @@ def _loss_ratio(model: Model, exact: Any, program: Any) -> tuple[float, float]:
     return ours, ours / theirs
 
 
-def _rows(name: str, counts: list[int], scratch: Path) -> Iterator[dict[str, Any]]:
-    model, exact = _models(name, scratch)
+def _rows(name: str, counts: list[int], rounds: int, scratch: Path) -> Iterator[dict[str, Any]]:
+    model, exact = _models(name)
     for threads in counts:
-        program = workbench.compile(model.source, model.inputs, threads=threads, pretuned=False, cache=False)
+        program = compile(model, Settings(resolve_target(threads=threads)))
         here = DeviceSpec(str(program.target))
         contenders = [
             exported("workbench", program.export(scratch / "ours")),
             *(peer(each, model, here, scratch) for each in PEERS),
         ]
-        rows = race(contenders, model.inputs, model.expected, here, ROUNDS)
+        rows = race(contenders, model.inputs, model.expected, here, rounds)
         times = {key: np.median(each.samples_ms) for key, each in rows.items() if each.samples_ms}
         row = {"model": name, "threads": threads, **times, "ratio": np.nan}
         # A runtime that fails its check has no time.
@@ -78,9 +81,10 @@ def _rows(name: str, counts: list[int], scratch: Path) -> Iterator[dict[str, Any
 def main(arguments: argparse.Namespace) -> None:
     print("8-bit products:", Cpu.of(resolve_target()).integer_products or "no instruction")
     rows = []
-    for name in models(arguments, MODELS):
+    names, counts, rounds = (["dense:8x32x32"], [1], 3) if arguments.tiny else (MODELS, [1, 2], ROUNDS)
+    for name in models(arguments, names):
         with tempfile.TemporaryDirectory() as scratch:
-            for row in _rows(name, [arguments.threads] if arguments.threads else [1, 2], Path(scratch)):
+            for row in _rows(name, [arguments.threads] if arguments.threads else counts, rounds, Path(scratch)):
                 print(row, flush=True)
                 rows.append(row)
     publish(arguments, "int8", table := pd.DataFrame(rows))

@@ -16,7 +16,11 @@ from workbench.runtime.checking import relative_error
 
 
 def main(arguments: argparse.Namespace) -> None:
-    network = build_network("resnet50", Options(pretrained=True))[0].eval()
+    if arguments.tiny:  # this needs no download, and its labels mean nothing
+        layers = torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(3, 1000)
+        network: torch.nn.Module = torch.nn.Sequential(*layers)
+    else:
+        network = build_network("resnet50", Options(pretrained=True))[0].eval()
     prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
     image = prepare(Image.fromarray(skimage.data.chelsea()))[None]
     with torch.no_grad():

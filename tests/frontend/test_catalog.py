@@ -8,10 +8,10 @@ import torch
 from helpers import Function, assert_close
 
 import workbench
-import workbench.frontend.api
+from workbench.frontend.compiling import Settings, compile
 from workbench.frontend.models.catalog import load_model
-from workbench.frontend.models.model import from_module
 from workbench.frontend.models.networks import ALIASES, NAMED, Options, build_network
+from workbench.frontend.opening import open_source
 from workbench.runtime.checking import relative_error
 
 
@@ -61,7 +61,7 @@ def test_bad_operator_sizes_are_refused(name):
 
 def test_a_model_that_ignores_its_input_is_refused():
     with pytest.raises(workbench.CheckError, match="ignores its input"):
-        from_module("deaf", Function(lambda _, x: x * 0 + 1).eval(), [torch.randn(4)])
+        open_source(Function(lambda _, x: x * 0 + 1), torch.randn(4), for_study=True)
 
 
 SHAPES = {"bert": (2, 7), "gpt2": (2, 7), "multilayer_perceptron": (2, 784)}
@@ -84,7 +84,7 @@ def test_every_name_builds_at_the_size_asked_for(name):
 )
 def test_named_networks_match_torch(name, options, dtype):
     model = load_model(name, options)
-    program = workbench.compile(model.source, model.inputs, dtype=dtype, cache=False)
+    program = compile(model, Settings.from_keywords(dtype=dtype))
     assert relative_error(program.run(*model.inputs), model.expected) < program.example.tolerance
     fallbacks = [kernel.family for kernel in program.manifest.kernels.values() if kernel.schedule == "fallback"]
     assert not fallbacks

@@ -1,8 +1,7 @@
 """`workbench.compile` and `workbench.load`, on modules, names and files."""
 
 import os
-import subprocess
-import sys
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -12,7 +11,12 @@ from helpers import Function, assert_close
 from torch import nn
 
 import workbench
-from workbench.frontend import compiling as building
+from workbench.common.files import cache_folder
+from workbench.compiler.backends.stock import StockBackend
+from workbench.compiler.targets.resolving import resolve_target
+from workbench.frontend import compiling
+from workbench.frontend.compiling import Settings
+from workbench.frontend.opening import open_source
 
 
 def test_compile_leaves_the_module_alone_and_checks_its_inputs(network, image):
@@ -30,10 +34,11 @@ def test_several_outputs_come_as_a_tuple():
     assert (first.tolist(), second.tolist()) == ([-3] * 3, [False] * 3)
 
 
-def test_the_cache_is_keyed_on_graph_weights_and_target(network, image, monkeypatch, tmp_path):
+def test_the_cache_is_keyed_on_graph_weights_and_target(monkeypatch, tmp_path):
+    network, image = nn.Sequential(nn.Identity(), nn.BatchNorm1d(4), nn.ReLU()).eval(), torch.randn(2, 4)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    builds, build = [], building.build
-    monkeypatch.setattr(building, "build", lambda *arguments: builds.append(1) or build(*arguments))
+    builds, build = [], compiling.build
+    monkeypatch.setattr(compiling, "build", lambda *arguments: builds.append(1) or build(*arguments))
 
     def builds_after(**options):
         assert_close(workbench.compile(network, [image], **{"threads": 1} | options), network, image)
@@ -46,25 +51,30 @@ def test_the_cache_is_keyed_on_graph_weights_and_target(network, image, monkeypa
     assert builds_after() == 5
 
 
-@pytest.mark.parametrize("linker", [True, False])
-def test_an_export_runs_and_is_profiled_in_a_fresh_process(linker, network, image, tmp_path, monkeypatch):
-    if not linker:
-        monkeypatch.setattr("workbench.runtime.library.find_tool", lambda *names: None)
-    program = workbench.compile(network, [image], threads=2, cache=False)
-    program.export(tmp_path / "library")
-    np.save(tmp_path / "x.npy", image.numpy())
-    script = """
-import numpy, workbench
-numpy.save("y", workbench.load("library")(numpy.load("x.npy")))
-print(len(workbench.profile("library").calls))
-"""
-    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert done.stdout.split() == [str(len(program.manifest.sites))], done.stderr[-2000:]
-    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), program(image))
+def test_every_setting_is_in_the_key_of_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    source, usual = open_source(nn.Tanh(), torch.randn(3)), Settings.from_keywords(threads=1, cache=True)
+    changes = [{}, {"check": "off"}, {"backend": StockBackend()}, {"backend": StockBackend()}]
+    changes += [{"algorithms": {"winograd": "direct"}}, {"disabled": ("strassen",)}]
+    entries = []
+    for change in changes:
+        compiling.compile(source, replace(usual, **change))
+        entries.append(len(list(cache_folder().iterdir())))
+    assert entries == [1, 1, 2, 2, 3, 4]
 
 
-def test_exports_never_overwrite_other_files_and_damage_is_named(network, image, tmp_path):
-    program = workbench.compile(network, [image])
+def test_candidates_share_one_plan_and_one_measured_example(monkeypatch):
+    source, settings = open_source(nn.Tanh(), torch.randn(3)), Settings(resolve_target(threads=1), check="later")
+    plan, example = compiling.plan_of(source, settings), source.example()
+    monkeypatch.delattr(compiling, "make_plan")
+    monkeypatch.setattr(source, "run", None)
+    program = compiling.compile(source, settings, plan)
+    assert program.example is example and example.allowances
+    example.check(program.run(*example.inputs))
+
+
+def test_exports_never_overwrite_other_files_and_damage_is_named(tmp_path):
+    program = workbench.compile(nn.Linear(8, 8), torch.randn(2, 8))
     os.truncate(program.export(tmp_path / "library") / "weights.bin", 100)
     with pytest.raises(workbench.InputError, match="cut short"):
         workbench.load(tmp_path / "library")

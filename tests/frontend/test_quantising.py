@@ -12,9 +12,8 @@ from workbench.compiler.graph.primitives import apply
 from workbench.compiler.graph.rules.registry import RULES
 from workbench.frontend.importers.onnx import rules as onnx_rules
 from workbench.frontend.models.files import open_file
-from workbench.frontend.models.model import Model
 from workbench.frontend.models.quantisation_loss import loss
-from workbench.frontend.models.rounding import allowances
+from workbench.frontend.opening import open_source
 from workbench.studies.network_benchmark import NetworkStudy
 
 
@@ -54,8 +53,8 @@ def test_a_mask_stays_in_floats_even_if_the_calibration_masks_nothing(name, tmp_
     cases = [(noise(8, 8, seed=seed), unmasked) for seed in range(3)]
     wanted = in_onnx_runtime(path, x := cases[1][0], mask)[0]
     for more in ([], [(x, mask)]):
-        model = Model.of(name, open_file(path, inputs=cases[0]), path).quantised([*more, *cases, cases[0]], tmp_path)
-        found, kept = model.reference.run([x, mask])[0], np.abs(wanted) < 1e3
+        model = open_source(path, cases[0], dtype="int8", calibration=[*more, *cases, cases[0]], for_study=True)
+        found, kept = model.run([x, mask])[0], np.abs(wanted) < 1e3
         assert np.linalg.norm((found - wanted)[kept]) < 0.05 * np.linalg.norm(wanted[kept])
         np.testing.assert_allclose(found[~kept], wanted[~kept], rtol=1e-6)
 
@@ -122,7 +121,7 @@ def test_a_notebook_needs_calibration_for_a_file_and_exports_none_of_it(tmp_path
     path = perceptron(tmp_path)
     with pytest.raises(workbench.InputError, match="calibration: int8 takes its ranges from typical inputs"):
         NetworkStudy(open_run("network_benchmark", model=str(path), dtype="int8")).measure()
-    model = Model.of("m", open_file(path, inputs=[CASES[0]]), path).quantised(CASES[1:], tmp_path / "int8")
+    model = open_source(path, CASES[0], dtype="int8", calibration=CASES[1:], for_study=True)
     assert np.array_equal(model.example().inputs, CASES[:1]) and np.array_equal(model.held_out, CASES[-1:])
 
 
@@ -132,9 +131,9 @@ ROUND_TRIP = """g (float[8, 32] x) => (float[8, 32] y) <float s = {0.03}, uint8 
 
 def test_a_fault_of_the_importer_is_not_excused_by_the_importer(tmp_path, monkeypatch):
     path, x = onnx_text(tmp_path, ROUND_TRIP), noise(8, 32)
-    usual = allowances(open_file(path, inputs=[x]), [x], "float32")
+    usual = open_file(path, inputs=[x]).example().allowances
     monkeypatch.setitem(onnx_rules.RULES, "Tanh", lambda x: (x * 1e6).sin())
-    assert allowances(open_file(path, inputs=[x]), [x], "float32") == usual
+    assert open_file(path, inputs=[x]).example().allowances == usual
     with pytest.raises(workbench.CheckError, match=r"layer rounding is \d+ rounding steps off"):
         compiled(path, x)
 

@@ -17,6 +17,7 @@ from workbench.frontend.models.importing import export
 from workbench.frontend.models.size_guards import guards_of
 from workbench.frontend.models.sources import TorchSource
 from workbench.frontend.models.symbolic import input_sizes
+from workbench.frontend.torch_internals import guards_code
 from workbench.runtime.ranges import holds
 
 
@@ -103,7 +104,7 @@ def test_a_size_of_one_that_changes_nothing_is_taken():
     module = Function(lambda m, x, mask: m.conv(x) * (mask.shape[0] == 1 or 2), conv=nn.Conv2d(2, 2, 3, 4, 1))
     inputs, free = [np.ones((2, 2, 9, 9), "float32"), np.ones(3, "float32")], Dim.DYNAMIC
     source = TorchSource(module, inputs, export(module, inputs, ({0: free, 2: free, 3: free}, {0: free})))
-    assert any(each.endswith("!= 1") for each in source.program._guards_code)
+    assert any(each.endswith("!= 1") for each in guards_code(source.program))
     guards = guards_of(source, input_sizes(source.program), has_module=True)
     assert all(holds(each, ((1, 2, 4, 4), (2,))) for each in guards)
     assert not all(holds(each, ((2, 2, 9, 9), (1,))) for each in guards)

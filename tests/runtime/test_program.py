@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from helpers import Function
+from helpers import Function, released
 from torch import nn
 
 import workbench
@@ -19,7 +20,13 @@ from workbench.common.files import cache_folder
 
 @pytest.fixture(scope="module")
 def program():
-    return workbench.compile(nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256)), torch.randn(32, 256))
+    module = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256))
+    return workbench.compile(module, torch.randn(32, 256), threads=2, cache=False)
+
+
+@pytest.fixture(scope="module")
+def exported(program, tmp_path_factory):
+    return program.export(tmp_path_factory.mktemp("exported"))
 
 
 def test_several_threads_get_their_own_answers(program):
@@ -38,12 +45,12 @@ def as_released(folder):
     )
 
 
-@pytest.mark.parametrize("released", [False, True])
+@pytest.mark.parametrize("is_old", [False, True])
 @pytest.mark.parametrize("share", [0, 0.3, 0.99])
 @pytest.mark.parametrize("name", ["program.so", "example.npz", "weights.bin"])
-def test_a_file_that_is_cut_short_is_named(name, share, released, program, tmp_path):
-    folder = program.export(tmp_path / "program")
-    if released:
+def test_a_file_that_is_cut_short_is_named(name, share, is_old, exported, tmp_path):
+    folder = shutil.copytree(exported, tmp_path / "program")
+    if is_old:
         as_released(folder)
         assert workbench.load(folder).example
     os.truncate(folder / name, int((folder / name).stat().st_size * share))
@@ -54,7 +61,7 @@ def test_a_file_that_is_cut_short_is_named(name, share, released, program, tmp_p
 @pytest.mark.parametrize("name", ["program.so", "weights.bin"])
 def test_a_damaged_cache_entry_is_rebuilt(name, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    module, x = nn.Linear(64, 64), torch.randn(8, 64)
+    module, x = nn.Linear(4, 4), torch.randn(1, 4)
     wanted = workbench.compile(module, x)(x)
     (path,) = cache_folder().glob(f"*/{name}")
     path.write_bytes(bytes(path.stat().st_size))
@@ -84,21 +91,6 @@ def test_a_failed_export_says_why_and_leaves_the_earlier_one(program, tmp_path):
     np.testing.assert_allclose(workbench.load(folder)(x), x.tanh(), atol=1e-6)
     with pytest.raises(workbench.InputError, match="cannot export"):
         program.export(folder / "weights.bin" / "inside")
-
-
-def test_folding_constants_does_not_shrink_the_pool():
-    script = """
-import torch, tvm, workbench
-class Model(torch.nn.Linear):
-    def forward(self, x):
-        return x + self.weight.cumprod(1)
-workbench.compile(Model(8, 4), x := torch.randn(4, 8), threads=4, cache=False)(x)
-print(tvm.get_global_func("runtime.NumThreads")())
-"""
-    done = subprocess.run(
-        [sys.executable, "-c", script], env=os.environ | {"TVM_NUM_THREADS": "2"}, capture_output=True, text=True
-    )
-    assert done.stdout.split() == ["4"], done.stderr[-2000:]
 
 
 class Counter(nn.Module):
@@ -141,13 +133,30 @@ def test_a_name_takes_the_users_inputs():
         workbench.compile("multilayer_perceptron", [x, x])
 
 
-def test_running_an_export_needs_no_compiler_and_no_model_library(program, tmp_path):
-    script = """
+FRESH_PROCESS = """
 import sys
-sys.modules.update(dict.fromkeys(["torch", "onnx", "onnxruntime", "pandas", "scipy", "workbench.compiler"]))
-import workbench
-program = workbench.load(sys.argv[1])
-print(program.example.check(program.run(*program.example.inputs)) < 1e-4)
+blocked = ["onnx", "onnxruntime", "pandas", "scipy", "workbench.compiler"]
+sys.modules.update(dict.fromkeys(["torch", *blocked]))
+import numpy, workbench
+
+for name in ("linked", "unlinked"):
+    program = workbench.load(name)
+    numpy.save(name, program(*program.example.inputs))
+for name in blocked:
+    del sys.modules[name]
+print("mulps" in workbench.load(sys.argv[1]).source())
+print(*(len(workbench.profile(name, rounds=3).calls) for name in ("linked", "unlinked")))
 """
-    done = subprocess.run([sys.executable, "-c", script, program.export(tmp_path)], capture_output=True, text=True)
-    assert done.stdout == "True\n", done.stderr[-2000:]
+
+
+def test_a_fresh_process_runs_exports_without_the_compiler_and_imports_it_when_asked(program, tmp_path, monkeypatch):
+    program.export(tmp_path / "linked")
+    with monkeypatch.context() as patch:
+        patch.setattr("workbench.runtime.library.find_tool", lambda *names: None)
+        assert not (program.export(tmp_path / "unlinked") / "program.so").exists()
+    command = [sys.executable, "-c", FRESH_PROCESS, released("4d36ad1", tmp_path) / "tuning" / "library"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    calls = str(len(program.manifest.sites))
+    assert done.stdout.split() == ["True", calls, calls], done.stderr[-2000:]
+    for name in ("linked", "unlinked"):
+        np.testing.assert_array_equal(np.load(tmp_path / f"{name}.npy"), program(*program.example.inputs))

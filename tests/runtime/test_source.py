@@ -1,11 +1,7 @@
 """A program's generated code, wherever the program came from."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
-from helpers import ROOT
 
 import workbench
 
@@ -33,9 +29,3 @@ def test_a_cpu_program_from_the_cache_gives_the_same_instructions():
 
     built, cached = (workbench.compile("dense:8x16x32", target="rk3399") for _ in range(2))
     assert "fmla" in instructions(cached) == instructions(built)
-
-
-def test_a_released_export_gives_its_assembly_in_a_new_process():
-    script = "import sys, workbench; sys.modules['torch'] = None; print(workbench.load(sys.argv[1]).source())"
-    folder = ROOT / "tests/released/tuning/library"
-    assert "mulps" in subprocess.check_output([sys.executable, "-c", script, folder], text=True)

@@ -10,12 +10,14 @@ import psutil
 import pytest
 import torch
 import tvm
+from helpers import Function
 
 import workbench
 from workbench.runtime.threads import use_threads
 
 FORKING = """
 import os, signal, sys, threading
+sys.modules["torch"] = None  # TVM would import it, which takes seconds
 import numpy as np, workbench
 from workbench.runtime.threads import fork_safe_lock
 
@@ -66,6 +68,16 @@ def test_a_pool_grows_to_what_is_asked():
 
     asked = [2, os.cpu_count() + 2, 2]
     assert in_a_thread(lambda: list(map(granted, asked))) == asked
+
+
+def test_folding_constants_does_not_shrink_the_pool(monkeypatch):
+    def threads_after_compiling():
+        module = Function(lambda m, x: x + m.weight.cumprod(1), weight=torch.nn.Parameter(torch.randn(4, 8)))
+        workbench.compile(module, x := torch.randn(4, 8), threads=4, cache=False)(x)
+        return tvm.get_global_func("runtime.NumThreads")()
+
+    monkeypatch.setenv("TVM_NUM_THREADS", "2")  # the size at which TVM starts a new thread's pool
+    assert in_a_thread(threads_after_compiling) == 4
 
 
 def test_a_forked_child_gets_the_answer_and_exits_with_its_own_status(program, tmp_path):

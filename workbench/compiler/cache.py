@@ -21,17 +21,15 @@ ABANDONED_SECONDS = 24 * 3600  # a draft this old was left by a process that was
 
 @functools.cache
 def _versions() -> str:
-    """The package's own source counts too: its version number does not change with each edit."""
+    """Identify the libraries, and this package by its source, since an edit does not change its version number."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return repr(host.versions()) + hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
-def cached(
-    ingredients: Iterable[str | np.ndarray], make: Callable[[], Program], inputs: Sequence[np.ndarray]
-) -> Program:
-    """An entry that was fixed to other values of `inputs` is replaced."""
+def cached(key: Iterable[str | np.ndarray], make: Callable[[], Program], inputs: Sequence[np.ndarray]) -> Program:
+    """Load the program with this key, or make and store it. An entry that does not take `inputs` is replaced."""
     digest = hashlib.sha256()
-    for item in (_versions(), *ingredients):
+    for item in (_versions(), *key):
         array = np.frombuffer(item.encode(), np.uint8) if isinstance(item, str) else np.ascontiguousarray(item)
         digest.update(f"{array.dtype}{array.shape}".encode())
         digest.update(array.data)

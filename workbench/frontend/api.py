@@ -1,6 +1,6 @@
 """`workbench.compile`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,8 +16,6 @@ from workbench.frontend.compiling import Settings
 from workbench.frontend.dynamic_shapes import varying_program
 from workbench.frontend.importers.own_kernels import OwnKernel, OwnKernels
 from workbench.frontend.opening import open_source, require_int8_options, with_dtype
-from workbench.lab.own_kernels.checked import CheckedKernel
-from workbench.runtime.checking import Arrays, Outputs
 from workbench.runtime.program import Program
 from workbench.runtime.targets import describe, is_hexagon
 
@@ -39,7 +37,7 @@ def compile(
     disable: str | Iterable[str] = (),
     passes: UserPass | Iterable[UserPass] = (),
     dump: str | Path | None = None,
-    kernels: Mapping[str, CheckedKernel | Sequence[CheckedKernel]] | None = None,
+    kernels: Mapping[str, Any] | None = None,
     calibration: Iterable[Any] | str | Path | None = None,
     max_loss: float = MAX_LOSS,
     dynamic_shapes: Any = None,
@@ -52,8 +50,8 @@ def compile(
         target, threads, host, dtype: The device, its threads, the CPU beside a GPU, and the precision.
         records, any_target, pretuned: The tuning records to apply, as in the notebooks.
         params: Values to bind to the parameters of a Relax module.
-        cache: Whether to keep the program, and reuse one that was kept. With `passes` or `dump`, neither is done.
-        check: What a difference from the source does, on the example or on a second input.
+        cache: Whether to store the program, and reuse a stored one. With `passes` or `dump`, the cache is not used.
+        check: What to do if the program differs from the model, on the example or on a second input.
         disable: Names of optional passes to leave out; `workbench.passes` lists them.
         passes: Relax passes, or functions from an IRModule to another, to run before the compiler's own.
         dump: A folder for the program as text after each step.
@@ -84,7 +82,7 @@ def compile(
         passes=passes,
         dump=dump,
     )
-    own_kernels = _own_kernels(kernels or {}, settings.target)
+    own_kernels = own_kernels_for(kernels or {}, settings.target)
     require_int8_options(dtype, calibration, max_loss)
     with progress("Compiling"):
         source = open_source(model, example_inputs, params=params)
@@ -94,20 +92,17 @@ def compile(
         return compiling.compile(with_dtype(source, dtype, calibration, max_loss), settings)
 
 
-def _own_kernels(kernels: Any, target: tvm.target.Target) -> OwnKernels:
+def own_kernels_for(kernels: Any, target: tvm.target.Target) -> OwnKernels:
+    """Validate the keyword `kernels`, which gives each name one result of `workbench.kernel`, or a list of them."""
+
     def converted(name: Any, kernel: Any) -> OwnKernel:
-        if not (isinstance(name, str) and isinstance(kernel, CheckedKernel)):
+        if not (isinstance(name, str) and hasattr(kernel, "as_own_kernel")):
             raise InputError(f"kernels: must map names to what workbench.kernel returns; {name!r} has {kernel!r:.60}")
         if (kernel.target.kind.name, is_hexagon(kernel.target)) != (target.kind.name, is_hexagon(target)):
             raise InputError(
                 f"kernels: {name!r} is for {describe(kernel.target)}, and the program for {describe(target)}"
             )
-
-        def reference(inputs: Arrays) -> Outputs:
-            with kernel.reference() as run:
-                return run(inputs)
-
-        return OwnKernel(kernel.sch.mod["main"], len(kernel.example.inputs), kernel.flops, reference)
+        return kernel.as_own_kernel()
 
     if not isinstance(kernels, Mapping):
         raise InputError(f"kernels: must be a dict from names to kernels, got {type(kernels).__name__}")

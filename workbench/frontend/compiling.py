@@ -81,19 +81,12 @@ def compile(source: Source, settings: Settings, plan: Plan | None = None) -> Pro
     program = build_unchecked(source, settings, plan=plan)
     if program.manifest.inputs and not source.inputs:  # there is nothing to run it on
         return program
+    is_deferred = settings.check == "later" or (settings.check != "off" and reason_not_runnable(program.target))
     try:
-        if settings.check == "off":
-            program.example = source.strict_example(settings.dtype)
-        elif settings.check == "later" or reason_not_runnable(program.target):
-            program.example = source.example(settings.dtype)
-        else:
-            program.example = source.strict_example(settings.dtype)
-            verify(
-                program,
-                source,
-                settings.dtype,
-                functools.partial(build_unchecked, source, replace(settings, dump=None)),
-            )
+        program.example = source.example(settings.dtype) if is_deferred else source.strict_example(settings.dtype)
+        if settings.check != "off" and not is_deferred:
+            build_part = functools.partial(build_unchecked, source, replace(settings, dump=None))
+            verify(program, source, settings.dtype, build_part)
     except CheckError as error:
         if settings.check != "warn":
             raise

@@ -22,7 +22,7 @@ from workbench.runtime.targets import is_gpu
 
 
 def varying_program(source: Source, settings: Settings, dynamic_shapes: Any, pretuned: bool) -> VaryingProgram | None:
-    """None if its shapes are fixed. With `dynamic_shapes` False, those of a dynamic export are too."""
+    """Return None if the shapes are fixed. `dynamic_shapes=False` fixes those of a dynamic export too."""
     if dynamic_shapes is False:
         return None
     module = source.module if isinstance(source, TorchSource) else None
@@ -44,7 +44,7 @@ def varying_program(source: Source, settings: Settings, dynamic_shapes: Any, pre
     ranges = Ranges(inputs=sizes, dtype=settings.dtype, check=settings.check, pretuned=pretuned)
     ranges.require(tuple(each.shape for each in source.inputs))
     symbolic, folder = TorchSource(module, source.inputs, exported), PrivateFolder()
-    # Strassen's weights serve only long inputs, so with it there would be two copies.
+    # Strassen's algorithm suits only long inputs, so short ones would need a second copy of the weights.
     example = compiling.compile(symbolic, replace(settings, disabled=(*settings.disabled, STRASSEN)))
     ranges.guards = guards_of(symbolic, sizes, has_module=not isinstance(module, FlatCall))
     save_graph(symbolic, folder.path / GRAPH)

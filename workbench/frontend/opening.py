@@ -17,6 +17,7 @@ from workbench.frontend.models.files import FlatCall, Shapes
 from workbench.frontend.models.networks import Options
 from workbench.frontend.models.sources import Source, TorchSource
 from workbench.frontend.relax_source import RelaxSource
+from workbench.frontend.torch_internals import tree_leaves
 from workbench.runtime.arrays import as_inputs
 
 
@@ -50,7 +51,7 @@ def open_source(
         source = open_model(os.fspath(model), options, input_shapes, seed, inputs)
     else:
         if isinstance(model, torch.export.ExportedProgram):
-            inputs = inputs or as_inputs(torch.utils._pytree.tree_leaves(model.example_inputs))
+            inputs = inputs or as_inputs(tree_leaves(model.example_inputs))
             model = FlatCall(model)
         if not isinstance(model, torch.nn.Module):
             raise InputError(

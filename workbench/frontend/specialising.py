@@ -19,16 +19,18 @@ from workbench.runtime.targets import parse_target
 def specialise(
     graph: Path, inputs: Arrays, example: Arrays, like: Manifest, ranges: Ranges, digests: Sequence[str], folder: Path
 ) -> None:
-    """Writes the program for these inputs, without the weights that have these digests.
+    """Write the program for the shapes of `inputs` into `folder`, without the weights that have these digests.
 
-    It is built and checked on `example`, which has their shapes, unless only the inputs themselves will do.
+    It is built and checked on `example`, which has the same shapes, so that it holds no data from the caller. If
+    `example` is not a valid input, `inputs` are used instead.
     """
     target = parse_target(like.target)
     records = choose_records(None, shipped_for=target if ranges.pretuned else None)
     algorithms = like.packings | {WINOGRAD: DIRECT}
     settings = Settings(target, ranges.dtype, records, ranges.check, tuple(like.disabled), algorithms=algorithms)
     try:
-        (program := compiling.compile(GraphSource(graph, example), settings)).checked(inputs)
+        program = compiling.compile(GraphSource(graph, example), settings)
+        program.checked(inputs)
     except (InputError, CheckError):
         program = compiling.compile(GraphSource(graph, inputs), settings)
     with replacing_folder(folder) as draft:

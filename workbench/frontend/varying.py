@@ -1,4 +1,4 @@
-"""A program whose shapes vary. It is specialised for each size when that first arrives, over one copy of weights."""
+"""`workbench.load`, and programs whose shapes vary. A new size is compiled on its first call."""
 
 import shutil
 import warnings
@@ -19,8 +19,8 @@ from workbench.runtime.program import Program
 from workbench.runtime.ranges import Ranges, Shapes, name_of
 from workbench.runtime.threads import fork_safe_lock
 
-MAX_OPEN = 16  # sizes in memory. The others wait on disk
-SPECIALISING_SECONDS = 3600
+MAX_OPEN = 16  # how many sizes stay in memory; the others are loaded from disk again
+COMPILE_SECONDS = 3600
 
 
 class LoadedProgram(Program):
@@ -33,7 +33,7 @@ class LoadedProgram(Program):
 
 
 class VaryingProgram(LoadedProgram):
-    """Itself the program for its example's shapes."""
+    """The program for the example's shapes. It passes other sizes to programs that borrow its weights."""
 
     def __init__(self, example: Program, ranges: Ranges, folder: PrivateFolder) -> None:
         """`folder` holds the graph, and a folder under `sizes` for each size that has been met."""
@@ -47,7 +47,7 @@ class VaryingProgram(LoadedProgram):
         if (shapes := tuple(tuple(np.shape(each)) for each in inputs)) == self._own:
             return self
         with self._specialising:
-            # The dict's order is that of use.
+            # The dict is ordered from the least recently used size to the most.
             program = self._open.pop(shapes) if shapes in self._open else self._opened(shapes, inputs)
             self._open[shapes] = program
             if len(self._open) > MAX_OPEN:
@@ -64,7 +64,7 @@ class VaryingProgram(LoadedProgram):
         super().write(folder)
 
     def _example_like(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The example's inputs at these shapes. Other sizes are built on them, so that none holds a caller's data."""
+        """Resize the example to these shapes. Other sizes are built on it, so that none holds a caller's data."""
         assert self.example
         return [resized(own, each.shape) for own, each in zip(self.example.inputs, inputs, strict=True)]
 
@@ -83,8 +83,8 @@ class VaryingProgram(LoadedProgram):
         return program
 
     def _specialise(self, inputs: Sequence[Any], folder: Path) -> None:
-        """In a worker, which takes PyTorch, the model's own weights and LLVM's memory away with it."""
-        from workbench.common.workers.worker import Worker, WorkerError
+        """Compile in a worker, so that this process never holds PyTorch, the unpacked weights or LLVM's memory."""
+        from workbench.common.workers.worker import WorkerError, call_in_worker
 
         arrays = []
         for number, (value, spec) in enumerate(zip(inputs, self.manifest.inputs, strict=True)):
@@ -92,37 +92,27 @@ class VaryingProgram(LoadedProgram):
             arrays.append(np.array(value, spec.dtype) if type(value) in (bool, int, float) else as_array(value))
             if arrays[-1].dtype != spec.dtype:
                 raise InputError(f"input {number} must be {spec.dtype}, got {arrays[-1].dtype}")
-        worker, job = (
-            Worker(_Specialiser, threads=self.threads, with_torch=True),
-            (self._example_like(arrays), self.manifest, self.ranges, self.digests),
-        )
+        job = self._folder / GRAPH, arrays, self._example_like(arrays), self.manifest, self.ranges, self.digests, folder
         try:
-            found = worker.call(
-                _Specialiser.run, self._folder / GRAPH, arrays, *job, folder, timeout=SPECIALISING_SECONDS
-            )
+            found = call_in_worker(_specialise, *job, timeout=COMPILE_SECONDS, threads=self.threads, with_torch=True)
         except WorkerError as error:
-            raise RunError(
-                f"compiling for the shapes {name_of([each.shape for each in arrays])} failed: {error}"
-            ) from None
-        finally:
-            worker.close()
+            raise RunError(f"compiling for the shapes {folder.name} failed: {error}") from None
         if isinstance(found, Exception):
             raise found
         for message in found:
             warnings.warn(message, stacklevel=6)
 
 
-class _Specialiser:
-    def run(self, *arguments: Any) -> list[str] | Exception:
-        """Returns the warnings. An error is returned too, so that it keeps its type."""
-        from workbench.frontend.specialising import specialise  # only the worker needs PyTorch and the compiler
+def _specialise(*arguments: Any) -> list[str] | Exception:
+    """Run in the worker, and return the warnings. An error is returned too, so that it keeps its type."""
+    from workbench.frontend.specialising import specialise  # only the worker needs PyTorch and the compiler
 
-        try:
-            with warnings.catch_warnings(record=True) as caught:
-                specialise(*arguments)
-        except (InputError, CheckError) as error:
-            return error
-        return [str(each.message) for each in caught if each.category is UserWarning]
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            specialise(*arguments)
+    except (InputError, CheckError) as error:
+        return error
+    return [str(each.message) for each in caught if each.category is UserWarning]
 
 
 def load(folder: str | Path) -> Program:

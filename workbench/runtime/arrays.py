@@ -9,7 +9,7 @@ from workbench.common.errors import InputError, first_line
 
 
 def as_array(value: Any) -> np.ndarray:
-    """A numpy array from numpy's, PyTorch's or TVM's."""
+    """Convert an array or tensor of numpy, PyTorch or TVM."""
     value = value.detach().cpu() if hasattr(value, "detach") else value
     try:
         return np.asarray(value.numpy() if hasattr(value, "numpy") else value)
@@ -18,7 +18,7 @@ def as_array(value: Any) -> np.ndarray:
 
 
 def writable_view(inputs: Sequence[Any], number: int) -> np.ndarray:
-    """The caller's own memory of an input that the model writes into."""
+    """Return a view of the caller's own memory, for an input that the model writes into."""
     array = as_array(inputs[number])
     if not array.size or np.isscalar(inputs[number]):  # a plain number is passed by value
         return np.array(array)
@@ -32,7 +32,7 @@ def writable_view(inputs: Sequence[Any], number: int) -> np.ndarray:
 
 
 def resized(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    """Cut short, or repeated, along each axis."""
+    """Crop or repeat the array along each axis, to give it this shape."""
     for axis, size in enumerate(shape):
         array = array.take(np.arange(size), axis, mode="wrap")
     return array
@@ -43,7 +43,7 @@ HUGE_PAGE = 2 * 1024 * 1024
 
 
 def aligned_bytes(size: int) -> np.ndarray:
-    """numpy asks Linux for huge pages for large arrays, which spares the kernels many TLB misses."""
+    """Allocate aligned memory. numpy asks Linux for huge pages for large arrays, which saves TLB misses."""
     alignment = HUGE_PAGE if size > HUGE_PAGE else ALIGNMENT
     block = np.empty(size + 2 * alignment, np.uint8)
     return block[-block.ctypes.data % alignment :][:size]
@@ -56,7 +56,7 @@ def aligned_copy(array: np.ndarray) -> np.ndarray:
 
 
 def pack_weights(arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, list[tuple[int, int, str]]]:
-    """One block in order of use, so that prefetching past a layer's weights fetches the next layer's."""
+    """Pack the weights into one block in order of use, so that prefetching past one layer fetches the next."""
     offsets = np.cumsum([0, *(-(-array.nbytes // ALIGNMENT) * ALIGNMENT for array in arrays)]).tolist()
     block = aligned_bytes(offsets[-1])
     block[:] = 0

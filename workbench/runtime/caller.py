@@ -30,7 +30,7 @@ class Caller:
         self._running = fork_safe_lock()  # a child that is forked during a call could find TVM's allocator locked
 
     def __call__(self, inputs: Sequence[np.ndarray], state: list[Any]) -> tuple[np.ndarray, ...]:
-        """`state` takes the place of the first weights, and the last results replace it: new values or journals."""
+        """Run `main`, with `state` as its first weights. `state` is then set to the new values, or their journals."""
         tensors = [self._tensor(number, array) for number, array in enumerate(inputs)]
         with self._running:
             results = self._main(*tensors, *state, *self._weights[len(state) :])
@@ -49,22 +49,25 @@ class Caller:
             return tvm.runtime.from_dlpack(array)
         buffer, tensor = self._buffers.get(number, (None, None))
         if buffer is None or buffer.shape != array.shape or buffer.dtype != array.dtype:
-            self._buffers[number] = buffer, tensor = (copy := aligned_copy(array)), tvm.runtime.from_dlpack(copy)
+            buffer = aligned_copy(array)
+            tensor = tvm.runtime.from_dlpack(buffer)
+            self._buffers[number] = buffer, tensor
         else:
             buffer[...] = array
         return tensor
 
 
 def is_journal(result: Any) -> bool:
-    """State is flat. For a state that a kernel updates in place, the VM returns a matrix instead.
+    """Tell a journal, which is a matrix, from a new value of a state, which is flat.
 
-    Each of its rows holds the number of a row that was written, and then the bits that were there before.
+    The VM returns a journal for a state that a kernel updates in place. Each row of it holds the number of a row
+    that was written, and then the bits that were there before.
     """
     return len(result.shape) == 2
 
 
 def undo(state: Sequence[Any], results: Sequence[Any]) -> None:
-    """Puts back the rows that a call wrote in place."""
+    """Put back the rows that a call wrote in place."""
     for tensor, result in zip(state, results, strict=True):
         if is_journal(result):
             array, journal = np.from_dlpack(tensor), np.from_dlpack(result)
@@ -73,7 +76,7 @@ def undo(state: Sequence[Any], results: Sequence[Any]) -> None:
 
 
 def as_arrays(result: Any, on_cpu: bool = False) -> tuple[np.ndarray, ...]:
-    """Copies of the tensors in what a VM returned, which may be its inputs or weights."""
+    """Copy the tensors that a VM returned, since they may be its inputs or weights."""
     if isinstance(result, tvm_ffi.Tensor):
         return (np.from_dlpack(result).copy() if on_cpu else result.numpy(),)
     return tuple(array for number in range(len(result)) for array in as_arrays(result[number], on_cpu))

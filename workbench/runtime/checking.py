@@ -32,7 +32,7 @@ class Allowance(NamedTuple):
 
 
 def usual_size(magnitudes: np.ndarray) -> float:
-    """The largest that is no outlier, so that a mask of -1e9 or one huge value does not set the scale for the rest."""
+    """Return the largest magnitude that is no outlier, so that a mask of -1e9 does not set the scale for the rest."""
     sample = magnitudes[:: max(magnitudes.size // 10_000, 1) | 1]
     if not (sample := sample[sample > 0]).size:
         return float(magnitudes.max(initial=0))
@@ -44,7 +44,7 @@ def usual_size(magnitudes: np.ndarray) -> float:
 
 
 def _local_sizes(magnitudes: np.ndarray) -> np.ndarray:
-    """The usual size, or that of an element's own column or channel where all of that is far smaller."""
+    """Return each element's scale: the usual size, or that of its column or channel if all of that is far smaller."""
     usual = max(usual_size(magnitudes.reshape(-1)), SMALLEST_SIZE)
     sizes = np.full((1,) * magnitudes.ndim, usual)
     for axis, length in enumerate(magnitudes.shape):
@@ -53,14 +53,13 @@ def _local_sizes(magnitudes: np.ndarray) -> np.ndarray:
             largest = magnitudes.max(others, keepdims=True)
             # With zeros in it, it is more likely a channel that an activation has all but shut off.
             apart = (largest * OUTLIER < usual) & (magnitudes.min(others, keepdims=True) > 0)
-            sizes = (
-                np.minimum(sizes, np.where(apart, np.maximum(largest, SMALLEST_SIZE), usual)) if apart.any() else sizes
-            )
+            if apart.any():
+                sizes = np.minimum(sizes, np.where(apart, np.maximum(largest, SMALLEST_SIZE), usual))
     return np.broadcast_to(sizes, magnitudes.shape)
 
 
 def element_errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """Each as a share of the reference there, or of its usual size if that is larger. NaN and infinity must match."""
+    """Return each error relative to the reference value, or to its scale if larger. NaN and infinity must match."""
     values, reference = (array.reshape(-1).astype(np.result_type(expected, np.float32)) for array in (actual, expected))
     with np.errstate(all="ignore"):
         magnitudes = np.where(np.isfinite(reference), np.abs(reference), 0)
@@ -72,21 +71,21 @@ def element_errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
 
 
 def limit_for(expected: np.ndarray, tolerance: float) -> float:
-    """Whole numbers must be exact."""
+    """Return the tolerance for an output of this type. Whole numbers must be exact."""
     if expected.dtype.kind != "f":
         return 0.0
     return max(tolerance, HALF_TOLERANCE) if expected.dtype == np.float16 and tolerance else tolerance
 
 
 def relative_error(actual: Arrays, expected: Arrays) -> float:
-    """The worst error over all outputs."""
+    """Return the worst error over all outputs."""
     return check(actual, expected, np.inf, [Allowance(np.inf, np.inf)] * len(expected), same_shapes=True)
 
 
 def check(
     actual: Arrays, expected: Arrays, tolerance: float, allowances: Sequence[Allowance] = (), same_shapes: bool = False
 ) -> float:
-    """Returns the worst error, or raises CheckError."""
+    """Return the worst error, or raise CheckError."""
     shapes = [[array.shape for array in arrays] for arrays in (actual, expected)]
     other_shapes = CheckError(f"wrong output: shapes {shapes[0]} where the reference has {shapes[1]}")
     if len(actual) != len(expected):
@@ -127,7 +126,7 @@ def differing_axes(first: np.ndarray, second: np.ndarray) -> set[int]:
 
 
 def unmatched_items(actual: np.ndarray, expected: np.ndarray, axis: int, limit: float) -> tuple[int, float]:
-    """Pairs up the items along an axis, in order. Returns how many the longer has left, and the pairs' worst error."""
+    """Match the items along an axis, in order. Returns how many are left over, and the worst error of a match."""
     found, wanted = (np.moveaxis(each, axis, 0).astype("float64") for each in (actual, expected))
     magnitudes = np.abs(wanted[np.isfinite(wanted)])
     usual, others = max(usual_size(magnitudes), SMALLEST_SIZE), tuple(range(1, wanted.ndim))

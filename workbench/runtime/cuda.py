@@ -17,7 +17,7 @@ RUNTIME, CUDART = TVM_LIBRARIES / "libtvm_runtime_cuda.so", "libcudart.so.13"
 # Fast maths replaces these functions, each with its number of arguments. Its powf is NaN for a negative base.
 APPROXIMATED = dict.fromkeys(("sinf", "cosf", "tanf", "tanhf", "expf", "exp10f", "logf", "log2f", "log10f"), 1)
 APPROXIMATED["powf"] = 2
-# Where TVM itself compiles, these undo the rest of it.
+# Where TVM itself compiles, these variables switch off the rest of fast maths.
 PRECISE = {
     "TVM_CUDA_NVCC_NO_FAST_MATH": "1",
     "TVM_CUDA_NVRTC_EXTRA_OPTS": "--ftz=false --prec-div=true --prec-sqrt=true",
@@ -30,7 +30,7 @@ def cudart_file() -> Path | None:
 
 
 def load_runtime() -> str | None:
-    """Returns why TVM's CUDA runtime does not load. TVM tries it on import, and says nothing if that fails."""
+    """Load TVM's CUDA runtime, or return why that fails. TVM tries it on import, and hides a failure."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -55,7 +55,7 @@ def with_precise_functions(source: str, _target: object = None) -> str:
 
 
 def _compile(source: str) -> bytearray:
-    """For the current target, or else for this machine's GPU."""
+    """Compile for the current target, or else for this machine's GPU."""
     if os.environ.get("TVM_CUDA_COMPILE_MODE") or nvrtc.reason_missing():
         for name, value in PRECISE.items():
             os.environ.setdefault(name, value)

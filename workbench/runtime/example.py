@@ -43,7 +43,7 @@ class Example:
 
 
 def stored_allowances(path: Path) -> tuple[Allowance, ...]:
-    """Those of a saved example, without reading its arrays."""
+    """Read the allowances of a saved example, without its arrays."""
     with np.load(path) as stored:
         return _allowances_in(stored)
 
@@ -55,7 +55,7 @@ def _allowances_in(stored: np.lib.npyio.NpzFile) -> tuple[Allowance, ...]:
 
 
 def coarse_error(actual: Arrays, expected: Arrays) -> float:
-    """The worst difference, as a share of its output's largest value."""
+    """Return the worst difference, as a share of its output's largest value."""
     if [array.shape for array in actual] != [array.shape for array in expected]:
         return np.inf
     worst = 0.0

@@ -16,7 +16,7 @@ FEATURES = {
     **{"dotprod": "asimddp", "fullfp16": "asimdhp", "fp16fml": "asimdfhm", "rdm": "asimdrdm"},
     **{"complxnum": "fcma", "lse": "atomics", "rcpc": "lrcpc", "sve-bitperm": "svebitperm"},
 }
-# Only those that change the kernels: any addition gives the target another name, and so other records.
+# Only features that change the kernels are added, since each addition renames the target and so loses its records.
 WORTH_ADDING = ("avx", "avx2", "fma", "avx512f", "dotprod")
 
 

@@ -16,9 +16,9 @@ def may_be_setting(array: np.ndarray) -> bool:
 
 
 def other_inputs(inputs: Arrays, kept: Collection[int] | None = None) -> tuple[np.ndarray, ...]:
-    """Different inputs that are as valid as these: token ids and masks keep their values, and change places.
+    """Shuffle each input's elements, and halve the floats. Token ids and masks thus stay valid.
 
-    Those numbered in `kept` stay as they are; by default, all that could decide a shape.
+    The inputs numbered in `kept` stay as they are. By default, those are all that could decide a shape.
     """
     random, changed = np.random.default_rng(1), []
     for number, array in enumerate(inputs):
@@ -26,14 +26,14 @@ def other_inputs(inputs: Arrays, kept: Collection[int] | None = None) -> tuple[n
             changed.append(array)
         else:
             shuffled = random.permutation(array.reshape(-1))
-            changed.append(
-                (shuffled * array.dtype.type(0.5) if array.dtype.kind == "f" else shuffled).reshape(array.shape)
-            )
+            if array.dtype.kind == "f":
+                shuffled *= 0.5
+            changed.append(shuffled.reshape(array.shape))
     return tuple(changed)
 
 
 def varied_inputs(inputs: Arrays, kept: Collection[int], count: int = 8) -> Iterator[tuple[np.ndarray, ...]]:
-    """`other_inputs`, then random ones of ever wider range. Whole numbers stay within their example's range."""
+    """Yield `other_inputs`, then random inputs of ever wider range. Whole numbers are drawn from the example's."""
     yield other_inputs(inputs, kept)
     random = np.random.default_rng(2)
 
@@ -51,9 +51,9 @@ def varied_inputs(inputs: Arrays, kept: Collection[int], count: int = 8) -> Iter
 def informative_case(
     run: Callable[[Arrays], Outputs], inputs: Arrays, expected: Arrays, fixed: Collection[int]
 ) -> tuple[Outputs, Outputs] | None:
-    """Made-up inputs with what `run` gives: the first whose outputs are neither blank nor `expected`, or the first.
+    """Find made-up inputs on which `run` gives neither zeros nor `expected`, and return them with their outputs.
 
-    Any that it refuses with InputError, or takes to NaN, are passed over.
+    If there are none, the first valid ones are returned. Inputs that raise InputError or give NaN are not valid.
     """
     first, count = None, 1 + len(WIDTHS) if is_blank(expected) else 8  # the widest only to get past a threshold
     for others in varied_inputs(inputs, fixed, count) if len(fixed) < len(inputs) else ():
@@ -61,9 +61,8 @@ def informative_case(
             outputs = run(others)
         except InputError:
             continue
-        if all(
-            np.isfinite(new).all() or not np.isfinite(old).all() for new, old in zip(outputs, expected, strict=False)
-        ):
+        pairs = zip(outputs, expected, strict=False)
+        if all(np.isfinite(new).all() or not np.isfinite(old).all() for new, old in pairs):
             if not is_blank(outputs) and differ(outputs, expected):
                 return others, outputs
             first = first or (others, outputs)

@@ -57,7 +57,7 @@ def link(module: tvm.runtime.Module, target: tvm.target.Target) -> bytes:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """TVM's C++ prints a warning for each constant that it saves with a memory scope."""
+    """Silence stderr, where TVM's C++ warns about each constant that it saves with a memory scope."""
     kept = os.dup(2)
     with Path(os.devnull).open("wb") as nowhere:
         os.dup2(nowhere.fileno(), 2)
@@ -80,7 +80,7 @@ def _is_cut_short(library: bytes) -> bool:
 
 
 def generated_code(hosts: Iterable[tvm.runtime.Module], target: tvm.target.Target) -> str:
-    """The GPU code that these modules of kernels launch, or else their assembly."""
+    """Return the GPU code that these modules of kernels launch, or else their assembly."""
     if is_gpu(target):
         return "\n".join(device.inspect_source() for host in hosts for device in host.imports)
     return "\n".join(host.inspect_source("asm") for host in hosts if host.kind == "llvm")
@@ -140,7 +140,7 @@ class Library:
             return module
 
     def source(self) -> str:
-        """The GPU code, or else the assembly; empty if its files do not hold it."""
+        """Return the GPU code, or else the assembly. The text is empty if the files do not hold it."""
         if self._built is not None:
             return generated_code(self._built.imports, self._target)
         return self.files.get(SOURCES.get(self._target.kind.name, ""), b"").decode()

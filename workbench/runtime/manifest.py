@@ -18,7 +18,7 @@ RANGES, GRAPH, SIZES = "ranges.json", "graph.pt2", "sizes.zip"
 
 
 class IndexRange(pydantic.BaseModel):
-    """Where the values of a tensor must lie. `high` is past the last."""
+    """The values of a tensor must be at least `low` and less than `high`."""
 
     layer: str
     low: int
@@ -58,7 +58,7 @@ class KernelInfo(pydantic.BaseModel):
     @pydantic.field_validator("function")
     @classmethod
     def _without_folders(cls, function: str) -> str:
-        """TVMScript notes the full path of the file that each statement came from."""
+        """Drop the folders from the source paths that TVMScript stores with each statement."""
         return re.sub(r'("type": ?"ir\.SourceName", ?"data": ?")(?:[^"\\]|\\.)*\\?/', r"\1", function)
 
 
@@ -97,11 +97,11 @@ class Manifest(pydantic.BaseModel):
         return f"{self.target} {files}" if files else ""
 
     def lowering(self) -> tvm.transform.PassContext:
-        """In this context, `pipeline` builds a kernel as the program has it."""
+        """Return the context in which `pipeline` builds a kernel exactly as the program has it."""
         return tvm.transform.PassContext(disabled_pass=self.disabled)
 
     def kernel_module(self) -> tvm.IRModule:
-        """The scheduled kernels, each under its name."""
+        """Return the scheduled kernels, each under its name."""
         functions = {name: tvm.ir.load_json(kernel.function) for name, kernel in self.kernels.items()}
         return tvm.IRModule({name: each.with_attr("global_symbol", name) for name, each in functions.items()})
 

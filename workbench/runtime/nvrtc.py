@@ -13,7 +13,7 @@ HEADERS = {
     "nvidia-cuda-nvcc-cu12": "nvidia/cuda_nvcc/include",
     "nvidia-cuda-cccl-cu12": "nvidia/cuda_cccl/include",
 }
-# Those of TVM's that decide the code, but for fast maths. A result from NVRTC's cache lacks the assembler's report.
+# TVM's options that affect the code, without fast maths. The cache is off, as it drops the assembler's report.
 OPTIONS = (
     *("-default-device", "--device-int128", "--ptxas-options=--register-usage-level=10"),
     *("--ptxas-options=-v", "--no-cache", "-w", "-DINFINITY=__int_as_float(0x7f800000)"),
@@ -64,13 +64,13 @@ def architectures() -> list[str]:
 
 
 def knows(architecture: str) -> bool:
-    """sm_90a is sm_90 with more instructions."""
+    """Whether NVRTC can compile for an architecture. sm_90a counts as sm_90."""
     return not reason_missing() and architecture.rstrip("af") in architectures()
 
 
 @functools.lru_cache(maxsize=2)
 def compile_source(source: str, architecture: str) -> Compiled:
-    """Raises RunError, with the compiler's first complaint."""
+    """Compile CUDA source, or raise RunError with the compiler's first error."""
     nvrtc = _nvrtc()
     if not knows(architecture):
         raise RunError(f"{name()} does not know {architecture}; it has {', '.join(architectures())}")

@@ -50,7 +50,7 @@ class Program:
 
     def __repr__(self) -> str:
         layers = self.fallback_layers
-        named = ", ".join(layers[:8]) + ", ..." * (len(layers) > 8)
+        named = ", ".join(layers[:8]) + (", ..." if len(layers) > 8 else "")
         fallback = f"{len(layers)} layer(s) take the fallback schedule: {named}" if layers else "no fallback"
         return f"<Program for {describe(self.target)}: {len(self.manifest.sites)} kernel calls, {fallback}>"
 
@@ -78,17 +78,15 @@ class Program:
         return [hashlib.sha256(each.data).hexdigest() + each.dtype.name for each in self.weights]
 
     def borrowing(self, digests: Sequence[str]) -> "Program":
-        """This program without the weights that another has too. It runs once that one is its `lender`."""
+        """Return a copy without the weights that have these digests. Set its `lender` to the program that has them."""
         numbers = {digest: number for number, digest in enumerate(digests)}
-        borrowed = {
-            number: numbers[each] for number, each in enumerate(self.digests if digests else ()) if each in numbers
-        }
-        weights, layout = pack_weights([each[: each.size * (n not in borrowed)] for n, each in enumerate(self.weights)])
+        borrowed = {n: numbers[each] for n, each in enumerate(self.digests) if each in numbers} if digests else {}
+        weights, layout = pack_weights([each[:0] if n in borrowed else each for n, each in enumerate(self.weights)])
         manifest = self.manifest.model_copy(update={"weights": layout, "borrowed": borrowed})
         return Program(self.library, manifest, weights, self.example)
 
     def source(self) -> str:
-        """The generated code: CUDA, OpenCL or Metal, or a CPU's assembly. It needs no device.
+        """Return the generated code: CUDA, OpenCL or Metal, or a CPU's assembly. It needs no device.
 
         Where an export does not hold the text, it is generated again from the kernels' scheduled TensorIR. That
         needs the compiler to be imported, which a program from `workbench.load` does by itself.
@@ -121,11 +119,11 @@ class Program:
         self._state = []
 
     def for_inputs(self, *inputs: Any) -> "Program":
-        """The program of fixed shapes that runs these inputs."""
+        """Return the program of fixed shapes that runs these inputs."""
         return self
 
     def _first_state(self) -> list[Any]:
-        """Copies, since kernels update them in place."""
+        """Copy the starting values of the state, since kernels update them in place."""
         return [tvm.runtime.tensor(each, self._device) for each in self.weights[: len(self.manifest.state)]]
 
     def _written_arrays(self, inputs: Sequence[Any]) -> list[np.ndarray]:
@@ -140,8 +138,9 @@ class Program:
         arrays = self.checked(inputs)
         with self._opening:
             caller = self._idle.pop() if self._idle else Caller(self.new_vm(), self._device, self._weight_tensors)
+        after = list(state)
         try:
-            results = caller(arrays, after := list(state))
+            results = caller(arrays, after)
         except (RuntimeError, ValueError) as error:  # sizes that depend on data are checked as it runs
             raise InputError(f"the program cannot run on these inputs: {first_line(error)}") from error
         self._idle.append(caller)
@@ -157,8 +156,8 @@ class Program:
         return outputs
 
     def outputs(self, results: Sequence[np.ndarray], has_state: bool = True) -> tuple[np.ndarray, ...]:
-        """The outputs among all that the VM's `main` returned. What is watched comes next, and is checked here."""
-        count = len(results) - len(self.manifest.watched) - len(self.manifest.state) * has_state
+        """Pick the outputs from what the VM's `main` returned, and check the watched tensors that follow them."""
+        count = len(results) - len(self.manifest.watched) - (len(self.manifest.state) if has_state else 0)
         for watched, values in zip(self.manifest.watched, results[count:], strict=False):
             if isinstance(watched, IndexRange):
                 watched.require(values)
@@ -169,11 +168,12 @@ class Program:
         return open_vm(self.library.module, device, self.target)
 
     def arguments(self, inputs: Sequence[Any]) -> list[Any]:
-        """What the VM's `main` takes: these inputs, checked, then the weights."""
+        """Return what the VM's `main` takes: these inputs, checked, then the weights."""
         tensors = [tvm.runtime.tensor(array, self._device) for array in self.checked(inputs)]
         return tensors + self._first_state() + self._weight_tensors[len(self.manifest.state) :]
 
     def checked(self, inputs: Sequence[Any]) -> list[np.ndarray]:
+        """Return the inputs as arrays, or raise InputError if the program does not take them."""
         specs = self.manifest.inputs
         if [(each.shape, each.dtype) if type(each) is np.ndarray else None for each in inputs] == self._plain_inputs:
             return list(inputs)  # the usual case, in a tenth of the time
@@ -206,7 +206,7 @@ class Program:
         return write_export(Path(folder), (self.borrowing(()) if self.lender else self).write)
 
     def write(self, folder: Path) -> None:
-        """The program's files, into an empty folder."""
+        """Write the program's files into an empty folder."""
         self.library.write(folder)
         if self.example:
             self.example.save(folder / EXAMPLE)
@@ -217,7 +217,7 @@ class Program:
 
     @classmethod
     def load(cls, folder: str | Path) -> "Program":
-        """For the example's shapes alone. A folder that is damaged or is no export raises InputError."""
+        """Open an export, for its example's shapes only. A damaged folder, or any other, raises InputError."""
         folder = Path(folder)
         manifest = read_manifest(folder)
         try:
@@ -235,12 +235,10 @@ class Program:
 
     @functools.cached_property
     def _plain_inputs(self) -> list[Any] | None:
-        specs = self.manifest.inputs
-        return (
-            None
-            if self.manifest.fixed
-            else [(tuple(spec.shape), np.dtype(spec.dtype)) if spec else () for spec in specs]
-        )
+        """The shapes and types of inputs that need no further check; None if any value is fixed."""
+        if self.manifest.fixed:
+            return None
+        return [(tuple(spec.shape), np.dtype(spec.dtype)) if spec else () for spec in self.manifest.inputs]
 
     @functools.cached_property
     def _device(self) -> Any:

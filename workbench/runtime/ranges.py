@@ -28,7 +28,7 @@ class Size(pydantic.BaseModel):
 
     def __str__(self) -> str:
         span = f"{self.low} or more" if self.high is None else f"{self.low} to {self.high}"
-        return span + f", in steps of {self.step}" * (self.step > 1)
+        return f"{span}, in steps of {self.step}" if self.step > 1 else span
 
 
 class Ranges(pydantic.BaseModel):
@@ -66,7 +66,7 @@ class Ranges(pydantic.BaseModel):
 
 
 def holds(guard: str, shapes: Shapes) -> bool:
-    """A guard is code, and is trusted as the native code beside it is."""
+    """Evaluate a guard. It is Python code, and is trusted like the native code in the same export."""
     return bool(eval(guard, {"shapes": shapes, "math": math, "torch": _TORCH}))
 
 

@@ -11,7 +11,7 @@ from workbench.runtime.targets import describe, is_gpu, is_native, triple_of
 
 
 def reason_not_runnable(target: Target, from_source: bool = False) -> str | None:
-    """Why TVM cannot run this target's code here. With instructions that the CPU lacks, it would kill the process.
+    """Say why the target's code cannot run here, if so. An instruction that the CPU lacks would kill the process.
 
     GPU code that is loaded `from_source` is compiled for whichever GPU there is.
     """
@@ -29,7 +29,7 @@ def reason_not_runnable(target: Target, from_source: bool = False) -> str | None
 
 
 def _other_architecture(architecture: str) -> str | None:
-    """Machine code serves later GPUs of the same major version, unless it is for one such as sm_90a."""
+    """Say why this GPU cannot run the code. Code runs on later minor versions too, unless it is like sm_90a."""
     major, minor = map(int, tvm.device("cuda").compute_version.split("."))
     wanted = divmod(int(re.sub(r"\D", "", architecture)), 10)
     if wanted == (major, minor) or (wanted[0] == major and wanted[1] < minor and not architecture.endswith("a")):

@@ -15,7 +15,7 @@ def threads_of(target: Target) -> int:
 
 
 def triple_of(target: Target) -> str:
-    """Of the CPU that runs the target's library."""
+    """Return the LLVM triple of the CPU that runs the target's library."""
     return str((target.host if is_gpu(target) else target).attrs.get("mtriple", codegen.llvm_get_system_triple()))
 
 
@@ -33,10 +33,12 @@ def is_native(target: Target) -> bool:
 
 
 def describe(target: Target) -> str:
-    """A short name, equal for targets that may share tuning records."""
+    """Return a short name, which is equal for targets that may share tuning records."""
     attrs = target.attrs
     if is_gpu(target):
-        details = [attrs.get(name) for name in ("device", "arch", "mcpu")] + ["texture" * ("texture" in target.keys)]
+        details = [attrs.get(name) for name in ("device", "arch", "mcpu")] + [
+            "texture" if "texture" in target.keys else ""
+        ]
         return " ".join([target.kind.name, *map(str, filter(None, details))])
     if is_hexagon(target):
         return f"{attrs.get('mcpu', 'hexagon')} x{threads_of(target)}"
@@ -45,7 +47,7 @@ def describe(target: Target) -> str:
 
 
 def gpu_of(target: Target) -> str:
-    """The name of the physical GPU, once one has been found for the target."""
+    """Return the name of the physical GPU, once one has been found for the target."""
     return str(target.attrs.get("model", "")) if is_gpu(target) else ""
 
 

@@ -2,7 +2,7 @@
 
 TVM gives a pool to each thread that runs a parallel kernel. It cannot resize one. The workers spin for a long time
 after their owner has ended, and a forked child waits for ever for workers that it does not have. TVM has no function
-that mends this, so `_Pool.resize` writes to the fields that its `src/runtime/thread_pool.cc` declares.
+that fixes this, so `_Pool.resize` writes to the fields that its `src/runtime/thread_pool.cc` declares.
 """
 
 import ctypes
@@ -115,7 +115,7 @@ def fork_safe_lock() -> Any:
 
 
 def _take_all_locks() -> set[Any]:
-    """A thread that holds one may want another, so if one is slow to come, all go back and that one is taken first."""
+    """Take every lock. Its holder may be waiting for one that we hold, so on a timeout we release all and retry."""
     held, patience = set[Any](), PATIENCE_SECONDS
     while True:
         with _making:

@@ -12,7 +12,7 @@ from workbench.runtime.checking import Arrays, Outputs
 
 
 def calibration_cases(given: Any, example: Arrays) -> list[Outputs]:
-    """Each is one call's inputs, shaped as the example's are."""
+    """Read and validate the keyword `calibration`. Each case holds the inputs of one call, shaped like `example`."""
     if given is None:
         raise InputError(
             "calibration: int8 takes its ranges from typical inputs. Give a list with the inputs of one call in each "
@@ -38,13 +38,13 @@ def calibration_cases(given: Any, example: Arrays) -> list[Outputs]:
 
 
 def shuffled(inputs: Arrays, seed: int) -> Outputs:
-    """The same values in other places, which are as typical as the first if those were drawn at random."""
+    """Shuffle each input's elements. If they were drawn at random, the result is just as typical."""
     random = np.random.default_rng(seed)
     return tuple(random.permutation(each.reshape(-1)).reshape(each.shape) for each in inputs)
 
 
 def _read_cases(path: Path, example: Arrays) -> list[Outputs]:
-    """An array for each input, in order, with the cases stacked along its first axis or joined along the batch."""
+    """Read one array for each input, with the cases stacked along a new first axis or joined along the batch."""
     try:
         stored = np.load(path)
         arrays = [stored] if isinstance(stored, np.ndarray) else list(stored.values())
@@ -58,7 +58,6 @@ def _read_cases(path: Path, example: Arrays) -> list[Outputs]:
         for array, like in pairs
     )
     if len(arrays) != len(example) or not fit or len({array.size // like.size for array, like in pairs}) > 1:
-        raise InputError(
-            f"calibration: {path} holds {describe_arrays(arrays)}; it must hold equal stacks of {describe_arrays(example)}"
-        )
+        found, wanted = describe_arrays(arrays), describe_arrays(example)
+        raise InputError(f"calibration: {path} holds {found}; it must hold equal stacks of {wanted}")
     return list(zip(*(array.astype(like.dtype).reshape(-1, *like.shape) for array, like in pairs), strict=True))

@@ -6,21 +6,21 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from workbench.common.errors import InputError, first_line
-from workbench.common.operator_names import require_operator_fits
+from workbench.common.operator_names import FORMS, require_operator_fits
 from workbench.common.sizes import COPIES, require_room
 from workbench.frontend.models.calibration import calibrate
 from workbench.frontend.models.files import SUFFIXES, Shapes, open_file, require_model_file
 from workbench.frontend.models.networks import Built, Options, build_network, builder_of
-from workbench.frontend.models.operators import OPERATORS, build_operator
+from workbench.frontend.models.operators import build_operator
 from workbench.frontend.models.sources import Source, TorchSource
+from workbench.frontend.torch_internals import tree_leaves
 from workbench.runtime.arrays import as_inputs, describe_arrays
 from workbench.runtime.checking import Arrays
 
 DEFAULTS = Options()
-SMALL = 8  # times the usual input, which is not worth building a network twice for
+SMALL = 8  # an input up to this many times the usual size is assumed to fit in memory
 
 
 def is_file_name(name: str) -> bool:
@@ -28,10 +28,10 @@ def is_file_name(name: str) -> bool:
 
 
 def require_known(name: str) -> None:
-    """Raises what `load_model` would for a bad name, without building or fetching anything."""
+    """Raise what `load_model` would for a bad name, without building or fetching anything."""
     if is_file_name(name):
         require_model_file(Path(name).expanduser())
-    elif name.partition(":")[0] in OPERATORS:
+    elif name.partition(":")[0] in FORMS:
         require_operator_fits(_unabbreviated(name))
     else:
         builder_of(name)
@@ -70,10 +70,11 @@ def _unabbreviated(name: str) -> str:
 
 
 def named_module(name: str, options: Options = DEFAULTS, seed: int = 0) -> Built:
+    """Build a network or an operator, and its example inputs."""
     name = _unabbreviated(name)
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        if name.partition(":")[0] in OPERATORS:
+        if name.partition(":")[0] in FORMS:
             if options.pretrained or options.input_size:
                 raise InputError(f"pretrained and input_size apply to networks, not to the operator {name}")
             module, inputs = build_operator(name, options.batch)
@@ -91,7 +92,7 @@ def named_module(name: str, options: Options = DEFAULTS, seed: int = 0) -> Built
 
 
 def _require_network_fits(name: str, options: Options) -> None:
-    """Runs it on tensors that have shapes and no data."""
+    """Refuse a network that would not fit in memory, by running it on tensors that have shapes but no data."""
     growth = max(((options.input_size or 224) / 224) ** 2, options.sequence_length / DEFAULTS.sequence_length)
     if options.batch * growth <= SMALL:
         return

@@ -14,6 +14,7 @@ import torch
 from workbench.common.errors import InputError, first_line
 from workbench.frontend.importers.pytorch import constant_inputs
 from workbench.frontend.models.sources import Source, TorchSource
+from workbench.frontend.torch_internals import tree_leaves, tree_unflatten
 from workbench.runtime.arrays import as_array
 
 CHECKPOINTS = (".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".bin", ".tar")
@@ -24,7 +25,7 @@ Shapes = Sequence[Sequence[int]]
 
 
 def open_file(path: Path, input_shapes: Shapes = (), inputs: Sequence[Any] = ()) -> Source:
-    """Without `inputs`, a .pt2 file's own examples are used, or random ones of `input_shapes` or the file's shapes."""
+    """Open a model file. Without `inputs` it takes a .pt2 file's own example, or else random inputs."""
     require_model_file(path)
     load = _load_pt2 if path.suffix.lower() == ".pt2" else _load_onnx
     source = load(path, input_shapes, tuple(map(as_array, inputs)))
@@ -78,7 +79,7 @@ def _refuse_pickles(path: Path, archive: zipfile.ZipFile) -> None:
 def _load_pt2(path: Path, input_shapes: Shapes, inputs: tuple[np.ndarray, ...]) -> Source:
     program = read_pt2(path)
     if not inputs and not input_shapes and program.example_inputs:
-        inputs = tuple(map(as_array, torch.utils._pytree.tree_leaves(program.example_inputs)))
+        inputs = tuple(map(as_array, tree_leaves(program.example_inputs)))
     if constant_inputs(program) and inputs:
         return TorchSource(FlatCall(program), inputs)
     declared = {
@@ -101,7 +102,7 @@ class FlatCall(torch.nn.Module):
         self.exported = lambda: program
 
     def forward(self, *inputs: torch.Tensor) -> Any:
-        positional, named = torch.utils._pytree.tree_unflatten(inputs, self._structure)
+        positional, named = tree_unflatten(inputs, self._structure)
         return self.model(*positional, **named)
 
 
@@ -133,6 +134,7 @@ def _declared_size(size: Any) -> int | str:
 def _example_inputs(
     path: Path, declared: dict[str, list[Any]], dtypes: list[Any], input_shapes: Shapes, inputs: tuple[np.ndarray, ...]
 ) -> tuple[np.ndarray, ...]:
+    """Check the given inputs or shapes against those that the file declares, and return example inputs."""
     shapes = [array.shape for array in inputs] or input_shapes or list(declared.values())
     if len(shapes) != len(declared):
         raise InputError(
@@ -150,17 +152,14 @@ def _example_inputs(
     for name, dtype in zip(declared, dtypes, strict=True):
         if dtype.kind not in "biuf" or dtype.type.__module__ != "numpy":
             raise InputError(f"model: input {name!r} of {path} has the type {dtype}, which is not supported")
-    pairs = list(zip(inputs, dtypes, strict=False))
-    inputs = tuple(
-        each.astype(kind) if not each.ndim and np.can_cast(each.dtype, kind, "same_kind") else each
-        for each, kind in pairs
-    )
     for name, array, dtype in zip(declared, inputs, dtypes, strict=False):
-        if array.dtype != dtype:
+        if not np.can_cast(array.dtype, dtype, "no" if array.ndim else "same_kind"):  # a scalar may be converted
             raise InputError(f"example_inputs: input {name!r} of {path} must be {dtype}, got {array.dtype}")
+    if inputs:
+        return tuple(array.astype(dtype, copy=False) for array, dtype in zip(inputs, dtypes, strict=True))
     random = np.random.default_rng(0)
     # Zeros and ones are valid as token ids and as masks.
-    return inputs or tuple(
+    return tuple(
         np.asarray(random.standard_normal(shape) if dtype.kind == "f" else random.integers(0, 2, shape), dtype)
         for shape, dtype in zip(shapes, dtypes, strict=True)
     )

@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 
 from workbench.common.errors import InputError
 from workbench.frontend.models.snapshot import Place, Snapshot
+from workbench.frontend.torch_internals import buffers_of, version_of
 from workbench.runtime.arrays import as_array
 from workbench.runtime.checking import Arrays, Outputs, differ
 
@@ -60,18 +61,19 @@ def require_no_hidden_state(
     others: Arrays,
     graph: Callable[[], ExportedProgram],
 ) -> None:
-    """`others` are made-up inputs, and `graph` gives the decomposed export. The caller undoes what the calls change.
+    """Raise InputError if the results depend on anything that a call changes, other than the graph's buffers.
 
-    What the first call alone changes, such as a table that is cached, must not change the next call's results.
-    What each call changes, such as a count, must never be needed, for it could matter in any later call.
+    A module may cache a table on its first call, if the next call gives the same results. It may update a count on
+    every call, if it never reads the count. `others` are made-up inputs, and `graph` returns the decomposed export.
+    The caller must undo what the calls change.
     """
     first = Snapshot(module, copies_parameters=True)
     buffers = dict(module.named_buffers(remove_duplicate=False))
-    versions = {name: each._version for name, each in buffers.items() if not each.is_inference()}
+    versions = {name: version_of(each) for name, each in buffers.items() if not each.is_inference()}
     try:
         call(example)
         changed, parameters = first.changed(), first.written_parameters()
-        in_place = {name for name, version in versions.items() if buffers[name]._version > version}
+        in_place = {name for name, version in versions.items() if version_of(buffers[name]) > version}
     finally:
         first.restore()
     if parameters:
@@ -84,7 +86,7 @@ def require_no_hidden_state(
         return
 
     def results(inputs: Arrays) -> Outputs:
-        """The outputs and the buffers after a call, or nothing if it fails. The buffers are then put back."""
+        """Return the outputs and the buffers after a call, or nothing if it fails, and restore the buffers."""
         try:
             return *call(inputs), *(np.array(as_array(place.get())) for place in carried)
         except InputError:
@@ -121,14 +123,14 @@ def _refuse(places: Sequence[Place]) -> None:
 
 
 def _listed(places: Sequence[Place]) -> str:
-    return ", ".join(each.name for each in places[:6]) + ", ..." * (len(places) > 6)
+    return ", ".join(each.name for each in places[:6]) + (", ..." if len(places) > 6 else "")
 
 
 def _carried(module: torch.nn.Module, snapshot: Snapshot, graph: ExportedProgram) -> set[Place]:
-    """The buffers whose updates the graph has."""
+    """Find the buffers that the graph updates too."""
     updated = set(graph.graph_signature.buffers_to_mutate.values())
     owners = (name.rpartition(".") for name in updated)
-    wanted = {(id(module.get_submodule(path)._buffers), key) for path, _, key in owners}
+    wanted = {(id(buffers_of(module.get_submodule(path))), key) for path, _, key in owners}
     return {place for place, _ in snapshot.values if (id(place.owner), place.key) in wanted}
 
 

@@ -1,4 +1,4 @@
-"""Exports a torch module without changing it, and imports the result into Relax."""
+"""Exports a torch module without changing it."""
 
 import contextlib
 import functools
@@ -11,21 +11,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from workbench.common.errors import InputError, first_line
 from workbench.compiler.network import Network
 from workbench.frontend.importers import pytorch
 from workbench.frontend.models.hidden_state import hint_of_state
 from workbench.frontend.models.snapshot import Snapshot
+from workbench.frontend.torch_internals import buffers_of, disable_dispatch_modes, is_persistent, tree_leaves
 from workbench.runtime.arrays import as_array
 
 
 @contextlib.contextmanager
 def evaluating(module: torch.nn.Module) -> Iterator[None]:
-    """Puts the module in evaluation mode, and afterwards undoes every change, but for writes into its parameters."""
-    with _disable_current_modes():  # such as the one that widens every tensor to float64
+    """Put the module in evaluation mode, and afterwards undo every change except writes into its parameters."""
+    with disable_dispatch_modes():  # such as the one that widens every tensor to float64
         snapshot, fast_path = Snapshot(module), torch.backends.mha.get_fastpath_enabled()
     try:
         torch.backends.mha.set_fastpath_enabled(False)  # it zeroes padded tokens, and export never takes it
@@ -34,12 +33,12 @@ def evaluating(module: torch.nn.Module) -> Iterator[None]:
         yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
-        with _disable_current_modes():
+        with disable_dispatch_modes():
             snapshot.restore()
 
 
 def export(module: torch.nn.Module, inputs: Sequence[Any], dynamic_shapes: Any = None) -> torch.export.ExportedProgram:
-    """The module as it behaves in evaluation mode. If it needs a scalar input as a Python number, that is fixed."""
+    """Export the module in evaluation mode. If that fails, scalar inputs are tried as fixed Python numbers."""
     arrays, errors = [as_array(value) for value in inputs], []
     attempts = (tuple(each.ndim == 0 and each.dtype.kind in kinds for each in arrays) for kinds in ("", "biu", "biuf"))
     logging.getLogger("torch.fx.experimental.symbolic_shapes").setLevel(logging.CRITICAL)
@@ -66,7 +65,7 @@ def export(module: torch.nn.Module, inputs: Sequence[Any], dynamic_shapes: Any =
 
 @contextlib.contextmanager
 def naming_state(module: torch.nn.Module, inputs: Sequence[Any]) -> Iterator[None]:
-    """Adds to a refusal what a call of the module changes, as that is often why it cannot be traced."""
+    """Add to an InputError what a call of the module changes, since that is often why it cannot be traced."""
     try:
         yield
     except InputError as error:
@@ -76,28 +75,28 @@ def naming_state(module: torch.nn.Module, inputs: Sequence[Any]) -> Iterator[Non
 
 
 def _prepare_buffers(module: torch.nn.Module) -> None:
-    """Gives the export buffers of its own, and none that shares memory with another.
+    """Replace each buffer with a copy, so that the export shares no memory with the module or between buffers.
 
-    One that `forward` first fills becomes a plain attribute, as PyTorch would trace that as a write into an input.
+    A buffer that `forward` creates becomes a plain attribute, or PyTorch would trace it as a write into an input.
     """
 
     def register(part: torch.nn.Module, name: str, tensor: Any, persistent: bool = True) -> None:
-        if name in part._buffers:
-            type(part).register_buffer(part, name, tensor, name not in part._non_persistent_buffers_set)
+        if name in buffers_of(part):
+            type(part).register_buffer(part, name, tensor, is_persistent(part, name))
         else:
             vars(part)[name] = tensor
 
     for part in module.modules():
         vars(part)["register_buffer"] = functools.partial(register, part)
-        for name, buffer in list(part._buffers.items()):
+        for name, buffer in list(buffers_of(part).items()):
             if buffer is None:
-                vars(part)[name] = part._buffers.pop(name)
+                vars(part)[name] = buffers_of(part).pop(name)
             else:
-                part._buffers[name] = buffer.detach().clone()
+                buffers_of(part)[name] = buffer.detach().clone()
 
 
 def _as_declared(module: torch.nn.Module, dynamic_shapes: Any) -> Any:
-    """A `forward` that takes `*inputs` has, to PyTorch, one argument."""
+    """Wrap `dynamic_shapes` in a tuple if `forward` takes `*inputs`, which PyTorch counts as one argument."""
     kinds = [each.kind for each in inspect.signature(module.forward).parameters.values()]
     is_flat = isinstance(dynamic_shapes, list | tuple) and not any(
         isinstance(each, list | tuple) for each in dynamic_shapes

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torchvision
 
 from workbench.common.errors import InputError, first_line
 
@@ -26,7 +25,7 @@ class Options:
 
 
 class Tensors(torch.nn.Module):
-    """Calls a network through `forward`, which gives it tensors in and tensors out."""
+    """Wraps a network so that it takes and returns plain tensors. `forward(network, *inputs)` makes the call."""
 
     def __init__(self, network: torch.nn.Module, forward: Callable[..., Any]) -> None:
         super().__init__()
@@ -48,9 +47,8 @@ class Tensors(torch.nn.Module):
 def _perceptron(options: Options) -> Built:
     _random_weights_only("multilayer_perceptron", options)
     linear, relu = torch.nn.Linear, torch.nn.ReLU
-    return torch.nn.Sequential(linear(784, 512), relu(), linear(512, 256), relu(), linear(256, 10)), [
-        torch.randn(options.batch, 784)
-    ]
+    network = torch.nn.Sequential(linear(784, 512), relu(), linear(512, 256), relu(), linear(256, 10))
+    return network, [torch.randn(options.batch, 784)]
 
 
 def _random_weights_only(name: str, options: Options) -> None:
@@ -59,6 +57,8 @@ def _random_weights_only(name: str, options: Options) -> None:
 
 
 def _torchvision(name: str, options: Options) -> Built:
+    import torchvision
+
     if options.pretrained and name in HUB_TWINS:
         return _timm(HUB_TWINS[name], options)
     _random_weights_only(name, options)
@@ -71,6 +71,8 @@ def _torchvision(name: str, options: Options) -> Built:
 
 
 def _ssdlite(options: Options) -> Built:
+    import torchvision
+
     _random_weights_only("mobilenetv3_ssdlite", options)
 
     def backbone_and_heads(network: Any, image: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -108,9 +110,8 @@ def _transformer(name: str, options: Options, offline_config: str | None = None)
     config.use_cache = False
     if network.main_input_name == "pixel_values":
         side = getattr(config, "image_size", 224)
-        return Tensors(network, lambda network, image: network(image)[0]), options.images(
-            side if isinstance(side, int) else side[-1]
-        )
+        images = options.images(side if isinstance(side, int) else side[-1])
+        return Tensors(network, lambda network, image: network(image)[0]), images
     if network.main_input_name != "input_ids":
         raise InputError(f"model: {name} takes {network.main_input_name}; export it to a .pt2 file with example inputs")
     if options.sequence_length > (most := getattr(config, "max_position_embeddings", options.sequence_length)):
@@ -155,11 +156,13 @@ def build_network(name: str, options: Options) -> Built:
 
 
 def builder_of(name: str) -> Callable[[Options], Built]:
+    """Find the function that builds a network. Each model library is slow to import, so it is imported if needed."""
     name = ALIASES.get(name, name)
-    models = torchvision.models
-    in_torchvision = models.list_models(models) + models.list_models(models.segmentation)
     if name in NAMED:
         return NAMED[name]
+    from torchvision import models
+
+    in_torchvision = models.list_models(models) + models.list_models(models.segmentation)
     if name in in_torchvision:
         return functools.partial(_torchvision, name)
     import timm

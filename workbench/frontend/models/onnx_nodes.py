@@ -65,7 +65,7 @@ class NodeRunner:
 
 
 def _reads(node: onnx.NodeProto) -> Iterator[str]:
-    """Its inputs, and all that its subgraphs read."""
+    """Yield the names of the node's inputs, and of all that its subgraphs read."""
     yield from node.input
     for attribute in node.attribute:
         for inner in attribute.g.node:
@@ -80,7 +80,7 @@ def _type_of(value: Any) -> onnx.TypeProto:
 
 
 def _with_unsigned_weights(node: onnx.NodeProto, given: Values) -> tuple[onnx.NodeProto, Values]:
-    """The same product. Without VNNI, ONNX Runtime's sums of unsigned bytes times signed ones can saturate."""
+    """Shift signed weights to unsigned. Without VNNI, ONNX Runtime's mixed-sign products of bytes can saturate."""
     if node.op_type not in BYTE_WEIGHTS:
         return node, given
     weights, zero = BYTE_WEIGHTS[node.op_type]

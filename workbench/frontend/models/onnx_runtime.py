@@ -13,7 +13,7 @@ def import_onnxruntime() -> Any:
 
 
 def reference_session(model: str | bytes) -> Any:
-    """ONNX Runtime with every node run as written: its fused and integer kernels round differently."""
+    """Open a session that runs every node as written, since ONNX Runtime's fused kernels round differently."""
     onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4

@@ -10,7 +10,6 @@ import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
-from torch.utils._pytree import tree_leaves
 
 from workbench.common.errors import CheckError, InputError, first_line
 from workbench.compiler.network import Network
@@ -21,6 +20,7 @@ from workbench.frontend.models.onnx_nodes import BYTE_WEIGHTS, NodeRunner, Value
 from workbench.frontend.models.onnx_runtime import reference_session
 from workbench.frontend.models.rounding import InFloat64, Rounding
 from workbench.frontend.models.sources import Source
+from workbench.frontend.torch_internals import tree_leaves
 from workbench.runtime.checking import Arrays, Outputs
 from workbench.runtime.private_folder import PrivateFolder
 
@@ -91,7 +91,7 @@ class OnnxSource(Source):
         return self._open(str(self.path))
 
     def _open(self, model: str | bytes) -> Callable[..., Any]:
-        """ONNX's own, slower evaluator stands in for operators and versions that ONNX Runtime lacks."""
+        """Open the model in ONNX Runtime, or in ONNX's slower evaluator if it lacks an operator or a version."""
         try:
             return reference_session(model).run
         except Exception as error:
@@ -103,13 +103,11 @@ class OnnxSource(Source):
                 ) from error
 
     def _own_operators(self) -> list[type[OpRun]]:
-        """No runtime knows a custom operator, so its kernel's reference stands in for it."""
+        """Define each custom operator by the reference of the user's kernel, since no runtime knows it."""
 
         def run(operator: OpRun, *inputs: Any, **_attributes: Any) -> Outputs:
-            name, arrays = (
-                self.kernels.first_of(names_of(operator.onnx_node)),
-                [each for each in inputs if each is not None],
-            )
+            name = self.kernels.first_of(names_of(operator.onnx_node))
+            arrays = [each for each in inputs if each is not None]
             kernel, order = self.kernels.fitting(str(name), list(map(type_of, arrays)), 0)
             return kernel.reference(
                 tuple(arrays[at].reshape(shape) for at, (shape, _) in zip(order, kernel.inputs, strict=True))

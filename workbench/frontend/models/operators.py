@@ -1,12 +1,8 @@
 """Single operators as torch modules."""
 
-from collections.abc import Callable
-
 import torch
 
 from workbench.common.operator_names import parse_operator, require_operator_fits
-
-Built = tuple[torch.nn.Module, list[tuple[int, ...]]]
 
 
 class MatrixProduct(torch.nn.Module):
@@ -14,48 +10,23 @@ class MatrixProduct(torch.nn.Module):
         return left @ right
 
 
-def _matmul(batch: int, rows: int, columns: int, depth: int) -> Built:
-    leading = (batch,) if batch > 1 else ()
-    return MatrixProduct(), [(*leading, rows, depth), (*leading, depth, columns)]
-
-
-def _dense(batch: int, rows: int, columns: int, depth: int) -> Built:
-    return torch.nn.Linear(depth, columns), [(batch * rows, depth)]
-
-
-def _conv2d(
-    batch: int,
-    channels: int,
-    height: int,
-    width: int,
-    filters: int,
-    size: int,
-    stride: int = 1,
-    padding: int | None = None,
-) -> Built:
-    return torch.nn.Conv2d(channels, filters, size, stride, size // 2 if padding is None else padding), [
-        (batch, channels, height, width)
-    ]
-
-
-def _depthwise(
-    batch: int, channels: int, height: int, width: int, size: int, stride: int = 1, padding: int | None = None
-) -> Built:
-    return torch.nn.Conv2d(
-        channels, channels, size, stride, size // 2 if padding is None else padding, groups=channels
-    ), [(batch, channels, height, width)]
-
-
-OPERATORS: dict[str, Callable[..., Built]] = {
-    "matmul": _matmul,
-    "dense": _dense,
-    "conv2d": _conv2d,
-    "depthwise": _depthwise,
-}
-
-
 def build_operator(name: str, batch: int) -> tuple[torch.nn.Module, list[torch.Tensor]]:
+    """Build an operator such as "dense:8x16x32", and its example inputs."""
     require_operator_fits(name, batch)
     kind, sizes = parse_operator(name)
-    module, shapes = OPERATORS[kind](batch, *sizes)
-    return module, [torch.randn(shape) for shape in shapes]
+    if kind == "matmul":
+        rows, columns, depth = sizes
+        leading = (batch,) if batch > 1 else ()
+        return MatrixProduct(), [torch.randn(*leading, rows, depth), torch.randn(*leading, depth, columns)]
+    if kind == "dense":
+        rows, columns, depth = sizes
+        return torch.nn.Linear(depth, columns), [torch.randn(batch * rows, depth)]
+    channels, height, width, *window = sizes
+    filters, groups = (window.pop(0), 1) if kind == "conv2d" else (channels, channels)
+    return _convolution(channels, filters, groups, *window), [torch.randn(batch, channels, height, width)]
+
+
+def _convolution(
+    channels: int, filters: int, groups: int, size: int, stride: int = 1, padding: int | None = None
+) -> torch.nn.Module:
+    return torch.nn.Conv2d(channels, filters, size, stride, size // 2 if padding is None else padding, groups=groups)

@@ -22,9 +22,9 @@ BOUNDING = ("Softmax", "Sigmoid", "Tanh", "Exp", "Relu")  # nothing of a mask's 
 
 
 def write_qdq(source: Path, cases: Iterable[Arrays], folder: Path, from_pytorch: bool) -> tuple[Path, Path]:
-    """Returns the float file, with its nodes named after the model's layers, and the quantised one.
+    """Write a float32 copy whose nodes are named after the layers, and the quantised file. Returns both paths.
 
-    Activations are uint8 by tensor, from their extremes; weights are int8 by channel.
+    Activations are uint8 per tensor, calibrated on their minimum and maximum. Weights are int8 per channel.
     """
     import_onnxruntime()
     from onnxruntime import quantization
@@ -33,7 +33,7 @@ def write_qdq(source: Path, cases: Iterable[Arrays], folder: Path, from_pytorch:
     names = [each.name for each in fed_inputs(model)]
     feeds = (dict(zip(names, case, strict=True)) for case in cases)
     reader = type("Reader", (quantization.CalibrationDataReader,), {"get_next": lambda _: next(feeds, None)})()
-    # Attention's scores and residual sums span ranges that 8 bits cannot hold, so there only the products' inputs are.
+    # Attention scores and residual sums do not fit 8 bits, so in such a model only products' inputs are quantised.
     read = {name for node in model.graph.node for name in node.input}
     has_attention = any(node.op_type == "Softmax" and node.output[0] in read for node in model.graph.node)
     only_products = {
@@ -60,7 +60,7 @@ def write_qdq(source: Path, cases: Iterable[Arrays], folder: Path, from_pytorch:
 
 
 def _kept_in_floats(graph: onnx.GraphProto) -> Iterator[str]:
-    """The nodes that may make, apply or carry a mask, whose size would leave no steps for the values beside it.
+    """Name the nodes that may make, apply or carry a mask. Its huge values would use up the whole 8-bit range.
 
     The graph decides this, since the calibration inputs need not mask anything. A node is quantised only if all that
     it reads is a small constant, or comes from a product by way of such nodes.
@@ -78,8 +78,9 @@ def _kept_in_floats(graph: onnx.GraphProto) -> Iterator[str]:
             constants[node.output[0]] = constants[node.input[0]]
         else:
             operands = node.input if node.op_type not in PRODUCTS else node.input[2:] if node.op_type == "Gemm" else []
-            is_safe = all(map(is_plain, operands)) and not any(map(_is_large, tensors))
-            if not (is_safe := is_safe and node.op_type not in ("Where", "Softmax", "Constant")):
+            reads_no_mask = all(map(is_plain, operands)) and not any(map(_is_large, tensors))
+            is_safe = reads_no_mask and node.op_type not in ("Where", "Softmax", "Constant")
+            if not is_safe:
                 yield node.name
             if is_safe or node.op_type in BOUNDING:
                 activations.update(node.output)
@@ -91,7 +92,7 @@ def _is_large(tensor: onnx.TensorProto) -> bool:
 
 
 def _name_after_layers(model: onnx.ModelProto) -> None:
-    """PyTorch's exporter numbers the nodes, and notes their modules beside them or in their weights' names."""
+    """Rename the nodes. PyTorch's exporter only numbers them, but their metadata or weights name their layers."""
     seen: Counter[str] = Counter()
     for node in model.graph.node:
         notes = {each.key: each.value for each in node.metadata_props}

@@ -19,14 +19,14 @@ MEASURED_CASES = 8
 
 
 def loss(actual: Arrays, exact: Arrays) -> float:
-    """The root mean square of the difference, over that of the exact values; the worst of the float outputs."""
+    """Return the relative root-mean-square error of the worst float output."""
     return _worst_ratio(*_squares(actual, exact))
 
 
 def _squares(actual: Arrays, exact: Arrays) -> np.ndarray:
-    """The sums of squares of the differences, and of the exact values. Each output has two of each.
+    """Sum the squares of the differences, and those of the exact values, for each output.
 
-    Its masked values are summed apart, as they would hide the loss in the others.
+    Masked values get sums of their own, since they would hide the loss in the other values.
     """
     sums = np.zeros((2, len(exact), 2))
     for number, (a, b) in enumerate(zip(actual, exact, strict=True)):
@@ -41,7 +41,7 @@ def _squares(actual: Arrays, exact: Arrays) -> np.ndarray:
 
 
 def _worst_ratio(apart: np.ndarray, sizes: np.ndarray) -> float:
-    """NaN where nothing could be compared."""
+    """Return NaN if there was nothing to compare."""
     if not (apart.any() or sizes.any()):
         return np.nan
     return float(np.sqrt(apart / np.where(sizes, sizes, 1)).max())
@@ -50,10 +50,7 @@ def _worst_ratio(apart: np.ndarray, sizes: np.ndarray) -> float:
 def require_small_loss(
     quantised: OnnxSource, original: OnnxSource, source: Source, cases: Sequence[Arrays], limit: float
 ) -> None:
-    """Refuses a model that is further than `limit` from `source`, on its calibration inputs or on the last case.
-
-    That one took no part in calibrating.
-    """
+    """Refuse a model that loses more than `limit`, on its calibration inputs or on the last case, which is held out."""
     tried = [*cases[: -1 : math.ceil((len(cases) - 1) / MEASURED_CASES)], cases[-1]]
     last = "the example" if cases[-1] is source.inputs else "the last calibration input, which is held out"
     sums = np.array([_squares(quantised.run(each), source.run(each)) for each in tried])
@@ -80,7 +77,7 @@ def require_small_loss(
 
 
 def layer_losses(quantised: OnnxSource, original: OnnxSource, inputs: Arrays) -> pd.DataFrame:
-    """A layer's `own_loss` is from float32's inputs; its `loss` has all before it too."""
+    """Measure each layer. `own_loss` is its error on exact inputs, and `loss` includes the earlier layers' errors."""
     layers = _compared(quantised.model, original.model)
     values = dict(zip([each.name for each in fed_inputs(original.model)], inputs, strict=True))
     values |= original.intermediates(inputs, [tensor for _, tensor in layers.values()])
@@ -105,7 +102,7 @@ def layer_losses(quantised: OnnxSource, original: OnnxSource, inputs: Arrays) ->
 
 
 def _compared(quantised: onnx.ModelProto, original: onnx.ModelProto) -> dict[str, tuple[str, str]]:
-    """For each tensor that is dequantised, or is a product left in floats: its layer, and its float32 counterpart."""
+    """Map each dequantised tensor, and each product left in floats, to its layer and its float32 counterpart."""
     makers = {name: node for node in quantised.graph.node for name in node.output}
     known = {name for node in original.graph.node for name in node.output}
     fed = {each.name for each in fed_inputs(original)}

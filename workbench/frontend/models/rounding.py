@@ -1,4 +1,4 @@
-"""How far rounding alone moves a model's outputs. An ill-conditioned model is judged against that."""
+"""Measures how far rounding alone moves a model's outputs, so that an ill-conditioned model gets a wider limit."""
 
 import re
 from collections.abc import Callable
@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from workbench.common.errors import CheckError, InputError
 from workbench.common.precisions import PRECISIONS
+from workbench.frontend.torch_internals import TorchDispatchMode, schema_of, tree_map_only
 from workbench.runtime.checking import (
     FAR,
     MAX_ERROR,
@@ -26,7 +25,7 @@ from workbench.runtime.checking import (
 
 aten = torch.ops.aten
 MARGIN = 3  # a few runs do not show the worst that rounding can do
-ITEM_ERRORS = (0, 0.003, 0.03)  # the first at which most selected items pair up is allowed in each
+ITEM_ERRORS = (0, 0.003, 0.03)  # for selected items: the smallest of these at which most items match is allowed
 LAST_BIT = 2.0**-23
 CONVOLUTION_ERROR = 5e-6  # Winograd's, as a share of the usual size of its layer's sums
 PRODUCTS = re.compile(r"convolution|(add|b|badd)?b?mm")
@@ -46,19 +45,21 @@ ONNX_KINDS = {
 
 
 class InFloat64(TorchDispatchMode):
+    """Runs every PyTorch operator in float64."""
+
     def __torch_dispatch__(self, operator: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def widen(value: Any) -> Any:
             if isinstance(value, torch.dtype):
                 return torch.float64 if value.is_floating_point else value
             return value.double() if value.is_floating_point() else value
 
-        if not (operator._schema.is_mutable or operator.is_view):  # a view must go on sharing its tensor's memory
+        if not (schema_of(operator).is_mutable or operator.is_view):  # a view must go on sharing its tensor's memory
             args, kwargs = tree_map_only((torch.Tensor, torch.dtype), widen, (args, kwargs))
         return operator(*args, **kwargs or {})
 
 
 class Nudged(TorchDispatchMode):
-    """Moves each rounded result by about what another order of summing would. Each seed runs with both signs."""
+    """Adds noise to each rounded result, about as much as another order of summation would."""
 
     def __init__(self, sum_error: float, seed: int, sign: int) -> None:
         super().__init__()
@@ -76,7 +77,7 @@ class Nudged(TorchDispatchMode):
         return tree_map_only(torch.Tensor, lambda each: self._nudged(name, each, args[0]), result)
 
     def run_node(self, node: Any, given: dict[str, Any], run: Callable[..., dict[str, Any]]) -> dict[str, Any]:
-        """The same for a node of an ONNX graph. Nudging what it reads shows the cancellation and ties inside it."""
+        """Run a node of an ONNX graph with noise. Its inputs get noise too, which exposes cancellation and ties."""
         name = next((name for name, kinds in ONNX_KINDS.items() if re.fullmatch(kinds, node.op_type)), "sum")
         if not name:
             return run(given)
@@ -131,7 +132,7 @@ def measure_allowances(run: Callable[[Rounding], Arrays], dtype: str) -> tuple[t
 
 
 def _allowance(plain: np.ndarray, others: list[np.ndarray], tolerance: float) -> Allowance | None:
-    """None where it would be so wide that an output of zeros passes, or of ones if the reference is zero."""
+    """Return one output's allowance, or None if it would let zeros pass (or ones, where the reference is zero)."""
     limit, axes = limit_for(plain, tolerance), {axis for other in others for axis in differing_axes(other, plain)}
     if len(axes) > 1 or any(other.ndim != plain.ndim for other in others):
         return None
@@ -166,7 +167,7 @@ def _allowance(plain: np.ndarray, others: list[np.ndarray], tolerance: float) ->
 
 
 def _with_margin(moved: int, total: int) -> int:
-    """At least half of what no run moved must be right."""
+    """Widen the count of values that may differ. At least half of those that no run moved must still be right."""
     return min(MARGIN * moved, (moved + total) // 2)
 
 

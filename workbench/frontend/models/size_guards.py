@@ -1,4 +1,4 @@
-"""The conditions on its inputs' sizes under which an export computes what its model does."""
+"""Guards: the conditions on the input sizes under which an exported graph computes what its module does."""
 
 import itertools
 import math
@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch.export.graph_signature import InputKind
-from torch.utils._pytree import tree_leaves
 
 from workbench.common.errors import InputError
 from workbench.frontend.importers import pytorch
 from workbench.frontend.models.importing import evaluating
 from workbench.frontend.models.sources import TorchSource
+from workbench.frontend.torch_internals import guards_code, tree_leaves
 from workbench.runtime.arrays import as_array, resized
 from workbench.runtime.checking import Arrays, Outputs, differ
 from workbench.runtime.inputs import varied_inputs
@@ -27,16 +27,16 @@ Sizes = Sequence[Sequence[int | Size]]
 
 
 def _recorded(program: torch.export.ExportedProgram) -> list[str]:
-    """Those that PyTorch noted wherever tracing took one of two ways, in the form that `Ranges` takes."""
+    """Return the guards that PyTorch recorded where the model branches on a size, in the form that `Ranges` takes."""
     names = [spec.arg.name for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
     numbers = {_plain(name): n for n, name in enumerate(names)} | {f"flatargs{n}": n for n in range(len(names))}
 
-    def in_our_words(found: re.Match[str]) -> str:
+    def as_axis(found: re.Match[str]) -> str:
         if (number := numbers.get(_plain(found[1]))) is None:
             raise InputError(f"model: its export holds only if {found.string}, and that input is unknown; rename it")
         return f"shapes[{number}][{found[2]}]"
 
-    guards = (SIZE_IN_GUARD.sub(in_our_words, each) for each in program._guards_code)
+    guards = (SIZE_IN_GUARD.sub(as_axis, each) for each in guards_code(program))
     return [each for each in guards if "L[" not in each]  # the rest concern strides or numbers
 
 
@@ -46,28 +46,28 @@ def _plain(path: str) -> str:
 
 
 def guards_of(source: TorchSource, sizes: Sizes, has_module: bool) -> list[str]:
-    """PyTorch is no guide to sizes of 1, so there the graph is tried against the module, unless that is an export."""
+    """Collect the guards. PyTorch's are unreliable for sizes of 1, so those are tested, if there is a module."""
     guards = list(dict.fromkeys(_recorded(source.program) + _recorded(source.decomposed)))
     if not has_module:
         return guards
     guards = [each for each in guards if not _is_needless(each, source, sizes)]
-    return guards + _against_one(source, sizes, guards)
+    return guards + _guards_for_size_one(source, sizes, guards)
 
 
 def _is_needless(guard: str, source: TorchSource, sizes: Sizes) -> bool:
-    """To work out strides, PyTorch notes that this or that tensor inside the model has no size of 1."""
+    """Test a guard such as `size != 1`, which PyTorch often records only to work out strides."""
     if not guard.endswith(" != 1"):
         return False
     axes = [(sizes[int(n)][int(axis)], source.inputs[int(n)].shape[int(axis)]) for n, axis in AXIS.findall(guard)]
     names = {size.name for size, _ in axes if isinstance(size, Size)}
     for value in range(max((given for _, given in axes), default=0), 0, -1):
         if not holds(guard, shapes := _shapes(source, sizes, names, value)):
-            return not _parts_ways(source, shapes)
+            return not _graph_differs(source, shapes)
     return False
 
 
-def _against_one(source: TorchSource, sizes: Sizes, guards: Sequence[str]) -> list[str]:
-    """PyTorch traces as if no input's size were 1, and notes no guard for that."""
+def _guards_for_size_one(source: TorchSource, sizes: Sizes, guards: Sequence[str]) -> list[str]:
+    """Find branches on a size of 1. PyTorch traces as if no size were 1, and records no guard for that."""
     is_one, by_example = dict[str, str](), defaultdict(set)
     for number, shape in enumerate(sizes):
         for axis, size in enumerate(shape):
@@ -78,7 +78,7 @@ def _against_one(source: TorchSource, sizes: Sizes, guards: Sequence[str]) -> li
     singles = [frozenset([name]) for name in is_one]
     tried = dict.fromkeys([*singles, *_unions(singles), *_unions(list(by_example.values()))])
     wrong = [
-        names for names in tried if any(_parts_ways(source, each) for each in _probes(source, sizes, names, guards))
+        names for names in tried if any(_graph_differs(source, each) for each in _probes(source, sizes, names, guards))
     ]
 
     def all_one(names: Collection[str]) -> str:
@@ -91,7 +91,7 @@ def _against_one(source: TorchSource, sizes: Sizes, guards: Sequence[str]) -> li
 
 
 def _probes(source: TorchSource, sizes: Sizes, ones: Collection[str], guards: Sequence[str]) -> list[Shapes]:
-    """Shapes at which the named symbols are 1. A branch may also ask about the others, so those shrink and grow."""
+    """List shapes at which the named symbols are 1. A branch may also test the others, so those shrink and grow."""
 
     def moved(size: int | Size, given: int, grows: bool) -> int:
         if not isinstance(size, Size) or size.name in ones:
@@ -113,7 +113,7 @@ def _unions(groups: Sequence[Collection[str]]) -> Iterator[frozenset[str]]:
 
 
 def _shapes(source: TorchSource, sizes: Sizes, names: Collection[str], value: int) -> Shapes:
-    """The example's, with this value for the named symbols."""
+    """Return the example's shapes, with this value for the named symbols."""
 
     def chosen(size: int | Size, given: int) -> int:
         return max(size.step * value + size.offset, 1) if isinstance(size, Size) and size.name in names else given
@@ -121,7 +121,7 @@ def _shapes(source: TorchSource, sizes: Sizes, names: Collection[str], value: in
     return tuple(tuple(map(chosen, shape, each.shape)) for shape, each in zip(sizes, source.inputs, strict=True))
 
 
-def _parts_ways(source: TorchSource, shapes: Shapes) -> bool:
+def _graph_differs(source: TorchSource, shapes: Shapes) -> bool:
     """Whether the graph differs from the module at these shapes, in its outputs or its side effects."""
     graph = source.decomposed
     updated, stored = graph.graph_signature.buffers_to_mutate.values(), graph.state_dict | graph.constants

@@ -1,4 +1,4 @@
-"""A record of all that a module's call could change, by which changes are found and undone.
+"""A snapshot records all that a call of a module could change, so that changes can be found and undone.
 
 It covers attributes, containers, nested objects, tensors and arrays, and the variables of the user's own functions.
 """
@@ -15,10 +15,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from workbench.frontend.torch_internals import MODULE_MEMBERS
+
 MISSING = object()
 PLAIN_OBJECTS = (torch.nn.Module, types.SimpleNamespace, argparse.Namespace, UserDict, UserList)
 SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device)
-MEMBERS = ("_parameters", "_buffers", "_modules")  # a module's attributes lie in these too
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Snapshot:
             waiting.extend(self._visit(*waiting.popleft()))
 
     def changed(self) -> list[Place]:
-        """The places that hold something else now. For a container that has grown or shrunk, those that hold it."""
+        """List the places whose value has changed, or that hold a container that has grown or shrunk."""
         found = [place for place, value in self.values if not self._is_same(value, place.get())]
         for name, now in self._namespaces:
             found += [Place(_joined(name, key), now, key) for key in now.keys() - self._containers[id(now)][1].keys()]
@@ -94,7 +95,7 @@ class Snapshot:
                     memory[...] = before
 
     def _is_same(self, before: Any, now: Any) -> bool:
-        """A tensor that was computed anew counts as another, since its values may be equal by chance."""
+        """Compare two values. A tensor that was computed again counts as changed, as it may be equal by chance."""
         if before is now or type(before) is not type(now):
             return before is now
         if isinstance(now, tuple | dict | list | deque | set):
@@ -148,17 +149,17 @@ class Snapshot:
             yield from (Place(f"{name}[{key!r}]", value, key) for key in keys)
         if isinstance(value, PLAIN_OBJECTS) or _is_users(type(value)) or _library(type(value)) in self._libraries:
             own = getattr(value, "__dict__", {})
-            for each in (own, *(own[key] for key in MEMBERS if key in own)):
+            for each in (own, *(own[key] for key in MODULE_MEMBERS if key in own)):
                 self._containers[id(each)] = each, dict(each)
                 self._namespaces.append((name, each))
-                yield from (Place(_joined(name, key), each, key) for key in each if key not in MEMBERS)
+                yield from (Place(_joined(name, key), each, key) for key in each if key not in MODULE_MEMBERS)
             slots = (each for kind in type(value).__mro__ if "__slots__" in vars(kind) for each in vars(kind).values())
             members = [each.__name__ for each in slots if isinstance(each, types.MemberDescriptorType)]
             yield from (Place(_joined(name, key), value, key, True) for key in members)
 
 
 def _variables(function: Any) -> Iterator[Place]:
-    """Those that outlive a call: of its closure, its module and its default arguments."""
+    """Yield the variables that outlive a call: the function's closure, its globals and its default arguments."""
     for key, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         yield Place(key, cell, "cell_contents", True)
     names = function.__globals__

@@ -11,7 +11,6 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 
 from workbench.common.errors import InputError, first_line
 from workbench.common.precisions import PRECISIONS
@@ -22,6 +21,7 @@ from workbench.frontend.importers.tracing import Notes
 from workbench.frontend.models.hidden_state import require_no_hidden_state
 from workbench.frontend.models.importing import evaluating, export, naming_state, write_onnx
 from workbench.frontend.models.rounding import InFloat64, Rounding, measure_allowances
+from workbench.frontend.torch_internals import tree_leaves
 from workbench.runtime.arrays import as_array
 from workbench.runtime.checking import Allowance, Arrays, Outputs, differ, is_blank, require_informative
 from workbench.runtime.example import Example
@@ -89,7 +89,7 @@ class Source(ABC):
 
         A wrong program could match such a reference. If only the example gives zeros, other inputs take its place.
         """
-        fixed = self.network.fixed
+        fixed = self.network.fixed  # first, so that an unsupported operator is named before the reference fails on it
         other = informative_case(self.run, self.inputs, self.expected, fixed)
         require_informative(self.expected, *([other[1]] if other else []))
         if other and is_blank(self.expected):
@@ -239,11 +239,12 @@ class TorchSource(Source):
 
     def inputs_after(self, inputs: Arrays) -> Outputs:
         with evaluating(self.module), torch.no_grad():
-            self.module(*(arguments := self.arguments(inputs)))
+            arguments = self.arguments(inputs)
+            self.module(*arguments)
         return tuple(map(as_array, arguments))
 
     def second_opinion(self, inputs: Arrays) -> Outputs | None:
-        """The module in float64, since PyTorch's own float32 sums can drift further than the program's."""
+        """Run the module in float64, since PyTorch's own float32 sums can drift further than the program's."""
         plain = self.run(inputs)
         try:
             with InFloat64():
@@ -274,11 +275,8 @@ class TorchSource(Source):
 
         def compare(name: str, _module: Any, _inputs: Any, output: Any) -> None:
             inside = [value for _, layer, value in traced if layer == name or layer.startswith(f"{name}.")]
-            if (
-                inside
-                and isinstance(output, torch.Tensor)
-                and all(differ([each], [as_array(output)]) for each in inside)
-            ):
+            is_comparable = inside and isinstance(output, torch.Tensor)
+            if is_comparable and all(differ([each], [as_array(output)]) for each in inside):
                 found.append(name)
 
         with contextlib.ExitStack() as hooks:
@@ -294,7 +292,7 @@ class TorchSource(Source):
             return pytorch.decomposed(program)
 
     def _examine(self) -> None:
-        """Refuses a module that keeps state where the program would not."""
+        """Refuse a module that keeps state where the program would not."""
         _, others = itertools.islice(varied_inputs(self.inputs, self._numbers), 2)  # the first are only shuffled
         with evaluating(self.module):
             require_no_hidden_state(self.module, self._call, self.inputs, others, lambda: self.decomposed)
@@ -312,12 +310,15 @@ class TorchSource(Source):
         return tuple(np.array(as_array(leaf)) for leaf in tree_leaves(result) if leaf is not None)
 
     def _graph_values(self, inputs: Arrays) -> list[tuple[str, str, np.ndarray]]:
+        notes = Recorded()
         with torch.no_grad():
-            pytorch.run_graph(self.decomposed, self.arguments(inputs), None, notes := Recorded())
+            pytorch.run_graph(self.decomposed, self.arguments(inputs), None, notes)
         return notes.tensors
 
 
 class Recorded(Notes):
+    """Collects each tensor that a run of the graph makes, with its name and its layer."""
+
     def __init__(self) -> None:
         super().__init__()
         self.tensors: list[tuple[str, str, np.ndarray]] = []

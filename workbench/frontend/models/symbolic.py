@@ -5,18 +5,19 @@ import copy
 import functools
 import io
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import sympy
 import torch
 from torch.export.graph_signature import InputKind
-from torch.utils import _pytree as pytree
 
 from workbench.common.errors import InputError, first_line
 from workbench.frontend.importers import pytorch
 from workbench.frontend.models.files import read_pt2
 from workbench.frontend.models.sources import TorchSource
+from workbench.frontend.torch_internals import set_call_signature, tree_structure
 from workbench.runtime.arrays import as_array
 from workbench.runtime.checking import Arrays, Outputs
 from workbench.runtime.ranges import Size
@@ -25,7 +26,7 @@ ORIGINS = ("stack_trace", "from_node", "source_fn_stack", "custom")
 
 
 def input_sizes(program: torch.export.ExportedProgram) -> list[list[int | Size]] | None:
-    """None if they are all fixed."""
+    """Return the sizes of each input's axes, or None if they are all fixed."""
     values = {node.name: node.meta.get("val") for node in program.graph.nodes}
     shapes = [getattr(values.get(name), "shape", ()) for name in program.graph_signature.user_inputs]
     sizes = [[_size(each, program.range_constraints) for each in shape] for shape in shapes]
@@ -41,23 +42,19 @@ def _size(size: Any, ranges: dict[Any, Any]) -> int | Size:
     if others or not (step.is_Integer and (offset := formula - step * symbol).is_Integer):
         return Size(name=name, low=1, high=None)  # the graph's own assertions hold it to the others
     limits = ranges[symbol]
-    # Export reasons as if every size were at least 2, and PyTorch then lets 1 through. So do we, but for guards.
+    # Export reasons as if every size were at least 2, and PyTorch then lets 1 through. So do we, unless guarded.
     low = max(int(step * (limits.lower if limits.lower > 2 else 1) + offset), 1)
     high = int(step * limits.upper + offset) if isinstance(limits.upper, sympy.Integer) else None
     return Size(name=str(symbol), low=low, high=high, step=int(step), offset=int(offset))
 
 
 def save_graph(source: TorchSource, path: Path) -> None:
-    """With plain tuples for its inputs and outputs, so that reading it needs none of the model's own classes."""
+    """Save the graph with plain tuples as inputs and outputs, so that reading it needs none of the model's classes."""
     program = copy.copy(source.decomposed)
     whole, *_ = program.module_call_graph
     count = len(program.graph_signature.user_outputs)
-    specs = {
-        "in_spec": pytree.tree_structure((tuple(range(len(source.inputs))), {})),
-        "out_spec": pytree.tree_structure(tuple(range(count))),
-    }
-    signature = torch.export.ModuleCallSignature(whole.signature.inputs, whole.signature.outputs, **specs)
-    program._module_call_graph, program._example_inputs = [torch.export.ModuleCallEntry("", signature)], None
+    takes, gives = tree_structure((tuple(range(len(source.inputs))), {})), tree_structure(tuple(range(count)))
+    set_call_signature(program, replace(whole.signature, in_spec=takes, out_spec=gives, forward_arg_names=None))
     try:
         save_without_paths(program, path)
     except Exception as error:  # its serialiser raises many kinds
@@ -67,7 +64,7 @@ def save_graph(source: TorchSource, path: Path) -> None:
 
 
 def save_without_paths(program: torch.export.ExportedProgram, path: Path) -> None:
-    """PyTorch would store with each node the file and the line that it was traced from."""
+    """Save the program without the source file and line that PyTorch stores with each node."""
     graphs = [each.graph for each in program.graph_module.modules() if isinstance(each, torch.fx.GraphModule)]
     notes = {node: node.meta for graph in graphs for node in graph.nodes}
     try:
@@ -82,7 +79,7 @@ def save_without_paths(program: torch.export.ExportedProgram, path: Path) -> Non
 
 
 class GraphSource(TorchSource):
-    """From what `save_graph` wrote. The reference is that graph, run by PyTorch."""
+    """A graph that `save_graph` wrote. Its reference is that graph, run by PyTorch."""
 
     def __init__(self, path: Path, inputs: Arrays) -> None:
         super().__init__(torch.nn.Module(), inputs, read_pt2(path))

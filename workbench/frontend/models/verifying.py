@@ -30,7 +30,7 @@ class _Undecided(CheckError):
 
 
 def verify(program: Program, source: Source, dtype: str, make: Compile) -> None:
-    """Checks the program on its example and a second input. CheckError names the first layer that differs."""
+    """Check the program on its example and a second input. CheckError names the first layer that differs."""
     assert program.example
     programs: dict[tuple[str, ...], Program] = {}
 
@@ -40,20 +40,20 @@ def verify(program: Program, source: Source, dtype: str, make: Compile) -> None:
         return programs[outputs]
 
     def reference(inputs: Arrays) -> Outputs:
-        """The program goes first, to refuse made-up indices with which some references would read outside memory."""
+        """Run the program first, since it refuses bad indices, on which some references read outside memory."""
         if program.manifest.watched:
             program.run_afresh(*inputs)
         return source.run(inputs)
 
     first, passed, doubt = program.example, [], None
     try:
-        passed.append(_passed(program, source, first, dtype, compile_part, "On the example inputs"))
+        passed.append(_check_case(program, source, first, dtype, compile_part, "On the example inputs"))
     except _Undecided as error:
         doubt = error
     if second := informative_case(reference, first.inputs, first.expected, program.manifest.fixed):
         with contextlib.suppress(_Undecided):
             other = replace(first, inputs=second[0], expected=second[1], allowances=())
-            passed.append(_passed(program, source, other, dtype, compile_part, "On a second input"))
+            passed.append(_check_case(program, source, other, dtype, compile_part, "On a second input"))
     is_zero = all(is_blank(each.expected) for each in passed)
     if doubt and is_zero:
         raise CheckError(str(doubt))
@@ -64,7 +64,7 @@ def verify(program: Program, source: Source, dtype: str, make: Compile) -> None:
 
 
 def _check_side_effects(program: Program, source: Source, example: Example) -> None:
-    """The state that a call leaves for the next, and what it writes into its inputs."""
+    """Check the state that a call leaves for the next, and what it writes into its inputs."""
     if program.manifest.state and (wanted := source.second_call(example.inputs)):
         program.run(*map(np.copy, example.inputs))
         actual = program.run(*map(np.copy, example.inputs))
@@ -72,7 +72,8 @@ def _check_side_effects(program: Program, source: Source, example: Example) -> N
         if fault := _fault(replace(example, expected=wanted), actual):
             raise CheckError(f"On a second call the program gives a {fault}.")
     if written := program.manifest.written:
-        program.run(*(given := list(map(np.copy, example.inputs))))
+        given = list(map(np.copy, example.inputs))
+        program.run(*given)
         program.reset()
         after = source.inputs_after(example.inputs)
         inputs = Example(example.inputs, tuple(after[n] for n in written), max(example.tolerance, INNER_TOLERANCE))
@@ -80,16 +81,19 @@ def _check_side_effects(program: Program, source: Source, example: Example) -> N
             raise CheckError(f"In the inputs that the model writes into, the program gives a {fault}.")
 
 
-def _passed(program: Program, source: Source, example: Example, dtype: str, compile_part: Compile, on: str) -> Example:
-    """The example, with the allowances that the program needs on it."""
+def _check_case(
+    program: Program, source: Source, example: Example, dtype: str, compile_part: Compile, on: str
+) -> Example:
+    """Check the program on one case, and return that with the allowances that it needed. `on` starts a message."""
     actual = program.run_afresh(*example.inputs)
     if (types := [each.dtype.name for each in actual]) != (wanted := [each.dtype.name for each in example.expected]):
         raise CheckError(f"{on} the program gives a wrong output: types {types} where the reference has {wanted}.")
     if not _fault(replace(example, allowances=()), actual):
         return example
-    stepped = _from_own_steps(source, example, dtype, compile_part, on)
+    stepped = _check_quantised_tensors(source, example, dtype, compile_part, on)
     allowed, undecided = source.allowances(example.inputs, dtype)
-    if not (fault := _fault(example := replace(example, allowances=allowed), actual)):
+    example = replace(example, allowances=allowed)
+    if not (fault := _fault(example, actual)):
         return example
     if stepped and not _fault(stepped, actual):
         wide = replace(stepped, allowances=allowed)  # a race holds other runtimes to these too
@@ -105,15 +109,18 @@ def _passed(program: Program, source: Source, example: Example, dtype: str, comp
     raise CheckError(f"{on} the program gives a {fault}.{_first_difference(source, example, actual, compile_part)}")
 
 
-def _from_own_steps(source: Source, example: Example, dtype: str, compile_part: Compile, on: str) -> Example | None:
-    """Holds each quantised tensor to the reference's, with the reference going on from the program's earlier ones.
+def _check_quantised_tensors(
+    source: Source, example: Example, dtype: str, compile_part: Compile, on: str
+) -> Example | None:
+    """Compare each quantised tensor with the reference, which continues from the program's earlier tensors.
 
-    A step that differs changes later ones, so the outputs alone need a far looser limit. Returns that reference's.
+    One value that rounds the other way changes all later layers, so the outputs alone would need a far looser limit.
+    Returns the example with the outputs of that run, or None if the model is not quantised.
     """
     quantised = [each for each in source.network.intermediates if each.dtype in BYTES]
     if not (quantised and source.is_quantised):
         return None
-    found = compile_part(_beginning(source.network, quantised, and_outputs=True)).run_afresh(*example.inputs)
+    found = compile_part(_prefix(source.network, quantised, and_outputs=True)).run_afresh(*example.inputs)
     steps, layers = {each.name: found[n] for n, each in enumerate(quantised)}, {e.name: e.layer for e in quantised}
     margin = NEAR_TIE if example.tolerance == FLOAT32.tolerance else 0.5
 
@@ -149,7 +156,7 @@ def _from_own_steps(source: Source, example: Example, dtype: str, compile_part: 
 
 
 def _from_tie(node: Any, values: dict[str, np.ndarray]) -> np.ndarray | float:
-    """In steps, how far the values that an ONNX node quantises are from halfway. Zero where that is not known."""
+    """Return how far each value that a node quantises is from a tie, in steps. Zero where that is unknown."""
     if node.op_type not in ("QuantizeLinear", "DynamicQuantizeLinear"):
         return 0
     is_dynamic = node.op_type.startswith("Dynamic")
@@ -162,7 +169,7 @@ def _from_tie(node: Any, values: dict[str, np.ndarray]) -> np.ndarray | float:
 
 
 def _check_inside(source: Source, example: Example, compile_part: Compile) -> None:
-    """An output that is zero on every input tried would hide a fault, so the layers before it are compared."""
+    """Compare the inner layers, because an output that is zero on every input tried would hide a fault."""
     if not source.has_intermediates:
         raise CheckError(
             "The module's output is all zero on every input tried, so matching it would prove nothing. "
@@ -171,7 +178,7 @@ def _check_inside(source: Source, example: Example, compile_part: Compile) -> No
     floats = [each for each in source.network.intermediates if each.dtype.startswith("float")]
     reference = source.intermediates(example.inputs, [each.name for each in floats]) if floats else {}
     if values := [each for each in floats if not is_blank([reference[each.name]])]:
-        found = compile_part(_beginning(source.network, values)).run_afresh(*example.inputs)
+        found = compile_part(_prefix(source.network, values)).run_afresh(*example.inputs)
         tolerance = max(example.tolerance, 0.1 if source.is_quantised else INNER_TOLERANCE)
         for value, actual in zip(values, found, strict=True):
             if fault := _fault(Example(example.inputs, (reference[value.name],), tolerance), [actual]):
@@ -179,6 +186,7 @@ def _check_inside(source: Source, example: Example, compile_part: Compile) -> No
 
 
 def _fault(example: Example, actual: Arrays) -> str:
+    """Return what is wrong with the outputs, or an empty string if they pass."""
     try:
         example.check(actual)
     except CheckError as error:
@@ -187,7 +195,7 @@ def _fault(example: Example, actual: Arrays) -> str:
 
 
 def _first_difference(source: Source, example: Example, actual: Arrays, compile_part: Compile) -> str:
-    """Bisects over ever longer beginnings of the network. Each is compiled as the whole was, and so fused alike."""
+    """Name the first wrong layer, by bisection over prefixes of the network that are compiled as the whole was."""
     if layer := source.first_untraced_layer(example.inputs):
         return f" The first layer that differs is {layer}: it computes something else than what torch.export traced."
     values = source.network.intermediates
@@ -195,7 +203,7 @@ def _first_difference(source: Source, example: Example, actual: Arrays, compile_
 
     def differs(last: int, tolerance: float) -> bool:
         live = [each for number, each in enumerate(values[: last + 1]) if number == last or each.last_use > last]
-        actual = compile_part(_beginning(source.network, live)).run_afresh(*example.inputs)
+        actual = compile_part(_prefix(source.network, live)).run_afresh(*example.inputs)
         return bool(_fault(Example(example.inputs, tuple(reference[each.name] for each in live), tolerance), actual))
 
     # A clear difference is sought first, so that an ill-conditioned layer is not blamed for a later fault.
@@ -209,12 +217,12 @@ def _first_difference(source: Source, example: Example, actual: Arrays, compile_
 
 
 def output_names(network: Network) -> tuple[str, ...]:
-    """They tell the beginnings of one network apart."""
+    """Return the names of the outputs, which tell the prefixes of one network apart."""
     return tuple(each.name for each in relax.analysis.free_vars(network.module["main"].body.body))
 
 
-def _beginning(network: Network, outputs: list[Intermediate], and_outputs: bool = False) -> Network:
-    """The network, cut down to what these values need. With `and_outputs`, its own outputs follow them."""
+def _prefix(network: Network, outputs: list[Intermediate], and_outputs: bool = False) -> Network:
+    """Cut the network down to what these values need. With `and_outputs`, its own outputs follow them."""
     module = relax.transform.ToNonDataflow()(network.module)
     main = module["main"]
     bound = [*main.params, *(binding.var for block in main.body.blocks for binding in block.bindings)]
