@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.common.migrations import bounded_allowance
 from workbench.runtime.checking import Allowance, Arrays, check
 
 
@@ -49,9 +50,7 @@ def stored_allowances(path: Path) -> tuple[Allowance, ...]:
 
 
 def _allowances_in(stored: np.lib.npyio.NpzFile) -> tuple[Allowance, ...]:
-    rows = (Allowance(*map(float, row)) for row in stored.get("allowances", ()))
-    # Earlier exports allowed anything at all in an output whose shape rounding could change.
-    return tuple(each if np.isfinite(each.elements) else Allowance(0, 0) for each in rows)
+    return tuple(Allowance(*bounded_allowance(row.tolist())) for row in stored.get("allowances", ()))
 
 
 def coarse_error(actual: Arrays, expected: Arrays) -> float:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import struct
 import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,6 +13,7 @@ import tvm
 
 from workbench.common.errors import RunError, first_line
 from workbench.common.host import find_tool
+from workbench.common.migrations import is_cut_short
 from workbench.runtime.calls import LAUNCH_FILES
 from workbench.runtime.runnable import reason_not_runnable
 from workbench.runtime.targets import is_gpu, is_native, triple_of
@@ -68,17 +68,6 @@ def _quiet() -> Iterator[None]:
         os.close(kept)
 
 
-def _is_cut_short(library: bytes) -> bool:
-    """For exports without checksums. Loading such a file kills the process. ELF's table of sections comes last."""
-    if not library.startswith(b"\x7fELF"):
-        return False
-    layout = "<40xQ10xHH" if library[4:5] == b"\2" else "<32xI10xHH"
-    if len(library) < struct.calcsize(layout):
-        return True
-    start, size, count = struct.unpack_from(layout, library)
-    return len(library) < start + size * count
-
-
 def generated_code(hosts: Iterable[tvm.runtime.Module], target: tvm.target.Target) -> str:
     """Return the GPU code that these modules of kernels launch, or else their assembly."""
     if is_gpu(target):
@@ -98,10 +87,10 @@ class Library:
         if not {LIBRARY, BYTECODE} & set(names):
             raise FileNotFoundError(f"{LIBRARY} is missing")
         library = cls(target, None, {name: (folder / name).read_bytes() for name in names})
-        if _is_cut_short(library.files.get(LIBRARY, b"")):
+        if is_cut_short(library.files.get(LIBRARY, b"")):
             raise ValueError(f"{LIBRARY} is cut short")
         if not reason_not_runnable(target, library.holds_source):
-            _ = library.module  # damage should show now, not at the first call
+            library.module = library._load()  # damage should show now, not at the first call
         return library
 
     @property
@@ -129,6 +118,9 @@ class Library:
     def module(self) -> tvm.runtime.Module:
         if self._built is not None and not is_gpu(self._target):
             return self._built
+        return self._load()
+
+    def _load(self) -> tvm.runtime.Module:
         # The loader caches libraries by path, and would serve the old code for a folder that was exported again.
         with tempfile.TemporaryDirectory() as private:
             self.write(folder := Path(private))

@@ -35,6 +35,8 @@ def _read_example(folder: Path) -> Example | None:
 class Program:
     """Takes numpy arrays and returns an array, or a tuple of them. Several threads may call it at once."""
 
+    trials: Any = None  # the table of trials, in a program that `workbench.tune` returned
+
     def __init__(
         self, library: Library, manifest: Manifest, weights: np.ndarray, example: Example | None = None
     ) -> None:

@@ -13,11 +13,9 @@ from typing import Any
 import torch
 
 from workbench.common.errors import InputError, first_line
-from workbench.compiler.network import Network
-from workbench.frontend.importers import pytorch
 from workbench.frontend.models.hidden_state import hint_of_state
 from workbench.frontend.models.snapshot import Snapshot
-from workbench.frontend.torch_internals import buffers_of, disable_dispatch_modes, is_persistent, tree_leaves
+from workbench.frontend.torch_internals import buffers_of, disable_dispatch_modes, is_persistent
 from workbench.runtime.arrays import as_array
 
 
@@ -112,8 +110,3 @@ def write_onnx(program: torch.export.ExportedProgram, folder: Path) -> Path:
             warnings.simplefilter("ignore")
             torch.onnx.export(program, (), path, verbose=False)
     return path
-
-
-def import_program(program: torch.export.ExportedProgram) -> Network:  # TRANSITIONAL
-    inputs = [as_array(leaf) for leaf in tree_leaves(program.example_inputs)]
-    return pytorch.import_decomposed(pytorch.decomposed(program), inputs)

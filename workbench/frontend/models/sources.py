@@ -133,36 +133,6 @@ class Source(ABC):
         """Name the first layer that computes something other than its exported graph does, if there is one."""
         return None
 
-    # TRANSITIONAL from here to the end of the class: what `Model` had
-    program: Any = None
-
-    @property
-    def reference(self) -> Any:
-        return self
-
-    @property
-    def source(self) -> Any:
-        return self.path or getattr(self, "module", None)
-
-    @staticmethod
-    def of(name: str, reference: Any, _source: Any) -> Any:
-        reference.name = name
-        return reference.informative()
-
-    def in_float32(self) -> Any:
-        return self.original
-
-    def quantised(self, calibration: Any, _folder: Path, max_loss: float = 0.25) -> Any:
-        opening = __import__("workbench.frontend.opening").frontend.opening
-        return opening.with_dtype(self, "int8", calibration, max_loss, for_study=True)
-
-    def checked(self, program: Program, dtype: str, make: Any) -> Program:
-        compiling = __import__("workbench.frontend.compiling").frontend.compiling
-        if self.is_quantised and not compiling.reason_not_runnable(program.target):
-            compiling.verify(program, self, dtype, make)
-            program.example = self.example(dtype)
-        return program
-
 
 class UnboundSource(Source):
     """A model whose weights arrive with each call, after its inputs, so that nothing can be folded or packed ahead.
