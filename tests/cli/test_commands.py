@@ -52,7 +52,7 @@ def test_doctor_catches_a_tvm_that_crashes(tmp_path, monkeypatch):
     (tmp_path / "tvm.py").write_text("import os, signal\nos.kill(os.getpid(), signal.SIGSEGV)\n")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     done = workbench("doctor", cwd=tmp_path)
-    assert (done.returncode, "signal 11" in done.stderr, "apache-tvm-ffi==" in done.stderr) == (1, True, True)
+    assert (done.returncode, "SIGSEGV" in done.stderr, "apache-tvm-ffi==" in done.stderr) == (1, True, True)
 
 
 @pytest.mark.parametrize(

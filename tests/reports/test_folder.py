@@ -54,7 +54,7 @@ def test_resuming_after_the_weights_changed_is_refused(open_run, tmp_path):
     assert (run.folder / "run.json").read_text() == before
     (run.folder / "run.json").write_text(json.dumps(json.loads(before) | {"model_files": []}))  # as first released
     with pytest.raises(InputError, match=r"m.onnx has changed since the run"):
-        TuningStudy(open_run("tuning", model=str(model))).search()
+        TuningStudy(open_run("tuning", model=str(model))).tune()
 
 
 def test_two_runs_aimed_at_one_folder_cannot_damage_it(tmp_path):

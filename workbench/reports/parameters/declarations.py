@@ -1,4 +1,5 @@
-"""The one declaration of every notebook parameter: its type, range, default and meaning."""
+"""The type, range and default of every notebook parameter. Its meaning is the comment in the notebook's cell."""
+# ruff: noqa: RUF012 (pydantic copies a default list for each instance)
 
 import math
 from pathlib import Path
@@ -43,9 +44,6 @@ Tokens = Annotated[Count, Field(le=32768)]
 Rounds = Annotated[Count, Field(ge=3, le=10_000)]
 Threads = Annotated[Annotated[Count, Field(le=1024)] | None, OrEmpty]
 Trials = Annotated[Whole, Field(le=1_000_000)]
-TARGET = "`host`, a preset, a TVM tag, an old target string, or a dict"
-DTYPE = "`float16` also sums in float16, `float16_acc32` in float32"
-MODEL_DTYPE = DTYPE + "; `int8` quantises the model"
 
 
 def _full_path(name: str, is_output: bool = False) -> str:
@@ -60,8 +58,8 @@ def _full_path(name: str, is_output: bool = False) -> str:
 
 
 class Common(Declarations):
-    tag: Text = Field("", description="A label for the run")
-    out: MaybeText = Field(None, description="The run folder; a new one under outputs/ if empty")
+    tag: Text = ""
+    out: MaybeText = None
 
     def axes(self) -> list[list[Any]]:
         """Return the lists whose product the notebook runs."""
@@ -83,27 +81,21 @@ class Common(Declarations):
 
 
 class Measuring(Common, Devices):
-    rounds: Rounds = Field(15, description="Interleaved rounds of timing")
-    seed: Annotated[Whole, Field(lt=2**32)] = Field(0, description="Seeds weights, inputs and searches")
+    rounds: Rounds = 15
+    seed: Annotated[Whole, Field(lt=2**32)] = 0
 
 
 class Models(Measuring):
-    pretrained: bool = Field(False, description="Take weights from the Hugging Face hub, not random ones")
-    batch: Annotated[Count, Field(le=1024)] = Field(1, description="Batch size of a named model")
-    input_size: Annotated[Annotated[Count, Field(le=4096)] | None, OrEmpty] = Field(
-        None, description="Image side, if not the network's own"
-    )
-    sequence_length: Tokens = Field(128, description="Tokens for a language model")
-    input_shapes: Annotated[list[Shape], AsList] = Field(
-        [], description="For a file with dynamic dimensions, such as 1x3x224x224"
-    )
-    threads: Threads = Field(None, description="Threads for every runtime; all cores if empty")
-    records: MaybeText = Field(None, description="A run folder, a database, an exported file or a shipped file's name")
-    any_target: bool = Field(False, description="Also use records that were measured on another target")
-    calibration: MaybeText = Field(None, description="For int8: a .npy or .npz file of typical inputs")
-    max_loss: Annotated[float, Number, Field(gt=0)] = Field(
-        0.25, description="For int8: the largest loss that quantising may cause"
-    )
+    pretrained: bool = False
+    batch: Annotated[Count, Field(le=1024)] = 1
+    input_size: Annotated[Annotated[Count, Field(le=4096)] | None, OrEmpty] = None
+    sequence_length: Tokens = 128
+    input_shapes: Annotated[list[Shape], AsList] = []
+    threads: Threads = None
+    records: MaybeText = None
+    any_target: bool = False
+    calibration: MaybeText = None
+    max_loss: Annotated[float, Number, Field(gt=0)] = 0.25
 
     @pydantic.model_validator(mode="after")
     def _calibration_is_used(self) -> "Models":
@@ -121,35 +113,26 @@ class Models(Measuring):
 
 
 class OneModel(Models):
-    model: Name = Field("resnet50", description="A network, an operator, or a .pt2 or .onnx file")
-    target: TargetValue = Field("host", description=TARGET)
-    dtype: Dtype = Field("float32", description=MODEL_DTYPE)
+    model: Name = "resnet50"
+    target: TargetValue = "host"
+    dtype: Dtype = "float32"
 
 
 class Pretuned(Declarations):
-    pretuned: bool = Field(True, description="Without `records`, apply the shipped ones for this CPU")
+    pretuned: bool = True
 
 
 class Tuning(SearchOptions, OneModel):
-    model: Name = Field("resnet50", description="A network, an operator, a .pt2 or .onnx file, or a log to replay")
-    trials: Trials = Field(96, description="Measured candidates for each strategy and repeat; 0 only builds")
-    minutes: Annotated[Annotated[Amount, Field(gt=0)] | None, OrEmpty] = Field(
-        None, description="Also stop each search after this long"
-    )
-    strategies: Several[StrategyName] = Field(["evolutionary"], description="The searches to run and compare")
-    repeats: Annotated[Count, Field(le=100)] = Field(
-        1, description="Searches for each strategy, each with its own seed"
-    )
-    algorithms: bool = Field(True, description="First measure other algorithms for the layers, inside the model")
-    space: Literal["workbench", "stock"] = Field(
-        "workbench", description="The workbench's hardware-shaped spaces, or TVM's rules"
-    )
-    start: Literal["default", "random"] = Field(
-        "default", description="Whether each task's first trial is its untuned schedule"
-    )
-    history: Several[Name] = Field([], description="Runs of other shapes or targets, or logs, that inform `bayesian`")
-    peers: Several[Peer] = Field(["pytorch", "onnxruntime"], description="Other runtimes to time")
-    flush_cache: bool = Field(False, description="Empty the CPU's caches before each timed call")
+    trials: Trials = 96
+    minutes: Annotated[Annotated[Amount, Field(gt=0)] | None, OrEmpty] = None
+    strategies: Several[StrategyName] = ["evolutionary"]
+    repeats: Annotated[Count, Field(le=100)] = 1
+    algorithms: bool = True
+    space: Literal["workbench", "stock"] = "workbench"
+    start: Literal["default", "random"] = "default"
+    history: Several[Name] = []
+    peers: Several[Peer] = ["pytorch", "onnxruntime"]
+    flush_cache: bool = False
 
     @pydantic.model_validator(mode="after")
     def _stock_is_float32(self) -> "Tuning":
@@ -165,44 +148,34 @@ class Tuning(SearchOptions, OneModel):
 
 
 class VmProfiler(Pretuned, OneModel):
-    against: Several[Variant] = Field(["unbound", "onnxruntime"], description="Variants to compare layer by layer")
-    top: Annotated[Count, Field(le=100)] = Field(3, description="How many kernels' code the report shows")
+    against: Several[Variant] = ["unbound", "onnxruntime"]
+    top: Annotated[Count, Field(le=100)] = 3
 
 
 class Decoding(Common):
-    model: Name = Field(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", description="A causal model's name or folder, or `miniature`"
-    )
-    dtype: OneOrMore[Literal["float32", "int8"]] = Field(["float32", "int8"], description="The weights' precisions")
-    runtimes: OneOrMore[Literal["workbench", "pytorch", "llama_cpp"]] = Field(
-        ["workbench", "pytorch", "llama_cpp"], description="What to time, where each is installed"
-    )
-    threads: Threads = Field(None, description="Threads for every runtime; all cores if empty")
-    sequence_length: Tokens = Field(128, description="Tokens in the prompt that is timed")
-    contexts: OneOrMore[Tokens] = Field([1, 128, 512], description="Generation is timed after this many tokens")
-    tokens: Annotated[Count, Field(le=4096)] = Field(32, description="Tokens generated in each turn")
-    text: MaybeText = Field(None, description="A text file for perplexity; Python's language reference if empty")
-    text_tokens: Annotated[Count, Field(ge=2, le=32768)] = Field(1024, description="How much of that text is used")
-    rounds: Rounds = Field(11, description="Interleaved rounds of timing")
+    model: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    dtype: OneOrMore[Literal["float32", "int8"]] = ["float32", "int8"]
+    runtimes: OneOrMore[Literal["workbench", "pytorch", "llama_cpp"]] = ["workbench", "pytorch", "llama_cpp"]
+    threads: Threads = None
+    sequence_length: Tokens = 128
+    contexts: OneOrMore[Tokens] = [1, 128, 512]
+    tokens: Annotated[Count, Field(le=4096)] = 32
+    text: MaybeText = None
+    text_tokens: Annotated[Count, Field(ge=2, le=32768)] = 1024
+    rounds: Rounds = 11
 
 
 class NetworkBenchmark(Pretuned, Models):
-    model: OneOrMore[Name] = Field(["resnet18", "mobilenetv2"], description="Networks, operators or files")
-    target: Annotated[list[TargetValue], AsTargets, Distinct, Field(min_length=1)] = Field(["host"], description=TARGET)
-    dtype: OneOrMore[Dtype] = Field(["float32"], description=MODEL_DTYPE)
-    runtimes: OneOrMore[Runtime] = Field(
-        ["workbench", "onnxruntime", "openvino", "pytorch"], description="What to time, where each can run"
-    )
-    without: Several[Name] = Field(
-        [], description="Compiler passes to switch off one at a time, to see what each is worth"
-    )
-    sizes: Several[Annotated[Count, Field(le=32768)]] = Field(
-        [], description="Also compile each network once for all these sizes, and time it at each"
-    )
-    vary: Literal["batch", "input_size", "sequence_length"] = Field("batch", description="What `sizes` sets")
-    run_networks: bool = Field(True, description="If off, only build and export, even where there is a device")
-    emulate: bool = Field(False, description="Check 64-bit ARM Linux builds under QEMU")
-    per_layer: bool = Field(False, description="Also time each layer")
+    model: OneOrMore[Name] = ["resnet18", "mobilenetv2"]
+    target: Annotated[list[TargetValue], AsTargets, Distinct, Field(min_length=1)] = ["host"]
+    dtype: OneOrMore[Dtype] = ["float32"]
+    runtimes: OneOrMore[Runtime] = ["workbench", "onnxruntime", "openvino", "pytorch"]
+    without: Several[Name] = []
+    sizes: Several[Annotated[Count, Field(le=32768)]] = []
+    vary: Literal["batch", "input_size", "sequence_length"] = "batch"
+    run_networks: bool = True
+    emulate: bool = False
+    per_layer: bool = False
 
     def axes(self) -> list[list[Any]]:
         return [self.model, self.target, self.dtype]
@@ -215,45 +188,31 @@ class NetworkBenchmark(Pretuned, Models):
 
 
 class TextureConv2d(SearchOptions, Measuring):
-    model: OneOrMore[Name] = Field(
-        ["vgg16_3x3", "mobilenetv1_1x1"], description="These two layers, or conv2d: and depthwise: operators"
-    )
-    shrink: Annotated[Count, Field(le=8)] = Field(1, description="Divide the named layers' sides and channels by this")
-    hierarchies: OneOrMore[Hierarchy] = Field(
-        ["shared_local", "texture_shared_local", "texture_local"], description="The paths from memory to registers"
-    )
-    dtype: OneOrMore[FloatDtype] = Field(["float32"], description=DTYPE)
-    target: TargetValue = Field("adreno", description="An OpenCL target. Its host matters only over RPC")
-    trials: Trials = Field(0, description="Measured candidates for each strategy, shared evenly among the kernels")
-    strategies: OneOrMore[StrategyName] = Field(["bayesian"], description="The searches to run")
-    records: MaybeText = Field(None, description="An AutoTVM log or a folder of them, to replay; or an earlier run")
+    model: OneOrMore[Name] = ["vgg16_3x3", "mobilenetv1_1x1"]
+    shrink: Annotated[Count, Field(le=8)] = 1
+    hierarchies: OneOrMore[Hierarchy] = ["shared_local", "texture_shared_local", "texture_local"]
+    dtype: OneOrMore[FloatDtype] = ["float32"]
+    target: TargetValue = "adreno"
+    trials: Trials = 0
+    strategies: OneOrMore[StrategyName] = ["bayesian"]
+    records: MaybeText = None
 
     def axes(self) -> list[list[Any]]:
         return [self.model, self.hierarchies, self.dtype]
 
 
 class HvxElementwise(Measuring):
-    operators: OneOrMore[Name] = Field(["add"], description="Names from the notebook's table of operators")
-    dtype: OneOrMore[Literal["int8", "uint8", "int16", "int32", "float16", "float32"]] = Field(
-        ["int8"], description="The elements' type"
-    )
-    schedules: OneOrMore[Name] = Field(
-        ["default", "vectorised", "unrolled"], description="Names from the notebook's table of schedules"
-    )
-    memory_scopes: OneOrMore[Literal["global", "global.vtcm"]] = Field(["global"], description="Where the tensors are")
-    vectors: OneOrMore[Annotated[float, Number, Field(gt=0, le=65536)]] = Field(
-        [1, 16, 64, 512, 2048], description="Tensor lengths in 128-byte vectors; 16.5 leaves a tail"
-    )
-    architectures: OneOrMore[Literal["v68", "v69", "v73", "v75"]] = Field(["v68"], description="Hexagon versions")
-    auto_vectorise: OneOrMore[bool] = Field([False], description="Whether LLVM may vectorise loops by itself")
-    alignments: OneOrMore[Annotated[Literal[64, 128], pydantic.BeforeValidator(int)]] = Field(
-        [64, 128], description="The bytes of alignment that the compiler may assume; TVM's default is 64"
-    )
-    may_alias: OneOrMore[bool] = Field([False], description="Whether the compiler must allow for overlapping tensors")
-    clock_ghz: Annotated[Amount, Field(gt=0)] = Field(1.0, description="The clock behind modelled times")
-    target: Annotated[TargetValue | None, OrEmpty] = Field(
-        "host", description="The CPU that also times the schedules; `hexagon` for a Hexagon RPC server; none if empty"
-    )
+    operators: OneOrMore[Name] = ["add"]
+    dtype: OneOrMore[Literal["int8", "uint8", "int16", "int32", "float16", "float32"]] = ["int8"]
+    schedules: OneOrMore[Name] = ["default", "vectorised", "unrolled"]
+    memory_scopes: OneOrMore[Literal["global", "global.vtcm"]] = ["global"]
+    vectors: OneOrMore[Annotated[float, Number, Field(gt=0, le=65536)]] = [1, 16, 64, 512, 2048]
+    architectures: OneOrMore[Literal["v68", "v69", "v73", "v75"]] = ["v68"]
+    auto_vectorise: OneOrMore[bool] = [False]
+    alignments: OneOrMore[Annotated[Literal[64, 128], pydantic.BeforeValidator(int)]] = [64, 128]
+    may_alias: OneOrMore[bool] = [False]
+    clock_ghz: Annotated[Amount, Field(gt=0)] = 1.0
+    target: Annotated[TargetValue | None, OrEmpty] = "host"
 
     def axes(self) -> list[list[Any]]:
         compiler: list[list[Any]] = [self.architectures, self.auto_vectorise, self.alignments, self.may_alias]
@@ -261,11 +220,7 @@ class HvxElementwise(Measuring):
 
 
 class Compare(Common):
-    runs: Several[Name] = Field(
-        [], description="Run folders, or folders of them; all under outputs/ if there are no logs"
-    )
-    logs: Several[Name] = Field([], description="Tuning logs and tables, as for `workbench.read_log`")
-    tolerance: Annotated[Amount, Field(lt=1)] = Field(
-        0.05, description="The least change in time that counts, as a share"
-    )
-    fail_on_regression: bool = Field(False, description="Exit with 1 if anything is slower than its baseline")
+    runs: Several[Name] = []
+    logs: Several[Name] = []
+    tolerance: Annotated[Amount, Field(lt=1)] = 0.05
+    fail_on_regression: bool = False

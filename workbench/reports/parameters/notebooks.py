@@ -5,7 +5,7 @@ from workbench.common.shipped import notebook_path
 from workbench.common.validation import nearest
 from workbench.reports.parameters import declarations
 from workbench.reports.parameters.declarations import Common, NetworkBenchmark, OneModel, Tuning
-from workbench.reports.parameters.own_notebooks import own_declarations
+from workbench.reports.parameters.own_notebooks import own_declarations, parameter_comments
 
 
 def declared_by(notebook: str, *like: type[Common]) -> type[Common]:
@@ -30,3 +30,9 @@ def declarations_of(notebook: str) -> type[Common]:
     if notebook not in NOTEBOOKS:
         raise InputError(f"unknown notebook {notebook!r}; the nearest is {nearest(notebook, list(NOTEBOOKS))!r}")
     return NOTEBOOKS[notebook]
+
+
+def meanings_of(notebook: str) -> dict[str, str]:
+    """Return what each parameter means, from the comments in the notebook's parameters cell."""
+    groups = parameter_comments(notebook_path(notebook)).values()
+    return {name: meaning for group in groups for name, meaning in group.items()}

@@ -1,4 +1,4 @@
-"""Declarations from the defaults in a notebook's parameters cell."""
+"""Reads a notebook's parameters cell: the defaults, which can serve as declarations, and the comments."""
 
 import ast
 import json
@@ -51,6 +51,18 @@ def own_defaults(source: Path) -> dict[str, Any]:
     return defaults
 
 
+def parameter_comments(source: Path) -> dict[str, dict[str, str]]:
+    """Return the comment after each parameter, grouped by the comment line above it. The first group has no title."""
+    groups: dict[str, dict[str, str]] = {"": {}}
+    group = groups[""]
+    for line in _parameters_cell(source).splitlines():
+        if line.startswith("# "):
+            group = groups.setdefault(line.removeprefix("# "), {})
+        elif name := re.match(r"\w+", line):
+            group[name[0]] = line.partition("  # ")[2]
+    return groups
+
+
 def own_declarations(source: Path, shared: Sequence[type[Common]] = ()) -> type[Common]:
     """Declare a notebook's parameters. Each has the type that `shared` gives its name, or else its default's."""
 
@@ -64,10 +76,9 @@ def own_declarations(source: Path, shared: Sequence[type[Common]] = ()) -> type[
 
     defaults = {name: value for name, value in own_defaults(source).items() if name.isidentifier() and name[0] != "_"}
     defaults |= {name: list(value) for name, value in defaults.items() if isinstance(value, tuple)}  # as JSON has it
-    comments = dict(re.findall(r"^(\w+)\b.*  # (.*)", _parameters_cell(source), re.MULTILINE))
     known = {name: each.rebuild_annotation() for model in reversed(shared) for name, each in model.model_fields.items()}
     fields: Any = {
-        name: (known.get(name, kind(value)), pydantic.Field(value, description=comments.get(name, "")))
+        name: (known.get(name, kind(value)), value)
         for name, value in defaults.items()
         if name not in Common.model_fields
     }

@@ -1,4 +1,4 @@
-"""A notebook's parameters as a form, made from their declarations."""
+"""A notebook's parameters as a form. Its groups and help texts are the comments in the parameters cell."""
 
 import contextlib
 import hashlib
@@ -13,27 +13,16 @@ import traitlets
 
 from workbench.common.errors import InputError
 from workbench.common.files import cache_folder, write_atomically
+from workbench.common.shipped import notebook_path
 from workbench.common.tables import as_text
 from workbench.common.validation import choices_of, problems_with
-from workbench.lab.devices.options import Devices
-from workbench.lab.search.options import BayesianOptions
 from workbench.reports.parameters.declarations import Common
-from workbench.reports.parameters.notebooks import declarations_of
+from workbench.reports.parameters.notebooks import declarations_of, meanings_of
+from workbench.reports.parameters.own_notebooks import parameter_comments
 from workbench.reports.parameters.parameter_files import parameters_text
 
 Check = Callable[[str, Any], None]  # takes a parameter's name and value, and raises InputError if the value is bad
 PROBLEM = "#b34700"
-# A form folds these groups away, and shows all other parameters first.
-GROUPS = {
-    "The model's size and weights": "pretrained batch input_size sequence_length input_shapes shrink",
-    "Search": "minutes repeats algorithms space start population",
-    "Bayesian search": " ".join(BayesianOptions.model_fields),
-    "Tuning records": "records any_target pretuned history",
-    "Code generation": "memory_scopes architectures auto_vectorise alignments may_alias",
-    "Measuring": "peers rounds flush_cache run_networks emulate per_layer top clock_ghz tolerance fail_on_regression",
-    "Remote and OpenCL devices": " ".join(Devices.model_fields),
-    "The run": "tag out seed",
-}
 
 
 class Form:
@@ -52,8 +41,8 @@ class Form:
         namespace.update(self._edits)
         self._controls = {name: self._new_control(name, namespace[name]) for name in self._from_cell}
         self._remarks = {name: ipywidgets.HTML().add_class(f"remark-{name}") for name in self._controls}
-        titles = {name: title for title, members in GROUPS.items() for name in members.split()}
-        groups = {title: [name for name in self._controls if titles.get(name, "") == title] for title in ("", *GROUPS)}
+        self._meanings, commented = meanings_of(notebook), parameter_comments(notebook_path(notebook))
+        groups = {title: [name for name in names if name in self._controls] for title, names in commented.items()}
         grids = {title: self._grid(names) for title, names in groups.items() if names}
         self._path, self._message = ipywidgets.Text(f"{notebook}.yaml").add_class("form-file"), ipywidgets.HTML()
         save, reset = (ipywidgets.Button(description=text) for text in ("Save parameters", "Reset"))
@@ -111,8 +100,7 @@ class Form:
             except InputError as error:
                 problems[name] = str(error)
         for name, control in self._controls.items():
-            meaning = str(self._declared.model_fields[name].description).replace("`", "")
-            self._remarks[name].value = _small(problems.get(name, meaning), name in problems)
+            self._remarks[name].value = _small(problems.get(name) or self._meanings.get(name, ""), name in problems)
             control.layout.border = f"2px solid {PROBLEM}" if name in problems else None
         overrides = ", ".join(f"{name} = {as_text(value)}" for name, value in self._edits.items())
         told = f"The form overrides the cell above: {overrides}. Run the cells below to use it." if overrides else ""

@@ -1,11 +1,12 @@
 """The only module that relies on undocumented parts of ipykernel, IPython and papermill.
 
-It is also an IPython extension, which lets a kernel end without logging a fault.
+It is also an IPython extension, which lets a kernel end quickly and without logging a fault.
 """
 
 import ast
 import atexit
 import contextlib
+import gc
 import json
 import signal
 import threading
@@ -65,7 +66,7 @@ def watch_displays(shell: Any, on_display: Callable[[dict[str, Any]], None]) -> 
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """Remove two races from ipykernel's last steps."""
+    """Remove two races from ipykernel's last steps, and needless garbage collections."""
     kernel = shell.kernel
 
     def on_kernel_info(*message: Any) -> Any:
@@ -81,3 +82,6 @@ def load_ipython_extension(shell: Any) -> None:
 
     kernel.shell_handlers["kernel_info_request"] = on_kernel_info
     atexit.register(stop_control_thread)  # registered after ipykernel's own, so it runs before them
+    # A full collection walks all of PyTorch's and TVM's modules, which costs seconds on import and again on exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)

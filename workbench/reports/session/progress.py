@@ -1,1 +1,0 @@
-from workbench.common.progress import is_interactive as is_interactive
