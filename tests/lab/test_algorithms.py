@@ -10,11 +10,12 @@ from helpers import Function, families, plan_of
 from torch import nn
 
 import workbench
-from workbench.compiler.choices import APART, DIRECT, FIRST_RELEASE
+from workbench.common.migrations import FIRST_RELEASE_ALGORITHMS
+from workbench.compiler.choices import APART, DIRECT
 from workbench.compiler.records.database import Record, write_records
 from workbench.compiler.records.record_files import export_records
 from workbench.compiler.spaces.tasks import extract_tasks
-from workbench.lab.tuning import algorithms
+from workbench.lab.tuning import algorithms, builder
 from workbench.reports.plots import tuning_plots
 from workbench.studies.tuning import TuningStudy
 
@@ -50,7 +51,7 @@ def test_a_convolution_over_a_deep_patch_is_chained_only_by_search(size, chained
 
 def test_the_first_releases_records_keep_their_layers_algorithms(tmp_path):
     module, inputs = two_blocks()
-    first = plan_of(module, *inputs, algorithms=FIRST_RELEASE)
+    first = plan_of(module, *inputs, algorithms=FIRST_RELEASE_ALGORITHMS)
     assert not {"chain", "strassen"} & set(families(first))
     task = next(task for task in extract_tasks(first).values() if task.kernel.family == "depthwise")
     trace = json.dumps(task.default().trace.as_json(), default=lambda each: each.value)
@@ -61,22 +62,22 @@ def test_the_first_releases_records_keep_their_layers_algorithms(tmp_path):
 
 def test_a_faster_algorithm_is_kept_stored_and_applied(open_run, monkeypatch, tmp_path):
     """The clock is rigged, since no test may depend on speed: direct convolution takes a tenth of the time."""
-    real = algorithms.record_timelines
+    real = builder.record_timelines
 
     def rigged(*arguments, **options):
         for timeline in (timelines := real(*arguments, **options)):
             timeline.duration_ms[:] = 1 if any(name.startswith("winograd") for name in timeline.kernels) else 0.1
         return timelines
 
-    monkeypatch.setattr(algorithms, "record_timelines", rigged)
+    monkeypatch.setattr(builder, "record_timelines", rigged)
     monkeypatch.setattr("workbench.compiler.choices.MOST_TRIED", 99)
     monkeypatch.setattr("workbench.compiler.kernels.cpu.winograd.MAX_PRODUCTS", 4)
     given = {"model": MODEL, "threads": 1, "trials": 2, "strategies": "random", "peers": [], "rounds": 6}
     study = TuningStudy(run := open_run("tuning", **given))
-    tried = study.choose_algorithms()
+    result = study.tune()
+    tried = result.algorithms
     assert tried.algorithm[tried.kept].tolist() == [DIRECT]
-    assert set(study.search().task) == {name for name in study.tasks if name.startswith("conv")}
-    study.compile_tuned()
+    assert set(result.trials.task) == {name for name in result.tasks if name.startswith("conv")}
     assert study.compare().variant.tolist() == ["untuned", "algorithms alone", "tuned"]
     changes = study.gain_table()
     assert "winograd 2x2 → direct" in changes.change.tolist() and np.isfinite(changes.saved_ms).all()
@@ -88,9 +89,11 @@ def test_a_faster_algorithm_is_kept_stored_and_applied(open_run, monkeypatch, tm
     for records in (run.folder, file):
         assert "conv" in families_of(workbench.compile(MODEL, threads=1, records=records, cache=False))
     assert "winograd" in families_of(workbench.compile(MODEL, threads=2, cache=False))
-    resumed = TuningStudy(run)
-    pd.testing.assert_series_equal(resumed.choose_algorithms().kept, tried.kept)
-    assert resumed.tasks.keys() == study.tasks.keys() and len(resumed.journal.entries) == 2
+    resumed = study.tune()
+    pd.testing.assert_series_equal(resumed.algorithms.kept, tried.kept)
+    assert resumed.tasks.keys() == result.tasks.keys() and len(resumed.trials) == 2
+    with pytest.raises(workbench.RunError, match="run the cell with `compare` first"):
+        study.findings()
 
 
 def test_a_damaged_file_of_algorithms_is_named(tmp_path):

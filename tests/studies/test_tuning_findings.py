@@ -7,8 +7,7 @@ from workbench.studies.tuning import TuningStudy
 def test_the_findings_say_when_the_peers_ran_in_another_precision(dtype, peers_dtype, open_run):
     given = {"model": "dense:32x64x64", "dtype": dtype, "trials": 1, "strategies": "random", "peers": "onnxruntime"}
     study = TuningStudy(open_run("tuning", **given))
-    study.search()
-    study.compile_tuned()
+    study.tune()
     assert study.compare().set_index("variant").dtype["onnxruntime"] == peers_dtype
     said = [line for line in study.findings() if "other runtimes ran" in line]
-    assert said == [f"The other runtimes ran in float32, not {dtype}."] * (dtype != peers_dtype)
+    assert said == ([] if dtype == peers_dtype else [f"The other runtimes ran in float32, not {dtype}."])

@@ -1,4 +1,4 @@
-"""`workbench tune`: the flags and the shared table of the TVM-Benchmarking tool, on the tuning notebook."""
+"""`workbench tune` runs the tuning notebook with the flags of TVM-Benchmarking, and writes that tool's table."""
 
 import argparse
 import csv
@@ -14,10 +14,11 @@ from workbench.common.errors import InputError
 from workbench.common.files import write_atomically
 from workbench.common.validation import Values, validated
 from workbench.reports.parameters.declarations import Tuning
+from workbench.reports.parameters.notebooks import meanings_of
 from workbench.reports.runs.record import OUTPUTS, RECORD, read_record
 
 HEADER = "trials,mean,median,max,min,std,cores,duration,kappa,log,min heap,RML,SDR,AcqFunc,Xi"
-# The replaced tool's defaults, where the notebook's differ.
+# TVM-Benchmarking's defaults, where the notebook's differ.
 DEFAULTS = {"kappa": 0.1, "xi": 0.1, "acquisition": "ucb"}
 VALUES = {
     "model": ["--model"],
@@ -35,12 +36,11 @@ SWITCHES = {"lru": "--LRU", "heap": "--Heap", "sdr": "--SDR", "flush_cache": "--
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    meanings = meanings_of("tuning") | {"trials": "One budget, or several such as 64,256"}
     for name, flags in VALUES.items():
-        meaning = "One budget, or several such as 64,256" if name == "trials" else Tuning.model_fields[name].description
-        parser.add_argument(*flags, dest=name, default=argparse.SUPPRESS, help=meaning)
+        parser.add_argument(*flags, dest=name, default=argparse.SUPPRESS, help=meanings[name])
     for name, flag in SWITCHES.items():
-        meaning = Tuning.model_fields[name].description
-        parser.add_argument(flag, dest=name, action="store_true", default=argparse.SUPPRESS, help=meaning)
+        parser.add_argument(flag, dest=name, action="store_true", default=argparse.SUPPRESS, help=meanings[name])
     parser.add_argument("--buildOnly", action="store_true", help="Build and time without tuning")
     parser.add_argument("--table-dir", type=Path, default=OUTPUTS, help="Where {strategy}_{model}.csv is kept")
 
@@ -48,13 +48,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def tune(arguments: argparse.Namespace, values: Mapping[str, Any]) -> None:
     from workbench.cli.batch import run_notebook
 
-    values = (
-        Values(DEFAULTS)
-        | values
-        | {name: value for name, value in vars(arguments).items() if name in VALUES | SWITCHES}
-    )
-    given = values.get("trials", Tuning().trials)
-    budgets = [0] if arguments.buildOnly else given if isinstance(given, list) else str(given).split(",")
+    flags = {name: value for name, value in vars(arguments).items() if name in VALUES | SWITCHES}
+    values = Values(DEFAULTS) | values | flags
+    given = 0 if arguments.buildOnly else values.get("trials", Tuning().trials)
+    budgets = given if isinstance(given, list) else str(given).split(",")
     runs = [validated(Tuning, values | {"trials": budget}) for budget in budgets]
     if len({run.trials for run in runs}) < len(runs):
         raise InputError(f"trials: must not name a budget twice, got {given!r}")
@@ -69,10 +66,10 @@ def tune(arguments: argparse.Namespace, values: Mapping[str, Any]) -> None:
 def _append_rows(folder: Path, run: Tuning, table_dir: Path) -> None:
     with (folder / "searches.csv").open(newline="") as file:
         searches = [search for search in csv.DictReader(file) if search["median_ms"]]
+    model = re.sub(r"[^\w.-]+", "_", Path(run.model).name)
+    options = [run.kappa, run.log_limit, run.heap, run.lru, run.sdr, run.acquisition, run.xi]
     for search in searches:
         times = [search[f"{statistic}_ms"] for statistic in ("mean", "median", "max", "min", "std")]
-        options = [run.kappa, run.log_limit, run.heap, run.lru, run.sdr, run.acquisition, run.xi]
-        model = re.sub(r"[^\w.-]+", "_", Path(run.model).name)
         row = [search["trials"], *times, read_record(folder).threads, float(search["elapsed_s"]) / 60, *options]
         append_row(table_dir / f"{search['strategy']}_{model}.csv", row)
 

@@ -14,7 +14,7 @@ from workbench.lab.search import history
 from workbench.reports.pages.certainty import Caveat
 from workbench.reports.session.run import Run
 from workbench.studies import operator_alone
-from workbench.studies.wording import latency, overhead_findings, slower_mode_findings, takes
+from workbench.studies.wording import compared, latency, overhead_findings, slower_mode_findings
 
 if TYPE_CHECKING:
     from workbench.lab.tuning.models import TuningResult
@@ -23,10 +23,10 @@ if TYPE_CHECKING:
 def of_programs(
     run: Run, result: "TuningResult", results: pd.DataFrame, gains: pd.DataFrame, profile: Profile
 ) -> Iterator[str]:
-    table, fact, limits = results.set_index("variant"), run.fact, profile.limits
+    table, fact, limits = results.set_index("variant", drop=False), run.fact, profile.limits
     tuned, untuned = table.loc["tuned"], table.loc["untuned"]
     peers = table[table.index.isin(run.parameters.peers)].dropna(subset="ratio").sort_values("ratio")
-    rivals = [f"{name} {takes(row)}." for name, row in peers.iterrows()]
+    rivals = [f"{name} {compared(row, 'the workbench', fact)}." for name, row in peers.iterrows()]
     yield " ".join([f"{tuned.workload} runs in {latency(tuned)} ms.", *rivals[:1]])
     yield from operator_alone.findings(results, "tuned")
     yield from rivals[1:]
@@ -38,7 +38,7 @@ def of_programs(
     if untuned.verdict == SAME_PROGRAM:
         yield f"{replaced}, so tuned and untuned are the same program."
     else:
-        yield f"{replaced}. The untuned program {takes(untuned)}."
+        yield f"{replaced}. The untuned program {compared(untuned, 'the tuned one', fact)}."
     for row in gains[gains.low_ms > 0].head(1).itertuples():
         saved, how = (
             Interval(row.saved_ms, row.low_ms, row.high_ms),
