@@ -85,8 +85,7 @@ def compile(
     own_kernels = own_kernels_for(kernels or {}, settings.target)
     require_int8_options(dtype, calibration, max_loss)
     with progress("Compiling"):
-        source = open_source(model, example_inputs, params=params)
-        source.kernels = own_kernels
+        source = open_source(model, example_inputs, params=params, kernels=own_kernels)
         if varying := varying_program(source, settings, dynamic_shapes, pretuned):
             return varying
         return compiling.compile(with_dtype(source, dtype, calibration, max_loss), settings)

@@ -11,6 +11,7 @@ import tvm
 from workbench.common.errors import InputError
 from workbench.common.precisions import INT8, MAX_LOSS
 from workbench.compiler.network import Network
+from workbench.frontend.importers.own_kernels import OwnKernels
 from workbench.frontend.models.calibration_inputs import calibration_cases, shuffled
 from workbench.frontend.models.catalog import DEFAULTS, open_model
 from workbench.frontend.models.files import FlatCall, Shapes
@@ -26,6 +27,7 @@ def open_source(
     example_inputs: Any = None,
     *,
     params: Mapping[str, Any] | None = None,
+    kernels: OwnKernels = Source.kernels,
     options: Options = DEFAULTS,
     input_shapes: Shapes = (),
     seed: int = 0,
@@ -60,6 +62,7 @@ def open_source(
         if not inputs:
             raise InputError("example_inputs: a torch module needs them, to be traced")
         source = TorchSource(model, inputs)
+    source.kernels = kernels
     return with_dtype(source.informative() if for_study else source, dtype, calibration, max_loss, for_study, seed)
 
 
