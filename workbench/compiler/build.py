@@ -24,7 +24,7 @@ from workbench.runtime.program import Program
 
 
 def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None, example: Example | None = None) -> Program:
-    """`tuned` gives the schedules that replace the default ones, by kernel name."""
+    """Builds the plan's program. `tuned` gives the schedules that replace the default ones, by kernel name."""
     module, kernels, tuned = plan.module.clone(), {}, tuned or {}
     for name, kernel in plan.kernels.items():
         function = (tuned[name] if name in tuned else kernel.default(plan.target)).mod["main"]

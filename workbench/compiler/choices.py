@@ -4,8 +4,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from workbench.common.migrations import FIRST_RELEASE_ALGORITHMS as FIRST_RELEASE  # noqa: F401
-
 T = TypeVar("T")
 DIRECT, APART = "direct", "apart"
 WINOGRAD, STRASSEN = "winograd", "strassen"  # the passes whose choices change how weights are packed

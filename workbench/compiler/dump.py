@@ -19,7 +19,7 @@ class Dump:
         self._folder, self._texts = Folder(folder, "dump"), dict[str, str]()
 
     def write(self, step: str, suffix: str, text: str) -> None:
-        """A step that runs again, as graph passes do for each stretch between branches, adds to its file."""
+        """Writes a step's file. A step that runs again, as a graph pass does between branches, appends to it."""
         is_first, name = not self._texts, slug(step) + suffix
         self._texts[name] = self._texts.get(name, "") + text
         file = f"{list(self._texts).index(name):02}_{name}"

@@ -46,13 +46,13 @@ class Network:
         return [variable for variable in self.module["main"].params if variable.name not in self.params]
 
     def with_weights_bound(self) -> tvm.IRModule:
-        """In dataflow blocks, which TVM's passes expect and the importers do not write."""
-        dataflow = [relax.transform.ConvertToDataflow(1)] * bool(self.layers)
+        """Returns the module with its weights as constants, in the dataflow blocks that TVM's passes expect."""
+        dataflow = [relax.transform.ConvertToDataflow(1)] if self.layers else []
         bind = relax.transform.BindParams("main", {name: np.array(value) for name, value in self.params.items()})
         return tvm.transform.Sequential([*dataflow, bind])(self.module)
 
     def bind(self, params: Mapping[str, Any]) -> "Network":
-        """Make these parameters constants. A name may be Relax's, or PyTorch's (`layer1.0.conv1.weight`)."""
+        """Makes these parameters constants. A name may be Relax's, or PyTorch's (`layer1.0.conv1.weight`)."""
         variables, bound, given_as = list(self.module["main"].params), dict(self.params), dict[str, str]()
         for name, value in params.items():
             variable = _find(name, variables)

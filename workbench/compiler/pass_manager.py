@@ -54,7 +54,7 @@ class LoopPass(Pass):
 
 
 def optional_names(names: str | Iterable[str], passes: Sequence[Pass], parameter: str) -> tuple[str, ...]:
-    """The names, in the order of their passes. InputError names `parameter` and lists the right ones."""
+    """Returns the given names in their passes' order. A wrong one raises InputError, which lists the right ones."""
     optional = [each.name for each in passes if each.optional]
     listed = names.split(",") if isinstance(names, str) else names if isinstance(names, Iterable) else [names]
     given = [name for each in listed if (name := re.sub(r"[ -]", "_", str(each).strip().lower()))]
@@ -104,7 +104,7 @@ def _after_step(name: str, subject: object, options: Options) -> None:
 
 
 def register_loop_passes(pipeline: str, passes: Iterable[Pass]) -> None:
-    """TVM then runs them for `tirx.build(..., pipeline=pipeline)`, but for those that its PassContext disables."""
+    """Has TVM run these passes in `tirx.build(..., pipeline=pipeline)`, unless its context disables them."""
     in_turn, own = tvm.transform.Sequential, [each for each in passes if isinstance(each, LoopPass)]
     first, last = ([in_turn([each.run], name=each.name) for each in own if each.is_last == at] for at in (False, True))
     host = in_turn([compilation_pipeline.finalize_host_passes(), *last])
@@ -113,7 +113,7 @@ def register_loop_passes(pipeline: str, passes: Iterable[Pass]) -> None:
 
 
 def loop_pass_context(passes: Iterable[Pass], options: Options) -> tvm.transform.PassContext:
-    """To build in."""
+    """Returns the context to build in, which skips the disabled passes and dumps the others' results."""
     names = {each.name for each in passes if isinstance(each, LoopPass)}
 
     @tvm.ir.instrument.pass_instrument

@@ -7,7 +7,6 @@ from workbench.compiler.kernels.gpu import kernel as gpu
 from workbench.compiler.kernels.texture import lowering as texture
 from workbench.compiler.pass_manager import GraphPass, LoopPass, Pass, RelaxPass, StepPass, register_loop_passes
 from workbench.compiler.passes import (
-    byte_tables,
     chains,
     convolutions,
     cpu_lowering,
@@ -22,8 +21,7 @@ from workbench.compiler.passes import (
     marking,
     prefetch,
     row_blocks,
-    texel_convolutions,
-    texel_layout,
+    texels,
     tvm_relax,
     vector_maths,
     work_stealing,
@@ -48,9 +46,7 @@ _GRAPH_END: list[Pass] = [
 CPU: list[Pass] = [
     # Each stretch of static operators is read into a graph.
     GraphPass("integers", "Computes a quantised model's layers in integers", integers.run, optional=True),
-    GraphPass(
-        "byte_tables", "Uses lookup tables for costly functions of 8-bit tensors", byte_tables.run, optional=True
-    ),
+    GraphPass("byte_tables", "Uses lookup tables for costly 8-bit functions", integers.byte_tables, optional=True),
     *_GRAPH_START,
     GraphPass("winograd", "Picks Winograd convolution where it is cheaper", fast_algorithms.winograd, optional=True),
     GraphPass("strassen", "Picks Strassen's algorithm for large products", fast_algorithms.strassen, optional=True),
@@ -107,14 +103,14 @@ _LOWER_TEXTURES = LoopPass("lower", "Runs TVM's Adreno lowering, with a fix for 
 
 TEXTURE: list[Pass] = [
     _FOLD_CONSTANTS,
-    RelaxPass(*_FOLDING, texel_convolutions.fold_weights, optional=True),
-    RelaxPass("whole_texels", "Pads channels to a multiple of four", texel_convolutions.fill_texels, optional=True),
+    RelaxPass(*_FOLDING, texels.fold_weights, optional=True),
+    RelaxPass("whole_texels", "Pads channels to a multiple of four", texels.fill_texels, optional=True),
     *_GPU_START,
-    RelaxPass("texel_layout", "Lays images out in texels of four channels", texel_layout.convert),
-    RelaxPass("choose_scopes", "Decides which tensors are textures", texel_layout.choose_scopes),
-    RelaxPass(*_LEGALISING, texel_layout.legalise),
+    RelaxPass("texel_layout", "Lays images out in texels of four channels", texels.convert),
+    RelaxPass("choose_scopes", "Decides which tensors are textures", texels.choose_scopes),
+    RelaxPass(*_LEGALISING, texels.legalise),
     _GPU_FUSION,
-    RelaxPass("apply_scopes", "Gives each kernel the memory scopes of its tensors", texel_layout.apply_scopes),
+    RelaxPass("apply_scopes", "Gives each kernel the memory scopes of its tensors", texels.apply_scopes),
     _HIDE_ON_GPU,
     _LOWER_TEXTURES,
     _RESTORE_ON_GPU,

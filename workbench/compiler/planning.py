@@ -31,7 +31,7 @@ def make_plan(
     dump: Path | None = None,
     algorithms: Mapping[str, str] | None = None,
 ) -> Plan:
-    """`algorithms` overrules the passes' choices, by key. The other keywords are those of `workbench.compile`.
+    """Cuts a network into kernels. `algorithms` overrules the passes' choices; the rest is as in `workbench.compile`.
 
     A network that cannot be compiled raises InputError.
     """

@@ -36,7 +36,7 @@ def sequences_in(module: tvm.IRModule) -> list[relax.SeqExpr]:
 
 
 def find_sites(module: tvm.IRModule, layer_of: Callable[[str, str], str], planned: Mapping[str, Site]) -> list[Site]:
-    """Every kernel call. `layer_of` names the layer from the call's variable and its kernel."""
+    """Returns every kernel call. `layer_of` names the layer from the call's variable and its kernel."""
     sites = []
     for binding in bindings_in(*sequences_in(module)):
         call, variable = binding.value, binding.var.name

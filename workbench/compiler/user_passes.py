@@ -24,7 +24,7 @@ def as_user_passes(given: UserPass | Iterable[UserPass] | None) -> list[UserPass
 
 
 def run_user_passes(network: Network, passes: Sequence[UserPass], options: Options) -> Network:
-    """They see dataflow blocks, with the weights as constants. InputError names one that fails or breaks the module."""
+    """Runs the passes, with the weights as constants. One that fails or breaks the module raises InputError."""
     if not passes:
         return network
     module = network.with_weights_bound()

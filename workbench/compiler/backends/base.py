@@ -38,7 +38,7 @@ B = TypeVar("B", bound=type[Backend])
 
 
 def register(backend: B) -> B:
-    """Later ones are asked first, so a subclass can take some targets from its parent."""
+    """Registers a back end. Later ones are asked first, so a subclass can take some targets from its parent."""
     _REGISTERED.insert(0, backend())
     return backend
 

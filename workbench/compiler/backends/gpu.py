@@ -19,7 +19,7 @@ from workbench.compiler.kernels.gpu.dlight import DlightFallback, DlightKernel
 from workbench.compiler.kernels.gpu.elementwise import Map
 from workbench.compiler.kernels.gpu.gemm import Gemm
 from workbench.compiler.kernels.gpu.kernel import LANES
-from workbench.compiler.kernels.gpu.matrix import Coordinate, Matrix
+from workbench.compiler.kernels.gpu.product import Coordinate, Matrix
 from workbench.compiler.kernels.gpu.reduction import Reduction
 from workbench.compiler.kernels.gpu.window import Window
 from workbench.compiler.kernels.texture.texels import AdrenoKernel
@@ -77,7 +77,7 @@ class GpuPlanner(Planner):
         arguments.add(image, filters)
 
         def walk(batch: int, channel: int, y: int, x: int) -> tuple[int, Dims, Dims]:
-            """From the strides of an image: the first tap's offset, and the steps over pixels and over taps."""
+            """Returns the first offset, and the steps over pixels and over taps, for an image of these strides."""
             pixels = zip(anchors.pixels_of(node), (batch, y * window.stride[0], x * window.stride[1]), strict=True)
             steps = channel, y * window.dilation[0], x * window.dilation[1]
             start = -y * window.before[0] - x * window.before[1]

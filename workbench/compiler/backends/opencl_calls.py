@@ -21,7 +21,7 @@ def launch_files(main: relax.Function, target: tvm.target.Target) -> dict[str, b
 
 
 def list_calls(main: relax.Function) -> tuple[Calls, dict[str, Any]]:
-    """The calls, and the constants by their numbers."""
+    """Returns the calls of `main`, and its constants by their tensor numbers."""
     program, values, constants = Calls(), dict[Any, Any](), dict[str, Any]()
     numbers = itertools.count()
 

@@ -59,7 +59,7 @@ def _with_layers(sites: list[Site], kernels: dict[str, FunctionKernel], network:
 
 
 def _products(network: Network) -> list[tuple[int, int, str]]:
-    """For each convolution and matrix product, in order: its FLOPs, those in whole texels, and its layer."""
+    """Lists each convolution and matrix product in order, with its FLOPs, its FLOPs after padding, and its layer."""
     found = []
     for binding, layer in bindings_of(network.module["main"].body, network.layers):
         name = op_name(binding.value)

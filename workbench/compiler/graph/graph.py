@@ -17,7 +17,7 @@ class Graph:
     outputs: list[Node]
 
     def nodes(self) -> list[Node]:
-        """The nodes that the outputs need, each after its inputs. A cycle raises ValueError."""
+        """Returns the nodes that the outputs need, each after its inputs. A cycle raises ValueError."""
         done: dict[Node, None] = {}
         stack, opened = list(reversed(self.outputs)), set[Node]()
         while stack:
@@ -31,7 +31,7 @@ class Graph:
         return list(done)
 
     def users(self) -> dict[Node, list[Node | None]]:
-        """Who reads each node. None stands for the caller."""
+        """Returns the readers of each node. None stands for the caller, who reads the outputs."""
         users: dict[Node, list[Node | None]] = defaultdict(list)
         for node in self.nodes():
             for source in dict.fromkeys(node.inputs):
@@ -65,7 +65,7 @@ class Graph:
 
 
 def label(node: Node, layers: tuple[str, ...]) -> None:
-    """Give `layers` to a node that was just made, and to those made with it."""
+    """Gives `layers` to a node that was just made, and to those made with it."""
     stack = [node]
     while stack and layers:
         if (node := stack.pop()).inputs and not node.layers:

@@ -27,7 +27,7 @@ class Bytes:
 
     @classmethod
     def of_weights(cls, steps: np.ndarray, depth_axes: tuple[int, ...]) -> "Bytes | None":
-        """With no zero point wherever a column's weights are signed bytes without one."""
+        """Stores weights as signed bytes, with a zero point only for columns that need one. None if they don't fit."""
         low, high = (each(depth_axes, keepdims=True).astype("int32") for each in (steps.min, steps.max))
         if (high - low).max() >= 2 * SIGN or max(-low.min(), high.max()) >= 2 * SIGN:
             return None
@@ -36,14 +36,14 @@ class Bytes:
 
 
 def flipped(values: Node) -> Node:
-    """The other 8-bit type's values for the same steps."""
+    """Converts uint8 to int8 or back, by shifting every value by 128."""
     if is_operator(values, "flip_sign"):
         return values.inputs[0]
     return apply("flip_sign", values, dtype="int8" if values.dtype == "uint8" else "uint8")
 
 
 def matmul_terms(left: Bytes, right: Bytes, shape: Shape, activations: str) -> Terms | None:
-    """They add up to the product. None if no kernel takes it."""
+    """Returns terms that add up to the product, or None if no kernel can compute it."""
     depth = left.values.shape[-1]
     by_row_and_column = left.zero.shape[-1:] in ((), (1,)) and right.zero.shape[-2:-1] in ((), (1,))
     if depth > MAX_DEPTH or not by_row_and_column or (right.values.value is None and depth % WORD):
@@ -58,7 +58,7 @@ def matmul_terms(left: Bytes, right: Bytes, shape: Shape, activations: str) -> T
 
 
 def conv_terms(image: Bytes, steps: np.ndarray, like: Conv, activations: str) -> Terms | None:
-    """They add up to the convolution `like`, with these weights. None if no kernel takes it."""
+    """Returns terms that add up to the convolution `like` with these weights, or None if no kernel can compute it."""
     image, weights = image.as_type(activations), Bytes.of_weights(steps, (1, 2, 3))
     if weights is None or steps[0].size > MAX_DEPTH or image.zero.value is None or image.zero.size > 1:
         return None
@@ -76,7 +76,7 @@ def conv_terms(image: Bytes, steps: np.ndarray, like: Conv, activations: str) ->
 
 
 def _total(values: Node, axis: int) -> Node:
-    """In float32, which holds it exactly."""
+    """Sums bytes along an axis. At run time the sum is in float32, which holds it exactly."""
     if values.value is not None:
         return constant(values.value.sum(axis, "int32", keepdims=True))
     axis %= len(values.shape)

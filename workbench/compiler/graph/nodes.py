@@ -29,7 +29,7 @@ class Node:
 
     @property
     def value(self) -> np.ndarray | None:
-        """Known only for a constant."""
+        """The data of a constant, and None for any other node."""
         return None
 
     def equals(self, scalar: float) -> bool:
@@ -59,7 +59,7 @@ class QuantisedConstant(Constant):
 
 @dataclass(eq=False)
 class Elementwise(Node):
-    """Its inputs broadcast as in numpy."""
+    """An element-wise operator. Its inputs broadcast as in numpy."""
 
     operator: str  # a key of `OPERATORS`
 
@@ -79,7 +79,7 @@ class Lookup(Elementwise):
 
 
 class Reindexing(Node):
-    """Its input's elements in other positions. It needs no kernel where strides can express it."""
+    """A node that only moves its input's elements. It needs no kernel where strides can express it."""
 
 
 class Reshape(Reindexing):
@@ -111,7 +111,7 @@ class Assemble(Node):
 
 @dataclass(eq=False)
 class Take(Node):
-    """Takes a table and indices, which are clamped to `axis`."""
+    """A gather from a table along `axis`. Its second input holds the indices, which are clamped to that axis."""
 
     axis: int
     wraps: bool  # whether a negative index first counts from the end
@@ -119,14 +119,14 @@ class Take(Node):
 
 @dataclass(eq=False)
 class Reduce(Node):
-    """Keeps its axes. With a second input, it reduces the squared distances from that."""
+    """A sum or maximum that keeps its axes. With a second input, it reduces the squared distances from that."""
 
     kind: Literal["sum", "max"]
     axes: list[int]
 
 
 class MatMul(Node):
-    """Over the last two axes; the others broadcast."""
+    """A matrix product over the last two axes. The other axes broadcast."""
 
 
 class IntegerMatMul(Node):
@@ -142,7 +142,7 @@ class GroupedMatMul(MatMul):
 
 
 class StrassenMatMul(MatMul):
-    """Its second input is a constant matrix."""
+    """A product with a constant matrix, computed by Strassen's algorithm."""
 
 
 @dataclass(frozen=True)
@@ -164,7 +164,7 @@ class Sliding(Node):
 
 @dataclass(eq=False)
 class Conv(Sliding):
-    """Takes an image, and weights of (filter, channel, height, width)."""
+    """A convolution of an image with weights of (filter, channel, height, width)."""
 
     groups: int
 
@@ -177,7 +177,7 @@ class IntegerConv(Sliding):
 
 
 class StrassenConv(Conv):
-    """Its weights are constant, for a window of one pixel."""
+    """A 1x1 convolution with constant weights, computed by Strassen's algorithm."""
 
 
 class DepthwiseConv(Sliding):
@@ -190,7 +190,7 @@ class WinogradConv(Sliding):
 
 
 class IntegerWinogradConv(WinogradConv):
-    """It gives what an `IntegerConv` gives."""
+    """An `IntegerConv` that is computed by Winograd's algorithm, with exactly the same result."""
 
 
 @dataclass(eq=False)

@@ -6,20 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from workbench.compiler.graph.nodes import (
-    Assemble,
-    Broadcast,
-    Constant,
-    Elementwise,
-    Node,
-    Permute,
-    QuantisedConstant,
-    Reduce,
-    Reshape,
-    Shape,
-    Slice,
-    Take,
-)
+from workbench.compiler.graph import nodes
+from workbench.compiler.graph.nodes import Node, Shape
 from workbench.compiler.kernels.expressions import OPERATORS
 
 # A float32 sum of n like terms can be off by n / 2^25 of itself, so longer ones go in stages.
@@ -28,14 +16,14 @@ LONGEST_SUM, STAGE = 4096, 256
 
 def constant(value: Any, dtype: str | None = None) -> Node:
     array = np.asarray(value, dtype)
-    return Constant([], array.shape, str(array.dtype), array)
+    return nodes.Constant([], array.shape, str(array.dtype), array)
 
 
 def _moved(source: Node, move: Callable[[np.ndarray], np.ndarray]) -> Node:
-    """A constant's elements in other positions."""
+    """Rearranges a constant, together with its steps and scales if it is quantised."""
     data = np.asarray(move(np.asarray(source.value)))
-    if isinstance(source, QuantisedConstant):
-        return QuantisedConstant([], data.shape, source.dtype, data, move(source.steps), move(source.scale))
+    if isinstance(source, nodes.QuantisedConstant):
+        return nodes.QuantisedConstant([], data.shape, source.dtype, data, move(source.steps), move(source.scale))
     return constant(data)
 
 
@@ -50,28 +38,28 @@ def apply(op: str, *arguments: Node | float, dtype: str | None = None) -> Node:
     shape = np.broadcast_shapes(*(source.shape for source in inputs))
     if op == "astype" and dtype == like:
         return inputs[0]
-    return Elementwise(inputs, shape, dtype, op)
+    return nodes.Elementwise(inputs, shape, dtype, op)
 
 
 def reshape(source: Node, shape: Iterable[int]) -> Node:
     shape = tuple(shape)
     if source.value is not None:
         return _moved(source, lambda array: array.reshape(shape))
-    source = source.inputs[0] if isinstance(source, Reshape) else source
-    return source if shape == source.shape else Reshape([source], shape, source.dtype)
+    source = source.inputs[0] if isinstance(source, nodes.Reshape) else source
+    return source if shape == source.shape else nodes.Reshape([source], shape, source.dtype)
 
 
 def permute(source: Node, axes: Sequence[int]) -> Node:
     if source.value is not None:
         return _moved(source, lambda array: array.transpose(axes))
-    return Permute([source], tuple(source.shape[axis] for axis in axes), source.dtype, tuple(axes))
+    return nodes.Permute([source], tuple(source.shape[axis] for axis in axes), source.dtype, tuple(axes))
 
 
 def broadcast(source: Node, shape: Iterable[int]) -> Node:
     shape = tuple(shape)
     if source.value is not None:
         return _moved(source, lambda array: np.broadcast_to(array, shape))
-    return reshape(source, shape) if math.prod(shape) == source.size else Broadcast([source], shape, source.dtype)
+    return reshape(source, shape) if math.prod(shape) == source.size else nodes.Broadcast([source], shape, source.dtype)
 
 
 def sliced(source: Node, axis: int, part: slice) -> Node:
@@ -81,7 +69,7 @@ def sliced(source: Node, axis: int, part: slice) -> Node:
     kept = range(source.shape[axis])[part]
     if kept == range(source.shape[axis]):
         return source
-    return Slice([source], resized(source.shape, axis, len(kept)), source.dtype, axis, kept)
+    return nodes.Slice([source], resized(source.shape, axis, len(kept)), source.dtype, axis, kept)
 
 
 def concat(sources: Sequence[Node], axis: int) -> Node:
@@ -94,11 +82,11 @@ def concat(sources: Sequence[Node], axis: int) -> Node:
     for source in sources:
         corners.append(resized((0,) * len(shape), axis, position))
         position += source.shape[axis]
-    return Assemble(list(sources), shape, sources[0].dtype, corners)
+    return nodes.Assemble(list(sources), shape, sources[0].dtype, corners)
 
 
 def pad(source: Node, before: Sequence[int], after: Sequence[int], fill: float = 0.0) -> Node:
-    """The source, assembled with a slab of `fill` on each padded side."""
+    """Pads a tensor by assembling it with a slab of `fill` on each padded side."""
     if not any([*before, *after]):
         return source
     if source.value is not None:
@@ -111,7 +99,7 @@ def pad(source: Node, before: Sequence[int], after: Sequence[int], fill: float =
                 slab = (*source.shape[:axis], width, *shape[axis + 1 :])
                 parts.append(broadcast(constant(fill, source.dtype), slab))
                 corners.append((*before[:axis], start, *(0,) * (len(shape) - axis - 1)))
-    return Assemble(parts, shape, source.dtype, corners)
+    return nodes.Assemble(parts, shape, source.dtype, corners)
 
 
 def take(source: Node, indices: Node, axis: int, wraps: bool = True) -> Node:
@@ -124,11 +112,10 @@ def take(source: Node, indices: Node, axis: int, wraps: bool = True) -> Node:
         return constant(np.take(source.value, indices.value, axis))
     if indices.value is not None and indices.shape == ():
         position = int(indices.value)
-        return reshape(
-            sliced(source, axis, slice(position, position + 1)), source.shape[:axis] + source.shape[axis + 1 :]
-        )
+        row = sliced(source, axis, slice(position, position + 1))
+        return reshape(row, source.shape[:axis] + source.shape[axis + 1 :])
     shape = source.shape[:axis] + indices.shape + source.shape[axis + 1 :]
-    return Take([source, indices], shape, source.dtype, axis, wraps)
+    return nodes.Take([source, indices], shape, source.dtype, axis, wraps)
 
 
 def reduce(kind: Literal["sum", "max"], source: Node, axes: Iterable[int], centre: Node | None = None) -> Node:
@@ -139,11 +126,11 @@ def reduce(kind: Literal["sum", "max"], source: Node, axes: Iterable[int], centr
         with np.errstate(all="ignore"):
             return constant(getattr(np, kind)(terms.astype("float64"), tuple(axes), keepdims=True), source.dtype)
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(source.shape))
-    return Reduce([source, *([centre] if centre else [])], shape, source.dtype, kind, axes)
+    return nodes.Reduce([source, *([centre] if centre else [])], shape, source.dtype, kind, axes)
 
 
 def total(source: Node, axes: Iterable[int], centre: Node | None = None, longest: int = LONGEST_SUM) -> Node:
-    """A sum in which no stage has more than `longest` terms."""
+    """Sums in stages, so that no stage has more than `longest` terms."""
     axes = sorted(axis % len(source.shape) for axis in axes)
     if math.prod(source.shape[axis] for axis in axes) <= longest:
         return reduce("sum", source, axes, centre)
@@ -154,11 +141,9 @@ def total(source: Node, axes: Iterable[int], centre: Node | None = None, longest
     stages = reshape(sliced(source, axis, slice(count * STAGE)), (*before, count, STAGE, *after))
     spread = centre and reshape(centre, (*centre.shape[:axis], 1, *centre.shape[axis:]))
     result = reshape(total(reduce("sum", stages, [axis + 1], spread), [axis], None, longest), (*before, 1, *after))
-    return (
-        apply("add", result, reduce("sum", sliced(source, axis, slice(-rest, None)), [axis], centre))
-        if rest
-        else result
-    )
+    if not rest:
+        return result
+    return apply("add", result, reduce("sum", sliced(source, axis, slice(-rest, None)), [axis], centre))
 
 
 def resized(shape: Shape, axis: int, size: int) -> Shape:

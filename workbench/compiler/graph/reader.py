@@ -27,7 +27,7 @@ class NotStatic(Exception):
 
 
 def bindings_of(sequence: relax.SeqExpr, layers: Mapping[str, str]) -> list[tuple[Any, str]]:
-    """Each binding with its layer. Importers may name only a source operator's last binding, after its helpers."""
+    """Pairs each binding with its layer. An unnamed binding belongs to the next one that has a name."""
     named, current = [], None
     for binding in reversed(bindings_in(sequence)):
         current = layers.get(binding.var.name, current)
@@ -67,7 +67,7 @@ class Reader:
         self.inputs: dict[Any, Node] = {}  # the variables that were read and never bound
 
     def bind(self, binding: Any, layer: str) -> bool:
-        """Whether the binding is static, and so now a part of the graph."""
+        """Adds the binding to the graph if it is static, and returns whether it did."""
         if not isinstance(binding, relax.VarBinding):
             return False
         try:

@@ -1,4 +1,7 @@
-"""Rounds a float tensor to 8 bits in the fewest steps, where that tensor is itself made of quantised ones."""
+"""Rounds a float tensor to 8 bits in the fewest steps, where that tensor is itself made of quantised ones.
+
+A chain of scales, biases and zero points becomes one weighted sum, with one multiply-add for each tensor.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -6,14 +9,60 @@ import numpy as np
 
 from workbench.compiler.graph import primitives
 from workbench.compiler.graph.integers import SIGN, flipped
-from workbench.compiler.graph.linear import Linear
 from workbench.compiler.graph.nodes import Assemble, Node, Permute, Reshape, is_operator
 from workbench.compiler.graph.primitives import apply, constant
 
 
 @dataclass(frozen=True)
+class Linear:
+    """A weighted sum of tensors, plus a constant."""
+
+    terms: tuple[tuple[Node, np.ndarray], ...]  # each tensor with its weight
+    shift: np.ndarray
+
+    @classmethod
+    def of(cls, node: Node) -> "Linear":
+        """Expands a sum of quantised tensors into its terms. Any other tensor is a single term."""
+        if node.value is not None:
+            return cls((), node.value.astype("float64"))
+        if is_operator(node, "weighted_sum"):
+            shift, *others = node.inputs
+            return cls(tuple(zip(others[::2], map(_wide, others[1::2]), strict=True)), _wide(shift))
+        if is_operator(node, "dequantise"):
+            values, zero, scale = node.inputs
+            return cls(((values, _wide(scale)),), -_wide(zero) * _wide(scale))
+        if is_operator(node, "add", "subtract") and any(map(is_linear, node.inputs)):
+            first, second = map(cls.of, node.inputs)
+            whole = first + second * (1 if is_operator(node, "add") else -1)
+            if np.isfinite(whole.shift).all():
+                return whole
+        return cls(((node, np.ones(())),), np.zeros(()))
+
+    def __add__(self, other: "Linear") -> "Linear":
+        return Linear(self.terms + other.terms, self.shift + other.shift)
+
+    def __mul__(self, factor: np.ndarray | float) -> "Linear":
+        return Linear(tuple((node, weight * factor) for node, weight in self.terms), self.shift * factor)
+
+    def shifted(self, amount: np.ndarray | float) -> "Linear":
+        return Linear(self.terms, self.shift + amount)
+
+    def node(self) -> Node:
+        pairs = (each for node, weight in self.terms for each in (node, constant(weight, "float32")))
+        return apply("weighted_sum", constant(self.shift, "float32"), *pairs, dtype="float32")
+
+
+def is_linear(node: Node) -> bool:
+    return is_operator(node, "weighted_sum", "dequantise")
+
+
+def _wide(node: Node) -> np.ndarray:
+    return np.asarray(node.value, "float64")
+
+
+@dataclass(frozen=True)
 class Rounding:
-    """clip(round(x * factor) + zero, low, high), as `dtype`."""
+    """The formula clip(round(x * factor) + zero, low, high), stored as `dtype`."""
 
     factor: float
     zero: int
@@ -32,22 +81,19 @@ class Rounding:
 
 
 def with_scalar(node: Node, *operators: str) -> tuple[Node, float] | None:
-    """The tensor and the number, if the node is one of these operators on such a pair."""
+    """Returns the tensor and the number if the node applies one of these operators to such a pair."""
     if not is_operator(node, *operators):
         return None
-    for tensor, other in (node.inputs, node.inputs[::-1])[: 1 if is_operator(node, "divide", "subtract") else 2]:
-        if (
-            other.value is not None
-            and other.size == 1
-            and tensor.shape == node.shape
-            and np.isfinite(other.value).all()
-        ):
-            return tensor, float(other.value.item())
+    orders = [node.inputs] if is_operator(node, "divide", "subtract") else [node.inputs, node.inputs[::-1]]
+    for tensor, other in orders:
+        number = other.value if other.size == 1 else None
+        if number is not None and tensor.shape == node.shape and np.isfinite(number).all():
+            return tensor, float(number.item())
     return None
 
 
 def requantised(cast: Node, activations: str) -> Node | None:
-    """For a cast to 8 bits that ends ONNX's QuantizeLinear. The result is stored as `activations`."""
+    """Rewrites the cast to 8 bits that ends ONNX's QuantizeLinear. The result is stored as `activations`."""
     x, limits = cast.inputs[0], np.iinfo(cast.dtype)
     x = x.inputs[0] if is_operator(x, "astype") and x.dtype == "int32" else x
     if x.dtype != "float32":
@@ -85,9 +131,8 @@ def _rounded(x: Node, how: Rounding) -> Node:
     odd = how.zero % 2
     steps = (Linear.of(x) * how.factor).shifted(how.zero - odd).node()
     steps = primitives.broadcast(steps, x.shape)
-    return apply(
-        "quantise", steps, float(how.low - odd), float(how.high - odd), constant(odd, "float32"), dtype=how.dtype
-    )
+    low, high = float(how.low - odd), float(how.high - odd)
+    return apply("quantise", steps, low, high, constant(odd, "float32"), dtype=how.dtype)
 
 
 def _is_rounded_already(x: Node, how: Rounding) -> bool:

@@ -5,12 +5,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tvm import tirx
+
 Dims = tuple[tuple[int, int], ...]  # (size, stride) pairs, outermost first
 Index = Any  # an int or a TIR integer expression
 
 
 def coalesce(dims: Iterable[tuple[int, int]]) -> Dims:
-    """The fewest dimensions that visit the same addresses in the same order."""
+    """Returns the fewest dimensions that visit the same addresses in the same order."""
     merged: list[tuple[int, int]] = []
     for size, stride in dims:
         if size == 1:
@@ -27,7 +29,7 @@ def extent(dims: Dims) -> int:
 
 
 def regroup(dims: Dims, extents: Sequence[int]) -> list[Dims] | None:
-    """Cut `dims` into one group per extent, or None where an extent straddles a dimension unevenly."""
+    """Cuts `dims` into one group per extent. Returns None where an extent straddles a dimension unevenly."""
     remaining, groups = list(dims), []
     for wanted in reversed(extents):
         group: Dims = ()
@@ -67,3 +69,33 @@ class Access:
         for index, size in zip(indices, extents, strict=True):
             flat = flat * size + index
         return self.start + offset(self.dims, flat)
+
+
+@dataclass(frozen=True)
+class Image:
+    """A channels-last image with virtual padding, as a sliding window reads it."""
+
+    shape: tuple[int, ...]  # batch, height, width
+    strides: tuple[int, ...]  # the same axes; channels are adjacent
+    start: int
+    padding: tuple[int, ...]  # top, left
+
+    def inside(self, y: Index, x: Index) -> Any:
+        y, x = y - self.padding[0], x - self.padding[1]
+        return tirx.all(y >= 0, y < self.shape[1], x >= 0, x < self.shape[2])
+
+    def address(self, batch: Index, y: Index, x: Index) -> Index:
+        """Returns the address of a pixel's first channel. The coordinates include the padding."""
+        return self._address(batch, y - self.padding[0], x - self.padding[1])
+
+    def pixel_or_zero(self, data: Any, batch: Index, y: Index, x: Index, channel: Index, zero: int = 0) -> Any:
+        """Loads the nearest pixel and masks it, which is cheaper than a branch."""
+        row = tirx.max(tirx.min(y - self.padding[0], self.shape[1] - 1), 0)
+        column = tirx.max(tirx.min(x - self.padding[1], self.shape[2] - 1), 0)
+        # Inside the Select, TVM would drop the clamps as redundant and then read out of bounds.
+        load = data[self._address(batch, row, column) + channel]
+        pixel = tirx.Var("pixel", load.ty.dtype)
+        return tirx.Let(pixel, load, tirx.Select(self.inside(y, x), pixel, tirx.const(zero, load.ty.dtype)))
+
+    def _address(self, batch: Index, row: Index, column: Index) -> Index:
+        return self.start + batch * self.strides[0] + row * self.strides[1] + column * self.strides[2]

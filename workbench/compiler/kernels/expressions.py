@@ -33,7 +33,7 @@ def _weighted_sum(widen: Callable[[Any], Any], total: Any, *terms: Any) -> Any:
 
 
 def _as_float(value: Any) -> Any:
-    """By way of 32 bits, since x86 converts signed integers alone in one step."""
+    """Converts bytes to int32 first, since x86 has a single instruction only for signed 32-bit integers."""
     return cast(cast(value, "int32") if "int8" in str(value.ty.dtype) else value, "float32")
 
 

@@ -1,16 +1,16 @@
 """The kernels that CPUs and GPUs both have. Each target's subclass adds the workload and the schedule."""
 
 import math
+from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 from tvm import tirx
 
-from workbench.compiler.kernels.access import Access, Index
+from workbench.compiler.kernels.access import Access, Image, Index
 from workbench.compiler.kernels.blocks import Vectors
 from workbench.compiler.kernels.expressions import Apply, Formula, Store, accesses, cast
-from workbench.compiler.kernels.image import Image
 from workbench.compiler.kernels.kernel import Kernel
 
 COPY = "copy"
@@ -68,6 +68,28 @@ def reads_of(kernel: Any) -> list[tuple[Access, int]]:
     if isinstance(kernel, ReductionForm):
         reads += [(each, kernel.result_size * kernel.depth) for each in accesses(kernel.source)]
     return reads
+
+
+@dataclass(frozen=True)
+class ProductForm(Kernel):
+    """A matrix product or a convolution, by any algorithm."""
+
+    @property
+    @abstractmethod
+    def sizes(self) -> tuple[int, int, int, int]:
+        """The batch, rows, columns and depth of the direct algorithm."""
+
+    @property
+    def signature(self) -> str:
+        return "x".join(map(str, self.sizes if self.sizes[0] > 1 else self.sizes[1:]))
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.sizes)
+
+    @property
+    def result_size(self) -> int:
+        return math.prod(self.sizes[:3])
 
 
 @dataclass(frozen=True)

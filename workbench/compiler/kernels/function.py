@@ -19,7 +19,7 @@ OWN_FLOPS = "workbench.own_flops"
 
 @dataclass(frozen=True)
 class FunctionKernel(Kernel):
-    """It stays as it is unless a subclass schedules it, and TVM's rules make its search space."""
+    """A TensorIR function. It is left unscheduled unless a subclass schedules it, and TVM's rules search it."""
 
     name: str
     identity: int  # the function's structural hash
@@ -79,7 +79,7 @@ def _multiply_add_flops(block: s_tir.SBlock) -> int:
 
 
 def has_blocks(function: tirx.PrimFunc) -> bool:
-    """Without them it is plain loops, or a call into TVM's runtime, and cannot be scheduled."""
+    """Returns False for plain loops or a call into TVM's runtime, which cannot be scheduled."""
     return isinstance(function.body, s_tir.SBlockRealize) and function.body.block.name_hint == "root"
 
 

@@ -28,7 +28,7 @@ class Kernel(ABC):
     @property
     @abstractmethod
     def family(self) -> str:
-        """Its kind, as profiles name it."""
+        """The kind of kernel, as profiles name it."""
 
     @property
     @abstractmethod
@@ -51,11 +51,11 @@ class Kernel(ABC):
 
     @abstractmethod
     def workload(self) -> tirx.PrimFunc:
-        """Its TensorIR, unscheduled. Tuning records are keyed on its structural hash."""
+        """Returns the unscheduled TensorIR. Tuning records are keyed on its structural hash."""
 
     @abstractmethod
     def default(self, target: tvm.target.Target) -> s_tir.Schedule:
-        """The schedule that it gets without tuning."""
+        """Returns the schedule that the kernel gets without tuning."""
 
     def design_spaces(self, target: tvm.target.Target) -> list[s_tir.Schedule]:
         """Schedules whose `sample_*` decisions a search may change, the default first."""
@@ -66,7 +66,7 @@ class Kernel(ABC):
         return []
 
     def example(self) -> Example | None:
-        """For a kernel that stock TVM cannot run on the CPU, as a reference."""
+        """Returns inputs and reference outputs, if stock TVM cannot run this kernel on the CPU to make them."""
         return None
 
     def unscheduled(self) -> s_tir.Schedule:
@@ -107,7 +107,7 @@ class SketchedKernel(Kernel):
 
 
 def choose(sch: s_tir.Schedule, candidates: Iterable[int], default: int) -> Any:
-    """A tunable integer that is `default` until a search decides otherwise."""
+    """Returns a tunable integer, which is `default` until a search decides otherwise."""
     values = sorted({*candidates, default})
     if len(values) == 1:
         return default

@@ -1,6 +1,7 @@
 """Builds loop nests that are scheduled as they are written, for structures that TVM's primitives cannot reach."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from tvm import tirx
@@ -9,6 +10,16 @@ from workbench.compiler.kernels.access import Index
 from workbench.compiler.kernels.kernel import ceil_div
 
 Body = Callable[..., Any]  # from indices to a statement, or a list of them
+
+
+@dataclass(frozen=True)
+class Computed:
+    """Stands in for a buffer whose elements come from a function of their address."""
+
+    element: Callable[[Index], Any]
+
+    def __getitem__(self, address: Index) -> Any:
+        return self.element(address)
 
 
 def sequence(statements: Any) -> Any:
@@ -33,7 +44,7 @@ def loops(extents: dict[str, int], body: Body, *outer: Index) -> Any:
 
 
 def tiles(name: str, extent: int, size: int, body: Body) -> Any:
-    """`body` takes each tile's start. The last overlaps its neighbour, so it needs no test."""
+    """Loops over tiles, and gives `body` each one's start. The last overlaps its neighbour, so it needs no test."""
     if extent % size == 0:
         return loop(name, extent // size, lambda tile: body(tile * size))
     return loop(name, ceil_div(extent, size), lambda tile: body(tirx.min(tile * size, extent - size)))

@@ -6,10 +6,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from workbench.compiler.graph.nodes import DepthwiseConv, Node, Pool, Reduce, Sliding
-from workbench.compiler.kernels.access import Dims
+from workbench.compiler.kernels.access import Dims, Image
 from workbench.compiler.kernels.blocks import Vectors
 from workbench.compiler.kernels.expressions import Apply
-from workbench.compiler.kernels.image import Image
 from workbench.compiler.kernels.kernel import Kernel
 from workbench.compiler.layout.planner import Planner
 from workbench.compiler.layout.steps import Anchor, Arguments

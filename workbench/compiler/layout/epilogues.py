@@ -13,7 +13,7 @@ MAX_TERMS = 120
 def fuse(
     seed: Node, result: View, users: Mapping[Node, list[Node | None]], position: Mapping[Node, int], taken: Set[Node]
 ) -> dict[Node, View]:
-    """The longest run from `seed` of which only the last value is needed elsewhere.
+    """Returns the longest run of nodes from `seed` in which only the last value is needed elsewhere.
 
     Each member maps to its view of `result`: a reshape or transpose on the way changes the view, not the work.
     """

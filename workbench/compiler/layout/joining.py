@@ -33,7 +33,7 @@ class Joiner:
         joins: Callable[[Step, Sequence[Step]], bool],
         is_first: Callable[[Step], bool] = lambda _: False,
     ) -> list[int]:
-        """The numbers of a group's calls. It takes in each that `joins` it, and whose result only the group reads."""
+        """Returns the call numbers of a group. A call is added if it `joins`, and only the group reads its result."""
         group, waiting, writers = [last], {view.storage for view in self._calls[last].inputs}, self._writers
         while len(group) < MAX_PARTS and (found := [max(writers[each]) for each in waiting if len(writers[each]) == 1]):
             step = self._calls[number := max(found)]

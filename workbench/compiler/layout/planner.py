@@ -46,11 +46,11 @@ class Planner(ABC):
 
     @abstractmethod
     def anchor(self, node: Node, arguments: Arguments) -> Anchor | None:
-        """The kernel for a node that is not element-wise."""
+        """Returns the kernel for a node that is not element-wise."""
 
     @abstractmethod
     def map(self, operands: tuple[Operand, ...], parts: Sequence[tuple[Store, int]]) -> Kernel:
-        """The kernel that makes each store, at that many points."""
+        """Returns the kernel that makes each store at its given number of points."""
 
     def plan(self) -> Steps:
         position = {node: number for number, node in enumerate(self._graph.nodes())}
@@ -79,7 +79,7 @@ class Planner(ABC):
         return self._views[node]
 
     def copy(self, parts: Sequence[tuple[View, View]], node: Node) -> None:
-        """Fill parts of one storage. Constants that fill all of it are copied now, not at run time."""
+        """Fills parts of one storage. Constants that fill all of it are copied now, not at run time."""
         output = parts[0][1]
         if not isinstance(node, nodes.Assemble) and all(source.storage.data is not None for source, _ in parts):
             output.storage.data = np.empty(output.storage.size, output.storage.dtype)
@@ -115,7 +115,7 @@ class Planner(ABC):
         return source.reshape(node.shape) or self._reshaped_copy(source, node)
 
     def _reshaped_copy(self, source: View, node: Node) -> View:
-        """Copy for a reshape. An image's channels stay innermost, as after a channel shuffle."""
+        """Copies a tensor for a reshape. An image's channels stay innermost, as after a channel shuffle."""
         kept = 0
         while kept < min(len(source.shape), len(node.shape)) - 1 and source.shape[-1 - kept] == node.shape[-1 - kept]:
             kept += 1

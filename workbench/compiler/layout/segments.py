@@ -45,7 +45,7 @@ class Segments:
         return {function.name_hint: kernel for kernel, function in self._functions.items()}
 
     def rewrite(self) -> tvm.IRModule:
-        """`main` takes the inputs, then the weights."""
+        """Returns the new module, whose `main` takes the inputs and then the weights."""
         for name, function in self._module.functions_items():
             if isinstance(function, relax.Function):
                 self._in_main = name.name_hint == "main"
@@ -71,7 +71,7 @@ class Segments:
         last_use = {variable: number for number, variables in enumerate(uses) for variable in variables}
 
         def kept(expression: Any, number: int) -> Any:
-            """An expression that stays Relax, after the kernels that compute what it reads."""
+            """Emits the kernels for what an expression reads, and returns the expression, which stays Relax."""
             if any(variable in reader.values and variable not in reader.inputs for variable in uses[number]):
                 wanted = {each: value for each, value in reader.values.items() if last_use.get(each, -1) >= number}
                 self._compute(reader, wanted, renamed)

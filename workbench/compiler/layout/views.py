@@ -27,7 +27,7 @@ class View:
 
     @classmethod
     def allocate(cls, shape: Shape, dtype: str, order: Iterable[int] | None = None) -> "View":
-        """New storage, with its axes laid out in `order`, outermost first."""
+        """Returns a view of new storage, with its axes laid out in `order`, outermost first."""
         strides, step = [0] * len(shape), 1
         for axis in reversed(list(range(len(shape)) if order is None else order)):
             strides[axis], step = step, step * shape[axis]
@@ -35,7 +35,7 @@ class View:
 
     @classmethod
     def of_constant(cls, value: np.ndarray, order: Iterable[int] | None = None) -> "View":
-        """Without an `order`, a transposed array is kept as it lies."""
+        """Returns a view of an array. Without an `order`, a transposed array keeps its layout in memory."""
         order = sorted(range(value.ndim), key=lambda axis: -value.strides[axis]) if order is None else list(order)
         compact = without_repeats(value)
         view = cls.allocate(compact.shape, str(value.dtype), order)
@@ -67,9 +67,8 @@ class View:
         return coalesce((self.shape[axis], self.strides[axis]) for axis in axes)
 
     def permute(self, axes: Sequence[int]) -> "View":
-        return replace(
-            self, shape=tuple(self.shape[axis] for axis in axes), strides=tuple(self.strides[axis] for axis in axes)
-        )
+        shape, strides = (tuple(each[axis] for axis in axes) for each in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
 
     def broadcast(self, shape: Shape) -> "View":
         strides = [stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
@@ -85,7 +84,7 @@ class View:
         return View(self.storage, shape, self.strides, start)
 
     def reshape(self, shape: Shape) -> "View | None":
-        """None where the new shape needs a copy."""
+        """Returns the same elements in a new shape, or None if that needs a copy."""
         groups = regroup(self.dims(), shape)
         if groups is None or any(len(group) > 1 for group in groups):
             return None
@@ -96,7 +95,6 @@ def without_repeats(value: np.ndarray) -> np.ndarray:
     """The smallest array that broadcasts to `value`, as far as its strides or a single value show."""
     compact = np.asarray(value[tuple(slice(None) if stride else slice(1) for stride in value.strides)])
     first = compact.flat[0]
-    uniform = compact.flat[-1] == first and bool(
-        np.all((compact == first) & (np.signbit(compact) == np.signbit(first)))
-    )
+    ends_alike = compact.flat[-1] == first  # a quick test, which spares most arrays the full one
+    uniform = ends_alike and np.all((compact == first) & (np.signbit(compact) == np.signbit(first)))
     return np.full((1,) * value.ndim, first) if uniform else compact

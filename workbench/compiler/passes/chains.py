@@ -45,7 +45,7 @@ def run(steps: Steps, options: Options) -> None:
 
 
 def _successors(steps: Steps) -> dict[int, int]:
-    """Each call whose whole result only one other reads, as its data, with that other."""
+    """Maps each call to the next one, if that alone reads its whole result, and reads it as its data."""
     uses = Counter(view.storage for step in steps.calls for view in (*step.inputs, *step.outputs))
     uses.update(view.storage for view in steps.outputs)
     writers, found = dict[Storage, int](), {}
@@ -83,7 +83,7 @@ def _is_tail(step: Step, next_step: Step) -> bool:
 
 
 def _offers(parts: list[Step], cpu: Cpu) -> dict[str, tuple[int, Step] | None]:
-    """Each with the number of parts that it joins."""
+    """Returns the possible chains by name, best first, each with the number of parts that it joins."""
     head, window = parts[0].kernel, parts[1].kernel
     assert isinstance(head, Gemm) and isinstance(window, Window)
     wide_bytes = 4 * head.operands[-1].size

@@ -62,11 +62,11 @@ def order_pools(graph: Graph, options: Options) -> None:
     users = graph.users()
 
     def only_input(node: Node) -> Node | None:
-        """A node that was just made has no count of its users, and stays."""
+        """Returns the node's input if nothing else reads it. A node that was just made is never returned."""
         return node.inputs[0] if node.inputs and len(users[node.inputs[0]]) == 1 else None
 
     def pool_last(conv: Node) -> Node | None:
-        """Where the pool keeps the pixels and the convolution drops channels."""
+        """Moves the pool after the convolution, if the pool keeps the pixels and the convolution drops channels."""
         if not (isinstance(mean := only_input(conv), Mean) and (pool := only_input(mean)) and _is_sum(pool)):
             return None
         image, filters = pool.inputs[0], conv.shape[1]
@@ -77,7 +77,7 @@ def order_pools(graph: Graph, options: Options) -> None:
         return chosen(replace(mean, inputs=[total, mean.inputs[1]], shape=conv.shape), image, [pool, conv])
 
     def pool_first(pool: Node) -> Node | None:
-        """Where the pool drops pixels."""
+        """Moves the pool before the convolution, if the pool drops pixels."""
         if not ((conv := only_input(pool)) and _is_pointwise(conv)) or 2 * pool.size > conv.size:
             return None
         image = conv.inputs[0]

@@ -13,12 +13,7 @@ from tvm.ir.transform import Sequential
 from tvm.s_tir import transform as blocks
 from tvm.tirx import transform as loops
 
-from workbench.compiler.ir import (
-    at_first_iteration,
-    mapping,
-    path_to,
-    with_body,
-)
+from workbench.compiler.ir import at_first_iteration, mapping, path_to, with_body
 from workbench.compiler.kernels.cpu.tiles import TILE
 from workbench.runtime.targets import triple_of
 
@@ -73,7 +68,7 @@ edge_tiles = mapping(tirx.For, lambda loop, _: _skip_empty_tiles(loop) if TILE i
 
 
 def on_stack(buffer: Any) -> tirx.AllocBuffer:
-    """TVM would call its allocator for this, and LLVM could then not keep it in registers."""
+    """Allocates a buffer on the stack. With TVM's allocator, LLVM could not keep it in registers."""
     return tirx.AllocBuffer(buffer, annotations={"disable_lower_builtin": tirx.IntImm("bool", 1)})
 
 

@@ -5,11 +5,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from workbench.compiler.ir import (
-    at_first_iteration,
-    mapping,
-    nodes_of,
-)
+from workbench.compiler.ir import at_first_iteration, mapping, nodes_of
 from workbench.compiler.kernels.cpu.dots import DOT, EMITTERS, SDOT, WORD
 
 
@@ -51,7 +47,7 @@ def _step_over_words(load: Any, count: int, function: tirx.PrimFunc) -> tirx.For
 
 
 def _lowest(loads: list[Any]) -> Any:
-    """Their addresses differ by constants."""
+    """Returns the load with the lowest address, among loads whose addresses differ by constants."""
     simplify = tvm.sym.Analyzer().simplify
     return min(loads, key=lambda each: int(simplify(each.indices[0] - loads[0].indices[0])))
 

@@ -51,7 +51,7 @@ for _name in (*_RESTORED, "isnan"):
 
 
 def hiding(names: Iterable[str]) -> Any:
-    """Make a pass that hides these kinds of node, and tests for NaN."""
+    """Makes a pass that hides these kinds of node, and the tests for NaN."""
 
     def opaque(node: Any) -> Any:
         if not is_float(node.a) or (isinstance(node, tirx.Mul) and not (is_zero(node.a) or is_zero(node.b))):
@@ -71,7 +71,7 @@ def hiding(names: Iterable[str]) -> Any:
 
 
 def restoring(is_number: Callable[[Any, tirx.PrimFunc], Any]) -> Any:
-    """Make a pass that puts back what was hidden. `is_number` builds the test that a value is not NaN."""
+    """Makes a pass that puts back what was hidden. `is_number` builds the test that a value is not NaN."""
 
     def restored(call: tvm.ir.Call, function: tirx.PrimFunc) -> Any:
         if not (operator := op_name(call)).startswith(_PREFIX):

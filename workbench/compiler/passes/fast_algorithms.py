@@ -58,7 +58,7 @@ def winograd(graph: Graph, options: Options) -> None:
         return transforms and WinogradConv(node.inputs, node.shape, node.dtype, node.window, transforms)
 
     def in_integers(node: IntegerConv, cycles: dict[Pair | None, float], shapes: str) -> Node | None:
-        """Only without VNNI or sdot, whose direct products of bytes are twice as fast as those of 16 bits."""
+        """Offers Winograd only without VNNI or sdot, whose byte products are twice as fast as 16-bit ones."""
         (data, weights), lanes = node.inputs, cpu.lanes
         if cpu.integer_products != BYTE_PAIRS.name or data.shape[1] < 2 * lanes or node.shape[1] < lanes:
             return None

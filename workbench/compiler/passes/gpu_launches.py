@@ -7,12 +7,7 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from workbench.compiler.ir import (
-    constant_size,
-    mapping,
-    nodes_of,
-    with_body,
-)
+from workbench.compiler.ir import constant_size, mapping, nodes_of, with_body
 from workbench.compiler.kernels.access import coalesce
 from workbench.compiler.kernels.expressions import gathers
 from workbench.compiler.kernels.forms import reads_of

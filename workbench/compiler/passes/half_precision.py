@@ -22,7 +22,7 @@ def run(options: Options) -> list[Any]:
 
 
 def _scores(bindings: list[Any]) -> set[Any]:
-    """Each softmax, and the steps that mask its input. A masked score would overflow float16, and give NaN."""
+    """Finds each softmax and the steps that mask its input. A masked score would overflow float16, and give NaN."""
     found, wanted = set(), set()
     for binding in reversed(bindings):
         name = op_name(binding.value).rpartition(".")[2]

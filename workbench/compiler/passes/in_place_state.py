@@ -48,7 +48,7 @@ def _in_place(module: tvm.IRModule, state_count: int) -> tvm.IRModule:
 
 
 def _origin(value: Any, values: dict[Any, Any]) -> Any:
-    """The parameter or the computation whose memory this is."""
+    """Follows variables and reshapes back to the parameter or the call that owns the memory."""
     while value in values or op_name(value) == "relax.reshape":
         value = values[value] if value in values else value.args[0]
     return value

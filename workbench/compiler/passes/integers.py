@@ -5,18 +5,20 @@ node's inputs as the rules have left them.
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from workbench.compiler.graph import nodes
 from workbench.compiler.graph.graph import Graph, label
 from workbench.compiler.graph.integers import SIGN, Bytes, Terms, conv_terms, flipped, matmul_terms
-from workbench.compiler.graph.linear import Linear
-from workbench.compiler.graph.nodes import BYTES, Elementwise, Node, is_operator
+from workbench.compiler.graph.nodes import BYTES, Elementwise, Lookup, Node, is_operator
 from workbench.compiler.graph.primitives import apply, constant
-from workbench.compiler.graph.requantising import requantised
+from workbench.compiler.graph.requantising import Linear, requantised
 from workbench.compiler.options import Options
 from workbench.compiler.targets.cpu import Cpu
+
+COSTLY = ("exp", "sigmoid", "tanh", "erf")
 
 
 def run(graph: Graph, options: Options) -> None:
@@ -43,7 +45,7 @@ def run(graph: Graph, options: Options) -> None:
 
 
 def _layers_replaced(old: Node, new: Node) -> tuple[str, ...]:
-    """A residual sum or an activation that vanishes into a rounding is still one of its kernel's layers."""
+    """Returns the layers, such as a residual sum or an activation, that were merged into a rounding."""
     kept, stack = set[Node](), [new]
     while stack:
         kept.add(node := stack.pop())
@@ -77,7 +79,7 @@ def _dequantise(values: Node, zero: object, scale: object) -> Node:
 
 
 def _folded(node: Elementwise) -> Node | None:
-    """A bias or a scale after a product joins its requantisation."""
+    """Folds a bias or a scale that follows a product into its requantisation."""
     if node.operator not in ("add", "subtract", "multiply", "divide"):
         return None
     source, other = node.inputs[::-1] if node.inputs[0].value is not None and node.operator == "add" else node.inputs
@@ -102,7 +104,7 @@ def _per_tensor(node: Node) -> tuple[Bytes, float] | None:
 
 
 def _on_bytes(node: Node) -> Node | None:
-    """What only moves or picks elements can do so before they are dequantised, or change their sign."""
+    """Runs an operator that only moves or picks elements on the bytes, before they are dequantised."""
     if all(is_operator(each, "flip_sign") for each in node.inputs):
         sources = [each.inputs[0] for each in node.inputs]
         return flipped(replace(node, inputs=sources, dtype=sources[0].dtype))
@@ -147,3 +149,49 @@ def _scaled(terms: Terms | None, scale: np.ndarray | float) -> Node | None:
         return None
     first, *others = (Linear.of(node) * np.asarray(factor.value) for node, factor in terms if not factor.equals(0))
     return (sum(others, first) * scale).node()
+
+
+class Function(NamedTuple):
+    source: Node
+    results: Node  # a constant, with the result for each of the source's bit patterns
+    layers: tuple[str, ...] = ()
+    is_costly: bool = False
+
+
+def byte_tables(graph: Graph, _: Options) -> None:
+    """Replaces a costly element-wise function from one 8-bit tensor to another by a table of its 256 results."""
+    functions: dict[Node, Function] = {}
+
+    def rewritten(node: Node) -> Node | None:
+        if not (found := _composed(node, functions)):
+            if node.dtype in BYTES and node.value is None:
+                functions[node] = Function(node, constant(np.arange(256).astype(node.dtype)))
+            return None
+        functions[node] = found
+        if not (found.is_costly and node.dtype in BYTES):
+            return None
+        table = np.asarray(found.results.value)
+        lookup = Lookup([found.source], node.shape, node.dtype, "lookup", table, layers=found.layers)
+        functions[lookup] = found
+        return lookup
+
+    graph.rewrite(rewritten)
+
+
+def _composed(node: Node, functions: dict[Node, Function]) -> Function | None:
+    """The node as a function of one 8-bit tensor, if it reads nothing else but single numbers."""
+    if not isinstance(node, Elementwise):
+        return None
+    parts = [functions[each] for each in node.inputs if each in functions]
+    others = [each for each in node.inputs if each not in functions]
+    if len({part.source for part in parts}) != 1 or any(each.value is None or each.size > 1 for each in others):
+        return None
+    if parts[0].source.shape != node.shape:
+        return None
+    inputs = [
+        functions[each].results if each in functions else constant(np.asarray(each.value).reshape(()))
+        for each in node.inputs
+    ]
+    layers = tuple(dict.fromkeys([*(layer for part in parts for layer in part.layers), *node.layers]))
+    is_costly = node.operator in COSTLY or any(part.is_costly for part in parts)
+    return Function(parts[0].source, apply(node.operator, *inputs, dtype=node.dtype), layers, is_costly)

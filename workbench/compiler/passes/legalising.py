@@ -27,7 +27,7 @@ def to_tensor_ir(target: tvm.target.Target) -> list[Any]:
 
 
 def _scatter(builder: relax.BlockBuilder, call: tvm.ir.Call) -> Any:
-    """TVM's starts its threads once for each index."""
+    """Legalises a scatter to plain loops, because TVM's own starts its threads once for each index."""
     reduction = str(call.attrs.reduction)
 
     def scatter(data: te.Tensor, *others: te.Tensor) -> te.Tensor:
@@ -40,7 +40,7 @@ def _scatter(builder: relax.BlockBuilder, call: tvm.ir.Call) -> Any:
 
 
 def scatter_loops(source: Any, rows: Any, new: Any, target: Any, reduction: str, journal: Any = None) -> Any:
-    """Without a source, the target holds it already. A journal gets each row's number, and the bits that it held."""
+    """Returns a scatter's loops, in place if there is no source. A journal gets each row's number and old bits."""
     depth, sizes, count = int(rows.shape[-1]), target.shape, math.prod(rows.shape[:-1])
     width = math.prod(sizes[depth:])
     count *= tirx.min(math.prod(sizes), 1)  # a size that depends on data may be zero
@@ -66,7 +66,7 @@ def scatter_loops(source: Any, rows: Any, new: Any, target: Any, reduction: str,
 
 
 def _running_sum(builder: relax.BlockBuilder, call: tvm.ir.Call) -> Any:
-    """As in PyTorch, floats are summed in float64. TVM's also writes to an empty tensor."""
+    """Legalises a cumulative sum, in float64 for floats as in PyTorch. TVM's own writes past an empty tensor."""
     dtype, axis = str(call.ty.dtype), call.attrs.axis
     wide = "float64" if dtype.startswith("float") else dtype
     if axis is None or call.attrs.exclusive:

@@ -8,14 +8,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from workbench.compiler.ir import (
-    at_first_iteration,
-    mapping,
-    nodes_of,
-    path_to,
-    substituted,
-    with_body,
-)
+from workbench.compiler.ir import at_first_iteration, mapping, nodes_of, path_to, substituted, with_body
 from workbench.compiler.kernels.cpu import tiles as marks
 from workbench.compiler.kernels.cpu.dots import DOT, SHORTS, WORD
 
@@ -28,7 +21,7 @@ def line_elements(buffer: Any) -> int:
 
 
 def fetch(buffer: Any, address: Any, level: int, over: Sequence[tirx.For] = ()) -> Any:
-    """A prefetch, in copies of the loops `over`. It never faults, so the address may lie outside the buffer."""
+    """Returns a prefetch inside copies of the loops `over`. It never faults, so any address is safe."""
     own = {each.loop_var: tirx.Var(each.loop_var.name, each.loop_var.ty.dtype) for each in over}
     where, read, data = tirx.address_of(buffer[substituted(address, own)]), 0, 1
     statement = tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", where, read, level, data))
@@ -38,13 +31,13 @@ def fetch(buffer: Any, address: Any, level: int, over: Sequence[tirx.For] = ()) 
 
 
 def walking(loops: Sequence[tirx.For], address: Any) -> list[tirx.For]:
-    """Those that move the address."""
+    """Returns the loops that the address depends on."""
     used = set(nodes_of(tvm.ir.Var, address))
     return [each for each in loops if each.loop_var in used]
 
 
 class TileLoop:
-    """The weights are the kernel's operand 1."""
+    """A loop over the register tiles of a matrix product, whose weights are the kernel's operand 1."""
 
     def __init__(self, loop: tirx.For, function: tirx.PrimFunc) -> None:
         def loads(statement: Any) -> dict[bool, Any]:

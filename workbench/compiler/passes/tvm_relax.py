@@ -32,7 +32,7 @@ def fuse(_: Options) -> list[Any]:
 
 
 def stock(options: Options) -> list[Any]:
-    """On a GPU these schedule the kernels too. On a CPU nothing does."""
+    """Returns TVM's default passes. On a GPU they also schedule the kernels, and on a CPU nothing does."""
     target = options.target
     pipeline = relax.backend.adreno.pipeline if "adreno" in target.keys else generic_pipeline(target)
     dispatch, legalise = pipeline.library_dispatch_passes(target), pipeline.legalize_passes(target)

@@ -31,7 +31,7 @@ def _horner(coefficients: Sequence[float], x: Any) -> Any:
 
 
 def exp(argument: Any) -> Any:
-    """2^(n-1) * 2e^r. The lower clamp gives zero, the upper overflows to infinity, and NaN passes through."""
+    """Computes 2^(n-1) * 2e^r. The lower clamp gives zero, the upper one infinity, and NaN passes through."""
 
     def scaled(x: Any, n: Any) -> Any:
         power = tirx.reinterpret("float32", (tirx.Cast("int32", n) + 126) << 23)

@@ -17,7 +17,7 @@ from tvm.s_tir import meta_schedule as ms
 from workbench.common.errors import InputError, first_line
 from workbench.common.files import whole_lines, write_atomically
 from workbench.compiler.plan import Plan
-from workbench.compiler.records.file_names import ALGORITHMS, ALL_TRIALS, RECORDS, WINNERS, WORKLOADS
+from workbench.compiler.records.file_names import ALGORITHMS, ALL_TRIALS, RECORDS, WORKLOADS
 from workbench.compiler.spaces.tasks import Task
 from workbench.runtime.targets import describe, gpu_of, threads_of
 
@@ -47,8 +47,8 @@ class Record:
         try:
             s_tir.schedule.Trace.apply_json_to_schedule(json.loads(self.trace), sch)
         except (RuntimeError, ValueError, TypeError) as error:
-            which = f"the record for {task.name}" + f" in {self.origin}" * bool(self.origin)
-            raise InputError(f"records: {which} does not replay: {first_line(error)}") from error
+            which = f"{task.name} in {self.origin}" if self.origin else task.name
+            raise InputError(f"records: the record for {which} does not replay: {first_line(error)}") from error
         return sch
 
 
@@ -75,9 +75,13 @@ def read_algorithms(folder: Path) -> list[AlgorithmRecord]:
     if not (path := folder / ALGORITHMS).is_file():
         return []
     try:
-        return _ALGORITHM_FILE.validate_json(path.read_text("utf-8-sig", "replace"))
-    except pydantic.ValidationError as error:
-        raise InputError(f"records: {path} cannot be read: {error.errors()[0]['msg']}") from error
+        return _ALGORITHM_FILE.validate_python(json.loads(path.read_bytes()))
+    except ValueError as error:
+        raise InputError(f"records: {path} cannot be read: {fault_in(error)}") from error
+
+
+def fault_in(error: ValueError) -> str:
+    return error.errors()[0]["msg"] if isinstance(error, pydantic.ValidationError) else first_line(error)
 
 
 def by_choice(records: Iterable[AlgorithmRecord]) -> dict[str, str]:
@@ -89,7 +93,7 @@ def workload_line(task: Task) -> str:
 
 
 def record_line(number: int, task: Task, sch: s_tir.Schedule, seconds: float | None) -> str:
-    """`number` is the line of the task's workload in the workload file."""
+    """Returns a record's line of JSON. `number` is the line of the task's workload in the workload file."""
     arguments = ms.arg_info.ArgInfo.from_entry_func(task.module, remove_preproc=False)
     workload = ms.database.Workload(task.module)
     # A record cannot write the index maps in dlight's traces, but a trace by itself can.
@@ -101,7 +105,8 @@ def record_line(number: int, task: Task, sch: s_tir.Schedule, seconds: float | N
 def parse_record(line: str, workloads: list[int], targets: dict[str, tuple[str, str]]) -> Record:
     number, (trace, run_secs, target, _) = json.loads(line)
     if (key := json.dumps(target)) not in targets:
-        targets[key] = describe(parsed := tvm.target.Target(target)), gpu_of(parsed)
+        parsed = tvm.target.Target(target)
+        targets[key] = describe(parsed), gpu_of(parsed)
     return Record(workloads[number], targets[key][0], mean_seconds(run_secs), json.dumps(trace), gpu=targets[key][1])
 
 
@@ -112,28 +117,20 @@ def write_records(folder: Path, entries: Iterable[tuple[Task, Record]]) -> None:
     write_atomically(folder / RECORDS, "".join(line + "\n" for line in lines))
 
 
-def database_folder(path: str | Path, part: str = WINNERS) -> Path:
-    """From a database folder, either of its files, or `part` of a run folder."""
-    path = Path(path).expanduser()
-    places = (
-        [path.parent]
-        if path.is_file() and path.name in (WORKLOADS, RECORDS)
-        else [path / part, path / ALL_TRIALS, path]
-    )
+def database_folder(path: Path, part: str) -> Path:
+    """Finds the database, given its folder, either of its files, or a run folder that has it as `part`."""
+    is_own_file = path.is_file() and path.name in (WORKLOADS, RECORDS)
+    places = [path.parent] if is_own_file else [path / part, path / ALL_TRIALS, path]
     folder = next((place for place in places if (place / RECORDS).is_file()), None)
     if folder is None or not (folder / WORKLOADS).is_file():
         raise InputError(f"records: {path} is not a run folder or a folder with {WORKLOADS} and {RECORDS}")
     return folder
 
 
-def read_database(path: str | Path, part: str = WINNERS) -> list[Record]:
-    """A cut last line is passed over."""
-    folder = database_folder(path, part)
-    targets: dict[str, tuple[str, str]] = {}
-    workloads = _parsed(
-        folder / WORKLOADS,
-        lambda line, _: tvm_ffi.structural_hash(ms.database.Workload.from_json(json.loads(line)).mod),
-    )
+def read_database(folder: Path) -> list[Record]:
+    """Reads all the records in a database. It skips a last line that a crash cut short."""
+    modules = _parsed(folder / WORKLOADS, lambda line, _: ms.database.Workload.from_json(json.loads(line)).mod)
+    workloads, targets = list(map(tvm_ffi.structural_hash, modules)), dict[str, tuple[str, str]]()
     return _parsed(folder / RECORDS, lambda line, at: replace(parse_record(line, workloads, targets), origin=at))
 
 
@@ -159,7 +156,7 @@ def same_threads_if_any(records: list[Measured], target: tvm.target.Target) -> l
 def records_for(
     tasks: Mapping[str, Task], records: list[Record], any_target: bool = False, quiet: bool = False
 ) -> dict[str, list[Record]]:
-    """Each task's records. MetaSchedule's own look-up would ignore the target."""
+    """Returns each task's records for its target. MetaSchedule's own look-up would ignore the target."""
     found = {name: [each for each in records if each.workload == task.identity] for name, task in tasks.items()}
     ours = {
         name: same_threads_if_any([each for each in found[name] if any_target or each.is_for(task.target)], task.target)

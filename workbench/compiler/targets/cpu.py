@@ -55,12 +55,13 @@ class Cpu:
             return bool(codegen.target_has_features(feature, target))
 
         if triple.startswith(("aarch64", "arm64")):
-            return cls(4, 32, threads, True, *core, "sdot" * has("dotprod"))
+            return cls(4, 32, threads, True, *core, "sdot" if has("dotprod") else "")
         if triple.startswith("x86_64") and has("avx512f"):
-            products = "vpdpbusd" if has("avx512vnni") else "vpmaddubsw" * has("avx512bw")
+            products = "vpdpbusd" if has("avx512vnni") else "vpmaddubsw" if has("avx512bw") else ""
             return cls(16, 32, threads, False, *core, products, STREAMS.get(name, STREAMS_WITH_AVX512))
         if triple.startswith("x86_64") and has("avx"):
-            return cls(8, 16, threads, False, *core, "vpdpbusd" if has("avxvnni") else "vpmaddubsw" * has("avx2"))
+            products = "vpdpbusd" if has("avxvnni") else "vpmaddubsw" if has("avx2") else ""
+            return cls(8, 16, threads, False, *core, products)
         return cls(4, 16, threads, False, *core)
 
     @property
@@ -71,7 +72,7 @@ class Cpu:
 
 @functools.cache
 def _core(name: str) -> tuple[int, int, int]:
-    """This machine's own caches count for its own kind of CPU."""
+    """Returns a core's L1 bytes, L2 bytes and FMA units. For this machine's own CPU, it reads the real cache sizes."""
     l1, l2, units = next(
         facts for names, facts in CORES.items() if any(fnmatch.fnmatch(name, each) for each in names.split())
     )

@@ -53,7 +53,7 @@ _OBSOLETE = ("link-params", "system-lib", "runtime", "keys")
 
 
 def from_old_string(text: str) -> dict[str, Any]:
-    """`llvm -mcpu=skylake -num-cores 16` or `opencl --device=adreno`, as today's configuration."""
+    """Turns a string such as `llvm -mcpu=skylake -num-cores 16` into the configuration that TVM takes today."""
     try:
         kind, *words = shlex.split(text)
     except ValueError as error:

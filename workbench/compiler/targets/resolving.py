@@ -19,7 +19,7 @@ OLDEST_CUDA = "sm_75"  # that CUDA 13 still compiles for
 
 
 def resolve_target(target: TargetLike = None, threads: int | None = None, host: TargetLike = None) -> Target:
-    """A target spelled out in full, from `host`, a preset, a TVM tag, an old string, a dict or JSON."""
+    """Returns a complete target, given `host`, a preset, a TVM tag, an old target string, a dict or JSON."""
     config = _configuration(target)
     if config.get("kind") not in Target.list_kinds():  # whether a back end takes it is the compiler's to say
         raise InputError(f"target: the kind must be one of {', '.join(KINDS)}, got {config.get('kind')!r}")

@@ -30,7 +30,7 @@ def packed_weights(weights: View, columns: Vectors, depth_axes: int, node: Node,
 def pack(
     weights: View, columns: Vectors, depth_axes: int, layout: tuple[str, Sequence[int]], node: Node, planner: CpuPlanner
 ) -> View:
-    """From [batch..., depth..., column] to [batch..., vector, depth..., lane], at compile time if constant.
+    """Packs [batch..., depth..., column] as [batch..., vector, depth..., lane], at compile time if it is constant.
 
     `layout` gives the type, and the order in memory of the last few axes.
     """
@@ -39,7 +39,9 @@ def pack(
     order = [*range(outer), *(outer + axis for axis in inner)]
     packed = View.allocate((*batch, columns.count, *depth, columns.lanes), dtype, order)
     axis, whole = len(batch), columns.size // columns.lanes
-    pieces = [(range(whole), 0)] + ([(range(whole, whole + 1), columns.size - columns.lanes)] * (whole < columns.count))
+    pieces = [(range(whole), 0)]
+    if whole < columns.count:  # the last vector overlaps the one before it
+        pieces.append((range(whole, whole + 1), columns.size - columns.lanes))
     parts = []
     for vectors, first in pieces:
         target, step = packed.slice(axis, vectors), weights.strides[-1]

@@ -47,7 +47,7 @@ def integer_conv(node: IntegerConv, planner: CpuPlanner, arguments: Arguments) -
 
 
 def _groups_to_merge(node: IntegerConv, cpu: Cpu) -> int:
-    """The dot products need a whole vector of filters, so narrow groups share one, with zero weights for each other."""
+    """Returns how many narrow groups must share a vector of filters. Each gets zero weights for the others."""
     counts = divisors(node.groups, cpu.lanes) if cpu.integer_products else []
     return next((count for count in counts if count * node.shape[1] >= cpu.lanes * node.groups), 1)
 
@@ -64,12 +64,12 @@ def integer_winograd(node: IntegerWinogradConv, planner: CpuPlanner, arguments: 
 
 
 def _run(depth: Dims) -> int:
-    """How many of a sum's terms are adjacent."""
+    """Returns how many of a sum's terms are adjacent in memory."""
     return depth[-1][0] if depth and depth[-1][1] == 1 else 1
 
 
 def _with_room(data: View, order: tuple[int, ...] | None, node: Node, planner: CpuPlanner) -> View:
-    """A copy, after which there is room to read the whole of the last word."""
+    """Copies the data into storage with spare bytes at its end, so that the last word can be read whole."""
     copy = View.allocate(data.shape, data.storage.dtype, order)
     copy.storage.size += WORD
     planner.copy([(data, copy)], node)

@@ -16,7 +16,7 @@ FOR_FLOATS = ("divide", "sqrt", "exp", "tanh", "erf", "sigmoid", "floor", "ceil"
 def directly(name: str, call: Call) -> Node | None:
     dtypes = {call.dtype, *(source.dtype for source in call.args)}
     # Integer division and bool arithmetic have rounding rules of their own.
-    if name in FOR_FLOATS and dtypes - {"bool" * (name == "isnan")} != {"float32"}:
+    if name in FOR_FLOATS and dtypes != ({"float32", "bool"} if name == "isnan" else {"float32"}):
         return None
     if name in ("floor_divide", "floor_mod") and not call.dtype.startswith("int"):
         return None

@@ -1,6 +1,7 @@
 """Rules for convolution, pooling and resizing."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, Literal
 
@@ -9,8 +10,7 @@ import numpy as np
 from workbench.compiler.graph import primitives
 from workbench.compiler.graph.nodes import Conv, Node, Pool, Shape, WindowShape
 from workbench.compiler.graph.primitives import apply, constant, reshape
-from workbench.compiler.graph.rules.normalisation import along
-from workbench.compiler.graph.rules.reductions import divided, mean_over
+from workbench.compiler.graph.rules.reductions import along, divided, mean_over
 from workbench.compiler.graph.rules.registry import Call, ints, rule
 
 
@@ -45,9 +45,7 @@ def _pool(kind: Literal["max_pool", "sum_pool"], call: Call) -> Node | None:
     return Pool(call.args, call.shape, call.dtype, window, kind)
 
 
-@rule("nn.max_pool2d")
-def _max_pool(call: Call) -> Node | None:
-    return _pool("max_pool", call)
+rule("nn.max_pool2d")(functools.partial(_pool, "max_pool"))
 
 
 @rule("nn.avg_pool2d")
@@ -79,13 +77,12 @@ def _adaptive_average_pool(call: Call) -> Node | None:
 
 @rule("image.resize2d")
 def _resize(call: Call) -> Node | None:
-    """One axis at a time, as gathers at positions that are worked out here."""
+    """Resizes one axis at a time, with gathers at positions that are computed at compile time."""
     x, attrs = call.args[0], call.attrs
     mode, nearest = attrs.coordinate_transformation_mode, attrs.method == "nearest_neighbor"
     floored = nearest and mode == "asymmetric" and attrs.rounding_method in ("", "floor")
-    if attrs.layout != "NCHW" or not (
-        floored or (attrs.method == "linear" and mode in ("half_pixel", "align_corners"))
-    ):
+    is_linear = attrs.method == "linear" and mode in ("half_pixel", "align_corners")
+    if attrs.layout != "NCHW" or not (floored or is_linear):
         return None
     for axis in (3, 2):
         old, new = x.shape[axis], call.shape[axis]
@@ -94,7 +91,8 @@ def _resize(call: Call) -> Node | None:
             x = primitives.take(x, constant(steps * old // new, "int32"), axis)
             continue
         exact = steps * (old - 1) / max(new - 1, 1) if mode == "align_corners" else (steps + 0.5) * old / new - 0.5
-        low = np.floor(exact := np.clip(exact, 0, old - 1))
+        exact = np.clip(exact, 0, old - 1)
+        low = np.floor(exact)
         first, second = (primitives.take(x, constant(at, "int32"), axis) for at in (low, np.minimum(low + 1, old - 1)))
         share = along(constant(exact - low, call.dtype), axis, 4)
         x = apply("add", apply("multiply", apply("subtract", second, first), share), first)

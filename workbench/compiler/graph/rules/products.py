@@ -1,12 +1,17 @@
-"""The rule for matrix products."""
+"""Rules for matrix products, in floats and in the integers of quantised models, and for quantised weights."""
+
+import functools
 
 import numpy as np
 
 from workbench.compiler.graph import primitives
-from workbench.compiler.graph.nodes import MatMul, Node, Shape
-from workbench.compiler.graph.primitives import apply, reshape
-from workbench.compiler.graph.rules.quantised import integer_matmul
+from workbench.compiler.graph.integers import Bytes, matmul_terms
+from workbench.compiler.graph.nodes import BYTES, MatMul, Node, QuantisedConstant, Reshape, Shape, is_operator
+from workbench.compiler.graph.primitives import apply, constant, reshape
+from workbench.compiler.graph.rules.reductions import along
 from workbench.compiler.graph.rules.registry import Call, rule
+from workbench.compiler.targets.cpu import Cpu
+from workbench.runtime.targets import is_gpu
 
 DEEPEST_PRODUCT = 32_768
 
@@ -14,7 +19,7 @@ DEEPEST_PRODUCT = 32_768
 @rule("matmul", floats_only=False)
 def _matmul(call: Call) -> Node | None:
     if (dtypes := {call.dtype, call.args[0].dtype}) != {"float32"}:
-        return integer_matmul(call) if dtypes == {"int32"} else None
+        return _integer_matmul(call) if dtypes == {"int32"} else None
     left, right = call.args
     left = reshape(left, (1, left.size)) if len(left.shape) == 1 else left
     right = reshape(right, (right.size, 1)) if len(right.shape) == 1 else right
@@ -23,7 +28,7 @@ def _matmul(call: Call) -> Node | None:
 
 
 def _product(left: Node, right: Node, shape: Shape) -> Node:
-    """A very deep one is a sum of shallower ones, whose rounding errors stay small."""
+    """Splits a very deep product into a sum of shallower ones, whose rounding errors stay small."""
     if left.shape[-1] <= DEEPEST_PRODUCT:
         return MatMul([left, right], shape, left.dtype)
     depth, rank = primitives.LONGEST_SUM, len(left.shape)
@@ -32,9 +37,44 @@ def _product(left: Node, right: Node, shape: Shape) -> Node:
     rows = primitives.permute(rows, [*range(rank - 2), rank - 1, rank - 2, rank])
     columns = reshape(primitives.sliced(right, -2, slice(count * depth)), (*right.shape[:-2], count, depth, shape[-1]))
     result = reshape(primitives.total(_product(rows, columns, (*shape[:-2], count, *shape[-2:])), [-3]), shape)
+    if not rest:
+        return result
     tail = slice(count * depth, None)
-    return (
-        apply("add", result, _product(primitives.sliced(left, -1, tail), primitives.sliced(right, -2, tail), shape))
-        if rest
-        else result
-    )
+    return apply("add", result, _product(primitives.sliced(left, -1, tail), primitives.sliced(right, -2, tail), shape))
+
+
+@rule("dequantize", floats_only=False)
+def _dequantise(call: Call) -> Node | None:
+    values, *settings = call.args
+    if call.dtype != "float32" or settings[0].dtype != "float32" or values.dtype not in BYTES:
+        return None
+    scale, zero = (along(each, int(call.attrs.axis), len(call.shape)) if each.shape else each for each in settings)
+    steps = apply("subtract", *(apply("astype", each, dtype="float32") for each in (values, zero)))
+    result = apply("multiply", steps, scale)
+    if result.value is None:
+        return result
+    exact = np.asarray(steps.value).astype("int16"), np.broadcast_to(np.asarray(scale.value), call.shape)
+    return QuantisedConstant([], call.shape, call.dtype, result.value, *exact)
+
+
+def _bytes(node: Node) -> Bytes | None:
+    """Recognises an int32 tensor that is 8-bit values less a zero point."""
+    if isinstance(node, Reshape) and (found := _bytes(node.inputs[0])) and found.zero.size == 1:
+        return Bytes(reshape(found.values, node.shape), reshape(found.zero, ()))
+    widened, zero = node.inputs if is_operator(node, "subtract") else (node, constant(0, "int32"))
+    if is_operator(widened, "astype") and widened.inputs[0].dtype in BYTES and widened.shape == node.shape:
+        return Bytes(widened.inputs[0], zero)
+    return None
+
+
+def _integer_matmul(call: Call) -> Node | None:
+    left, right = call.args
+    if is_gpu(call.target) or min(len(left.shape), len(right.shape)) < 2:
+        return None
+    data, weights = _bytes(left), _bytes(right) if right.value is None else Bytes.of_weights(right.value, (-2,))
+    terms = data and weights and matmul_terms(data, weights, call.shape, Cpu.of(call.target).activation_type)
+    if not terms:
+        return None
+    (sums, _), *others = terms
+    corrections = (apply("multiply", apply("astype", each, dtype="int32"), factor) for each, factor in others)
+    return functools.reduce(functools.partial(apply, "add"), corrections, sums)

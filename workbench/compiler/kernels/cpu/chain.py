@@ -25,7 +25,7 @@ from workbench.compiler.kernels.nests import loop, register_tile, tiles, when, w
 
 @dataclass(frozen=True)
 class Chain(CpuKernel):
-    """Its loops are written out, with the sizes below, so it has no decisions of a schedule."""
+    """Three layers in one kernel. Its loops are written out with the sizes below, so its schedule decides nothing."""
 
     head: Gemm
     window: Window

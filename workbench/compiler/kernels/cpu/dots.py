@@ -39,7 +39,7 @@ PLAIN = Dot("plain", "int16", (0, 1, 2))  # LLVM makes what it can of this: on A
 
 
 def dot_for(cpu: Cpu, words: np.ndarray | None, lanes: int) -> Dot:
-    """The fastest that is exact. `words` holds the weights, if they are known, as [..., pair, byte, column]."""
+    """Returns the fastest exact micro-kernel. `words` holds the weights, if known, as [..., pair, byte, column]."""
     if lanes < cpu.lanes or not cpu.integer_products:
         return PLAIN
     if cpu.integer_products != BYTE_PAIRS.name:
@@ -58,7 +58,7 @@ def _as(dtype: str, count: int, vector: Any) -> Any:
 
 
 def _x86(name: str, dtype: str, count: int, *operands: Any) -> Any:
-    """`count` is the result's lanes."""
+    """Calls an x86 instruction whose result has `count` lanes."""
     is_wide = count * np.dtype(dtype).itemsize == 64
     return tirx.call_llvm_pure_intrin(f"{dtype}x{count}", f"llvm.x86.{X86_NAMES[name][is_wide]}", *operands)
 

@@ -11,13 +11,7 @@ from tvm import s_tir, tirx
 
 from workbench.compiler.kernels.access import Dims, Index, extent, offset
 from workbench.compiler.kernels.blocks import Stages, Vectors
-from workbench.compiler.kernels.cpu.kernel import (
-    PARALLEL_WORK,
-    CpuKernel,
-    as_register_tile,
-    choose_block,
-    even_block,
-)
+from workbench.compiler.kernels.cpu.kernel import PARALLEL_WORK, CpuKernel, as_register_tile, choose_block, even_block
 from workbench.compiler.kernels.cpu.tiles import (
     DEPTH_BLOCKS,
     MAX_ROWS,
@@ -29,6 +23,7 @@ from workbench.compiler.kernels.cpu.tiles import (
     choose_tile,
 )
 from workbench.compiler.kernels.expressions import Store, cast, widened
+from workbench.compiler.kernels.forms import ProductForm
 from workbench.compiler.kernels.kernel import Sketch, ceil_div, divisors
 from workbench.compiler.targets.cpu import Cpu
 
@@ -38,7 +33,7 @@ Sharing = Literal["rows", "columns"] | None
 
 
 @dataclass(frozen=True)
-class Gemm(CpuKernel):
+class Gemm(ProductForm, CpuKernel):
     """result[batch, row, column] = sum over depth of data[batch, row, depth] * weights[batch, depth, column].
 
     Operand 0, the data, may have any strides: a convolution's rows are its output pixels and its depth is
@@ -59,17 +54,8 @@ class Gemm(CpuKernel):
         return self.kind
 
     @property
-    def signature(self) -> str:
-        batch = f"{extent(self.batch)}x" if self.batch else ""
-        return f"{batch}{extent(self.rows)}x{self.columns.size}x{extent(self.depth)}"
-
-    @property
-    def flops(self) -> int:
-        return 2 * self.result_size * extent(self.depth)
-
-    @property
-    def result_size(self) -> int:
-        return extent(self.batch) * extent(self.rows) * self.columns.size
+    def sizes(self) -> tuple[int, int, int, int]:
+        return extent(self.batch), extent(self.rows), self.columns.size, extent(self.depth)
 
     def workload(self) -> tirx.PrimFunc:
         stages, columns = Stages(self.operands), self.columns
@@ -96,15 +82,15 @@ class Gemm(CpuKernel):
         return stages.function()
 
     def product(self, buffers: list[Any], source: Index, packed: Index, lane: Index) -> Any:
-        """What one step of the depth adds. `packed` is the number of its vector of weights."""
+        """Returns the term that one step of the depth adds. `packed` is the number of its vector of weights."""
         value, weight = buffers[0][source], buffers[1][packed * self.columns.lanes + lane]
         return cast(value, self.accumulator) * cast(weight, self.accumulator)
 
     def sketches(self, cpu: Cpu) -> Sequence[Sketch]:
-        """The whole depth at once, or in blocks, where a panel of weights and its rows would crowd L2."""
+        """Sums the whole depth at once, or in blocks where a panel of weights and its rows would not fit in L2."""
         rows, depth = extent(self.rows), extent(self.depth)
         tile = best_tile(rows, self.columns.count, cpu)
-        whole = [functools.partial(self._whole_depth, sharing=each) for each in self._sharings(cpu)]
+        whole = [functools.partial(self._whole_depth, tile=tile, sharing=each) for each in self._sharings(cpu)]
         if rows <= tile.rows or depth < 2 * SHORTEST_BLOCK:
             return whole
         # One panel is in use while the next arrives.
@@ -112,11 +98,11 @@ class Gemm(CpuKernel):
         counts = divisors(self.depth[0][0], depth // SHORTEST_BLOCK)
         best = next((count for count in counts if crowd <= count * cpu.l2_bytes * 0.75), counts[-1])
         others = sorted(counts[1:], key=lambda count: abs(math.log(count / best)))[:2]
-        blocked = [functools.partial(self._blocked_depth, blocks=count) for count in others]
+        blocked = [functools.partial(self._blocked_depth, tile=tile, blocks=count) for count in others]
         return [*blocked, *whole] if best > 1 else [*whole, *blocked]
 
     def _sharings(self, cpu: Cpu) -> list[Sharing]:
-        """What the threads divide first. Small products may be quicker on one."""
+        """Returns the axes along which the threads may divide the work. None is for a small product on one thread."""
         if cpu.threads == 1:
             return [None]
         if self.flops <= 8 * PARALLEL_WORK:
@@ -124,17 +110,16 @@ class Gemm(CpuKernel):
         return ["rows", "columns" if self.flops > 256 * PARALLEL_WORK else None]
 
     def _words(self, operand: int) -> int:
-        """Its size, in units of four bytes."""
+        """Returns an operand's size in units of four bytes."""
         return self.operands[operand].size * np.dtype(self.operands[operand].dtype).itemsize // 4
 
     @property
     def _row_size(self) -> int:
-        """The data that each row adds. The windows of a convolution overlap."""
+        """The words of new data that each row reads. It is less than the depth where windows overlap."""
         return min(extent(self.depth), ceil_div(self._words(0), extent(self.rows) * extent(self.batch)))
 
-    def _whole_depth(self, sch: s_tir.Schedule, cpu: Cpu, sharing: Sharing) -> None:
+    def _whole_depth(self, sch: s_tir.Schedule, cpu: Cpu, tile: Tile, sharing: Sharing) -> None:
         rows, vectors = extent(self.rows), self.columns.count
-        tile = best_tile(rows, vectors, cpu)
         row_tiles, column_tiles = ceil_div(rows, tile.rows), ceil_div(vectors, tile.vectors)
         row_block, column_block = self._blocks(tile, row_tiles, column_tiles, cpu)
 
@@ -149,20 +134,13 @@ class Gemm(CpuKernel):
         as_register_tile(sch, [row, vector, lane])
         if sharing:
             sch.parallel(sch.fuse(batch, *blocks))
-        accumulate_in_registers(
-            sch,
-            row_tile,
-            cpu,
-            outer_axes=1,
-            depth=[size for size, _ in self.depth] or [1],
-            prefetch=4 * self._words(1) > cpu.l2_bytes // 2 and row_tiles > 1,
-            far_result=4 * self._words(-1) > cpu.l2_bytes // 4,
-        )
+        prefetch = 4 * self._words(1) > cpu.l2_bytes // 2 and row_tiles > 1
+        far_result = 4 * self._words(-1) > cpu.l2_bytes // 4
+        accumulate_in_registers(sch, row_tile, cpu, [size for size, _ in self.depth] or [1], prefetch, far_result)
 
-    def _blocked_depth(self, sch: s_tir.Schedule, cpu: Cpu, blocks: int) -> None:
+    def _blocked_depth(self, sch: s_tir.Schedule, cpu: Cpu, tile: Tile, blocks: int) -> None:
         """A block of the result stays in cache, and each block of the depth adds its register tiles to it."""
         rows, vectors = extent(self.rows), self.columns.count
-        tile = best_tile(rows, vectors, cpu)
         row_tiles, column_tiles = ceil_div(rows, tile.rows), ceil_div(vectors, tile.vectors)
         row_block = even_block(row_tiles, BLOCK_ROWS // tile.rows)
         tile_bytes = 4 * row_block * tile.rows * tile.vectors * self.columns.lanes
@@ -189,10 +167,9 @@ class Gemm(CpuKernel):
         sch.reorder(column_tile, row_tile, row, vector)
         as_register_tile(sch, [row, vector, lane])
         sch.decompose_reduction(sums, part)
-        accumulate_in_registers(
-            sch, row_tile, cpu, outer_axes=2, depth=depth, prefetch=True, far_result=False, name="sums_rf"
-        )
-        sch.annotate(turn := sch.fuse(part, unit, column_tile), DEPTH_BLOCKS, blocks)
+        accumulate_in_registers(sch, row_tile, cpu, depth, prefetch=True, far_result=False, name="sums_rf")
+        turn = sch.fuse(part, unit, column_tile)
+        sch.annotate(turn, DEPTH_BLOCKS, blocks)
         sch.annotate(turn, PANEL_VECTORS, width)
 
     def _blocks(self, tile: Tile, row_tiles: int, column_tiles: int, cpu: Cpu) -> tuple[int, int]:

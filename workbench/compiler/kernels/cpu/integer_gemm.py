@@ -26,16 +26,12 @@ class IntegerGemm(Gemm):
         return INTEGER + self.kind
 
     @property
-    def signature(self) -> str:
-        return f"{super().signature.rpartition('x')[0]}x{self.terms}"
-
-    @property
-    def flops(self) -> int:
-        return super().flops // extent(self.depth) * self.terms
+    def sizes(self) -> tuple[int, int, int, int]:
+        return extent(self.batch), extent(self.rows), self.columns.size, self.terms
 
     @property
     def executed_flops(self) -> int:
-        return super().flops * WORD
+        return 2 * self.result_size * extent(self.depth) * WORD
 
     def workload(self) -> tirx.PrimFunc:
         return super().workload().with_attr(DOT, self.dot.name)

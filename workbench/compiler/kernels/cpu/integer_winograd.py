@@ -49,14 +49,14 @@ def _whole(outputs: int, taps: int) -> tuple[Matrices, int]:
 
 
 def _multiple(transforms: Pair) -> tuple[int, int]:
-    """Its odd part, and its power of two."""
+    """Returns the factor by which these transforms scale the result, as its odd part and its power of two."""
     multiple = math.prod(_whole(each.outputs, each.taps)[1] for each in transforms)
     twos = multiple & -multiple
     return multiple // twos, twos
 
 
 def exact_transforms(transforms: Pair, weights: np.ndarray) -> Pair | None:
-    """Their whole form, if no image of bytes can overflow it with these weights."""
+    """Returns the transforms in whole numbers, or None if an image could overflow them with these weights."""
     down, across = (WholeTransform(each.outputs, each.taps) for each in transforms)
     # The code of a transform pairs opposite points, whose scales are equal only if every point has its opposite.
     if any(each.size % 2 and each.size > 1 for each in transforms):
@@ -73,7 +73,7 @@ def exact_transforms(transforms: Pair, weights: np.ndarray) -> Pair | None:
 
 @dataclass(frozen=True)
 class IntegerWinograd(Winograd):
-    """Its image is of uint8, and is padded with `zero`. A lane of its weights holds two channels."""
+    """Winograd convolution of a uint8 image that is padded with `zero`. A lane of weights holds two channels."""
 
     zero: int
     input_type: ClassVar[str] = "int16"

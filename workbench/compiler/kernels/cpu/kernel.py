@@ -37,19 +37,19 @@ def choose_block(sch: s_tir.Schedule, count: int, default: int, most: float = ma
 
 
 def even_block(count: int, most: int, multiple: int = 1) -> int:
-    """The size of near-equal blocks of at most `most` items, whose number is a multiple of `multiple`."""
+    """Returns a size of at most `most` that cuts the items into near-equal blocks, a multiple of `multiple` of them."""
     return ceil_div(count, ceil_div(ceil_div(count, max(most, 1)), multiple) * multiple)
 
 
 def as_register_tile(sch: s_tir.Schedule, loops: Sequence[Any]) -> None:
-    """Unroll these loops and vectorise the last."""
+    """Unrolls these loops and vectorises the last."""
     for loop in loops[:-1]:
         sch.unroll(loop)
     sch.vectorize(loops[-1])
 
 
 def compute_locally(sch: s_tir.Schedule, name: str, loop: Any, axes: int) -> list[Any]:
-    """Move a stage under `loop`, into registers or the stack. Returns its own `axes` loops."""
+    """Moves a stage under `loop`, into registers or the stack, and returns its innermost `axes` loops."""
     block = sch.get_sblock(name)
     sch.compute_at(block, loop, preserve_unit_loops=True)
     sch.set_scope(block, 0, "local")

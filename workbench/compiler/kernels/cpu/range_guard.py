@@ -35,7 +35,7 @@ LEAST_INFLUENCE = 2.0**-20  # keeps that true for a channel whose weights are ze
 
 @dataclass(frozen=True)
 class RangeGuard(CpuKernel):
-    """It takes the operands of the kernel that it guards, and writes into that kernel's result."""
+    """Checks a fast kernel's inputs. It takes that kernel's operands, and corrects its result in place."""
 
     parallel: bool
     fast: Kernel  # the one that it guards
@@ -70,7 +70,7 @@ class RangeGuard(CpuKernel):
 
     @abstractmethod
     def member(self, tile: Index, *at: Index) -> Index:
-        """The row at these indices along those axes."""
+        """Returns the number of a tile's row, given its indices along the axes of `groups`."""
 
     @abstractmethod
     def direct_sum(self, buffers: Sequence[Any], tile: Index) -> Any:

@@ -20,7 +20,7 @@ from workbench.compiler.kernels.cpu.reduction import Reduction
 from workbench.compiler.kernels.cpu.tiles import best_tile
 from workbench.compiler.kernels.expressions import evaluate
 from workbench.compiler.kernels.kernel import ceil_div, divisors
-from workbench.compiler.kernels.nests import loop, register_tile, tiles, with_buffer
+from workbench.compiler.kernels.nests import Computed, loop, register_tile, tiles, with_buffer
 from workbench.compiler.targets.cpu import Cpu
 
 RowKernel = Gemm | Reduction | Map
@@ -28,7 +28,7 @@ RowKernel = Gemm | Reduction | Map
 
 @dataclass(frozen=True)
 class RowBlocks(CpuKernel):
-    """Its loops are written out, so it has no decisions of a schedule."""
+    """Several kernels in one, a block of rows at a time. Its loops are written out, so its schedule decides nothing."""
 
     parts: tuple[RowKernel, ...]
     # Of each part's inputs: a number among this kernel's operands, or else, counting on, an earlier part's result.
@@ -67,22 +67,16 @@ class RowBlocks(CpuKernel):
         return stages.function()
 
 
-@dataclass(frozen=True)
-class _Window:
-    """A block's rows of a tensor, read at that tensor's addresses."""
-
-    buffer: Any
-    start: Index
-
-    def __getitem__(self, address: Index) -> Any:
-        return self.buffer[address - self.start]
+def _rows_from(buffer: Any, start: Index) -> Computed:
+    """Lets a block's rows of a tensor be read at that whole tensor's addresses."""
+    return Computed(lambda address: buffer[address - start])
 
 
 class _Block:
     def __init__(self, kernel: RowBlocks, operands: Sequence[Any], between: Sequence[Any], batch: Index, first: Index):
         self._kernel, self._batch, self._first, self._between = kernel, batch, first, between
         row = batch * kernel.rows + first
-        windows = [_Window(each, row * (int(each.shape[0]) // kernel.block)) for each in between]
+        windows = [_rows_from(each, row * (int(each.shape[0]) // kernel.block)) for each in between]
         self._buffers = [[[*operands, *windows][n] for n in numbers] + [operands[-1]] for numbers in kernel.numbers]
 
     def statements(self) -> list[Any]:
@@ -124,7 +118,7 @@ class _Block:
                 return evaluate(part.source, self._buffers[number], *self._place(row, column, part.depth))
 
             def add(count: int, term: Any) -> Any:
-                """To the first `count` sums, a vector at a time."""
+                """Adds a term to each of the first `count` sums, a vector at a time."""
                 width = min(count, lanes)
 
                 def update(vector: Index, lane: Index) -> Any:

@@ -15,6 +15,7 @@ from workbench.compiler.kernels.cpu.kernel import CpuKernel, as_register_tile, c
 from workbench.compiler.kernels.cpu.tiles import MAX_ROWS, MAX_VECTORS, accumulate_in_registers, best_tile, choose_tile
 from workbench.compiler.kernels.cpu.transforms import combination
 from workbench.compiler.kernels.expressions import Store
+from workbench.compiler.kernels.forms import ProductForm
 from workbench.compiler.kernels.kernel import Sketch, ceil_div, divisors
 from workbench.compiler.targets.cpu import Cpu
 
@@ -70,15 +71,15 @@ class Halves:
         return all((each.max(1) / MAX_RATIO**2 < each.min(1)).all() for each in (rows, columns))
 
     def weights(self, weights: np.ndarray) -> np.ndarray:
-        """From [depth, column] to [strip, block, product, vector, depth, lane]."""
+        """Adds up and packs weights of [depth, column] as [strip, block, product, vector, depth, lane]."""
         cut = weights.reshape(self.blocks, 2, self.depth, self.strips, 2, self.vectors, self.lanes)
         quarters = cut.transpose(3, 0, 1, 4, 5, 2, 6).reshape(self.strips, self.blocks, 4, -1)
         return WEIGHTS.astype("float32") @ quarters
 
 
 @dataclass(frozen=True)
-class Strassen(CpuKernel):
-    """As `Gemm` without a batch, for data whose depth is contiguous. The halves of the rows are the even and odd."""
+class Strassen(ProductForm, CpuKernel):
+    """A product without a batch, for data whose depth is contiguous. Its two halves are the even and the odd rows."""
 
     start: int
     rows: Dims
@@ -88,12 +89,8 @@ class Strassen(CpuKernel):
     family = "strassen"
 
     @property
-    def signature(self) -> str:
-        return f"{extent(self.rows)}x{self.columns}x{self.depth}"
-
-    @property
-    def flops(self) -> int:
-        return 2 * extent(self.rows) * self.columns * self.depth
+    def sizes(self) -> tuple[int, int, int, int]:
+        return 1, extent(self.rows), self.columns, self.depth
 
     @property
     def executed_flops(self) -> int:
@@ -173,7 +170,7 @@ class Strassen(CpuKernel):
         column_tile, vector = sch.split(vector, [None, width])
         sch.reorder(column_tile, row_tile, row, vector)
         as_register_tile(sch, [row, vector, lane])
-        accumulate_in_registers(sch, row_tile, cpu, outer_axes=3, depth=[halves.depth], prefetch=True, far_result=True)
+        accumulate_in_registers(sch, row_tile, cpu, [halves.depth], prefetch=True, far_result=True)
 
         sch.compute_at(inputs := sch.get_sblock("inputs"), block, preserve_unit_loops=True)
         depth_block, product, pair, k = sch.get_loops(inputs)[-4:]

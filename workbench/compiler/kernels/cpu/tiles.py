@@ -73,19 +73,17 @@ def accumulate_in_registers(
     sch: s_tir.Schedule,
     tile_loop: Any,
     cpu: Cpu,
-    *,
-    outer_axes: int,
     depth: list[int],
     prefetch: bool,
     far_result: bool,
     name: str = "sums",
 ) -> None:
-    """Compute the block `name` under `tile_loop`. Its axes are (outer..., row, vector, lane, depth...).
+    """Computes the block `name` under `tile_loop`. Its axes are (outer..., row, vector, lane, depth...).
 
     `prefetch` and `far_result` say whether the weights and the epilogue's operands lie beyond L2.
     """
-    loops = compute_locally(sch, name, tile_loop, outer_axes + 3 + len(depth))
-    *_, row, vector, lane = loops[: -len(depth)]
+    loops = compute_locally(sch, name, tile_loop, 3 + len(depth))
+    row, vector, lane = loops[: -len(depth)]
     *taps, innermost = loops[-len(depth) :]
     steps = divisors(depth[-1], 8)
     step, unrolled = sch.split(innermost, [None, choose(sch, steps, max(s for s in steps if s <= 4))])

@@ -50,7 +50,7 @@ class Transform:
 
 
 def transformed_input(transform: Transform, row: Index, values: Sequence[Any]) -> Any:
-    """Row `row` of transform.input @ values."""
+    """Returns one row of the input matrix times `values`."""
 
     def line(weights: np.ndarray, names: Sequence[Any]) -> Any:
         # Rows for opposite points have the same even and odd halves up to sign, so LLVM computes them once.
@@ -63,7 +63,7 @@ def transformed_input(transform: Transform, row: Index, values: Sequence[Any]) -
 
 
 def transformed_output(transform: Transform, row: Index, values: Sequence[Any]) -> Any:
-    """Row `row` of transform.output @ values."""
+    """Returns one row of the output matrix times `values`."""
 
     def line(weights: np.ndarray, names: Sequence[Any]) -> Any:
         # Columns for opposite points enter every row as their sum or their difference.
@@ -79,7 +79,7 @@ def transformed_output(transform: Transform, row: Index, values: Sequence[Any]) 
 
 
 def combination(matrix: np.ndarray, row: Index, values: Sequence[Any]) -> Any:
-    """Row `row` of matrix @ values."""
+    """Returns one row of `matrix` times `values`."""
     return _select_row(matrix, row, values, lambda weights, names: _weighted_sum([*zip(weights, names, strict=True)]))
 
 

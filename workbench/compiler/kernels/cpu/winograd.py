@@ -10,15 +10,9 @@ from typing import Any, ClassVar
 import numpy as np
 from tvm import s_tir, tirx
 
-from workbench.compiler.kernels.access import Index
+from workbench.compiler.kernels.access import Image, Index
 from workbench.compiler.kernels.blocks import Stages, Vectors
-from workbench.compiler.kernels.cpu.kernel import (
-    CpuKernel,
-    as_register_tile,
-    choose_block,
-    compute_locally,
-    even_block,
-)
+from workbench.compiler.kernels.cpu.kernel import CpuKernel, as_register_tile, choose_block, compute_locally, even_block
 from workbench.compiler.kernels.cpu.tiles import (
     MAX_ROWS,
     MAX_VECTORS,
@@ -29,7 +23,7 @@ from workbench.compiler.kernels.cpu.tiles import (
 )
 from workbench.compiler.kernels.cpu.transforms import MAX_PRODUCTS, Transform, transformed_input, transformed_output
 from workbench.compiler.kernels.expressions import Store, cast
-from workbench.compiler.kernels.image import Image
+from workbench.compiler.kernels.forms import ProductForm
 from workbench.compiler.kernels.kernel import Sketch, ceil_div, choose, divisors
 from workbench.compiler.targets.cpu import Cpu
 
@@ -51,7 +45,7 @@ def _pairs(window: Sequence[int]) -> list[Pair]:
 
 
 def block_tiles(weight_bytes: int, tile_bytes: int, cpu: Cpu) -> int:
-    """Register tiles in a block. Every block reads all the weights, so those beyond L2 call for large blocks."""
+    """Returns the register tiles in a block. Each block reads all the weights, so large ones need large blocks."""
     if _stays_in_cache(weight_bytes, tile_bytes, cpu):
         return min((cpu.l2_bytes * 7 // 8 - weight_bytes) // tile_bytes, 4)
     return 4 if weight_bytes <= 2 * cpu.l2_bytes else 10
@@ -64,7 +58,7 @@ def _stays_in_cache(weight_bytes: int, tile_bytes: int, cpu: Cpu) -> bool:
 def estimated_cycles(
     window: Sequence[int], output: Sequence[int], channels: int, filters: int, cpu: Cpu, with_caches: bool = True
 ) -> dict[Pair | None, float]:
-    """Of each pair of transforms, and under None of direct convolution."""
+    """Estimates the cycles for each pair of transforms. The key None stands for direct convolution."""
     batch, height, width = output
     vectors = ceil_div(filters, cpu.lanes)
 
@@ -87,7 +81,7 @@ def estimated_cycles(
 
 
 def transformed_weights(weights: np.ndarray, transforms: tuple[Transform, Transform], channels: Vectors) -> np.ndarray:
-    """From [filter, channel, y, x] to [position, channel, filter], with channels laid out as whole vectors."""
+    """Transforms [filter, channel, y, x] to [position, channel, filter], with channels in whole vectors."""
     both = np.kron(*(each.matrices.weight for each in transforms))
     filters, count = weights.shape[:2]
     result = (both @ weights.transpose(2, 3, 1, 0).reshape(both.shape[1], -1)).astype("float32")
@@ -97,7 +91,7 @@ def transformed_weights(weights: np.ndarray, transforms: tuple[Transform, Transf
 
 
 @dataclass(frozen=True)
-class Winograd(CpuKernel):
+class Winograd(ProductForm, CpuKernel):
     """A stride-one convolution. Operand 1 holds the transformed weights, packed as for `Gemm`."""
 
     image: Image
@@ -114,14 +108,9 @@ class Winograd(CpuKernel):
     family = "winograd"
 
     @property
-    def signature(self) -> str:
+    def sizes(self) -> tuple[int, int, int, int]:
         depth = self.channels.size * self.transforms[0].taps * self.transforms[1].taps
-        return f"{math.prod(self.output)}x{self.filters.size}x{depth}"
-
-    @property
-    def flops(self) -> int:
-        window = self.transforms[0].taps * self.transforms[1].taps
-        return 2 * math.prod(self.output) * self.filters.size * self.channels.size * window
+        return 1, math.prod(self.output), self.filters.size, depth
 
     @property
     def executed_flops(self) -> int:
@@ -146,7 +135,7 @@ class Winograd(CpuKernel):
         return self.image.pixel_or_zero(data, *at)
 
     def convolution(self, transformed: Any) -> Any:
-        """From what the output's transform gives."""
+        """Returns the convolution's value, given the result of the output transform."""
         return transformed
 
     def workload(self) -> tirx.PrimFunc:
@@ -233,15 +222,9 @@ class Winograd(CpuKernel):
         if not whole_blocks:
             sch.parallel(sch.fuse(i, j))
         as_register_tile(sch, [row, vector, lane])
-        accumulate_in_registers(
-            sch,
-            row_tile,
-            cpu,
-            outer_axes=2,
-            depth=[self.channels.count, self.channels.lanes // self.step],
-            prefetch=weight_bytes > cpu.l2_bytes // 2,
-            far_result=default_block * tile_bytes + weight_bytes > cpu.l2_bytes,
-        )
+        depth = [self.channels.count, self.channels.lanes // self.step]
+        far_result = default_block * tile_bytes + weight_bytes > cpu.l2_bytes
+        accumulate_in_registers(sch, row_tile, cpu, depth, weight_bytes > cpu.l2_bytes // 2, far_result)
 
         inputs = sch.get_sblock("inputs")
         sch.compute_at(inputs, block, preserve_unit_loops=True)

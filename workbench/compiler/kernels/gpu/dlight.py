@@ -46,7 +46,7 @@ class DlightKernel(FunctionKernel):
 
 @dataclass(frozen=True)
 class DlightFallback(DlightKernel):
-    """For an operator that none of the workbench's kernels serves."""
+    """The kernel for an operator that none of the workbench's own kernels serves."""
 
     is_fallback = True
 

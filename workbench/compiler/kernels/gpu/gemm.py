@@ -11,17 +11,10 @@ from workbench.common.precisions import Precision
 from workbench.compiler.kernels.access import Index, extent
 from workbench.compiler.kernels.blocks import Stages
 from workbench.compiler.kernels.expressions import Store, cast
+from workbench.compiler.kernels.forms import ProductForm
 from workbench.compiler.kernels.gpu import tensor_cores
-from workbench.compiler.kernels.gpu.kernel import (
-    LANES,
-    GpuKernel,
-    compute_in,
-    in_vectors,
-    powers_of_two,
-    thread_each,
-)
-from workbench.compiler.kernels.gpu.matrix import Matrix
-from workbench.compiler.kernels.gpu.tiles import FRAGMENT, Product
+from workbench.compiler.kernels.gpu.kernel import LANES, GpuKernel, compute_in, in_vectors, powers_of_two, thread_each
+from workbench.compiler.kernels.gpu.product import FRAGMENT, Matrix, Product
 from workbench.compiler.kernels.kernel import Sketch, choose
 from workbench.compiler.targets.gpu import Gpu
 
@@ -30,7 +23,7 @@ FEW_ROWS = 4  # up to here, no weight is read twice, so staging it gains nothing
 
 
 @dataclass(frozen=True)
-class Gemm(GpuKernel):
+class Gemm(ProductForm, GpuKernel):
     """result[batch, row, column] = sum over depth of data[batch, row, depth] * weights[batch, depth, column].
 
     With several `parts`, each share of the depth has its own blocks, and a second launch adds them up.
@@ -44,24 +37,16 @@ class Gemm(GpuKernel):
     parts: int = 1
 
     @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        return extent(self.data.batch), self.data.shape[0], self.weights.shape[1], self.data.shape[1]
+
+    @property
     def product(self) -> Product:
-        (rows, depth), is_half = self.data.shape, self.precision.storage == "float16"
-        return Product(extent(self.data.batch), rows, self.weights.shape[1], depth, is_half)
+        return Product(*self.sizes, is_half=self.precision.storage == "float16")
 
     @property
     def family(self) -> str:
         return self.kind
-
-    @property
-    def signature(self) -> str:
-        sizes = self.product
-        batch = f"{sizes.batch}x" if sizes.batch > 1 else ""
-        return f"{batch}{sizes.rows}x{sizes.columns}x{sizes.depth}"
-
-    @property
-    def flops(self) -> int:
-        sizes = self.product
-        return 2 * sizes.batch * sizes.rows * sizes.columns * sizes.depth
 
     def workload(self) -> tirx.PrimFunc:
         stages, sizes = Stages(self.operands), self.product
@@ -85,14 +70,12 @@ class Gemm(GpuKernel):
         data = staged("data", self.data, 0, {"row": rows, "step": depth})
         weights = staged("weights", self.weights, 1, {"step": depth, "column": columns})
         axes = {"part": self.parts, "batch": sizes.batch, "row": sizes.rows, "column": sizes.columns}
-        padded = axes | {"row": rows, "column": columns}
+        padded, whole = axes | {"row": rows, "column": columns}, axes | {"part": 1}
         sums = stages.reduce("sums", padded, {"step": depth // self.parts}, term, dtype=dtype)
         if self.parts > 1:
             partial = stages.compute("partial", axes, lambda *at: cast(sums[at], "float32"))
-            sums = stages.reduce(
-                "total", axes | {"part": 1}, {"each": self.parts}, lambda *at: partial[at[4], *at[1:4]]
-            )
-        stages.store("result", axes | {"part": 1}, finish)
+            sums = stages.reduce("total", whole, {"each": self.parts}, lambda *at: partial[at[4], *at[1:4]])
+        stages.store("result", whole, finish)
         return stages.function()
 
     def sketches(self, gpu: Gpu) -> Sequence[Sketch]:
@@ -243,17 +226,18 @@ class Gemm(GpuKernel):
         sch.vectorize(lane)
 
     def _written(self, sch: s_tir.Schedule, gpu: Gpu) -> Any:
-        """The stage that the tiles' sums go to. If that is not the result, this schedules the second launch."""
+        """Returns the stage that the tiles' sums go to. If that is not the result, it schedules the second launch."""
         result, sizes = sch.get_sblock("result"), self.product
         if self.parts == 1:
             return result
         *outer, column = sch.get_loops(result)
-        vector, lane = sch.split(column, [None, lanes := self.lanes(self.store, sizes.columns)])
+        lanes = self.lanes(self.store, sizes.columns)
+        vector, lane = sch.split(column, [None, lanes])
         sch.vectorize(lane)
         *tile, each = compute_in(sch, total := sch.get_sblock("total"), vector, "local")
         sch.reorder(each, *tile)
         sch.vectorize(tile[-1])
-        thread_each(sch, [*outer, vector], sizes.batch * sizes.rows * sizes.columns // lanes, gpu)
+        thread_each(sch, [*outer, vector], self.result_size // lanes, gpu)
         sch.decompose_reduction(total, each)
         return sch.get_sblock("partial")
 

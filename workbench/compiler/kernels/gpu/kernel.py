@@ -49,7 +49,7 @@ class GpuKernel(SketchedKernel):
 
 
 def power_of_two(size: int) -> int:
-    """The smallest that is at least `size`."""
+    """Returns the smallest power of two that is at least `size`."""
     return 1 << (size - 1).bit_length()
 
 
@@ -79,14 +79,14 @@ def _has_vector_form(formula: Formula) -> bool:
 
 
 def in_vectors(sch: s_tir.Schedule, loop: Any, lanes: int) -> None:
-    """Unroll a loop, in steps of a vector."""
+    """Unrolls a loop in steps of a vector."""
     steps, lane = sch.split(loop, [None, lanes])
     sch.unroll(steps)
     sch.vectorize(lane)
 
 
 def thread_each(sch: s_tir.Schedule, loops: Sequence[Any], count: int, gpu: Gpu) -> Any:
-    """Give each of these loops' `count` steps a thread, and return the loop over a block's threads."""
+    """Gives each of these loops' `count` steps a thread, and returns the loop over a block's threads."""
     sizes = powers_of_two(32, min(gpu.threads, 256, power_of_two(count)))
     default = max((size for size in sizes if size * 2 * gpu.processors <= count), default=min(64, sizes[-1]))
     block, thread = sch.split(sch.fuse(*loops), [None, choose(sch, sizes, default)])
@@ -96,7 +96,7 @@ def thread_each(sch: s_tir.Schedule, loops: Sequence[Any], count: int, gpu: Gpu)
 
 
 def compute_in(sch: s_tir.Schedule, block: Any, loop: Any, scope: str = "") -> list[Any]:
-    """Move a stage under `loop`, and its result into `scope`. Returns its own loops."""
+    """Moves a stage under `loop` and its result into `scope`, and returns its own loops."""
     if scope:  # first, since it decides whether the stage serves one thread or all
         sch.set_scope(block, 0, scope)
     sch.compute_at(block, loop, preserve_unit_loops=True)

@@ -1,5 +1,6 @@
 """Sums and maxima along axes, alone or with the work on each row around them: softmax and the normalisations."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,14 +12,9 @@ from workbench.compiler.kernels.blocks import Stages
 from workbench.compiler.kernels.expressions import evaluate
 from workbench.compiler.kernels.forms import ReductionForm
 from workbench.compiler.kernels.gpu.elementwise import Map
-from workbench.compiler.kernels.gpu.kernel import (
-    GpuKernel,
-    compute_in,
-    power_of_two,
-    powers_of_two,
-    thread_each,
-)
+from workbench.compiler.kernels.gpu.kernel import GpuKernel, compute_in, power_of_two, powers_of_two, thread_each
 from workbench.compiler.kernels.kernel import Sketch, ceil_div, choose, divisors
+from workbench.compiler.kernels.nests import Computed
 from workbench.compiler.targets.gpu import Gpu
 
 Term = Callable[..., Any]
@@ -88,16 +84,6 @@ def _team(sch: s_tir.Schedule, depth: int, most: int) -> Any:
     return choose(sch, sizes, max(min(power_of_two(ceil_div(depth, STEPS_EACH)), sizes[-1]), sizes[0]))
 
 
-class _Unstored:
-    """Stands for the buffer of a part's result, which is computed again where it is read."""
-
-    def __init__(self, value: Callable[[], Any]) -> None:
-        self._value = value
-
-    def __getitem__(self, _: Index) -> Any:
-        return self._value()
-
-
 @dataclass(frozen=True)
 class Rows(GpuKernel):
     """Reductions along rows and the formulas between them, in one launch with a block for each row.
@@ -121,11 +107,12 @@ class Rows(GpuKernel):
         stages, reduced, extents = Stages(self.operands), dict[int, Any](), (self.rows, self.depth)
 
         def buffers(number: int, row: Index, step: Index) -> list[Any]:
-            earlier = (_Unstored(lambda each=each: value(each, row, step)) for each in range(number))  # type: ignore[misc]
+            """An earlier part's result is not stored, but computed again where it is read."""
+            earlier = (Computed(functools.partial(value, each, row, step)) for each in range(number))
             every = [*stages.buffers, *earlier]
             return [*(every[each] for each in self.numbers[number]), stages.buffers[-1]]
 
-        def value(number: int, row: Index, step: Index) -> Any:
+        def value(number: int, row: Index, step: Index, _address: Index) -> Any:
             part, total = self.parts[number], reduced[number](row) if number in reduced else None
             rank = 1 if part.result_size == self.rows else 2
             return evaluate(part.store.formula, buffers(number, row, step), (row, step)[:rank], extents[:rank], total)

@@ -7,7 +7,7 @@ from tvm import tirx
 
 from workbench.compiler.kernels.blocks import block_in_loops, register_intrinsic
 from workbench.compiler.kernels.expressions import cast
-from workbench.compiler.kernels.gpu.tiles import FRAGMENT
+from workbench.compiler.kernels.gpu.product import FRAGMENT
 
 # The scopes of fragments.
 DATA, WEIGHTS, SUMS = "wmma.matrix_a", "wmma.matrix_b", "wmma.accumulator"
@@ -16,7 +16,7 @@ SHAPE = (FRAGMENT,) * 3
 
 
 def intrinsic(step: str, kind: str) -> str:
-    """`kind` is the scope that is loaded, or else the type of the sums. Records store these names."""
+    """Returns the name that records store for a step. `kind` is the scope that is loaded, or the sums' type."""
     return f"workbench.wmma.{step}.{kind}"
 
 
@@ -43,7 +43,7 @@ def _register(
 
 
 def _index(fragment: Any) -> Any:
-    """Its place in its array of fragments."""
+    """Returns a fragment's position in its array of fragments."""
     row, column = fragment.elem_offset // fragment.strides[0], fragment.elem_offset % fragment.strides[0]
     return row // FRAGMENT * (fragment.strides[0] // FRAGMENT) + column // FRAGMENT
 

@@ -25,7 +25,7 @@ OPERATIONS: dict[str, Any] = {
 
 
 def count_traffic(lowered: Lowered) -> dict[str, int]:
-    """As written: a cache or the driver's optimiser may save some of it."""
+    """Counts the accesses as they are written. A cache or the driver's optimiser may save some of them."""
     totals: Counter[str] = Counter()
     for launch in lowered.launches:
         _Walk(totals).statement(launch.kernel.body)

@@ -10,14 +10,7 @@ from workbench.compiler.kernels.access import Access, Index
 from workbench.compiler.kernels.blocks import Stages
 from workbench.compiler.kernels.expressions import cast
 from workbench.compiler.kernels.forms import WindowForm
-from workbench.compiler.kernels.gpu.kernel import (
-    LANES,
-    GpuKernel,
-    compute_in,
-    in_vectors,
-    is_aligned,
-    thread_each,
-)
+from workbench.compiler.kernels.gpu.kernel import LANES, GpuKernel, compute_in, in_vectors, is_aligned, thread_each
 from workbench.compiler.kernels.kernel import choose, divisors
 from workbench.compiler.targets.gpu import Gpu
 
@@ -69,7 +62,7 @@ class Window(WindowForm, GpuKernel):
         sch.reorder(i, j, *tile)
         is_short = self.span(1, widths[-1]) <= MAX_SPAN
         *_, column, lane = compute_in(sch, sch.get_sblock("padded"), i if is_short else tile[2], "local")
-        for loop in (tile[2], column, *[j] * is_short, *[i] * (self.size[0] <= 3)):
+        for loop in (tile[2], column, *([j] if is_short else []), *([i] if self.size[0] <= 3 else [])):
             sch.unroll(loop)
         sch.vectorize(lane)
         sch.vectorize(tile[3])

@@ -67,8 +67,8 @@ def workload(
     return stages.function().with_attr("tirx.noalias", not may_alias)
 
 
-def operands(operator: Operator, dtype: str, elements: int, seed: int) -> tuple[list[np.ndarray], np.ndarray]:
-    """Inputs of random bits that start with every mix of the type's extremes, and the right output."""
+def operands(operator: Operator, dtype: str, elements: int, seed: int) -> list[np.ndarray]:
+    """Returns inputs of random bits, which start with every combination of the type's extreme values."""
     random, kind = np.random.default_rng(seed), np.dtype(dtype)
     limits: Any = np.finfo(kind) if kind.kind == "f" else np.iinfo(kind)
     corners = np.meshgrid(*[np.array([limits.max, limits.min, 1], kind)] * operator.inputs)
@@ -78,12 +78,11 @@ def operands(operator: Operator, dtype: str, elements: int, seed: int) -> tuple[
         values[~np.isfinite(values)] = 1  # NaN's bits are not defined
         values[: corner.size] = corner.ravel()[:elements]
         inputs.append(values)
-    with np.errstate(all="ignore"):
-        return inputs, np.asarray(operator.reference(*inputs)).astype(kind)
+    return inputs
 
 
 def hexagon_target(architecture: str, auto_vectorise: bool) -> tvm.target.Target:
-    """Of the `llvm` kind: the `hexagon` kind emits x86 without a host, and turns auto-HVX on for the whole process."""
+    """Returns a target of the `llvm` kind. The `hexagon` kind emits x86 without a host, and leaves auto-HVX on."""
     features = list(_tag(architecture).attrs["mattr"])
     options = [f"-hexagon-autohvx:bool={str(auto_vectorise).lower()}"]
     config = {"mtriple": "hexagon", "mcpu": f"hexagon{architecture}", "mattr": features, "cl-opt": options}

@@ -26,7 +26,7 @@ def _wide(value: Any) -> Any:
 
 
 def dot(vectors: int) -> tirx.PrimFunc:
-    """Of two int8 tensors. The block `sums` keeps a sum for each lane, and `total` adds those up."""
+    """The dot product of two int8 tensors. The block `sums` keeps a sum for each lane, and `total` adds those up."""
     stages = Stages(
         [*(_aligned(name, (vectors, LANES, GROUP), "int8") for name in "ab"), _aligned("dot", (1,), "int32")]
     )

@@ -17,7 +17,7 @@ from workbench.common.precisions import PRECISIONS
 from workbench.compiler.ir import nodes_of
 from workbench.compiler.kernels.blocks import Stages
 from workbench.compiler.kernels.gpu.opencl import Memory
-from workbench.compiler.kernels.kernel import Kernel, ceil_div, divisors
+from workbench.compiler.kernels.kernel import Kernel, ceil_div, choose, divisors
 from workbench.compiler.kernels.texture.lowering import TEXTURE_PIPELINE
 from workbench.compiler.kernels.texture.texels import LANES
 from workbench.runtime.example import Example
@@ -66,7 +66,7 @@ class Layer:
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
-        """Of the data, filters and output. Channels are filled up to whole texels with zeros."""
+        """The shapes of the data, the filters and the output. Channels are padded with zeros to whole texels."""
         chunks, filter_chunks = ceil_div(self.channels, LANES), ceil_div(self.filters, LANES)
         sides = [(side + 2 * self.padding - self.size) // self.stride + 1 for side in (self.height, self.width)]
         filters = (filter_chunks, 1 if self.depthwise else chunks * LANES, self.size, self.size, LANES)
@@ -88,7 +88,7 @@ class Knobs:
         self._sch, self._values = sch, values
 
     def split(self, name: str, loop: Any, parts: int) -> tuple[list[Any], list[Any]]:
-        """The new loops, outermost first, and their extents."""
+        """Splits a loop, and returns the new loops, outermost first, and their extents."""
         extent, inner = int(self._sch.get(loop).extent), list(self._values.get(name, [None]))[1:]
         if name not in self._values:
             for most in reversed(DEFAULT_SPLITS.get(name, (extent,) * (parts - 1))):
@@ -99,9 +99,7 @@ class Knobs:
         return list(self._sch.split(loop, factors)), list(factors)
 
     def choose(self, name: str) -> Any:
-        value = self._values.get(name, DEFAULT_CHOICES[name])
-        options = sorted({*CHOICES[name], value})
-        return self._sch.sample_categorical(options, [1 / len(options)] * len(options), options.index(value))
+        return choose(self._sch, CHOICES[name], self._values.get(name, DEFAULT_CHOICES[name]))
 
 
 ScheduleFunction = Callable[[s_tir.Schedule, Knobs, bool], None]

@@ -36,7 +36,7 @@ class AdrenoKernel(DlightKernel):
 
 
 def schedule_texels(sch: s_tir.Schedule) -> bool:
-    """False if the kernel has another form. The schedule is then of no further use."""
+    """Schedules a kernel that writes texels. Returns False if it has another form; discard `sch` then."""
     *stages, result = sch.get_child_blocks(sch.get_sblock("root"))
     sums = [block for block in (*stages, result) if sch.get(block).init is not None]
     if len(sums) > 1 or any(_shape(sch, block)[4:] != [LANES] for block in (*sums, result)):
@@ -66,7 +66,7 @@ def _shape(sch: s_tir.Schedule, block: Any) -> list[int]:
 
 
 def _tiled(sch: s_tir.Schedule, result: Any, tiled: bool) -> tuple[list[Any], Any]:
-    """The loops over work-items, and how many make a group. A convolution's each take a tile, to reuse reads."""
+    """Returns the loops over work-items and the size of a group. In a convolution, each item computes a tile."""
     sizes, (image, chunk, row, column, lane) = _shape(sch, result), sch.get_loops(result)
     tile = [max(divisors(sizes[axis], most)) if tiled else 1 for axis, most in ((1, 2), (3, 4))]
     (chunk, own_chunks), (column, own_columns) = (

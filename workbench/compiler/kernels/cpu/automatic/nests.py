@@ -33,7 +33,7 @@ class Nest:
 
     @property
     def spatial(self) -> list[int]:
-        """Those that are longer than one, with the output's contiguous axis last."""
+        """The spatial axes that are longer than one, with the output's contiguous axis last."""
         found = [axis for axis in self.axes(tirx.IterVar.DataPar) if self.sizes[axis] > 1]
         return sorted(found, key=lambda axis: self.stride(self.node.body, axis) == 1)
 
@@ -42,7 +42,7 @@ class Nest:
         return self.axes(tirx.IterVar.CommReduce)
 
     def stride(self, access: Any, axis: int) -> int | None:
-        """0 or 1, or None where it is larger or uneven."""
+        """Returns an access's stride along an axis if it is 0 or 1, and None if it is larger or uneven."""
         variable = self.node.iter_vars[axis].var
         moving = [any(map(variable.same_as, nodes_of(tvm.ir.Var, index))) for index in access.indices]
         if not any(moving):

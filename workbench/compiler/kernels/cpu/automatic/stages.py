@@ -6,17 +6,16 @@ import tvm
 from tvm import s_tir, tirx
 
 from workbench.compiler.ir import nodes_of
-from workbench.compiler.kernels.cpu.automatic.loops import initialise_apart, parallelise, vectorise, with_partial_sums
+from workbench.compiler.kernels.cpu.automatic import loops
 from workbench.compiler.kernels.cpu.automatic.nests import Nest, is_output, nest_of, nests_in, rows_axis, runs_across
-from workbench.compiler.kernels.cpu.automatic.tiles import pad, tile_in_registers
 from workbench.compiler.targets.cpu import Cpu
 
 
 def schedule(sch: s_tir.Schedule, cpu: Cpu) -> None:
-    """It raises ScheduleError where TVM refuses a step, and ValueError for a function of another form."""
+    """Schedules a function. Raises ScheduleError if TVM refuses a step, and ValueError if it has another form."""
     _inline(sch)
     for nest in nests_in(sch):
-        pad(sch, nest, cpu)
+        loops.pad(sch, nest, cpu)
     nests = nests_in(sch)
     if not any(rows_axis(nest) is not None for nest in nests) and _fuse_by_row(sch, nests, cpu):
         return
@@ -24,11 +23,11 @@ def schedule(sch: s_tir.Schedule, cpu: Cpu) -> None:
     for nest in nests:
         if nest.node.name_hint not in done:
             if nest.reduced and runs_across(nest, cpu):
-                done.add(tile_in_registers(sch, nest, cpu))
+                done.add(loops.tile_in_registers(sch, nest, cpu))
             else:
-                for part in with_partial_sums(sch, nest, cpu):
-                    parallelise(sch, vectorise(sch, part, cpu, skip=0), math.prod(part.sizes), cpu)
-                    initialise_apart(sch, part)
+                for part in loops.with_partial_sums(sch, nest, cpu):
+                    loops.parallelise(sch, loops.vectorise(sch, part, cpu, skip=0), math.prod(part.sizes), cpu)
+                    loops.initialise_apart(sch, part)
 
 
 def _inline(sch: s_tir.Schedule) -> None:
@@ -37,12 +36,8 @@ def _inline(sch: s_tir.Schedule) -> None:
         if (nest := nest_of(sch, block)).reduced or is_output(sch, nest):
             continue
         readers = [nest_of(sch, each) for each in sch.get_consumers(block)]
-        reads = sum(
-            math.prod(each.sizes)
-            for each in readers
-            for load in each.loads
-            if load.source.same_as(nest.node.body.buffer)
-        )
+        buffer = nest.node.body.buffer
+        reads = sum(math.prod(each.sizes) for each in readers for load in each.loads if load.source.same_as(buffer))
         if reads <= math.prod(nest.sizes) * (1 if nodes_of(tvm.ir.Call, nest.node.body.value) else 2):
             sch.compute_inline(block)
 
@@ -56,11 +51,8 @@ def _fuse_by_row(sch: s_tir.Schedule, nests: list[Nest], cpu: Cpu) -> bool:
             temporaries = [each for each in nest.loads if not any(map(each.source.same_as, sch.mod["main"].params))]
             if axis not in nest.axes(tirx.IterVar.DataPar) or nest.sizes[axis] != last.sizes[axis]:
                 return False
-            variable = nest.node.iter_vars[axis].var
-            if not all(
-                len(each.indices) > axis and each.indices[axis].same_as(variable)
-                for each in (*temporaries, nest.node.body)
-            ):
+            variable, accesses = nest.node.iter_vars[axis].var, (*temporaries, nest.node.body)
+            if not all(len(each.indices) > axis and each.indices[axis].same_as(variable) for each in accesses):
                 return False
         return True
 
@@ -69,14 +61,14 @@ def _fuse_by_row(sch: s_tir.Schedule, nests: list[Nest], cpu: Cpu) -> bool:
         return False
     if math.prod(last.sizes[:shared]) < cpu.threads:
         return False
-    parts = [part for nest in producers for part in with_partial_sums(sch, nest, cpu)]
+    parts = [part for nest in producers for part in loops.with_partial_sums(sch, nest, cpu)]
     rows = last.loops(sch)[:shared]
     for part in reversed(parts):
         sch.compute_at(part.block, rows[-1])
         sch.set_scope(part.block, 0, "local")
     for part in (*parts, last):
-        vectorise(sch, part, cpu, skip=shared)
-    parallelise(sch, rows, sum(math.prod(nest.sizes) for nest in nests), cpu)
+        loops.vectorise(sch, part, cpu, skip=shared)
+    loops.parallelise(sch, rows, sum(math.prod(nest.sizes) for nest in nests), cpu)
     for part in parts:
-        initialise_apart(sch, part)
+        loops.initialise_apart(sch, part)
     return True

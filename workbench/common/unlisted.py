@@ -1,3 +1,0 @@
-"""Moved to `migrations`."""
-
-from workbench.common.migrations import infer_listing as listing  # noqa: F401
