@@ -30,6 +30,7 @@ def test_every_regression_is_named(compared):
     study = compared(({}, before), ({}, before | {"b": 12, "e": 20, "c": 5, "d": 10.3}))
     named = [text.partition(" is slower")[0] for text in study.findings() if " is slower" in text]
     assert named == ["tuning: resnet50, e", "tuning: resnet50, b"]
+    assert any(text.endswith("it takes 2 (2 to 2) times as long.") for text in study.findings())
     assert compare_plots.over_time(study.history) is not None
 
 

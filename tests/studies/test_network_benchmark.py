@@ -14,6 +14,8 @@ from workbench import cli
 from workbench.compiler.records import record_files
 from workbench.compiler.targets.names import PRESETS
 from workbench.compiler.targets.resolving import resolve_target
+from workbench.frontend import compiling
+from workbench.frontend.opening import open_source
 from workbench.lab.devices.emulators import arm
 from workbench.reports.plots import network_plots
 from workbench.runtime import nvrtc
@@ -24,18 +26,8 @@ ARM, AARCH64, X86 = 40, 183, 62  # ELF's numbers for them
 
 
 def test_the_notebook_runs_a_grid_and_goes_on_past_a_failing_cell(tmp_path):
-    grid = [
-        "-p",
-        "model",
-        "multilayer_perceptron,no_such_network",
-        "-p",
-        "rounds",
-        3,
-        "-p",
-        "without",
-        "winograd,fusion",
-    ]
-    folder, results = quick_run("network_benchmark", *grid, cwd=tmp_path)
+    grid = ["-p", "model", "multilayer_perceptron,no_such_network", "-p", "without", "winograd,fusion"]
+    folder, results = quick_run("network_benchmark", *grid, "-p", "rounds", 3, cwd=tmp_path)
     ours = results[results.variant == "workbench"]
     assert ours.status.tolist() == ["ok", "ok", "failed", "failed"]
     assert (ours.evidence.tolist()[:2], ours.median_ms.notna().tolist()[:2]) == (
@@ -81,15 +73,7 @@ def test_mobilenet_for_rk3399_matches_torch_under_qemu(open_run):
     assert (row.status, row.evidence, 0 < row.error < 1e-4, pd.isna(row.median_ms)) == ("ok", "emulated", True, True)
 
 
-def test_a_resumed_run_keeps_its_finished_cells(open_run):
-    values = {"model": "dense:8x8x8", "runtimes": "workbench"}
-    first = NetworkStudy(open_run("network_benchmark", **values)).measure()
-    assert NetworkStudy(open_run("network_benchmark", **values)).measure().median_ms[0] == pytest.approx(
-        first.median_ms[0]
-    )
-
-
-def test_exported_records_apply_by_hand_and_shipped_ones_by_themselves(tmp_path, monkeypatch):
+def test_exported_records_apply_by_hand_and_shipped_ones_by_themselves(tmp_path, monkeypatch, open_run):
     search(tmp_path / "run", dense_tasks(), "random", 5, FixedTimings(), start_from_default=False)
     file = tmp_path / "mine.json"
     assert cli.main(["export-records", str(tmp_path / "run"), "--out", str(file)]) == 0
@@ -103,13 +87,26 @@ def test_exported_records_apply_by_hand_and_shipped_ones_by_themselves(tmp_path,
     monkeypatch.setattr(record_files, "shipped_files", lambda: {"mine": file})
     assert (schedules(threads=1), schedules(threads=1, pretuned=False)) == (["tuned"], ["default"])
     assert (schedules(threads=2), schedules(threads=2, records="mine")) == (["default"], ["tuned"])
-
-
-def test_the_shipped_records_still_fit_their_networks(open_run):
-    values = {"model": "mobilenetv2", "target": "llvm -mcpu=znver3", "threads": 2, "run_networks": False}
-    study = NetworkStudy(open_run("network_benchmark", runtimes="workbench", **values))
+    values = {"model": "dense:24x32x16", "threads": 1, "runtimes": "workbench", "out": str(tmp_path / "study")}
+    study = NetworkStudy(open_run("network_benchmark", **values))
     study.measure()
-    assert "Tuning records applied: the shipped records znver3" in " ".join(study.findings())
+    assert "Tuning records applied: the shipped records mine, to 1 of" in " ".join(study.findings())
+
+
+def test_a_resumed_run_keeps_its_cells_and_a_new_run_takes_its_program_from_the_cache(open_run, tmp_path, monkeypatch):
+    values = {"model": "dense:8x8x8", "runtimes": "workbench"}
+    first = NetworkStudy(open_run("network_benchmark", **values)).measure()
+    resumed = NetworkStudy(open_run("network_benchmark", **values)).measure()
+    assert resumed.median_ms[0] == pytest.approx(first.median_ms[0])
+    monkeypatch.delattr(compiling, "build")
+    again = NetworkStudy(open_run("network_benchmark", **values, run_networks=False, out=str(tmp_path / "again")))
+    assert again.measure().status.tolist() == ["ok"]
+
+
+def test_the_shipped_records_still_fit_their_networks():
+    settings = compiling.Settings.from_keywords("llvm -mcpu=znver3", threads=2)
+    plan = compiling.plan_of(open_source("mobilenetv2"), settings)
+    assert settings.records.name == "the shipped records znver3" and settings.records.schedules(plan)
 
 
 def test_a_cuda_cell_is_compiled_by_nvrtc_and_lists_its_kernels(open_run):

@@ -18,7 +18,7 @@ def listing(folder: Path, name: str) -> dict[str, str]:
 
 
 def changes(folder: Path) -> dict[str, str]:
-    """For each step, its first differences from the step before, or its beginning where it has a new form."""
+    """Return each step's first differences from the step before, or its first lines if it has another form."""
     found = {}
     for before, name in itertools.pairwise(["", *names(folder)]):
         lines = _lines(folder, name)
@@ -27,7 +27,7 @@ def changes(folder: Path) -> dict[str, str]:
             start = next((number for number, (old, new) in enumerate(pairs) if old != new), len(lines))
             part = slice(max(start - 1, 0), start + MAX_COMPARED_LINES)  # comparing megabytes would take minutes
             lines = [line for line in difflib.unified_diff(earlier[part], lines[part], n=1) if not line.endswith("\n")]
-        found[name + ": no change" * (not lines)] = _beginning(lines, MAX_CHANGED_LINES)
+        found[name if lines else f"{name}: no change"] = _beginning(lines, MAX_CHANGED_LINES)
     return found
 
 
@@ -36,4 +36,4 @@ def _lines(folder: Path, name: str) -> list[str]:
 
 
 def _beginning(lines: list[str], count: int) -> str:
-    return "\n".join(lines[:count] + ["..."] * (len(lines) > count))
+    return "\n".join(lines if len(lines) <= count else [*lines[:count], "..."])

@@ -1,14 +1,14 @@
-"""Widgets for JupyterLab. Notebooks show a static twin of each, so in a batch run these are None."""
+"""Widgets for JupyterLab. In a batch run they are None, and the notebook shows a static version instead."""
 
 from collections.abc import Callable, Mapping, Sequence
 
 import ipywidgets
 import pandas as pd
 
+from workbench.common.progress import is_interactive
 from workbench.reports.pages.pages import code_html, image_html
 from workbench.reports.pages.tables import table_html
 from workbench.reports.plots.theme import Plot
-from workbench.reports.session.progress import is_interactive
 
 ALL, MAX_ROWS = "(all)", 30
 
@@ -16,7 +16,7 @@ ALL, MAX_ROWS = "(all)", 30
 def code_picker(
     names: Sequence[str], listings: Callable[[str], Mapping[str, str]], label: str = "Kernel"
 ) -> ipywidgets.VBox | None:
-    """A menu, over the code of what is picked."""
+    """Return a menu of names, which shows the code of the one that is picked."""
     if not is_interactive():
         return None
     menu = ipywidgets.Dropdown(options=list(names), value=None, description=label, layout={"width": "50em"})
@@ -32,7 +32,7 @@ def code_picker(
 def explorer(
     table: pd.DataFrame, columns: Sequence[str], draw: Callable[[pd.DataFrame], Plot | None]
 ) -> ipywidgets.VBox | None:
-    """Menus that filter a table, over its plot and its rows. Nothing is measured again."""
+    """Return menus that filter a table by these columns, and show the plot and the rows that remain."""
     if not is_interactive() or table.empty:
         return None
     menus = {

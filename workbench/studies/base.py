@@ -1,76 +1,57 @@
-"""What every study starts from. A constructor does no work: each step runs when it is first asked for."""
+"""Turns a run's parameters into a source, compiler settings and a device. Each is made when it is first used."""
 
 import functools
 import tempfile
 import zipfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import tvm
 
 from workbench.common.errors import InputError
 from workbench.common.precisions import INT8
 from workbench.compiler.backends.base import backend_for
-from workbench.compiler.build import build
-from workbench.compiler.network import Network
-from workbench.compiler.plan import Plan
 from workbench.compiler.planning import require_precision
-from workbench.compiler.records.record_files import RecordSet
+from workbench.compiler.records.record_files import RecordSet, choose_records
 from workbench.compiler.targets.resolving import resolve_target
-from workbench.frontend.models.calibration_inputs import shuffled
 from workbench.lab.devices.finding import find_device_spec, name_of
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.timing.limits import Limits, measure_limits
-from workbench.reports.parameters.declarations import Common, Models, OneModel
+from workbench.reports.parameters.declarations import Common, Models, NetworkBenchmark, OneModel, VmProfiler
 from workbench.reports.session.run import Run
 from workbench.runtime.example import Example, coarse_error
 from workbench.runtime.manifest import EXAMPLE
-from workbench.runtime.program import Program
 from workbench.runtime.targets import parse_target
 
-if TYPE_CHECKING:
-    from workbench.frontend.models.model import Model
+if TYPE_CHECKING:  # these import PyTorch, which takes seconds and which the studies of kernels never need
+    from workbench.frontend.compiling import Settings
+    from workbench.frontend.models.sources import Source
 
 OTHER_WEIGHTS = 0.02  # a smaller change in the output could be a quantised model's rounding
 Parameters = TypeVar("Parameters", bound=Common)
 ModelParameters = TypeVar("ModelParameters", bound=OneModel)
 
 
-def import_model(name: str, given: Models) -> "Model":
-    # Imported late: the model libraries take seconds, and a fault in the target or tracker should show first.
-    from workbench.frontend.models.catalog import load_model
+def load_source(name: str, given: Models, dtype: str = "float32") -> "Source":
+    """Open a model at the sizes that the parameters give, and quantise it if `dtype` is int8."""
     from workbench.frontend.models.networks import Options
+    from workbench.frontend.opening import open_source, with_dtype
 
     options = Options(given.batch, given.input_size, given.sequence_length, given.pretrained)
     shapes = [[int(size) for size in shape.split("x")] for shape in given.input_shapes]
-    return load_model(name, options, shapes, given.seed)
+    source = open_source(name, options=options, input_shapes=shapes, seed=given.seed, for_study=True)
+    return with_dtype(source, dtype, given.calibration, given.max_loss, for_study=True, seed=given.seed)
 
 
-def in_precision(model: "Model", dtype: str, given: Models, folder: Path) -> "Model":
-    if dtype != INT8:
-        return model
-    calibration: Any = given.calibration
-    if not (calibration or given.pretrained or isinstance(model.source, Path)):
-        # Random weights have no typical inputs but random ones.
-        calibration = [model.inputs, shuffled(model.inputs, given.seed)]
-    return model.quantised(calibration, folder, given.max_loss)
+def records_for(target: tvm.target.Target, given: NetworkBenchmark | VmProfiler) -> RecordSet:
+    """Return the tuning records that the parameters name, or else the shipped ones for this target."""
+    return choose_records(given.records, given.any_target, target if given.pretuned else None)
 
 
-def compiler(plan_of: Callable[[Network], Plan], records: RecordSet) -> Callable[[Network], Program]:
-    """For the parts of a model that its check compiles. It is no fault if none of the records apply to one."""
-    return lambda part: build(plan := plan_of(part), replace(records, asked_for=False).schedules(plan))
-
-
-def dtype_of(model: "Model", dtype: str) -> str:
-    """For tables. A file that comes quantised computes in int8."""
-    return INT8 if model.is_quantised and dtype == "float32" else dtype
-
-
-def peer_dtype(model: "Model") -> str:
-    return dtype_of(model, "float32")
+def dtype_of(source: "Source", dtype: str = "float32") -> str:
+    """Return the dtype that a table shows. A file that is already quantised computes in int8."""
+    return INT8 if source.is_quantised and dtype == "float32" else dtype
 
 
 class Study(Generic[Parameters]):
@@ -80,15 +61,19 @@ class Study(Generic[Parameters]):
 
     @functools.cached_property
     def scratch(self) -> Path:
+        """A temporary folder that lasts as long as the study."""
         self._scratch = tempfile.TemporaryDirectory(prefix="workbench-")
         return Path(self._scratch.name)
 
 
 class ModelStudy(Study[ModelParameters], ABC):
+    """A study of one model on one device."""
+
     @functools.cached_property
     def spec(self) -> DeviceSpec:
         given = self.parameters
-        backend_for(target := resolve_target(given.target, given.threads))
+        target = resolve_target(given.target, given.threads)
+        backend_for(target)  # raises if nothing can compile for the target
         spec = find_device_spec(target, given, bool(given.threads), self.run.progress)
         self.run.note(target=spec.target, threads=spec.threads)
         return spec
@@ -107,38 +92,39 @@ class ModelStudy(Study[ModelParameters], ABC):
 
     @property
     @abstractmethod
-    def records(self) -> RecordSet: ...
+    def records(self) -> RecordSet:
+        """The tuning records that the study starts from."""
 
     @functools.cached_property
-    def model(self) -> "Model":
-        _ = self.spec, self.records  # a fault in either should show before the slow import
+    def settings(self) -> "Settings":
+        from workbench.frontend.compiling import Settings
+
+        require_precision(self.parameters.dtype, self.target)
+        return Settings(self.target, self.parameters.dtype, self.records, cache=True)
+
+    @functools.cached_property
+    def source(self) -> "Source":
+        dtype = self.settings.dtype  # first, so that a bad target or records file shows before the slow import
         self.run.progress(f"Importing {self.parameters.model} for {self.device_name}")
-        require_precision((given := self.parameters).dtype, self.target)
-        model = in_precision(import_model(given.model, given), given.dtype, given, self.scratch / INT8)
-        self._require_same_model(model)
-        return model
+        source = load_source(self.parameters.model, self.parameters, dtype)
+        self._require_same_model(source)
+        return source
 
     @property
     def dtype(self) -> str:
-        return dtype_of(self.model, self.parameters.dtype)
-
-    @property
-    def example(self) -> Example:
-        return self.model.example(self.parameters.dtype)
+        return dtype_of(self.source, self.parameters.dtype)
 
     @functools.cached_property
     def limits(self) -> Limits:
-        return measure_limits(self.spec, self.model.is_quantised)
+        return measure_limits(self.spec, self.source.is_quantised)
 
-    def _require_same_model(self, model: "Model") -> None:
-        """Weights from a hub can change too, and older run folders hold no digest of a model's file."""
-        if not (path := self.run.folder / "library" / EXAMPLE).exists():
-            return
+    def _require_same_model(self, source: "Source") -> None:
+        """Refuse to resume a run whose model now computes something else, as when its weights on a hub change."""
         try:
-            earlier = Example.load(path)
-        except (EOFError, ValueError, KeyError, zipfile.BadZipFile):  # the library is damaged, and will be rebuilt
+            earlier = Example.load(self.run.folder / "library" / EXAMPLE)
+        except (FileNotFoundError, EOFError, ValueError, KeyError, zipfile.BadZipFile):  # it is yet to be built
             return
-        if coarse_error(model.reference.run(earlier.inputs), earlier.expected) > OTHER_WEIGHTS:
+        if coarse_error(source.run(earlier.inputs), earlier.expected) > OTHER_WEIGHTS:
             raise InputError(
                 f"out: {self.parameters.model} has changed since the run in {self.run.folder}; "
                 "use a new folder, and pass this one as `records`"

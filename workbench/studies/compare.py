@@ -1,4 +1,4 @@
-"""Runs side by side, and the logs that users already have. Nothing is measured, and TVM is not imported."""
+"""The compare study: finished runs side by side, and tuning logs. It measures nothing, and imports no TVM."""
 
 import functools
 from collections import Counter
@@ -19,20 +19,8 @@ from workbench.reports.parameters.declarations import Compare
 from workbench.reports.runs.record import BUNDLE, OUTPUTS, RunRecord, current_record, find_runs, subject
 from workbench.reports.session.run import Run
 
-CHANGES = [
-    "series",
-    "run",
-    "baseline",
-    "value",
-    "unit",
-    "speedup",
-    "low",
-    "high",
-    "verdict",
-    "evidence",
-    "note",
-    "label",
-]
+SPEEDUP = ["speedup", "low", "high", "verdict"]
+CHANGES = ["series", "run", "baseline", "value", "unit", *SPEEDUP, "evidence", "note", "label"]
 OURS = ("tuned", "workbench", "end_to_end", "default")  # what each study calls its main variant
 MAX_NAMED = 8
 
@@ -58,38 +46,28 @@ class CompareStudy:
 
     @property
     def folders(self) -> dict[str, Path]:
-        """By each run's name, and by its label."""
+        """Each run's folder, under its name and under its label."""
         return {key: folder for name, (folder, _) in self._records.items() for key in (name, self._labels[name])}
 
     def ranking(self) -> pd.DataFrame:
-        """The runs of each study that has several, the fastest first. Each counts by its main variant, or its best."""
+        """Rank the runs of each study by the time of their main variant, or else of their fastest."""
         rows = self.history[self.history.unit == "ms"]
         rows = rows[rows.groupby("notebook").run.transform("nunique") > 1]
         rows = rows.assign(is_other=~rows.variant.isin(OURS)).sort_values(["is_other", "value"])
         rows = rows.drop_duplicates(["run", "workload"])
         rows = rows.sort_values(["notebook", "value"]).rename(columns={"notebook": "study"})
-        columns = [
-            "study",
-            "rank",
-            "label",
-            "workload",
-            "variant",
-            "target",
-            "median_ms",
-            "low_ms",
-            "high_ms",
-            "gflops",
-        ]
-        return rows.assign(rank=rows.groupby("study").cumcount() + 1)[[*columns, "rounds", "evidence"]]
+        rows = rows.assign(rank=rows.groupby("study").cumcount() + 1)
+        labels = ["study", "rank", "label", "workload", "variant", "target"]
+        return rows[[*labels, "median_ms", "low_ms", "high_ms", "gflops", "rounds", "evidence"]]
 
     def results(self) -> pd.DataFrame:
-        """Every run's rows, then the best of each workload in each log."""
+        """Return every run's rows, followed by the best record of each workload in each log."""
         best = self.log_table().rename(columns={"log": "variant", "best_ms": "median_ms", "best_gflops": "gflops"})
         best = best.assign(status=np.where(best.median_ms.notna(), "ok", "failed"), comment="the best record")
         return pd.concat([self._rows, best.reindex(columns=self._rows.columns)], ignore_index=True)
 
     def differences(self) -> pd.DataFrame:
-        """Each parameter, machine fact and version on which a run differs from its study's first."""
+        """List each parameter, machine fact and version in which a run differs from its study's first run."""
         rows, firsts = [], dict[str, dict[str, Any]]()
         for name, (_, record) in self._records.items():
             facts = record.parameters | record.machine | record.versions | {"resolved target": record.target}
@@ -102,31 +80,19 @@ class CompareStudy:
         return pd.DataFrame(rows, columns=["run", "what", "first_run", "this_run"])
 
     def log_table(self) -> pd.DataFrame:
-        """Each workload's best record, with its line and its schedule."""
-        columns = [
-            "log",
-            "number",
-            "best_ms",
-            "best_gflops",
-            "line",
-            "config",
-            "records",
-            "failed",
-            "workload",
-            "target",
-            "evidence",
-        ]
+        """Return the best record of each workload in each log, with its line and its schedule."""
+        of_best = ["best_ms", "best_gflops", "line", "config"]
+        columns = ["log", "number", *of_best, "records", "failed", "workload", "target", "evidence"]
         if self.logs.empty:
             return pd.DataFrame(columns=columns)
-        keys = ["log", "workload"]
-        groups = self.logs.assign(failed=self.logs.status == "failed").groupby(keys, sort=False)
-        counts = {"records": ("status", "size"), "failed": ("failed", "sum"), "target": ("target", "first")}
-        table = groups.agg(
-            **counts, number=("number", "first"), best_ms=("latency_ms", "min"), best_gflops=("gflops", "max")
+        keys, logs = ["log", "workload"], self.logs.assign(failed=self.logs.status == "failed")
+        counts = logs.groupby(keys, sort=False).agg(
+            records=("status", "size"), failed=("failed", "sum"), best_gflops=("gflops", "max")
         )
-        best = self.logs.dropna(subset="latency_ms").sort_values("latency_ms", kind="stable").drop_duplicates(keys)
-        table = table.join(best.set_index(keys)[["line", "config"]]).astype({"line": "Int64"})
-        return table.reset_index().assign(evidence="recorded")[columns]
+        best = logs.dropna(subset="latency_ms").sort_values("latency_ms", kind="stable").drop_duplicates(keys)
+        best = best.set_index(keys)[["latency_ms", "line", "config"]].rename(columns={"latency_ms": "best_ms"})
+        table = counts.join(logs.groupby(keys)[["number", "target", "evidence"]].first()).join(best)
+        return table.astype({"line": "Int64"}).reset_index()[columns]
 
     def findings(self) -> Iterator[str]:
         self.run.require_latest()
@@ -138,18 +104,18 @@ class CompareStudy:
                 yield f"Of the {study} runs, the fastest is {first}, and the slowest {last}."
         if self._records and self.changes.empty and self.ranking().empty:
             yield "No study has two finished runs here. Run one again, and they are compared."
-        for row in self._lost().itertuples():
+        for row in self._new_failures().itertuples():
             yield f"{row.workload}, {row.variant} worked before, and failed in {row.run}: {row.comment}"
         yield from self._log_findings()
         if unfinished := [name for name, (_, record) in self._records.items() if record.status != "complete"]:
             yield Caveat(f"Left out, because they did not finish: {', '.join(unfinished)}.")
         if len(self.changes) or len(self.ranking()):
-            yield Caveat("Runs are not timed in turns with each other, so a busy machine can pass for a change.")
+            yield Caveat("The runs were timed at different moments, so a busy machine can look like a change.")
         if not self._records and self.logs.empty:
             yield "There is nothing to compare yet. Name some `runs` or `logs`."
 
     def _bundle_findings(self) -> Iterator[str]:
-        """Such a run has no report of its own."""
+        """Repeat the findings of a bundle's runs, which have no report of their own."""
         for name, (folder, record) in self._records.items():
             if record.notebook == BUNDLE:
                 ratios = read_table(folder / "results.csv").set_index("variant").filter(like="speedup").dropna()
@@ -161,37 +127,38 @@ class CompareStudy:
         if (changes := self.changes).empty:
             return
         fact, counts = self.run.fact, changes.verdict.value_counts()
+        total = counted(fact("results compared", len(changes)), "result")
         told = ", ".join(f"{fact(str(word), count)} {word}" for word, count in counts.items())
-        yield f"Compared with an earlier run, {counted(fact('results compared', len(changes)), 'result')}: {told}."
+        yield f"{total} can be compared with an earlier run: {told}."
         for word in (SLOWER, FASTER):
             rows = changes[changes.verdict == word].sort_values("speedup", ascending=word == SLOWER)
             for row in rows.head(MAX_NAMED).itertuples():
-                ratio, before = Interval(row.speedup, row.low, row.high), self._labels[row.baseline]
-                change = f"{row.series} is {word} in {row.label} than in {before}: a speed-up of {ratio}."
+                how = f"is {Interval(row.speedup, row.low, row.high)} times as fast"
+                if word == SLOWER:
+                    ends = (
+                        fact(f"slow-down: 1 / {number(each)}", 1 / each) for each in (row.speedup, row.high, row.low)
+                    )
+                    how = f"takes {Interval(*ends)} times as long"
+                change = f"{row.series} is {word} in {row.label} than in {self._labels[row.baseline]}: it {how}."
                 yield f"{change} {row.note}".strip()
             if len(rows) > MAX_NAMED:
                 yield f"The table of changes names the other {word} results."
 
     def _log_findings(self) -> Iterator[str]:
         for log, rows in self.log_table().groupby("log", sort=False):
-            records, workloads, failed = (
-                self.run.fact(f"{what} in {log}", count)
-                for what, count in (
-                    ("records", rows.records.sum()),
-                    ("workloads", len(rows)),
-                    ("failures", rows.failed.sum()),
-                )
-            )
-            yield f"{log} has {counted(records, 'record')} of {counted(workloads, 'workload')}; {failed} failed."
+            records = counted(self.run.fact(f"records in {log}", rows.records.sum()), "record")
+            workloads = counted(self.run.fact(f"workloads in {log}", len(rows)), "workload")
+            failed = self.run.fact(f"failures in {log}", rows.failed.sum())
+            yield f"{log} has {records} of {workloads}; {failed} failed."
             for row in rows.dropna(subset="best_ms").nlargest(3, "best_ms").itertuples():
-                which = "Its best" if len(rows) == 1 else f"The best of workload {row.number}, among the slowest,"
+                which = "Its" if len(rows) == 1 else f"Workload {row.number} is among the slowest. Its"
                 schedule = f": {row.config}" if isinstance(row.config, str) and len(row.config) < 300 else "."
-                yield f"{which} takes {number(row.best_ms)} ms, on line {row.line}{schedule}"
+                yield f"{which} best record takes {number(row.best_ms)} ms, on line {row.line}{schedule}"
 
     def check_for_regression(self) -> None:
         if not self.parameters.fail_on_regression:
             return
-        if problems := [*self.changes[self.changes.verdict == "slower"].series, *self._lost().workload]:
+        if problems := [*self.changes[self.changes.verdict == SLOWER].series, *self._new_failures().workload]:
             raise RunError(f"regression: {len(problems)} result(s) got slower or failed, the first being {problems[0]}")
         if self.changes.empty or any(record.status != "complete" for _, record in self._records.values()):
             raise RunError("fail_on_regression: it needs complete runs that share a result")
@@ -208,7 +175,7 @@ class CompareStudy:
 
     @functools.cached_property
     def _records(self) -> dict[str, tuple[Path, RunRecord]]:
-        """In the order given, and by age within a folder. The first run that has a result is its baseline."""
+        """Each run's folder and record, in the order given, and by age within a folder of runs."""
         given = self.parameters
         found: dict[Path, RunRecord] = {}
         for source in map(Path, given.runs or ([] if given.logs else [str(OUTPUTS)])):
@@ -216,15 +183,14 @@ class CompareStudy:
             if given.runs and not folders:
                 raise InputError(f"runs: there is no run in {source}")
             records = [(folder, current_record(folder)) for folder in folders if folder != self.run.folder]
-            found |= dict(
-                sorted((each for each in records if each[1].notebook != "compare"), key=lambda each: each[1].started)
-            )
+            records.sort(key=lambda each: each[1].started)
+            found |= {folder: record for folder, record in records if record.notebook != "compare"}
         self.run.note(inputs=list(map(str, found)))
         return dict(zip(_names(list(found)), found.items(), strict=True))
 
     @functools.cached_property
     def _settings(self) -> dict[str, str]:
-        """For each run, its values of the fewest and shortest parameters that tell its study's runs apart."""
+        """For each run, the fewest parameters that tell it from its study's other runs, such as `threads=2`."""
         settings: dict[str, str] = {}
         for study in {record.notebook for _, record in self._records.values()}:
             runs = {
@@ -243,7 +209,7 @@ class CompareStudy:
 
     @functools.cached_property
     def _labels(self) -> dict[str, str]:
-        """Its settings, where those tell it from the others in a few words; or else its folder's name."""
+        """Each run's settings if they are unique and short, and otherwise the name of its folder."""
         counts = Counter(self._settings.values())
         return {
             name: each if counts[each] == 1 and 0 < len(each) <= 100 else name for name, each in self._settings.items()
@@ -251,7 +217,7 @@ class CompareStudy:
 
     @functools.cached_property
     def history(self) -> pd.DataFrame:
-        """Times that were measured and packets that were counted, under a name that is the same in every run."""
+        """All measured times and counted packets. `series` names a result, and is the same in every run."""
         rows = self._rows[(self._rows.status == "ok") & self._rows.evidence.isin(["measured", "emulated"])]
         emulated = rows.evidence == "emulated"
         values = {
@@ -269,41 +235,36 @@ class CompareStudy:
 
     @functools.cached_property
     def changes(self) -> pd.DataFrame:
+        """Compare each result with the first run that has it."""
         rows = []
         for (series, unit), same in self.history.groupby(["series", "unit"], sort=False):
             first, *later = same.itertuples()
             for each in later:
-                # From the ends of both intervals: unpaired runs deserve the wider one.
+                # The runs were not timed in turns, so the interval spans the far ends of both of theirs.
                 time = Interval(each.value / first.value, each.low / first.high, each.high / first.low)
-                others = [
-                    f"{name} ({before} to {now})"
-                    for name, before, now in (
-                        ("target", first.target, each.target),
-                        ("dtype", first.dtype, each.dtype),
-                        ("CPU", self._cpu(first.run), self._cpu(each.run)),
-                    )
-                    if before != now
-                ]
-                note = f"They differ in {' and '.join(others)}." if others else ""
-                speedup, word = (1 / time.median, 1 / time.high, 1 / time.low), verdict(time, self.parameters.tolerance)
-                rows.append(
-                    (series, each.run, first.run, each.value, unit, *speedup, word, each.evidence, note, each.label)
-                )
+                speedup = 1 / time.median, 1 / time.high, 1 / time.low, verdict(time, self.parameters.tolerance)
+                note = self._note_on(first, each)
+                rows.append((series, each.run, first.run, each.value, unit, *speedup, each.evidence, note, each.label))
         return pd.DataFrame(rows, columns=CHANGES).astype({"speedup": float})
 
-    def _lost(self) -> pd.DataFrame:
-        """Rows that failed where an earlier run's worked."""
+    def _note_on(self, first: Any, later: Any) -> str:
+        """Say if two results differ in their target, dtype or CPU."""
+        cpus = [self._records[row.run][1].machine.get("cpu", "") for row in (first, later)]
+        pairs = {"target": [first.target, later.target], "dtype": [first.dtype, later.dtype], "CPU": cpus}
+        others = [f"{name} ({before} to {now})" for name, (before, now) in pairs.items() if before != now]
+        return f"They differ in {' and '.join(others)}." if others else ""
+
+    def _new_failures(self) -> pd.DataFrame:
+        """Return the results that failed after an earlier run had them working."""
         keys = [self._rows[name] for name in ("notebook", "workload", "variant", "dtype", "target")]
         return self._rows[(self._rows.status == "failed") & ((self._rows.status == "ok").groupby(keys).cumsum() > 0)]
 
-    def _cpu(self, run: str) -> str:
-        return self._records[run][1].machine.get("cpu", "")
-
 
 def _names(paths: list[Any]) -> list[str]:
-    """The shortest endings that tell the paths apart."""
+    """Name each path by the shortest ending that tells it from the others."""
     parts = [Path(path).absolute().parts for path in paths]
     for count in range(1, max(map(len, parts), default=0)):
-        if len(set(names := ["/".join(each[-count:]) for each in parts])) == len(parts):
+        names = ["/".join(each[-count:]) for each in parts]
+        if len(set(names)) == len(names):
             return names
     return [str(path) for path in paths]

@@ -1,4 +1,4 @@
-"""The network benchmark's table of CUDA kernels: what NVIDIA's compiler gave each."""
+"""The network benchmark's table of CUDA kernels: the registers and shared memory that each one uses."""
 
 from collections.abc import Callable, Iterator
 
@@ -16,14 +16,14 @@ MAX_LAYERS = 2
 
 
 def table_of(program: Program, **labels: str) -> pd.DataFrame:
-    """Empty unless it is a CUDA program that NVRTC can compile."""
+    """Return a row for each kernel. The table is empty unless this is a CUDA program that NVRTC can compile."""
     is_known = program.target.kind.name == "cuda" and nvrtc.knows(program.target.attrs["arch"])
     rows = program_resources(program) if is_known and program.manifest.kernels else pd.DataFrame()
     return rows.assign(**labels, evidence="compiled").reindex(columns=COLUMNS)
 
 
 def shown(kernels: pd.DataFrame) -> pd.DataFrame:
-    """Narrow enough for a page, with the heaviest kernels of every program first."""
+    """Return a table that is narrow enough for a page, with the heaviest kernels of every program first."""
     if kernels.empty:
         return kernels
     rank = kernels.groupby("cell").cumcount()
@@ -34,7 +34,7 @@ def shown(kernels: pd.DataFrame) -> pd.DataFrame:
 
 def _first_layers(layers: str) -> str:
     names = layers.split(", ")
-    return ", ".join(names[:MAX_LAYERS]) + f" and {len(names) - MAX_LAYERS} more" * (len(names) > MAX_LAYERS)
+    return layers if len(names) <= MAX_LAYERS else f"{', '.join(names[:MAX_LAYERS])} and {len(names) - MAX_LAYERS} more"
 
 
 def findings(kernels: pd.DataFrame, fact: Callable[[str, float], float]) -> Iterator[str]:
@@ -45,7 +45,8 @@ def findings(kernels: pd.DataFrame, fact: Callable[[str, float], float]) -> Iter
         count, spilling = fact(f"CUDA kernels: {which}", len(rows)), rows[rows.spill_bytes > 0]
         spills = f"{fact(f'spilling: {which}', len(spilling))} spilling registers" if len(spilling) else "no spills"
         said = f"NVRTC compiles {which} to {counted(int(count), 'kernel')}, with {spills}."
-        if (share := rows.flops_share[rows.tensor_cores.astype(bool)].sum()) or dtype != "float32":
+        share = rows.flops_share[rows.tensor_cores.astype(bool)].sum()
+        if share or dtype != "float32":
             fact(f"share of FLOPs on tensor cores: {which}", share)
             said += f" {share:.0%} of its FLOPs are in kernels that use tensor cores."
         if rows.modelled_occupancy.notna().all() and rows.flops_share.any():
@@ -54,4 +55,4 @@ def findings(kernels: pd.DataFrame, fact: Callable[[str, float], float]) -> Iter
         yield said
         for row in rows[rows.modelled_occupancy == 0].itertuples():
             yield f"{row.function} of {which} cannot be launched: a block takes more {row.limited_by} than the GPU has."
-    yield Caveat("Occupancy is modelled from an architecture's limits. It is no measure of speed.")
+    yield Caveat("Occupancy is modelled from an architecture's limits. It does not measure speed.")

@@ -1,4 +1,4 @@
-"""`workbench.form`."""
+"""`workbench.form`: a notebook's parameters as a form in JupyterLab."""
 
 import functools
 from collections.abc import MutableMapping
@@ -8,19 +8,19 @@ from typing import Any
 import ipywidgets
 
 from workbench.common.errors import InputError
+from workbench.common.progress import is_interactive
 from workbench.common.shipped import records_folder
 from workbench.reports.logs.reader import is_log
 from workbench.reports.session.forms import Form
-from workbench.reports.session.progress import is_interactive
 
 
 def form(notebook: str, namespace: MutableMapping[str, Any]) -> ipywidgets.Widget | None:
-    """A notebook's parameters as a form that sets them in `namespace`. A batch run gets None."""
+    """Return a form that sets a notebook's parameters in `namespace`. In a batch run, return None."""
     return Form(notebook, namespace, functools.partial(_check, notebook)).widget if is_interactive() else None
 
 
 def _check(notebook: str, name: str, value: Any) -> None:
-    """What only the engine knows. It is imported when such a field is first edited, since that takes seconds."""
+    """Check a field against the known models, targets, passes or files. The imports are late, as they take seconds."""
     for each in filter(None, value if isinstance(value, list) else [value]):
         if name == "model" and notebook == "texture_conv2d":
             from workbench.compiler.kernels.texture.conv2d import Layer

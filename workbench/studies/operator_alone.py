@@ -1,4 +1,4 @@
-"""A single operator's own time. As a program, it is also copied from PyTorch's layout and back."""
+"""Separates a single operator's time from that of copying its tensors from PyTorch's layout and back."""
 
 from collections.abc import Iterator, Mapping
 
@@ -12,7 +12,7 @@ COLUMNS = ["operator_ms", "operator_gflops", "copies_ms"]
 
 
 def with_operator_times(results: pd.DataFrame, profiles: Mapping[str, Profile]) -> pd.DataFrame:
-    """Each variant's time in the race, divided as in its profile. A network's table stays as it is."""
+    """Divide each variant's time between the operator and the copies, as its profile does. Networks are left alone."""
     if not results.workload.map(is_operator_name).all() or not profiles:
         return results
     kernels = results.variant.map({name: min(each.summary["kernel_share"], 1) for name, each in profiles.items()})
@@ -32,6 +32,6 @@ def findings(results: pd.DataFrame, variant: str) -> Iterator[str]:
 
 
 def shown(results: pd.DataFrame) -> pd.DataFrame:
-    """The rows and columns for a table of their own; empty for a network."""
+    """Return the operator's own times as a table to show. It is empty for a network."""
     table = results.reindex(columns=["workload", "variant", "median_ms", *COLUMNS])
     return table.dropna(subset="operator_ms")
