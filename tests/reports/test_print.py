@@ -9,7 +9,7 @@ from bs4 import BeautifulSoup
 
 from workbench.reports.pages.tables import table_html, table_latex, table_markdown
 from workbench.reports.plots import print as printing
-from workbench.reports.plots.theme import grouped_bars
+from workbench.reports.plots.charts import grouped_bars
 
 TABLE = pd.DataFrame({"layer_name": ["a_b & 50% |x|", "[0] <b>\\"], "ms": [1.23456, None], "empty": None})
 

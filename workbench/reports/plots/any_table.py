@@ -1,4 +1,4 @@
-"""`workbench.plot`."""
+"""`workbench.plot`: chooses the usual plot for a table."""
 
 import pandas as pd
 
@@ -11,7 +11,7 @@ def _minimized(trials: pd.DataFrame) -> Plot:
     return kernel_plots.trials(trials.assign(strategy="best so far", gflops=0, evidence="as the objective gave them"))
 
 
-# The first whose columns a table has draws it.
+# A table is drawn by the first entry whose columns it has.
 PLOTS = (
     ({"size", "variant", "median_ms", "gflops"}, kernel_plots.sizes),
     ({"variant", "median_ms", "ratio", "verdict"}, race_plots.ratios),
@@ -24,9 +24,9 @@ PLOTS = (
 
 
 def plot(table: pd.DataFrame) -> Plot:
-    """The usual plot of a table that the workbench returned. Jupyter shows it; `.figure` is matplotlib's.
+    """Draw the usual plot of a table that the workbench returned.
 
-    Any other table raises InputError.
+    Jupyter shows the result, and `.figure` is its matplotlib figure. Any other table raises InputError.
     """
     for columns, draw in PLOTS if isinstance(table, pd.DataFrame) and len(table) else ():
         if columns <= set(table) and (drawn := draw(table)):

@@ -2,23 +2,21 @@
 
 import pandas as pd
 
-from workbench.reports.plots.curves import curves
-from workbench.reports.plots.theme import Plot, error_bars, grouped_bars
+from workbench.reports.plots.charts import LOW_HIGH, MILLISECONDS, curves, grouped_bars
+from workbench.reports.plots.theme import Plot, error_bars
 
 
 def first_token(results: pd.DataFrame) -> Plot | None:
     rows = results[results.step == "prompt"]
     title = f"Time to the first token, with {error_bars(rows[['rounds']])}"
-    return grouped_bars(
-        title, rows, "dtype", "variant", "median_ms", "milliseconds (less is better)", ("low_ms", "high_ms")
-    )
+    return grouped_bars(title, rows, "dtype", "variant", "median_ms", "milliseconds (less is better)", MILLISECONDS)
 
 
 def speed(results: pd.DataFrame) -> Plot | None:
     rows = results[results.step == "token"]
     rows = rows.assign(variant=rows.variant + ", " + rows.dtype, low=1e3 / rows.high_ms, high=1e3 / rows.low_ms)
-    columns, labels = ("context", "tokens_per_s", "low", "high"), ("tokens of context at the start", "tokens a second")
-    return curves("Generation against context", rows, columns, labels, "workload", logarithmic=False)
+    axes = {"xlabel": "tokens of context at the start", "ylabel": "tokens a second", "ylim": (0, None)}
+    return curves("Generation against context", rows, "context", "tokens_per_s", LOW_HIGH, "workload", **axes)
 
 
 def bandwidth(table: pd.DataFrame) -> Plot | None:

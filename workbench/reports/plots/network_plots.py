@@ -2,8 +2,8 @@
 
 import pandas as pd
 
-from workbench.reports.plots.curves import curves
-from workbench.reports.plots.theme import Plot, error_bars, grouped_bars, of_all, short, with_gflops_interval
+from workbench.reports.plots.charts import LOW_HIGH, MILLISECONDS, curves, grouped_bars, with_gflops_interval
+from workbench.reports.plots.theme import Plot, error_bars, of_all, short
 
 
 def _timed(results: pd.DataFrame) -> pd.DataFrame:
@@ -15,13 +15,13 @@ def _timed(results: pd.DataFrame) -> pd.DataFrame:
 
 def latency(results: pd.DataFrame) -> Plot | None:
     title, unit = f"Latency, with {error_bars(results[['rounds']])}", "milliseconds (less is better)"
-    return grouped_bars(title, _timed(results), "group", "variant", "median_ms", unit, ("low_ms", "high_ms"), "target")
+    return grouped_bars(title, _timed(results), "group", "variant", "median_ms", unit, MILLISECONDS, "target")
 
 
 def throughput(results: pd.DataFrame) -> Plot | None:
     rows = with_gflops_interval(_timed(results))
     unit = "GFLOPS of the direct algorithm"
-    return grouped_bars("Throughput", rows, "group", "variant", "gflops", unit, ("low", "high"), "target")
+    return grouped_bars("Throughput", rows, "group", "variant", "gflops", unit, LOW_HIGH, "target")
 
 
 def speedup(results: pd.DataFrame) -> Plot | None:
@@ -39,11 +39,11 @@ def ablation(table: pd.DataFrame) -> Plot | None:
 
 def published(table: pd.DataFrame) -> Plot | None:
     title = "TVM in 2018, on other devices"
-    return grouped_bars(title, table, "workload", "target", "median_ms", "milliseconds", evidence="recorded")
+    return grouped_bars(title, table, "workload", "target", "median_ms", "milliseconds")
 
 
 def layers(table: pd.DataFrame, count: int = 10) -> Plot | None:
-    """The slowest layers of each cell."""
+    """Plot the slowest layers of each cell of the grid."""
     if table.empty:
         return None
     rows = table.groupby(["cell", "workload", "dtype", "variant", "layer"], sort=False).median_ms.sum().reset_index()
@@ -54,9 +54,10 @@ def layers(table: pd.DataFrame, count: int = 10) -> Plot | None:
 
 
 def occupancy(kernels: pd.DataFrame, count: int = 6) -> Plot | None:
-    """Of the CUDA kernels with the most FLOPs in each cell, which come first in the table."""
-    if kernels.empty or (kernels := kernels[kernels.flops_share > 0]).empty:
+    """Plot the occupancy of each cell's CUDA kernels with the most FLOPs, which come first in the table."""
+    if kernels.empty or not kernels.flops_share.any():
         return None
+    kernels = kernels[kernels.flops_share > 0]
     rows = kernels.groupby("cell").head(count)
     first_layer = rows.layers.astype(str).str.partition(",")[0].map(lambda name: short(name, 30))
     rows = rows.assign(
@@ -71,7 +72,7 @@ def occupancy(kernels: pd.DataFrame, count: int = 6) -> Plot | None:
 
 
 def losses(table: pd.DataFrame, count: int = 8) -> Plot | None:
-    """The layers of each quantised network that lose most by themselves."""
+    """Plot the layers of each quantised network that lose most accuracy by themselves."""
     if table.empty:
         return None
     layers = table.dropna(subset="own_loss").drop_duplicates(["workload", "layer"])
@@ -82,6 +83,8 @@ def losses(table: pd.DataFrame, count: int = 8) -> Plot | None:
 
 
 def sizes(table: pd.DataFrame, vary: str) -> Plot | None:
-    rows = table.assign(panel=table.workload + ", " + table.dtype) if len(table) else table
-    columns, labels = ("size", "median_ms", "low_ms", "high_ms"), (vary.replace("_", " "), "milliseconds")
-    return curves("Latency against size", rows, columns, labels, "panel", logarithmic=True)
+    if table.empty:
+        return None
+    rows = table.assign(panel=table.workload + ", " + table.dtype)
+    axes = {"xlabel": vary.replace("_", " "), "ylabel": "milliseconds", "yscale": "log"}
+    return curves("Latency against size", rows, "size", "median_ms", MILLISECONDS, "panel", **axes)

@@ -18,11 +18,11 @@ from workbench.reports.plots.theme import PALETTE, Plot
 COLUMN_INCHES, SMALL, NORMAL = 3.33, 6.5, 7.5
 _COLOURS = [to_hex(colour) for colour in PALETTE]
 HATCHES = dict(zip(_COLOURS, ["", "////", r"\\\\", "xxxx", "....", "||||", "----", "++++"], strict=True))
-DASHES: dict[str, Any] = dict(zip(_COLOURS, itertools.cycle(["-", "--", ":", "-."])))
+DASHES: dict[str, Any] = dict(zip(_COLOURS[:-1], itertools.cycle(["-", "--", ":", "-."])))  # black stays solid
 
 
 def for_print(plot: Plot) -> tuple[bytes, bytes]:
-    """A vector PDF, and the same as a PNG."""
+    """Return the plot at the width of a column, as a vector PDF and as a PNG."""
     figure, pdf, png = _in_a_column(copy.deepcopy(plot.figure)), io.BytesIO(), io.BytesIO()
     # Publishers refuse matplotlib's default fonts, Type 3.
     with matplotlib.rc_context({"pdf.fonttype": 42, "hatch.linewidth": 0.5}):
@@ -77,38 +77,24 @@ def _shrink(axes: Axes) -> None:
 
 
 def _legend_below(figure: Figure) -> float:
-    """Gathers the legends into one. Returns the inches that it needs beyond a row."""
+    """Gather the legends into one below the axes. Return the height that it needs, in inches."""
     entries: dict[str, Any] = {}
     for legend in [*figure.legends, *filter(None, (axes.get_legend() for axes in figure.axes))]:
-        entries |= {
-            textwrap.fill(text.get_text(), 52): handle
-            for text, handle in zip(legend.texts, legend.legend_handles, strict=True)
-            if handle
-        }
+        pairs = zip(legend.texts, legend.legend_handles, strict=True)
+        entries |= {textwrap.fill(text.get_text(), 52): handle for text, handle in pairs if handle}
         legend.set_visible(False)
     figure.legends.clear()
     if not entries:
         return 0
     columns = max(60 // (8 + max(map(len, entries))), 1)
-    figure.legend(
-        handles=list(entries.values()),
-        labels=list(entries),
-        loc="outside lower left",
-        ncols=columns,
-        frameon=False,
-        fontsize=SMALL,
-    )
+    figure.legend(list(entries.values()), list(entries), loc="outside lower left", ncols=columns, fontsize=SMALL)
     return 0.14 * (sum(label.count("\n") + 1 for label in entries) // columns)
 
 
 def _pattern(artist: Any) -> None:
-    if (
-        isinstance(artist, Patch)
-        and to_rgba(artist.get_facecolor())[3]
-        and (hatch := HATCHES.get(to_hex(artist.get_facecolor())))
-    ):
-        artist.set(hatch=hatch, hatchcolor="white", edgecolor="white", linewidth=0.3)
+    """Give a bar the hatching of its colour, and a plain line the dashes of its colour."""
+    if isinstance(artist, Patch) and to_rgba(artist.get_facecolor())[3]:
+        if hatch := HATCHES.get(to_hex(artist.get_facecolor())):
+            artist.set(hatch=hatch, hatchcolor="white", edgecolor="white", linewidth=0.3)
     elif isinstance(artist, Line2D) and artist.get_linestyle() == "-" and artist.get_marker() in ("None", ""):
-        artist.set_linestyle(
-            "-" if to_hex(artist.get_color()) == "#000000" else DASHES.get(to_hex(artist.get_color()), "-")
-        )
+        artist.set_linestyle(DASHES.get(to_hex(artist.get_color()), "-"))

@@ -1,18 +1,10 @@
 """Plots for the texture study. Measured and recorded figures never share an axis."""
 
+import numpy as np
 import pandas as pd
-import seaborn
 
-from workbench.reports.plots.theme import (
-    OURS,
-    Plot,
-    bar_height,
-    error_bars,
-    grouped_bars,
-    new_plot,
-    short,
-    with_gflops_interval,
-)
+from workbench.reports.plots.charts import LOW_HIGH, MILLISECONDS, grouped_bars, named_rows, with_gflops_interval
+from workbench.reports.plots.theme import OURS, Plot, error_bars, short
 
 
 def _timed(results: pd.DataFrame) -> pd.DataFrame:
@@ -21,46 +13,36 @@ def _timed(results: pd.DataFrame) -> pd.DataFrame:
 
 
 def throughput(results: pd.DataFrame) -> Plot | None:
-    rows = with_gflops_interval(_timed(results))
-    return grouped_bars(
-        "Throughput on this device", rows, "hierarchy", "kind", "gflops", "GFLOPS", ("low", "high"), "workload"
-    )
+    title, rows = "Throughput on this device", with_gflops_interval(_timed(results))
+    return grouped_bars(title, rows, "hierarchy", "kind", "gflops", "GFLOPS", LOW_HIGH, "workload")
 
 
 def latency(results: pd.DataFrame) -> Plot | None:
-    title, interval = f"Latency on this device, with {error_bars(results)}", ("low_ms", "high_ms")
-    return grouped_bars(title, _timed(results), "hierarchy", "kind", "median_ms", "milliseconds", interval, "workload")
+    title, rows = f"Latency on this device, with {error_bars(results)}", _timed(results)
+    return grouped_bars(title, rows, "hierarchy", "kind", "median_ms", "milliseconds", MILLISECONDS, "workload")
 
 
 def traffic(table: pd.DataFrame) -> Plot | None:
     rows = table.melt(["workload", "variant", "dtype"], ["global_mb", "texture_mb", "local_mb"], "memory", "megabytes")
     rows = rows[rows.megabytes > 0]
-    rows = rows.assign(memory=rows.memory.str.removesuffix("_mb"), panel=rows.workload + ", " + rows.dtype)
-    title, unit = "Bytes read and written by all work-items", "megabytes"
-    return grouped_bars(
-        title,
-        rows.assign(variant=rows.variant.map(short)),
-        "variant",
-        "memory",
-        "megabytes",
-        unit,
-        panel="panel",
-        evidence="compiled",
-    )
+    panels = rows.workload + ", " + rows.dtype
+    rows = rows.assign(memory=rows.memory.str.removesuffix("_mb"), panel=panels, variant=rows.variant.map(short))
+    title = "Bytes read and written by all work-items"
+    return grouped_bars(title, rows, "variant", "memory", "megabytes", "megabytes", panel="panel", evidence="compiled")
 
 
 def published(table: pd.DataFrame) -> Plot | None:
     title = "The original study on an Adreno GPU, at full size"
-    return grouped_bars(title, table, "hierarchy", "workload", "gflops", "GFLOPS", evidence="recorded")
+    return grouped_bars(title, table, "hierarchy", "workload", "gflops", "GFLOPS")
 
 
 def log_spread(logs: pd.DataFrame) -> Plot | None:
-    if (rows := logs[logs.status == "ok"].astype({"gflops": float})).empty:
+    rows = logs[logs.status == "ok"].astype({"gflops": float})[["log", "workload", "gflops"]]
+    if rows.empty:
         return None
-    rows = rows.assign(log=rows.log.map(short))[["log", "workload", "gflops"]]
-    plot, axes = new_plot(
-        "Every valid trial in your logs", rows, bar_height(rows.log.nunique()) + 0.6, evidence="recorded"
-    )
-    seaborn.stripplot(rows, x="gflops", y="log", color=OURS, size=3, alpha=0.5, jitter=0.3, ax=axes)
-    axes.set(xlabel="GFLOPS", ylabel=None, xlim=(0, None))
+    places, names = pd.factorize(rows.log)
+    plot, axes = named_rows("Every valid trial in your logs", rows, map(short, names), "GFLOPS", "recorded")
+    jitter = np.random.default_rng(0).uniform(-0.3, 0.3, len(rows))
+    axes.scatter(rows.gflops, places + jitter, 9, OURS, alpha=0.5, lw=0)
+    axes.set_xlim(left=0)
     return plot
