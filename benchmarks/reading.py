@@ -12,12 +12,13 @@ import pandas as pd
 
 import workbench
 from benchmarks.common import publish
-from benchmarks.strategies import main_task
 from workbench.compiler.records.database import record_line
+from workbench.compiler.spaces.tasks import extract_tasks
+from workbench.frontend.compiling import Settings, plan_of
+from workbench.frontend.opening import open_source
 from workbench.reports.parameters.declarations import Tuning
 from workbench.reports.runs.folder import RunFolder
 
-RECORDS, RUNS = 100_000, 1000
 PEAK = "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
 
 
@@ -28,7 +29,9 @@ def in_fresh_process(job: str, code: str) -> dict[str, object]:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    task, rows = main_task("dense:128x768x768"), []
+    records, runs, model = (10, 2, "dense:8x8x8") if arguments.tiny else (100_000, 1000, "resnet50")
+    plan = plan_of(open_source("dense:128x768x768"), Settings.from_keywords(threads=1, pretuned=False))
+    task, rows = max(extract_tasks(plan).values(), key=lambda task: task.kernel.flops), []
     knobs = [[f"tile_{axis}", "sp", [-1, 2, 4, 8]] for axis in "abcdefgh"]
     autotvm = {"input": ["llvm", "dense", [[128, 768], [768, 768]], {}], "config": {"entity": knobs}}
     lines = {
@@ -37,21 +40,21 @@ def main(arguments: argparse.Namespace) -> None:
     }
     with tempfile.TemporaryDirectory() as scratch:
         for name, line in lines.items():
-            (path := Path(scratch, name)).write_text(f"{line}\n" * RECORDS)
-            job = f"read {RECORDS:,} {name} records ({path.stat().st_size / 1e6:.0f} MB)"
+            (path := Path(scratch, name)).write_text(f"{line}\n" * records)
+            job = f"read {records:,} {name} records ({path.stat().st_size / 1e6:.0f} MB)"
             rows.append(
-                in_fresh_process(job, f"import workbench; assert len(workbench.read_log({str(path)!r})) == {RECORDS}")
+                in_fresh_process(job, f"import workbench; assert len(workbench.read_log({str(path)!r})) == {records}")
             )
-        for number in range(RUNS):
+        for number in range(runs):
             folder = RunFolder("tuning", Tuning(out=f"{scratch}/outputs/{number}"))
             folder.update({"status": "complete", "findings": ["A finding of the usual length, about one run." * 3] * 8})
             folder.close()
-        index = f"from workbench.reports.plots import pages; pages.write_index(pages.Path({scratch!r}, 'outputs'))"
-        rows.append(in_fresh_process(f"index {RUNS:,} runs", index))
-        workbench.compile("resnet50").export(export := Path(scratch, "program"))
+        index = f"from workbench.reports.pages import pages; pages.write_index(pages.Path({scratch!r}, 'outputs'))"
+        rows.append(in_fresh_process(f"index {runs:,} runs", index))
+        export = workbench.compile(model).export(Path(scratch, "program"))
         load = f"import workbench; program = workbench.load({str(export)!r}); program(*program.example.inputs)"
         for job, first in (("without", "import sys; sys.modules['torch'] = sys.modules['onnx'] = None"), ("with", "")):
-            rows.append(in_fresh_process(f"load and call ResNet-50, {job} PyTorch installed", f"{first}\n{load}"))
+            rows.append(in_fresh_process(f"load and call {model}, {job} PyTorch installed", f"{first}\n{load}"))
     started = time.perf_counter()
     subprocess.run([Path(sys.executable).with_name("workbench"), "--help"], capture_output=True, check=True)
     rows.append({"job": "workbench --help", "seconds": time.perf_counter() - started})

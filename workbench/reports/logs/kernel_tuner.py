@@ -1,9 +1,9 @@
-"""Logs that are one JSON document: Kernel Tuner's cache files, and the T4 format of results."""
+"""Reads logs that are one JSON document: Kernel Tuner's cache files, and the T4 format of results."""
 
 import contextlib
 import json
-import math
 import re
+import statistics
 import warnings
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from workbench.reports.logs.rows import Row, with_given
 
 # The format's own writers spell it `miliseconds`.
 MILLISECONDS = {"seconds": 1e3, "milliseconds": 1.0, "miliseconds": 1.0, "microseconds": 1e-3, "nanoseconds": 1e-6}
+MILLISECONDS |= {"s": 1e3, "ms": 1.0, "us": 1e-3, "ns": 1e-6}
 _FIRST_KEYS = "device_name|kernel_name|problem_size|tune_params|tune_params_keys|cache|metadata|results|schema_version"
 
 
@@ -29,18 +30,17 @@ def read_document(path: Path, text: str) -> list[Row]:
 
 
 def _parse(path: Path, text: str) -> Any:
-    """Kernel Tuner closes a cache file's braces only when its search ends, and writes a record a line."""
+    """Parse the JSON. The cache file of an unfinished search lacks its last braces, and its last line may be cut."""
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
         for whole in (text, text.rstrip().rpartition("\n")[0]):
-            try:
-                if "cache" in (document := json.loads(whole.rstrip().rstrip(",") + "}}")):
+            with contextlib.suppress(json.JSONDecodeError):
+                document = json.loads(whole.rstrip().rstrip(",") + "}}")
+                if "cache" in document:
                     if whole is not text:
                         warnings.warn(f"The last line of {path} is cut short and was left out.", stacklevel=4)
                     return document
-            except json.JSONDecodeError:
-                continue
         raise InputError(f"{path}, line {error.lineno}: {error.msg}") from error
 
 
@@ -70,13 +70,12 @@ def _cache(document: dict[str, Any]) -> list[Row]:
 def _t4(document: dict[str, Any], name: str) -> list[Row]:
     rows, unit = [], document.get("metadata", {}).get("timeunit", "milliseconds")
     for result in document["results"]:
-        latency_ms = None
-        if (validity := result.get("invalidity", "correct")) == "correct" and result.get("correctness", 1):
+        latency_ms, validity = None, result.get("invalidity", "correct")
+        if validity == "correct" and result.get("correctness", 1):
             timed: Row = next((each for each in result.get("measurements", []) if each["name"] == "time"), {})
             runs = [timed["value"]] if timed else result["times"]["runtimes"]
             if runs and not isinstance(runs[0], str):
-                own = {"s": 1e3, "ms": 1.0, "us": 1e-3, "ns": 1e-6}.get(timed.get("unit", ""))
-                latency_ms = math.fsum(runs) / len(runs) * (own or MILLISECONDS[timed.get("unit") or unit.lower()])
+                latency_ms = statistics.fmean(runs) * MILLISECONDS[timed.get("unit") or unit.lower()]
         failure = "no valid time" if validity == "correct" else validity
         rows.append(_row(result["configuration"], latency_ms, failure) | {"workload": name, "format": "t4"})
     return rows

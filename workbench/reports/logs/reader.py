@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from bs4 import UnicodeDammit
 
 from workbench.common.errors import InputError
+from workbench.common.files import decoded
 from workbench.compiler.records.file_names import RECORDS, WORKLOADS
 from workbench.compiler.spaces.knobs import column
 from workbench.reports.logs.json_logs import read_json_log
@@ -24,13 +24,13 @@ SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".log", ".gz")
 
 
 def is_log(name: str) -> bool:
-    """Where a model could stand instead."""
+    """Tell whether the value of a `model` parameter names a log."""
     path = Path(name).expanduser()
     return path.suffix.lower() in SUFFIXES or any((path / each / RECORDS).is_file() for each in ("", "database"))
 
 
 def read_log(path: str | Path) -> pd.DataFrame:
-    """One row a record of a log of MetaSchedule, AutoTVM, Ansor or Kernel Tuner, or of a table of times.
+    """Read a log of MetaSchedule, AutoTVM, Ansor or Kernel Tuner, or a table of times, with a row for each record.
 
     `status` is `ok`, `failed` or `skipped`, and only `ok` rows have a `latency_ms`.
     """
@@ -58,10 +58,7 @@ def _text(path: Path) -> str:
         raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
     if len(content) > MAX_BYTES:
         raise InputError(f"{path}: a log may have at most {MAX_BYTES:,} bytes once it is unpacked; split it")
-    if not content:
-        return ""
-    # A byte order mark decides, and then the first of these that fits the whole file.
-    text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252", "latin-1"]).unicode_markup or ""
+    text = decoded(content)
     if "\0" in text[:64]:
         raise InputError(f"{path}: it is not text, or is UTF-16 without a byte order mark; save it as UTF-8")
     return unicodedata.normalize("NFC", text).replace("\ufeff", "")  # files that were joined have a mark at each start
@@ -83,6 +80,7 @@ def _rows(path: Path, text: str) -> list[Row]:
             "latency_ms, with trials, mean and median, or with dtype, sched_type, mem_scope, num_vecs_per_tensor, "
             "status and median(µsec)"
         )
+    # Lines before the first record are a title, unless they look like the rest of a damaged record.
     damaged = [entry for entry in filled[: starts[0]] if any(mark in entry[1] for mark in '{}[]"')]
     return read_json_log(path, [*damaged, *filled[starts[0] :]])
 

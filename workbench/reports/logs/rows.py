@@ -10,7 +10,7 @@ OUR_COLUMNS = ("status", "latency_ms", "config", "line", "format", "evidence")
 
 
 def with_given(row: Row, given: Row) -> Row:
-    """Adds a file's own columns. One that has the name of one of ours is kept as `given_NAME`."""
+    """Add a file's own columns to a row. One whose name the reader also uses is kept as `given_NAME`."""
     if given.get("status") == row["status"]:
         given = {name: value for name, value in given.items() if name != "status"}
     kept = {name: value for name, value in given.items() if value is not None or name not in row}

@@ -1,4 +1,4 @@
-"""The shared tuning table, the HVX table and tables of knobs, as spreadsheets and people save them."""
+"""Reads the shared tuning table, the HVX table and tables of knobs, as spreadsheets and people save them."""
 
 import csv
 import json
@@ -13,19 +13,21 @@ from workbench.compiler.spaces.knobs import status_of
 from workbench.reports.logs.cells import EMPTY, Notation
 from workbench.reports.logs.rows import COMMENTS, MAX_TITLE_LINES, Row, with_given
 
-# What each table must have, by its headers reduced to letters and digits.
+# The columns that each kind of table must have. A header's key is its letters and digits, in lower case.
 TUNING = ("trials", "mean", "median")
 HVX = ("dtype", "schedtype", "memscope", "numvecspertensor", "status", "mediansec")
 KNOBS = ("latencyms",)
 NUMBERS = {"trials", "mean", "median", "max", "min", "std", "cores", "duration", "kappa", "log", "xi"}
 NUMBERS |= {"numvecspertensor", "mediansec", "minsec", "maxsec", "packets", "gflops"}
-# In a table of knobs, these say how a trial went, and so do the three kinds below where their values fit.
+# In a table of knobs, these columns are not knobs. Nor are VERDICTS and FAULTS, if their values say how a trial went.
 MEASURES = {"trial": "trial", "bestms": "best_ms", "gflops": "gflops", "searchs": "search_s"}
 REMARKS = {"comment", "comments", "note", "notes", "remarks", "evidence"}
 VERDICTS = {"state", "result", "outcome", "ok", "success", "passed", "valid", "correct", "correctness", "validity"}
 FAULTS = {"failed", "failure", "error", "errorno", "errorcode", "errormsg", "exitcode", "returncode", "exception"}
 SUMMARIES = {"total", "totals", "sum", "mean", "average", "avg", "median", "min", "max", "best", "std", "stdev"}
 TRUTHS = {"1": "ok", "0": "failed"}
+
+Verdict = tuple[str | None, str]  # a row's status, or None if it is unknown, and the cell that says so
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ def _key(header: str) -> str:
 
 
 def find_header(path: Path, lines: Sequence[str]) -> Header | None:
-    """It may follow a title. numpy writes it as a comment, so comments are tried last."""
+    """Find a table's header, which may follow a title. numpy writes it as a comment, so comments are tried last."""
     filled = [n for n, line in enumerate(lines[: 100 * MAX_TITLE_LINES]) if line.strip()]
     comments = [n for n in filled if lines[n].lstrip().startswith(COMMENTS)]
     for start in sorted(set(filled) - set(comments))[:MAX_TITLE_LINES] + comments[::-1][:MAX_TITLE_LINES]:
@@ -52,38 +54,34 @@ def find_header(path: Path, lines: Sequence[str]) -> Header | None:
                 names = [" ".join(cell.split()) for cell in next(reader)]
             except csv.Error:
                 continue
-            keys = list(map(_key, names))
-            if len(keys) > 1 and (kind := next((each for each in (TUNING, HVX, KNOBS) if set(each) <= set(keys)), ())):
-                # Knobs are told apart by their names as written, and the columns that we look for by their keys.
-                labels = [
-                    key if key in {*kind, "status"} or (key and kind != KNOBS) else name
-                    for key, name in zip(keys, names, strict=True)
-                ]
-                if twice := [
-                    name for name, label in zip(names, labels, strict=True) if label and labels.count(label) > 1
-                ]:
-                    raise InputError(f"{path}, line {start + 1}: the column {twice[0]!r} is there twice")
-                if kind == KNOBS and {"strategy", "repeat", "trial"} <= set(keys):
-                    raise InputError(f"{path} lists a run's trials, and is no tuning log; give the run's folder")
-                return Header(start + reader.line_num, separator, names, kind)
+            keys = set(map(_key, names))
+            for kind in (TUNING, HVX, KNOBS):
+                if len(names) > 1 and keys >= set(kind):
+                    _check_names(f"{path}, line {start + 1}", names, kind)
+                    if kind == KNOBS and keys >= {"strategy", "repeat", "trial"}:
+                        raise InputError(f"{path} lists a run's trials, and is no tuning log; give the run's folder")
+                    return Header(start + reader.line_num, separator, names, kind)
     return None
 
 
+def _check_names(where: str, names: list[str], kind: tuple[str, ...]) -> None:
+    """Refuse a column that is there twice. Knobs such as `M` and `m` differ; other headers are compared by key."""
+    labels = [_key(name) or name if kind != KNOBS or _key(name) in {*kind, "status"} else name for name in names]
+    for name, label in zip(names, labels, strict=True):
+        if label and labels.count(label) > 1:
+            raise InputError(f"{where}: the column {name!r} is there twice")
+
+
 def read_text_table(path: Path, lines: Sequence[str], header: Header) -> list[Row]:
-    if not (records := _records(path, lines, header)):
+    records = _records(path, lines, header)
+    if not records:
         return []
-    columns = list(zip(*records.values(), strict=True))
-    named = {
-        name or f"column_{n + 1}": cells
-        for n, (name, cells) in enumerate(zip(header.names, columns, strict=True))
-        if name or any(cells)
-    }
+    columns = zip(header.names, zip(*records.values(), strict=True), strict=True)
+    named = {name or f"column_{n}": cells for n, (name, cells) in enumerate(columns, 1) if name or any(cells)}
     keys = {name: _key(name) for name in named}
     numeric = {*KNOBS, *MEASURES} if header.kind == KNOBS else NUMBERS
-    notation = Notation(
-        (cell.removesuffix("ms").strip() for name in named if keys[name] in numeric for cell in named[name]),
-        header.separator,
-    )
+    numbers = (cell.removesuffix("ms").strip() for name in named if keys[name] in numeric for cell in named[name])
+    notation = Notation(numbers, header.separator)
     outcomes = {name: found for name, cells in named.items() if (found := _outcomes(keys[name], cells))}
     knobs = {}
     for name in header.names if header.kind == KNOBS else ():
@@ -113,22 +111,24 @@ def read_text_table(path: Path, lines: Sequence[str], header: Header) -> list[Ro
 
 
 def _records(path: Path, lines: Sequence[str], header: Header) -> dict[int, list[str]]:
-    """The cells of each row, by the line where it starts."""
+    """Return the cells of each row, by the number of the line where it starts."""
     names, keys = header.names, list(map(_key, header.names))
     # A row may end early only where nothing but remarks and measurements follow.
     optional = {"", *MEASURES, *REMARKS} if header.kind == KNOBS else set(keys) - {*header.kind[:5], "status"}
     least = max(n + 1 for n, key in enumerate(keys) if names[n] and (key not in optional or not key))
     end = header.start
-    records, hashed = dict[int, list[str]](), []
+    records, like_comments = dict[int, list[str]](), []
 
     def unread() -> str | None:
+        """Give the CSV reader its next line. A quoted cell may span lines, even ones that look like comments."""
         nonlocal end
         end += 1
         return lines[end - 1] if end <= len(lines) else None
 
     reader = csv.reader(iter(unread, None), delimiter=header.separator, skipinitialspace=True)
-    while (at := end) < len(lines):
-        is_comment = (text := lines[at].strip()).startswith(COMMENTS)
+    while end < len(lines):
+        at, text = end, lines[end].strip()
+        is_comment = text.startswith(COMMENTS)
         if is_comment and (text.lstrip("#/`")[:1].isspace() or text.count(header.separator) < least - 1):
             end += 1
             continue
@@ -144,24 +144,27 @@ def _records(path: Path, lines: Sequence[str], header: Header) -> dict[int, list
         if any(cells[len(keys) :]) or len(cells) < least:
             raise InputError(f"{path}, line {at + 1}: {len(cells)} cells under {len(keys)} headers")
         records[at + 1] = (cells + [""] * len(keys))[: len(keys)]
-        hashed += [at + 1] * is_comment
-    # A row that sums the others up has such a word where they have a number, or has none of their other knobs.
-    place = next(n for n, name in enumerate(names) if name)
-    if summaries := {number: cells for number, cells in records.items() if _key(cells[place]) in SUMMARIES}:
-        others = [cells for number, cells in records.items() if number not in summaries]
-        for number, cells in summaries.items():
-            is_sparse = sum(map(bool, cells)) <= 2 and all(sum(map(bool, each)) > 2 for each in others)
-            if others and (is_sparse or all(each[place][:1].isdigit() for each in others)):
-                raise InputError(f"{path}, line {number}: the row {cells[place]!r} is no trial; delete it")
-    if 0 < len(hashed) < len(records):
-        raise InputError(
-            f"{path}, line {hashed[0]}: it could be a row or a comment; quote its first cell, or put a space after #"
-        )
+        if is_comment:
+            like_comments.append(at + 1)
+    _refuse_totals(path, records, first_column=next(n for n, name in enumerate(names) if name))
+    if 0 < len(like_comments) < len(records):
+        advice = "quote its first cell, or put a space after #"
+        raise InputError(f"{path}, line {like_comments[0]}: it could be a row or a comment; {advice}")
     return records
 
 
+def _refuse_totals(path: Path, records: dict[int, list[str]], first_column: int) -> None:
+    """A row of totals has a word such as "Mean" where the others have a number, or leaves their other knobs empty."""
+    totals = {number: cells for number, cells in records.items() if _key(cells[first_column]) in SUMMARIES}
+    others = [cells for number, cells in records.items() if number not in totals]
+    for number, cells in totals.items():
+        is_sparse = sum(map(bool, cells)) <= 2 and all(sum(map(bool, each)) > 2 for each in others)
+        if others and (is_sparse or all(each[first_column][:1].isdigit() for each in others)):
+            raise InputError(f"{path}, line {number}: the row {cells[first_column]!r} is no trial; delete it")
+
+
 def _outcomes(key: str, cells: Sequence[str]) -> list[str | None]:
-    """Each row's status by this column, with None for a word that is not known. Empty if it says nothing of that."""
+    """Return each row's status by this column, with None for an unknown word. For any other column, return []."""
     texts = {text for text in cells if text.lower() not in EMPTY}
     if key == "status":
         found = {text: status_of(text) for text in texts}
@@ -169,14 +172,14 @@ def _outcomes(key: str, cells: Sequence[str]) -> list[str | None]:
         found = {text: TRUTHS.get(text) or status_of(text) for text in texts}
     elif key in FAULTS and not any(re.fullmatch(r"\d*[.,]\d+(e.*)?|\d+e-\d+", text.lower()) for text in texts):
         found = {text: "ok" if text.lower() in ("0", "false", "no", "ok") else "failed" for text in texts}
-    else:  # as for an `error` that is a measure
+    else:  # this includes an `error` column that holds numerical errors
         return []
     if key in VERDICTS and not any(found.values()):
         return []
     return [found.get(text, "ok") for text in cells]
 
 
-def _outcome(latency_ms: float, verdict: tuple[str | None, str]) -> Row:
+def _outcome(latency_ms: float, verdict: Verdict) -> Row:
     """A time counts only if no column says that its row failed."""
     status, cell = verdict
     if status is None and 0 < latency_ms < math.inf:
@@ -186,7 +189,7 @@ def _outcome(latency_ms: float, verdict: tuple[str | None, str]) -> Row:
     return {"status": "skipped" if status == "skipped" else "failed"}
 
 
-def _tuning(path: Path, values: Row, verdict: tuple[str | None, str]) -> Row:
+def _tuning(path: Path, values: Row, verdict: Verdict) -> Row:
     if math.isnan(values["trials"]):
         raise ValueError("the row has no number of trials")
     strategy, _, model = path.stem.partition("_")
@@ -195,13 +198,12 @@ def _tuning(path: Path, values: Row, verdict: tuple[str | None, str]) -> Row:
     return with_given(row | _outcome(values["mean"], verdict), values)
 
 
-def _knobs(
-    path: Path, knobs: Row, cells: Row, keys: dict[str, str], notation: Notation, verdict: tuple[str | None, str]
-) -> Row:
+def _knobs(path: Path, knobs: Row, cells: Row, keys: dict[str, str], notation: Notation, verdict: Verdict) -> Row:
     given, latency = dict(knobs), math.nan
     for name, text in cells.items():
         if keys[name] in KNOBS and verdict[0] in ("ok", None) and status_of(text) in ("ok", None):
-            if (latency := notation.number(text.removesuffix("ms").strip() or text)) <= 0:
+            latency = notation.number(text.removesuffix("ms").strip() or text)
+            if latency <= 0:
                 raise ValueError(f"latency_ms must be above 0, or empty for a failure, got {text!r}")
         elif keys[name] in KNOBS and verdict[0] == "ok":
             verdict = status_of(text), text
@@ -213,7 +215,7 @@ def _knobs(
     return with_given(row | _outcome(latency, verdict) | {"format": "knob_table"}, given)
 
 
-def _hvx(values: Row, verdict: tuple[str | None, str]) -> Row:
+def _hvx(values: Row, verdict: Verdict) -> Row:
     if (status := verdict[0]) is None or not values["status"]:
         raise ValueError(f"the status must be OK, FAIL or SKIP, got {values['status']!r}")
     size, latency = f"{values['numvecspertensor']:g} vectors", values["mediansec"] / 1e3 if status == "ok" else None
