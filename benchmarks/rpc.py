@@ -1,8 +1,7 @@
-"""RPC on loopback: its agreement with a local measurement, how tuning scales, and how soon faults are told."""
+"""RPC on loopback: its agreement with a local measurement, how tuning scales, and how soon faults are reported."""
 
 import argparse
 import contextlib
-import dataclasses
 import socket
 import subprocess
 import sys
@@ -15,79 +14,79 @@ import pandas as pd
 import tvm
 
 from benchmarks.common import publish
-from benchmarks.strategies import main_task
 from workbench.common.statistics import MIN_ROUNDS, time_ratio
-from workbench.compiler.build import build
-from workbench.compiler.planning import make_plan
+from workbench.compiler.spaces.tasks import extract_tasks
 from workbench.compiler.targets.resolving import resolve_target
+from workbench.frontend.compiling import Settings, compile, plan_of
 from workbench.frontend.models.catalog import load_model
 from workbench.lab.devices.rpc.local_fleet import LOOPBACK, local_fleet
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.races.contenders import exported
 from workbench.lab.races.race import race
-from workbench.lab.search.options import BayesianOptions
-from workbench.lab.search.strategies import built_in
+from workbench.lab.search.resolving import resolve_strategy
 from workbench.lab.trials.fleet import kernel_timer
 from workbench.lab.tuning.journal import Journal
-from workbench.lab.tuning.tuner import Budget, tune
+from workbench.lab.tuning.loop import SearchSettings, run_searches
 
-KEY, WAIT_SECONDS, TRIALS = "bench", 3, 32
+KEY, SMALL_MODEL = "bench", "dense:24x32x16"
 
 
-def agreement() -> pd.DataFrame:
-    model, rows = load_model("resnet50"), []
+def agreement(tiny: bool) -> pd.DataFrame:
+    """Time one program on this machine and through a server on it."""
+    source, rows = load_model(SMALL_MODEL if tiny else "resnet50"), []
+    thread_counts, repeats, rounds = ([1], 1, 1) if tiny else ([1, 2], MIN_ROUNDS, 5)
+
+    def median_ms(folder: Path, spec: DeviceSpec) -> float:
+        (row,) = race([exported("ours", folder)], source.inputs, source.expected, spec, rounds).values()
+        return float(np.median(row.samples_ms))
+
     with tempfile.TemporaryDirectory() as scratch, local_fleet(1, KEY) as fleet:
-        for threads in (1, 2):
+        for threads in thread_counts:
             target = resolve_target(threads=threads)
-            folder = build(make_plan(model.network, target)).export(Path(scratch, "program"))
-            contender, specs = (
-                exported("ours", folder),
-                (DeviceSpec(str(target)), DeviceSpec(str(target), fleet.tracker, KEY)),
-            )
+            folder = compile(source, Settings(target, check="later")).export(Path(scratch, "program"))
+            specs = DeviceSpec(str(target)), DeviceSpec(str(target), fleet.tracker, KEY)
             # Whole races take turns. Within one, the server's idle threads would spin while the local side is timed.
-            here, there = np.transpose(
-                [
-                    [
-                        np.median(race([contender], model.inputs, model.expected, spec, 5)["ours"].samples_ms)
-                        for spec in specs
-                    ]
-                    for _ in range(MIN_ROUNDS)
-                ]
-            )
-            rows.append((threads, np.median(here), np.median(there), *dataclasses.astuple(time_ratio(there, here))[:3]))
+            here, there = np.transpose([[median_ms(folder, spec) for spec in specs] for _ in range(repeats)])
+            ratio = time_ratio(there, here)
+            rows.append((threads, np.median(here), np.median(there), ratio.median, ratio.low, ratio.high))
     return pd.DataFrame(rows, columns=["threads", "local_ms", "rpc_ms", "ratio", "low", "high"])
 
 
-def scaling() -> pd.DataFrame:
-    def wait_before_each_measurement() -> None:  # nested, so that servers get it without importing this module
+def scaling(tiny: bool) -> pd.DataFrame:
+    """Tune on one server and on several. Each is made slow, as a board would be."""
+    server_counts, trials, wait_seconds = ([1, 2], 2, 0.01) if tiny else ([1, 8], 32, 3)
+
+    def wait_before_each_measurement(_: object) -> None:  # nested, so that servers need not import this module
         evaluator = tvm.get_global_func("runtime.RPCTimeEvaluator")
 
         def slow(*arguments: object) -> object:
-            time.sleep(WAIT_SECONDS)
+            time.sleep(wait_seconds)
             return evaluator(*arguments)
 
         tvm.register_global_func("runtime.RPCTimeEvaluator", slow, override=True)
 
-    task, rows = main_task("dense:24x32x16"), []
-    tasks, strategy = {task.name: task}, built_in("random", BayesianOptions(), 0)
-    for servers in (1, 8):
+    tasks, rows = extract_tasks(plan_of(load_model(SMALL_MODEL), Settings(resolve_target(threads=1)))), []
+    (task,) = tasks.values()
+    for servers in server_counts:
         with (
             tempfile.TemporaryDirectory() as scratch,
-            local_fleet(servers, KEY, prepare=wait_before_each_measurement) as fleet,
+            local_fleet(servers, KEY) as fleet,
             contextlib.closing(kernel_timer(DeviceSpec(str(task.target), fleet.tracker, KEY))) as timer,
         ):
+            for server in fleet.servers:
+                server.call(wait_before_each_measurement, timeout=60)
             started = time.perf_counter()
             list(timer.measure(task.workload, [task.default().mod] * servers * 2))  # workers start and connect
             warm, journal = time.perf_counter(), Journal(Path(scratch), tasks)
-            tune(tasks, strategy, Budget(TRIALS, {task.name: 1}), timer, journal, seed=0)
+            run_searches(journal, SearchSettings([resolve_strategy("random")], trials), timer)
             rows.append((servers, (journal.table().status == "ok").sum(), warm - started, time.perf_counter() - warm))
     table = pd.DataFrame(rows, columns=["servers", "trials", "warm_up_s", "seconds"])
-    return table.assign(
-        speedup=table.seconds[0] / table.seconds, note=f"simulation: a measurement waits {WAIT_SECONDS} s"
-    )
+    note = f"simulation: a measurement waits {wait_seconds} s"
+    return table.assign(speedup=table.seconds[0] / table.seconds, note=note)
 
 
-def faults() -> pd.DataFrame:
+def faults(tiny: bool) -> pd.DataFrame:
+    """Time how soon the command line reports each fault."""
     rows = []
     with tempfile.TemporaryDirectory() as scratch, local_fleet(1, KEY) as fleet, socket.socket() as closed:
         closed.bind((LOOPBACK, 0))
@@ -99,7 +98,7 @@ def faults() -> pd.DataFrame:
         }
         command = [str(Path(sys.executable).with_name("workbench")), "run", "network_benchmark"]
         command += ["-p", "rpc_key", KEY, "-p", "rpc_port", str(fleet.tracker.port)]
-        for fault, flags in cases.items():
+        for fault, flags in list(cases.items())[: 1 if tiny else None]:
             if not flags:
                 fleet.servers[0].pause()
             started = time.perf_counter()
@@ -110,4 +109,4 @@ def faults() -> pd.DataFrame:
 
 def main(arguments: argparse.Namespace) -> None:
     for measure in (agreement, scaling, faults):
-        publish(arguments, f"rpc_{measure.__name__}", measure())
+        publish(arguments, f"rpc_{measure.__name__}", measure(arguments.tiny))

@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,10 +17,11 @@ import pandas as pd
 import workbench
 from benchmarks.common import models, publish
 from workbench.common.statistics import FASTER, NO_DIFFERENCE, SLOWER, TOO_NOISY
-from workbench.lab.devices.device import Device, Runner
+from workbench.lab.devices.device import Device
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.races.contenders import Contender
 from workbench.lab.races.race import race
+from workbench.lab.timing.clock import Runner
 from workbench.lab.timing.results import ratios_to
 from workbench.reports.parameters.declarations import Measuring
 from workbench.runtime.checking import Arrays
@@ -29,7 +31,7 @@ ROUNDS = Measuring().rounds
 
 
 def slowed(name: str, folder: Path, share: float) -> Contender:
-    """It names no program, so that the judge cannot know two of them for the same, and has only their times."""
+    """Return a program that takes `share` longer. It has no identity, so a verdict rests on its times alone."""
 
     def open_program(device: Device) -> Runner:
         run = device.open(folder).run
@@ -66,17 +68,18 @@ while True:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    rows, count = [], arguments.draw or RACES
-    for model in models(arguments, [MODEL]):
+    rows: list[dict[str, Any]] = []
+    count, rounds = (1, 3) if arguments.tiny else (arguments.draw or RACES, ROUNDS)
+    for model in models(arguments, ["dense:8x16x32" if arguments.tiny else MODEL]):
         program = workbench.compile(model)
         example, spec = program.example, DeviceSpec(str(program.target))
         with tempfile.TemporaryDirectory() as scratch:
             folder = program.export(scratch)
-            for machine, share, races in (("quiet", 0.05, count // 2), ("quiet", 0, count), ("busy", 0, count)):
+            for machine, share, races in (("quiet", 0.05, max(count // 2, 1)), ("quiet", 0, count), ("busy", 0, count)):
                 pair, verdicts = [slowed("first", folder, 0), slowed("second", folder, share)], Counter[str]()
                 with busy_process() if machine == "busy" else contextlib.nullcontext():
                     for _ in range(races):
-                        first, second = race(pair, example.inputs, example.expected, spec, ROUNDS).values()
+                        first, second = race(pair, example.inputs, example.expected, spec, rounds).values()
                         verdicts[ratios_to(first, [first, second]).verdict[1]] += 1
                 rows.append({"model": model, "machine": machine, "slowed_by": share, "races": races})
                 rows[-1] |= {name: verdicts[name] / races for name in (FASTER, SLOWER, NO_DIFFERENCE, TOO_NOISY)}

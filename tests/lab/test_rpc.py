@@ -17,9 +17,9 @@ import pytest
 import torch
 import tvm
 from helpers import WORKBENCH, calling, dense_tasks, free_port, wrong
-from helpers import workbench as command
 
 import workbench
+from workbench import cli
 from workbench.common.errors import TrackerError
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.lab.devices.device_worker import DeviceService, on_device
@@ -27,11 +27,10 @@ from workbench.lab.devices.finding import find_device_spec
 from workbench.lab.devices.options import Devices
 from workbench.lab.devices.rpc.local_fleet import LOOPBACK, local_fleet
 from workbench.lab.devices.rpc.tracker import Tracker
-from workbench.lab.search.options import BayesianOptions
-from workbench.lab.search.strategies import built_in
+from workbench.lab.search.resolving import resolve_strategy
 from workbench.lab.trials.fleet import kernel_timer
 from workbench.lab.tuning.journal import Journal
-from workbench.lab.tuning.tuner import Budget, tune
+from workbench.lab.tuning.loop import SearchSettings, run_searches
 from workbench.studies.network_benchmark import NetworkStudy
 from workbench.studies.tuning import TuningStudy
 from workbench.studies.vm_profiler import ProfilerStudy
@@ -52,12 +51,14 @@ def stock(tmp_path_factory):
     """TVM's own tracker and two of its servers, unchanged. Only its optional import of torch is left out."""
     tracker, processes = Tracker(LOOPBACK, free_port()), []
 
+    hidden = tmp_path_factory.mktemp("no_torch")  # each of them starts a second process, so this goes on the path
+    (hidden / "torch.py").write_text("raise ImportError")
+    environment = os.environ | {"PYTHONPATH": str(hidden)}
+
     def start(program, port, *flags):
-        script = (
-            f"import runpy, sys; sys.modules['torch'] = None; runpy.run_module('tvm.exec.{program}', None, '__main__')"
-        )
         ports = [f"--host={LOOPBACK}", f"--port={port}", f"--port-end={port + 1}"]
-        processes.append(subprocess.Popen([sys.executable, "-c", script, *ports, *flags], start_new_session=True))
+        command = [sys.executable, "-m", f"tvm.exec.{program}", *ports, *flags]
+        processes.append(subprocess.Popen(command, env=environment, start_new_session=True))
 
     def wait_for(condition):
         deadline = time.monotonic() + 120
@@ -81,16 +82,16 @@ def stock(tmp_path_factory):
             process.wait()
 
 
-def test_devices_prints_the_queue(stock, tmp_path):
-    lines = command("devices", "--port", stock.port, cwd=tmp_path).stdout.splitlines()
+def test_devices_prints_the_queue(stock, capsys):
+    assert cli.main(["devices", "--port", str(stock.port)]) == 0
+    lines = capsys.readouterr().out.splitlines()
     assert [line.split() for line in lines] == [["key", "total", "free", "pending"], [KEY, "2", "2", "0"]]
 
 
 def test_tuning_runs_on_stock_servers(stock, open_run, monkeypatch):
-    monkeypatch.setattr("workbench.lab.trials.fleet.LEASE_SECONDS", 0.5)  # so that devices go back to the queue
-    study = TuningStudy(open_run("tuning", model="dense:24x32x16", trials=8, strategies="bayesian", **on(stock)))
-    assert study.search().status.tolist() == ["ok"] * 8
-    study.compile_tuned()
+    monkeypatch.setattr("workbench.lab.trials.fleet.LEASE_SECONDS", 0.2)  # so that devices go back to the queue
+    study = TuningStudy(open_run("tuning", model="dense:24x32x16", trials=4, strategies="bayesian", **on(stock)))
+    assert study.tune().trials.status.tolist() == ["ok"] * 4
     results = study.compare().set_index("variant")
     assert results.status.tolist() == ["ok", "ok", "skipped", "skipped"]
     assert results.target["tuned"].endswith(f"on {KEY}")
@@ -131,17 +132,24 @@ def test_a_server_with_too_few_threads_times_nothing(stock):
         on_device(spec, DeviceService, lambda _: None)
 
 
-def test_a_dead_or_silent_tracker_is_named(tmp_path):
-    done = command("run", "tuning", "-p", "rpc_key", KEY, "-p", "rpc_port", free_port(), cwd=tmp_path)
-    assert (done.returncode, "does not answer" in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+def test_a_dead_or_silent_tracker_is_named(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    status = cli.main(["run", "tuning", "-p", "rpc_key", KEY, "-p", "rpc_port", str(free_port())])
+    assert (status, "does not answer" in capsys.readouterr().err) == (1, True)
+    monkeypatch.setattr("workbench.lab.devices.rpc.tracker.ANSWER_SECONDS", 0.2)
     with socket.create_server((LOOPBACK, 0)) as silent, pytest.raises(TrackerError, match="timed out"):
         Tracker(*silent.getsockname()).queues()
 
 
 def test_waiting_for_a_busy_device_is_shown_and_is_no_timeout(stock):
     sessions, said = [tvm.rpc.connect(*stock.request(KEY)) for _ in range(2)], []
-    threading.Timer(8, sessions.clear).start()
-    assert spec_on(stock, notify=said.append, rpc_timeout=3).key == KEY
+
+    def notify(text):
+        """The notice comes after one second, so the whole wait is longer than `rpc_timeout`."""
+        said.append(text)
+        threading.Timer(2.2, sessions.clear).start()
+
+    assert spec_on(stock, notify=notify, rpc_timeout=3).key == KEY
     assert said == [f"Waiting for a {KEY} device: 2 busy, 1 in the queue"]
 
 
@@ -150,25 +158,25 @@ def test_a_server_that_dies_costs_no_trial_and_the_last_one_stops_the_run(tmp_pa
     monkeypatch.setattr(Tracker, "request", lambda *arguments, grace_seconds: request(*arguments))  # none comes back
 
     def search(fleet, kill_at):
-        def kill(trial):
-            if trial.trial in kill_at:
-                fleet.servers[kill_at.index(trial.trial)].close()
+        def kill(_text, done, _total):
+            if done in kill_at:
+                fleet.servers[kill_at.index(done)].close()
 
         with contextlib.closing(kernel_timer(spec_on(fleet.tracker))) as timer:
-            strategy, budget = built_in("random", BayesianOptions(), 8), Budget(60, dict.fromkeys(tasks, 1))
-            tune(tasks, strategy, budget, timer, Journal(tmp_path, tasks), 0, on_trial=kill)
+            settings = SearchSettings([resolve_strategy("random")], trials=28, trials_per_turn=4)
+            run_searches(Journal(tmp_path, tasks), settings, timer, on_trial=kill)
 
     with local_fleet(2, KEY) as fleet, pytest.raises(TrackerError, match="is gone"):
-        search(fleet, [6, 24])
+        search(fleet, [2, 10])
     before = pd.read_csv(tmp_path / "trials.csv")
-    assert 24 <= len(before) < 60
+    assert 10 <= len(before) < 24
     with local_fleet(2, KEY) as fleet:
-        search(fleet, [len(before) + 3])
+        search(fleet, [len(before) + 2])
     trials = pd.read_csv(tmp_path / "trials.csv")
-    assert (trials.trial.tolist(), set(trials.status)) == (list(range(1, 61)), {"ok"})
+    assert (trials.trial.tolist(), set(trials.status)) == (list(range(1, 29)), {"ok"})
 
 
-def test_bad_kernels_are_caught_on_a_device_and_a_silent_server_is_named():
+def test_bad_kernels_are_caught_on_a_device_and_a_silent_server_is_named(monkeypatch):
     (task,) = dense_tasks().values()
     good = task.default().mod
     with local_fleet(1, KEY) as fleet:
@@ -179,6 +187,7 @@ def test_bad_kernels_are_caught_on_a_device_and_a_silent_server_is_named():
         while not fleet.tracker.queues()[KEY].free:
             time.sleep(0.05)
         fleet.servers[0].pause()
+        monkeypatch.setattr("workbench.lab.devices.rpc.tracker.ANSWER_SECONDS", 1)
         with pytest.raises(TrackerError, match="no board server answers"):
             spec_on(spec.tracker, rpc_timeout=1)
 

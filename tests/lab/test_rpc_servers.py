@@ -29,7 +29,7 @@ from workbench.lab.trials.fleet import kernel_timer
 
 @pytest.fixture(scope="module")
 def tracker():
-    with contextlib.closing(Worker(PopenTrackerServerState, LOOPBACK, 9600, 9800)) as worker:
+    with Worker(PopenTrackerServerState, LOOPBACK, 9600, 9800) as worker:
         yield Tracker(LOOPBACK, worker.call(lambda state: state.port, timeout=START_SECONDS))
 
 
@@ -92,7 +92,7 @@ def test_a_key_with_a_space_is_refused(tracker):
 def test_a_sessions_timeout_is_a_32_bit_integer(tracker, seconds, sent):
     with (
         contextlib.closing(CppServer(tracker, key := f"phone{sent}")) as server,
-        contextlib.closing(DeviceWorker(spec_on(tracker, key), DeviceService)) as worker,
+        DeviceWorker(spec_on(tracker, key), DeviceService) as worker,
     ):
         assert not worker.attach(seconds, give_up=lambda: server.options is not None)
     assert server.options == f"-timeout={sent}"
@@ -124,7 +124,7 @@ def test_a_sleeping_server_is_left_no_ticket_to_die_of(tracker, monkeypatch):
     monkeypatch.setattr("workbench.lab.devices.rpc.tracker.ANSWER_SECONDS", 0.5)
     with (
         contextlib.closing(CppServer(tracker, "asleep", awake=False)) as server,
-        contextlib.closing(DeviceWorker(spec_on(tracker, "asleep", timeout=0.1), DeviceService)) as worker,
+        DeviceWorker(spec_on(tracker, "asleep", timeout=0.1), DeviceService) as worker,
     ):
         with pytest.raises(TrackerError, match="has stopped answering"):
             worker.attach()

@@ -84,7 +84,8 @@ def test_maths_is_precise_here_and_on_a_server_that_compiles_with_fast_maths(onl
     monkeypatch.setenv("CUDA_PATH", str(folders[0].parent))
     source = build(plan_of(Function(lambda _, x: x**5 + x.sin()), torch.randn(8), target="cuda")).source()
     bare = source.partition("#endif")[2]
-    assert all(each in ptx(bare) for each in ("lg2.approx", "sin.approx"))
+    fast = ptx(bare)
+    assert all(each in fast for each in ("lg2.approx", "sin.approx"))
     for precise in (ptx(source), nvrtc.compile_source(bare, "sm_80").ptx):
         assert not any(each in precise for each in ("lg2.approx", "sin.approx"))
 

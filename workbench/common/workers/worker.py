@@ -32,13 +32,21 @@ class WorkerError(RuntimeError):
 
 
 class Worker(Generic[Service]):
-    """Holds `factory(*arguments)` in a child process. After a failure, the next call starts a new one."""
+    """Holds `factory(*arguments)` in a child process. After a failure, the next call starts a new one.
+
+    The fork server imports the factory's module, or else `preload`, once for all workers.
+    """
 
     def __init__(
-        self, factory: Callable[..., Service], *arguments: Any, threads: int = 1, with_torch: bool = False
+        self,
+        factory: Callable[..., Service],
+        *arguments: Any,
+        threads: int = 1,
+        with_torch: bool = False,
+        preload: str = "",
     ) -> None:
         self._recipe, self._threads, self._with_torch = (factory, arguments), threads, with_torch
-        self._module = factory.__module__
+        self._module = preload or factory.__module__
         self.pid: int | None = None
         self._starting = False
 
@@ -139,12 +147,11 @@ def call_in_worker(
     function: Callable[[*Args], Returned],
     *arguments: *Args,
     timeout: float = START_SECONDS,
-    threads: int = 1,
-    with_torch: bool = False,
+    preload: str = "",
+    **options: Any,
 ) -> Returned:
-    """Call a function once, in a new worker. An exception, a crash or a hang raises WorkerError."""
-    with Worker(functools.partial, function, *arguments, threads=threads, with_torch=with_torch) as worker:
-        worker._module = function.__module__
+    """Call a function once, in a new `Worker` with these options. An exception, crash or hang raises WorkerError."""
+    with Worker(functools.partial, function, *arguments, preload=preload or function.__module__, **options) as worker:
         return worker.call(operator.call, timeout=timeout)
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 import tvm
 import tvm_ffi
 
-from workbench.compiler.kernels.lowering import before_packing
+from workbench.compiler.ir import before_packing
 from workbench.lab.devices.cuda_occupancy import occupancy
 from workbench.runtime import nvrtc
 from workbench.runtime.program import Program

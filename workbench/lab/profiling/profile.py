@@ -15,7 +15,7 @@ import tvm
 from workbench.common.files import write_atomically
 from workbench.common.statistics import Interval, spread
 from workbench.compiler.kernels.assembly import readable
-from workbench.compiler.kernels.cpu.elementwise import COPY
+from workbench.compiler.kernels.forms import COPY
 from workbench.compiler.sites import describe_shapes
 from workbench.lab.profiling.difference import LayerTimes, layer_difference
 from workbench.lab.profiling.timelines import Timeline

@@ -5,6 +5,7 @@ import copy
 import ctypes
 import re
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -46,8 +47,8 @@ def open_torch(model: Any, example: Arrays, threads: int, on_gpu: bool, compiled
         _prepare_for_autocast(model)
     if half or not on_gpu:
         # Channels last is then faster, but a model that calls `view` may refuse it. Copies try it, as a call can
-        # change the model's state and its inputs.
-        with contextlib.suppress(RuntimeError):
+        # change the model's state and its inputs. Copying an export warns of PyTorch's own deprecated classes.
+        with contextlib.suppress(RuntimeError), warnings.catch_warnings(action="ignore", category=FutureWarning):
             forward(copy.deepcopy(model).to(memory_format=torch.channels_last), *arguments(copy.deepcopy(example)))
             model = model.to(memory_format=torch.channels_last)
     if compiled:

@@ -146,7 +146,8 @@ def _sums_in_registers(size: int, shape: tuple[int, int, int], steps: int, *form
     """Return a kernel that reduces its input in registers. `formulas` are `Stages.reduce`'s, with the input first."""
     stages = Stages([Operand(size, "float32"), Operand(int(np.prod(shape)), "float32")])
     (source, result), axes = stages.buffers, dict(zip(("thread", "vector", "lane"), shape, strict=True))
-    sums = stages.reduce("sums", axes, {"step": steps}, *(functools.partial(each, source) for each in formulas))
+    bound: list[Any] = [functools.partial(each, source) for each in formulas]
+    sums = stages.reduce("sums", axes, {"step": steps}, *bound)
 
     def store(thread: Any, vector: Any, lane: Any) -> Any:
         return tirx.BufferStore(result, sums[thread, vector, lane], [(thread * shape[1] + vector) * shape[2] + lane])

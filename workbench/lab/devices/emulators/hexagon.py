@@ -16,8 +16,8 @@ from tvm import tirx
 from workbench.common.errors import CheckError, LimitError, NoDeviceError, RunError, first_line
 from workbench.common.host import find_tool
 from workbench.common.workers.worker import describe_exit
+from workbench.compiler.ir import before_packing
 from workbench.compiler.kernels.assembly import readable, uses_hvx_floats
-from workbench.compiler.kernels.lowering import before_packing
 from workbench.lab.devices.device import GUARD, Counts, Device
 from workbench.lab.devices.emulators import hexagon_runtime as runtime
 from workbench.lab.devices.emulators import install
