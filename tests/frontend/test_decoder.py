@@ -62,7 +62,7 @@ def test_tokens_are_pytorchs_across_the_blocks_of_the_cache(tmp_path):
 
 
 def test_int8_holds_each_dense_layer_in_groups(gpt2):
-    causal_model.round_weights(model := causal_model.load(gpt2.name))
+    causal_model.quantise(model := causal_model.load(gpt2.name))
     assert list(gpt2.generate([3], 20)) == greedy(model, [3], 20)
     assert {each.family for each in gpt2.pass_for(1).program.manifest.kernels.values() if each.flops} == {
         "grouped_dense"

@@ -1,22 +1,20 @@
-"""Stores a matrix in 8 bits, if its weights were rounded to groups of 8-bit steps, and so lose nothing by it."""
+"""Gives a decoder's dense layers the 8-bit steps and the scales that their weights were rounded to."""
 
 import numpy as np
 
 from workbench.compiler.graph.graph import Graph
 from workbench.compiler.graph.nodes import GroupedMatMul, MatMul, Node
-from workbench.compiler.kernels.cpu.grouped_gemm import GROUP, in_groups
+from workbench.compiler.kernels.cpu.grouped_gemm import GROUP
 from workbench.compiler.options import Options
 
-SAMPLED_COLUMNS = 16
 
-
-def run(graph: Graph, _: Options) -> None:
+def run(graph: Graph, options: Options) -> None:
     def grouped(node: Node) -> Node | None:
-        weights = node.inputs[1].value if type(node) is MatMul else None
-        if weights is None or weights.ndim != 2 or len(weights) % GROUP:
+        if type(node) is not MatMul or node.inputs[1].value is None or node.layers[0] not in options.grouped_weights:
             return None
-        steps, scales = in_groups(sample := weights[:, :SAMPLED_COLUMNS])
-        is_rounded = np.allclose((steps * scales.astype("float32")).reshape(sample.shape), sample, rtol=0, atol=1e-7)
-        return GroupedMatMul(node.inputs, node.shape, node.dtype) if is_rounded else None
+        weights, (steps, scales) = node.inputs[1].value, options.grouped_weights[node.layers[0]]
+        # A subclass of a dense layer may cut or scale its weights before it uses them.
+        is_unchanged = weights.size == steps.size and np.array_equal(weights[:GROUP], steps[0] * np.float32(scales[0]))
+        return GroupedMatMul(node.inputs, node.shape, node.dtype, steps, scales) if is_unchanged else None
 
     graph.rewrite(grouped)

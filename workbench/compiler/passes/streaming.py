@@ -1,4 +1,4 @@
-"""For a model whose weights outgrow the caches: a product with one row reads them in long streams."""
+"""Turns each product of a single row into a `Gemv`, which is faster when the weights do not fit in the caches."""
 
 from dataclasses import replace
 

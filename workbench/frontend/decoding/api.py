@@ -13,9 +13,9 @@ def decoder(
 
     Args:
         name: Its name on the hub, or a folder that `save_pretrained` wrote.
-        dtype: "float32", or "int8" for weights in groups of 8-bit steps.
+        dtype: "float32", or "int8" for 8-bit weights with a scale for each 32.
         threads: All cores by default.
-        context: The most tokens that it holds; by default the model's own limit, or 4,096 if that is less.
+        context: The longest sequence, in tokens. By default the model's own limit, or 4,096 if that is less.
 
     Returns:
         A decoder, whose `generate(token_ids, count)` yields greedy tokens.

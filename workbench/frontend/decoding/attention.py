@@ -30,9 +30,8 @@ def _attend(*arguments: Any) -> torch.Tensor:
     """The kernel writes to the cache, which is an input of the program, and so stays where it is between calls."""
     (queries, keys, *_, cache), (scale, window, cap, threads) = arguments[:5], arguments[5:]
     context, cpu = cache.numel() // (2 * keys[0].numel()), Cpu.of(resolve_target(threads=threads))
-    kernel = CachedAttention(
-        len(queries), queries.shape[1], keys.shape[1], keys.shape[2], context, scale, window, cap, cpu
-    )
+    sizes = len(queries), queries.shape[1], keys.shape[1], keys.shape[2], context
+    kernel = CachedAttention(*sizes, scale, window, cap, cpu)
     active, own = tracer(), OwnKernel(kernel.function(), 5, 0, lambda _: ())
     function = active.builder.add_func(own.in_network(), "attention")
     operands, result = list(map(active.value, arguments[:5])), relax.TensorType(list(queries.shape), "float32")
@@ -48,10 +47,8 @@ class Call:
     threads: int
 
 
-def attention(
-    module: Any, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, *_: Any, **options: Any
-) -> tuple[torch.Tensor, None]:
-    """Its tensors are [1, head, token, channel]."""
+def attention(module: Any, queries: Any, keys: Any, values: Any, *_: Any, **options: Any) -> tuple[Any, None]:
+    """Stand in for a layer's attention. The tensors are [1, head, token, channel]."""
     current: Call = module.workbench_call
     layer, cache = next(current.waiting)
     scale = queries.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]

@@ -1,6 +1,7 @@
 """A Hugging Face causal model: loading it, rounding its weights, and calling it on a static cache."""
 
 import contextlib
+import hashlib
 import inspect
 import re
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ import transformers
 from workbench.common.errors import InputError, first_line
 from workbench.compiler.kernels.cpu.grouped_gemm import GROUP, in_groups
 from workbench.frontend.decoding import attention, layers
+from workbench.frontend.decoding.transformers_internals import set_attention
 from workbench.frontend.models.networks import Tensors
 
 MINIATURE = "miniature"  # Llama's architecture with a few random weights, which needs no download
@@ -22,7 +24,7 @@ MINIATURE_SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_pos
 
 
 def load(name: str | Path, attention: str | None = "eager") -> Any:
-    """Eager attention does all that a model defines. With None it has its fastest."""
+    """Load a model in float32. Eager attention does all that the model defines; None picks its fastest."""
     transformers.logging.disable_progress_bar()
     if name == MINIATURE:
         with torch.random.fork_rng():
@@ -41,7 +43,7 @@ def load(name: str | Path, attention: str | None = "eager") -> Any:
         raise InputError(f"{refusal}: {first_line(error)}") from error
     for fault, names in _faults(model, report).items():
         if names:
-            listed = ", ".join(sorted(names)[:3]) + ", ..." * (len(names) > 3)
+            listed = ", ".join(sorted(names)[:3]) + (", ..." if len(names) > 3 else "")
             raise InputError(
                 f"{refusal}: {len(names)} weight(s) of {type(model).__name__} {fault}: {listed}. "
                 "Give the whole checkpoint of a decoder-only model, with its own config.json"
@@ -50,12 +52,12 @@ def load(name: str | Path, attention: str | None = "eager") -> Any:
 
 
 def _faults(model: Any, report: dict[str, Any]) -> dict[str, list[str]]:
-    """transformers only warns: it draws random weights for those that it lacks, and drops the spare ones."""
+    """List the weights that do not fit. transformers only warns of them, and fills any gaps with random values."""
 
     def kind_of_layer(weight: str) -> str:
         return re.sub(r"\d+", "", weight.removeprefix(f"{model.base_model_prefix}.").rpartition(".")[0])
 
-    own = {kind_of_layer(name) for name, _ in model.named_parameters()}  # another head or tower may well be spare
+    own = {kind_of_layer(name) for name, _ in model.named_parameters()}  # another head or tower may be unused
     return {
         "are missing from the checkpoint": list(report["missing_keys"]),
         "have another shape in the checkpoint": [name for name, *_ in report["mismatched_keys"]],
@@ -68,46 +70,54 @@ def location(name: str | Path) -> str:
     return str(folder) if folder.is_dir() else {"gpt2": "openai-community/gpt2"}.get(str(name), str(name))
 
 
-@torch.no_grad()
-def round_weights(model: Any) -> None:
-    """Each dense layer's, to the groups of 8-bit steps in which the program will hold them."""
-    for layer in model.modules():
+def digest(model: Any) -> str:
+    found = hashlib.sha256(model.config.to_json_string().encode())
+    for tensor in model.state_dict().values():
+        found.update(tensor.contiguous().numpy().data)
+    return found.hexdigest()
+
+
+def quantise(model: Any) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """Return each dense layer's 8-bit steps and scales. The model, which is the reference, is rounded to them."""
+    grouped = {}
+    for name, layer in model.named_modules():
         if isinstance(layer, torch.nn.Linear | transformers.Conv1D):
             weights = (layer.weight.T if isinstance(layer, torch.nn.Linear) else layer.weight).detach().numpy()
             if len(weights) % GROUP == 0:
-                steps, scales = in_groups(weights)
+                grouped[name] = steps, scales = in_groups(weights)
                 weights[...] = (steps * scales.astype("float32")).reshape(weights.shape)
+    return grouped
 
 
 @torch.no_grad()
 def next_logits(model: Any, tokens: Sequence[int] | np.ndarray) -> np.ndarray:
-    """The reference: the model as it is, with no cache."""
+    """Return the logits after these tokens, from the unchanged model with no cache."""
     return model(torch.tensor(np.array([tokens])), use_cache=False, logits_to_keep=1).logits[0, -1].numpy()
 
 
 @torch.no_grad()
 def cached_logits(model: Any, tokens: torch.Tensor, cache: transformers.Cache) -> torch.Tensor:
-    """The logits after these tokens, which the model adds to a cache of its own kind."""
+    """Return the logits after these tokens, which the model adds to one of transformers' caches."""
     keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     return model(tokens, **{keyword: cache}, use_cache=True, logits_to_keep=1).logits[0, -1]
 
 
 @contextlib.contextmanager
 def _attending(model: Any, implementation: str, current: attention.Call | layers.Notes) -> Iterator[None]:
-    model.config._attn_implementation = implementation
+    set_attention(model, implementation)
     for part in model.modules():
         part.workbench_call = current
     try:
         yield
     finally:
-        model.config._attn_implementation = "eager"
+        set_attention(model, "eager")
         for part in model.modules():
             del part.workbench_call
 
 
 @torch.no_grad()
 def layers_of(model: Any, context: int) -> list[layers.Layer]:
-    """Its attention layers, as they act on up to `context` tokens."""
+    """Describe the model's attention layers, as they act on up to `context` tokens."""
     refusal = f"model: {type(model).__name__} cannot take the workbench's attention"
     if getattr(model.config, "alibi", False):
         raise InputError(f"{refusal}: its own has ALiBi's bias by position")
@@ -125,7 +135,7 @@ def layers_of(model: Any, context: int) -> list[layers.Layer]:
 
 
 def with_cache(model: Any, found: Sequence[layers.Layer], threads: int) -> torch.nn.Module:
-    """It takes tokens, their span and the caches, and returns the logits after the last real token."""
+    """Wrap the model so that it takes tokens, their span and the caches, and returns the next token's logits."""
 
     def forward(model: Any, tokens: torch.Tensor, span: torch.Tensor, *caches: torch.Tensor) -> torch.Tensor:
         start, last = span.long()[:1], span.long()[1:] - 1

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from transformers.masking_utils import sdpa_mask
+
+from workbench.frontend.decoding.transformers_internals import sdpa_mask
 
 NAME = "workbench_layers"
 # The options of transformers' attention that the kernel has no counterpart for.
@@ -21,7 +22,11 @@ class Layer:
     heads: int  # of keys
     channels: int
     window: int  # the positions that a token sees, its own too; 0 for all
-    reach: int  # the length up to which its mask is that window
+    reach: int  # the longest sequence for which the mask is that window
+
+    @property
+    def bytes_per_position(self) -> int:
+        return 2 * self.heads * self.channels * 4  # a key and a value in float32
 
     def stretch(self, cache: np.ndarray, sources: np.ndarray, lanes: int) -> None:
         """Fill the cache's first positions with copies of those at `sources`, as `CachedAttention` lays them out."""
@@ -41,11 +46,10 @@ class Notes:
 
 
 def _mask(mask_function: Callable[..., Any], use_vmap: bool = False, **_: Any) -> torch.Tensor:
-    """The mask of one token, which carries the rule for any other to the layers."""
+    """Return a one-token mask. Its attribute `rule` lets a layer compute the mask for any other tokens."""
     mask = torch.zeros(1, 1, 1, 1)
-    vars(mask)["rule"] = functools.partial(
-        sdpa_mask, 1, mask_function=mask_function, use_vmap=use_vmap, allow_is_causal_skip=False
-    )
+    settings = {"mask_function": mask_function, "use_vmap": use_vmap, "allow_is_causal_skip": False}
+    vars(mask)["rule"] = functools.partial(sdpa_mask, 1, **settings)
     return mask
 
 
@@ -60,10 +64,8 @@ def _window_and_reach(rule: Callable[..., torch.Tensor], context: int) -> tuple[
     return window, context
 
 
-def _note(
-    module: Any, queries: Any, keys: Any, values: Any, attention_mask: Any, **options: Any
-) -> tuple[torch.Tensor, None]:
-    """A mask that the model made by itself has no rule. The decoder's check then tells whether it does more."""
+def _note(module: Any, queries: Any, keys: Any, values: Any, attention_mask: Any, **options: Any) -> tuple[Any, None]:
+    """Stand in for attention, and record the layer. A mask without a rule is left to the check of the logits."""
     notes: Notes = module.workbench_call
     if values.shape != keys.shape:
         raise NotImplementedError("its keys and values differ in size")

@@ -8,7 +8,7 @@ import torch
 
 
 def _varying(model: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """Each such module with its settings. It has one set of them, or one for each type of layer."""
+    """Yield each such module with its settings. A module may have one set of settings for each type of layer."""
     for part in model.modules():
         if kinds := getattr(part, "rope_type", None):
             every = part.config.rope_parameters
@@ -18,13 +18,13 @@ def _varying(model: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
 
 
 def lengths_of_change(model: Any) -> set[int]:
-    """The lengths past which LongRoPE turns every token anew. Dynamic scaling starts only past the model's limit."""
+    """Return the lengths at which LongRoPE's frequencies change. Dynamic scaling starts past the model's limit."""
     return {each["original_max_position_embeddings"] for _, each in _varying(model) if each["rope_type"] == "longrope"}
 
 
 @contextlib.contextmanager
 def fixed_for(model: Any, length: int) -> Iterator[None]:
-    """Within this, every token is turned as in a sequence of this length."""
+    """Hold the frequencies at those of a sequence of this length."""
     if kinds := {part: part.rope_type for part, _ in _varying(model)}:
         with torch.no_grad():  # the model sets the frequencies itself
             model(torch.zeros(1, 1, dtype=torch.int64), position_ids=torch.tensor([[length - 1]]), use_cache=False)

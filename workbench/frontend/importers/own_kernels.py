@@ -64,7 +64,7 @@ class OwnKernels:
             hint = f"; the nearest is {nearest(name, sorted(self._offered))!r}" if self._offered else ""
             raise InputError(f"kernels: the model has no layer or operator {name!r}{hint}")
 
-    def _fitting(self, name: str, operands: Sequence[Type], required: int) -> tuple[OwnKernel, list[int]]:
+    def fitting(self, name: str, operands: Sequence[Type], required: int) -> tuple[OwnKernel, list[int]]:
         """Return a kernel that fits, and the operand for each of its inputs. It must use the first `required`."""
         for kernel in self.kernels[name]:
             order = _matched(kernel.inputs, operands)
@@ -77,7 +77,7 @@ class OwnKernels:
         """Emits the call. `like` holds tensors of the shapes and types that the model expects, where it says."""
         if any(not isinstance(size, int) for each in (*operands, *(like or ())) for size in each.shape):
             raise InputError(f"kernels: {name!r} has a size that depends on data, and a kernel's sizes are fixed")
-        kernel, order = self._fitting(name, list(map(type_of, operands)), required)
+        kernel, order = self.fitting(name, list(map(type_of, operands)), required)
         wanted = kernel.outputs if like is None else list(map(type_of, like))
         if (places := _matched(wanted, kernel.outputs)) is None:
             raise InputError(f"kernels: {name!r} gives {_shown(wanted)}, and its kernel {_shown(kernel.outputs)}")

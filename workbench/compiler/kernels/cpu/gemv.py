@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tvm import s_tir, tirx
+from tvm import tirx
 
 from workbench.compiler.kernels.access import Index, extent
 from workbench.compiler.kernels.blocks import Stages
@@ -14,15 +14,14 @@ from workbench.compiler.kernels.cpu.tiles import PREFETCH_STREAM, STREAM
 from workbench.compiler.kernels.expressions import cast
 from workbench.compiler.kernels.kernel import ceil_div, divisors
 from workbench.compiler.kernels.nests import loop, register_tile, with_buffer
-from workbench.compiler.targets.cpu import Cpu
 
-AHEAD = 4096  # bytes, over all streams. For 8-bit weights alone: it slows float32, where the hardware keeps up
-WAYS = 4  # sums in flight, shared among the streams
+AHEAD = 4096  # bytes to prefetch, over all streams. Only for 8-bit weights, since it slows float32
+WAYS = 4  # independent partial sums, shared among the streams
 
 
 @dataclass(frozen=True)
 class Gemv(CpuKernel):
-    """It takes the operands of `product` as they are packed. Its loops are written out."""
+    """It computes `product` from the same packed operands. Its loops are written by hand, and need no schedule."""
 
     product: Gemm
     streams: int  # vectors of columns that are summed at once
@@ -80,7 +79,7 @@ class Gemv(CpuKernel):
 
             return [
                 register_tile(across, lambda *at: tirx.BufferStore(totals, zero, list(at))),
-                loop("group", groups, group, notes={PREFETCH_STREAM: AHEAD // streams * is_grouped}),
+                loop("group", groups, group, notes={PREFETCH_STREAM: AHEAD // streams if is_grouped else 0}),
                 register_tile(across, finish),
             ]
 
@@ -93,6 +92,3 @@ class Gemv(CpuKernel):
         kind = tirx.ForKind.PARALLEL if self.parallel else tirx.ForKind.SERIAL
         stages.add(loop("turn", turns, with_sums, kind))
         return stages.function()
-
-    def schedule(self, sch: s_tir.Schedule, cpu: Cpu) -> None:
-        return

@@ -14,7 +14,7 @@ GROUP = 32
 
 
 def in_groups(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """From [depth, column] to int8 steps as [group, depth, column], and float16 scales as [group, 1, column]."""
+    """Quantise a [depth, column] matrix to int8 [group, depth, column], with float16 scales [group, 1, column]."""
     groups = weights.reshape(-1, GROUP, weights.shape[1])
     scales = (np.abs(groups).max(axis=1, keepdims=True) / 127).astype("float16")
     steps = groups / np.where(scales > 0, scales, 1).astype("float32")
@@ -30,12 +30,10 @@ class GroupedGemm(Gemm):
         return "grouped_dense"
 
     def spare_registers(self, cpu: Cpu) -> int:
-        """For the scales."""
+        """Keep some registers free for the scales."""
         return cpu.registers // 8
 
     def product(self, buffers: list[Any], source: Index, packed: Index, lane: Index) -> Any:
         (data, weights, scales), lanes = buffers[:3], self.columns.lanes
-        weight = cast(weights[packed * lanes + lane], "float32") * cast(
-            scales[packed // GROUP * lanes + lane], "float32"
-        )
-        return data[source] * weight
+        scale = cast(scales[packed // GROUP * lanes + lane], "float32")
+        return data[source] * (cast(weights[packed * lanes + lane], "float32") * scale)

@@ -1,0 +1,152 @@
+"""One forward pass of a decoder, for a fixed number of tokens: how it is compiled, checked and called."""
+
+import itertools
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+import tvm
+
+from workbench.common.errors import CheckError, InputError, first_line
+from workbench.common.precisions import INT8
+from workbench.compiler import pipelines
+from workbench.compiler.backends.cpu.backend import CpuBackend
+from workbench.compiler.choices import STRASSEN
+from workbench.compiler.kernels.cpu.cached_attention import BLOCK
+from workbench.compiler.network import Network
+from workbench.compiler.pass_manager import GraphPass, StepPass
+from workbench.compiler.passes import grouped_weights, streaming
+from workbench.compiler.targets.cpu import Cpu
+from workbench.frontend.decoding import causal_model, rotary
+from workbench.frontend.decoding.layers import Layer
+from workbench.frontend.models.sources import Source, TorchSource
+from workbench.runtime.arrays import aligned_copy
+from workbench.runtime.checking import Arrays, Outputs, check
+from workbench.runtime.program import Program
+from workbench.runtime.targets import threads_of
+from workbench.runtime.threads import use_threads
+
+TOLERANCE = 1e-3  # the logits add up the rounding of all the layers
+CHECKED_PASSES, REPEATED_TOKENS = 3, 8
+
+
+class DecoderBackend(CpuBackend):
+    """The CPU's back end for a model whose weights are read from memory for every token."""
+
+    passes = (
+        GraphPass("grouped_weights", "Stores the rounded weights in 8 bits", grouped_weights.run),
+        *(each for each in pipelines.CPU if each.name != STRASSEN),  # a single token could not share its weights
+        StepPass("streaming", "Reads a single row's weights in long streams", streaming.run),
+    )
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What all the passes of one decoder share."""
+
+    name: str | Path
+    digest: str  # of the model's configuration and weights
+    dtype: str
+    target: tvm.target.Target
+    layers: list[Layer]
+    context: int
+
+    def new_caches(self) -> list[np.ndarray]:
+        """Return each layer's cache. They are written to now, so that memory does not grow as tokens arrive."""
+        positions = -(-self.context // BLOCK) * BLOCK
+        return [aligned_copy(np.zeros(2 * each.heads * positions * each.channels, "float32")) for each in self.layers]
+
+
+class Pass:
+    """A program with its arguments in place, so that a token costs one call of the VM."""
+
+    def __init__(self, program: Program, caches: list[np.ndarray], length: int) -> None:
+        self.program = program
+        self._tokens, self._span = aligned_copy(np.zeros((1, length), "int64")), aligned_copy(np.zeros(2, "int32"))
+        self._arguments = list(map(tvm.runtime.from_dlpack, (self._tokens, self._span, *caches, *program.weights)))
+        self._vm = program.new_vm()
+        self._vm.set_input("main", *self._arguments)
+        self._run, self._output = self._vm.module["invoke_stateful"], self._vm.module["get_output"]
+
+    def __call__(self, tokens: np.ndarray, position: int) -> np.ndarray:
+        """Add these tokens to the caches from `position` on, and return the logits after the last."""
+        self._tokens[0, : len(tokens)], self._span[:] = tokens, (position, len(tokens))
+        use_threads(self.program.threads)
+        self._run("main")
+        return np.from_dlpack(self._output("main", 0))
+
+
+class PassSource(Source):
+    """The model on `length` tokens of a sequence of up to `end`. Its program borrows the weights that `lender` has.
+
+    It has no example, since it checks itself over several passes. It loads the model only if it must be compiled.
+    """
+
+    def __init__(self, setup: Setup, length: int, end: int, lender: Program | None, model: Any = None) -> None:
+        super().__init__(str(setup.name), ())
+        self._setup, self._length, self._end, self._lender, self._model = setup, length, end, lender, model
+
+    def identity(self) -> list[str | np.ndarray]:
+        return [repr((self._setup.digest, self._setup.dtype, self._setup.context, self._length, self._end))]
+
+    def import_network(self) -> Network:
+        setup = self._setup
+        self._model = model = self._model or causal_model.load(setup.name)
+        if causal_model.digest(model) != setup.digest:
+            raise InputError(f"model: {self.name} has changed since this decoder was made")
+        grouped = causal_model.quantise(model) if setup.dtype == INT8 else {}
+        module = causal_model.with_cache(model, setup.layers, threads_of(setup.target))
+        inputs = (np.zeros((1, self._length), "int64"), np.array([0, 1], "int32"), *setup.new_caches())
+        with rotary.fixed_for(model, self._end):
+            return replace(TorchSource(module, inputs).network, grouped_weights=grouped)
+
+    def run(self, inputs: Arrays) -> Outputs:
+        """Return the logits after a whole sequence of tokens, by the model's own attention."""
+        with rotary.fixed_for(self._model, self._end):
+            return (causal_model.next_logits(self._model, inputs[0]),)
+
+    def after_build(self, program: Program) -> Program:
+        """Check a few passes from the start, the first of them not full, and then one that ends at `end`."""
+        caches = self._setup.new_caches()  # the decoder's own may be in use
+        run, few, draw = Pass(program, caches, self._length), min(self._length, 5), np.random.default_rng(0).integers
+        stops = np.unique(np.cumsum([0, max(self._length - 3, 1), *[few] * (CHECKED_PASSES - 1)]).clip(0, self._end))
+        vocabulary = self._model.get_input_embeddings().num_embeddings
+        tokens = draw(0, vocabulary, stops[-1])
+        for start, stop in itertools.pairwise(stops):
+            logits = run(tokens[start:stop], start)
+        self._compare(logits, self.run([tokens])[0], stop)
+        if len(last := draw(0, vocabulary, min(few, self._end - stop))):
+            # To get that far quickly, both sides fill their caches by repeating the first tokens' keys and values.
+            first = tokens[:REPEATED_TOKENS]
+            sources = np.ceil(np.linspace(0, len(first) - 1, self._end - len(last))).astype("int64")
+            for layer, cache in zip(self._setup.layers, caches, strict=True):
+                layer.stretch(cache, sources, Cpu.of(self._setup.target).lanes)
+            self._compare(run(last, len(sources)), self._logits_at_end(first, sources, last), self._end)
+        return program.borrowing(self._lender.digests) if self._lender else program
+
+    def _logits_at_end(self, first: np.ndarray, sources: np.ndarray, last: np.ndarray) -> np.ndarray:
+        """Run the model on `last`, with a cache of its own in which position n holds `first[sources[n]]`."""
+        cache = transformers.DynamicCache()
+        try:
+            with rotary.fixed_for(self._model, self._end):
+                causal_model.cached_logits(self._model, torch.tensor(first)[None], cache)
+            for each in cache.layers:
+                each.keys, each.values = each.keys[:, :, sources], each.values[:, :, sources]
+            return causal_model.cached_logits(self._model, torch.tensor(last)[None], cache).numpy()
+        except Exception as error:  # a model's code raises many kinds
+            raise InputError(
+                f"context: {self.name} itself fails on {self._end:,} tokens with a plain cache: {first_line(error)}. "
+                "If that is past its last position, give a smaller context"
+            ) from error
+
+    def _compare(self, logits: np.ndarray, wanted: np.ndarray, count: int) -> None:
+        try:
+            check([logits], [wanted], TOLERANCE)
+        except CheckError as error:
+            raise CheckError(
+                f"After {count:,} tokens, {self.name} gives a {error}. Its attention, mask or positions do more than "
+                "ours, as with ALiBi, recurrence or a scale by length. If that starts late, give a smaller context."
+            ) from None
