@@ -1,12 +1,10 @@
 """Each network, untuned and tuned, beside the other runtimes: float32, batch 1, one thread and two."""
 
 import argparse
-import contextlib
 import shutil
 import tempfile
 import time
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,90 +14,46 @@ from scipy.stats import gmean
 from benchmarks.common import models, publish
 from workbench.common.errors import InputError
 from workbench.common.statistics import time_ratio
-from workbench.compiler.build import build
 from workbench.compiler.plan import Plan
-from workbench.compiler.planning import make_plan
-from workbench.compiler.records.algorithms import write_algorithms
-from workbench.compiler.records.database import write_records
 from workbench.compiler.records.file_names import WINNERS
-from workbench.compiler.spaces.tasks import extract_tasks
 from workbench.compiler.targets.resolving import resolve_target
+from workbench.frontend.compiling import Settings, compile, plan_of
 from workbench.frontend.models.catalog import load_model
-from workbench.frontend.models.model import Model
+from workbench.frontend.models.sources import Source
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.profiling.profile import Profile
 from workbench.lab.profiling.timelines import record_timelines
 from workbench.lab.races.contenders import exported
 from workbench.lab.races.peers import peer
 from workbench.lab.races.race import race
-from workbench.lab.search.options import BayesianOptions
-from workbench.lab.search.strategies import built_in
+from workbench.lab.search.resolving import resolve_strategy
 from workbench.lab.timing.limits import Limits, measure_limits
-from workbench.lab.trials.timer import KernelTimer
-from workbench.lab.tuning import algorithms
-from workbench.lab.tuning.budget import priorities
-from workbench.lab.tuning.journal import Journal
-from workbench.lab.tuning.selection import select
-from workbench.lab.tuning.tuner import Budget, tune
-from workbench.runtime.example import Example
+from workbench.lab.tuning.loop import SearchSettings
+from workbench.lab.tuning.models import tune
 
 NETWORKS = ("resnet50", "mobilenetv1", "mobilenetv2", "inceptionv3", "vgg16", "bert", "gpt2")
 RIVALS = ("onnxruntime", "openvino")
 ROUNDS = 15
-
-
-def tuned_program(
-    model: Model, plan: Plan, untuned: Path, example: Example, limits: Limits, minutes: float, folder: Path
-) -> Path:
-    """Algorithms first, then schedules for `minutes`."""
-
-    def planning(chosen: Mapping[str, str]) -> Plan:
-        return make_plan(model.network, plan.target, algorithms=chosen)
-
-    if kept := algorithms.winners(algorithms.search_algorithms(plan, untuned, planning, example, ROUNDS)):
-        plan = planning(kept)
-        untuned = build(plan, example=example).export(folder / "algorithms")
-    write_algorithms(folder / WINNERS, plan)
-    tasks = extract_tasks(plan)
-    (timeline,) = record_timelines([untuned], rounds=3, plain=False)
-    shares = priorities(Profile(timeline, limits).operators.set_index("kernel"), tasks, limits)
-    journal, found = Journal(folder, tasks), defaultdict(list)
-    with contextlib.closing(KernelTimer(DeviceSpec(str(plan.target)))) as timer:
-        tune(
-            tasks,
-            built_in("bayesian", BayesianOptions(), 0),
-            Budget(100_000, shares, minutes * 60),
-            timer,
-            journal,
-            seed=0,
-        )
-    for trial, record in journal.entries:
-        found[trial.task].append(record)
-    winners = select(plan, tasks, found, untuned, example, rounds=9)
-    write_records(folder / WINNERS, [(tasks[name], record) for name, record in winners.items()])
-    return build(plan, {name: record.schedule(tasks[name]) for name, record in winners.items()}, example).export(
-        folder / "tuned"
-    )
+TINY_MODEL, TINY_MINUTES = "dense:8x16x16", 0.002
 
 
 def floor_ms(plan: Plan, limits: Limits) -> float:
-    """Modelled: the multiply-adds that the program executes, at the FMA peak."""
+    """The modelled time of the program's multiply-adds at the FMA peak."""
     return sum(plan.kernels[site.kernel].executed_flops for site in plan.sites) / limits.peak_gflops / 1e6
 
 
-def measure(model: Model, threads: int, peers: Sequence[str], minutes: float, scratch: Path) -> dict[str, object]:
+def measure(model: Source, threads: int, peers: Sequence[str], minutes: float, scratch: Path) -> dict[str, object]:
     target, folder = resolve_target(threads=threads), scratch / str(threads)
-    example, limits = (
-        model.example(),
-        measure_limits(spec := DeviceSpec(str(target))),
-    )
-    started = time.perf_counter()
-    plan = make_plan(model.network, target)
-    programs = {"untuned": build(plan, example=example).export(folder / "untuned")}
+    spec, settings = DeviceSpec(str(target)), Settings(target, check="later")  # the race checks the programs
+    model.example()  # runs the reference, which is no part of the time to build
+    limits, started = measure_limits(spec), time.perf_counter()
+    plan = plan_of(model, settings)
+    programs = {"untuned": compile(model, settings, plan).export(folder / "untuned")}
     row: dict[str, object] = {"network": model.name, "threads": threads, "build_s": time.perf_counter() - started}
     if minutes:
-        started = time.perf_counter()
-        programs["tuned"] = tuned_program(model, plan, programs["untuned"], example, limits, minutes, folder)
+        started, search = time.perf_counter(), SearchSettings([resolve_strategy("bayesian")], 100_000, minutes=minutes)
+        result = tune(model, settings, search, spec, folder, folder / "stages")
+        programs["tuned"] = result.program.export(folder / "tuned")
         row["tuning_s"] = time.perf_counter() - started
     contenders = [
         *(exported(*entry) for entry in programs.items()),
@@ -133,10 +87,13 @@ def run(
     threads: Sequence[int],
     peers: Sequence[str],
     minutes: float,
-    load: Callable[[str], Model] = load_model,
+    load: Callable[[str], Source] = load_model,
 ) -> None:
-    print("A ratio is our time over that of the faster of ONNX Runtime and OpenVINO, with its 95% interval.")
-    rows, threads = [], [arguments.threads] if arguments.threads else threads
+    print("A ratio is our time divided by that of the faster of ONNX Runtime and OpenVINO, with its 95% interval.")
+    if arguments.tiny:
+        threads, peers, minutes = threads[:1], peers[:1], min(minutes, TINY_MINUTES)
+    rows: list[dict[str, object]] = []
+    threads = [arguments.threads] if arguments.threads else threads
     for name in models(arguments, names):
         try:
             model = load(name)
@@ -150,20 +107,13 @@ def run(
         pd.DataFrame(rows).to_csv(arguments.out / f"{title}.csv", index=False)
         print(f"{name} measured", flush=True)
     publish(arguments, title, table := pd.DataFrame(rows))
-    compared = table.dropna(subset=(columns := [column for column in table if column.endswith("_ratio")]))
-    if not columns:
+    if not (columns := [column for column in table.columns if column.endswith("_ratio")]):
         return
-    ratios = compared.groupby("threads")[columns].agg([gmean, "max"])
+    ratios = table.dropna(subset=columns).groupby("threads")[columns].agg([gmean, "max"])
     ratios.columns = ["_".join(column) for column in ratios.columns]
     publish(arguments, f"{title}_summary", ratios.reset_index())
 
 
 def main(arguments: argparse.Namespace) -> None:
-    run(
-        arguments,
-        "networks",
-        NETWORKS,
-        (1, 2),
-        arguments.peers or (*RIVALS, "pytorch", "torch_compile"),
-        arguments.minutes,
-    )
+    peers = arguments.peers or (*RIVALS, "pytorch", "torch_compile")
+    run(arguments, "networks", [TINY_MODEL] if arguments.tiny else NETWORKS, (1, 2), peers, arguments.minutes)

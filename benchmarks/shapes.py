@@ -1,12 +1,11 @@
 """Other shapes of work: short and long sequences, batches, and a small network."""
 
 import argparse
-from dataclasses import replace
 
 from benchmarks.networks import RIVALS, run
 from workbench.frontend.models.catalog import load_model
-from workbench.frontend.models.model import Model
 from workbench.frontend.models.networks import Options
+from workbench.frontend.models.sources import Source
 
 SHAPES = {
     "bert_8_tokens": ("bert", Options(sequence_length=8)),
@@ -17,9 +16,12 @@ SHAPES = {
 }
 
 
-def load(name: str) -> Model:
-    return replace(load_model(*SHAPES[name]), name=name)
+def load(name: str) -> Source:
+    source = load_model(*SHAPES[name])
+    source.name = name
+    return source
 
 
 def main(arguments: argparse.Namespace) -> None:
-    run(arguments, "shapes", list(SHAPES), (1, 2), RIVALS, 0, load)
+    names = ["multilayer_perceptron"] if arguments.tiny else list(SHAPES)
+    run(arguments, "shapes", names, (1, 2), RIVALS, 0, load)

@@ -1,7 +1,6 @@
 """Trials a minute beside stock `tune_tir`, and whether a long search slows down or grows."""
 
 import argparse
-import contextlib
 import subprocess
 import sys
 import tempfile
@@ -12,15 +11,12 @@ import pandas as pd
 import psutil
 
 from benchmarks.common import publish
-from benchmarks.strategies import STOCK, main_task
-from workbench.lab.devices.spec import DeviceSpec
-from workbench.lab.search.options import SearchOptions
-from workbench.lab.search.strategies import built_in
-from workbench.lab.trials.timer import KernelTimer
-from workbench.lab.tuning.journal import Journal, Trial
-from workbench.lab.tuning.tuner import Budget, tune
+from benchmarks.strategies import STOCK, main_task, timer_for
+from workbench.lab.search.resolving import resolve_strategy
+from workbench.lab.tuning.journal import Journal
+from workbench.lab.tuning.loop import SearchSettings, run_searches
 
-OPERATOR, STOCK_TRIALS, DEFAULTS = "matmul:256x256x256", 64, SearchOptions()
+OPERATOR, STOCK_TRIALS = "matmul:256x256x256", 64
 
 # TVM's defaults throughout, but for a longer build timeout: its workers' imports can use up the default one.
 TUNE_TIR = f"""
@@ -50,22 +46,19 @@ def resident_bytes() -> int:
     return sum(each.memory_full_info().pss for each in (psutil.Process(), *psutil.Process().children(recursive=True)))
 
 
-def our_rows(strategy: str, space: str, marks: Sequence[int]) -> list[dict[str, object]]:
-    """A row at each mark. The clock includes starting the workers."""
-    task = main_task(STOCK + OPERATOR if space == "stock" else OPERATOR)
-    tasks, memory = {task.name: task}, dict[int, int]()
+def our_rows(strategy: str, space: str, marks: Sequence[int], operator: str = OPERATOR) -> list[dict[str, object]]:
+    """Return a row for each number of trials in `marks`. The times include starting the workers."""
+    task = main_task(STOCK + operator if space == "stock" else operator)
+    memory: dict[int, int] = {}
 
-    def note_memory(trial: Trial) -> None:
-        if trial.trial % 8 == 0:  # looking is slow
-            memory[trial.trial] = resident_bytes()
+    def note_memory(_text: str, done: int, _total: int) -> None:
+        if done % 8 == 0 or done in marks:  # looking is slow
+            memory[done] = resident_bytes()
 
-    budget = Budget(marks[-1], {task.name: 1}, start_from_default=False)
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        contextlib.closing(KernelTimer(DeviceSpec(str(task.target)))) as timer,
-    ):
-        journal, search = Journal(Path(scratch), tasks), built_in(strategy, DEFAULTS, DEFAULTS.population)
-        tune(tasks, search, budget, timer, journal, seed=0, on_trial=note_memory)
+    settings = SearchSettings([resolve_strategy(strategy)], marks[-1], start_from_default=False)
+    with tempfile.TemporaryDirectory() as scratch, timer_for(task) as timer:
+        journal = Journal(Path(scratch), {task.name: task})
+        run_searches(journal, settings, timer, on_trial=note_memory)
     trials, rows = journal.table(), []
     for mark in marks:
         seconds, half = trials.elapsed_s[mark - 1], mark // 2
@@ -85,12 +78,15 @@ def our_rows(strategy: str, space: str, marks: Sequence[int]) -> list[dict[str, 
 
 
 def main(arguments: argparse.Namespace) -> None:
-    rows = [
-        stock_row(),
-        *our_rows("bayesian", "workbench", (STOCK_TRIALS, 200, 2000)),
-        *our_rows("bayesian", "stock", (STOCK_TRIALS,)),
-        *our_rows("evolutionary", "workbench", (STOCK_TRIALS,)),
-    ]
+    if arguments.tiny:  # without stock `tune_tir`, whose imports alone take a minute
+        rows = our_rows("bayesian", "workbench", (2, 4), "matmul:8x16x16")
+    else:
+        rows = [
+            stock_row(),
+            *our_rows("bayesian", "workbench", (STOCK_TRIALS, 200, 2000)),
+            *our_rows("bayesian", "stock", (STOCK_TRIALS,)),
+            *our_rows("evolutionary", "workbench", (STOCK_TRIALS,)),
+        ]
     table = pd.DataFrame(rows)
     rate = 60 * table.trials / table.seconds
     over_stock = (rate / rate[0]).where(table.trials == STOCK_TRIALS)  # a longer search spreads its start-up thinner

@@ -1,4 +1,4 @@
-"""Other tuners' own code, with their defaults, on a recording. Each gives its times in order, for each seed."""
+"""Runs Optuna and Kernel Tuner, with their defaults, on a recording. Each returns its trials' times in order."""
 
 import contextlib
 import io
@@ -24,16 +24,21 @@ KERNEL_TUNER = ("genetic_algorithm", "dual_annealing", "diff_evo", "pso", "greed
 
 
 def optuna_tpe(recording: Recording, trials: int, seed: int) -> Times:
-    """A proposal that is invalid or known becomes the nearest new one, so that none is wasted."""
+    """A proposal that is invalid or repeated is replaced by the nearest new one, so that no trial is wasted."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
     sizes = np.array(list(map(len, recording.space.options.values())))
-    knobs = {str(place): optuna.distributions.IntDistribution(0, size - 1) for place, size in enumerate(sizes.tolist())}
-    free, times = np.random.default_rng(seed).permutation(list(recording.times)), []
+    knobs: dict[str, optuna.distributions.BaseDistribution] = {
+        str(place): optuna.distributions.IntDistribution(0, size - 1) for place, size in enumerate(sizes.tolist())
+    }
+    free = np.random.default_rng(seed).permutation(list(recording.times))
+    times: Times = []
     while len(times) < trials and len(free):
         asked = study.ask(knobs)
         nearest = (np.abs(free - [asked.params[name] for name in knobs]) / sizes).sum(axis=1).argmin()
-        times.append(time := recording.times[point := tuple(free[nearest].tolist())])
+        point = tuple(free[nearest].tolist())
+        time = recording.times[point]
+        times.append(time)
         free = np.delete(free, nearest, axis=0)
         study.tell(asked, state=optuna.trial.TrialState.FAIL)
         taken = dict(zip(knobs, point, strict=True))
@@ -44,7 +49,7 @@ def optuna_tpe(recording: Recording, trials: int, seed: int) -> Times:
 def kernel_tuner_strategies(
     recording: Recording, names: Sequence[str], trials: int, seeds: int
 ) -> dict[str, list[Times]]:
-    """In its simulation mode, where an invalid or repeated configuration costs no trial."""
+    """Run Kernel Tuner in its simulation mode, where an invalid or repeated configuration costs no trial."""
     knobs = {
         f"knob{place}": list(values) if all(type(each) is int for each in values) else list(range(len(values)))
         for place, values in enumerate(recording.space.options.values())
@@ -56,7 +61,7 @@ def kernel_tuner_strategies(
     found: dict[str, list[Times]] = {name: [] for name in names}
 
     def tune_all(space: Any, runner: Any, options: Any) -> list[Any]:
-        """As one strategy, since Kernel Tuner takes seconds to set a space up."""
+        """Run all the searches as one strategy, since Kernel Tuner takes seconds to set a space up."""
         for name in names:
             for seed in range(seeds):
                 random.seed(seed)
@@ -65,9 +70,8 @@ def kernel_tuner_strategies(
                 options.strategy_options = interface.Options(max_fevals=options["max_fevals"])
                 results: list[Any] = []
                 for _ in range(RESTARTS):  # some stop by themselves before the budget is spent
-                    results += (
-                        [] if options.budget.is_done() else interface.strategy_map[name].tune(space, runner, options)
-                    )
+                    if not options.budget.is_done():
+                        results += interface.strategy_map[name].tune(space, runner, options)
                 tried = dict.fromkeys(tuple(each[knob] for knob in knobs) for each in results)
                 found[name].append([times[each] for each in tried if each in times])
         return []

@@ -28,4 +28,6 @@ def main(arguments: argparse.Namespace) -> None:
     ]
     small = [name for name in timm.list_models() if any(mark in name for mark in SMALL)]
     names = [*draw.sample(light, 3), *(f"timm/{name}" for name in draw.sample(small, 3)), draw.choice(LANGUAGE_MODELS)]
-    networks.run(arguments, "unseen", names, (2,), networks.RIVALS, minutes=0)
+    networks.run(
+        arguments, "unseen", [networks.TINY_MODEL] if arguments.tiny else names, (2,), networks.RIVALS, minutes=0
+    )

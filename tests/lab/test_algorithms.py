@@ -19,7 +19,7 @@ from workbench.lab.tuning import algorithms, builder
 from workbench.reports.plots import tuning_plots
 from workbench.studies.tuning import TuningStudy
 
-MODEL = "conv2d:64x28x28x64x3x1x1"
+MODEL = "conv2d:32x16x16x32x3x1x1"
 
 
 def two_blocks():
@@ -88,7 +88,7 @@ def test_a_faster_algorithm_is_kept_stored_and_applied(open_run, monkeypatch, tm
     export_records([run.folder], file := tmp_path / "records.json")
     for records in (run.folder, file):
         assert "conv" in families_of(workbench.compile(MODEL, threads=1, records=records, cache=False))
-    assert "winograd" in families_of(workbench.compile(MODEL, threads=2, cache=False))
+    assert "winograd" in families(result.default_plan)
     resumed = study.tune()
     pd.testing.assert_series_equal(resumed.algorithms.kept, tried.kept)
     assert resumed.tasks.keys() == result.tasks.keys() and len(resumed.trials) == 2

@@ -76,7 +76,7 @@ def test_a_folder_of_another_search_is_refused_and_stays_as_it_was(tuned, extra_
     assert contents(out) == before
 
 
-@pytest.mark.parametrize("name", ["notes.txt", "trials.csv", "search.json"])
+@pytest.mark.parametrize("name", ["notes.txt", "trials.csv", "search.txt"])
 def test_a_folder_of_other_files_is_refused_and_stays_as_it_was(name, tmp_path):
     (tmp_path / name).write_text("mine")
     with pytest.raises(InputError, match=r"out: .* holds files that workbench\.tune did not write"):
@@ -87,6 +87,7 @@ def test_a_folder_of_other_files_is_refused_and_stays_as_it_was(name, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        ({"model": nn.ReLU()}, "inputs: a module needs"),
         ({"trials": 0}, "trials: must"),
         ({"seed": -1}, "seed: must"),
         ({"minutes": 0}, "minutes: must"),
@@ -104,7 +105,7 @@ def test_a_folder_of_other_files_is_refused_and_stays_as_it_was(name, tmp_path):
 )
 def test_a_bad_argument_is_named_before_the_model_is_opened(arguments, message, tmp_path):
     with pytest.raises(InputError, match=message):
-        workbench.tune("no such model", **{"out": tmp_path / "out"} | arguments)
+        workbench.tune(**{"model": "no such model", "out": tmp_path / "out"} | arguments)
     assert not any(tmp_path.iterdir())
 
 

@@ -1,5 +1,6 @@
 import pytest
 
+from workbench.reports.plots import tuning_plots
 from workbench.studies.tuning import TuningStudy
 
 
@@ -11,3 +12,14 @@ def test_the_findings_say_when_the_peers_ran_in_another_precision(dtype, peers_d
     assert study.compare().set_index("variant").dtype["onnxruntime"] == peers_dtype
     said = [line for line in study.findings() if "other runtimes ran" in line]
     assert said == ([] if dtype == peers_dtype else [f"The other runtimes ran in float32, not {dtype}."])
+
+
+def test_a_run_without_trials_only_builds_and_can_go_on_with_a_live_plot(open_run, monkeypatch):
+    given = {"model": "dense:8x16x16", "threads": 1, "strategies": "random", "peers": []}
+    study = TuningStudy(open_run("tuning", trials=0, **given))
+    assert study.tune().trials.empty and study.compare().variant.tolist() == ["untuned", "tuned"]
+    assert "tuned and untuned are the same program" in " ".join(study.findings())
+    study, drawn = TuningStudy(open_run("tuning", trials=2, **given)), []
+    monkeypatch.setattr(study.run, "step", lambda text, done, total, plot: drawn.append(plot()))
+    study.tune(live_plot=tuning_plots.convergence)
+    assert [plot.data.trial.max() for plot in drawn] == [1, 2]

@@ -90,7 +90,7 @@ class TuningStudy(ModelStudy[Tuning]):
         elif given.space == "stock":
             settings = replace(settings, backend=StockBackend())
 
-        def on_trial(text: str, done: int, total: int, curves: Callable[[], pd.DataFrame]) -> None:
+        def on_trial(curves: Callable[[], pd.DataFrame], text: str, done: int, total: int) -> None:
             self.run.step(text, done, total, (lambda: live_plot(curves())) if live_plot else None)
 
         folder = self.run.workspace

@@ -59,8 +59,7 @@ def of_programs(
 
 def of_searches(run: Run, result: "TuningResult", strategies: pd.DataFrame, searches: pd.DataFrame) -> Iterator[str]:
     trials, search, fact = result.trials, result.search, run.fact
-    pairs = strategies[["strategy", "against"]].apply(frozenset, axis=1, result_type="reduce")
-    for row in strategies[~pairs.duplicated()].itertuples():
+    for row in strategies[strategies.strategy < strategies.against].itertuples():  # each pair once
         if np.isnan(row.low):
             ratio, outcome = number(row.time_ratio), "too few repeats for a verdict"
         else:

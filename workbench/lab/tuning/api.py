@@ -1,15 +1,17 @@
 """`workbench.tune`."""
 
 import hashlib
-import json
 import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+import tvm
+
 from workbench.common.errors import InputError
-from workbench.common.files import write_atomically
+from workbench.common.files import whole_lines, write_atomically
 from workbench.common.folders import Folder
 from workbench.common.precisions import MAX_LOSS
 from workbench.common.progress import progress
@@ -29,7 +31,7 @@ from workbench.runtime.arrays import as_inputs
 from workbench.runtime.program import Program
 from workbench.runtime.targets import parse_target
 
-SUBJECT = "search.json"  # says what the folder's trials were measured for
+SUBJECT = "search.txt"  # says what the folder's trials were measured for
 
 
 class _Arguments(TuningArguments, Devices):
@@ -70,8 +72,8 @@ def tune(
         history: The `out` folders of other models or targets, or notebooks' runs, for `bayesian` to learn from.
         records: Earlier trials of this model. The search starts from them, and does not measure them again.
         target, threads, dtype, calibration, max_loss: As for `compile`.
-        options: The strategy's options, such as `kappa`; `rpc_key` and the others that choose a device; and
-            `host`, `params`, `any_target`, `pretuned`, `disable`, `passes` and `kernels`, as for `compile`.
+        options: The strategy's options, such as `kappa`; `rpc_key` and the others that choose a device; and the
+            other keywords of `compile`, except `dump` and `dynamic_shapes`.
 
     Returns:
         A checked program. Its attribute `trials` is a table with a row for each trial.
@@ -82,7 +84,7 @@ def tune(
         RunError: No trial was valid, or the device was lost.
     """
     params, kernels, inputs = options.pop("params", None), options.pop("kernels", None), as_inputs(inputs, "inputs")
-    keywords = {name: options.pop(name) for name in ("host", "disable", "passes") if name in options}
+    keywords = {name: options.pop(name) for name in ("host", "disable", "passes", "check", "cache") if name in options}
     values = {"trials": trials, "seed": seed, "minutes": minutes, "history": history, "out": out}
     given = validated(_Arguments, values | options)
     search = given.search_settings(strategy)
@@ -90,6 +92,8 @@ def tune(
     known = choose_records(records, given.any_target, settings.target if given.pretuned else None, ALL_TRIALS)
     own_kernels = own_kernels_for(kernels or {}, settings.target)
     require_int8_options(dtype, calibration, max_loss)
+    if not inputs and isinstance(model, torch.nn.Module | tvm.IRModule):
+        raise InputError("inputs: a module needs example inputs, on which it is checked and timed")
     if given.out and any(given.out.glob("[!.]*")) and not Folder(given.out, "search").owns(SUBJECT):
         raise InputError(f"out: {given.out} holds files that workbench.tune did not write; use a new or empty folder")
     spec = find_device_spec(settings.target, given, fixed_threads=bool(threads))
@@ -99,19 +103,19 @@ def tune(
         tempfile.TemporaryDirectory() as scratch,
         progress("Importing the model", in_scripts=True) as step,
     ):
-        source = open_source(model, inputs, params=params)
-        source.kernels = own_kernels
+        source = open_source(model, inputs, params=params, kernels=own_kernels)
         source = with_dtype(source, dtype, calibration, max_loss).informative()
         graph = hashlib.sha256(source.network.module.script().encode()).hexdigest()  # the text has no weights
         _claim(folder, {"model": graph, "target": name_of(spec), "dtype": dtype})
-        result = models.tune(source, settings, search, spec, folder, Path(scratch), step, lambda *at: step(*at[:3]))
+        result = models.tune(source, settings, search, spec, folder, Path(scratch), step, lambda _, *at: step(*at))
     result.program.trials = result.trials
     return result.program
 
 
 def _claim(folder: Path, subject: dict[str, str]) -> None:
     """Note what the folder's search is for. Raises InputError if it already has trials of something else."""
-    stored = json.loads((folder / SUBJECT).read_text()) if (folder / TRIALS).exists() else subject
-    if changed := [name for name in subject if stored.get(name) != subject[name]]:
+    lines = {name: f"{name}: {value}" for name, value in subject.items()}
+    changed = [name for name, line in lines.items() if line not in whole_lines(folder / SUBJECT)[0]]
+    if changed and (folder / TRIALS).exists():
         raise InputError(f"out: {folder} holds a search with another {' and '.join(changed)}; use a new folder")
-    write_atomically(folder / SUBJECT, json.dumps(subject))
+    write_atomically(folder / SUBJECT, "".join(f"{line}\n" for line in lines.values()))

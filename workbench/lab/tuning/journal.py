@@ -51,7 +51,6 @@ class Journal:
     """
 
     def __init__(self, folder: Path, tasks: Mapping[str, Task]) -> None:
-        self.folder = folder  # TRANSITIONAL
         self.tasks, self._database = tasks, folder / ALL_TRIALS
         self._trials, self._records = folder / TRIALS, self._database / RECORDS
         self.baseline_times = self._stored_baselines()  # by workload; a timer adds to them

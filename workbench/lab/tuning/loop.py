@@ -1,6 +1,7 @@
 """The search loop. It asks strategies for schedules, times them, and resumes where an earlier attempt stopped."""
 
 import contextlib
+import math
 import signal
 import threading
 import time
@@ -132,9 +133,10 @@ def _search(
         outcomes = timer.measure(search.task.workload, [sch.mod for sch in batch], search.best_ms)
         for sch, outcome in zip(batch, outcomes, strict=True):
             spent[name] += 1
-            values = vars(outcome) | {"cause": outcome.cause or "", "status": "failed" if outcome.cause else "ok"}
-            values |= {"elapsed_s": time.perf_counter() - started, "search_s": search_s}
-            trial = Trial(name, strategy.name, repeat, spent.total(), **values)
+            status, elapsed_s = "failed" if outcome.cause else "ok", time.perf_counter() - started
+            seconds = elapsed_s, search_s, outcome.build_s, outcome.check_s, outcome.run_s
+            result = status, outcome.latency_ms, *seconds, outcome.cause or "", outcome.comment
+            trial = Trial(name, strategy.name, repeat, spent.total(), *result)
             journal.add(trial, sch)
             measured.append((sch, outcome.latency_ms and outcome.latency_ms / 1e3))
             yield trial
@@ -165,7 +167,7 @@ class _TaskSearch:
         self._workload = self._database.commit_workload(task.module)
         self._strategy = strategy.for_kernel(history)  # the context does not keep a Python strategy alive
         self._context = task.context(self._strategy, seed, strategy.threads)
-        batch = -(-strategy.batch // width) * width  # so that no device sits idle
+        batch = math.ceil(strategy.batch / width) * width  # so that no device sits idle
         self._context.pre_tuning(trials, batch, task.design_spaces, self._database, cost_model)
         self._programs: set[int] = set()
         self._waiting: list[s_tir.Schedule] = []

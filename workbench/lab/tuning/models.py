@@ -1,6 +1,7 @@
 """Tunes a model: chooses its algorithms, searches its kernels' schedules, and compiles it with the winners."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from workbench.common.files import write_atomically
 from workbench.common.operator_names import is_operator_name
 from workbench.common.statistics import MIN_ROUNDS
 from workbench.common.tables import read_table, write_table
-from workbench.compiler.kernels.cpu.elementwise import COPY
+from workbench.compiler.kernels.forms import COPY
 from workbench.compiler.plan import Plan
 from workbench.compiler.records.database import Record, fastest, write_algorithms, write_records
 from workbench.compiler.records.file_names import ALL_TRIALS, RECORDS, WINNERS
@@ -68,12 +69,12 @@ def tune(
     folder: Path,
     scratch: Path,
     on_stage: Callable[[str], None] = lambda text: None,
-    on_trial: Callable[[str, int, int, Callable[[], pd.DataFrame]], None] = lambda text, done, total, curves: None,
+    on_trial: Callable[[Callable[[], pd.DataFrame], str, int, int], None] = lambda curves, text, done, total: None,
 ) -> TuningResult:
     """Tune the source on the device `spec`. The search starts from `settings.records` and the trials in `folder`.
 
     `folder` receives every trial, the algorithms, the winners in `best/`, and MetaSchedule's logs. `on_trial` is as for
-    `run_searches`, and also gets a function that returns the convergence curves so far.
+    `run_searches`, but its first argument is a function that returns the convergence curves so far.
     """
     builder = Builder(source, settings, spec, search.rounds)
     stored = choose_records(folder / ALL_TRIALS, any_target=True) if (folder / ALL_TRIALS / RECORDS).exists() else None
@@ -116,7 +117,7 @@ def tune(
         return comparison.curves(journal.table(), kernels, plan.flops, journal.baseline_ms(), search.start_from_default)
 
     with contextlib.closing(kernel_timer(spec, settings.dtype, search.flush_cache)) as timer, _logging_to(folder):
-        run_searches(journal, search, timer, shares, earlier, lambda *progress: on_trial(*progress, curves))
+        run_searches(journal, search, timer, shares, earlier, functools.partial(on_trial, curves))
     trials = journal.table_with_gflops()
 
     on_stage("Measuring the best schedules again, inside the model")
