@@ -15,6 +15,11 @@ def seeded():
     torch.manual_seed(0)
 
 
+def together(functions):
+    """One function for all, since a program takes longer to start compiling than to compile more operators."""
+    return lambda *inputs: [each(*inputs) for each in functions.values()]
+
+
 def with_nan(*shape):
     values = torch.randn(shape)
     return values.masked_fill(torch.rand(shape) < 0.15, torch.nan)
@@ -30,10 +35,10 @@ NAN = {
 }
 
 
-@pytest.mark.parametrize("name", NAN)
-def test_nan_goes_where_it_does_in_torch(name):
+def test_nan_goes_where_it_does_in_torch():
     shape = (1, 9, 6, 19)
-    assert_like_torch(NAN[name], torch.randn(shape), torch.randn(shape), later=[[with_nan(*shape), with_nan(*shape)]])
+    later = [[with_nan(*shape), with_nan(*shape)]]
+    assert_like_torch(together(NAN), torch.randn(shape), torch.randn(shape), later=later)
 
 
 def test_division_is_exact():
@@ -60,11 +65,12 @@ def test_integers_divide_and_promote_as_in_torch():
         program(np.array([1, -(2**63), 3]), np.array([0, -1, 0]), np.zeros(3, "uint8"))
 
 
-@pytest.mark.parametrize("name", ["erf", "log1p", "expm1", "sinh", "asinh", "atanh", "asin", "atan", "tan"])
-def test_functions_keep_their_precision_near_zero(name):
+def test_functions_keep_their_precision_near_zero():
+    names = ["erf", "log1p", "expm1", "sinh", "asinh", "atanh", "asin", "atan", "tan"]
     x = torch.cat([torch.logspace(-20, -0.1, 60), -torch.logspace(-20, -0.1, 60)])
-    program = workbench.compile(Function(lambda _, x: getattr(torch, name)(x)), x, cache=False)
-    np.testing.assert_allclose(program(x), getattr(torch, name)(x.double()), rtol=5e-6)
+    program = workbench.compile(Function(lambda _, x: [getattr(torch, name)(x) for name in names]), x, cache=False)
+    for name, found in zip(names, program(x), strict=True):
+        np.testing.assert_allclose(found, getattr(torch, name)(x.double()), rtol=5e-6, err_msg=name)
 
 
 def test_variance_beside_a_large_mean():
@@ -115,9 +121,8 @@ KEYWORDS = {
 }
 
 
-@pytest.mark.parametrize("name", KEYWORDS)
-def test_keywords_are_honoured(name):
-    assert_like_torch(KEYWORDS[name], torch.randn(1, 4, 7, 45), tolerance=3e-5)
+def test_keywords_are_honoured():
+    assert_like_torch(together(KEYWORDS), torch.randn(1, 4, 7, 45), tolerance=3e-5)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 5e-3), (torch.float64, 1e-7)])
@@ -139,7 +144,7 @@ def test_assignment_by_index_and_by_mask():
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_recurrent_layers_from_both_formats_pack_their_weights_once(kind, tmp_path):
-    module, x = kind(16, 32, bidirectional=True, batch_first=True).eval(), torch.randn(2, 9, 16)
+    module, x = kind(16, 32, bidirectional=True, batch_first=True).eval(), torch.randn(2, 4, 16)
     torch.onnx.export(module, (x,), tmp_path / "m.onnx", dynamo=False)
     for program in (assert_like_torch(module, x), assert_like_onnx_runtime(tmp_path / "m.onnx", x)):
         assert program.manifest.weight_bytes < 1.5 * sum(each.nbytes for each in module.parameters())
@@ -174,6 +179,7 @@ def test_an_onnx_clip_is_fused_and_a_gather_costs_only_itself(tmp_path):
     [
         ('Pad <mode = "mirror"> (x, pads)', "mode='mirror'"),
         ("BatchNormalization <spatial = 0> (x, c, c, c, c)", "spatial=0"),
+        ("MaxPool <kernel_shape = [1], colour = 1> (x)", "colour"),
         ('Constant <value_string = "a"> ()', "attribute value_string"),
         ("RandomUniformLike(x)", "RandomUniformLike"),
     ],

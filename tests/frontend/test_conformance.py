@@ -3,18 +3,29 @@
 from benchmarks import onnx_suite, pytorch_suite
 from benchmarks.conformance import drawn
 
+# The cases in the draw that must be refused, each with a part of its message. All the others must be right.
+REFUSED = {
+    "test_bernoulli_seed": "uses RandomUniformLike",
+    "test_bernoulli_seed_expanded": "uses RandomUniformLike",
+    "test_flexattention_gqa": "in the domain ai.onnx.preview",
+    "test_melweightmatrix": "uses MelWeightMatrix",
+    "test_scan_sum": "before operator set 9",
+}
+
+
+def not_right(suite, names):
+    rows = {name: suite.run(name) for name in names}
+    return {name: row for name, row in rows.items() if row["outcome"] != "right"}
+
 
 def test_a_draw_of_the_onnx_node_tests():
-    rows = {name: onnx_suite.OnnxSuite().run(name) for name in drawn(onnx_suite.cases(), 30)}
-    theirs = {name: row for name, row in rows.items() if row["onnxruntime"]}
-    assert not {name: row for name, row in rows.items() if row["outcome"] in ("wrong", "exception")}
-    assert sum(row["outcome"] == "right" for row in theirs.values()) >= 0.85 * len(theirs) > 15
+    missed = not_right(onnx_suite.OnnxSuite(), drawn(onnx_suite.cases(), 30))
+    assert {name: row["outcome"] for name, row in missed.items()} == dict.fromkeys(REFUSED, "refused"), missed
+    for name, cause in REFUSED.items():
+        assert cause in missed[name]["cause"]
 
 
 def test_a_draw_of_pytorchs_samples():
     cases = [case for name in drawn(pytorch_suite.operators(), 12) for case in drawn(pytorch_suite.cases([name]), 1)]
-    rows = {name: pytorch_suite.PytorchSuite().run(name) for name in cases}
-    missed = {name: row for name, row in rows.items() if row["outcome"] != "right"}
-    assert len(rows) == 12
-    assert len(missed) <= 1, missed
-    assert {row["outcome"] for row in missed.values()} <= {"refused"}
+    assert len(cases) == 12
+    assert not_right(pytorch_suite.PytorchSuite(), cases) == {}

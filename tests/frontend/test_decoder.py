@@ -9,19 +9,20 @@ import transformers
 
 import workbench
 from workbench.frontend.decoding import causal_model, layers
+from workbench.frontend.decoding.forward_pass import PassSource
 
 SIZES = {
     "vocab_size": 97,
     "hidden_size": 64,
-    "num_hidden_layers": 2,
+    "num_hidden_layers": 1,
     "num_attention_heads": 4,
     "initializer_range": 0.3,
 }
 CONFIGS = {
     "gpt2": transformers.GPT2Config(**SIZES, n_positions=100, bos_token_id=0, eos_token_id=0),
-    # Shared keys, heads that are no whole number of vectors, a window in every other layer, and bent scores.
+    # Shared keys, heads that are no whole number of vectors, a window in every other layer, and capped scores.
     "gemma2": transformers.Gemma2Config(
-        **SIZES,
+        **SIZES | {"num_hidden_layers": 2},
         intermediate_size=96,
         num_key_value_heads=2,
         head_dim=24,
@@ -64,9 +65,14 @@ def test_tokens_are_pytorchs_across_the_blocks_of_the_cache(tmp_path):
 def test_int8_holds_each_dense_layer_in_groups(gpt2):
     causal_model.quantise(model := causal_model.load(gpt2.name))
     assert list(gpt2.generate([3], 20)) == greedy(model, [3], 20)
-    assert {each.family for each in gpt2.pass_for(1).program.manifest.kernels.values() if each.flops} == {
-        "grouped_dense"
-    }
+    kernels = gpt2.pass_for(1).program.manifest.kernels.values()
+    assert {each.family for each in kernels if each.flops} == {"grouped_dense"}
+
+
+def test_a_second_decoder_comes_from_the_cache(gpt2, monkeypatch):
+    monkeypatch.setattr(PassSource, "import_network", lambda _: pytest.fail("it was compiled again"))
+    again = workbench.decoder(gpt2.name, "int8", threads=1)
+    assert list(again.generate([3], 20)) == list(gpt2.generate([3], 20))
 
 
 @pytest.mark.parametrize(
@@ -92,7 +98,7 @@ def test_a_generator_whose_context_was_taken_says_so(gpt2):
 
 
 def tiny(kind, **settings):
-    sizes = SIZES | {"num_hidden_layers": 1, "intermediate_size": 32, "num_key_value_heads": 4, "head_dim": 16}
+    sizes = SIZES | {"intermediate_size": 32, "num_key_value_heads": 4, "head_dim": 16}
     tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
     return transformers.AutoConfig.for_model(kind, **sizes | tokens | {"max_position_embeddings": 64} | settings)
 

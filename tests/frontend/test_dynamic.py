@@ -10,24 +10,26 @@ from torch import nn
 
 import workbench
 
-SELECTIONS = {
-    "mask": lambda x: x[x > 0] * 2,
-    "rows": lambda x: x[x[:, 0] > 0].softmax(1)[:, 1:],
-    "nonzero": lambda x: (x > 1).nonzero(),
-    "sum of the selected": lambda x: x[x > 0].sum() + x,
-    "joined": lambda x: torch.cat([x[x > 1], x[x < -1]]).sort().values[:3],
-    "assigned": lambda x: x.index_put([x > 0], x[x > 0] * 3),
-    "any and all": lambda x: ((x[x > 0] > 1).any(), (x[x > 0] > 1).all()),
-    "counted": lambda x: torch.arange((x > 0).sum().item()) * 2,
-    "unique": lambda x: x.round().unique(return_inverse=True, return_counts=True),
-}
+
+def selections(x):
+    positive = x[x > 0]
+    return {
+        "mask": positive * 2,
+        "rows": x[x[:, 0] > 0].softmax(1)[:, 1:],
+        "nonzero": (x > 1).nonzero(),
+        "sum of the selected": positive.sum() + x,
+        "joined": torch.cat([positive, x[x < -1]]).sort().values[:3],
+        "assigned": x.index_put([x > 0], positive * 3),
+        "any and all": ((positive > 1).any(), (positive > 1).all()),
+        "counted": torch.arange((x > 0).sum().item()) * 2,
+        "unique": x.round().unique(return_inverse=True, return_counts=True),
+    }
 
 
-@pytest.mark.parametrize("name", SELECTIONS)
-def test_selections_follow_the_data(name):
+def test_selections_follow_the_data():
     torch.manual_seed(0)
     later = [[torch.randn(6, 4) * 2], [torch.zeros(6, 4)], [torch.full((6, 4), 3.0)]]
-    assert_like_torch(SELECTIONS[name], torch.randn(6, 4), later=later)
+    assert_like_torch(selections, torch.randn(6, 4), later=later)
 
 
 def test_picking_from_an_empty_selection_is_an_error_as_in_torch():
