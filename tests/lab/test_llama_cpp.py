@@ -26,5 +26,5 @@ def test_a_gpu_build_is_checked_and_timed_on_the_cpu(tmp_path, monkeypatch):
     (tool := tmp_path / "tool").write_text(f"#!{sys.executable}{TOOL}")
     tool.chmod(0o755)
     monkeypatch.setattr("shutil.which", lambda *_, **__: str(tool))
-    assert llama_cpp.milliseconds(tmp_path / "F32.gguf", 1, tokens=8) == 10
+    assert llama_cpp.milliseconds(tmp_path / "F32.gguf", 1, length=4, tokens=8, flash=False) == 10
     assert llama_cpp.greedy_tokens(tmp_path / "F32.gguf", [5], 1, 1) == [1]

@@ -1,4 +1,4 @@
-"""The decoding study: a causal model's prompt and tokens, by precision and context, beside other runtimes."""
+"""The decoding study: how fast a language model generates text, by precision, context and runtime."""
 
 import functools
 import itertools
@@ -28,7 +28,7 @@ from workbench.reports.pages.certainty import Caveat
 from workbench.reports.parameters.declarations import Decoding
 from workbench.runtime.targets import describe, threads_of
 from workbench.studies.base import Study
-from workbench.studies.wording import latency, takes
+from workbench.studies.wording import compared, latency
 
 OURS, AVX2_LANES = "workbench", 8
 PARTS = {
@@ -52,36 +52,29 @@ class DecodingStudy(Study[Decoding]):
 
     @functools.cached_property
     def results(self) -> pd.DataFrame:
-        """For the prompt, and for a token after each context. All of one step's variants take turns."""
+        """The times of the prompt, and of a token after each context. The variants of each step take turns."""
         given, tables = self.parameters, []
         steps = [("prompt", given.sequence_length, 0), *(("token", each, given.tokens) for each in given.contexts)]
         for done, (step, length, count) in enumerate(steps):
             self.run.step(f"Timing a {step}, with a context of {length:,}", done, len(steps))
             prompt = np.resize(self._text[1], length).tolist()
-            turns = {
-                key: timer(prompt, count) for key, timer in self._timers.items() if not isinstance(timer, Measurement)
-            }
+            turns = {key: timer(prompt, count) for key, timer in self._timers.items() if callable(timer)}
             for dtype in given.dtype:
                 next(self.decoders[dtype].generate(prompt, 1))  # a new length of pass is compiled first
-            samples = dict(zip(turns, in_turns(list(turns.values()), given.rounds), strict=True))
-            for dtype, keys in itertools.groupby(self._timers, lambda key: key[0]):
-                rows = [
-                    Measurement(key[1], samples_ms=samples[key]) if key in samples else self._timers[key]
-                    for key in keys
-                ]
+            samples = zip(turns, in_turns(list(turns.values()), given.rounds), strict=True)
+            measured = self._timers | {key: Measurement(key[1], samples_ms=each) for key, each in samples}
+            for dtype, keys in itertools.groupby(measured, lambda key: key[0]):
+                rows = [measured[key] for key in keys]
                 table = results_table(rows, given.model, describe(self._target), dtype, np.nan)
-                ours = next((row for row in rows if row.variant == OURS), None)
-                table = table.join(ratios_to(ours, rows, len(steps) * max(len(turns) - len(given.dtype), 1)))
-                tables.append(
-                    table.assign(
-                        step=step, context=length, tokens_per_s=1e3 * (1 if count else length) / table.median_ms
-                    )
-                )
+                comparisons = len(steps) * max(len(turns) - len(given.dtype), 1)
+                table = table.join(ratios_to(measured.get((dtype, OURS)), rows, comparisons))
+                rate = 1e3 * (1 if count else length) / table.median_ms
+                tables.append(table.assign(step=step, context=length, tokens_per_s=rate))
         return pd.concat(tables, ignore_index=True)
 
     @functools.cached_property
     def bandwidth(self) -> pd.DataFrame:
-        """A token reads each weight once, and the filled part of the cache."""
+        """The rate at which a token reads memory. It reads each weight once, and the filled part of the cache."""
         rows = self.results.query("step == 'token' and variant == @OURS")[["dtype", "context", "median_ms"]]
         filled = rows.context + self.parameters.tokens // 2
         read = [self.decoders[dtype].bytes_per_token(size) for dtype, size in zip(rows.dtype, filled, strict=True)]
@@ -90,7 +83,7 @@ class DecodingStudy(Study[Decoding]):
 
     @functools.cached_property
     def breakdown(self) -> pd.DataFrame:
-        """At the longest context, from a clock around each kernel."""
+        """A token's time by kind of layer, at the longest context, with each kernel call timed."""
         tables = []
         for dtype, decoder in self.decoders.items():
             program = decoder.pass_for(1).program
@@ -99,9 +92,7 @@ class DecodingStudy(Study[Decoding]):
             times = np.median([stamps[:, 1] - stamps[:, 0] for stamps, _ in turns], axis=0)
             families = (program.manifest.kernels[name].family for name in probe.calls_and_memory["kernels"])
             calls = pd.DataFrame({"part": [PARTS.get(each, "the rest") for each in families], "median_ms": times})
-            table = calls.groupby("part", as_index=False).agg(
-                calls=("median_ms", "size"), median_ms=("median_ms", "sum")
-            )
+            table = calls.groupby("part").median_ms.agg(calls="size", median_ms="sum").reset_index()
             tables.append(table.assign(dtype=dtype, share=table.median_ms / times.sum(), evidence="measured"))
         return pd.concat(tables, ignore_index=True).sort_values("median_ms", ascending=False, ignore_index=True)
 
@@ -115,13 +106,13 @@ class DecodingStudy(Study[Decoding]):
     def findings(self) -> Iterator[str]:
         timed = self.results[self.results.status == "ok"]
         shown = timed[(timed.step == "prompt") | (timed.context == min(self.parameters.contexts))]
-        for (step, dtype), rows in shown.sort_values("step", ascending=False, kind="stable").groupby(
-            ["step", "dtype"], sort=False
-        ):
+        shown = shown.sort_values("step", ascending=False, kind="stable")
+        for (step, dtype), rows in shown.groupby(["step", "dtype"], sort=False):
             first, *others = rows.sort_values("variant", key=lambda names: names != OURS).itertuples()
             said = f"a token in {latency(first)} ms, or {number(first.tokens_per_s)} a second"
             said = said if step == "token" else f"the first token after {first.context:,} others in {latency(first)} ms"
-            rivals = (f" {row.variant} {takes(row)}." for row in others if pd.notna(row.ratio))
+            rated = (row for row in others if pd.notna(row.ratio))
+            rivals = (f" {row.variant} {compared(row, 'the workbench', self.run.fact)}." for row in rated)
             yield f"In {dtype}, {first.variant} gives {said}.{''.join(rivals)}"
         for row in self.bandwidth.drop_duplicates("dtype").itertuples():
             share = f"{row.bandwidth_share:.0%} of the memory's bandwidth"
@@ -134,13 +125,10 @@ class DecodingStudy(Study[Decoding]):
             flags = llama_cpp.built_with(self.scratch)
             is_weak = Cpu.of(self._target).lanes >= AVX2_LANES and "AVX2" not in flags
             said = f"llama.cpp was built with {', '.join(flags)}"
-            yield (
-                Caveat(f"{said}, and without this CPU's AVX2. A build from source is faster.")
-                if is_weak
-                else f"{said}."
-            )
+            advice = "but without this CPU's AVX2. A build from source is faster"
+            yield Caveat(f"{said}, {advice}.") if is_weak else f"{said}."
         if self.parameters.model == causal_model.MINIATURE:
-            yield Caveat("This model is random and fits a cache, so its speed and perplexity are no real model's.")
+            yield Caveat("This model is tiny and random, so its speed and perplexity say nothing of a real one.")
 
     @functools.cached_property
     def _target(self) -> Any:
@@ -152,22 +140,18 @@ class DecodingStudy(Study[Decoding]):
 
     @functools.cached_property
     def _text(self) -> tuple[str, list[int]]:
+        """The name and the tokens of the text for prompts and perplexity."""
         given, config = self.parameters, self._model.config
         count = min(given.text_tokens, getattr(config, "max_position_embeddings", given.text_tokens))
         if given.model == causal_model.MINIATURE and not given.text:
             return "random tokens", np.random.default_rng(0).integers(0, config.vocab_size, count).tolist()
+        text, location = topics["objects"] + topics["types"], causal_model.location(given.model)
         try:
-            text = (
-                decoded(Path(given.text).expanduser().read_bytes())
-                if given.text
-                else topics["objects"] + topics["types"]
-            )
+            text = decoded(Path(given.text).expanduser().read_bytes()) if given.text else text
         except OSError as error:
             raise InputError(f"text: {given.text} cannot be read: {error.strerror}") from error
         try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                causal_model.location(given.model), trust_remote_code=False
-            )
+            tokenizer = transformers.AutoTokenizer.from_pretrained(location, trust_remote_code=False)
         except Exception as error:  # the hub and transformers raise many kinds
             raise InputError(f"model: {given.model} has no tokenizer for the text: {first_line(error)}") from error
         if len(tokens := tokenizer(" ".join(text.split()[:count]), truncation=True, max_length=count).input_ids) < 2:
@@ -176,19 +160,16 @@ class DecodingStudy(Study[Decoding]):
 
     @functools.cached_property
     def _timers(self) -> dict[tuple[str, str], Any]:
-        """By precision and runtime. One that cannot take part has the row that says why."""
+        """Each precision's and runtime's timer, or else the row that says why it cannot take part."""
         pairs = itertools.product(self.parameters.dtype, self.parameters.runtimes)
-        return {
-            (dtype, name): self._timer(dtype, name) for dtype, name in pairs if name != "pytorch" or dtype == "float32"
-        }
+        return {pair: self._timer(*pair) for pair in pairs if pair != ("int8", "pytorch")}
 
     def _timer(self, dtype: str, name: str) -> generating.Timer | Measurement:
         threads = threads_of(self._target)
-        if name != "llama_cpp":
-            generate = (
-                self.decoders[dtype].generate if name == OURS else generating.pytorch_generate(self._model, threads)
-            )
-            return generating.timer_of(generate)
+        if name == OURS:
+            return generating.timer_of(self.decoders[dtype].generate)
+        if name == "pytorch":
+            return generating.timer_of(generating.pytorch_generate(self._model, threads))
         if reason := llama_cpp.reason_absent(self._model.config):
             return Measurement(name, "skipped", comment=reason)
         try:

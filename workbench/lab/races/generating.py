@@ -1,4 +1,4 @@
-"""The runtimes that generate text, each as something that times a prompt or a run of tokens."""
+"""Timers for the runtimes that generate text."""
 
 import functools
 import time
@@ -13,17 +13,18 @@ from workbench.common.errors import CheckError
 from workbench.frontend.decoding import causal_model
 from workbench.lab.races import llama_cpp
 from workbench.lab.timing.clock import Timed
+from workbench.lab.timing.turns import wait_until_idle
 
 Generate = Callable[[Sequence[int], int], Iterator[int]]
-# From a prompt and a number of tokens: the time of each token after the first or, with none, that of the prompt.
+# Takes a prompt and a count. It times one of `count` tokens after the first, or the prompt itself if the count is 0.
 Timer = Callable[[Sequence[int], int], Timed]
-CHECKED_TOKENS, NEAR_BEST = 8, 0.05  # of the logits' range
-IDLE_SECONDS = 0.25  # until the last runtime's threads have stopped spinning
+CHECKED_TOKENS = 8
+NEAR_BEST = 0.05  # how far below the best logit that of llama.cpp's token may be, as a share of their range
 
 
 def timer_of(generate: Generate) -> Timer:
     def timed(prompt: Sequence[int], count: int) -> float:
-        time.sleep(IDLE_SECONDS)
+        wait_until_idle()
         list(generate(prompt[:1], 2))  # as llama.cpp's benchmark warms itself up
         stamps = [time.perf_counter(), *(time.perf_counter() for _ in generate(prompt, count + 1))]
         return 1e3 * ((stamps[-1] - stamps[1]) / count if count else stamps[1] - stamps[0])
@@ -32,7 +33,7 @@ def timer_of(generate: Generate) -> Timer:
 
 
 def pytorch_generate(model: Any, threads: int) -> Generate:
-    """The model's own code and cache, in a plain greedy loop."""
+    """Return a greedy loop over the model's own code and cache."""
 
     def generate(prompt: Sequence[int], count: int) -> Iterator[int]:
         torch.set_num_threads(threads)
@@ -46,7 +47,7 @@ def pytorch_generate(model: Any, threads: int) -> Generate:
 
 
 def llama_cpp_timer(model: Any, dtype: str, threads: int, prompt: Sequence[int], folder: Path) -> Timer:
-    """Its tokens are checked first. Flash attention does not always help it, so each timing takes the better."""
+    """Check llama.cpp's tokens, and return its timer. That uses flash attention only where it is faster."""
     path, tokens = llama_cpp.write_model(model, dtype, folder), list(prompt)
     for token in llama_cpp.greedy_tokens(path, prompt, CHECKED_TOKENS, threads):
         logits = causal_model.next_logits(model, tokens)
@@ -55,9 +56,8 @@ def llama_cpp_timer(model: Any, dtype: str, threads: int, prompt: Sequence[int],
         tokens.append(token)
 
     def timed(flash: bool, length: int, count: int) -> float:
-        time.sleep(IDLE_SECONDS)
-        sizes = {"tokens": count, "context": length} if count else {"prompt": length}
-        return llama_cpp.milliseconds(path, threads, flash=flash, **sizes)
+        wait_until_idle()
+        return llama_cpp.milliseconds(path, threads, length, count, flash)
 
     def timer(prompt: Sequence[int], count: int) -> Timed:
         options = [functools.partial(timed, flash, len(prompt), count) for flash in (False, True)]

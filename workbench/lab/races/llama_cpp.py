@@ -1,4 +1,4 @@
-"""llama.cpp as a peer of the decoder: a model's weights in its format, a check of its tokens, and its own benchmark."""
+"""Runs llama.cpp for comparison with the decoder: converts a model, generates tokens, and calls its benchmark."""
 
 import contextlib
 import importlib.util
@@ -34,7 +34,7 @@ def reason_absent(config: Any) -> str | None:
 
 
 def write_model(model: Any, dtype: str, folder: Path) -> Path:
-    """With placeholders for the vocabulary, since it is only ever given token ids."""
+    """Write the model as a GGUF file. Its vocabulary is made up, since llama.cpp is only given token ids."""
     import gguf
 
     config, path = model.config, folder / "F32.gguf"
@@ -63,10 +63,8 @@ def write_model(model: Any, dtype: str, folder: Path) -> Path:
         array = parameter.detach().numpy()
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # its rotation pairs neighbours, and not halves
             array = array.reshape(-1, 2, config.head_dim // 2, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
-        is_transposed = not is_llama and ".c_" in name
-        writer.add_tensor(
-            names.get_name(name, (".weight", ".bias")), np.ascontiguousarray(array.T if is_transposed else array)
-        )
+        array = array.T if not is_llama and ".c_" in name else array  # GPT-2 stores its dense weights transposed
+        writer.add_tensor(names.get_name(name, (".weight", ".bias")), np.ascontiguousarray(array))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -75,7 +73,7 @@ def write_model(model: Any, dtype: str, folder: Path) -> Path:
 
 
 def greedy_tokens(path: Path, prompt: Sequence[int], count: int, threads: int) -> list[int]:
-    """From its server, which alone takes token ids."""
+    """Generate tokens with llama-server, the only one of its programs that takes token ids."""
     with socket.create_server((LOOPBACK, 0)) as listener:
         port = listener.getsockname()[1]
     command = [str(find_tool("llama-server")), "-m", str(path), "-t", str(threads), "-c", str(len(prompt) + count + 8)]
@@ -95,14 +93,13 @@ def greedy_tokens(path: Path, prompt: Sequence[int], count: int, threads: int) -
 
 
 def built_with(folder: Path) -> list[str]:
-    """The instructions and options of the build that last gave tokens for a model in this folder."""
+    """Return the instruction sets and options that llama-server logged in this folder."""
     return re.findall(r"(\w+) = 1 \|", "".join(re.findall(r"CPU : .*", (folder / SERVER_LOG).read_text())))
 
 
-def milliseconds(
-    path: Path, threads: int, prompt: int = 0, tokens: int = 0, context: int = 0, flash: bool = False
-) -> float:
-    """For a prompt of this length, or for each of these tokens after `context` others. It warms itself up."""
+def milliseconds(path: Path, threads: int, length: int, tokens: int, flash: bool) -> float:
+    """Run llama-bench. It times one of `tokens` tokens after a prompt of `length`, or with none, the prompt."""
+    prompt, context = (0, length) if tokens else (length, 0)
     sizes = {"-p": prompt, "-n": tokens, "-d": context, "-t": threads, "-r": 1, "-fa": int(flash), "-o": "json"}
     flags = (str(each) for pair in sizes.items() for each in pair)
     (row,) = json.loads(run_tool("llama-bench", "-m", path, *flags, *ON_CPU, folder=path.parent))
