@@ -30,7 +30,9 @@ def in_fresh_process(job: str, code: str) -> dict[str, object]:
 
 def main(arguments: argparse.Namespace) -> None:
     records, runs, model = (10, 2, "dense:8x8x8") if arguments.tiny else (100_000, 1000, "resnet50")
-    plan = plan_of(open_source("dense:128x768x768"), Settings.from_keywords(threads=1, pretuned=False))
+    plan = plan_of(
+        open_source(model if arguments.tiny else "dense:128x768x768"), Settings.from_keywords(threads=1, pretuned=False)
+    )
     task, rows = max(extract_tasks(plan).values(), key=lambda task: task.kernel.flops), []
     knobs = [[f"tile_{axis}", "sp", [-1, 2, 4, 8]] for axis in "abcdefgh"]
     autotvm = {"input": ["llvm", "dense", [[128, 768], [768, 768]], {}], "config": {"entity": knobs}}
@@ -53,7 +55,8 @@ def main(arguments: argparse.Namespace) -> None:
         rows.append(in_fresh_process(f"index {runs:,} runs", index))
         export = workbench.compile(model).export(Path(scratch, "program"))
         load = f"import workbench; program = workbench.load({str(export)!r}); program(*program.example.inputs)"
-        for job, first in (("without", "import sys; sys.modules['torch'] = sys.modules['onnx'] = None"), ("with", "")):
+        starts = [("without", "import sys; sys.modules['torch'] = sys.modules['onnx'] = None"), ("with", "")]
+        for job, first in starts[:1] if arguments.tiny else starts:  # importing PyTorch takes seconds at any size
             rows.append(in_fresh_process(f"load and call {model}, {job} PyTorch installed", f"{first}\n{load}"))
     started = time.perf_counter()
     subprocess.run([Path(sys.executable).with_name("workbench"), "--help"], capture_output=True, check=True)

@@ -29,3 +29,12 @@ def test_an_int8_model_is_compared_with_onnx_runtime_layer_by_layer(tmp_path, op
     assert table.other_ms[["0.first", "0.second", "1.first", "1.second"]].notna().all()
     # The residual sums count with the convolutions that they are fused into.
     assert set(table.index[table.ours_ms.isna()]) <= {"(unmatched)"}
+
+
+def test_the_unbound_variant_is_timed_with_its_weights_as_inputs(open_run):
+    study = ProfilerStudy(open_run("vm_profiler", model="dense:8x8x8", against="unbound,untuned", threads=1))
+    assert study.results().status.tolist() == ["ok", "ok", "skipped"]
+    assert study.totals().set_index("variant").packed_weights_mb.astype(bool).to_dict() == {
+        "end_to_end": True,
+        "unbound": False,
+    }

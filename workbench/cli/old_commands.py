@@ -1,4 +1,4 @@
-"""`workbench benchmark`, `evaluate` and `texture`: the flags of three replaced scripts, on the notebooks."""
+"""`workbench benchmark`, `evaluate` and `texture`: they take older scripts' flags, and run our notebooks."""
 
 import argparse
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ TUNING_TRIALS = 256
 
 
 def _flag(parser: argparse.ArgumentParser, name: str, *flags: str, **options: Any) -> None:
-    """A flag that sets the notebook's parameter `name`."""
+    """Add a flag that sets the notebook's parameter `name`."""
     parser.add_argument(*flags, dest=f"set_{name}", metavar=name.upper(), default=argparse.SUPPRESS, **options)
 
 

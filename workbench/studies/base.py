@@ -36,12 +36,12 @@ ModelParameters = TypeVar("ModelParameters", bound=OneModel)
 def load_source(name: str, given: Models, dtype: str = "float32") -> "Source":
     """Open a model at the sizes that the parameters give, and quantise it if `dtype` is int8."""
     from workbench.frontend.models.networks import Options
-    from workbench.frontend.opening import open_source, with_dtype
+    from workbench.frontend.opening import open_source
 
     options = Options(given.batch, given.input_size, given.sequence_length, given.pretrained)
     shapes = [[int(size) for size in shape.split("x")] for shape in given.input_shapes]
-    source = open_source(name, options=options, input_shapes=shapes, seed=given.seed, for_study=True)
-    return with_dtype(source, dtype, given.calibration, given.max_loss, for_study=True, seed=given.seed)
+    shared = given.model_dump(include={"seed", "calibration", "max_loss"})
+    return open_source(name, options=options, input_shapes=shapes, dtype=dtype, for_study=True, **shared)
 
 
 def records_for(target: tvm.target.Target, given: NetworkBenchmark | VmProfiler) -> RecordSet:
@@ -97,9 +97,9 @@ class ModelStudy(Study[ModelParameters], ABC):
 
     @functools.cached_property
     def settings(self) -> "Settings":
+        require_precision(self.parameters.dtype, self.target)  # a bad target should not wait for the import below
         from workbench.frontend.compiling import Settings
 
-        require_precision(self.parameters.dtype, self.target)
         return Settings(self.target, self.parameters.dtype, self.records, cache=True)
 
     @functools.cached_property

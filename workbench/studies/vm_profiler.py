@@ -18,7 +18,7 @@ from workbench.compiler.records.record_files import RecordSet
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.frontend import compiling
 from workbench.frontend.models.sources import TorchSource, UnboundSource
-from workbench.lab.devices.device import Device, Runner
+from workbench.lab.devices.device import Device
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.profiling.difference import LayerTimes, layer_difference
 from workbench.lab.profiling.onnx_profile import onnx_layer_times
@@ -27,6 +27,7 @@ from workbench.lab.profiling.timelines import record_timelines
 from workbench.lab.races.contenders import Contender, exported
 from workbench.lab.races.peers import EXACT_PRODUCTS, peer
 from workbench.lab.races.race import race
+from workbench.lab.timing.clock import Runner
 from workbench.lab.timing.results import Measurement, ratios_to, results_table
 from workbench.reports.pages.certainty import Caveat
 from workbench.reports.parameters.declarations import VmProfiler
@@ -88,8 +89,8 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
         summary, operators, results, fact = self.profile.summary, self.profile.operators, self.results(), self.run.fact
         (ours, *others), top = results.itertuples(), operators.iloc[0]
         families = operators.groupby("family").share.sum().nlargest(2)
-        shares = " and ".join(f"{fact(f'share of {name}', share):.0%} to {name}" for name, share in families.items())
-        yield f"{self.source.name} takes {latency(ours)} ms. Of its kernels' time, it gives {shares}."
+        shares = [f"{fact(f'share of {name}', share):.0%} goes to {name}" for name, share in families.items()]
+        yield f"{self.source.name} takes {latency(ours)} ms. Of its kernels' time, {' and '.join(shares)}."
         yield from operator_alone.findings(results, PROFILED)
         for row in others:
             if row.status == "ok":
@@ -189,14 +190,18 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
             return peer(name, self.source, self.spec, self.scratch)
         if name not in self._folders:
             return Measurement(name, "skipped", comment=self._reason_to_skip(name))
-        contender = exported(name, self._folders[name], self._dtype(name))
+        folder, inputs = self._folders[name], len(self.source.inputs)
+
+        # A closure reaches the worker by value. A function of this module would make the worker import PyTorch.
+        def open_with_weights(device: Device) -> Runner:
+            run = device.open(folder).run
+            weights = [aligned_copy(array) for array in Example.load(folder / EXAMPLE).inputs[inputs:]]
+            return Runner(lambda *arrays: run(*arrays, *weights))
+
+        contender = exported(name, folder, self._dtype(name))
         if name == "one_thread":
             return replace(contender, spec=DeviceSpec(str(self._settings_of(name).target)))
-        if name == "unbound":
-            return replace(
-                contender, open=functools.partial(_open_unbound, self._folders[name], len(self.source.inputs))
-            )
-        return contender
+        return replace(contender, open=open_with_weights) if name == "unbound" else contender
 
     def _largest_loss(self, name: str) -> str:
         if name != ONNX_RUNTIME:
@@ -223,10 +228,3 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
 
         ours = scaled(PROFILED, self.profile.layer_times())
         return layer_difference(ours, scaled(ONNX_RUNTIME, theirs), ONNX_RUNTIME).assign(evidence="modelled")
-
-
-def _open_unbound(folder: Path, inputs: int, device: Device) -> Runner:
-    """Open the unbound variant as a function of the model's inputs alone. Its example holds the weights after them."""
-    run = device.open(folder).run
-    weights = [aligned_copy(array) for array in Example.load(folder / EXAMPLE).inputs[inputs:]]
-    return Runner(lambda *arrays: run(*arrays, *weights))

@@ -30,17 +30,10 @@ def compared(row: Any, baseline: str, fact: Fact) -> str:
         return f"is the same program as {baseline}"
     if row.verdict == FASTER:
         ratios = row.ratio, row.ratio_high, row.ratio_low
-        speedup = Interval(*(fact(f"speed-up of {row.variant}: 1 / {number(each)}", 1 / each) for each in ratios))
-        return f"is {speedup} times as fast as {baseline}"
+        median, low, high = (fact(f"speed-up of {row.variant}: 1 / {number(each)}", 1 / each) for each in ratios)
+        return f"is {Interval(median, low, high)} times as fast as {baseline}"
     ratio = Interval(row.ratio, row.ratio_low, row.ratio_high)
     return f"takes {ratio} times as long as {baseline}{DOUBTS.get(row.verdict, '')}"
-
-
-def takes(row: Any) -> str:
-    """Word a row's ratio to the baseline of its table."""
-    if row.verdict == SAME_PROGRAM:
-        return "is the same program"
-    return f"takes {Interval(row.ratio, row.ratio_low, row.ratio_high)} times as long: {row.verdict}"
 
 
 def overhead_findings(profile: Profile, row: Any, fact: Fact) -> Iterator[str]:

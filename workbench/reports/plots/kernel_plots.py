@@ -62,7 +62,7 @@ def roofline(rows: pd.DataFrame) -> Plot:
 
 
 def packets(table: pd.DataFrame) -> Plot | None:
-    rows = table.dropna(subset="packets")
+    rows = table.dropna(subset="packets").assign(evidence="emulated")
     if rows.empty:
         return None
     names, unit = rows.workload + ", " + rows.variant, "times the bound (less is better)"

@@ -3,26 +3,16 @@
 import numpy as np
 import pandas as pd
 
+from workbench.reports.plots import theme
 from workbench.reports.plots.charts import add_roof, bars, named_rows
-from workbench.reports.plots.theme import (
-    LIMIT,
-    OTHERS,
-    OURS,
-    Plot,
-    colours,
-    error_bars,
-    new_plot,
-    of_all,
-    series,
-    short,
-)
+from workbench.reports.plots.theme import LIMIT, OTHERS, OURS, Plot, error_bars, new_plot, of_all, series, short
 
 MAX_FAMILIES = 10
 
 
 def _family_colours(table: pd.DataFrame, time: str) -> dict[str, str]:
     """Colour the families from the slowest down, so that each has one colour in all the plots of a profile."""
-    return colours(table.groupby("family")[time].sum().sort_values(ascending=False).index)
+    return theme.colours(table.groupby("family")[time].sum().sort_values(ascending=False).index)
 
 
 def _with_others(table: pd.DataFrame, time: str) -> pd.DataFrame:

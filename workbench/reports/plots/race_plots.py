@@ -12,12 +12,8 @@ def ratios(table: pd.DataFrame) -> Plot:
     rows = table.dropna(subset="ratio")
     title = f"Time over that of {short(table.variant.iloc[0])}, with {error_bars(rows)}"
     labels = [f"{number(row.median_ms)} ms, {row.verdict.removesuffix(' to tell')}" for row in rows.itertuples()]
-    unit, ends, colour = (
-        "ratio of times (less is better)",
-        ("ratio_low", "ratio_high"),
-        rows.verdict.map(verdict_colour),
-    )
-    return bars(title, rows, rows.variant.map(short), "ratio", unit, ends, colour, labels, mark=1)
+    unit, ends = "ratio of times (less is better)", ("ratio_low", "ratio_high")
+    return bars(title, rows, rows.variant.map(short), "ratio", unit, ends, rows.verdict.map(verdict_colour), labels, 1)
 
 
 def findings(table: pd.DataFrame) -> list[str]:

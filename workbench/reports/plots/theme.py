@@ -9,7 +9,7 @@ from typing import Any
 
 import matplotlib.style
 import pandas as pd
-from matplotlib import ticker
+from matplotlib import rcsetup, ticker
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
@@ -20,7 +20,7 @@ PALETTE = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F
 MARKERS = "os^DvPX*"
 OURS, OTHERS, LIMIT = PALETTE[0], "#9aa3ad", PALETTE[5]
 STYLE = {
-    "axes.prop_cycle": matplotlib.rcsetup.cycler(color=PALETTE),
+    "axes.prop_cycle": rcsetup.cycler(color=PALETTE),
     "axes.titlesize": "medium",
     "font.size": 10.8,
     "grid.color": "#e4e8ec",
