@@ -1,10 +1,12 @@
 """Models by name and from files."""
 
+import functools
 import os
 import zipfile
 
 import pytest
 import torch
+import transformers
 from helpers import Function, assert_close
 
 import workbench
@@ -82,7 +84,9 @@ def test_every_name_builds_at_the_size_asked_for(name):
         ("deeplabv3", Options(input_size=65), "float16_acc32"),
     ],
 )
-def test_named_networks_match_torch(name, options, dtype):
+def test_named_networks_match_torch(name, options, dtype, monkeypatch):
+    shallow = functools.partial(transformers.AutoConfig.for_model, num_hidden_layers=2, vocab_size=100)
+    monkeypatch.setattr(transformers.AutoConfig, "for_model", shallow)  # all of BERT's layers have the same kernels
     model = load_model(name, options)
     program = compile(model, Settings.from_keywords(dtype=dtype))
     assert relative_error(program.run(*model.inputs), model.expected) < program.example.tolerance

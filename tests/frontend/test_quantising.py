@@ -145,6 +145,7 @@ def test_a_fault_of_the_importer_is_not_excused_by_the_importer(tmp_path, monkey
 def test_a_fault_of_less_than_a_step_is_caught_by_notebooks_too(
     operator, error, message, tmp_path, monkeypatch, open_run
 ):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # a planted fault is not in the key of the cache
     monkeypatch.setitem(RULES, operator, lambda call: apply("add", apply(operator, *call.args), error))
     with pytest.raises(workbench.CheckError, match=message):
         compiled(path := onnx_text(tmp_path, ROUND_TRIP), noise(8, 32))

@@ -21,6 +21,7 @@ from workbench.runtime.threads import fork_safe_lock
 
 MAX_OPEN = 16  # how many sizes stay in memory; the others are loaded from disk again
 COMPILE_SECONDS = 3600
+COMPILER = "workbench.frontend.specialising"  # the fork server imports it once, which saves seconds on each new size
 
 
 class LoadedProgram(Program):
@@ -94,7 +95,9 @@ class VaryingProgram(LoadedProgram):
                 raise InputError(f"input {number} must be {spec.dtype}, got {arrays[-1].dtype}")
         job = self._folder / GRAPH, arrays, self._example_like(arrays), self.manifest, self.ranges, self.digests, folder
         try:
-            found = call_in_worker(_specialise, *job, timeout=COMPILE_SECONDS, threads=self.threads, with_torch=True)
+            found = call_in_worker(
+                _specialise, *job, timeout=COMPILE_SECONDS, threads=self.threads, with_torch=True, preload=COMPILER
+            )
         except WorkerError as error:
             raise RunError(f"compiling for the shapes {folder.name} failed: {error}") from None
         if isinstance(found, Exception):

@@ -1,9 +1,7 @@
 """A program's example: inputs with their reference outputs, kept so that it can be checked wherever it is timed."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -20,9 +18,6 @@ class Example:
     # The first exports hold no allowances, and are judged as they were then: by each output's largest value.
     is_coarse: bool = False
     is_quantised: bool = False  # whether the reference is a quantised model
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.inputs, self.expected, self.tolerance))
 
     def check(self, actual: Arrays) -> float:
         if self.is_coarse and (error := coarse_error(actual, self.expected)) <= self.tolerance:

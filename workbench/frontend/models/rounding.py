@@ -169,7 +169,3 @@ def _allowance(plain: np.ndarray, others: list[np.ndarray], tolerance: float) ->
 def _with_margin(moved: int, total: int) -> int:
     """Widen the count of values that may differ. At least half of those that no run moved must still be right."""
     return min(MARGIN * moved, (moved + total) // 2)
-
-
-def allowances(source: Any, inputs: Arrays, dtype: str) -> tuple[Allowance, ...]:  # TRANSITIONAL
-    return source.allowances(inputs, dtype)[0]
