@@ -107,7 +107,7 @@ def test_counts_repeat_and_agree_with_the_execution_trace(tmp_path):
     NAMES["vectorised"](sch, *sch.get_loops(sch.get_sblock("result")), 128)
     usage = subprocess.run([install.find_emulator("hexagon"), "-h"], capture_output=True, text=True).stdout
     tracing = ["-one-insn-per-tb" if "one-insn-per-tb" in usage else "-singlestep", "-d", "exec,nochain"]
-    target, (inputs, _), counts = str(hvx.hexagon_target("v68", False)), hvx.operands(operator, "int8", 1280, 0), []
+    target, inputs, counts = str(hvx.hexagon_target("v68", False)), hvx.operands(operator, "int8", 1280, 0), []
     for device in map(hexagon.EmulatedHexagon, ([], [*tracing, "-D", str(tmp_path / "trace")])):
         open_function(sch.mod, target, hvx.PIPELINE, inputs, device).run()
         counts.append(device.counts)

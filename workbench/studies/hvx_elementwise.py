@@ -1,6 +1,5 @@
 """The HVX study: element-wise schedules on Hexagon, counted under an emulator and timed on a CPU."""
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -19,14 +18,14 @@ from workbench.common.host import core_count
 from workbench.common.tables import counted, number, write_table
 from workbench.common.validation import nearest
 from workbench.compiler.kernels import hvx
-from workbench.compiler.kernels.hvx.assembly import KINDS, inner_loop
+from workbench.compiler.kernels.assembly import HVX_KINDS, InnerLoop, innermost_loops
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.lab.devices.emulators import hexagon
 from workbench.lab.devices.finding import find_device_spec, name_of
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.own_kernels.checked import CheckedKernel
-from workbench.lab.own_kernels.scheduled import race_scheduled
-from workbench.lab.timing.results import RESULT_COLUMNS, Measurement, results_table
+from workbench.lab.timing.results import RESULT_COLUMNS
+from workbench.lab.trials.timer import race_kernels
 from workbench.reports.pages.certainty import Caveat
 from workbench.reports.parameters.declarations import HvxElementwise
 from workbench.reports.session.run import Run
@@ -35,13 +34,15 @@ from workbench.studies.base import Study
 
 Schedule = Callable[[s_tir.Schedule, Any, int], None]  # takes the loop over elements, and the lanes of a vector
 EMULATOR_SECONDS = 20
-COUNTS = ["packets", "instructions", "hvx_instructions", "loop_packets", *KINDS]
+COUNTS = ["packets", "instructions", "hvx_instructions", "loop_packets", *HVX_KINDS]
 RATIOS = ["packets_per_vector", "bound", "over_bound", "loop_packets_per_vector"]
 ORIGINAL_STATUS = {"ok": "OK", "failed": "FAIL", "skipped": "SKIP"}
 
 
 @dataclass(frozen=True)
 class Configuration:
+    """One point of the sweep. `architecture` is empty where the kernel is for a CPU."""
+
     operator: str
     dtype: str
     schedule: str
@@ -62,32 +63,31 @@ class Configuration:
 
     @property
     def variant(self) -> str:
-        switches = {
-            "vtcm": "vtcm" in self.mem_scope,
-            "auto-vectorised": self.auto_vectorise,
-            "may alias": self.may_alias,
-        }
-        return ", ".join(
-            [self.schedule, f"aligned to {self.alignment}", *(name for name, on in switches.items() if on)]
-        )
+        switches = {"vtcm": "vtcm" in self.mem_scope, "auto-vectorised": self.auto_vectorise}
+        chosen = [name for name, is_on in (switches | {"may alias": self.may_alias}).items() if is_on]
+        return ", ".join([self.schedule, f"aligned to {self.alignment}", *chosen])
 
     @property
     def name(self) -> str:
         return f"{self.workload}, {self.dtype}, {self.variant}, {self.architecture}"
+
+    @property
+    def labels(self) -> dict[str, Any]:
+        return asdict(self) | {name: getattr(self, name) for name in ("workload", "variant", "name", "elements")}
 
 
 class HvxStudy(Study[HvxElementwise]):
     def __init__(self, run: Run, operators: Mapping[str, hvx.Operator], schedules: Mapping[str, Schedule]) -> None:
         super().__init__(run)
         self._operators, self._schedules = operators, schedules
-        self._counted: pd.DataFrame | None = None
-        self._timed: list[pd.DataFrame] = []
+        self._counted: list[dict[str, Any]] = []
+        self._timed: list[dict[str, Any]] = []
 
     @property
     def results(self) -> pd.DataFrame:
-        if self._counted is None:
+        if not self._counted:
             raise RunError("nothing has been counted yet: run the cell with `sweep` first")
-        return pd.concat([self._counted, *self._timed], ignore_index=True)
+        return _table([*self._counted, *self._timed])
 
     @functools.cached_property
     def configurations(self) -> dict[str, Configuration]:
@@ -101,62 +101,59 @@ class HvxStudy(Study[HvxElementwise]):
         return {each.name: each for each in itertools.starmap(Configuration, itertools.product(*given.axes()))}
 
     def sweep(self) -> pd.DataFrame:
-        """Builds and emulates every configuration. A resumed run starts over, since its schedules may have changed."""
-        _ = self.configurations, self._spec  # a bad name or device should show before the sweep
+        """Build and emulate every configuration. A resumed run starts over, since its schedules may have changed."""
+        configurations, batch = list(self.configurations.values()), 16 * core_count()
+        _ = self._spec  # a bad device should show before the sweep
         self.run.note(target="\n".join(str(hvx.hexagon_target(name, False)) for name in self.parameters.architectures))
         self.run.remove("configurations")  # an earlier schedule's code
-        rows: list[dict[str, Any]] = []
-        configurations, step = list(self.configurations.values()), 16 * core_count()
-
-        def counted_rows(pool: ThreadPoolExecutor) -> Iterator[dict[str, Any]]:
-            for start in range(0, len(configurations), step):
-                some = configurations[start : start + step]
+        self._counted, self._timed, pool = [], [], ThreadPoolExecutor(core_count())
+        try:
+            for start in range(0, len(configurations), batch):
+                some = configurations[start : start + batch]
                 kernels = [self._kernel(each) for each in some]  # this forks, so no other thread may be at work
-                yield from pool.map(self._row, some, kernels)
-
-        with contextlib.ExitStack() as stack:
-            stack.callback((pool := ThreadPoolExecutor(core_count())).shutdown, cancel_futures=True)
-            stack.callback(lambda: self._keep(rows))  # so that an interrupt keeps what was counted
-            for row in counted_rows(pool):
-                rows.append(row)
-                self.run.step(
-                    f"{len(rows)} of {len(self.configurations)} configurations", len(rows), len(self.configurations)
-                )
-        if not (self.results.status == "ok").any():
-            raise RunError(f"no configuration could be built and run. The first: {self.results.comment.iloc[0]}")
+                for row in pool.map(self._count, some, kernels):
+                    self._counted.append(row)
+                    done, total = len(self._counted), len(configurations)
+                    self.run.step(f"{done} of {total} configurations", done, total)
+        finally:
+            self.run.save("results", _table(self._counted))  # an interrupt keeps what was counted
+            pool.shutdown(cancel_futures=True)
+        if not any(row["status"] == "ok" for row in self._counted):
+            raise RunError(f"no configuration could be built and run. The first: {self._counted[0]['comment']}")
         return self.results
 
     def time_on_device(self) -> pd.DataFrame:
-        """The same schedules by a clock. A CPU has no VTCM and its own vectoriser, so only their shared axes vary."""
+        """Time the same schedules on `target`. A CPU has no VTCM and its own vectoriser, so those axes do not vary."""
         if not self._spec:
-            return pd.DataFrame(columns=self.results.columns)
-        on_hexagon, candidates, chosen = self.parameters.target == "hexagon", {}, {}
-        for each in self.configurations.values():
-            if not on_hexagon:
-                each = replace(
-                    each, mem_scope="global", architecture="", auto_vectorise=True, alignment=64, may_alias=False
-                )
-            # Where there is no kernel, its row of the sweep already gives the cause.
-            if each.name not in chosen and isinstance(kernel := self._kernel(each, self._spec), CheckedKernel):
-                candidates[each.name], chosen[each.name] = kernel, each
+            return _table([])
+        chosen = self.configurations
+        if self.parameters.target != "hexagon":
+            fixed: Any = {"mem_scope": "global", "architecture": "", "auto_vectorise": True, "alignment": 64}
+            chosen = {each.name: each for each in (replace(one, **fixed, may_alias=False) for one in chosen.values())}
+        candidates = {
+            name: (kernel.task.workload, kernel.sch.mod)
+            for name, each in chosen.items()
+            if isinstance(kernel := self._kernel(each, self._spec), CheckedKernel)  # else the sweep's row says why
+        }
         self.run.progress(f"Timing {len(candidates)} kernels on {name_of(self._spec)}")
-        rows = race_scheduled(self._spec, candidates, self.parameters.rounds)
-        timed = pd.concat([self._timed_row(chosen[name], row) for name, row in rows.items()], ignore_index=True)
-        self._timed = [timed]
+        self._timed = []
+        for name, timed in race_kernels(self._spec, candidates, self.parameters.rounds).items():
+            each, times = chosen[name], timed.samples_ms or [np.nan]
+            row = timed.row(each.workload, name_of(self._spec), each.dtype, each.elements) | each.labels
+            variant = each.variant if each.architecture else each.schedule
+            self._timed.append(row | {"variant": variant, "min_ms": min(times), "max_ms": max(times)})
         self.run.save("results", self.results)
-        return timed
+        return _table(self._timed)
 
     def modelled(self) -> pd.DataFrame:
-        """The least time that the packets could take, at one a cycle."""
+        """Return a lower bound on each emulated kernel's time, at one packet a cycle."""
         rows = self.results[self.results.evidence == "emulated"]
         time_us = rows.packets.astype(float) / self.parameters.clock_ghz / 1e3
-        kept = ["workload", "variant", "target", "operator", "dtype", "schedule", "vectors", "bound"]
-        return rows[[*kept, "auto_vectorise"]].assign(
-            latency_us=time_us, gops=rows.elements / time_us / 1e3, evidence="modelled"
-        )
+        kept = ["workload", "variant", "target", "operator", "dtype", "schedule", "vectors", "bound", "auto_vectorise"]
+        return rows[kept].assign(latency_us=time_us, gops=rows.elements / time_us / 1e3, evidence="modelled")
 
     def write_original_table(self) -> None:
-        """hvx.tsv, whose first columns are those of TVM's former benchmark."""
+        """Write hvx.tsv, whose first columns are those of TVM's former benchmark."""
         rows, numbers = self.results, {name: number for number, name in enumerate(self._schedules, start=1)}
         first = {"dtype": rows.dtype, "sched_type": rows.schedule.map(numbers), "mem_scope": rows.mem_scope}
         first |= {"num_vecs_per_tensor": rows.vectors.map("{:g}".format), "status": rows.status.map(ORIGINAL_STATUS)}
@@ -165,15 +162,17 @@ class HvxStudy(Study[HvxElementwise]):
         write_table(self.run.workspace / "hvx.tsv", pd.DataFrame(first).join(rows[[*rest, *COUNTS[:4]]]))
 
     def code(self, name: str) -> dict[str, str]:
+        """Return a configuration's inner loop and lowered IR, by their titles."""
         folder = self._folder(self.configurations[name])
         if not (folder / hexagon.ASSEMBLY).exists():
             return {"Not built": self.results[self.results.name == name].comment.iloc[0]}
-        loop = inner_loop(assembly := (folder / hexagon.ASSEMBLY).read_text())
+        assembly = (folder / hexagon.ASSEMBLY).read_text()
+        loop = _storing_loop(assembly)
         first = {"Inner loop": loop.text} if loop else {"Assembly, without a loop": assembly}
         return first | {"Lowered IR": (folder / hexagon.LOWERED).read_text()}
 
     def extremes(self) -> dict[str, str]:
-        """The best and worst configurations of the first operator and dtype, at the largest size."""
+        """Name the best and worst configurations of the first operator and dtype, at the largest size."""
         rows = self._headline()
         cost = rows.packets_per_vector.fillna(rows.loop_packets_per_vector).dropna()
         return {"best": rows.name[cost.idxmin()], "worst": rows.name[cost.idxmax()]} if len(cost) else {}
@@ -185,21 +184,18 @@ class HvxStudy(Study[HvxElementwise]):
             best, worst = (rows.loc[at] for at in (rows.packets.idxmin(), rows.packets.idxmax()))
             yield (
                 f"The best {best['dtype']} {best.operator} of {best.vectors:g} vectors takes "
-                f"{number(best.packets_per_vector)} packets a vector, where the bound is {best.bound:g} "
-                f"({best.variant}; emulated)."
+                f"{number(best.packets_per_vector)} packets a vector ({best.variant}; emulated). "
+                f"The lower bound is {best.bound:g}."
             )
             if worst.packets > best.packets:
                 code = "uses HVX" if worst.hvx_instructions else "is scalar code"
                 times = number(fact("the worst's packets over the best's", worst.packets / best.packets))
-                yield f"The worst ({worst.variant}) {code}, with {times} times as many."
-            for axis, value, words in (
-                ("alignment", 64, "64-byte alignment"),
-                ("may_alias", True, "allowing for overlap"),
-            ):
-                with_it, without = (rows.packets[(rows[axis] == value) == side] for side in (True, False))
+                yield f"The worst ({worst.variant}) {code}, and takes {times} times as many packets."
+            for words, has_it in (("64-byte alignment", rows.alignment == 64), ("aliasing allowed", rows.may_alias)):
+                with_it, without = rows.packets[has_it], rows.packets[~has_it]
                 if len(with_it) and len(without):
                     times = number(fact(f"packets with {words}, over those without", with_it.min() / without.min()))
-                    yield f"With {words} the best takes {times} times the packets."
+                    yield f"With {words}, the best schedule takes {times} times as many packets."
         ran, compiled = counts.get("emulated", 0), self.results[self.results.evidence == "compiled"]
         if ran:
             yield f"{fact('emulated', ran)} of {total} ran under QEMU and matched numpy bit for bit."
@@ -209,9 +205,7 @@ class HvxStudy(Study[HvxElementwise]):
         for status, same in self.results[self.results.status != "ok"].groupby("status"):
             count = counted(fact(str(status), len(same)), "row")
             yield f"{count} {status}. The first, {same.name.iloc[0]}: {same.comment.iloc[0]}"
-        yield Caveat(
-            "Packets are not cycles. With no stalls or caches, the emulator shows no gain from VTCM or prefetch."
-        )
+        yield Caveat("The emulator has no stalls or caches, so packet counts show no gain from VTCM or prefetching.")
 
     @functools.cached_property
     def _spec(self) -> DeviceSpec | None:
@@ -222,17 +216,14 @@ class HvxStudy(Study[HvxElementwise]):
             if given.rpc_key:
                 raise InputError("target: with an rpc_key, name the server's CPU, or `hexagon`")
             return None
-        target = (
-            hvx.hexagon_target(given.architectures[0], False)
-            if given.target == "hexagon"
-            else resolve_target(given.target)
-        )
+        is_hexagon = given.target == "hexagon"
+        target = hvx.hexagon_target(given.architectures[0], False) if is_hexagon else resolve_target(given.target)
         if target.kind.name != "llvm":
             raise InputError(f"target: must be a CPU, got {given.target!r}")
         return replace(find_device_spec(target, given, False, self.run.progress), own_clock=True)
 
     def _kernel(self, each: Configuration, spec: DeviceSpec | None = None) -> CheckedKernel | Exception:
-        """For the emulator, or else for the device of `spec`. It is not checked yet."""
+        """Return an unchecked kernel for the device of `spec` or else the emulator, or the error that prevents one."""
         operator, lanes = self._operators[each.operator], hvx.VECTOR_BYTES // np.dtype(each.dtype).itemsize
 
         def schedule(sch: s_tir.Schedule) -> None:
@@ -247,28 +238,28 @@ class HvxStudy(Study[HvxElementwise]):
                 spec = replace(spec, target=target) if spec else DeviceSpec(target, emulated=True)
             assert spec
             function = hvx.workload(operator, each.dtype, each.elements, each.mem_scope, each.alignment, each.may_alias)
-            inputs, _ = hvx.operands(operator, each.dtype, each.elements, self.parameters.seed)
+            inputs = hvx.operands(operator, each.dtype, each.elements, self.parameters.seed)
             settings = parse_target(spec.target), spec, inputs, 0, EMULATOR_SECONDS, hvx.PIPELINE
             return CheckedKernel.prepare(function, schedule, operator.reference, *settings)
         except Exception as error:  # users' own operators may raise anything
             return error
 
-    def _row(self, each: Configuration, kernel: CheckedKernel | Exception) -> dict[str, Any]:
-        row = self._labels(each) | {"target": f"hexagon {each.architecture}", "status": "ok"}
+    def _count(self, each: Configuration, kernel: CheckedKernel | Exception) -> dict[str, Any]:
+        """Check a kernel under the emulator, save its code, and return its row."""
+        row = each.labels | {"target": f"hexagon {each.architecture}", "status": "ok"}
         if isinstance(kernel, Exception):
-            return row | {
-                "status": "skipped" if isinstance(kernel, LimitError) else "failed",
-                "comment": first_line(kernel),
-            }
+            status = "skipped" if isinstance(kernel, LimitError) else "failed"
+            return row | {"status": status, "comment": first_line(kernel)}
         try:
             kernel.check()
         except (CheckError, InputError, RunError) as error:
             row |= {"status": "failed", "comment": first_line(error).removeprefix(f"{kernel.name}: ")}
         for name, content in kernel.files.items():
             write_atomically(self._folder(each) / name, content)
-        if loop := inner_loop(kernel.files.get(hexagon.ASSEMBLY, b"").decode()):
-            row |= {"loop_packets": loop.packets, "loop_packets_per_vector": loop.packets / loop.vectors} | loop.mix
-        bound = self._operators[each.operator].inputs  # one vector load a packet
+        if loop := _storing_loop(kernel.files.get(hexagon.ASSEMBLY, b"").decode()):
+            row |= {"loop_packets": loop.packets, "loop_packets_per_vector": loop.packets / loop.vectors_stored}
+            row |= loop.hvx_mix
+        bound = self._operators[each.operator].inputs  # a packet holds one vector load
         if row["status"] != "ok":
             return row
         if not kernel.counts:
@@ -277,40 +268,27 @@ class HvxStudy(Study[HvxElementwise]):
         ratios = {"packets_per_vector": per_vector, "bound": bound, "over_bound": per_vector / bound}
         return row | asdict(kernel.counts) | ratios | {"evidence": "emulated", "error": 0.0}
 
-    def _timed_row(self, each: Configuration, row: Measurement) -> pd.DataFrame:
-        assert self._spec
-        table = results_table([row], each.workload, name_of(self._spec), each.dtype, each.elements)
-        labels = self._labels(each) | ({} if each.architecture else {"variant": each.schedule})
-        return table.assign(
-            **labels, min_ms=min(row.samples_ms, default=np.nan), max_ms=max(row.samples_ms, default=np.nan)
-        )
-
-    @staticmethod
-    def _labels(each: Configuration) -> dict[str, Any]:
-        return asdict(each) | {
-            "workload": each.workload,
-            "variant": each.variant,
-            "name": each.name,
-            "elements": each.elements,
-        }
-
-    @functools.cached_property
-    def _numbers(self) -> dict[str, int]:
-        return {name: number for number, name in enumerate(self.configurations)}
-
     def _folder(self, each: Configuration) -> Path:
-        return self.run.folder / "configurations" / slug(f"{self._numbers[each.name]:04}", *each.name.split(", "))
-
-    def _keep(self, rows: list[dict[str, Any]]) -> None:
-        labels = [*Configuration.__annotations__, "elements", *COUNTS, *RATIOS, "min_ms", "max_ms", "name"]
-        table = pd.DataFrame(rows, columns=list(dict.fromkeys([*RESULT_COLUMNS, *labels])))
-        self._counted, self._timed = table.astype(dict.fromkeys(COUNTS, "Int64")), []
-        self.run.save("results", self.results)
+        place = list(self.configurations).index(each.name)
+        return self.run.folder / "configurations" / slug(f"{place:04}", *each.name.split(", "))
 
     def _headline(self) -> pd.DataFrame:
-        rows = self.results[self.results.evidence.isin(["emulated", "compiled"])]
-        rows = rows[rows.evidence == "emulated"] if (rows.evidence == "emulated").any() else rows
+        """Return the rows that the findings describe: the first operator and dtype, at the largest size."""
+        results = self.results
+        rows = results[results.evidence == ("emulated" if (results.evidence == "emulated").any() else "compiled")]
         if rows.empty:
             return rows
         rows = rows[(rows.operator == rows.operator.iloc[0]) & (rows.dtype == rows.dtype.iloc[0])]
         return rows[rows.vectors == rows.vectors.max()]
+
+
+def _table(rows: list[dict[str, Any]]) -> pd.DataFrame:
+    labels = [*Configuration.__annotations__, "elements", *COUNTS, *RATIOS, "min_ms", "max_ms", "name", "spread"]
+    table = pd.DataFrame(rows, columns=list(dict.fromkeys([*RESULT_COLUMNS, *labels])))
+    return table.astype(dict.fromkeys([*COUNTS, "rounds"], "Int64"))
+
+
+def _storing_loop(assembly: str) -> InnerLoop | None:
+    """Return the innermost loop that writes the most output, or None for code without one."""
+    loops = [loop for loop in innermost_loops(assembly) if loop.vectors_stored]
+    return max(loops, key=lambda loop: loop.vectors_stored, default=None)

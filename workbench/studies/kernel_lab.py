@@ -7,9 +7,9 @@ import pandas as pd
 
 from workbench.common.statistics import Interval
 from workbench.common.tables import number
+from workbench.compiler.kernels.assembly import InnerLoop
 from workbench.lab.own_kernels.checked import CheckedKernel
-from workbench.lab.own_kernels.inner_loop import InnerLoop
-from workbench.studies.wording import latency, takes
+from workbench.studies.wording import Fact, compared, latency
 
 LOOP_COLUMNS = [name for name in InnerLoop.__annotations__ if name != "text"]
 
@@ -20,8 +20,13 @@ def inner_loops(kernels: Mapping[str, CheckedKernel]) -> pd.DataFrame:
 
 
 def findings(
-    results: pd.DataFrame, roofline: pd.DataFrame, sweep: pd.DataFrame, network: pd.DataFrame
+    results: pd.DataFrame,
+    roofline: pd.DataFrame,
+    sweep: pd.DataFrame,
+    network: pd.DataFrame,
+    fact: Fact = lambda name, value: value,
 ) -> Iterator[str]:
+    """Word the notebook's tables. Pass `run.fact` to list the speed-ups in the run's summary too."""
     first, last = results.iloc[0], results.iloc[-1]
     yield (
         f"From “{first.variant}” to “{last.variant}”, the product goes from {latency(first)} ms to {latency(last)} ms, "
@@ -29,8 +34,8 @@ def findings(
     )
     for row in roofline.itertuples():
         share = Interval(row.peak_share, row.peak_share_low, row.peak_share_high)
-        yield f"Timed in turns with a kernel of nothing but FMAs, “{row.kernel}” reaches {share} of the peak."
+        yield f"“{row.kernel}” reaches {share} of the CPU's peak rate of multiply-adds."
     for row in sweep[sweep.verdict != "baseline"].itertuples():
-        yield f"At size {row.size}, {row.variant} {takes(row)}."
+        yield f"At size {row.size}, {row.variant} {compared(row, sweep.variant.iloc[0], fact)}."
     for row in network.iloc[1:].itertuples():
-        yield f"Against the compiler's own kernel, the network with “{row.variant}” {takes(row)}."
+        yield f"The network with “{row.variant}” {compared(row, 'with the default kernel', fact)}."

@@ -25,16 +25,8 @@ from workbench.studies.base import Study
 __all__ = ["ReplayStudy", "is_log"]
 
 COLD = "bayesian without history"
-READ = {
-    "model",
-    "trials",
-    "strategies",
-    "repeats",
-    "seed",
-    "history",
-    *SearchOptions.model_fields,
-    *Common.model_fields,
-}
+USED_PARAMETERS = {"model", "trials", "strategies", "repeats", "seed", "history"}
+USED_PARAMETERS |= {*SearchOptions.model_fields, *Common.model_fields}
 
 
 class ReplayStudy(Study[Tuning]):
@@ -42,14 +34,14 @@ class ReplayStudy(Study[Tuning]):
 
     @functools.cached_property
     def _workloads(self) -> list[pd.DataFrame]:
-        """The longest first, which is the one that is replayed."""
+        """The log's workloads. The first has the most configurations, and is the one that is replayed."""
         if (log := read_log(self.parameters.model)).empty:
             raise InputError(f"model: {self.parameters.model} holds no records")
         return sorted(workloads(log), key=lambda part: -part.config.nunique())
 
     @functools.cached_property
     def recording(self) -> Recording:
-        table = self._workloads[0]
+        table = self._workloads[0]  # its own errors already name the file
         try:
             return Recording(table)
         except InputError as error:
@@ -58,14 +50,14 @@ class ReplayStudy(Study[Tuning]):
     def knob_table(self) -> pd.DataFrame:
         space, times = self.recording.space, self.recording.times
         best = space.configuration(min(times, key=lambda point: times[point] or np.inf))
-        rows = [
-            (name, len(values), ", ".join(map(str, values[:12])) + ", …" * (len(values) > 12), str(best[name]))
-            for name, values in space.options.items()
-        ]
+        rows = []
+        for name, values in space.options.items():
+            shown = [*values[:12], "…"] if len(values) > 12 else values
+            rows.append((name, len(values), ", ".join(map(str, shown)), str(best[name])))
         return pd.DataFrame(rows, columns=["knob", "options", "values", "optimum"])
 
     def search(self, extra_strategies: Mapping[str, Any] | None = None, live_plot: Any = None) -> pd.DataFrame:
-        """Returns the trials. `extra_strategies` makes strategies, by name, to run beside the others."""
+        """Replay every strategy, including a user's own in `extra_strategies`, and return the trials."""
         given, extra_strategies = self.parameters, extra_strategies or {}
         history = history_tables([read_log(each) for each in given.history], self.recording.space)
         contenders = {str(name): (resolve_strategy(name, given), history) for name in given.strategies}
@@ -85,7 +77,8 @@ class ReplayStudy(Study[Tuning]):
                     raise InputError(f"strategy: {name} proposed nothing that the table holds")
                 self._searches += (found.assign(strategy=name, repeat=repeat),)
                 self.run.step(f"{name} {repeat}", len(self._searches), total, live_plot)
-        self.run.save("trials", trials := self._trials.assign(evidence="recorded"))
+        trials = self._trials.assign(evidence="recorded")
+        self.run.save("trials", trials)
         self.run.save("results", self._results())
         return trials
 
@@ -97,7 +90,7 @@ class ReplayStudy(Study[Tuning]):
         return table[list(dict.fromkeys(["strategy", "repeat", *table]))]
 
     def curves(self) -> pd.DataFrame:
-        """The mean share of the optimum after each trial. A search that ended early keeps its last."""
+        """Return the mean share of the optimum's speed after each trial. A search that ended keeps its last share."""
         shares = self._trials.pivot_table("share", "trial", ["strategy", "repeat"], sort=False).ffill()
         rows = [
             (name, trial, *mean_with_interval(row))
@@ -107,10 +100,9 @@ class ReplayStudy(Study[Tuning]):
         return pd.DataFrame(rows, columns=["strategy", "trial", "share", "low", "high"])
 
     def search_table(self) -> pd.DataFrame:
-        """Each search's best recorded time stands in `median_ms`, as a live search's fresh time does."""
-        grouped = self._trials.assign(failed=lambda table: table.status != "ok").groupby(
-            ["strategy", "repeat"], sort=False
-        )
+        """Return a row for each search, with its best recorded time in `median_ms`."""
+        trials = self._trials
+        grouped = trials.assign(failed=trials.status != "ok").groupby(["strategy", "repeat"], sort=False)
         columns = {"trials": ("trial", "size"), "failed": ("failed", "sum"), "elapsed_s": ("search_s", "sum")}
         return grouped.agg(**columns, median_ms=("latency_ms", "min"), share=("share", "max")).reset_index()
 
@@ -125,7 +117,7 @@ class ReplayStudy(Study[Tuning]):
         return final.drop(columns="trial").join(spent, "strategy").assign(evidence="recorded")
 
     def _results(self) -> pd.DataFrame:
-        """A row for each strategy: the best time of its searches, from the luckiest seed to the unluckiest."""
+        """Return a row for each strategy, with the median, lowest and highest of its searches' best times."""
         best = self.search_table().groupby("strategy", sort=False).median_ms
         table = best.agg(median_ms="median", low_ms="min", high_ms="max").rename_axis("variant").reset_index()
         first, is_timed = self._workloads[0].iloc[0], table.median_ms.notna()
@@ -139,25 +131,20 @@ class ReplayStudy(Study[Tuning]):
 
     def findings(self) -> Iterator[str]:
         given, fact, recording = self.parameters, self.run.fact, self.recording
-        for place, row in enumerate(self.strategy_summary().itertuples()):
+        for row in self.strategy_summary().itertuples():
             share = number(row.share) if np.isnan(row.low) else Interval(row.share, row.low, row.high)
-            after = f"After {counted(int(row.trials), 'trial')}, " * (not place)
-            yield f"{after}{row.strategy} reaches {share}" + (" of the optimum's speed." if not place else ".")
+            yield f"After {counted(int(row.trials), 'trial')}, {row.strategy} reaches {share} of the optimum's speed."
         count = counted(fact("configurations", recording.space.size), "configuration")
         yield f"The table holds {count}, and the optimum takes {number(fact('optimum, ms', recording.optimum_ms))} ms."
         for row in self.strategy_table().query("verdict == 'faster'").itertuples():
             ratio = Interval(row.time_ratio, row.low, row.high)
-            yield f"{row.strategy}'s best takes {ratio} times the time of {row.against}'s."
+            yield f"The best configuration that {row.strategy} finds takes {ratio} times as long as {row.against}'s."
         if len(self._workloads) > 1:
             total = fact("workloads in the log", len(self._workloads))
             yield Caveat(f"Of the log's {total} workloads, only that with the most configurations was replayed.")
-        sure = (
-            "Brackets and bands give 95% intervals over seeds"
-            if given.repeats >= 3
-            else "Intervals need three `repeats`"
-        )
-        yield Caveat(f"Times are recorded: nothing ran on a device. {sure}.")
+        sure = "Intervals are 95% intervals over seeds" if given.repeats >= 3 else "Intervals need three `repeats`"
+        yield Caveat(f"The times come from the table, and nothing ran on a device. {sure}.")
         if "evolutionary" in given.strategies:
-            yield Caveat("Here, evolutionary is MetaSchedule's design run on the knobs: its own code needs TensorIR.")
-        if ignored := [name for name in given.model_dump(exclude_defaults=True) if name not in READ]:
-            yield Caveat(f"These parameters have no part in a replay: {', '.join(ignored)}.")
+            yield Caveat("MetaSchedule's search needs TensorIR, so evolutionary here is our version of it on knobs.")
+        if ignored := [name for name in given.model_dump(exclude_defaults=True) if name not in USED_PARAMETERS]:
+            yield Caveat(f"A replay ignores these parameters: {', '.join(ignored)}.")

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pandas as pd
 import tvm
+from tvm import s_tir
 
 from workbench.common.errors import InputError, RunError
 from workbench.common.tables import counted, number
@@ -25,14 +26,14 @@ from workbench.lab.devices.finding import find_device_spec, name_of
 from workbench.lab.devices.opencl.drivers import device_facts, reason_no_device
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.own_kernels.checked import BASE_SECONDS
-from workbench.lab.own_kernels.running import rehearsed
-from workbench.lab.own_kernels.scheduled import Scheduled, race_scheduled
-from workbench.lab.search.strategies import built_in
-from workbench.lab.timing.results import Measurement, ratios_to, results_table
+from workbench.lab.own_kernels.generated_code import generate, source
+from workbench.lab.own_kernels.running import tried_in_fork
+from workbench.lab.search.resolving import resolve_strategy
+from workbench.lab.timing.results import RATIO_COLUMNS, RESULT_COLUMNS, Measurement
+from workbench.lab.trials.timer import race_kernels
 from workbench.lab.tuning.budget import TRIALS_PER_TURN
-from workbench.lab.tuning.journal import Journal, Trial
-from workbench.lab.tuning.kernels import open_journal, search_kernels
-from workbench.lab.tuning.tuner import Budget
+from workbench.lab.tuning.kernels import tune_kernels
+from workbench.lab.tuning.loop import SearchSettings
 from workbench.reports.logs.json_logs import TEXTURE_STUDY
 from workbench.reports.logs.reader import read_log
 from workbench.reports.pages.certainty import Caveat
@@ -42,11 +43,17 @@ from workbench.reports.session.run import Run
 from workbench.runtime.targets import describe
 from workbench.studies.base import Study
 
+COLUMNS = [*RESULT_COLUMNS, "spread", "hierarchy", "schedule", "shape", *RATIO_COLUMNS]
 LOG_COLUMNS = ["log", "workload", "status", "gflops", "latency_ms", "config", "evidence"]
+MEMORIES = ("global", "texture", "local")
 
 
-@dataclass(eq=False, repr=False)
-class Variant(Scheduled):
+@dataclass(frozen=True)
+class Variant:
+    """A convolution in one memory hierarchy, with one schedule."""
+
+    task: Task
+    sch: s_tir.Schedule
     schedule: str  # default, tuned, or the log that it replays
 
     @property
@@ -63,8 +70,8 @@ class TextureStudy(Study[TextureConv2d]):
     def __init__(self, run: Run, schedule: ScheduleFunction) -> None:
         super().__init__(run)
         self._schedule = schedule
-        self._journal: Journal | None = None
-        self._rows: dict[str, Measurement] | None = None
+        self._results: pd.DataFrame | None = None
+        self._has_searched = False
 
     @functools.cached_property
     def target(self) -> tvm.target.Target:
@@ -90,22 +97,15 @@ class TextureStudy(Study[TextureConv2d]):
         return {task.name: task for layer in self._labels for task in self._tasks(layer)}
 
     @property
-    def journal(self) -> Journal:
-        if self._journal is None:
-            self._journal = open_journal(self.run.workspace, self.tasks)
-        return self._journal
-
-    @property
     def results(self) -> pd.DataFrame:
-        if self._rows is None:
+        if self._results is None:
             raise RunError("the kernels have not been timed since the last search: run the cell with `measure` first")
         return self._results
 
     @functools.cached_property
     def variants(self) -> dict[str, Variant]:
         _ = self.logs, self.device_name  # a bad file or device should show first
-        rehearsed(lambda: [task.default() for task in self.tasks.values()], BASE_SECONDS)
-        _ = self.journal
+        tried_in_fork(lambda: [task.default() for task in self.tasks.values()], BASE_SECONDS)
         defaults = (Variant(task, task.default(), "default") for task in self.tasks.values())
         return {each.name: each for each in (*defaults, *self._replayed())}
 
@@ -118,114 +118,83 @@ class TextureStudy(Study[TextureConv2d]):
         return lower(variant.sch.mod["main"], self.target, variant.kernel.pipeline)
 
     def code(self, name: str) -> dict[str, str]:
-        return {"TensorIR": self.variants[name].script(), "OpenCL": self.variants[name].source()}
+        variant = self.variants[name]
+        return {"TensorIR": variant.sch.mod["main"].script(), "OpenCL": generate(source, variant.task, variant.sch)}
 
     def search(self) -> None:
-        """Tunes the kernels that this device can run, and adds each one's best as a variant."""
-        given = self.parameters
-        if self._no_driver or not (given.trials or self._known):
+        """Tune the kernels that this device can run, and add each one's best schedule as a variant."""
+        given, known = self.parameters, self._records_and_logs[0]
+        if self._no_driver or not (given.trials or known):
             return
-        if self.journal.folder != self.run.workspace:  # the run was finished, and goes on in a copy
-            self._journal = None
-        self._rows = None
-        runs = self._race([each for each in self.variants.values() if each.schedule == "default"], rounds=1)
-        names = [name for name in self.tasks if runs[f"{name}, default"].status == "ok"]
-        found = {name: list(records) for name, records in records_for(self.tasks, self._known).items()}
-        trials_per_turn = min(TRIALS_PER_TURN, math.ceil(given.trials / max(len(names), 1)))
-        budget = Budget(
-            given.trials,
-            dict.fromkeys(names, 1.0),
-            start_from_default=False,
-            earlier=found,
-            trials_per_turn=trials_per_turn,
-        )
-        searches = [built_in(name, given, given.population) for name in given.strategies]
-        winners = search_kernels(self.tasks, searches, budget, self.spec, self.journal, given.seed, self._report)
+        defaults = self._race([each for each in self.variants.values() if each.schedule == "default"], rounds=1)
+        names = [name for name in self.tasks if defaults[f"{name}, default"].status == "ok"]
+        turn = min(TRIALS_PER_TURN, math.ceil(given.trials / max(len(names), 1)))
+        strategies = [resolve_strategy(name, given) for name in given.strategies]
+        search = SearchSettings(strategies, given.trials, given.seed, start_from_default=False, trials_per_turn=turn)
+        self._results, self._has_searched, earlier = None, True, records_for(self.tasks, known)
+        winners, _ = tune_kernels(self.tasks, search, self.spec, self.run.workspace, self.run.step, names, earlier)
         self.variants = {name: each for name, each in self.variants.items() if each.schedule != "tuned"}
         for name, record in winners.items():
             self.variants[f"{name}, tuned"] = Variant(self.tasks[name], record.schedule(self.tasks[name]), "tuned")
 
     def measure(self) -> pd.DataFrame:
+        """Check and time every variant, and compare each with the default schedule of its own kernel."""
         self.run.progress(f"Checking and timing {len(self.variants)} kernels on {self.device_name}")
-        self._rows = self._race(list(self.variants.values()), self.parameters.rounds)
-        tables = []
+        timed, rows = self._race(list(self.variants.values()), self.parameters.rounds), []
+        comparisons = sum(each.schedule != "default" for each in self.variants.values()) or 1
         for name, variant in self.variants.items():
-            kernel = variant.kernel
-            table = results_table(
-                [self._rows[name]], self._name(kernel.layer), self.device_name, kernel.dtype, kernel.flops
-            )
-            short = kernel.hierarchy + ("" if variant.schedule == "default" else f" {variant.schedule}")
-            tables.append(
-                table.assign(
-                    variant=short, hierarchy=kernel.hierarchy, schedule=variant.schedule, shape=str(kernel.layer)
-                )
-            )
-        # Each is compared with its own kernel's default schedule.
-        defaults = [self._rows.get(f"{each.task.name}, default") for each in self.variants.values()]
-        count = sum(each.schedule != "default" for each in self.variants.values())
-        ratios = [
-            ratios_to(default, [self._rows[name]], count or 1)
-            for name, default in zip(self.variants, defaults, strict=True)
-        ]
-        self._results = pd.concat(tables, ignore_index=True).join(pd.concat(ratios, ignore_index=True))
-        self.run.save("results", self.results)
-        if set(self.results.status) - {"skipped"} == {"failed"}:
-            raise RunError(f"no kernel ran. The first: {self.results[self.results.status == 'failed'].comment.iloc[0]}")
-        return self.results
+            kernel, schedule = variant.kernel, variant.schedule
+            row = timed[name].row(self._name(kernel.layer), self.device_name, kernel.dtype, kernel.flops)
+            row["variant"] = kernel.hierarchy if schedule == "default" else f"{kernel.hierarchy} {schedule}"
+            ratio = timed[name].ratio_to(timed.get(f"{variant.task.name}, default"), comparisons)
+            row |= {"hierarchy": kernel.hierarchy, "schedule": schedule, "shape": str(kernel.layer)}
+            rows.append(row | dict(zip(RATIO_COLUMNS, ratio, strict=True)))
+        table = pd.DataFrame(rows, columns=COLUMNS)
+        self._results = table = table.astype({"rounds": "Int64"} | dict.fromkeys(RATIO_COLUMNS[:3], "float"))
+        self.run.save("results", table)
+        if set(table.status) - {"skipped"} == {"failed"}:
+            raise RunError(f"no kernel ran. The first: {table[table.status == 'failed'].comment.iloc[0]}")
+        return table
 
     def traffic(self) -> pd.DataFrame:
-        """Megabytes over all work-items, counted from the lowered program."""
+        """Return the megabytes that all work-items move, counted from the lowered program."""
         rows = []
         for (name, variant), row in zip(self.variants.items(), self.results.itertuples(), strict=True):
             if row.status == "failed":
                 continue
-            counts, items = count_traffic(lowered := self.lowered(name)), math.prod(lowered.launches[0].items)
-            moved = {
-                kind: counts[f"{kind}_read"] + counts[f"{kind}_written"] for kind in ("global", "texture", "local")
-            }
-            rows.append(
-                {"workload": row.workload, "variant": row.variant, "dtype": row.dtype}
-                | {f"{kind}_mb": size / 1e6 for kind, size in moved.items()}
-                | {"barriers_per_item": counts["barriers"] / items, "work_items": items}
-                | {
-                    "flops_per_byte": variant.kernel.flops / (moved["global"] + moved["texture"]),
-                    "evidence": "compiled",
-                }
-            )
+            lowered = self.lowered(name)
+            counts, items = count_traffic(lowered), math.prod(lowered.launches[0].items)
+            moved = {f"{kind}_mb": (counts[f"{kind}_read"] + counts[f"{kind}_written"]) / 1e6 for kind in MEMORIES}
+            intensity = variant.kernel.flops / 1e6 / (moved["global_mb"] + moved["texture_mb"])
+            labels = {"workload": row.workload, "variant": row.variant, "dtype": row.dtype}
+            per_item = {"barriers_per_item": counts["barriers"] / items, "work_items": items}
+            rows.append(labels | moved | per_item | {"flops_per_byte": intensity, "evidence": "compiled"})
         return pd.DataFrame(rows)
 
     def findings(self) -> Iterator[str]:
         self.run.require_latest()
         if self._no_driver:
             yield f"The kernels were compiled and their traffic counted, but none ran: {self._no_driver}."
-        ok = self.results[self.results.evidence == "measured"]
+        ok, fact = self.results[self.results.evidence == "measured"], self.run.fact
         for (workload, dtype), rows in ok.groupby(["workload", "dtype"], sort=False):
             best = rows.loc[rows.groupby("hierarchy").gflops.idxmax()].sort_values("gflops", ascending=False)
             ranking = ", ".join(f"{row.hierarchy} {number(row.gflops)}" for row in best.itertuples())
             device = "CPU driver" if self.is_cpu else "device"
             yield f"For {workload} in {dtype}, the best GFLOPS on this {device} are: {ranking}."
         if self.is_cpu:
-            yield Caveat(
-                "The device is a CPU driver. It emulates images in software and has no texture cache, "
-                "so these times do not predict a phone's."
-            )
-        yield from self._tuning_findings()
+            yield Caveat("This is a CPU driver, which has no texture cache, so these times do not predict a phone's.")
+        if self._has_searched:
+            ratios = ok.query("schedule == 'tuned' and verdict == 'faster'").ratio
+            ran = counted(fact("kernels that ran", int((ok.schedule == "default").sum())), "kernel")
+            yield f"Tuning made {fact('kernels that tuning made faster', len(ratios))} of {ran} faster."
+            if len(ratios):
+                gain = fact("the largest speed-up from tuning", 1 / ratios.min())
+                yield f"The kernel that gained most is {number(gain)} times as fast as with its default schedule."
         for log, rows in self.logs[self.logs.status == "ok"].groupby("log", sort=False):
-            best, count = (
-                self.run.fact(f"best GFLOPS in {log}", rows.gflops.max()),
-                self.run.fact(f"trials in {log}", len(rows)),
-            )
-            yield f"{log} recorded {best:.1f} GFLOPS at best on its own device, in {counted(count, 'trial')}."
+            best, count = fact(f"best GFLOPS in {log}", rows.gflops.max()), fact(f"trials in {log}", len(rows))
+            yield f"The best of {counted(count, 'trial')} in {log} reached {best:.1f} GFLOPS on that log's own device."
         for (status, comment), rows in self.results[self.results.status != "ok"].groupby(["status", "comment"]):
-            yield f"{counted(self.run.fact(f'{status}: {comment}', len(rows)), 'kernel')} {status}: {comment}."
-
-    def _tuning_findings(self) -> Iterator[str]:
-        if self.journal.entries or self._known:
-            ratios, fact = self.results.query("schedule == 'tuned' and verdict == 'faster'").ratio, self.run.fact
-            ran = len(self.results.query("schedule == 'default' and status == 'ok'"))
-            faster, kernels = fact("kernels that tuning made faster", len(ratios)), fact("kernels that ran", ran)
-            how = f" The largest gain leaves {number(ratios.min())} of the time." if len(ratios) else ""
-            yield f"Measured afresh, tuning beat the default for {faster} of {counted(kernels, 'kernel')}.{how}"
+            yield f"{counted(fact(f'{status}: {comment}', len(rows)), 'kernel')} {status}: {comment}."
 
     @functools.cached_property
     def _no_driver(self) -> str | None:
@@ -233,15 +202,9 @@ class TextureStudy(Study[TextureConv2d]):
 
     @functools.cached_property
     def _labels(self) -> dict[Layer, str]:
-        return {Layer.named(name, self.parameters.shrink): self._label(name) for name in self.parameters.model}
-
-    @property
-    def _known(self) -> list[Record]:
-        return self._records_and_logs[0]
-
-    def _label(self, name: str) -> str:
-        shrink = self.parameters.shrink
-        return f"{name} reduced {shrink}x" if name in NAMED and shrink > 1 else name
+        shrink, names = self.parameters.shrink, self.parameters.model
+        suffix = f" reduced {shrink}x" if shrink > 1 else ""
+        return {Layer.named(name, shrink): name + suffix if name in NAMED else name for name in names}
 
     def _name(self, layer: Layer) -> str:
         return self._labels.get(layer) or next((name for name in NAMED if Layer.named(name) == layer), str(layer))
@@ -254,7 +217,7 @@ class TextureStudy(Study[TextureConv2d]):
 
     @functools.cached_property
     def _records_and_logs(self) -> tuple[list[Record], pd.DataFrame]:
-        """The workbench's own records, and the rows of AutoTVM logs."""
+        """What the parameter `records` holds: an earlier run's records, or the rows of AutoTVM logs."""
         nothing = pd.DataFrame(columns=[*LOG_COLUMNS, "layer"])
         if not self.parameters.records:
             return [], nothing
@@ -269,29 +232,19 @@ class TextureStudy(Study[TextureConv2d]):
         return [], table.assign(workload=layers.map(self._name), layer=layers)[[*LOG_COLUMNS, "layer"]]
 
     def _replayed(self) -> Iterator[Variant]:
-        """A log does not say which hierarchy it was tuned for, so its best runs in each."""
+        """Yield each log's best configuration in every hierarchy, since a log does not say which it was tuned for."""
         for (log, _), rows in self.logs[self.logs.status == "ok"].groupby(["log", "workload"], sort=False):
             best = rows.loc[rows.latency_ms.idxmin()]
             for task in self._tasks(best.layer):
                 assert isinstance(task.kernel, TextureConv)
-                yield Variant(
-                    self.tasks.get(task.name, task), task.kernel.configured(json.loads(best.config)), f"from {log}"
-                )
+                sch = task.kernel.configured(json.loads(best.config))
+                yield Variant(self.tasks.get(task.name, task), sch, f"from {log}")
 
     def _race(self, variants: list[Variant], rounds: int) -> dict[str, Measurement]:
         if self._no_driver:
             built = [each.name for each in variants if self.lowered(each.name).source]
             return {name: Measurement(name, evidence="compiled", comment=self._no_driver) for name in built}
-        return race_scheduled(self.spec, {each.name: each for each in variants}, rounds)
-
-    def _report(self, trial: Trial) -> None:
-        given = self.parameters
-        done = list[str](given.strategies).index(trial.strategy) * given.trials + trial.trial
-        self.run.step(
-            f"{trial.strategy}: trial {trial.trial} of {given.trials}, {trial.task}",
-            done,
-            given.trials * len(given.strategies),
-        )
+        return race_kernels(self.spec, {each.name: (each.task.workload, each.sch.mod) for each in variants}, rounds)
 
 
 def _logged_layer(workload: str) -> Layer:

@@ -1,4 +1,4 @@
-"""A MetaSchedule design space seen as knobs, so that points can be scored without replaying any trace."""
+"""Describes a MetaSchedule design space as knobs, so that a point can be scored without replaying a trace."""
 
 import functools
 import json
@@ -22,11 +22,12 @@ COMPUTE_LOCATIONS = tuple(range(-2, 14))
 @dataclass(frozen=True)
 class Knob:
     options: tuple[Any, ...]  # decisions, as a trace holds them
-    values: tuple[tuple[float, ...], ...]  # what each stands for, on the scale on which it affects speed
-    candidates: tuple[int, ...] = field(default=(), compare=False)  # where a decision is an index into these
+    values: tuple[tuple[float, ...], ...]  # each option's features, on the scale on which it affects speed
+    candidates: tuple[int, ...] = field(default=(), compare=False)  # of a categorical, whose decision is an index
 
     @property
     def shown(self) -> tuple[Any, ...]:
+        """The options as a user wrote them."""
         return self.candidates or self.options
 
 
@@ -48,12 +49,9 @@ def _knob(instruction: s_tir.schedule.Instruction, decision: Any) -> Knob:
         return Knob(tuple(ranks), tuple((float(rank),) for rank in ranks), tuple(map(int, instruction.attrs[0])))
     if instruction.kind.name == "SamplePerfectTile" and min(decision) > 0:
         innermost = int(instruction.attrs[1])
-        tiles = [
-            tile
-            for tile in _factorisations(math.prod(decision), len(decision))
-            if innermost < 0 or tile[-1] <= innermost
-        ]
-        return Knob(tuple(tiles), tuple(tuple(map(math.log2, tile)) for tile in tiles))
+        tiles = _factorisations(math.prod(decision), len(decision))
+        tiles = tuple(tile for tile in tiles if innermost < 0 or tile[-1] <= innermost)
+        return Knob(tiles, tuple(tuple(map(math.log2, tile)) for tile in tiles))
     if instruction.kind.name == "SampleComputeLocation":
         return Knob(COMPUTE_LOCATIONS, tuple((float(location),) for location in COMPUTE_LOCATIONS))
     return Knob((decision,), ((0.0,),))
@@ -69,7 +67,7 @@ def other_decisions(trace: s_tir.schedule.Trace, instruction: s_tir.schedule.Ins
 
 
 class DecisionSpace:
-    """The first knob picks the sketch. Sketches share the knobs that they have in common."""
+    """The knobs of a kernel's sketches, or loop structures. The first knob picks one, and equal knobs are shared."""
 
     def __init__(self, design_spaces: Sequence[s_tir.Schedule]) -> None:
         self._traces = [space.trace.simplified(remove_postproc=True) for space in design_spaces]
@@ -92,18 +90,18 @@ class DecisionSpace:
 
     @functools.cached_property
     def sketches(self) -> list[Any]:
-        """Their traces, as a record's JSON holds them."""
+        """The trace of each sketch, as a record's JSON holds them."""
         return [json.loads(json.dumps(trace.as_json(), default=lambda each: each.value)) for trace in self._traces]
 
     def slot(self, sketch: int, sample: int) -> int:
-        """The knob behind a sketch's sampling instruction."""
+        """Return the index of the knob that decides a sketch's sampling instruction number `sample`."""
         return list(self._slots[sketch].values())[sample]
 
     def features(self) -> list[np.ndarray]:
         return [np.array(knob.values) for knob in self.knobs]
 
     def schedule(self, point: Point, context: ms.TuneContext) -> s_tir.Schedule | None:
-        """None if TVM or a post-processor rejects the point."""
+        """Return a point's schedule, or None if TVM or a post-processor rejects it."""
         trace, slots = self._traces[point[0]], self._slots[point[0]]
         decisions = {instruction: self.knobs[slot].options[point[slot]] for instruction, slot in slots.items()}
         sch = s_tir.Schedule(context.mod, seed=1, error_render_level="none")
@@ -115,7 +113,7 @@ class DecisionSpace:
             return None
 
     def point(self, trace: s_tir.schedule.Trace) -> Point | None:
-        """Where a trace lies in this space, if it does."""
+        """Return a trace's point, or None if the trace is not from this space."""
         trace = trace.simplified(remove_postproc=True)
         if (shape := self._shape(trace)) not in self._shapes:
             return None

@@ -1,4 +1,4 @@
-"""A space as knobs with named values, and those values as features for a model. It knows nothing of TVM."""
+"""Spaces of named knobs, and their values as features for a model. This module does not import TVM."""
 
 import hashlib
 import json
@@ -18,10 +18,10 @@ from workbench.common.errors import InputError
 Point = tuple[int, ...]  # an option's index for each knob
 
 LATENCY = "latency_ms"
-# In a table of measurements, these columns say how a trial went, and are no knobs.
+# In a table of measurements, these columns say how a trial went, and are not knobs.
 OUTCOMES = (LATENCY, "trial", "status", "best_ms", "comment", "evidence", "gflops", "search_s")
 MAX_OPTIONS, MAX_NAMES, MAX_ROWS = 100_000, 1000, 1_000_000
-MAX_PARTS = 64  # a larger array is known by its digest
+MAX_PARTS = 64  # an array with more elements is identified by its hash
 STATUS_WORDS = {
     "ok": "^(ok|okay|success(ful)?|succeeded|pass(ed)?|done|valid|correct|completed?|finished|true|yes|no ?error)$",
     "skipped": "skip|prune|cancel|pending|running|waiting|not run",
@@ -30,12 +30,12 @@ STATUS_WORDS = {
 
 
 def features(values: Sequence[Any]) -> np.ndarray:
-    """A row for each value. Sizes count by their logarithm and by being a power of two, and names by being equal."""
+    """Return a row for each value: a size's logarithm and whether it is a power of two, or a one-hot code."""
     if all(isinstance(each, tuple) for each in values) and len(sizes := set(map(len, values))) == 1 and min(sizes):
         return np.hstack([features(part) for part in zip(*values, strict=True)])
     names = [(isinstance(each, bool), each) for each in values]
-    mixes_truths = len({is_truth for is_truth, _ in names}) > 1 and len(set(names)) <= MAX_NAMES
-    if mixes_truths or not all(isinstance(each, Real) and math.isfinite(each) for each in values):
+    mixes_booleans = len({is_bool for is_bool, _ in names}) > 1 and len(set(names)) <= MAX_NAMES
+    if mixes_booleans or not all(isinstance(each, Real) and math.isfinite(each) for each in values):
         places = {name: place for place, name in enumerate(dict.fromkeys(names))}
         if len(places) > MAX_NAMES:
             raise InputError(f"space: a knob may have at most {MAX_NAMES:,} values that are not numbers")
@@ -47,21 +47,21 @@ def features(values: Sequence[Any]) -> np.ndarray:
 
 
 def powers_of_two(values: Sequence[Any]) -> np.ndarray:
-    """1 for each, if the values are sizes, and otherwise 0 for all."""
+    """Return 1 for each power of two and 0 for any other value. If the values are not sizes, all are 0."""
     if len(set(values)) < 3 or not all(isinstance(each, Real) and each % 1 == 0 and not each < 1 for each in values):
         return np.zeros(len(values))
     return np.array([int(each).bit_count() == 1 for each in values], float)
 
 
 def scaled(knob: np.ndarray) -> np.ndarray:
-    """Each feature from 0 to 1, without those that never change."""
+    """Scale each feature to run from 0 to 1, and drop those that are constant."""
     span = np.ptp(knob, axis=0)
     return (knob - knob.min(axis=0))[:, span > 0] / span[span > 0]
 
 
 def as_key(value: Any) -> Hashable:
-    """Equal for values that mean the same to a model, wherever they were read from, as 16 and 16.0 do."""
-    if type(value) in (int, str):  # a large table has millions
+    """Return a key that is equal for values that mean the same to a model, such as 16 and 16.0."""
+    if type(value) in (int, str):  # first, since a large table has millions of these
         return value
     if isinstance(value, list | tuple):
         return tuple(map(as_key, value))
@@ -74,7 +74,7 @@ def as_key(value: Any) -> Hashable:
 
 
 def identity(value: Any) -> Any:
-    """Equal only for values that an objective cannot tell apart. To Python, True, 1 and 1.0 are one."""
+    """Return a key that differs for all values that an objective can tell apart, such as True, 1 and 1.0."""
     if type(value) in (int, str):
         return value
     if isinstance(value, np.generic):
@@ -89,28 +89,27 @@ def identity(value: Any) -> Any:
 
 
 def _is_array(value: Any) -> bool:
-    """Of numpy, PyTorch or their like, without importing those."""
+    """Recognise an array of numpy, PyTorch or a similar library, without importing it."""
     return hasattr(value, "tolist") and hasattr(value, "shape") and not isinstance(value, type)
 
 
 def column(values: Sequence[Any]) -> pd.Series:
-    """A knob's values as they are. pandas alone would make floats of None and 16, and axes of arrays."""
+    """Make a column that keeps its values. pandas would turn None and 16 into floats, and arrays into axes."""
     if len(kinds := set(map(type, values))) == 1 and kinds <= {bool, int, float, str}:
         return pd.Series(values)
     return pd.Series(np.fromiter(values, object, len(values)), dtype=object)
 
 
 def measurements(table: pd.DataFrame) -> pd.DataFrame:
-    """The knobs and `latency_ms` alone. A table from `read_log` has its knobs in `config`."""
+    """Return only the knobs and `latency_ms`. A table from `read_log` has its knobs in `config`."""
     if {"config", "format", "workload"} <= set(table):
         knobs = pd.DataFrame([_settings(text) for text in table.config], index=table.index, dtype=object)
     else:
         knobs = table.drop(columns=list(OUTCOMES), errors="ignore")
     latency = table[LATENCY]
     if "status" in table:
-        latency = latency.mask(
-            table.status.map(lambda word: status_of(str(word)) in ("failed", "skipped")).astype(bool)
-        )
+        has_failed = table.status.map(lambda word: status_of(str(word)) in ("failed", "skipped"))
+        latency = latency.mask(has_failed.astype(bool))
     try:
         return knobs.assign(**{LATENCY: pd.to_numeric(latency).astype(float).replace(np.inf, np.nan)})
     except (ValueError, TypeError) as error:
@@ -118,7 +117,7 @@ def measurements(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def configurations(table: pd.DataFrame) -> pd.DataFrame:
-    """Without blank rows, such as a log's records that have no knobs. A row of None for every knob was chosen."""
+    """Drop blank rows, such as a log's records without knobs. A row in which every knob is None is a real choice."""
     knobs = table.drop(columns=LATENCY, errors="ignore")
     is_blank = knobs.isna().all(axis=1).to_numpy(copy=True)
     is_blank[is_blank] = [
@@ -128,7 +127,7 @@ def configurations(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def status_of(word: str) -> str | None:
-    """`ok`, `failed` or `skipped`, for the words that tuners and people use. None for any other."""
+    """Translate a status such as "Timed out" to `ok`, `failed` or `skipped`. An unknown word gives None."""
     text = re.sub(r"[\W_]+", " ", word.lower()).strip()
     return next((status for status, pattern in STATUS_WORDS.items() if re.search(pattern, text)), None)
 
@@ -145,7 +144,7 @@ class Space:
 
     @classmethod
     def of(cls, given: Any) -> "Space":
-        """From a table of the valid configurations, or each knob's values."""
+        """Make a space from a table of the valid configurations, or from a dict of each knob's values."""
         if isinstance(given, pd.DataFrame):
             if not given.columns.is_unique:
                 raise InputError(f"space: the column {given.columns[given.columns.duplicated()][0]!r} is there twice")
@@ -169,7 +168,7 @@ class Space:
         return math.prod(map(len, self.options.values())) if self.listed is None else len(self.listed)
 
     def points(self, table: pd.DataFrame) -> np.ndarray:
-        """Of rows that lie in this space."""
+        """Return the point of each row, which must lie in this space."""
         places = {name: {identity(each): n for n, each in enumerate(values)} for name, values in self.options.items()}
         return np.array([[places[name][identity(each)] for each in _values(table[name])] for name in places]).T
 
@@ -178,7 +177,7 @@ class Space:
 
 
 def _values(knob: pd.Series) -> list[Any]:
-    """A gap is None. pandas makes floats of a column of whole numbers that has one."""
+    """Return a column's values, with None for a gap. Integers that pandas made floats for a gap are restored."""
     if not knob.hasnans:
         return knob.tolist()
     is_whole = knob.dtype.kind == "f" and bool((knob.dropna() % 1 == 0).all())
@@ -186,7 +185,7 @@ def _values(knob: pd.Series) -> list[Any]:
 
 
 def _distinct(name: Any, values: Any) -> tuple[Any, ...]:
-    """In order of size, where they have one."""
+    """Return a knob's distinct values, sorted if they can be compared."""
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         raise InputError(f"space: {name} must have a list of values, got {values!r}")
     found: dict[Any, Any] = {}

@@ -86,7 +86,7 @@ class Task:
         return self.kernel.default(self.target)
 
     def context(self, strategy: ms.SearchStrategy | None, seed: int, threads: int = 1) -> ms.TuneContext:
-        """Skips `TuneContext.__init__`, which spends a minute or more on importing intrinsics, mostly CUDA's."""
+        """Make a context without `TuneContext.__init__`, which spends a minute on importing intrinsics."""
         if self.kernel.stock_space:
             _import_intrinsics(self.target)
             space = ms.space_generator.PostOrderApply()
@@ -104,7 +104,7 @@ class Task:
 
 
 def _import_intrinsics(target: tvm.target.Target) -> None:
-    """The stock rules for tensor cores, AVX-512 and ARM use them. Their package would import every kind's."""
+    """Import only this target's tensor intrinsics, which the stock rules for CUDA, AVX-512 and ARM need."""
     if target.kind.name != "cuda" and (is_gpu(target) or Cpu.of(target).registers <= 16):
         return
     kind = "cuda" if is_gpu(target) else "x86" if triple_of(target).startswith("x86") else "arm_cpu"

@@ -1,1 +1,1 @@
-"""A user's own kernel: its definition, its check on any device, what can be asked of it, and its tuning."""
+"""A user's own kernel: its definition, its check, its generated code and its search space."""

@@ -1,4 +1,4 @@
-"""A user's kernel, from its definition to something checked that can be called."""
+"""Schedules a user's function, checks it against its reference, and calls it."""
 
 import functools
 import threading
@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import tvm
+from tvm import s_tir
 
 from workbench.common.errors import CheckError, InputError, NoDeviceError, RunError
 from workbench.common.precisions import FLOAT32, PRECISIONS
+from workbench.compiler.kernels.assembly import InnerLoop, busiest_loop
 from workbench.compiler.kernels.function import FunctionKernel
 from workbench.compiler.spaces.tasks import Task
-from workbench.lab.devices.device import Counts, Runner
+from workbench.lab.devices.device import Counts
 from workbench.lab.devices.finding import name_of
 from workbench.lab.devices.own_cpu import OwnCpu
 from workbench.lab.devices.spec import SLOWEST_FLOPS, DeviceSpec
@@ -21,17 +23,18 @@ from workbench.lab.own_kernels import references
 from workbench.lab.own_kernels.bounds import require_reads_in_bounds
 from workbench.lab.own_kernels.definition import as_function, count_operations
 from workbench.lab.own_kernels.extremes import check_extremes
-from workbench.lab.own_kernels.inputs import conforming, drawn_inputs, plain_index_limit, with_second
+from workbench.lab.own_kernels.generated_code import generate, marked_assembly, source
+from workbench.lab.own_kernels.inputs import conforming, drawn_inputs, given_inputs, plain_index_limit
 from workbench.lab.own_kernels.placing import pipeline_for
-from workbench.lab.own_kernels.running import Run, rehearsed, run_apart
-from workbench.lab.own_kernels.scheduled import Scheduled
+from workbench.lab.own_kernels.running import Files, Run, run_in_worker, tried_in_fork
 from workbench.lab.own_kernels.spaces import ScheduleFunction, UserKernel, applied, chosen
 from workbench.lab.races.contenders import Contender
+from workbench.lab.timing.clock import Runner
 from workbench.lab.timing.results import Evidence
 from workbench.lab.trials.calling import open_function
 from workbench.runtime.checking import Outputs
 from workbench.runtime.example import Example
-from workbench.runtime.targets import describe, parse_target, threads_of
+from workbench.runtime.targets import describe, is_gpu, parse_target, threads_of
 from workbench.runtime.threads import use_threads
 
 if TYPE_CHECKING:
@@ -42,16 +45,20 @@ UNSCHEDULED, GIVEN = "the unscheduled function", "the given reference"
 
 
 @dataclass(eq=False, repr=False)
-class CheckedKernel(Scheduled):
+class CheckedKernel:
+    """A task with one of its schedules, the device that runs it, and the examples that it is checked on."""
+
+    task: Task
+    sch: s_tir.Schedule
     place: DeviceSpec | str  # or the reason why it cannot run
     examples: list[Example]
     reference: references.Reference
     checked_against: str
     timeout: float
-    takes_any_values: bool  # unless the user gave `inputs`, which may be all that it is meant for
-    error: float | None = field(default=None, init=False)  # the worst, as a share of the reference's size
+    takes_any_values: bool  # False if the user gave `inputs`, since it may be meant only for their range
+    error: float | None = field(default=None, init=False)  # the largest, as a share of the reference's size
     counts: Counts | None = field(default=None, init=False)
-    files: dict[str, bytes] = field(default_factory=dict, init=False)  # that an emulator built
+    files: Files = field(default_factory=dict, init=False)  # the assembly and binary that an emulator built
     _calling: threading.Lock = field(default_factory=threading.Lock, init=False)
 
     @classmethod
@@ -67,24 +74,21 @@ class CheckedKernel(Scheduled):
         timeout: float | None = None,
         pipeline: str | None = None,
     ) -> Self:
-        """Scheduled, with its reference's outputs. `check` must follow."""
+        """Schedule the function and compute its reference's outputs. The caller must then call `check`."""
         name, function, count = as_function(func)
         buffers, emulated = list(function.params), isinstance(place, DeviceSpec) and place.emulated
         target = parse_target(place.target) if isinstance(place, DeviceSpec) else target
         slowest = count_operations(function.body) / SLOWEST_FLOPS * (EMULATOR_SLOWDOWN if emulated else 1)
         seconds = timeout or round(BASE_SECONDS + slowest)
         if schedule:
-            sch = rehearsed(lambda: applied(schedule, function), timeout or BASE_SECONDS)
+            sch = tried_in_fork(lambda: applied(schedule, function), timeout or BASE_SECONDS)
         else:
             sch = chosen(function, target)
         if tolerance is None:
             is_half = any(str(each.dtype) == "float16" for each in buffers)
             tolerance = (PRECISIONS["float16_acc32"] if is_half else FLOAT32).tolerance
-        cases = drawn_inputs(function, count) if inputs is None else with_second(conforming(inputs, buffers[:count]))
-        try:
-            require_reads_in_bounds(function, cases[0], seconds)
-        except CheckError as error:
-            raise CheckError(f"{name}: {error}") from None
+        cases = drawn_inputs(function, count) if inputs is None else given_inputs(conforming(inputs, buffers[:count]))
+        require_reads_in_bounds(name, function, cases[0], seconds)
         compare: references.Reference = (
             functools.partial(references.of_python, reference, buffers[count:])
             if reference
@@ -108,13 +112,13 @@ class CheckedKernel(Scheduled):
         return cls(Task(name, kernel, target), sch, place, examples, compare, against, seconds, inputs is None)
 
     def check(self) -> None:
-        """Where it cannot run, it is only built, and `place` becomes the reason."""
+        """Run the kernel and compare its outputs. If nothing can run it, only build it, and put why in `place`."""
         if isinstance(self.place, str):
             self.source()
             return
         try:
             contender = self.contender(self.name, guard_inputs=True)
-            self.error = run_apart(contender, self.place, self.timeout, self._checked_with, self._keep)
+            self.error = run_in_worker(contender, self.place, self.timeout, self._checked_with, self._keep)
         except NoDeviceError as error:
             self.place = error.reason
         except (CheckError, InputError, RunError) as error:
@@ -125,12 +129,25 @@ class CheckedKernel(Scheduled):
         return self.task.name
 
     @property
+    def target(self) -> tvm.target.Target:
+        return self.task.target
+
+    @property
+    def flops(self) -> int:
+        return self.task.kernel.flops
+
+    @property
+    def bytes(self) -> int:
+        """The size of the inputs and outputs."""
+        return sum(array.nbytes for array in (*self.example.inputs, *self.example.expected))
+
+    @property
     def example(self) -> Example:
         return self.examples[0]
 
     @property
     def evidence(self) -> Evidence:
-        """How it was checked."""
+        """Whether the kernel was checked on a device, under an emulator, or only compiled."""
         return "compiled" if isinstance(self.place, str) else "emulated" if self.place.emulated else "measured"
 
     @property
@@ -139,28 +156,44 @@ class CheckedKernel(Scheduled):
             raise NoDeviceError(f"{self.name} was only compiled: {self.place}")
         return self.place
 
+    def script(self) -> str:
+        """Return the scheduled TensorIR."""
+        return self.sch.mod["main"].script()
+
+    def source(self) -> str:
+        """Return the assembly, or the device code for a GPU. This needs no device."""
+        return self._source
+
+    @functools.cached_property
+    def inner_loop(self) -> InnerLoop | None:
+        """The innermost loop that does the most work. It is None for a GPU, and for code without a loop."""
+        if is_gpu(self.target):
+            return None
+        return busiest_loop(self.source(), generate(marked_assembly, self.task, self.sch))
+
     def __repr__(self) -> str:
         if isinstance(self.place, str):
             return f"<Kernel {self.name} for {describe(self.target)}: compiled, but not run or checked: {self.place}>"
         how = f"within {self.error:.1g} of" if self.error else "equal to"
-        warning = " (no reference was given)" * (self.checked_against == UNSCHEDULED)
+        warning = " (no reference was given)" if self.checked_against == UNSCHEDULED else ""
         return f"<Kernel {self.name} for {name_of(self.place)}: {how} {self.checked_against}{warning}>"
 
     def __call__(self, *inputs: Any) -> Any:
-        """Takes the inputs, and returns an array or a tuple of them."""
+        """Run the kernel on its inputs, and return its output, or a tuple of several."""
         outputs = self.run(*inputs)
         return outputs[0] if len(outputs) == 1 else outputs
 
     def run(self, *inputs: Any) -> Outputs:
-        """Like calling it, but always returns a tuple."""
+        """Run the kernel on its inputs, and return a tuple of its outputs."""
         arrays = self.checked(inputs)
         if not self.spec.is_own_cpu:
-            return run_apart(self.contender(self.name), self.spec, self.timeout, lambda run: run(arrays))
+            return run_in_worker(self.contender(self.name), self.spec, self.timeout, lambda run: run(arrays))
         use_threads(threads_of(self.target))
         with self._calling:
             return tuple(self._here.run(*arrays))
 
     def checked(self, inputs: Sequence[Any]) -> tuple[np.ndarray, ...]:
+        """Convert the inputs to arrays. A wrong shape or type, or an index out of range, raises `InputError`."""
         buffers = list(self.task.module["main"].params)[: len(self.example.inputs)]
         arrays = conforming(inputs, buffers)
         for number, limit in self._index_limits.items():
@@ -186,18 +219,22 @@ class CheckedKernel(Scheduled):
         return OwnKernel(self.sch.mod["main"], len(self.example.inputs), self.flops, reference)
 
     @functools.cached_property
+    def _source(self) -> str:
+        return generate(source, self.task, self.sch)
+
+    @functools.cached_property
     def _here(self) -> Runner:
         return self.contender(self.name).open(OwnCpu(False))
 
     @functools.cached_property
     def _index_limits(self) -> dict[int, int]:
-        """By input. One whose example already lies outside, as unused padding may, has none."""
+        """The limit of each input that holds indices, unless its example already exceeds it, as padding may."""
         limits = {n: plain_index_limit(self.task.module["main"], n) for n in range(len(self.example.inputs))}
         given = self.example.inputs
         return {n: limit for n, limit in limits.items() if limit and 0 <= given[n].min() <= given[n].max() < limit}
 
     def _checked_with(self, run: Run) -> float:
-        """Returns the worst error on the examples."""
+        """Compare the kernel with its reference, and return the largest error on the examples."""
         outputs = [run(each.inputs) for each in self.examples]
         try:
             worst = max(each.check(found) for each, found in zip(self.examples, outputs, strict=True))
@@ -208,11 +245,11 @@ class CheckedKernel(Scheduled):
                 check_extremes(run, reference, self.sch.mod["main"], self.examples)
         return worst
 
-    def _keep(self, files: dict[str, bytes], counts: Counts | None) -> None:
+    def _keep(self, files: Files, counts: Counts | None) -> None:
         self.files, self.counts = files, self.counts or counts
 
     def _blame(self) -> str:
-        """Whether the schedule is at fault, or the definition."""
+        """Return a sentence that says whether the schedule or the definition is at fault."""
         if self.checked_against == UNSCHEDULED:
             return " The schedule changes the result, or the function leaves part of its output unwritten."
         try:

@@ -1,4 +1,4 @@
-"""What a user's function computes: its inputs and outputs, and its arithmetic."""
+"""Reads a user's function: its inputs and outputs, and how much arithmetic it does."""
 
 import math
 from collections.abc import Sequence
@@ -11,21 +11,22 @@ from tvm import s_tir, te, tirx
 
 from workbench.common.errors import InputError, first_line
 from workbench.common.sizes import COPIES, require_room
-from workbench.compiler.kernels.function import constant_size, nodes_of
+from workbench.compiler.ir import constant_size, nodes_of, op_name
 
 MAX_ELEMENTS = 2**28
 ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Min, tirx.Max, tirx.FloorDiv, tirx.FloorMod, tirx.Mod)
 
 
 def as_function(given: Any) -> tuple[str, tirx.PrimFunc, int]:
-    """Its name, the function with its outputs last, and the number of its inputs."""
+    """Check a user's `func`. Return its name, the function with its outputs last, and the number of its inputs."""
     function = _prim_func(given)
     for buffer in function.params:
         if not tirx.is_buffer_var(buffer):
             raise InputError(f"func: its parameter {buffer.name} is no buffer; fix it with `func.specialize`")
-        if None in (shape := [constant_size(size) for size in buffer.shape]):
+        if any(constant_size(size) is None for size in buffer.shape):
             raise InputError(f"func: {buffer.name} has the shape {list(buffer.shape)}; every size must be a number")
-        if not 0 < math.prod(filter(None, shape)) * all(shape) <= MAX_ELEMENTS:
+        shape = list(map(int, buffer.shape))
+        if not 0 < math.prod(shape) <= MAX_ELEMENTS:
             raise InputError(f"func: {buffer.name} has the shape {shape}; it may have 1 to {MAX_ELEMENTS:,} elements")
         if str(buffer.dtype) not in {np.dtype(code).name for code in "?bhilBHILefd"}:
             raise InputError(f"func: {buffer.name} has the type {buffer.dtype}, which numpy cannot check")
@@ -62,12 +63,17 @@ def _prim_func(given: Any) -> tirx.PrimFunc:
         raise InputError(f"func: list every placeholder, and then the outputs ({first_line(error)})") from error
 
 
+def calls_of(function: tirx.PrimFunc, name: str) -> list[tvm.ir.Call]:
+    """Return a function's calls of an intrinsic, such as `if_then_else`."""
+    return [each for each in nodes_of(tvm.ir.Call, function.body) if op_name(each).endswith(name)]
+
+
 def is_scheduled(function: tirx.PrimFunc) -> bool:
     return any(loop.kind != tirx.ForKind.SERIAL for loop in nodes_of(tirx.For, function.body))
 
 
 def serial(function: tirx.PrimFunc, kinds: Sequence[tirx.ForKind] = tuple(tirx.ForKind)) -> tirx.PrimFunc:
-    """With no loop parallel, vectorised or bound to a GPU's threads, or with none of these kinds."""
+    """Turn loops of these kinds into serial loops. By default that is every parallel, vectorised or bound loop."""
 
     def plain(loop: tirx.For) -> tirx.For:
         if loop.kind not in kinds:
@@ -78,10 +84,8 @@ def serial(function: tirx.PrimFunc, kinds: Sequence[tirx.ForKind] = tuple(tirx.F
 
 
 def count_operations(statement: Any, repeats: int = 1) -> int:
-    """The arithmetic on data, without that on indices. A block counts by its axes, whatever loops lie around it."""
-    if isinstance(statement, tirx.BufferStore):
-        return repeats * _operations(statement.value)
-    if isinstance(statement, tirx.Bind):
+    """Count the operations on data, but not on indices. A block counts by its axes, whatever loops lie around it."""
+    if isinstance(statement, tirx.BufferStore | tirx.Bind):
         return repeats * _operations(statement.value)
     if isinstance(statement, tirx.For):
         return count_operations(statement.body, repeats * (constant_size(statement.extent) or 1))
@@ -99,7 +103,7 @@ def _operations(value: Any) -> int:
     if isinstance(value, tvm.ir.TensorLoad):
         return 0
     if isinstance(value, tvm.ir.Call):
-        is_choice = getattr(value.op, "name", "").endswith("if_then_else")
+        is_choice = op_name(value).endswith("if_then_else")
         return max(map(_operations, value.args[1:])) if is_choice else 1 + sum(map(_operations, value.args))
     names = ("a", "b", "value", "body", "true_value", "false_value")
     inside = sum(_operations(part) for name in names if isinstance(part := getattr(value, name, None), tvm.ir.Expr))

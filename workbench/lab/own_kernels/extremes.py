@@ -40,7 +40,7 @@ RANGES = [
 
 
 def check_extremes(run: Run, reference: Run, function: tirx.PrimFunc, examples: list[Example]) -> None:
-    """`function` is the scheduled one, and `examples` are the ordinary inputs that it has passed."""
+    """Raise a `CheckError` if the scheduled `function`, which passed `examples`, is wrong on a range of inputs."""
     for name, inputs in _drawn(function, examples):
         try:
             expected = reference(inputs)
@@ -57,7 +57,7 @@ def check_extremes(run: Run, reference: Run, function: tirx.PrimFunc, examples: 
 
 
 def _drawn(function: tirx.PrimFunc, examples: list[Example]) -> Iterator[tuple[str, Outputs]]:
-    """One set at a time, for they may be large. Indices and masks keep their ordinary values."""
+    """Yield inputs for each range, one set at a time to save memory. Indices and masks keep their ordinary values."""
     random, ordinary = np.random.default_rng(3), examples[0].inputs
     is_half = bool(re.search(r"\bfloat16", function.script()))
     # Where only the positive example was finite, as under a root, other signs would prove nothing.
@@ -72,10 +72,8 @@ def _drawn(function: tirx.PrimFunc, examples: list[Example]) -> Iterator[tuple[s
         if number not in free or ends is None:
             return like
         values = np.exp(random.uniform(np.log(ends[0]), np.log(ends[1]), like.size))
-        if sign := 1 if is_positive or like.dtype.kind == "u" else wanted.signs[number != free[0]]:
-            values *= sign
-        else:
-            values *= random.permutation(np.resize([1, -1], like.size))
+        sign = 1 if is_positive or like.dtype.kind == "u" else wanted.signs[number != free[0]]
+        values *= sign or random.permutation(np.resize([1, -1], like.size))
         if wanted.name == "large" and (is_half or not is_float):
             peak = HALF_PEAK if is_float else WHOLE_PEAK
             values[[values.argmin(), values.argmax()]] = peak * np.sign([values.min(), values.max()])
@@ -90,7 +88,7 @@ def _drawn(function: tirx.PrimFunc, examples: list[Example]) -> Iterator[tuple[s
 
 
 def _compare(actual: Outputs, expected: Outputs, inputs: Outputs, reference: Run, ordinary: Example) -> None:
-    """Such inputs make right kernels ill-conditioned, so one may be off by a few times what the reference itself is."""
+    """Extreme inputs are ill-conditioned, so a kernel may be off by a few times the reference's own sensitivity."""
     spreads: list[np.ndarray] = []
     for number, (found, wanted) in enumerate(zip(actual, expected, strict=True)):
         if np.array_equal(found, wanted):
@@ -102,7 +100,7 @@ def _compare(actual: Outputs, expected: Outputs, inputs: Outputs, reference: Run
             # `exp(x) - 1` and `1 + erf(x)` round at the size of their terms, however small the result is.
             terms = 8 * _largest(ordinary.expected[number]) + max(map(_largest, inputs))
             limit = limit_for(wanted, ordinary.tolerance) * _largest(wanted[counted]) + float(facts.eps) * terms
-        if (errors := np.where(counted, _apart(found, wanted), 0)).max() <= limit:
+        if (errors := np.where(counted, _distance(found, wanted), 0)).max() <= limit:
             continue
         spreads = spreads or _spreads(expected, inputs, reference, max(LEAST_NUDGE, ordinary.tolerance / 5))
         counted = counted & np.isfinite(spreads[number])
@@ -118,7 +116,7 @@ def _compare(actual: Outputs, expected: Outputs, inputs: Outputs, reference: Run
 
 
 def _spreads(expected: Outputs, inputs: Outputs, reference: Run, share: float) -> list[np.ndarray]:
-    """How far each of the reference's values moves in 64 bits, or when the inputs move by this share of themselves."""
+    """Return how far each expected value moves when computed in 64 bits, or when the inputs change by this share."""
     random, spreads = np.random.default_rng(4), [np.zeros(each.shape) for each in expected]
 
     def others() -> Iterator[Outputs]:
@@ -133,15 +131,15 @@ def _spreads(expected: Outputs, inputs: Outputs, reference: Run, share: float) -
 
     for other in others():
         with contextlib.suppress(CheckError, InputError, RunError):
-            spreads = list(map(np.maximum, spreads, map(_apart, reference(other), expected)))
+            spreads = list(map(np.maximum, spreads, map(_distance, reference(other), expected)))
     return spreads
 
 
-def _apart(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Infinite where only one is a number. Whole numbers that differ are at least 1 apart, however large."""
+def _distance(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Return absolute differences: infinite where only one is a number, and at least 1 for unequal integers."""
     with np.errstate(all="ignore"):
-        apart = np.maximum(np.abs(first.astype(float) - second), second.dtype.kind != "f")
-    return np.where(first == second, 0, np.where(np.isnan(apart), np.inf, apart))
+        distance = np.maximum(np.abs(first.astype(float) - second), second.dtype.kind != "f")
+    return np.where(first == second, 0, np.where(np.isnan(distance), np.inf, distance))
 
 
 def _largest(array: np.ndarray) -> float:

@@ -8,13 +8,16 @@ import tvm
 from tvm import tirx
 
 from workbench.common.errors import InputError
-from workbench.compiler.kernels.function import constant_size, nodes_of, signature
+from workbench.compiler.ir import constant_size, nodes_of
+from workbench.compiler.kernels.function import signature
+from workbench.lab.own_kernels.definition import calls_of
 from workbench.runtime.arrays import as_array
 from workbench.runtime.checking import Outputs
 from workbench.runtime.inputs import other_inputs
 
 
 def conforming(values: Sequence[Any], buffers: Sequence[Any]) -> Outputs:
+    """Convert values to contiguous arrays, and raise an `InputError` unless they match the buffers."""
     if len(values) != len(buffers):
         names = ", ".join(each.name for each in buffers)
         raise InputError(
@@ -31,7 +34,7 @@ def conforming(values: Sequence[Any], buffers: Sequence[Any]) -> Outputs:
 
 
 def drawn_inputs(function: tirx.PrimFunc, count: int) -> list[Outputs]:
-    """Two sets. In the second the floats are positive, for logarithms and roots."""
+    """Draw two sets of random inputs. In the second the floats are positive, for logarithms and roots."""
     random, buffers = np.random.default_rng(0), list(function.params)[:count]
 
     def drawn(buffer: Any, positive: bool) -> np.ndarray:
@@ -48,17 +51,18 @@ def drawn_inputs(function: tirx.PrimFunc, count: int) -> list[Outputs]:
 
 
 def offset_inputs(inputs: Outputs) -> list[int]:
-    """Wide integers may be offsets, which have an order, so no other values are made up for them."""
+    """Return the positions of wide integer inputs. They may be sorted offsets, so a check must not shuffle them."""
     return [number for number, each in enumerate(inputs) if each.dtype.kind != "f" and each.itemsize >= 4]
 
 
-def with_second(inputs: Outputs) -> list[Outputs]:
+def given_inputs(inputs: Outputs) -> list[Outputs]:
+    """Return the user's inputs, and a second set that is made from them unless they may all be offsets."""
     kept = offset_inputs(inputs)
-    return [inputs, *[other_inputs(inputs, kept)] * (len(kept) < len(inputs))]
+    return [inputs, other_inputs(inputs, kept)] if len(kept) < len(inputs) else [inputs]
 
 
 def index_limit(function: tirx.PrimFunc, buffer: Any) -> int | None:
-    """The shortest axis that this buffer's values index."""
+    """Return the length of the shortest axis that this buffer's values index, or None if they index nothing."""
     sizes = [
         size
         for size, index in _indexed_axes(function)
@@ -68,9 +72,8 @@ def index_limit(function: tirx.PrimFunc, buffer: Any) -> int | None:
 
 
 def plain_index_limit(function: tirx.PrimFunc, number: int) -> int | None:
-    """The same for an input whose values are used as they are. A function with a condition may test them itself."""
-    calls = [getattr(each.op, "name", "") for each in nodes_of(tvm.ir.Call, function.body)]
-    if nodes_of(tirx.IfThenElse, function.body) or any(name.endswith("if_then_else") for name in calls):
+    """Return that limit for an input whose values index directly, unless the function may test them itself."""
+    if nodes_of(tirx.IfThenElse, function.body) or calls_of(function, "if_then_else"):
         return None
     bare = [(size, index.value if isinstance(index, tirx.Cast) else index) for size, index in _indexed_axes(function)]
     buffer = function.params[number]
@@ -80,7 +83,7 @@ def plain_index_limit(function: tirx.PrimFunc, number: int) -> int | None:
 
 
 def _indexed_axes(function: tirx.PrimFunc) -> list[tuple[int, Any]]:
-    """The length and the index of each axis of each read and write."""
+    """Return the length and the index of each axis of each read and write."""
     accesses = [(each.source, each.indices) for each in nodes_of(tvm.ir.TensorLoad, function.body)]
     accesses += [(each.buffer, each.indices) for each in nodes_of(tirx.BufferStore, function.body)]
     return [

@@ -1,4 +1,4 @@
-"""Where a user's kernel runs, and how it is lowered."""
+"""Chooses the target, the device and the lowering passes for a user's kernel."""
 
 import re
 
@@ -18,10 +18,9 @@ from workbench.runtime.targets import is_gpu, is_hexagon
 
 
 def kernel_target(target: TargetLike, threads: int | None) -> tvm.target.Target:
-    """Beside a program's targets it takes `hexagon` and `hexagon-v73`, on one thread unless told otherwise."""
-    if isinstance(target, str) and (
-        found := re.fullmatch(r"(?:qcom/)?hexagon(?:[- ]?(v\d+))?", target.strip().lower())
-    ):
+    """Resolve a program's target, or `hexagon` or `hexagon-v73`, which use one thread by default."""
+    found = isinstance(target, str) and re.fullmatch(r"(?:qcom/)?hexagon(?:[- ]?(v\d+))?", target.strip().lower())
+    if found:
         if (version := found[1] or "v68") not in hvx.ARCHITECTURES:
             raise InputError(f"target: Hexagon's version must be one of {', '.join(hvx.ARCHITECTURES)}, got {version}")
         return resolve_target(hvx.hexagon_target(version, True), 1 if threads is None else threads)
@@ -29,7 +28,7 @@ def kernel_target(target: TargetLike, threads: int | None) -> tvm.target.Target:
 
 
 def find_place(target: tvm.target.Target, devices: Devices, fixed_threads: bool) -> DeviceSpec | str:
-    """The device, an emulator where there is none, or else the reason why it can only be compiled."""
+    """Return the device, or else an emulator, or else the reason why the kernel can only be compiled."""
     try:
         return find_device_spec(target, devices, fixed_threads)
     except NoDeviceError as error:

@@ -1,4 +1,4 @@
-"""What a user's kernel is compared with."""
+"""The references that a user's kernel is compared with: a Python function, or its own unscheduled loops."""
 
 import contextlib
 import functools
@@ -14,17 +14,19 @@ from workbench.compiler.kernels.function import signature
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.own_kernels.definition import serial
-from workbench.lab.own_kernels.running import Run, opened_apart
+from workbench.lab.own_kernels.running import Run, opened_in_worker
 from workbench.lab.races.contenders import Contender
 from workbench.lab.races.functions import function_runner
 from workbench.lab.trials.calling import open_function
 from workbench.runtime.checking import Arrays, Outputs, is_blank
 from workbench.runtime.example import Example
 
-Reference = Callable[[], contextlib.AbstractContextManager[Run]]  # opens it, for as many inputs as are wanted
+Reference = Callable[[], contextlib.AbstractContextManager[Run]]  # opens a reference, which can then run many times
 
 
 def of_python(reference: Callable[..., Any], outputs: Sequence[Any]) -> contextlib.AbstractContextManager[Run]:
+    """Open a numpy or torch function as a reference. Its results must fit the buffers `outputs`."""
+
     def run(inputs: Arrays) -> Outputs:
         try:
             with np.errstate(all="ignore"):
@@ -49,15 +51,15 @@ def of_python(reference: Callable[..., Any], outputs: Sequence[Any]) -> contextl
 
 @contextlib.contextmanager
 def of_unscheduled(function: tirx.PrimFunc, like: Outputs, seconds: float) -> Iterator[Run]:
-    """Built by stock TVM, for one thread of this CPU. It takes inputs in the types of `like`."""
+    """Build the function with stock TVM for one thread of this CPU. Inputs are converted to the types of `like`."""
     target, module = str(resolve_target(threads=1)), tvm.IRModule({"main": serial(function)})
     contender = Contender("unscheduled", functools.partial(open_function, module, target, "default", like))
-    with opened_apart(contender, DeviceSpec(target), seconds) as run:
+    with opened_in_worker(contender, DeviceSpec(target), seconds) as run:
         yield lambda inputs: run([each.astype(own.dtype, copy=False) for each, own in zip(inputs, like, strict=True)])
 
 
 def usable(made: list[Example], keep_first: bool) -> list[Example]:
-    """Made-up inputs that lie outside the function's domain are passed over."""
+    """Drop the examples that lie outside the function's domain, and refuse a reference that proves nothing."""
     finite = [all(np.isfinite(output).all() for output in each.expected) for each in made]
     kept = [each for number, each in enumerate(made) if finite[number] or (keep_first and not number)] or made
     if all(is_blank(each.expected) for each in kept):

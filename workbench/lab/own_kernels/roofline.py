@@ -1,6 +1,4 @@
-"""A kernel's place under the machine's two ceilings."""
-
-import functools
+"""Compares a kernel with the CPU's peak rates of arithmetic and of memory."""
 
 import numpy as np
 import pandas as pd
@@ -8,21 +6,20 @@ import pandas as pd
 from workbench.common.errors import InputError, RunError
 from workbench.common.statistics import Interval, time_ratio
 from workbench.compiler.kernels.cpu.kernel import PIPELINE
+from workbench.compiler.spaces.workload import Workload
 from workbench.compiler.targets.cpu import Cpu
 from workbench.lab.devices.finding import name_of
 from workbench.lab.devices.spec import DeviceSpec
-from workbench.lab.own_kernels.scheduled import Scheduled
+from workbench.lab.own_kernels.checked import CheckedKernel
 from workbench.lab.timing.limits import arithmetic_probe, measure_bandwidth
-from workbench.lab.trials.runner import Workload
 from workbench.lab.trials.timer import race_kernels
 from workbench.runtime.targets import is_gpu
 
 ROUNDS, SECONDS = 9, 1.0
-_bandwidth = functools.cache(measure_bandwidth)
 
 
-def roofline(kernel: Scheduled, spec: DeviceSpec) -> pd.DataFrame:
-    """One row. The machine's speed drifts, so the kernel is timed in turns with one of nothing but FMAs."""
+def roofline(kernel: CheckedKernel, spec: DeviceSpec) -> pd.DataFrame:
+    """Return one row. The machine's speed drifts, so the kernel is timed in turns with a kernel of FMAs alone."""
     if is_gpu(kernel.target) or spec.emulated:
         raise InputError(f"the ceilings of {name_of(spec)} are not known: a roofline needs a real CPU")
     probe = arithmetic_probe(Cpu.of(kernel.target))
@@ -30,13 +27,13 @@ def roofline(kernel: Scheduled, spec: DeviceSpec) -> pd.DataFrame:
     pair = {"kernel": (kernel.task.workload, kernel.sch.mod), "peak": (peak, probe.module)}
     ours, ceiling = race_kernels(spec, pair, ROUNDS, SECONDS).values()
     if failed := [row for row in (ours, ceiling) if row.status != "ok"]:
-        raise RunError(f"{kernel.task.name} could not be timed: {failed[0].comment}")
+        raise RunError(f"{kernel.name} could not be timed: {failed[0].comment}")
     time, ratio = Interval.of(ours.samples_ms), time_ratio(ceiling.samples_ms, ours.samples_ms)
     share, low, high = (each * kernel.flops / probe.work for each in (ratio.median, ratio.low, ratio.high))
-    peak_gflops, bandwidth = probe.work / float(np.median(ceiling.samples_ms)) / 1e6, _bandwidth(spec)
+    peak_gflops, bandwidth = probe.work / float(np.median(ceiling.samples_ms)) / 1e6, measure_bandwidth(spec)
     memory_share = kernel.bytes / time.median / 1e6 / bandwidth
     row = {
-        "kernel": kernel.task.name,
+        "kernel": kernel.name,
         "median_ms": time.median,
         "flops": kernel.flops,
         "bytes": kernel.bytes,

@@ -5,13 +5,12 @@ import faulthandler
 import io
 import multiprocessing
 import os
-import signal
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from workbench.common.errors import Cause, CheckError, InputError, NoDeviceError, RunError
-from workbench.common.workers.worker import WorkerError
+from workbench.common.workers.worker import WorkerError, describe_exit
 from workbench.lab.devices.device import Counts
 from workbench.lab.devices.device_worker import DeviceLost, DeviceWorker, on_device
 from workbench.lab.devices.spec import DeviceSpec
@@ -22,29 +21,27 @@ from workbench.runtime.checking import Arrays, Outputs
 BUILD_SECONDS = 120
 T = TypeVar("T")
 Run = Callable[[Arrays], Outputs]
-Watcher = Callable[[dict[str, bytes], Counts | None], None]  # takes what an emulator leaves
+Files = dict[str, bytes]
+Watcher = Callable[[Files, Counts | None], None]  # receives an emulator's files and counts
 
 
-class _Runner(ContenderRunner):
-    def leavings(self) -> tuple[dict[str, bytes], Counts | None]:
-        return self.device.files, self.device.counts
-
-
-def run_apart(
+def run_in_worker(
     contender: Contender, spec: DeviceSpec, seconds: float, work: Callable[[Run], T], watcher: Watcher | None = None
 ) -> T:
-    """Builds it in a worker of its own, and gives `work` a function that runs it there."""
-    return on_device(spec, _Runner, lambda worker: work(_opened(worker, contender, seconds, watcher)))
+    """Build a kernel in a new worker, and call `work` with a function that runs it there."""
+    return on_device(spec, ContenderRunner, lambda worker: work(_opened(worker, contender, seconds, watcher)))
 
 
 @contextlib.contextmanager
-def opened_apart(contender: Contender, spec: DeviceSpec, seconds: float) -> Iterator[Run]:
-    """The same for a device of this machine, which cannot be lost."""
-    with contextlib.closing(DeviceWorker(spec, _Runner)) as worker:
+def opened_in_worker(contender: Contender, spec: DeviceSpec, seconds: float) -> Iterator[Run]:
+    """Build a kernel in a new worker on this machine, and yield a function that runs it there."""
+    with DeviceWorker(spec, ContenderRunner) as worker:
         yield _opened(worker, contender, seconds)
 
 
-def _opened(worker: DeviceWorker[_Runner], contender: Contender, seconds: float, watcher: Watcher | None = None) -> Run:
+def _opened(
+    worker: DeviceWorker[ContenderRunner], contender: Contender, seconds: float, watcher: Watcher | None = None
+) -> Run:
     spec = worker.spec
 
     def ask(method: Callable[..., Any], *arguments: Any, timeout: float) -> Any:
@@ -57,10 +54,13 @@ def _opened(worker: DeviceWorker[_Runner], contender: Contender, seconds: float,
             raise _explained(error, building=not arguments, emulated=spec.emulated) from None
         finally:
             if watcher and spec.emulated and worker.pid:
-                watcher(*worker.call(_Runner.leavings, timeout=BUILD_SECONDS))
+                watcher(
+                    *worker.call(lambda service: (service.device.files, service.device.counts), timeout=BUILD_SECONDS)
+                )
 
-    ask(_Runner.open, timeout=BUILD_SECONDS + spec.timeout_for(*contender.bytes_and_flops) * bool(spec.tracker))
-    return lambda inputs: tuple(ask(_Runner.run, inputs, timeout=seconds))
+    upload_seconds = spec.timeout_for(*contender.bytes_and_flops) if spec.tracker else 0
+    ask(ContenderRunner.open, timeout=BUILD_SECONDS + upload_seconds)
+    return lambda inputs: tuple(ask(ContenderRunner.run, inputs, timeout=seconds))
 
 
 def _explained(error: WorkerError, building: bool, emulated: bool) -> Exception:
@@ -77,8 +77,8 @@ def _explained(error: WorkerError, building: bool, emulated: bool) -> Exception:
     return RunError(f"it crashed: {error}")
 
 
-def rehearsed(work: Callable[[], T], seconds: float) -> T:
-    """Tries a user's schedule in a copy of this process first. Some steps, such as a split by zero, kill TVM."""
+def tried_in_fork(work: Callable[[], T], seconds: float) -> T:
+    """Call a user's schedule in a fork first and then here, since some steps, such as a split by zero, kill TVM."""
 
     def quietly() -> None:
         faulthandler.disable()
@@ -101,6 +101,5 @@ def rehearsed(work: Callable[[], T], seconds: float) -> T:
     if code is None:
         raise RunError(f"schedule: the function hung, with no answer within {seconds:g} s")
     if code:
-        how = signal.Signals(-code).name if code < 0 else f"exit status {code}"
-        raise RunError(f"schedule: the function crashed TVM with {how}, as a split by zero does")
+        raise RunError(f"schedule: the function crashed TVM with {describe_exit(code)}, as a split by zero does")
     return work()

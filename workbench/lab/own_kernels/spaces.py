@@ -28,7 +28,7 @@ ScheduleFunction = Callable[[s_tir.Schedule], Any]
 class UserKernel(FunctionKernel):
     start: s_tir.Schedule = field(compare=False)
     target: tvm.target.Target = field(compare=False)
-    is_automatic: bool  # whether we chose the schedule
+    is_automatic: bool  # whether the workbench chose the schedule
     lowering: str
     checked_on: Example = field(compare=False)
     tuned: s_tir.Schedule | None = field(default=None, compare=False)  # it then takes the place of `start`
@@ -40,7 +40,7 @@ class UserKernel(FunctionKernel):
 
     @property
     def has_rule(self) -> bool:  # type: ignore[override]
-        """A schedule that stock rules set out to beat may be far too slow to time beside every trial."""
+        """A schedule without decisions may be far too slow to time beside every trial as its baseline."""
         return self._has_choices
 
     @property
@@ -54,7 +54,8 @@ class UserKernel(FunctionKernel):
         return self.checked_on
 
     def design_spaces(self, target: tvm.target.Target) -> list[s_tir.Schedule]:
-        return [*[self.start] * self._has_choices, *(self._stock.design_spaces if self._stock else [])]
+        stock = self._stock.design_spaces if self._stock else []
+        return [self.start, *stock] if self._has_choices else stock
 
     def postprocs(self, target: tvm.target.Target) -> list[Any]:
         steps = self._stock.context(None, seed=1).space_generator.postprocs if self._stock else []
@@ -66,6 +67,7 @@ class UserKernel(FunctionKernel):
 
     @functools.cached_property
     def _stock(self) -> Task | None:
+        """The task for TVM's own rules, or None if the user's schedule has decisions to search."""
         if self._has_choices and not self.is_automatic:
             return None
         if is_scheduled(self.function) or not has_blocks(self.function) or is_hexagon(self.target):
@@ -77,6 +79,7 @@ class UserKernel(FunctionKernel):
 
 
 def applied(schedule: ScheduleFunction, function: tirx.PrimFunc) -> s_tir.Schedule:
+    """Apply a user's schedule to a function."""
     sch = s_tir.Schedule(tvm.IRModule({"main": function}), seed=1)
     try:
         returned = schedule(sch)
@@ -94,13 +97,14 @@ def applied(schedule: ScheduleFunction, function: tirx.PrimFunc) -> s_tir.Schedu
 
 
 def chosen(function: tirx.PrimFunc, target: tvm.target.Target) -> s_tir.Schedule:
-    """Our own choice of a schedule. On Hexagon, LLVM vectorises what it can."""
+    """Choose a schedule for a function that was given none. On Hexagon, LLVM vectorises what it can."""
     plain = FunctionKernel.of("main", function)
     if is_scheduled(function) or not has_blocks(function) or is_hexagon(target):
         return plain.unscheduled()
     if is_gpu(target):
         return DlightKernel.of("main", function).default(target)
     with contextlib.suppress(s_tir.ScheduleError, ValueError):
-        stages.schedule(sch := plain.unscheduled(), Cpu.of(target))
+        sch = plain.unscheduled()
+        stages.schedule(sch, Cpu.of(target))
         return sch
     return Fallback.of("main", function).default(target)
