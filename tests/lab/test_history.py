@@ -4,25 +4,15 @@ import json
 
 import numpy as np
 import pytest
-import torch
 from helpers import ZEN_3, FixedTimings, dense_tasks, search
+from search_cases import stock_tasks
 
 import workbench
-from workbench.compiler.planning import make_stock_plan
 from workbench.compiler.records.database import Record
 from workbench.compiler.spaces.decisions import DecisionSpace
-from workbench.compiler.spaces.tasks import extract_tasks
-from workbench.compiler.targets.resolving import resolve_target
-from workbench.frontend.models.importing import export, import_program
 from workbench.lab.search import history
 from workbench.lab.trials.timer import Outcome
-from workbench.lab.tuning import tuner
-
-
-def stock_tasks(rows, columns):
-    network = import_program(export(torch.nn.Linear(16, columns), [torch.randn(rows, 16)]))
-    tasks = extract_tasks(make_stock_plan(network, resolve_target(threads=1)))
-    return {name: task for name, task in tasks.items() if task.kernel.flops}
+from workbench.lab.tuning import loop
 
 
 def trace_of(sch):
@@ -39,7 +29,7 @@ def test_a_point_has_the_settings_that_its_record_will_have(make):
         if sch := space.schedule(tuple(point.tolist()), context):
             (table,) = history.related(space, [Record(0, "", 1.0, trace_of(sch))] * 6)
             for name, recorded in table.iloc[0].drop("latency_ms").items():
-                assert settings[name].values[settings[name].of(point[None])[0]] == recorded
+                assert settings[name].values[settings[name].index(point[None])[0]] == recorded
                 checked += 1
     assert checked > 40
 
@@ -47,7 +37,7 @@ def test_a_point_has_the_settings_that_its_record_will_have(make):
 @pytest.fixture
 def likes_five_rows(monkeypatch):
     """The time depends on the register tile's height alone."""
-    heights, real = {}, tuner._TaskSearch.take
+    heights, real = {}, loop._TaskSearch.take
 
     def take(self, count):
         for sch in (batch := real(self, count)):
@@ -60,7 +50,7 @@ def likes_five_rows(monkeypatch):
         def measure(self, workload, candidates, best_ms=None):
             return [Outcome(1.0 + abs(heights[module] - 5)) for module in candidates]
 
-    monkeypatch.setattr(tuner._TaskSearch, "take", take)
+    monkeypatch.setattr(loop._TaskSearch, "take", take)
     return Timings()
 
 
@@ -87,9 +77,12 @@ def test_a_networks_tasks_learn_from_each_other(likes_five_rows, tmp_path):
     assert np.mean(first_times(journal, second)) < min(np.mean(first_times(journal, first)), 2)
 
 
-def test_unrelated_and_foreign_records_give_no_advice(tmp_path):
+def test_unrelated_and_foreign_records_give_no_prior(tmp_path):
     others = [record for _, record in search(tmp_path, stock_tasks(8, 16), "random", 8, FixedTimings()).entries]
     (task,) = dense_tasks().values()
-    assert history.advisers(DecisionSpace(task.design_spaces), [*others, *[Record(1, "", 1.0, "[[1], 2]")] * 8]) == []
+    assert (
+        history.transfer_priors(DecisionSpace(task.design_spaces), [*others, *[Record(1, "", 1.0, "[[1], 2]")] * 8])
+        == []
+    )
     with pytest.raises(workbench.InputError, match=r"^history: there is no"):
         history.read_history([tmp_path / "absent"])

@@ -1,5 +1,6 @@
 """`workbench.minimize`, on made-up landscapes."""
 
+import functools
 import itertools
 import math
 import subprocess
@@ -33,27 +34,17 @@ def best(trials, seeds=3, space=SPACE, **options):
     return np.mean([each.latency_ms.min() for each in found])
 
 
-class Neighbours(workbench.Strategy):
+class Guessing(workbench.Strategy):
     def propose(self, count):
-        timed = {point: time for point, time in self.measured.items() if time}
-        for _ in range(count):
-            point = list(min(timed, key=timed.get, default=self.random_point()))
-            for knob in self.random.integers(len(point), size=2):
-                point[knob] = self.random_point()[knob]
-            yield point
+        return [self.random_point()]
 
 
-@pytest.mark.parametrize("strategy", [*STRATEGIES, Neighbours])
-def test_the_budget_is_exact_and_only_listed_configurations_are_tried_once(strategy):
-    listed, calls = EVERYTHING.sample(400, random_state=0), []
-    table = workbench.minimize(lambda knobs: calls.append(knobs) or latency(knobs), listed, 22, strategy)
+def test_the_table_has_what_the_objective_got_and_gave():
+    calls = []
+    table = workbench.minimize(lambda knobs: calls.append(knobs) or latency(knobs), EVERYTHING, 22, "random")
     assert table[list(SPACE)].to_dict("records") == calls
-    assert len(table.merge(listed).drop_duplicates(list(SPACE))) == len(calls) == 22
     assert {type(value) for knobs in calls for value in knobs.values()} == {int, str, bool}
-    assert table.status.tolist() == ["ok" if latency(knobs) else "failed" for knobs in calls]
-    assert table.best_ms.iloc[-1] == table.latency_ms.min()
-    again, other = (workbench.minimize(latency, listed, 22, strategy, seed)[list(SPACE)] for seed in (0, 1))
-    assert again.equals(table[list(SPACE)]) and not other.equals(again)
+    assert table.best_ms.iloc[-1] == table.latency_ms.min() == min(filter(None, map(latency, calls)))
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -119,13 +110,16 @@ def test_a_table_of_measurements_is_a_space_without_its_times():
     assert workbench.plot(table).png()
 
 
+@functools.cache
+def proposals(**options):
+    return workbench.minimize(latency, SPACE, 24, **options)[list(SPACE)].values.tolist()
+
+
 @pytest.mark.parametrize(
     "option", [{"acquisition": "poi"}, {"kappa": 9}, {"heap": True}, {"sdr": True, "kappa": 9}, {"log_limit": 8}]
 )
 def test_an_option_changes_the_search(option):
-    rest = dict(list(option.items())[1:])
-    changed, plain = (workbench.minimize(latency, SPACE, 24, **each)[list(SPACE)] for each in (option, rest))
-    assert not changed.equals(plain)
+    assert proposals(**option) != proposals(**dict(list(option.items())[1:]))
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
@@ -153,8 +147,8 @@ def test_an_exception_keeps_the_trials_before_it(error):
         ({"space": {"trial": [1, 2]}}, "rename"),
         ({"trials": 0}, "trials"),
         ({"strategy": "baysian"}, "nearest is 'bayesian'"),
-        ({"strategy": int}, "must be a name or a workbench.Strategy"),
-        ({"strategy": Neighbours, "kappa": 1}, "only the built-in"),
+        ({"strategy": int}, "must be a name, a workbench.Strategy"),
+        ({"strategy": Guessing, "kappa": 1}, "only the built-in"),
         ({"strategy": "random", "history": [MEASURED]}, "only the strategy bayesian"),
         ({"history": [EVERYTHING]}, "item 1 must be.*latency_ms"),
         ({"history": [MEASURED[["latency_ms"]].assign(z=1)]}, "none of the knobs x, y"),

@@ -20,7 +20,7 @@ def optimiser(seed=0, **options):
 
 def taught(count=24, seed=0, **options):
     search = optimiser(seed, **options)
-    for point in optimiser(seed + 100).sample(count):
+    for point in optimiser(seed + 100).sampler.sample(count):
         search.tell(point, score(point))
     return search
 
@@ -47,7 +47,7 @@ def novelty(**options):
 @pytest.mark.parametrize("acquisition", ["ucb", "poi", "ei"])
 def test_it_learns_where_random_search_does_not(acquisition):
     found = [max(map(score, run(optimiser(seed, acquisition=acquisition), 52))) for seed in range(3)]
-    blind = [max(map(score, optimiser(seed).sample(52))) for seed in range(3)]
+    blind = [max(map(score, optimiser(seed).sampler.sample(52))) for seed in range(3)]
     assert np.median(found) > 0.98 > np.median(blind)
     assert min(found) > 0.9  # `poi` can creep, in small and sure steps
 
@@ -119,7 +119,7 @@ def test_it_leaves_a_broad_hill_for_a_taller_one_that_no_slope_leads_to():
 
     def escapes(seed):
         search = optimiser(seed)
-        for point in [each for each in optimiser(seed + 100).sample(40) if two_hills(each) <= 1][:16]:
+        for point in [each for each in optimiser(seed + 100).sampler.sample(40) if two_hills(each) <= 1][:16]:
             search.tell(point, two_hills(point))
         return max(map(two_hills, run(search, 64, two_hills))) > 1
 

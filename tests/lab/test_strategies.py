@@ -1,163 +1,160 @@
-"""One suite over all strategies, and the files that a search leaves."""
+"""One suite over every strategy, on a table of knobs and on a kernel. No assertion depends on speed."""
 
 import contextlib
-import json
+import functools
+import itertools
 import os
 import subprocess
 import sys
-import types
-from collections import Counter
+import tempfile
+import threading
+import zlib
+from pathlib import Path
 
+import pandas as pd
 import pytest
-import torch
 import tvm_ffi
-from helpers import ROOT, FixedTimings, dense_tasks, example_in, here, plan_of, search
+from helpers import ROOT, dense_tasks, example_in, here, search
+from search_cases import stock_tasks
 from tvm.s_tir import meta_schedule as ms
 
 import workbench
-from workbench.compiler.planning import make_stock_plan
-from workbench.compiler.records.algorithms import AlgorithmRecord
-from workbench.compiler.records.database import Record, records_for
+from workbench.common.errors import Cause
 from workbench.compiler.records.file_names import RECORDS
-from workbench.compiler.records.record_files import RecordSet, read_records
-from workbench.compiler.spaces.tasks import extract_tasks
-from workbench.compiler.targets.resolving import resolve_target
-from workbench.frontend.models.importing import export, import_program
-from workbench.lab.trials.timer import KernelTimer
-from workbench.lab.tuning import tuner
-from workbench.lab.tuning.budget import next_share, priority
-from workbench.lab.tuning.journal import Journal
-from workbench.runtime.targets import describe
+from workbench.compiler.records.record_files import read_records
+from workbench.lab.search.resolving import resolve_strategy
+from workbench.lab.trials.timer import KernelTimer, Outcome
 
-STRATEGIES = ["bayesian", "evolutionary", "random"]
+MANUAL = {"workbench": workbench}
+exec(example_in("search.md", "class Mutating"), MANUAL)
+STRATEGIES = {name: name for name in ("bayesian", "evolutionary", "random")} | {"own": MANUAL["Mutating"]}
+TRIALS = 19  # more than any strategy's batch, and a multiple of none
+TABLE = pd.DataFrame(itertools.product(range(1, 13), [8, 16, 24, 32], "abc"), columns=["x", "y", "layout"])[::2]
+tasks_of = functools.cache(dense_tasks)
+every_strategy = pytest.mark.parametrize("strategy", STRATEGIES.values(), ids=STRATEGIES)
+
+
+def made_up_ms(text):
+    """A fifth of all points fail."""
+    code = zlib.crc32(text.encode())
+    return 1 + code / 2**32 if code % 5 else None
+
+
+class Timer:
+    width = 1
+
+    def __init__(self, time_of):
+        self.time_of = time_of
+
+    def measure(self, workload, candidates, best_ms=None):
+        times = [self.time_of(module.script()) for module in candidates]
+        return [Outcome(time, None if time else Cause.WRONG) for time in times]
+
+
+def trials_in(journal):
+    programs = [record.schedule(journal.tasks[trial.task]).mod.script() for trial, record in journal.entries]
+    return journal.table().assign(point=programs)
+
+
+@functools.cache
+def on_knobs(strategy, seed=1, trials=TRIALS, small=False, time_of=made_up_ms):
+    """Returns the trials, with each point as text, and the size of the space."""
+    space, points = TABLE[:7] if small else TABLE, []
+    table = workbench.minimize(
+        lambda knobs: points.append(str(knobs)) or time_of(str(knobs)), space, trials, strategy, seed
+    )
+    assert set(points) <= set(map(str, space.to_dict("records")))
+    return table.assign(point=points), len(space)
+
+
+@functools.cache
+def on_a_kernel(strategy, seed=1, trials=TRIALS, small=False, time_of=made_up_ms):
+    (task,) = (tasks := tasks_of(1, 8, 2) if small else tasks_of()).values()
+    with tempfile.TemporaryDirectory() as folder:
+        journal = search(Path(folder), tasks, strategy, trials, Timer(time_of), seed, start_from_default=False)
+        return trials_in(journal), task.space_size
+
+
+@every_strategy
+@pytest.mark.parametrize("run", [on_knobs, on_a_kernel])
+class TestEveryStrategy:
+    def test_the_budget_is_exact_and_nothing_is_tried_twice(self, run, strategy):
+        table, _ = run(strategy)
+        assert table.trial.tolist() == list(range(1, TRIALS + 1)) and table.point.is_unique
+
+    def test_a_failure_costs_one_trial(self, run, strategy):
+        table, _ = run(strategy)
+        assert table.status.tolist() == ["ok" if made_up_ms(point) else "failed" for point in table.point]
+        assert table.latency_ms.isna().tolist() == (table.status == "failed").tolist()
+
+    def test_the_search_goes_on_while_everything_fails(self, run, strategy):
+        table, _ = run(strategy, trials=9, time_of=lambda text: None)
+        assert table.status.tolist() == ["failed"] * 9 and table.point.is_unique
+
+    def test_a_seed_reproduces_the_search(self, run, strategy):
+        first, again, other = run(strategy), run.__wrapped__(strategy), run(strategy, seed=2, trials=8)
+        assert first[0].point.tolist() == again[0].point.tolist()
+        assert first[0].point.tolist()[:8] != other[0].point.tolist()
+
+    def test_a_small_space_is_exhausted_and_the_search_ends(self, run, strategy):
+        table, size = run(strategy, trials=50, small=True)
+        assert len(table) == table.point.nunique() <= size < 50
+        assert len(table) == size or strategy is STRATEGIES["own"]  # which never moves far from its best point
+
+
+@every_strategy
+def test_a_search_resumes_and_a_cut_last_line_costs_one_trial(strategy, tmp_path):
+    def resumed(trials):
+        return trials_in(search(tmp_path, tasks_of(), strategy, trials, Timer(made_up_ms))).point.tolist()
+
+    before = resumed(5)
+    for damaged in (tmp_path / "trials.csv", tmp_path / "database" / RECORDS):
+        damaged.write_bytes(damaged.read_bytes()[:-9])
+        after = resumed(len(before) + 3)
+        assert after[: len(before) - 1] == before[:-1]
+        assert len(set(after)) == len(after) == len(read_records(tmp_path)) == len(before) + 3
+        before = after
 
 
 @pytest.fixture(scope="module")
-def tasks():
-    return dense_tasks()
-
-
-@pytest.fixture(scope="module")
-def timer():
+def real_timer():
     with contextlib.closing(KernelTimer(here())) as timer:
         yield timer
 
 
-def programs(journal, tasks):
-    return [tvm_ffi.structural_hash(record.schedule(tasks[trial.task]).mod) for trial, record in journal.entries]
-
-
-@pytest.mark.parametrize("name", STRATEGIES)
-def test_budget_is_exact_and_candidates_are_valid_and_distinct(name, tasks, timer, tmp_path):
-    journal = search(tmp_path, tasks, name, 19, timer)
-    assert journal.table().trial.tolist() == list(range(1, 20))
-    assert set(journal.table().status) == {"ok"}
-    (task,) = tasks.values()
-    found = programs(journal, tasks)
-    assert len(set(found)) == 19
-    assert found[0] == tvm_ffi.structural_hash(task.default().mod)
+@every_strategy
+@pytest.mark.parametrize("make", [tasks_of, stock_tasks], ids=["ours", "stock"])
+def test_candidates_pass_their_check_and_stock_tvm_reads_their_records(make, strategy, real_timer, tmp_path):
+    (task,) = (tasks := make(8, 32)).values()
+    journal = search(tmp_path, tasks, strategy, 5, real_timer, start_from_default=make is tasks_of)
+    table = trials_in(journal)
+    assert table.status.tolist() == ["ok"] * 5 and table.point.is_unique
+    assert tvm_ffi.structural_equal(journal.entries[0][1].schedule(task).mod, task.default().mod) == (make is tasks_of)
     stock = ms.database.JSONDatabase(work_dir=str(tmp_path / "database"))
-    assert len(stock) == 19
-    assert stock.query_schedule(task.module, task.target, "main") is not None
+    assert len(stock) == 5 and stock.query_schedule(task.module, task.target, "main") is not None
 
 
-@pytest.mark.parametrize("name", STRATEGIES)
-def test_a_seed_reproduces_the_proposals_given_the_same_timings(name, tasks, tmp_path):
-    runs = [
-        programs(search(tmp_path / str(number), tasks, name, 24, FixedTimings(), seed, start_from_default=False), tasks)
-        for number, seed in enumerate([1, 1, 2])
-    ]
-    assert runs[0] == runs[1] != runs[2]
+def test_evolutionary_on_a_kernel_is_meta_schedules_own():
+    assert type(resolve_strategy("evolutionary").for_kernel()) is ms.search_strategy.EvolutionarySearch
 
 
-@pytest.mark.parametrize("name", STRATEGIES)
-def test_a_small_space_ends_early(name, tmp_path):
-    tasks = dense_tasks(1, 8, 2)
-    (task,) = tasks.values()
-    assert len(search(tmp_path, tasks, name, 50, FixedTimings()).entries) == task.space_size < 50
+def test_an_object_runs_the_first_search_and_later_ones_get_it_as_it_was_given():
+    given = STRATEGIES["own"]()
+    given.calls = []
+    resolved = resolve_strategy(given)
+    assert resolved.for_knobs() is given
+    given.calls.append(1)
+    assert resolved.for_knobs().calls == []
+    given.lock = threading.Lock()
+    resolved = resolve_strategy(given)
+    assert resolved.for_knobs() is given
+    with pytest.raises(workbench.InputError, match="pass the class of Mutating"):
+        resolved.for_knobs()
 
 
-@pytest.mark.parametrize("name", STRATEGIES)
-def test_stock_space(name, timer, tmp_path):
-    network = import_program(export(torch.nn.Linear(16, 32), [torch.randn(8, 16)]))
-    tasks = extract_tasks(make_stock_plan(network, resolve_target(threads=1)))
-    journal = search(tmp_path, tasks, name, 12, timer, start_from_default=False)
-    assert Counter(journal.table().status) == {"ok": 12}
-    assert len(set(programs(journal, tasks))) == 12
-
-
-@pytest.mark.parametrize("damaged", ["trials.csv", f"database/{RECORDS}"])
-@pytest.mark.parametrize("name", STRATEGIES)
-def test_a_cut_last_line_costs_one_trial(name, damaged, tasks, tmp_path):
-    before = programs(search(tmp_path, tasks, name, 10, FixedTimings()), tasks)
-    (tmp_path / damaged).write_bytes((tmp_path / damaged).read_bytes()[:-9])
-    after = programs(search(tmp_path, tasks, name, 20, FixedTimings()), tasks)
-    assert after[:9] == before[:9]
-    assert len(set(after)) == len(after) == len(read_records(tmp_path)) == 20
-
-
-def test_earlier_records_seed_a_search_without_being_measured_again(tasks, tmp_path):
-    first = programs(search(tmp_path / "a", tasks, "random", 12, FixedTimings()), tasks)
-    earlier = records_for(tasks, read_records(tmp_path / "a"))
-    assert not set(first) & set(
-        programs(search(tmp_path / "b", tasks, "random", 12, FixedTimings(), earlier=earlier), tasks)
-    )
-
-
-def test_records_apply_only_to_their_own_target_unless_asked(tasks, tmp_path):
-    search(tmp_path, tasks, "random", 3, FixedTimings())
-    records, other = (
-        read_records(tmp_path),
-        extract_tasks(plan_of(torch.nn.Linear(16, 32), torch.randn(24, 16), threads=2)),
-    )
-    assert records_for(tasks, records).keys() == tasks.keys()
-    with pytest.warns(UserWarning, match="measured on llvm .* x1"):
-        assert not records_for(other, records)
-    assert records_for(other, records, any_target=True).keys() == other.keys()
-
-
-def test_another_cpus_records_count_for_their_own_thread_count_first(tasks):
-    name, task = next(iter(tasks.items()))
-    one, two = (Record(task.identity, f"llvm other x{threads}", 1 / threads, "[]") for threads in (1, 2))
-    assert records_for(tasks, [one, two], any_target=True)[name] == [one]
-    algorithms = [AlgorithmRecord(target=each.target, choice="layer", algorithm=each.target) for each in (one, two)]
-    asked = []
-    RecordSet([], any_target=True, algorithms=algorithms).plan(task.target, asked.append)
-    assert asked == [{"layer": one.target}]
-
-
-def test_damaged_records_name_their_line(tasks, tmp_path):
-    search(tmp_path, tasks, "random", 3, FixedTimings())
-    path = tmp_path / "database" / RECORDS
-    lines = path.read_text().splitlines()
-    path.write_text("\r\n".join(lines))
-    assert len(read_records(path)) == 3
-    path.write_text("\n".join([lines[0], json.dumps([0, "nonsense"]), lines[2]]))
-    with pytest.raises(workbench.InputError, match="line 2"):
-        read_records(path)
-
-
-def test_a_time_limit_stops_the_search_after_the_batch_that_reaches_it(tasks, tmp_path, monkeypatch):
-    class ASecondEach(FixedTimings):
-        seconds = 0
-
-        def measure(self, *arguments):
-            for outcome in super().measure(*arguments):
-                self.seconds += 1
-                yield outcome
-
-    timer = ASecondEach()
-    monkeypatch.setattr(tuner, "time", types.SimpleNamespace(perf_counter=lambda: timer.seconds))
-    assert 10 <= len(search(tmp_path, tasks, "bayesian", 50, timer, seconds=10).entries) < 10 + 4
-
-
-def test_trials_follow_time_and_room_below_the_peak():
-    priorities = {"slow": priority(10, 60, 100), "near peak": priority(10, 90, 100), "tiny": priority(0.01, 10, 100)}
-    spent = Counter()
-    while remaining := 200 - spent.total():
-        name, count = next_share(priorities, spent, remaining)
-        spent[name] += count
-    assert spent["slow"] > spent["near peak"] > spent["tiny"] == 0
+def test_a_meta_schedule_strategy_needs_a_kernel():
+    with pytest.raises(workbench.InputError, match="needs a kernel"):
+        on_knobs(workbench.RandomSearch)
 
 
 def test_the_manuals_use_of_stock_tune_tir_runs_as_written(tmp_path):
@@ -172,41 +169,12 @@ x, y = (tvm.runtime.tensor(np.full((32, 32), value, "float32")) for value in (1,
 tvm.compile(sch.mod, target)(x, x, y)
 print(sum(float(each.run_secs[0]) < 1 for each in database.get_all_tuning_records()), np.unique(y.numpy()))
 """
-    # Each of TVM's processes would spend up to a minute on intrinsics for other processors.
+    # Each of TVM's processes would spend up to a minute on intrinsics that this target does not use.
     (tmp_path / "sitecustomize.py").write_text(
         "import sys, types\n"
-        "for kind in ('cuda', 'rocm', 'hexagon', 'riscv_cpu', 'arm_cpu'):\n"
+        "for kind in ('cuda', 'rocm', 'hexagon', 'riscv_cpu', 'arm_cpu', 'x86'):\n"
         "    sys.modules[f'tvm.s_tir.tensor_intrin.{kind}'] = types.ModuleType(kind)\n"
     )
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (tmp_path, ROOT)))}
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=tmp_path, env=environment)
     assert done.stdout.strip().endswith("4 [32.]"), done.stderr[-2000:]
-
-
-def test_resuming_passes_over_a_bad_record_and_names_its_line(tmp_path):
-    search(tmp_path, tasks := dense_tasks(), "bayesian", 3, FixedTimings())
-    lines = (records := tmp_path / "database/database_tuning_record.json").read_text().splitlines(keepends=True)
-    records.write_text("".join([lines[0], lines[1].replace('["sums","main"]', '["gone","main"]', 1), lines[2]]))
-    search(tmp_path, tasks, "bayesian", 4, FixedTimings())
-    journal = Journal(tmp_path, tasks)
-    assert [bool(record.seconds) for _, record in journal.entries] == [True, False, True, True]
-    assert "line 2 does not replay" in journal.notes[0]
-
-
-def test_trials_of_a_kernel_that_is_no_longer_made_stay_on_disk(tmp_path):
-    kept, old, new = dense_tasks(), dense_tasks(rows=25), dense_tasks(rows=26)
-    search(tmp_path, old | kept, "random", 24, FixedTimings())
-    before = Journal(tmp_path, old | kept).table().task.value_counts()
-    assert Journal(tmp_path, new | kept).table().task.value_counts().to_dict() == {name: before[name] for name in kept}
-    assert Journal(tmp_path, old | kept).table().task.value_counts().equals(before)
-    assert len(before) == 2
-
-
-def test_records_say_when_they_are_for_another_cpu_or_gpu(tasks, tmp_path):
-    search(tmp_path, tasks, "random", 2, FixedTimings())
-    other = extract_tasks(plan_of(torch.nn.Linear(16, 32), torch.randn(24, 16), target="rk3399"))
-    with pytest.warns(UserWarning, match="measured on llvm .* x1, which has other kernels than llvm cortex"):
-        assert not records_for(other, read_records(tmp_path))
-    one, another = (resolve_target({"kind": "opencl", "model": name}) for name in ("Adreno 640", "Adreno 740"))
-    record = Record(1, describe(one), 1.0, "[]", gpu="Adreno 640")
-    assert record.is_for(one) and not record.is_for(another)

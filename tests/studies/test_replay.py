@@ -38,7 +38,7 @@ def test_the_notebook_compares_strategies_on_recorded_times(tables, tmp_path):
     page = BeautifulSoup((folder / "report.html").read_text(), "html.parser")
     headings = " ".join(each.get_text() for each in page.select("h2"))
     assert "Replay" in headings and not any(live in headings for live in ("Latency", "The search", "Where the"))
-    assert "no part in a replay: minutes." in page.get_text()
+    assert "A replay ignores these parameters: minutes." in page.get_text()
 
 
 def test_a_users_strategy_is_replayed_afresh_for_each_seed(tables, open_run):
@@ -62,6 +62,6 @@ def test_a_log_without_knobs_is_refused(open_run, tmp_path):
 
 
 def test_the_arena_gives_other_tuners_the_same_budget(tables):
-    table = arena.one_table(tables[0], tables, ["random", "optuna", "genetic_algorithm"], seeds=1)
+    table = arena.one_table(tables[0], tables, ["random", "optuna", "genetic_algorithm"], seeds=1, trials=100)
     assert table.trials.tolist() == [100] * 3
     assert (table.at_10 <= table.at_100).all() and table.at_100.max() == 1

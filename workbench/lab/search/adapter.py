@@ -15,6 +15,7 @@ from workbench.common.errors import InputError
 from workbench.common.host import core_count
 from workbench.compiler.records.database import Record, mean_seconds
 from workbench.compiler.spaces.decisions import DecisionSpace
+from workbench.compiler.spaces.knobs import Point
 from workbench.lab.search.history import transfer_priors
 from workbench.lab.search.search_space import MAX_REJECTED, SearchSpace
 
@@ -45,7 +46,7 @@ class Adapter(ms.search_strategy.PySearchStrategy):
     ) -> None:
         self._remaining, self._batch, context = max_trials, num_trials_per_iter, self._context
         self._decisions = decisions = DecisionSpace(design_spaces)
-        self._programs, self._pools = set[int](), ThreadpoolController()
+        self._points, self._programs, self._pools = set[Point](), set[int](), ThreadpoolController()
         knobs = [knob.shown for knob in decisions.knobs]
         space = SearchSpace(knobs, decisions.features, lambda: transfer_priors(decisions, self.history), is_kernel=True)
         with self._pools.limit(limits=1):
@@ -66,8 +67,11 @@ class Adapter(ms.search_strategy.PySearchStrategy):
                 points = self.strategy.checked_proposals(wanted - len(candidates))
                 if not points:
                     break
-                schedules = threads.map(lambda point: self._decisions.schedule(point, self._context), points)
-                for point, sch in zip(points, schedules, strict=True):
+                new = [point for point in dict.fromkeys(points) if point not in self._points]
+                self._points.update(new)
+                rejected += len(points) - len(new)
+                schedules = threads.map(lambda point: self._decisions.schedule(point, self._context), new)
+                for point, sch in zip(new, schedules, strict=True):
                     if sch is None:
                         self.strategy.mark_invalid(point)
                     if sch is None or (program := tvm_ffi.structural_hash(sch.mod)) in self._programs:

@@ -1,6 +1,6 @@
 """The options of the built-in strategies. They are notebook parameters too, so this imports no TVM."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field
@@ -49,7 +49,3 @@ def check_options(strategy: Any, options: Collection[str], has_history: bool = F
         raise InputError("history: only the strategy bayesian learns from it")
     if options and not isinstance(strategy, str):
         raise InputError(f"{', '.join(options)}: only the built-in strategies take options")
-
-
-def require_read(options: Sequence[str], strategy: Any) -> None:
-    check_options(strategy, options, "history" in options)
