@@ -4,6 +4,7 @@ import argparse
 import random
 import re
 from collections.abc import Iterable
+from typing import Any
 
 import pandas as pd
 
@@ -28,14 +29,17 @@ def tally(suite: str, rows: pd.DataFrame) -> dict[str, object]:
 def main(arguments: argparse.Namespace) -> None:
     print("`caught` is a CheckError: the compiler's own check found the program, or the reference, to differ.")
     summary, tables = [], []
-    for title, suite, names in (
+    suites: list[tuple[str, Any, Iterable[str]]] = [
         ("onnx", onnx_suite.OnnxSuite, onnx_suite.cases()),
-        ("pytorch", pytorch_suite.PytorchSuite, pytorch_suite.cases()),
-    ):
-        if names := drawn(names, arguments.draw, arguments.models or ""):
-            tables.append(
-                rows := run_cases(suite, names, arguments.out / f"conformance_{title}.jsonl", arguments.resume)
-            )
+        ("pytorch", pytorch_suite.PytorchSuite, pytorch_suite.cases(["add"] if arguments.tiny else [])),
+    ]
+    for title, suite, names in suites:
+        if names := drawn(names, 2 if arguments.tiny else arguments.draw, arguments.models or ""):
+            if arguments.tiny:  # each worker would take many seconds to load its suite
+                rows = pd.DataFrame({"case": name} | suite().run(name) for name in names)
+            else:
+                rows = run_cases(suite, names, arguments.out / f"conformance_{title}.jsonl", arguments.resume)
+            tables.append(rows)
             summary.append(tally(title, rows))
             if title == "onnx":
                 summary.append(tally("onnx, those that ONNX Runtime passes", rows[rows.onnxruntime.ne(False)]))

@@ -20,7 +20,6 @@ from workbench.common.statistics import time_ratio
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.frontend.models.catalog import named_module
 from workbench.frontend.models.files import open_file
-from workbench.frontend.models.model import Model
 from workbench.frontend.models.networks import Built, Options, Tensors
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.races.contenders import exported
@@ -45,7 +44,8 @@ def pretrained(name: str) -> Callable[[], Built]:
 
 
 # The field, the module, and whether PyTorch's newer exporter writes the file.
-EXPORTED: dict[str, tuple[str, Callable[[], Built], bool]] = {
+Exported = dict[str, tuple[str, Callable[[], Built], bool]]
+EXPORTED: Exported = {
     "resnet18": ("vision", pretrained("resnet18"), False),
     "mobilenetv2": ("vision", lambda: named_module("mobilenetv2"), True),
     "efficientnet_b0": ("vision", lambda: named_module("efficientnet_b0"), False),
@@ -65,24 +65,25 @@ EXPORTED: dict[str, tuple[str, Callable[[], Built], bool]] = {
     ),
     "wav2vec2": ("speech", lambda: from_hub("facebook/wav2vec2-base-960h", lambda m, x: m(x)[0], 1, 16000), False),
 }
+TINY: Exported = {"conv": ("vision", lambda: (torch.nn.Conv2d(3, 8, 3).eval(), [torch.randn(1, 3, 8, 8)]), False)}
 PUBLIC = {"minilm": ("text", "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")}
 
 
-def measure(name: str, scratch: Path) -> dict[str, object]:
+def measure(name: str, scratch: Path, rounds: int) -> dict[str, object]:
     torch.manual_seed(0)
     if name in PUBLIC:
         (field, *spec), module, origin = PUBLIC[name], None, "public"
         path, tokens = Path(hf_hub_download(*spec)), torch.randint(1000, 20000, (1, 128))
         inputs = [tokens, torch.ones_like(tokens), torch.zeros_like(tokens)]
     else:
-        field, make, dynamo = EXPORTED[name]
+        field, make, dynamo = (EXPORTED | TINY)[name]
         (module, inputs), path, origin = make(), scratch / "model.onnx", "torch.export" if dynamo else "TorchScript"
         torch.onnx.export(module, tuple(inputs), path, dynamo=dynamo, verbose=False)
     sources = {"file": path} | ({} if module is None else {"module": module})
     programs = {key: workbench.compile(source, inputs, pretuned=False, cache=False) for key, source in sources.items()}
-    model, here = Model.of(name, open_file(path, inputs=inputs), path), DeviceSpec(str(resolve_target()))
+    model, here = open_file(path, inputs=inputs).informative(), DeviceSpec(str(resolve_target()))
     contenders = [exported(key, program.export(scratch / key)) for key, program in programs.items()]
-    rows = race([*contenders, peer("onnxruntime", model, here, scratch)], model.inputs, model.expected, here, ROUNDS)
+    rows = race([*contenders, peer("onnxruntime", model, here, scratch)], model.inputs, model.expected, here, rounds)
     if failed := [f"{each.variant}: {each.comment}" for each in rows.values() if each.status != "ok"]:
         raise workbench.RunError("; ".join(failed))
     ratio = time_ratio(
@@ -103,12 +104,14 @@ def measure(name: str, scratch: Path) -> dict[str, object]:
 def main(arguments: argparse.Namespace) -> None:
     print("A ratio is the file's time over the module's, or over ONNX Runtime's where there is no module.")
     rows = []
-    for name in models(arguments, [*EXPORTED, *PUBLIC]):
+    for name in models(arguments, [*TINY] if arguments.tiny else [*EXPORTED, *PUBLIC]):
         with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             try:
-                rows.append(measure(name, Path(scratch)))
+                rows.append(measure(name, Path(scratch), 3 if arguments.tiny else ROUNDS))
             except (RuntimeError, ValueError, OSError) as error:
+                if arguments.tiny:
+                    raise
                 rows.append({"model": name, "failure": str(error)[:400]})
         print(rows[-1], flush=True)
     publish(arguments, "files", pd.DataFrame(rows))

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import workbench
 from benchmarks.cases import outcome_of
+from workbench.frontend.torch_internals import tree_flatten, tree_leaves, tree_unflatten
 
 FUNCTIONAL = "nn.functional."
 LOSSES_AND_RANDOM = ("loss", "cross_entropy", "kl_div", "dropout", "rrelu", "fractional_max_pool")
@@ -76,7 +76,7 @@ class Call(torch.nn.Module):
         self._leaves = [torch.Tensor if isinstance(each, torch.Tensor) else each for each in leaves]
         # OpInfo wraps some operators to seed the generator, which export cannot trace.
         plain = getattr(torch.nn.functional, operator.name.removeprefix(FUNCTIONAL), None)
-        self._function = plain if operator.name.endswith(("attention", "attention_forward")) else operator.op
+        self._function: Any = plain if operator.name.endswith(("attention", "attention_forward")) else operator.op
 
     def forward(self, *tensors: torch.Tensor) -> Any:
         given = iter(tensors)

@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -36,11 +36,11 @@ CHECKED_PASSES, REPEATED_TOKENS = 3, 8
 class DecoderBackend(CpuBackend):
     """The CPU's back end for a model whose weights are read from memory for every token."""
 
-    passes = (
+    passes: ClassVar = [
         GraphPass("grouped_weights", "Stores the rounded weights in 8 bits", grouped_weights.run),
         *(each for each in pipelines.CPU if each.name != STRASSEN),  # a single token could not share its weights
         StepPass("streaming", "Reads a single row's weights in long streams", streaming.run),
-    )
+    ]
 
 
 @dataclass(frozen=True)

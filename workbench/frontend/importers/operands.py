@@ -12,18 +12,16 @@ import torch
 from torch import Tensor
 
 from workbench.frontend.importers.sizes import Size, is_static
-from workbench.frontend.importers.tracer import aten, is_tracing, tracer
+from workbench.frontend.importers.tracer import aten, tracer
 
 
 def require(condition: Any, refusal: str) -> None:
-    if is_tracing():
-        tracer().require(condition, refusal)
+    tracer().require(condition, refusal)
 
 
 def require_indices(indices: Any, size: Size, from_end: bool = False) -> None:
     """Refuse a call whose indices are out of range. With `from_end`, a negative index counts from the end."""
-    if is_tracing():
-        tracer().watch(indices, -size if from_end else 0, size)
+    tracer().watch(indices, -size if from_end else 0, size)
 
 
 def require_divisor(dividend: Any, divisor: Any) -> None:

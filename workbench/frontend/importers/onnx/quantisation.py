@@ -8,7 +8,7 @@ from tvm import relax
 
 from workbench.frontend.importers.decompositions.indexing import along
 from workbench.frontend.importers.onnx.rules import rule, torch_type
-from workbench.frontend.importers.tracer import Traced, emit, is_tracing
+from workbench.frontend.importers.tracer import Traced, emit
 
 
 def _spread(values: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
@@ -43,7 +43,7 @@ def quantise(
 def dequantise(
     x: Tensor, scale: Tensor, zero: Any = None, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Any:
-    is_weight = is_tracing() and not any(isinstance(each, Traced) for each in (x, scale, zero)) and x.ndim > 1
+    is_weight = not any(isinstance(each, Traced) for each in (x, scale, zero)) and x.ndim > 1
     if is_weight and x.element_size() == 1 and scale.dtype == torch.float32 and not (block_size or output_dtype):
         zero = x.new_zeros(scale.shape) if zero is None else zero
         settings = (each.view(()) if scale.numel() == 1 else each for each in (scale, zero))

@@ -20,7 +20,7 @@ NEAREST = {
 ASPECT_POLICIES = {"stretch": None, "not_larger": min, "not_smaller": max}
 
 
-def _source_positions(mode: str, size: int, outputs: int, scale: float, region: list[float]) -> Tensor:
+def _source_positions(mode: str, size: int, outputs: int, scale: float, region: list[Any]) -> Tensor:
     """Return where each output lies in the input. Like ONNX Runtime it uses float32, as rounding decides near ties."""
     steps, (start, end) = torch.arange(outputs, dtype=torch.float32), region
     centred, between = (steps + 0.5) / scale - 0.5, max(outputs - 1, 1)
