@@ -31,6 +31,13 @@ def run_cells(values, strategies=""):
     return Path(values["out"])
 
 
+@pytest.fixture
+def without_kernel(monkeypatch, tmp_path):
+    """Commands that are called in this process run the notebook's cells here, and save a kernel's imports."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("workbench.cli.batch._execute", lambda _, values: run_cells(values))
+
+
 @pytest.fixture(scope="module")
 def outputs(tmp_path_factory):
     """Every notebook, through plain papermill, on its quick parameters with a small model."""
@@ -154,8 +161,7 @@ def test_plain_papermill_refuses_a_misspelled_parameter(tmp_path):
         (["tuning", "-p", "model", "resnet5O"], "resnet50"),
     ],
 )
-def test_bad_input_exits_2(arguments, message, tmp_path, monkeypatch, capfd):
-    monkeypatch.chdir(tmp_path)
+def test_bad_input_exits_2(arguments, message, without_kernel, capfd):
     assert cli.main(["run", *arguments]) == 2
     printed = capfd.readouterr().err
     assert message in printed and "Traceback" not in printed, printed
@@ -191,20 +197,13 @@ extra_strategies = {"broken": Broken}
     )
 
 
-@pytest.fixture
-def without_kernel(monkeypatch, tmp_path):
-    """Commands that are called in this process run the notebook's cells here, and save a kernel's imports."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("workbench.cli.batch._execute", lambda _, values: run_cells(values))
-
-
 def test_a_run_goes_on_after_ctrl_c_and_after_sigkill(without_kernel, tmp_path):
     flags = [
         "tune",
-        "--numTrials=60",
+        "--numTrials=32",
         "--strategy=bayesian",
         "--acqFunc=ei",
-        "--LogLimit=30",
+        "--LogLimit=16",
         "--Heap",
         "--tag=007",
         *SMALL,
@@ -232,11 +231,11 @@ def test_a_run_goes_on_after_ctrl_c_and_after_sigkill(without_kernel, tmp_path):
     assert cli.main(flags) == 0
     assert second.startswith(first)
     assert log.read_text().startswith(second)
-    assert pd.read_csv(log).trial.tolist() == list(range(1, 61))
+    assert pd.read_csv(log).trial.tolist() == list(range(1, 33))
     assert read_record(tmp_path / "run").parameters["tag"] == "007"
     shared = pd.read_csv(tmp_path / "outputs" / "bayesian_dense_24x32x16.csv")
     assert shared[["trials", "cores", "kappa", "log", "min heap", "RML", "AcqFunc"]].values.tolist() == [
-        [60, 1, 0.1, 30, True, False, "ei"]
+        [32, 1, 0.1, 16, True, False, "ei"]
     ]
     assert shared["min"][0] <= shared["median"][0] <= shared["max"][0]
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import signal
 import subprocess
@@ -72,7 +73,7 @@ def test_jupyterlab_runs_a_notebook_from_its_form_and_redraws_from_a_widget(tmp_
             page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
             execute("run-all-cells")
             page.get_by_text("Report: /").wait_for()
-            expect(page.get_by_text("12 of 12 configurations", exact=True)).to_be_visible()
+            expect(page.get_by_text(re.compile(r"12 of 12 configurations \|█+\|"))).to_be_visible()
             expect(page.get_by_text("The form overrides the cell above: vectors = 4, 32")).to_be_visible()
             results = tmp_path / "outputs" / "mine" / "results.csv"
             picture, written = page.locator(".explorer-panel img"), results.stat().st_mtime_ns

@@ -49,7 +49,7 @@ class Progress:
 
     current: "Progress | None" = None
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str = "Working") -> None:
         self._file = sys.stdout if _kernel() else sys.stderr
         self._is_live = is_interactive() if _kernel() else self._file.isatty()
         self._lock, self._closed = threading.Lock(), threading.Event()
@@ -57,7 +57,7 @@ class Progress:
         Progress.current = self
         threading.Thread(target=self._tick, daemon=True).start()
 
-    def begin(self, text: str) -> None:
+    def begin(self, text: str = "Working") -> None:
         """Start a new step, whose seconds count from zero."""
         with self._lock:
             self._bar.close()
@@ -72,6 +72,8 @@ class Progress:
             is_shown = done == self._bar.n or self._bar.update(done - self._bar.n)
             if done == total and not is_shown:
                 self._bar.refresh()
+        if done == total:  # ends the bar's line, so that later output starts on a new one
+            self.begin()
 
     def close(self) -> None:
         self._closed.set()

@@ -97,7 +97,6 @@ class Run:
         if plot and self._live_plot is None and is_interactive():
             import ipywidgets
 
-            Progress.current.begin(text)  # wipes the line that the plot would cut off
             self._live_plot, self._redraw_at = ipywidgets.HTML().add_class("live-plot"), 0.0
             display(self._live_plot)
         Progress.current.step(text, done, total)

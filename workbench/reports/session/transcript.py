@@ -60,11 +60,11 @@ class Transcript:
         """Record the cells of this kernel. Each gets the Markdown cells that stand before it in `source`."""
         self._shell, self._after_cell, self._source = shell, after_cell, read_notebook(source)
         self._set_up = [Cell(text, ["set-up"]) for text in dict.fromkeys(shell.user_ns["In"][1:-1])]
-        self._progress = Progress("Working")
+        self._progress = Progress()
         for event, handler in (("pre_run_cell", self._on_cell_start), ("post_run_cell", self._on_cell_end)):
             shell.events.register(event, handler)
             self._hooks.callback(shell.events.unregister, event, handler)
-        self._hooks.callback(jupyter_internals.watch_displays(shell, self._keep))
+        self._hooks.callback(jupyter_internals.watch_displays(shell, self._on_display))
         self._hooks.callback(lambda: self._progress.close())
         shell.extension_manager.load_extension(jupyter_internals.__name__)
 
@@ -107,8 +107,12 @@ class Transcript:
             raise KeyboardInterrupt
 
         self._progress.close()
-        self.current, self._progress = Cell(), Progress("Working")
+        self.current, self._progress = Cell(), Progress()
         signal.signal(signal.SIGINT, interrupt)  # the kernel puts its own handler back after each cell
+
+    def _on_display(self, data: dict[str, Any]) -> None:
+        self._progress.begin()  # wipes the line of progress, which could not be reached behind this output
+        self._keep(data)
 
     def _keep(self, data: dict[str, Any]) -> None:
         if WIDGET not in data:  # widgets do not work on a static page, so notebooks also show a static form of each
