@@ -14,16 +14,13 @@ from benchmarks.common import publish
 from benchmarks.cuda_on_cpu import emulate
 from benchmarks.graphs import RandomGraph
 from benchmarks.on_opencl import on_opencl
-from workbench.common.precisions import PRECISIONS
 from workbench.compiler.build import build
 from workbench.compiler.plan import Plan
-from workbench.compiler.planning import make_plan
 from workbench.compiler.spaces.decisions import DecisionSpace
 from workbench.compiler.spaces.tasks import extract_tasks
 from workbench.compiler.targets.resolving import resolve_target
-from workbench.frontend.models.rounding import allowances
+from workbench.frontend.compiling import Settings, plan_of
 from workbench.frontend.models.sources import TorchSource
-from workbench.runtime.example import Example
 
 COUNT, ATTEMPTS = 100, 20
 ROUTES = {
@@ -56,16 +53,11 @@ class GpuGraphSuite:
     def run(self, case: str) -> dict[str, Any]:
         route, seed = case.split()
         (target, dtype), graph = ROUTES[route], RandomGraph(int(seed))
-        reference = TorchSource(graph, [each.numpy() for each in graph.inputs])
-        example = Example(
-            reference.inputs,
-            reference.run(reference.inputs),
-            PRECISIONS[dtype].tolerance,
-            allowances(reference, reference.inputs, dtype),
-        )
+        source = TorchSource(graph, graph.inputs)
+        example = source.example(dtype)
 
         def run() -> Sequence[np.ndarray]:
-            plan = make_plan(reference.network, resolve_target(target), dtype)
+            plan = plan_of(source, Settings(resolve_target(target), dtype))
             return run_plan(plan, example.inputs, int(seed) if int(seed) % 2 else None)
 
         return dict(zip(("outcome", "cause"), outcome_of(run, example.check), strict=True))
@@ -74,6 +66,7 @@ class GpuGraphSuite:
 def main(arguments: argparse.Namespace) -> None:
     count = arguments.draw or COUNT
     cases = [f"{route} {seed + count * number}" for seed in range(count) for number, route in enumerate(ROUTES)]
+    cases = cases[:1] if arguments.tiny else cases
     rows = run_cases(GpuGraphSuite, cases, arguments.out / "gpu_graphs.jsonl", arguments.resume)
     print(*(f"{row.case}: {row.outcome}: {row.cause}" for row in rows.itertuples() if row.outcome != "right"), sep="\n")
     publish(arguments, "gpu_graphs", pd.crosstab(rows.case.str.split().str[0], rows.outcome).reset_index())

@@ -17,11 +17,11 @@ from workbench.compiler.ir import nodes_of
 from workbench.compiler.kernels.gpu.opencl import lower
 from workbench.compiler.kernels.gpu.traffic import count_traffic
 from workbench.compiler.plan import Plan
-from workbench.compiler.planning import make_plan
 from workbench.compiler.targets.names import PRESETS
 from workbench.compiler.targets.resolving import resolve_target
+from workbench.frontend.compiling import Settings, plan_of
 from workbench.frontend.models.catalog import load_model
-from workbench.frontend.models.model import Model
+from workbench.frontend.models.sources import Source
 from workbench.lab.devices.cuda import program_resources
 from workbench.runtime.targets import is_gpu
 
@@ -59,13 +59,16 @@ def convolution_bytes(plan: Plan, as_fallback: bool = False) -> int:
     return total
 
 
-def _rows(model: Model) -> Iterator[tuple[str, dict[str, Any]]]:
-    def plan_for(target: Any, dtype: str = "float32", **options: Any) -> Plan:
-        return make_plan(model.network, resolve_target(target), dtype, **options)
+def _rows(model: Source, tiny: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yields each table's name with a row. A tiny run takes only the first target of each table."""
+    most = 1 if tiny else None
 
-    presets = [name for name in PRESETS if is_gpu(resolve_target(name))]
+    def plan_for(target: Any, dtype: str = "float32", **options: Any) -> Plan:
+        return plan_of(model, Settings(resolve_target(target), dtype, **options))
+
+    presets = [name for name in PRESETS if is_gpu(resolve_target(name))][:most]
     yield "tiled", {name: tiled_share(plan_for(name)) for name in presets}
-    for arch, dtype in BUILDS:
+    for arch, dtype in BUILDS[:most]:
         table = program_resources(build(plan_for({"kind": "cuda", "arch": arch}, dtype)))
         most = {name: table[name].max() for name in ("registers", "shared_bytes", "spill_bytes", "local_bytes")}
         on_tensor_cores = table.flops_share[table.tensor_cores].sum()
@@ -73,7 +76,7 @@ def _rows(model: Model) -> Iterator[tuple[str, dict[str, Any]]]:
             "nvrtc",
             {"arch": arch, "dtype": dtype, "launches": table.calls.sum(), **most, "tensor_cores": on_tensor_cores},
         )
-    for target in ("opencl", "1080ti", "nvidia/nvidia-h100"):
+    for target in ("opencl", "1080ti", "nvidia/nvidia-h100")[:most]:
         if ours := convolution_bytes(plan_for(target)):
             theirs = plan_for(target, algorithms=DLIGHT_ROUTE)
             fallback, dlights = convolution_bytes(theirs, as_fallback=True), convolution_bytes(theirs)
@@ -81,18 +84,18 @@ def _rows(model: Model) -> Iterator[tuple[str, dict[str, Any]]]:
                 "traffic",
                 {"target": target, "mb": ours / 1e6, "of_fallback": ours / fallback, "of_dlight": ours / dlights},
             )
-    for target in ("opencl", "mali-t860"):
+    for target in ("opencl", "mali-t860")[:most]:
         error = model.example().check(on_opencl(build(plan_for(target)), model.inputs))
         yield "checked", {"target": target, "dtype": "float32", "on": "OpenCL", "error": error}
-    for dtype in ("float32", "float16_acc32"):
+    for dtype in ("float32", "float16_acc32")[:most]:
         error = model.example(dtype).check(emulate(plan_for("nvidia/nvidia-h100", dtype), model.inputs, strict=False))
         yield "checked", {"target": "nvidia/nvidia-h100", "dtype": dtype, "on": "CUDA on the CPU", "error": error}
 
 
 def main(arguments: argparse.Namespace) -> None:
     tables: dict[str, list[dict[str, Any]]] = {}
-    for name in models(arguments, MODELS):
-        for table, row in _rows(load_model(name)):
+    for name in models(arguments, ["conv2d:4x6x6x4x1"] if arguments.tiny else MODELS):
+        for table, row in _rows(load_model(name), arguments.tiny):
             print(name, table, row, flush=True)
             tables.setdefault(table, []).append({"model": name} | row)
     for table, rows in tables.items():

@@ -234,7 +234,7 @@ class GraphSuite:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    count, passes = arguments.draw or COUNT, workbench.passes()
+    count, passes = 1 if arguments.tiny else arguments.draw or COUNT, workbench.passes()
     seeds = [str(seed) for seed in range(count)]
     seeds += [f"{seed} without {name}" for name in passes.name[passes.optional] for seed in range(count // 20)]
     rows = run_cases(GraphSuite, seeds, arguments.out / "graphs.jsonl", arguments.resume)

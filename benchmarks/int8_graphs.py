@@ -68,7 +68,7 @@ class QuantisedGraphSuite:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    seeds = [str(seed) for seed in range(arguments.draw or COUNT)]
+    seeds = [str(seed) for seed in range(1 if arguments.tiny else arguments.draw or COUNT)]
     rows = run_cases(QuantisedGraphSuite, seeds, arguments.out / "int8_graphs.jsonl", arguments.resume)
     faults = rows[~rows.outcome.isin(["right", "no file"])]
     print(*(f"{row.case}: {row.outcome}: {row.cause}" for row in faults.itertuples()), sep="\n")

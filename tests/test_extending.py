@@ -12,9 +12,10 @@ from helpers import ROOT, write_notebook
 from workbench.reports.runs.record import read_record
 
 FAMILY = """
-from dataclasses import dataclass, fields
-from workbench.compiler.layout.anchors import Anchor
-from workbench.compiler.backends.cpu.families import family, matmul
+from dataclasses import dataclass
+from workbench.compiler.layout.steps import Anchor
+from workbench.compiler.backends.cpu.backend import family
+from workbench.compiler.backends.cpu.families import matmul
 from workbench.compiler.graph.nodes import MatMul
 from workbench.compiler.kernels.cpu.gemm import Gemm
 
@@ -22,8 +23,8 @@ from workbench.compiler.kernels.cpu.gemm import Gemm
 class Gemv(Gemm):
     family = "gemv"
 
-    def schedule(self, sch, cpu):
-        sch.vectorize(sch.get_loops(sch.get_sblock("result"))[-1])
+    def sketches(self, cpu):
+        return [lambda sch, _: sch.vectorize(sch.get_loops(sch.get_sblock("result"))[-1])]
 
 @family(MatMul)
 def gemv(node, context, arguments):
@@ -46,13 +47,13 @@ class VulkanBackend(GpuBackend):
 SCRIPT = """
 import torch, workbench
 from workbench.compiler.planning import make_plan
-from workbench.frontend.models.model import from_module
+from workbench.frontend.models.sources import TorchSource
 from workbench.compiler.targets.resolving import resolve_target
 module, x = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU(), torch.nn.ReLU()), torch.randn(1, 8)
 for disable in ("fusion", "fusion,single_relu"):
     program = workbench.compile(module, x, disable=disable)
     print(*(program.manifest.kernels[name].family for name, _, _ in program.manifest.sites))
-print(len(make_plan(from_module("m", module, [x]).network, resolve_target({"kind": "vulkan"})).sites) > 2)
+print(len(make_plan(TorchSource(module, [x]).network, resolve_target({"kind": "vulkan"})).sites) > 2)
 """
 
 
@@ -80,7 +81,9 @@ def test_the_manuals_pass_a_kernel_family_and_a_back_end(checkout):
     file, line = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)[:2]
     compiler = checkout / "workbench" / "compiler"
     (compiler / "passes" / "single_relu.py").write_text(file)
-    add_line(compiler / "pipelines.py", line.splitlines()[1], before="    # Each stretch of static operators")
+    entry = next(each for each in line.splitlines() if "GraphPass" in each)
+    add_line(compiler / "pipelines.py", line.splitlines()[0], before="_FOLDING =")
+    add_line(compiler / "pipelines.py", entry, before="    # Each stretch of static operators")
     (compiler / "backends" / "cpu" / "gemv.py").write_text(FAMILY)
     add_line(compiler / "backends" / "cpu" / "__init__.py", "from workbench.compiler.backends.cpu import gemv")
     (compiler / "backends" / "vulkan.py").write_text(BACKEND)

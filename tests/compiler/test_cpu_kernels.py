@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import tvm
-from helpers import Function, error_of, families, plan_of
+from helpers import Function, error_of, families, plan_of, torch_outputs
 
 from benchmarks.graphs import assert_stays_local
 from workbench.common.workers.worker import Worker
@@ -24,7 +24,6 @@ from workbench.compiler.kernels.cpu.transforms import MAX_PRODUCTS, Transform
 from workbench.compiler.planning import make_plan
 from workbench.compiler.spaces.decisions import DecisionSpace
 from workbench.compiler.spaces.tasks import extract_tasks
-from workbench.frontend.models.model import torch_outputs
 from workbench.runtime.checking import relative_error
 
 SEEDS = range(5)
@@ -271,7 +270,8 @@ def test_every_winograd_transform_is_a_convolution(taps):
     for outputs in range(1, MAX_PRODUCTS - taps + 2):
         transform = Transform(outputs, taps)
         data, weights = numbers.standard_normal(transform.size), numbers.standard_normal(taps)
-        result = transform.output @ ((transform.weight @ weights) * (transform.input @ data))
+        matrices = transform.matrices
+        result = matrices.output @ ((matrices.weight @ weights) * (matrices.input @ data))
         np.testing.assert_allclose(result, np.correlate(data, weights), atol=1e-10)
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import tvm
 import tvm_ffi
-from helpers import Function, plan_of
+from helpers import Function, plan_of, torch_outputs
 from torch import nn
 from tvm import relax
 
@@ -14,15 +14,16 @@ import workbench
 from benchmarks.gpus import tiled_share
 from benchmarks.on_opencl import on_opencl
 from workbench.common.migrations import FIRST_RELEASE_ALGORITHMS
+from workbench.compiler.backends.stock import StockBackend
 from workbench.compiler.build import build
 from workbench.compiler.choices import DLIGHT_ROUTE
 from workbench.compiler.kernels.gpu.opencl import lower
-from workbench.compiler.planning import make_plan, make_stock_plan
+from workbench.compiler.planning import make_plan
 from workbench.compiler.records.database import Record
 from workbench.compiler.records.record_files import RecordSet
 from workbench.compiler.spaces.tasks import extract_tasks
 from workbench.compiler.targets.resolving import resolve_target
-from workbench.frontend.models.model import from_module, torch_outputs
+from workbench.frontend.models.sources import TorchSource
 from workbench.runtime.checking import relative_error
 from workbench.runtime.targets import describe
 from workbench.studies.network_benchmark import NetworkStudy
@@ -90,15 +91,14 @@ def test_a_network_in_half_precision_sums_in_the_type_asked_for(dtype, sums):
 @pytest.mark.parametrize(("target", "model"), [("opencl", "dense:16x16x16"), ("adreno", "conv2d:4x8x8x8x3")])
 def test_gpu_kernels_are_tuned_on_the_same_path(target, model, open_run):
     study = TuningStudy(open_run("tuning", model=model, target=target, trials=3, strategies="random", peers=[]))
-    assert study.search().status.tolist() == ["ok"] * 3
-    study.compile_tuned()
+    assert study.tune().trials.status.tolist() == ["ok"] * 3
     assert study.compare().error.lt(1e-4).all()
 
 
 @pytest.mark.parametrize("target", ["opencl", "adreno"])
 def test_stock_tvm_is_tvms_own_pipeline_and_fusion_can_be_switched_off(target):
-    model = from_module("small", nn.Sequential(nn.Conv2d(4, 8, 3), nn.ReLU()).eval(), [torch.randn(1, 4, 8, 8)])
-    stock = make_stock_plan(model.network, resolved := resolve_target(target))
+    model = TorchSource(nn.Sequential(nn.Conv2d(4, 8, 3), nn.ReLU()).eval(), [torch.randn(1, 4, 8, 8)])
+    stock = make_plan(model.network, resolved := resolve_target(target), backend=StockBackend())
     with resolved:
         theirs = (relax.backend.adreno if target == "adreno" else relax.backend.gpu_generic).pipeline
         module = tvm.transform.Sequential(theirs.legalize_passes(resolved))(model.network.with_weights_bound())
@@ -114,6 +114,6 @@ def test_planning_for_textures_leaves_the_network_as_it_was():
         return self.b(torch.cat([nn.functional.interpolate(self.a(x), size=(8, 8), mode="bilinear"), x], 1))
 
     module = Function(forward, a=nn.Conv2d(4, 8, 3), b=nn.Conv2d(12, 4, 1)).eval()
-    network = from_module("small", module, [torch.randn(1, 4, 8, 8)]).network
+    network = TorchSource(module, [torch.randn(1, 4, 8, 8)]).network
     make_plan(network, resolve_target("adreno"))
     assert "vdevice" not in make_plan(network, resolve_target("opencl"), algorithms=DLIGHT_ROUTE).module.script()

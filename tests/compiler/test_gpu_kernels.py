@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from helpers import Function, families, plan_of
+from helpers import Function, families, plan_of, torch_outputs
 from torch import nn
 from tvm import tirx
 from tvm.s_tir import dlight
@@ -20,7 +20,6 @@ from workbench.compiler.kernels.gpu.dlight import DlightFallback
 from workbench.compiler.kernels.gpu.kernel import PIPELINE
 from workbench.compiler.kernels.gpu.opencl import lower
 from workbench.compiler.targets.gpu import MAX_BLOCKS
-from workbench.frontend.models.model import torch_outputs
 from workbench.runtime.checking import relative_error
 
 pytestmark = pytest.mark.usefixtures("opencl_driver")

@@ -16,6 +16,7 @@ from torch import nn
 import workbench
 from workbench.compiler.build import build
 from workbench.compiler.kernels import expressions
+from workbench.compiler.kernels.assembly import busiest_loop
 from workbench.compiler.planning import make_plan
 from workbench.compiler.spaces.decisions import DecisionSpace
 from workbench.compiler.spaces.tasks import extract_tasks
@@ -23,7 +24,6 @@ from workbench.compiler.targets.resolving import resolve_target
 from workbench.frontend.models.files import open_file
 from workbench.frontend.models.quantisation_loss import loss
 from workbench.lab.devices.emulators import arm
-from workbench.lab.own_kernels.inner_loop import inner_loop, readable
 from workbench.lab.trials.runner import operands
 from workbench.lab.trials.timer import KernelTimer
 from workbench.runtime.example import Example
@@ -133,7 +133,7 @@ def test_the_inner_loop_is_dot_products_without_spills(target, instruction, tmp_
     plan, example = exact_case(tmp_path, target, 127, 48, 256, 64)
     (kernel,) = (each for each in plan.kernels.values() if each.flops)
     assembly = tvm.tirx.build(kernel.default(plan.target).mod, plan.target, kernel.pipeline).inspect_source("asm")
-    loop = inner_loop(readable(assembly), is_hexagon=False)
+    loop = busiest_loop(assembly)
     assert loop.fmas == len(re.findall(instruction, loop.text)) >= loop.instructions / 2 and loop.spills == 0
     if target is ARM:
         needs(not arm.reason_not_emulated(plan.target), "the ARM emulator")

@@ -8,10 +8,10 @@ import tvm
 from helpers import plan_of
 
 from workbench.common import host
+from workbench.compiler.kernels.assembly import innermost_loops
 from workbench.compiler.kernels.cpu.tiles import SUMS_IN_FLIGHT
 from workbench.compiler.targets.cpu import Cpu
 from workbench.compiler.targets.resolving import resolve_target
-from workbench.lab.own_kernels.inner_loop import _innermost_loops, readable
 
 X86, ARM = "x86_64-linux-gnu", "aarch64-linux-gnu"
 # The target, its vector FMA, and a vector moving to or from the stack.
@@ -40,7 +40,7 @@ def test_inner_loop_is_vector_fmas_without_spills(name, family):
     (kernel,) = (kernel for kernel in plan.kernels.values() if kernel.family == family)
     assembly = tvm.tirx.build(kernel.default(plan.target).mod, plan.target, kernel.pipeline).inspect_source("asm")
     # Winograd's transforms have FMAs too, but they store; the product's loop does not.
-    loops = [loop for loop in _innermost_loops(readable(assembly)) if re.search(r"broadcast|1to16|\.s\[|ld1r", loop)]
+    loops = [each.text for each in innermost_loops(assembly) if re.search(r"broadcast|1to16|\.s\[|ld1r", each.text)]
     loop = max(loops, key=lambda loop: len(re.findall(fma, loop)))
     accumulators = {
         line.split(",")[0 if name == "neon" else -1].split()[-1] for line in loop.splitlines() if re.search(fma, line)

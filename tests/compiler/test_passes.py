@@ -16,7 +16,7 @@ from workbench.compiler import pipelines
 from workbench.compiler.build import build
 from workbench.compiler.planning import make_plan
 from workbench.compiler.targets.resolving import resolve_target
-from workbench.frontend.models.model import from_module
+from workbench.frontend.models.sources import TorchSource
 from workbench.reports import dumps
 from workbench.runtime.checking import relative_error
 
@@ -38,7 +38,7 @@ def varied():
     parts |= {"point": nn.Conv2d(64, 64, 1), "wide": nn.Linear(1024, 352), "narrow": nn.Conv2d(64, 16, 1)}
     module = Function(forward, norm=nn.BatchNorm2d(64), dense=nn.Linear(128, 1024), **parts).eval()
     module.norm.running_var.uniform_(0.5, 2)
-    return from_module("varied", module, [torch.randn(1, 64, 21, 21)])
+    return TorchSource(module, [torch.randn(1, 64, 21, 21)])
 
 
 @pytest.fixture(scope="module")

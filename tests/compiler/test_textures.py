@@ -60,7 +60,8 @@ def test_random_layers_and_knobs_match_numpy():
 @pytest.mark.parametrize("name", ["conv2d:5x7x6x6x3x2x1", "depthwise:6x7x6x3x1x2"])
 def test_the_numpy_reference_is_a_convolution(name):
     layer = (kernel := task_of(name, "texture_local").kernel).layer
-    (data, filters), (expected,), _ = kernel.example()
+    example = kernel.example()
+    (data, filters), (expected,) = example.inputs, example.expected
     image, result = (torch.tensor(each).permute(0, 1, 4, 2, 3).flatten(1, 2).float() for each in (data, expected))
     weights = torch.tensor(filters).permute(0, 4, 1, 2, 3).flatten(0, 1)
     groups = image.shape[1] if layer.depthwise else 1
@@ -81,13 +82,14 @@ def test_without_the_workaround_texture_stores_are_wrong():
     script = """
 import itertools, numpy, tvm
 from tvm.tirx import compilation_pipeline as pipelines
-from schedules.test_textures import TARGET, task_of
+from compiler.test_textures import TARGET, task_of
 from workbench.runtime.checking import relative_error
 from workbench.lab.devices.opencl.device import OpenClDevice
 stock = tvm.tirx.get_tir_pipeline("adreno"), pipelines.finalize_host_passes, pipelines.finalize_device_passes
 pipelines.register_tir_pipeline("stock", lambda: stock)
 task, device = task_of("conv2d:4x4x4x4x1", "texture_local"), OpenClDevice("")
-inputs, expected, _ = task.kernel.example()
+example = task.kernel.example()
+inputs, expected = example.inputs, example.expected
 for pipeline in (task.kernel.pipeline, "stock"):
     arrays = zip((*inputs, numpy.zeros_like(expected[0], "float32")), task.module["main"].params)
     tensors = [device.tensor(array, buffer.scope()) for array, buffer in arrays]
