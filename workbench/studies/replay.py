@@ -137,8 +137,8 @@ class ReplayStudy(Study[Tuning]):
         count = counted(fact("configurations", recording.space.size), "configuration")
         yield f"The table holds {count}, and the optimum takes {number(fact('optimum, ms', recording.optimum_ms))} ms."
         for row in self.strategy_table().query("verdict == 'faster'").itertuples():
-            ratio = Interval(row.time_ratio, row.low, row.high)
-            yield f"The best configuration that {row.strategy} finds takes {ratio} times as long as {row.against}'s."
+            gain = fact(f"speed-up of {row.strategy} over {row.against}", 1 / row.time_ratio)
+            yield f"What {row.strategy} finds is {number(gain)} times as fast as what {row.against} finds."
         if len(self._workloads) > 1:
             total = fact("workloads in the log", len(self._workloads))
             yield Caveat(f"Of the log's {total} workloads, only that with the most configurations was replayed.")

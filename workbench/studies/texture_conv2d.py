@@ -178,9 +178,11 @@ class TextureStudy(Study[TextureConv2d]):
         ok, fact = self.results[self.results.evidence == "measured"], self.run.fact
         for (workload, dtype), rows in ok.groupby(["workload", "dtype"], sort=False):
             best = rows.loc[rows.groupby("hierarchy").gflops.idxmax()].sort_values("gflops", ascending=False)
-            ranking = ", ".join(f"{row.hierarchy} {number(row.gflops)}" for row in best.itertuples())
-            device = "CPU driver" if self.is_cpu else "device"
-            yield f"For {workload} in {dtype}, the best GFLOPS on this {device} are: {ranking}."
+            fastest, *others = best.itertuples()
+            yield f"For {workload} in {dtype}, the fastest is {fastest.hierarchy}, at {number(fastest.gflops)} GFLOPS."
+            for row in others:
+                times = fact(f"slowdown of {workload}, {dtype}, {row.hierarchy}", fastest.gflops / row.gflops)
+                yield f"For {workload} in {dtype}, {row.hierarchy} takes {number(times)} times as long."
         if self.is_cpu:
             yield Caveat("This is a CPU driver, which has no texture cache, so these times do not predict a phone's.")
         if self._has_searched:

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import warnings
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from workbench.common.errors import Cause, CheckError, InputError, NoDeviceError, RunError
@@ -54,9 +55,7 @@ def _opened(
             raise _explained(error, building=not arguments, emulated=spec.emulated) from None
         finally:
             if watcher and spec.emulated and worker.pid:
-                watcher(
-                    *worker.call(lambda service: (service.device.files, service.device.counts), timeout=BUILD_SECONDS)
-                )
+                watcher(*worker.call(attrgetter("device.files", "device.counts"), timeout=BUILD_SECONDS))
 
     upload_seconds = spec.timeout_for(*contender.bytes_and_flops) if spec.tracker else 0
     ask(ContenderRunner.open, timeout=BUILD_SECONDS + upload_seconds)

@@ -10,7 +10,7 @@ import pandas as pd
 from workbench.common.errors import InputError
 from workbench.common.validation import validated
 from workbench.compiler.spaces.knobs import Point, Space
-from workbench.lab.search.minimizing import Measured, history_tables, search, trial_table
+from workbench.lab.search.minimizing import Trial, history_tables, search, trial_table
 from workbench.lab.search.options import SearchArguments, check_options
 from workbench.lab.search.resolving import resolve_strategy
 
@@ -52,7 +52,7 @@ def minimize(
     def measure(point: Point) -> float | None:
         return _as_latency(objective(knobs.configuration(point)), knobs.configuration(point))
 
-    found: list[Measured] = []
+    found: list[Trial] = []
     try:
         found.extend(search(measure, knobs, searcher, given.trials, given.seed, tables))
     except BaseException as error:

@@ -59,9 +59,6 @@ def transfer_priors(space: DecisionSpace, records: Sequence[Record]) -> list[Pri
     return from_history(tables, settings_of(space)) if tables else []
 
 
-advisers = transfer_priors
-
-
 def settings_of(space: DecisionSpace) -> dict[str, SharedKnob]:
     sketches = [_settings(trace[0]) for trace in space.sketches]
     names = dict.fromkeys(name for each in sketches for name in each)

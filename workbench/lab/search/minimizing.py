@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
@@ -16,23 +15,13 @@ from workbench.lab.search.search_space import MAX_REJECTED, SearchSpace
 from workbench.lab.search.strategy import Strategy
 
 BATCH = 4  # as for a kernel
-
-
-@dataclass(frozen=True)
-class Measured:
-    point: Point
-    latency_ms: float | None
-    search_s: float
+Measure = Callable[[Point], float | None]
+Trial = tuple[Point, float | None, float]  # with its milliseconds, and the seconds spent choosing it
 
 
 def search(
-    measure: Callable[[Point], float | None],
-    space: Space,
-    strategy: Strategy,
-    trials: int,
-    seed: int,
-    history: Sequence[pd.DataFrame] = (),
-) -> Iterator[Measured]:
+    measure: Measure, space: Space, strategy: Strategy, trials: int, seed: int, history: Sequence[pd.DataFrame]
+) -> Iterator[Trial]:
     """Yield each trial. The search ends early only when the space or the strategy runs out of points."""
     # On matrices this small, BLAS threads only spin, and they would go on spinning while a trial is timed.
     pools, idle_since = ThreadpoolController(), time.perf_counter()
@@ -53,7 +42,7 @@ def search(
             seen.add(point)
             search_s, left, rejected = time.perf_counter() - idle_since, left - 1, 0
             strategy.measured[point] = latency_ms = measure(point)
-            yield Measured(point, latency_ms, search_s)
+            yield point, latency_ms, search_s
             idle_since = time.perf_counter()
 
 
@@ -67,22 +56,22 @@ def _search_space(space: Space, history: Sequence[pd.DataFrame]) -> SearchSpace:
     return SearchSpace(knobs, lambda: list(map(features, space.keys.values())), priors, space.listed)
 
 
-def trial_table(space: Space, found: Sequence[Measured]) -> pd.DataFrame:
-    rows = [space.configuration(each.point) for each in found]
+def trial_table(space: Space, found: Sequence[Trial]) -> pd.DataFrame:
+    rows = [space.configuration(point) for point, _, _ in found]
     table = pd.DataFrame({name: column([row[name] for row in rows]) for name in space.options})
     table.insert(0, "trial", range(1, len(found) + 1))
-    latency = pd.Series([each.latency_ms for each in found], dtype=float)
+    latency = pd.Series([latency_ms for _, latency_ms, _ in found], dtype=float)
     return table.assign(
         latency_ms=latency,
         status=latency.notna().map({True: "ok", False: "failed"}),
         best_ms=latency.cummin().ffill(),
-        search_s=[each.search_s for each in found],
+        search_s=[search_s for _, _, search_s in found],
     )
 
 
 def history_tables(history: Any, space: Space) -> list[pd.DataFrame]:
     """Check a user's `history`, and return a table of knobs and latencies for each workload and target in it."""
-    tables = []
+    tables: list[pd.DataFrame] = []
     is_list = isinstance(history, Iterable) and not isinstance(history, pd.DataFrame | str)
     for number, table in enumerate(history if is_list else [history], start=1):
         if not isinstance(table, pd.DataFrame) or LATENCY not in table or not table.columns.is_unique:
