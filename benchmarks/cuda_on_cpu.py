@@ -12,7 +12,7 @@ import tvm
 
 from workbench.compiler.backends.opencl_calls import list_calls
 from workbench.compiler.build import build
-from workbench.compiler.kernels.gpu.opencl import lower
+from workbench.compiler.kernels.gpu.opencl import Memory, lower
 from workbench.compiler.plan import Plan
 
 HEADER = Path(__file__).with_suffix(".h")
@@ -32,7 +32,7 @@ def emulate(
         name: lower(tvm.ir.load_json(kernel.function), plan.target, program.manifest.pipeline)
         for name, kernel in program.manifest.kernels.items()
     }
-    memories, lines, temporaries = {}, [], itertools.count(-1, -1)
+    memories, lines, temporaries = dict[int, Memory](), [], itertools.count(-1, -1)
     for name, numbers in calls.calls:
         lowered = functions[name]
         numbers = [*numbers, *(next(temporaries) for _ in lowered.temporaries)]

@@ -60,7 +60,10 @@ class GpuGraphSuite:
             plan = plan_of(source, Settings(resolve_target(target), dtype))
             return run_plan(plan, example.inputs, int(seed) if int(seed) % 2 else None)
 
-        return dict(zip(("outcome", "cause"), outcome_of(run, example.check), strict=True))
+        def compare(outputs: Sequence[np.ndarray]) -> None:
+            example.check(outputs)
+
+        return dict(zip(("outcome", "cause"), outcome_of(run, compare), strict=True))
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -61,14 +61,14 @@ def convolution_bytes(plan: Plan, as_fallback: bool = False) -> int:
 
 def _rows(model: Source, tiny: bool) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yields each table's name with a row. A tiny run takes only the first target of each table."""
-    most = 1 if tiny else None
+    count = 1 if tiny else None
 
     def plan_for(target: Any, dtype: str = "float32", **options: Any) -> Plan:
         return plan_of(model, Settings(resolve_target(target), dtype, **options))
 
-    presets = [name for name in PRESETS if is_gpu(resolve_target(name))][:most]
+    presets = [name for name in PRESETS if is_gpu(resolve_target(name))][:count]
     yield "tiled", {name: tiled_share(plan_for(name)) for name in presets}
-    for arch, dtype in BUILDS[:most]:
+    for arch, dtype in BUILDS[:count]:
         table = program_resources(build(plan_for({"kind": "cuda", "arch": arch}, dtype)))
         most = {name: table[name].max() for name in ("registers", "shared_bytes", "spill_bytes", "local_bytes")}
         on_tensor_cores = table.flops_share[table.tensor_cores].sum()
@@ -76,7 +76,7 @@ def _rows(model: Source, tiny: bool) -> Iterator[tuple[str, dict[str, Any]]]:
             "nvrtc",
             {"arch": arch, "dtype": dtype, "launches": table.calls.sum(), **most, "tensor_cores": on_tensor_cores},
         )
-    for target in ("opencl", "1080ti", "nvidia/nvidia-h100")[:most]:
+    for target in ("opencl", "1080ti", "nvidia/nvidia-h100")[:count]:
         if ours := convolution_bytes(plan_for(target)):
             theirs = plan_for(target, algorithms=DLIGHT_ROUTE)
             fallback, dlights = convolution_bytes(theirs, as_fallback=True), convolution_bytes(theirs)
@@ -84,10 +84,10 @@ def _rows(model: Source, tiny: bool) -> Iterator[tuple[str, dict[str, Any]]]:
                 "traffic",
                 {"target": target, "mb": ours / 1e6, "of_fallback": ours / fallback, "of_dlight": ours / dlights},
             )
-    for target in ("opencl", "mali-t860")[:most]:
+    for target in ("opencl", "mali-t860")[:count]:
         error = model.example().check(on_opencl(build(plan_for(target)), model.inputs))
         yield "checked", {"target": target, "dtype": "float32", "on": "OpenCL", "error": error}
-    for dtype in ("float32", "float16_acc32")[:most]:
+    for dtype in ("float32", "float16_acc32")[:count]:
         error = model.example(dtype).check(emulate(plan_for("nvidia/nvidia-h100", dtype), model.inputs, strict=False))
         yield "checked", {"target": "nvidia/nvidia-h100", "dtype": dtype, "on": "CUDA on the CPU", "error": error}
 

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 import workbench
 from benchmarks.cases import outcome_of, run_cases
@@ -20,7 +20,6 @@ from benchmarks.common import publish
 from workbench.compiler import pass_manager
 from workbench.runtime.program import Program
 
-Tensor = torch.Tensor
 Run = Callable[..., Sequence[np.ndarray]]
 COUNT = 2000
 BAD_VALUES = (math.nan, math.inf, -math.inf, -9999.0, 1e12, 3e38)
@@ -142,7 +141,8 @@ class RandomGraph(nn.Module):
     def __init__(self, seed: int) -> None:
         super().__init__()
         torch.manual_seed(seed)
-        draw, self.layers, self._steps = random.Random(seed), nn.ModuleList(), []
+        draw, self.layers = random.Random(seed), nn.ModuleList()
+        self._steps: list[tuple[Any, tuple[int, int]]] = []
         shape = (
             draw.randint(1, 2),
             draw.choice([1, 3, 8, 12]),

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import importlib
 import mmap
 import random
 import sys
@@ -19,12 +18,14 @@ from benchmarks.graphs import assert_stays_local
 from workbench.common.workers.worker import Worker
 from workbench.compiler.build import build
 from workbench.compiler.choices import APART, DIRECT
-from workbench.compiler.kernels.cpu.kernel import PIPELINE
 from workbench.compiler.kernels.cpu.transforms import MAX_PRODUCTS, Transform
+from workbench.compiler.kernels.function import signature
 from workbench.compiler.planning import make_plan
 from workbench.compiler.spaces.decisions import DecisionSpace
 from workbench.compiler.spaces.tasks import extract_tasks
 from workbench.runtime.checking import relative_error
+from workbench.runtime.library import LIBRARY
+from workbench.runtime.program import Program
 
 SEEDS = range(5)
 
@@ -190,17 +191,15 @@ CASES = {
 class FencedRunner:
     """Runs kernels on buffers that end at, or start after, a page that cannot be touched."""
 
-    def run(self, modules, target):
-        importlib.import_module("workbench.compiler.pipelines")  # it registers the pipeline in this worker
-
-        for module in modules:
-            kernel = tvm.tirx.build(module, target, PIPELINE)["main"]
+    def run(self, path, signatures):
+        library = tvm.runtime.load_module(str(path))
+        for name, operands in signatures.items():
             for at_end in (False, True):
-                kernel(*(self.fenced(buffer, at_end) for buffer in module["main"].params))
-        return len(modules)
+                library.get_function(name, query_imports=True)(*(self.fenced(*each, at_end) for each in operands))
+        return len(signatures)
 
-    def fenced(self, buffer, at_end):
-        shape, dtype = [int(size) for size in buffer.shape], np.dtype(str(buffer.dtype))
+    def fenced(self, shape, dtype, at_end):
+        dtype = np.dtype(dtype)
         size, fence = -(-int(np.prod(shape)) * dtype.itemsize // 64) * 64, 64 * mmap.PAGESIZE
         inside = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
         memory = np.frombuffer(mmap.mmap(-1, inside + 2 * fence), np.uint8)
@@ -221,6 +220,14 @@ def fenced():
         yield worker
 
 
+def built_within_bounds(plan, schedules, worker, folder):
+    """Builds the program once, and runs each of its kernels between fences. A stray access kills only the worker."""
+    build(plan, schedules).export(folder)
+    signatures = {name: signature(kernel.workload().params) for name, kernel in plan.kernels.items()}
+    assert worker.call(FencedRunner.run, folder / LIBRARY, signatures, timeout=60) == len(plan.kernels)
+    return Program.load(folder)
+
+
 def random_schedule(task, draw):
     space = DecisionSpace(task.design_spaces)
     return space.schedule(tuple(draw.randrange(len(knob.options)) for knob in space.knobs), task.context(None, 1))
@@ -228,7 +235,7 @@ def random_schedule(task, draw):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("family", CASES)
-def test_family_matches_torch_stays_in_bounds_and_spreads_no_value(family, seed, fenced):
+def test_family_matches_torch_stays_in_bounds_and_spreads_no_value(family, seed, fenced, tmp_path):
     draw = random.Random(f"{family}{seed}")
     torch.manual_seed(seed)
     module, shapes = CASES[family](draw)
@@ -237,22 +244,21 @@ def test_family_matches_torch_stays_in_bounds_and_spreads_no_value(family, seed,
     assert family in families(plan)
     tasks = extract_tasks(plan)
     schedules = {name: random_schedule(task, draw) for name, task in tasks.items()}
-    modules = [sch.mod for sch in (*schedules.values(), *(task.default() for task in tasks.values()))]
-    assert fenced.call(FencedRunner.run, modules, plan.target, timeout=60) == len(modules)
     arrays = [each.numpy() for each in inputs]
-    for program in (build(plan), build(plan, schedules)):
+    for name, chosen in {"default": {}, "random": schedules}.items():
+        program = built_within_bounds(plan, chosen, fenced, tmp_path / name)
         assert relative_error(program.run(*arrays), torch_outputs(module, arrays)) < 1e-4
         assert_stays_local(module, program.run, inputs, draw)
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_depth_in_blocks_matches_torch_and_stays_in_bounds(seed, fenced):
+def test_a_depth_in_blocks_matches_torch_and_stays_in_bounds(seed, fenced, tmp_path):
     module, (shape,) = deep_product(draw := random.Random(seed))
     plan = plan_of(module, x := torch.randn(shape), threads=1 + seed % 2)
     name, task = next(each for each in extract_tasks(plan).items() if each[1].kernel.flops)
     sch = next(each for each in (random_schedule(task, draw) for _ in range(50)) if "sums_rf" in each.mod.script())
-    assert fenced.call(FencedRunner.run, [sch.mod], plan.target, timeout=60) == 1
-    assert error_of(plan, module, x, schedules={name: sch}) < 1e-4
+    program = built_within_bounds(plan, {name: sch}, fenced, tmp_path)
+    assert relative_error(program.run(x.numpy()), torch_outputs(module, [x.numpy()])) < 1e-4
 
 
 def test_rows_that_read_other_rows_are_not_joined():

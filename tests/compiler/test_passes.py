@@ -1,6 +1,7 @@
 """Switching passes off, adding the user's own, and looking at each step."""
 
 import functools
+import re
 
 import pytest
 import torch
@@ -46,6 +47,12 @@ def built(varied):
     return functools.cache(lambda *names: build(make_plan(varied.network, resolve_target(threads=2), disable=names)))
 
 
+def llvm_code(program):
+    """Returns the optimised LLVM IR, which is at hand. Assembly would have to be generated a second time."""
+    code = program.library.module.imports[0].inspect_source("ll")
+    return re.sub(r'!"0x[^"]*"', "", code)  # its metadata names buffers by their addresses in this process
+
+
 def test_the_table_lists_each_pass_once():
     for target in (None, "opencl", "adreno"):
         table = workbench.passes(target)
@@ -54,9 +61,15 @@ def test_the_table_lists_each_pass_once():
     assert {"winograd", "weight_folding", "weight_prefetch", "work_stealing"} < set(OPTIONAL)
 
 
+def test_building_twice_gives_the_same_code(network, image):
+    """Otherwise the next test could not tell that a pass changed the code."""
+    first, second = (llvm_code(build(plan_of(network, image, threads=2))) for _ in range(2))
+    assert first == second
+
+
 @pytest.mark.parametrize("name", OPTIONAL)
 def test_switching_a_pass_off_changes_the_code_and_not_the_result(name, varied, built):
-    assert built(name).library.source() != built().library.source()
+    assert llvm_code(built(name)) != llvm_code(built())
     assert relative_error(built(name).run(*varied.inputs), varied.expected) < 1e-4
 
 
@@ -83,7 +96,7 @@ def test_a_profile_shows_the_code_that_the_program_has(varied, built):
     program = built("weight_prefetch", "result_prefetch")
     program.example = varied.example()
     profile = workbench.profile(program, rounds=3)
-    assert "prefetch" in built().library.source()
+    assert "llvm.prefetch" in llvm_code(built())
     assert not any("prefetch" in profile.code(kernel)["Assembly"] for kernel in profile.operators.kernel)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import random
 import re
 import shutil
@@ -12,7 +13,7 @@ from collections import Counter
 import pytest
 import torch
 import tvm
-from helpers import ROOT, needs, notebook_names
+from helpers import needs, notebook_names
 
 from workbench.compiler.kernels.gpu.opencl import lower
 from workbench.compiler.kernels.gpu.traffic import count_traffic
@@ -78,26 +79,26 @@ def test_only_texture_variants_read_images_and_only_shared_ones_use_local_memory
 
 
 def test_without_the_workaround_texture_stores_are_wrong():
-    """When this fails, TVM has been mended and `keep_texel_stores_whole` can go."""
+    """When this fails, TVM has been fixed and `keep_texel_stores_whole` can go."""
     script = """
-import itertools, numpy, tvm
+import itertools, pickle, sys, numpy, tvm
 from tvm.tirx import compilation_pipeline as pipelines
-from compiler.test_textures import TARGET, task_of
-from workbench.runtime.checking import relative_error
 from workbench.lab.devices.opencl.device import OpenClDevice
+from workbench.compiler import backends
+from workbench.runtime.checking import relative_error
 stock = tvm.tirx.get_tir_pipeline("adreno"), pipelines.finalize_host_passes, pipelines.finalize_device_passes
 pipelines.register_tir_pipeline("stock", lambda: stock)
-task, device = task_of("conv2d:4x4x4x4x1", "texture_local"), OpenClDevice("")
-example = task.kernel.example()
-inputs, expected = example.inputs, example.expected
-for pipeline in (task.kernel.pipeline, "stock"):
-    arrays = zip((*inputs, numpy.zeros_like(expected[0], "float32")), task.module["main"].params)
+(module, target, ours, example), device = pickle.load(sys.stdin.buffer), OpenClDevice("")
+for pipeline in (ours, "stock"):
+    arrays = zip((*example.inputs, numpy.zeros_like(example.expected[0], "float32")), module["main"].params)
     tensors = [device.tensor(array, buffer.scope()) for array, buffer in arrays]
-    device.timed(device.build(task.default().mod, TARGET, pipeline), "main", itertools.repeat(tensors))()
-    print(relative_error([tensors[-1].numpy()], expected) < 1e-4)
+    device.timed(device.build(module, tvm.target.Target(target), pipeline), "main", itertools.repeat(tensors))()
+    print(relative_error([tensors[-1].numpy()], example.expected) < 1e-4)
 """
-    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT / "tests", capture_output=True, text=True)
-    assert done.stdout.split() == ["True", "False"], done.stderr[-2000:]
+    task = task_of("conv2d:4x4x4x4x1", "texture_local")
+    given = pickle.dumps((task.default().mod, str(TARGET), task.kernel.pipeline, task.kernel.example()))
+    done = subprocess.run([sys.executable, "-c", script], input=given, capture_output=True)
+    assert done.stdout.split() == [b"True", b"False"], done.stderr[-2000:]
 
 
 def test_what_the_device_lacks_is_a_skipped_row():

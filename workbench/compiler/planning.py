@@ -8,7 +8,6 @@ import tvm
 from workbench.common.errors import InputError, first_line
 from workbench.common.precisions import INT8, Precision, precision_of
 from workbench.compiler.backends.base import Backend, backend_for
-from workbench.compiler.backends.stock import StockBackend
 from workbench.compiler.choices import Choices
 from workbench.compiler.dump import Dump
 from workbench.compiler.network import Network
@@ -57,7 +56,3 @@ def require_precision(dtype: str, target: tvm.target.Target) -> Precision:
     if dtype == INT8 and is_gpu(target):
         raise InputError("dtype: only CPUs have int8 kernels; a GPU takes float16 or float16_acc32")
     return precision_of(dtype)
-
-
-def make_stock_plan(network: Network, target: tvm.target.Target) -> Plan:
-    return make_plan(network, target, backend=StockBackend())

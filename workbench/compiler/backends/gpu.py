@@ -64,7 +64,8 @@ class GpuPlanner(Planner):
     def _gemm(self, kind: str, order: Sequence[int], data: Matrix, weights: View, depth_axes: int) -> Anchor:
         """The weights are given as [batch..., depth..., column]."""
         *axes, column = range(len(weights.shape))
-        matrix = Matrix(weights.start, *map(weights.dims, (axes[:-depth_axes], axes[-depth_axes:], [column])))
+        batch, depth = weights.dims(axes[:-depth_axes]), weights.dims(axes[-depth_axes:])
+        matrix = Matrix(weights.start, batch, depth, weights.dims([column]))
         return Anchor(order, lambda operands, store: Gemm(operands, kind, data, matrix, store, self.precision))
 
     def _conv(self, node: Conv, arguments: Arguments) -> Anchor:

@@ -84,7 +84,8 @@ def export_records(sources: Iterable[str | Path], path: Path) -> int:
 
     Where the sources took different algorithms for a layer, the last one's counts.
     """
-    algorithms, groups = {}, defaultdict[tuple[str, str, int], list[Record]](list)
+    algorithms: dict[tuple[str, str], AlgorithmRecord] = {}
+    groups: dict[tuple[str, str, int], list[Record]] = defaultdict(list)
     for found in map(_read, sources):
         algorithms |= {(each.target, each.choice): each for each in found.algorithms}
         for record in found.records:

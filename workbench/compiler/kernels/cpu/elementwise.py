@@ -10,7 +10,7 @@ from workbench.compiler.kernels.access import Index, regroup
 from workbench.compiler.kernels.blocks import Stages, Vectors
 from workbench.compiler.kernels.cpu.kernel import PARALLEL_WORK, CpuKernel, as_register_tile
 from workbench.compiler.kernels.expressions import Store, accesses
-from workbench.compiler.kernels.forms import COPY, MapForm  # noqa: F401
+from workbench.compiler.kernels.forms import MapForm
 from workbench.compiler.kernels.kernel import choose, divisors
 from workbench.compiler.targets.cpu import Cpu
 

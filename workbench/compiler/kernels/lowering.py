@@ -1,3 +1,0 @@
-"""Moved to `ir`."""
-
-from workbench.compiler.ir import before_packing  # noqa: F401
