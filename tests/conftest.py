@@ -15,6 +15,7 @@ from workbench.lab.devices.opencl.drivers import reason_no_device
 signal.signal(signal.SIGINT, signal.default_int_handler)
 pass_manager.ALWAYS_VERIFY = True
 os.environ["TVM_TRACEBACK_LIMIT"] = "0"  # TVM takes a backtrace on import, which slows each new process
+os.environ["POCL_EXTRA_BUILD_FLAGS"] = "-cl-opt-disable"  # PoCL would spend most of an OpenCL test optimising
 gc.set_threshold(50_000)  # each full collection walks all of PyTorch's and TVM's modules
 
 
@@ -35,8 +36,8 @@ def no_iri_grammar(tmp_path_factory):
 def open_run(tmp_path):
     """Opens a run without a notebook, for driving a study directly."""
     yield lambda notebook, **values: workbench.Run(notebook, {"out": str(tmp_path / "run"), "rounds": 3} | values)
-    if workbench.Run._open:
-        workbench.Run._open.finish([])
+    if workbench.Run._latest:
+        workbench.Run._latest._close()
 
 
 @pytest.fixture

@@ -43,7 +43,6 @@ class Run:
     """
 
     _latest: "Run | None" = None
-    _open = None
 
     def __init__(self, notebook: str, namespace: Mapping[str, Any]) -> None:
         declared = declarations_of(notebook)
