@@ -1,6 +1,8 @@
 """Failures that users can act on."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from enum import StrEnum
 
 
@@ -57,3 +59,14 @@ def first_line(error: BaseException | str) -> str:
     text = re.sub(r"\x1b\[[\d;]*m", "", str(error))  # PyTorch colours its messages
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     return lines[0][:300] if lines else type(error).__name__
+
+
+@contextlib.contextmanager
+def as_input_error(prefix: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turn these kinds of error into an InputError that gives the prefix and the cause. An InputError stays as is."""
+    try:
+        yield
+    except InputError:
+        raise
+    except kinds as error:
+        raise InputError(f"{prefix}: {first_line(error)}") from error
