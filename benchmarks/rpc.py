@@ -19,12 +19,11 @@ from workbench.compiler.spaces.tasks import extract_tasks
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.frontend.compiling import Settings, compile, plan_of
 from workbench.frontend.models.catalog import load_model
-from workbench.lab.devices.rpc.local_fleet import LOOPBACK, local_fleet
 from workbench.lab.devices.spec import DeviceSpec
-from workbench.lab.races.contenders import exported
-from workbench.lab.races.race import race
+from workbench.lab.devices.tracker import LOOPBACK, local_fleet
+from workbench.lab.races.race import exported, race
 from workbench.lab.search.resolving import resolve_strategy
-from workbench.lab.trials.fleet import kernel_timer
+from workbench.lab.trials.timer import kernel_timer
 from workbench.lab.tuning.journal import Journal
 from workbench.lab.tuning.loop import SearchSettings, run_searches
 

@@ -19,8 +19,7 @@ from benchmarks.common import models, publish
 from workbench.common.statistics import FASTER, NO_DIFFERENCE, SLOWER, TOO_NOISY
 from workbench.lab.devices.device import Device
 from workbench.lab.devices.spec import DeviceSpec
-from workbench.lab.races.contenders import Contender
-from workbench.lab.races.race import race
+from workbench.lab.races.race import Contender, race
 from workbench.lab.timing.clock import Runner
 from workbench.lab.timing.results import ratios_to
 from workbench.reports.parameters.declarations import Measuring

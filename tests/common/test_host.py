@@ -7,7 +7,7 @@ from workbench.common import host
 from workbench.common.files import write_atomically
 from workbench.compiler.targets.cpu import Cpu
 from workbench.compiler.targets.resolving import resolve_target
-from workbench.runtime import host_cpu
+from workbench.runtime import runnable
 from workbench.runtime.runnable import reason_not_runnable
 
 THREADS = {
@@ -45,19 +45,19 @@ def test_cores_are_physical_and_within_affinity_and_quota(usable, files, cores, 
 
 
 def test_a_feature_that_the_name_promises_and_the_machine_hides_is_off(system, monkeypatch):
-    monkeypatch.setattr(host_cpu.codegen, "llvm_get_system_cpu", lambda: "skylake-avx512")
+    monkeypatch.setattr(runnable.codegen, "llvm_get_system_cpu", lambda: "skylake-avx512")
     system({"proc/cpuinfo": "flags\t: avx avx2 fma f16c bmi2"})
-    assert "-avx512f" in (config := host_cpu.host_cpu())["mattr"]
+    assert "-avx512f" in (config := runnable.host_cpu())["mattr"]
     assert Cpu.of(tvm.target.Target({"kind": "llvm"} | config)).lanes == 8
 
 
 @pytest.mark.parametrize(("name", "has_sve"), [("neoverse-v2", False), ("neoverse-v2", True), ("generic", False)])
 def test_an_arm_cpu_has_the_features_that_the_kernel_lists(name, has_sve, system, monkeypatch):
-    monkeypatch.setattr(host_cpu.codegen, "llvm_get_system_cpu", lambda: name)
-    monkeypatch.setattr(host_cpu.codegen, "llvm_get_system_triple", lambda: "aarch64-unknown-linux-gnu")
+    monkeypatch.setattr(runnable.codegen, "llvm_get_system_cpu", lambda: name)
+    monkeypatch.setattr(runnable.codegen, "llvm_get_system_triple", lambda: "aarch64-unknown-linux-gnu")
     listed = "fp asimd sha3 atomics fphp asimdhp asimdrdm fcma lrcpc asimddp asimdfhm i8mm bf16" + SVE * has_sve
     system({"proc/cpuinfo": f"processor\t: 0\nFeatures\t: {listed}\nCPU implementer\t: 0x41"})
-    features = set(host_cpu.codegen.llvm_get_cpu_features(target := resolve_target()))
+    features = set(runnable.codegen.llvm_get_cpu_features(target := resolve_target()))
     assert any(each.startswith("sve") for each in features) == has_sve
     assert Cpu.of(target).integer_products == "sdot"
     assert bool(reason_not_runnable(resolve_target("llvm -mcpu=neoverse-v2"))) != has_sve

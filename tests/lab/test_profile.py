@@ -13,7 +13,7 @@ from workbench.compiler.build import build
 from workbench.compiler.planning import make_plan
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.frontend.models.sources import TorchSource
-from workbench.lab.profiling.difference import layer_difference
+from workbench.lab.profiling.profile import layer_difference
 from workbench.reports.widgets import code_picker
 from workbench.runtime.example import Example
 

@@ -19,8 +19,13 @@ X = np.linspace(-1, 1, 24, dtype="float32").reshape(4, 6)
 def short_turns(monkeypatch):
     """A function's turn is one call, with hardly a pause after it. No test here depends on a real time."""
     monkeypatch.setattr("workbench.lab.races.race.TURN_SECONDS", 0)
-    monkeypatch.setattr("workbench.lab.timing.turns.MAX_SPIN_SECONDS", 1e-3)
-    monkeypatch.setattr("workbench.lab.timing.turns.IDLE_SECONDS", 1e-3)
+    monkeypatch.setattr("workbench.lab.timing.clock.MAX_SPIN_SECONDS", 1e-3)
+    monkeypatch.setattr("workbench.lab.timing.clock.IDLE_SECONDS", 1e-3)
+
+
+def set_clock(monkeypatch, seconds):
+    made_up = types.SimpleNamespace(perf_counter=seconds, process_time=seconds, sleep=lambda _: None)
+    monkeypatch.setattr("workbench.lab.timing.clock.time", made_up)
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +52,7 @@ def test_functions_take_turns_and_are_judged_by_the_clock(monkeypatch):
     def taking(milliseconds):
         return lambda x: (calls.append(milliseconds), x * 2)[1]
 
-    monkeypatch.setattr("workbench.lab.timing.clock.time", types.SimpleNamespace(perf_counter=lambda: sum(calls) / 1e3))
+    set_clock(monkeypatch, lambda: sum(calls) / 1e3)
     table = workbench.race({str(time): taking(time) for time in (100, 200, 50, 101)}, torch.randn(3))
     assert table.ratio.tolist() == pytest.approx([1, 2, 0.5, 1.01])
     assert table.verdict.tolist() == ["baseline", "slower", "faster", "no difference"]
@@ -82,7 +87,7 @@ def test_a_function_that_changes_its_input_harms_no_other():
 def remembering(monkeypatch):
     """Makes functions that keep their answers by a key. On the clock, working one out takes 100 ms, and a call 1."""
     clock = [0.0]
-    monkeypatch.setattr("workbench.lab.timing.clock.time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
+    set_clock(monkeypatch, lambda: clock[0])
 
     def make(key):
         answers = {}
@@ -133,6 +138,7 @@ def test_an_int8_program_is_held_to_its_own_source_and_the_others_to_theirs():
         ({"a": 1}, {}, workbench.InputError, "'a' is neither"),
         ({"a": np.tanh}, {"check": "off"}, workbench.InputError, "nothing is timed unchecked"),
         ({"a": np.tanh}, {"round": 5}, workbench.InputError, "round: unknown parameter"),
+        ({"a": np.tanh}, {"rounds": 2}, workbench.InputError, "rounds: must be .* 3, got 2"),
         ({"a": lambda x: None}, {}, workbench.InputError, "a returns nothing"),
         ({"a": lambda: 1}, {}, workbench.InputError, "a cannot run on these inputs"),
         ({"a": np.zeros_like}, {}, workbench.CheckError, "all zero"),
@@ -142,4 +148,4 @@ def test_an_int8_program_is_held_to_its_own_source_and_the_others_to_theirs():
 )
 def test_what_cannot_be_raced_is_named(variants, options, error, message):
     with pytest.raises(error, match=message):
-        workbench.race(variants, X, rounds=3, **options)
+        workbench.race(variants, X, **{"rounds": 3} | options)

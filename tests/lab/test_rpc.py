@@ -25,10 +25,9 @@ from workbench.compiler.targets.resolving import resolve_target
 from workbench.lab.devices.device_worker import DeviceService, on_device
 from workbench.lab.devices.finding import find_device_spec
 from workbench.lab.devices.options import Devices
-from workbench.lab.devices.rpc.local_fleet import LOOPBACK, local_fleet
-from workbench.lab.devices.rpc.tracker import Tracker
+from workbench.lab.devices.tracker import LOOPBACK, Tracker, local_fleet
 from workbench.lab.search.resolving import resolve_strategy
-from workbench.lab.trials.fleet import kernel_timer
+from workbench.lab.trials.timer import kernel_timer
 from workbench.lab.tuning.journal import Journal
 from workbench.lab.tuning.loop import SearchSettings, run_searches
 from workbench.studies.network_benchmark import NetworkStudy
@@ -89,7 +88,7 @@ def test_devices_prints_the_queue(stock, capsys):
 
 
 def test_tuning_runs_on_stock_servers(stock, open_run, monkeypatch):
-    monkeypatch.setattr("workbench.lab.trials.fleet.LEASE_SECONDS", 0.2)  # so that devices go back to the queue
+    monkeypatch.setattr("workbench.lab.trials.timer.LEASE_SECONDS", 0.2)  # so that devices go back to the queue
     study = TuningStudy(open_run("tuning", model="dense:24x32x16", trials=4, strategies="bayesian", **on(stock)))
     assert study.tune().trials.status.tolist() == ["ok"] * 4
     results = study.compare().set_index("variant")
@@ -136,7 +135,7 @@ def test_a_dead_or_silent_tracker_is_named(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     status = cli.main(["run", "tuning", "-p", "rpc_key", KEY, "-p", "rpc_port", str(free_port())])
     assert (status, "does not answer" in capsys.readouterr().err) == (1, True)
-    monkeypatch.setattr("workbench.lab.devices.rpc.tracker.ANSWER_SECONDS", 0.2)
+    monkeypatch.setattr("workbench.lab.devices.tracker.ANSWER_SECONDS", 0.2)
     with socket.create_server((LOOPBACK, 0)) as silent, pytest.raises(TrackerError, match="timed out"):
         Tracker(*silent.getsockname()).queues()
 
@@ -187,7 +186,7 @@ def test_bad_kernels_are_caught_on_a_device_and_a_silent_server_is_named(monkeyp
         while not fleet.tracker.queues()[KEY].free:
             time.sleep(0.05)
         fleet.servers[0].pause()
-        monkeypatch.setattr("workbench.lab.devices.rpc.tracker.ANSWER_SECONDS", 1)
+        monkeypatch.setattr("workbench.lab.devices.tracker.ANSWER_SECONDS", 1)
         with pytest.raises(TrackerError, match="no board server answers"):
             spec_on(spec.tracker, rpc_timeout=1)
 

@@ -21,10 +21,9 @@ from workbench.common.errors import InputError, TrackerError
 from workbench.common.workers.worker import START_SECONDS, Worker, WorkerError
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.lab.devices.device_worker import DeviceService, DeviceWorker, on_device
-from workbench.lab.devices.rpc.local_fleet import LOOPBACK, local_fleet
-from workbench.lab.devices.rpc.tracker import Tracker, answers
 from workbench.lab.devices.spec import DeviceSpec
-from workbench.lab.trials.fleet import kernel_timer
+from workbench.lab.devices.tracker import LOOPBACK, Tracker, answers, local_fleet
+from workbench.lab.trials.timer import kernel_timer
 
 
 @pytest.fixture(scope="module")
@@ -121,7 +120,7 @@ def test_a_server_that_was_only_slow_is_used_again(tracker):
 
 
 def test_a_sleeping_server_is_left_no_ticket_to_die_of(tracker, monkeypatch):
-    monkeypatch.setattr("workbench.lab.devices.rpc.tracker.ANSWER_SECONDS", 0.5)
+    monkeypatch.setattr("workbench.lab.devices.tracker.ANSWER_SECONDS", 0.5)
     with (
         contextlib.closing(CppServer(tracker, "asleep", awake=False)) as server,
         DeviceWorker(spec_on(tracker, "asleep", timeout=0.1), DeviceService) as worker,

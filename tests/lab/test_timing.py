@@ -13,14 +13,12 @@ from helpers import calling, dense_tasks, here, onnx_text, with_statement, wrong
 from tvm import tirx
 
 from workbench.common.workers.worker import WorkerError, call_in_worker
-from workbench.lab.races.contenders import Contender
-from workbench.lab.races.peers import openvino_request
-from workbench.lab.races.race import race
+from workbench.lab.races.peers import _open_openvino
+from workbench.lab.races.race import Contender, race
 from workbench.lab.timing import clock
-from workbench.lab.timing.clock import Runner
+from workbench.lab.timing.clock import Runner, in_turns
 from workbench.lab.timing.limits import measure_limits
 from workbench.lab.timing.results import Measurement, results_table
-from workbench.lab.timing.turns import in_turns
 from workbench.lab.trials.timer import KernelTimer, race_kernels
 
 
@@ -112,7 +110,7 @@ def test_noisy_timings_carry_a_warning():
 
 def test_openvino_reports_no_usage(tmp_path):
     def telemetry_modules(path):
-        openvino_request(path, 1)
+        _open_openvino(path, 1, None)
         return [name for name, module in sys.modules.items() if module and name.startswith("openvino_telemetry")]
 
     path = onnx_text(tmp_path, "g (float[2] x) => (float[2] y) { y = Relu(x) }")

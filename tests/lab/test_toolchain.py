@@ -11,9 +11,7 @@ from tvm.support import nvcc
 import workbench
 from workbench.common.host import find_tool
 from workbench.compiler.build import build
-from workbench.lab.devices import toolchain
-from workbench.lab.devices.cuda import kernel_resources
-from workbench.lab.devices.cuda_occupancy import occupancy
+from workbench.lab.devices.cuda import check_cuda, kernel_resources, occupancy
 from workbench.runtime import cuda, nvrtc
 
 KERNELS = """
@@ -42,7 +40,7 @@ BAD = "__global__ void kernel() { missing(); }"
 @pytest.fixture
 def only_nvrtc(monkeypatch):
     needs(not nvrtc.reason_missing(), "the cuda extra")
-    monkeypatch.setattr(toolchain, "find_tool", lambda _: None)
+    monkeypatch.setattr("workbench.lab.devices.cuda.find_tool", lambda _: None)
     monkeypatch.setenv("PATH", "")
     monkeypatch.setenv("CUDA_PATH", "no such folder")
 
@@ -57,10 +55,10 @@ def no_nvrtc(monkeypatch):
 
 def test_nvrtc_accepts_or_refuses_source(only_nvrtc):
     for architecture in (nvrtc.architectures()[0], "sm_90a"):
-        assert toolchain.check_cuda(PLAIN, architecture).endswith(f"accepts the source for {architecture}")
+        assert check_cuda(PLAIN, architecture).endswith(f"accepts the source for {architecture}")
     with pytest.raises(workbench.RunError, match=r"NVRTC .* sm_80: .*missing.* undefined"):
-        toolchain.check_cuda(BAD, "sm_80")
-    assert toolchain.check_cuda(PLAIN, "sm_20").endswith("does not know sm_20")
+        check_cuda(BAD, "sm_80")
+    assert check_cuda(PLAIN, "sm_20").endswith("does not know sm_20")
 
 
 def test_tvm_compiles_without_a_toolkit_the_code_that_it_would_with_one_but_for_fast_maths(only_nvrtc, monkeypatch):
@@ -115,8 +113,8 @@ def test_occupancy_is_as_nvidias_calculator_has_it(kernel, expected):
 
 
 def test_with_no_compiler_the_source_is_unchecked_and_the_remedy_named(no_nvrtc, monkeypatch):
-    monkeypatch.setattr(toolchain, "find_tool", lambda _: None)
-    said = toolchain.check_cuda(BAD, "sm_61")
+    monkeypatch.setattr("workbench.lab.devices.cuda.find_tool", lambda _: None)
+    said = check_cuda(BAD, "sm_61")
     assert all(words in said for words in ("unchecked", "cuda-bindings", "[cuda]"))
 
 
@@ -124,4 +122,4 @@ def test_without_the_extra_nvcc_refuses_bad_source(no_nvrtc):
     if not find_tool("nvcc"):
         pytest.skip("the CUDA toolkit is optional")
     with pytest.raises(workbench.RunError, match="undefined"):
-        toolchain.check_cuda(BAD, "sm_61")
+        check_cuda(BAD, "sm_61")

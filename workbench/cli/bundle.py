@@ -4,7 +4,7 @@ import json
 import re
 import shutil
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tvm
 from tvm.target import codegen
@@ -16,17 +16,18 @@ from workbench.common import host
 from workbench.common.errors import InputError
 from workbench.common.folders import Folder
 from workbench.common.precisions import INT8, PRECISIONS
-from workbench.compiler import backends  # noqa: F401  # `Program.source` needs the passes that they register
 from workbench.compiler.kernels.cpu.integer_gemm import INTEGER
 from workbench.compiler.targets.resolving import resolve_target
+from workbench.frontend.compiling import Settings, compile
+from workbench.frontend.models.catalog import load_model
+from workbench.frontend.models.files import save_without_paths
+from workbench.frontend.models.sources import Source, TorchSource
+from workbench.frontend.opening import with_dtype
 from workbench.runtime import cuda, nvrtc
-from workbench.runtime.host_cpu import FEATURES
 from workbench.runtime.library import LIBRARY, SOURCES
 from workbench.runtime.program import Program
+from workbench.runtime.runnable import FEATURES
 from workbench.runtime.targets import describe, is_gpu, is_native, triple_of
-
-if TYPE_CHECKING:
-    from workbench.frontend.models.sources import Source
 
 PACKAGE = Path(__file__).parents[1]
 # The script takes copies of the modules that it imports, so that it checks and judges as the workbench does.
@@ -54,8 +55,10 @@ def bundle(source: str, folder: Path, **options: Any) -> Path:
         program.write(draft)
         if not (draft / LIBRARY).exists():
             raise InputError(f"{source} has no linked library; install lld, and compile it again")
-        if model:
-            _add_model(model, dtype, draft)
+        if isinstance(model, TorchSource):  # for PyTorch to run
+            save_without_paths(model.program, draft / MODEL)
+            if dtype == INT8:
+                model.example().save(draft / MODEL_EXAMPLE)
         _add_runtime(program, draft)
         _add_script(draft)
         (draft / "bundle.json").write_text(json.dumps(_about(name, program, dtype), indent=2) + "\n")
@@ -74,30 +77,14 @@ def _require_bundled_target(target: tvm.target.Target) -> None:
 
 def _compiled(
     name: str, target: str | None = None, threads: int | None = None, calibration: Any = None, **options: Any
-) -> tuple[Program, "Source"]:
+) -> tuple[Program, Source]:
     """Compile the model of this name or file. Return its program, and the model as it was before any quantising."""
     resolved = resolve_target(target, threads)
     _require_bundled_target(resolved)
-    # Imported late: the model libraries take seconds.
-    from workbench.frontend.compiling import Settings, compile
-    from workbench.frontend.models.catalog import load_model
-    from workbench.frontend.opening import with_dtype
-
     any_cpu = {"kind": "llvm", "mtriple": triple_of(resolved)} if is_gpu(resolved) else None  # to launch kernels
     settings = Settings.from_keywords(resolved, host=any_cpu, cache=True, **options)
     model = load_model(name)
     return compile(with_dtype(model, settings.dtype, calibration), settings), model
-
-
-def _add_model(model: "Source", dtype: str, folder: Path) -> None:
-    """Add the model for PyTorch to run, unless it is an ONNX file."""
-    from workbench.frontend.models.sources import TorchSource
-    from workbench.frontend.models.symbolic import save_without_paths
-
-    if isinstance(model, TorchSource):
-        save_without_paths(model.program, folder / MODEL)
-        if dtype == INT8:
-            model.example().save(folder / MODEL_EXAMPLE)
 
 
 def _dtype_of(program: Program) -> str:

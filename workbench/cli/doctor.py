@@ -1,9 +1,11 @@
 """`workbench doctor`: what this machine can do, and how to get the rest."""
 
 import importlib.util
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import NamedTuple
 
 from workbench.common import host
+from workbench.common.errors import RunError
 from workbench.common.workers.worker import WorkerError, call_in_worker
 from workbench.lab.devices.emulators import install
 from workbench.lab.devices.opencl.drivers import device_facts, reason_no_device
@@ -12,8 +14,7 @@ TRIAL_SECONDS = 120
 REINSTALL = "run `make env`, or pip install apache-tvm==0.27.0.post1 apache-tvm-ffi==0.1.14.post1"
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
     ability: str
     works: bool
     detail: str
@@ -31,7 +32,7 @@ def examine() -> list[Finding]:
 
     qemu, has_arm, no_opencl = install.find_emulator("hexagon"), install.ARM_ROOT.exists(), reason_no_device()
     return [
-        _examine_tvm(),
+        _tried("Compile and tune with TVM", _try_tvm, required=True),
         package("Import models", "torch", "pip install torch torchvision", required=True),
         package("Run notebooks", "papermill", "pip install papermill ipykernel", required=True),
         package("Evolutionary search", "xgboost", "pip install xgboost-cpu"),
@@ -47,55 +48,47 @@ def examine() -> list[Finding]:
         Finding("Emulate Hexagon", bool(qemu), qemu or install.REMEDY),
         Finding("Emulate ARM", has_arm, str(install.ARM_ROOT) if has_arm else "`workbench get-emulators --arm`"),
         Finding("Run OpenCL kernels", not no_opencl, no_opencl or device_facts("").name),
-        *_examine_cuda(),
+        _tried("Compile CUDA", _try_compiling_cuda),
+        _tried("Run CUDA kernels", _try_running_cuda),
     ]
 
 
-def _examine_tvm() -> Finding:
+def _tried(ability: str, trial: Callable[[], str], required: bool = False) -> Finding:
+    """Call `trial` in a worker, since a broken TVM may crash. It returns the details, or raises what is missing."""
     try:
-        works, detail = True, call_in_worker(_try_tvm, timeout=TRIAL_SECONDS)
+        return Finding(ability, True, call_in_worker(trial, timeout=TRIAL_SECONDS), required)
     except WorkerError as error:
-        works, detail = False, f"{error}; {REINSTALL}"
-    return Finding("Compile and tune with TVM", works, detail, required=True)
-
-
-def _examine_cuda() -> list[Finding]:
-    try:
-        compiling, running = call_in_worker(_try_cuda, timeout=TRIAL_SECONDS)
-    except WorkerError as error:
-        compiling = running = False, str(error)
-    return [Finding("Compile CUDA", *compiling), Finding("Run CUDA kernels", *running)]
+        return Finding(ability, False, f"{error}; {REINSTALL}" if required else str(error), required)
 
 
 def _try_tvm() -> str:
-    """Serialise, build and run a kernel. Serialising segfaults with the wrong apache-tvm-ffi, and tuning needs it."""
-    import numpy as np
     import tvm
 
     from workbench.compiler.targets.cpu import Cpu
     from workbench.compiler.targets.resolving import resolve_target
+    from workbench.lab.devices.device import OwnCpu
+    from workbench.lab.devices.finding import try_tiny_kernel
     from workbench.runtime.targets import describe
 
-    x, target = tvm.te.placeholder((8,)), resolve_target()
-    module = tvm.IRModule({"main": tvm.te.create_prim_func([x, tvm.te.compute((8,), lambda i: x[i] * 2)])})
-    data, result = tvm.runtime.tensor(np.ones(8, "float32")), tvm.runtime.empty((8,), "float32")
-    tvm.tirx.build(tvm.ir.load_json(tvm.ir.save_json(module)), target)(data, result)
-    assert (result.numpy() == 2).all(), "a compiled kernel gave a wrong result"
-    cpu = Cpu.of(target)
+    cpu = Cpu.of(target := resolve_target())
+    try_tiny_kernel(OwnCpu(), str(target))
     return f"{tvm.__version__}, {describe(target)}, {cpu.registers} registers of {cpu.lanes} floats"
 
 
-def _try_cuda() -> tuple[tuple[bool, str], tuple[bool, str]]:
-    """Return whether CUDA compiles and whether it runs, each with the details or with what is missing."""
+def _try_compiling_cuda() -> str:
+    from workbench.runtime import nvrtc
+
+    if reason := nvrtc.reason_missing():
+        raise RunError(reason)
+    nvrtc.compile_source("#include <cuda_fp16.h>\n#include <mma.h>\n__global__ void nothing() {}", "sm_80")
+    return f"{nvrtc.name()}, for {nvrtc.architectures()[0]} to {nvrtc.architectures()[-1]}"
+
+
+def _try_running_cuda() -> str:
     import tvm
 
-    from workbench.runtime import cuda, nvrtc
+    from workbench.runtime import cuda
 
-    if no_compiler := nvrtc.reason_missing():
-        compiling = False, no_compiler
-    else:
-        nvrtc.compile_source("#include <cuda_fp16.h>\n#include <mma.h>\n__global__ void nothing() {}", "sm_80")
-        compiling = True, f"{nvrtc.name()}, for {nvrtc.architectures()[0]} to {nvrtc.architectures()[-1]}"
-    if (no_runtime := cuda.load_runtime()) or not tvm.cuda().exist:
-        return compiling, (False, no_runtime or "TVM finds no GPU; its runtime needs a driver for CUDA 13")
-    return compiling, (True, str(tvm.cuda().device_name))
+    if (reason := cuda.load_runtime()) or not tvm.cuda().exist:
+        raise RunError(reason or "TVM finds no GPU; its runtime needs a driver for CUDA 13")
+    return str(tvm.cuda().device_name)

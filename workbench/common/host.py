@@ -1,17 +1,21 @@
-"""Facts about the machine and the installation that runs the workbench."""
+"""Facts about the machine and the installation that runs the workbench, and a way to call its programs."""
 
 import contextlib
 import os
 import platform
 import re
 import shutil
+import subprocess
 import sys
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
+from workbench.common.errors import RunError, first_line
+
 SYSTEM = Path("/")
 PACKAGES = ("tvm-workbench", "apache-tvm", "apache-tvm-ffi", "torch", "onnxruntime", "openvino", "numpy")
+TOOL_SECONDS = 600
 
 
 def usable_cpus() -> list[int]:
@@ -81,6 +85,17 @@ def find_tool(*names: str) -> str | None:
     """Return the path of the first of these programs. It looks in the environment too, even if that is not active."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     return next(filter(None, (shutil.which(name, path=path) for name in names)), None)
+
+
+def run_tool(name: str, *arguments: str | Path, folder: Path, stdin: str = "", seconds: float = TOOL_SECONDS) -> str:
+    """Run a program in a folder, and return what it printed. If it fails, raise RunError with its first error."""
+    if not (tool := find_tool(name)):
+        raise RunError(f"{name} is missing; `make env` installs it with conda, as do LLVM's packages")
+    done = subprocess.run([tool, *arguments], cwd=folder, input=stdin, capture_output=True, text=True, timeout=seconds)
+    if done.returncode:
+        errors = re.findall(r"^(?:E:|ERROR|.*error|.*fatal).*", done.stderr, re.MULTILINE)
+        raise RunError(f"{Path(name).name} failed: {first_line(errors[0] if errors else done.stderr)}")
+    return done.stdout
 
 
 def versions() -> dict[str, str]:

@@ -1,26 +1,164 @@
-"""Loads a bundle's program through TVM's C interface."""
+"""Loads a bundle's program through TVM's stable C interface. TVM's Python binding fits only one version of Python."""
 
 import contextlib
 import ctypes
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Callable
+from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_size_t, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.cli.bundled.tvm_calls import DEVICE, Runtime, Value
 from workbench.common.errors import RunError, first_line
+from workbench.common.host import run_tool
 from workbench.lab.timing.clock import Runner, Timed, clocked
-from workbench.runtime.arrays import aligned_bytes
+from workbench.runtime.arrays import aligned_copy
 from workbench.runtime.checking import Arrays
 
-RUNTIME, CUBIN = "runtime", "kernels.cubin"
+RUNTIME, SOURCE, CUBIN = "runtime", "kernels.cu", "kernels.cubin"
 CPU, CUDA = 1, 2  # DLPack's device types
 EXISTS, COMPUTE_VERSION, DEVICE_NAME = 0, 4, 5  # TVM's device attributes
 POOLED_ALLOCATOR = 2
+LIBRARIES = ("libtvm_ffi.so", "libtvm_runtime.so")
+# The type indices in tvm/ffi/c_api.h.
+NONE, INT, BOOL, POINTER_TYPE, DTYPE, DEVICE, C_STRING, SMALL_STRING = 0, 1, 2, 4, 5, 6, 8, 11
+FIRST_OBJECT, STRING, TENSOR = 64, 65, 70
+OBJECT_HEADER_BYTES = 24
+DTYPE_KINDS = {"i": 0, "u": 1, "f": 2, "b": 6}  # DLPack's codes
+_USED_CAPSULE = b"used_dltensor"  # a capsule keeps only a pointer to its name
+
+
+class Value(ctypes.Structure):
+    _fields_ = (("kind", c_int32), ("length", c_int32), ("bits", c_int64))
+
+
+class _Bytes(ctypes.Structure):
+    _fields_ = (("data", c_char_p), ("size", c_size_t))
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        *(("data", c_void_p), ("device", c_int64), ("ndim", c_int32)),
+        *(("code", ctypes.c_uint8), ("bits", ctypes.c_uint8), ("lanes", ctypes.c_uint16), ("shape", POINTER(c_int64))),
+    )
+
+
+class Object(NamedTuple):
+    """A reference to one of TVM's objects. It stays valid until `Runtime.release`."""
+
+    kind: int
+    address: int
+
+
+class Runtime:
+    def __init__(self, folder: Path) -> None:
+        self._c, _ = (ctypes.CDLL(str(folder / name), ctypes.RTLD_GLOBAL) for name in LIBRARIES)
+        self._callbacks: list[Any] = []
+
+    def call(self, function: str | Object, *arguments: Any) -> Any:
+        return self.bound(function, *arguments)()
+
+    def bound(self, function: str | Object, *arguments: Any) -> Callable[[], Any]:
+        """Return a call of a global function or a function object, with its arguments converted in advance."""
+        handle = self._global(function) if isinstance(function, str) else c_void_p(function.address)
+        kept = [ctypes.create_string_buffer(each.encode()) if isinstance(each, str) else each for each in arguments]
+        values = (Value * len(kept))(*map(_value, kept))
+
+        def call() -> Any:
+            self._require(self._c.TVMFFIFunctionCall(handle, values, len(kept), byref(result := Value())))
+            return _from_value(result)
+
+        return call
+
+    def member(self, module: Object, name: str) -> Object:
+        return self.call("ffi.ModuleGetFunction", module, name, False)
+
+    def release(self, value: Object) -> None:
+        self._c.TVMFFIObjectDecRef(c_void_p(value.address))
+
+    def register(self, name: str, function: Callable[[], bytes]) -> None:
+        """Register a global function that ignores its arguments."""
+
+        @ctypes.CFUNCTYPE(ctypes.c_int, c_void_p, c_void_p, c_int32, POINTER(Value))
+        def callback(*arguments: Any) -> int:
+            try:
+                content = function()
+            except Exception as error:  # ctypes would print it and carry on
+                self._c.TVMFFIErrorSetRaisedFromCStr(b"RuntimeError", str(error).encode())
+                return -1
+            return self._c.TVMFFIBytesFromByteArray(byref(_Bytes(content, len(content))), arguments[-1])
+
+        self._callbacks.append(callback)
+        self._require(self._c.TVMFFIFunctionCreate(None, callback, None, byref(handle := c_void_p())))
+        self._require(self._c.TVMFFIFunctionSetGlobal(byref(_Bytes(name.encode(), len(name))), handle, 1))
+
+    def view(self, array: np.ndarray) -> Object:
+        """Return a tensor on the CPU that shares an aligned array's memory."""
+        capsule, api = ctypes.py_object(array.__dlpack__()), ctypes.pythonapi
+        address = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(("PyCapsule_GetPointer", api))
+        pointer = c_void_p(address(capsule, b"dltensor"))
+        self._require(self._c.TVMFFITensorFromDLPack(pointer, 0, 0, byref(handle := c_void_p())))
+        api.PyCapsule_SetName(capsule, _USED_CAPSULE)
+        return Object(TENSOR, handle.value or 0)
+
+    def tensor(self, array: np.ndarray, device_type: int) -> Object:
+        """Copy an array to the first device of this type."""
+        dtype = Value(DTYPE, 0, DTYPE_KINDS[array.dtype.kind] | array.itemsize * 8 << 8 | 1 << 16)
+        shape, array = self.call("ffi.Shape", *array.shape), np.ascontiguousarray(array)
+        tensor = self.call("runtime.TVMTensorAllocWithScope", shape, dtype, Value(DEVICE, 0, device_type), None)
+        self.call("runtime.TVMTensorCopyFromBytes", tensor, Value(POINTER_TYPE, 0, array.ctypes.data), array.nbytes)
+        return tensor
+
+    def arrays(self, result: Object) -> list[np.ndarray]:
+        """Copy the tensors out of a VM's result, and release it."""
+        if result.kind == TENSOR:
+            tensor = _Tensor.from_address(result.address + OBJECT_HEADER_BYTES)
+            kind = next(kind for kind, code in DTYPE_KINDS.items() if code == tensor.code)
+            found = [array := np.empty(tensor.shape[: tensor.ndim], f"{kind}{tensor.bits // 8}")]
+            self.call("runtime.TVMTensorCopyToBytes", result, Value(POINTER_TYPE, 0, array.ctypes.data), array.nbytes)
+        else:
+            items = [self.call("ffi.ArrayGetItem", result, at) for at in range(self.call("ffi.ArraySize", result))]
+            found = [array for item in items for array in self.arrays(item)]
+        self.release(result)
+        return found
+
+    def _global(self, name: str) -> c_void_p:
+        self._require(self._c.TVMFFIFunctionGetGlobal(byref(_Bytes(name.encode(), len(name))), byref(at := c_void_p())))
+        if not at.value:
+            raise RunError(f"TVM's runtime has no function {name}")
+        return at
+
+    def _require(self, failure: int) -> None:
+        if failure:
+            self._c.TVMFFIErrorMoveFromRaised(byref(error := c_void_p()))
+            message = (error.value or 0) + OBJECT_HEADER_BYTES + ctypes.sizeof(_Bytes)  # it follows the error's kind
+            raise RunError(first_line(_text_at(message)))
+
+
+def _text_at(address: int) -> str:
+    return _Bytes.from_address(address).data.decode(errors="replace")
+
+
+def _value(argument: Any) -> Value:
+    if isinstance(argument, Value):
+        return argument
+    if isinstance(argument, Object):
+        return Value(argument.kind, 0, argument.address)
+    if isinstance(argument, ctypes.Array):
+        return Value(C_STRING, 0, ctypes.addressof(argument))
+    return Value(NONE) if argument is None else Value(BOOL if isinstance(argument, bool) else INT, 0, argument)
+
+
+def _from_value(value: Value) -> Any:
+    if value.kind == SMALL_STRING:
+        return bytes(value)[Value.bits.offset :][: value.length].decode()
+    if value.kind == STRING:
+        return _text_at(value.bits + OBJECT_HEADER_BYTES)
+    if value.kind >= FIRST_OBJECT:
+        return Object(value.kind, value.bits)
+    return None if value.kind == NONE else value.bits
 
 
 def open_gpu(runtime: Runtime, folder: Path, architecture: str) -> str:
@@ -44,11 +182,8 @@ def open_gpu(runtime: Runtime, folder: Path, architecture: str) -> str:
         if not shutil.which("nvcc"):
             raise RunError(f"the bundle has no machine code for this GPU ({found}), and there is no nvcc on the path")
         with tempfile.TemporaryDirectory() as scratch:
-            flags = ["--cubin", f"-arch={found}", "-w", "-o", str(cubin := Path(scratch, CUBIN))]
-            done = subprocess.run(["nvcc", *flags, folder / "kernels.cu"], capture_output=True, text=True)
-            if done.returncode:
-                raise RunError(f"nvcc refuses kernels.cu for {found}: {first_line(done.stderr)}")
-            return cubin.read_bytes()
+            run_tool("nvcc", "--cubin", f"-arch={found}", "-w", "-o", CUBIN, folder / SOURCE, folder=Path(scratch))
+            return Path(scratch, CUBIN).read_bytes()
 
     runtime.register("tvm_callback_cuda_compile", machine_code)
     return runtime.call("runtime.GetDeviceAttr", CUDA, 0, DEVICE_NAME)
@@ -60,9 +195,7 @@ def open_program(runtime: Runtime, folder: Path, manifest: dict[str, Any], on_gp
     vm = runtime.call(runtime.member(library, "vm_load_executable"))
     devices = [number for each in dict.fromkeys([device, CPU]) for number in (each, 0, POOLED_ALLOCATOR)]
     runtime.call(runtime.member(vm, "vm_initialization"), *devices)
-    block = aligned_bytes((folder / "weights.bin").stat().st_size)
-    with (folder / "weights.bin").open("rb") as file:
-        file.readinto(block.data)
+    block = aligned_copy(np.fromfile(folder / "weights.bin", np.uint8))
     views = [np.frombuffer(block, dtype, size, start) for start, size, dtype in manifest["weights"]]
     weights = [runtime.tensor(each, device) if on_gpu else runtime.view(each) for each in views]
     wait = runtime.bound("runtime.Device_StreamSync", Value(DEVICE, 0, device), 0)

@@ -15,14 +15,12 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from workbench.cli.bundled.program import RUNTIME, open_gpu, open_program
-from workbench.cli.bundled.tvm_calls import Runtime
+from workbench.cli.bundled.program import RUNTIME, Runtime, open_gpu, open_program
 from workbench.common import host
 from workbench.common.errors import CheckError, InputError, RunError, first_line
 from workbench.common.statistics import Interval
-from workbench.lab.timing.clock import Runner, Timed
+from workbench.lab.timing.clock import TURN_SECONDS, Runner, Timed, in_turns, median_ms, wait_until_idle
 from workbench.lab.timing.results import RESULT_COLUMNS, Measurement
-from workbench.lab.timing.turns import TURN_SECONDS, in_turns, median_ms, wait_until_idle
 from workbench.runtime.example import Example
 
 FOLDER = Path(__file__).resolve().parent

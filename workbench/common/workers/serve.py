@@ -1,4 +1,4 @@
-"""The children's side of a `ForkServer` and of a `Worker`."""
+"""The children's side of a `ForkServer` and of a `Worker`. The fork server runs this module as its script."""
 
 import contextlib
 import ctypes
@@ -7,6 +7,7 @@ import mmap
 import os
 import pickle
 import random
+import resource
 import signal
 import sys
 import threading
@@ -92,3 +93,15 @@ def fork_worker(server: Connection, module: str, environment: dict[str, str], fo
 
 def reap_worker(_: Connection, pid: int) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+if __name__ == "__main__":
+    descriptor, with_torch = map(int, sys.argv[1:])
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if not with_torch:
+        sys.modules["torch"] = None  # type: ignore[assignment]  # TVM imports it if it can, which takes seconds
+    importlib.import_module("tvm")
+    with Connection(descriptor) as client, contextlib.suppress(EOFError, OSError):
+        while True:
+            function, arguments = client.recv()
+            client.send(function(client, *arguments))

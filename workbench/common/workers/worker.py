@@ -1,5 +1,10 @@
-"""An object that lives in its own process, so that a crash or hang there costs one call."""
+"""An object that lives in its own process, so that a crash or hang there costs one call.
 
+Workers are forked from a server that has already imported TVM, which takes milliseconds in place of seconds.
+multiprocessing's own fork server would import the user's main script again in each worker.
+"""
+
+import atexit
 import contextlib
 import functools
 import operator
@@ -7,18 +12,28 @@ import os
 import pickle
 import signal
 import socket
+import subprocess
+import sys
 import tempfile
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing import reduction
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import IO, Any, Generic, Self, TypeVar, TypeVarTuple
 
 import cloudpickle
 
 from workbench.common.errors import Cause, first_line
-from workbench.common.workers.fork_server import fork_server
+from workbench.common.host import physical_cpus, usable_cpus
+from workbench.common.workers.serve import fork_worker, reap_worker
 
 START_SECONDS = 900  # torch.compile can take minutes
 LONGEST_WAIT_SECONDS = 7 * 86400  # the system call overflows past 24 days
+# Only an error's first line is reported, so TVM need not collect a backtrace.
+SETTINGS = {"OPENBLAS_NUM_THREADS": "1", "TVM_BIND_THREADS": "0", "TVM_TRACEBACK_LIMIT": "0"}
+_SERVERS: dict[tuple[int, bool], "ForkServer"] = {}
+_STARTING = threading.Lock()
 
 Service = TypeVar("Service")
 Returned = TypeVar("Returned")
@@ -29,6 +44,56 @@ class WorkerError(RuntimeError):
     def __init__(self, cause: Cause, message: str) -> None:
         super().__init__(message)
         self.cause = cause
+
+
+class ForkServer:
+    """The server and its workers end when this process does. If the server has died, the methods raise EOFError."""
+
+    def __init__(self, with_torch: bool) -> None:
+        ours, theirs = socket.socketpair()
+        self.log = tempfile.TemporaryFile()  # noqa: SIM115  # open as long as the process
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", fork_worker.__module__, str(theirs.fileno()), str(int(with_torch))],
+                env=os.environ | SETTINGS | {"OMP_NUM_THREADS": "1"},
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self.log,
+                stderr=self.log,
+                start_new_session=True,  # Ctrl-C goes to the parent alone, which decides what to keep
+            )
+        self._connection, self._lock = Connection(ours.detach()), threading.Lock()
+        atexit.register(self.log.close)
+        atexit.register(self.close)
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def start(self, module: str, threads: int, *descriptors: int) -> int:
+        """Fork a worker that has imported `module`, and return its process id.
+
+        All workers get the same CPUs: one hyperthread of each core, if those are enough.
+        """
+        counts = dict.fromkeys(("TVM_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
+        cpus = physical_cpus() if threads <= len(physical_cpus()) else usable_cpus()
+        return self.ask(fork_worker, (module, os.environ | SETTINGS | counts, Path.cwd(), cpus), descriptors)
+
+    def close(self) -> int:
+        self._process.kill()
+        return self._process.wait()
+
+    def ask(self, function: Callable[..., int], arguments: tuple[Any, ...], descriptors: Sequence[int] = ()) -> int:
+        with self._lock:
+            try:
+                self._connection.send((function, arguments))
+                for descriptor in descriptors:
+                    reduction.send_handle(self._connection, descriptor, None)
+                return self._connection.recv()
+            except OSError as error:
+                raise EOFError from error
+            except KeyboardInterrupt:  # the late answer would be mistaken for the next request's
+                self.close()
+                raise
 
 
 class Worker(Generic[Service]):
@@ -61,7 +126,10 @@ class Worker(Generic[Service]):
         if self.pid:
             return
         ours, theirs = socket.socketpair()
-        self._server = fork_server(self._with_torch)
+        with _STARTING:
+            if (key := (os.getpid(), self._with_torch)) not in _SERVERS or not _SERVERS[key].is_alive():
+                _SERVERS[key] = ForkServer(self._with_torch)
+            self._server = _SERVERS[key]
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  # closed with the process
         with theirs:
             try:
@@ -129,7 +197,7 @@ class Worker(Generic[Service]):
         self._connection.close()
         pid, self.pid = self.pid, None
         try:
-            return self._server.wait(pid)
+            return self._server.ask(reap_worker, (pid,))
         except EOFError:
             return -signal.SIGKILL
 

@@ -1,7 +1,7 @@
 """Workers that are attached to a device, here or on an RPC server."""
 
 import contextlib
-import gc
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,17 +11,16 @@ import tvm
 
 from workbench.common.errors import Cause, InputError, RunError, TrackerError
 from workbench.common.workers.worker import START_SECONDS, Args, Returned, Worker, WorkerError
-from workbench.lab.devices.device import Device
+from workbench.lab.devices.device import Device, OwnCpu, TvmDevice
 from workbench.lab.devices.emulators.arm import EmulatedArm
 from workbench.lab.devices.emulators.hexagon import EmulatedHexagon
-from workbench.lab.devices.own_cpu import OwnCpu
-from workbench.lab.devices.rpc.tracker import ANSWER_SECONDS, Address, Ticket, answers, session_seconds
 from workbench.lab.devices.spec import DeviceSpec
-from workbench.lab.devices.tvm_device import TvmDevice
-from workbench.runtime.targets import is_hexagon, parse_target, threads_of
+from workbench.lab.devices.tracker import ANSWER_SECONDS, Address, Ticket, answers
+from workbench.runtime.targets import is_hexagon, parse_target
 from workbench.runtime.threads import use_threads
 
 SESSION_SECONDS = 6 * 3600  # after which a server frees itself from a client that has vanished
+LONGEST_SESSION_SECONDS = 2**31 - 1
 MAX_LOSSES = 3
 Attached = TypeVar("Attached", bound="DeviceService")
 
@@ -35,7 +34,7 @@ class DeviceService:
     def ready(self) -> None:
         """Do nothing. Calling this waits until the worker has started."""
 
-    def attach(self, spec: DeviceSpec, flush_cache: bool) -> None:
+    def attach(self, spec: DeviceSpec) -> None:
         """Open a device of this machine."""
         target = parse_target(spec.target)
         if spec.emulated:
@@ -46,24 +45,21 @@ class DeviceService:
             self.device = OpenClDevice(spec.opencl_device)
         else:
             use_threads(spec.threads)
-            self.device = OwnCpu(flush_cache) if spec.is_own_cpu else TvmDevice(target, flush_cache)
+            self.device = OwnCpu(spec.flush_cache) if spec.is_own_cpu else TvmDevice(target, spec.flush_cache)
 
-    def connect(self, target: str, flush_cache: bool, ticket: Ticket, seconds: float) -> int:
-        """Open an RPC session, and return the number of threads that the server grants."""
-        parsed, session = parse_target(target), tvm.rpc.connect(*ticket, session_timeout=session_seconds(seconds))
-        self.device = device = TvmDevice(parsed, flush_cache, session)
-        granted = device.use_threads(threads := threads_of(parsed))
-        if granted < threads and not self.takes_fewer_threads:
-            raise InputError(f"a server grants only {granted} thread(s); start each with TVM_NUM_THREADS={threads}")
-        return granted
+    def connect(self, spec: DeviceSpec, ticket: Ticket, seconds: float) -> None:
+        """Open an RPC session, and ask its server for the target's threads."""
+        # The C++ server aborts on a timeout that is not a 32-bit integer, and takes 0 to mean none.
+        timeout = math.ceil(min(max(seconds, 1), LONGEST_SESSION_SECONDS))
+        self._session = tvm.rpc.connect(*ticket, session_timeout=timeout)
+        self.device = device = TvmDevice(parse_target(spec.target), spec.flush_cache, self._session)
+        self.granted, wanted = device.use_threads(spec.threads), spec.threads
+        if self.granted < wanted and not self.takes_fewer_threads:
+            raise InputError(f"a server grants only {self.granted} thread(s); start each with TVM_NUM_THREADS={wanted}")
 
-    def release(self) -> None:
-        """Drop everything that keeps the session open."""
-        vars(self).clear()
-        gc.collect()
-
-    def is_alive(self) -> bool:
-        return "device" in vars(self) and self.device.is_alive()
+    def ping(self) -> None:
+        """Raise an error unless the RPC server answers."""
+        self._session.get_function("runtime.NumThreads")
 
 
 class DeviceLost(WorkerError):
@@ -73,14 +69,12 @@ class DeviceLost(WorkerError):
 class DeviceWorker(Worker[Attached]):
     """A worker that holds a device. If its RPC server is lost, a call raises DeviceLost."""
 
-    def __init__(
-        self, spec: DeviceSpec, service: type[Attached], flush_cache: bool = False, with_torch: bool = False
-    ) -> None:
+    def __init__(self, spec: DeviceSpec, service: type[Attached], with_torch: bool = False) -> None:
         super().__init__(service, threads=spec.threads, with_torch=with_torch)
-        self.spec, self._flush_cache = spec, flush_cache
+        # `notify` may hold a whole notebook run, which cannot be pickled.
+        self.spec, self._childs_spec = spec, replace(spec, notify=print, silent=set())
         self.attached_at: float | None = None
         self.loaded: object = None  # the caller notes here what it has loaded on the device
-        self.granted_threads = spec.threads
         self._address: Address | None = None
 
     def attach(self, seconds: float = SESSION_SECONDS, give_up: Callable[[], bool] = lambda: False) -> bool:
@@ -88,8 +82,7 @@ class DeviceWorker(Worker[Attached]):
         spec = self.spec
         while self.attached_at is None:
             if not spec.tracker:
-                # `notify` may hold a whole notebook run, which cannot be pickled.
-                self.call(DeviceService.attach, replace(spec, notify=print), self._flush_cache, timeout=START_SECONDS)
+                self.call(DeviceService.attach, self._childs_spec, timeout=START_SECONDS)
             else:
                 super().call(DeviceService.ready, timeout=START_SECONDS)  # a ticket expires within seconds
                 ticket = spec.tracker.request(spec.key, spec.silent, spec.notify, give_up, grace_seconds=spec.timeout)
@@ -99,13 +92,6 @@ class DeviceWorker(Worker[Attached]):
                     continue
             self.attached_at, self.loaded = time.monotonic(), None
         return True
-
-    def release(self) -> None:
-        self.attached_at = None
-        try:
-            super().call(DeviceService.release, timeout=self.spec.timeout)
-        except WorkerError:
-            self.close()
 
     def call(self, method: Callable[[Attached, *Args], Returned], *arguments: *Args, timeout: float) -> Returned:
         address = self._address  # a worker that dies forgets it
@@ -137,8 +123,7 @@ class DeviceWorker(Worker[Attached]):
             # A C++ server that wakes to find a good ticket from a client that has left dies of SIGPIPE.
             if not answers(address, spec.key):
                 raise WorkerError(Cause.TIMEOUT, "it does not answer a greeting")
-            arguments = spec.target, self._flush_cache, ticket, seconds
-            self.granted_threads = super().call(DeviceService.connect, *arguments, timeout=spec.timeout)
+            super().call(DeviceService.connect, self._childs_spec, ticket, seconds, timeout=spec.timeout)
         except WorkerError as error:
             if error.cause == Cause.INPUT:
                 raise RunError(str(error)) from error
@@ -151,22 +136,17 @@ class DeviceWorker(Worker[Attached]):
         return True
 
     def _device_answers(self) -> bool:
-        try:
-            return super().call(DeviceService.is_alive, timeout=ANSWER_SECONDS)
-        except WorkerError:
-            return False
+        with contextlib.suppress(WorkerError):
+            super().call(DeviceService.ping, timeout=ANSWER_SECONDS)
+            return True
+        return False
 
 
-def on_device(
-    spec: DeviceSpec,
-    service: type[Attached],
-    job: Callable[[DeviceWorker[Attached]], Returned],
-    flush_cache: bool = False,
-) -> Returned:
+def on_device(spec: DeviceSpec, service: type[Attached], job: Callable[[DeviceWorker[Attached]], Returned]) -> Returned:
     """Do a job in a worker of its own. If an RPC server is lost, start again on another."""
     losses: list[DeviceLost] = []
     while True:
-        with DeviceWorker(spec, service, flush_cache) as worker:
+        with DeviceWorker(spec, service) as worker:
             try:
                 worker.attach()
                 return job(worker)

@@ -11,12 +11,13 @@ from tvm import te
 from workbench.common.errors import InputError, NoDeviceError, RunError
 from workbench.common.workers.worker import WorkerError
 from workbench.compiler.targets.resolving import resolve_target
-from workbench.lab.devices.device_worker import DeviceService, DeviceWorker, on_device
+from workbench.lab.devices.device import Device
+from workbench.lab.devices.device_worker import DeviceService, on_device
 from workbench.lab.devices.opencl.drivers import device_facts
 from workbench.lab.devices.options import Devices
-from workbench.lab.devices.rpc.tracker import Tracker
 from workbench.lab.devices.spec import DeviceSpec
-from workbench.lab.trials.calling import open_function
+from workbench.lab.devices.tracker import Tracker
+from workbench.lab.trials.runner import open_function
 from workbench.runtime.checking import check
 from workbench.runtime.runnable import require_runnable
 from workbench.runtime.targets import describe, gpu_of, is_gpu, parse_target
@@ -41,12 +42,9 @@ def find_device_spec(
     tracker = Tracker(given.rpc_host, given.rpc_port)
     tracker.require(given.rpc_key)
     spec = DeviceSpec(str(target), tracker, given.rpc_key, given.rpc_timeout, notify=notify)
-
-    def job(worker: DeviceWorker[_TinyKernel]) -> tuple[str | None, int]:
-        return worker.call(_TinyKernel.try_kernel, spec.target, timeout=spec.timeout_for()), worker.granted_threads
-
+    seconds = spec.timeout_for()
     try:
-        gpu, granted = on_device(spec, _TinyKernel, job)
+        gpu, granted = on_device(spec, _Trial, lambda worker: worker.call(_Trial.run, spec.target, timeout=seconds))
     except WorkerError as error:
         raise RunError(f"rpc_key: {given.rpc_key} cannot run {describe(target)}: {error}") from error
     if is_gpu(target):
@@ -69,15 +67,22 @@ def _named(target: tvm.target.Target, gpu: str | None) -> tvm.target.Target:
     return tvm.target.Target(json.loads(str(target)) | {"model": str(gpu or "")})
 
 
-class _TinyKernel(DeviceService):
+def try_tiny_kernel(device: Device, target: str) -> None:
+    """Serialise, build, run and check a kernel that doubles its input."""
+    source, values = te.placeholder((64,)), np.arange(64, dtype="float32")
+    doubled = te.compute((64,), lambda i: source[i] * 2, name="twice")
+    sch = tvm.s_tir.Schedule(te.create_prim_func([source, doubled]))
+    if is_gpu(parse_target(target)):
+        sch.bind(sch.get_loops(sch.get_sblock("twice"))[0], "threadIdx.x")
+    module = tvm.ir.load_json(tvm.ir.save_json(sch.mod))  # tuning needs this, which the wrong apache-tvm-ffi crashes on
+    check(open_function(module, target, "default", [values], device).run(), [values * 2], 0)
+
+
+class _Trial(DeviceService):
     takes_fewer_threads = True  # it is there to find out how many
 
-    def try_kernel(self, target: str) -> str | None:
-        """Run and check a kernel that doubles its input. Return the device's name if it is a GPU."""
-        source, values = te.placeholder((64,)), np.arange(64, dtype="float32")
-        doubled = te.compute((64,), lambda i: source[i] * 2, name="twice")
-        sch = tvm.s_tir.Schedule(te.create_prim_func([source, doubled]))
-        if on_gpu := is_gpu(parse_target(target)):
-            sch.bind(sch.get_loops(sch.get_sblock("twice"))[0], "threadIdx.x")
-        check(open_function(sch.mod, target, "default", [values], self.device).run(), [values * 2], 0)
-        return str(self.device.tensor(values).device.device_name or "") if on_gpu else None
+    def run(self, target: str) -> tuple[str | None, int]:
+        """Try the server, and return the name of its GPU, if the target is one, and the threads that it grants."""
+        try_tiny_kernel(self.device, target)
+        on_gpu = is_gpu(parse_target(target))
+        return str(self.device.tensor(np.ones(1, "float32")).device.device_name or "") if on_gpu else None, self.granted

@@ -8,8 +8,12 @@ from workbench.common.validation import Amount, Count, Declarations, MaybeText, 
 
 
 class Devices(Declarations):
-    rpc_key: MaybeText = Field(None, description="Run on the tracker's devices with this key")
-    rpc_host: Name = Field("127.0.0.1", description="Where the RPC tracker is")
-    rpc_port: Annotated[Count, Field(le=65535)] = Field(9190, description="The tracker's port")
-    rpc_timeout: Annotated[Amount, Field(gt=0)] = Field(10.0, description="Seconds that one step on a device may take")
-    opencl_device: Text = Field("", description="Part of a local OpenCL device's name; the first, GPUs first, if empty")
+    rpc_key: MaybeText = None
+    rpc_host: Name = "127.0.0.1"
+    rpc_port: Annotated[Count, Field(le=65535)] = 9190
+    rpc_timeout: Annotated[Amount, Field(gt=0)] = 10.0  # seconds for one step on a device
+    opencl_device: Text = ""  # part of a local device's name
+
+
+class TimingOptions(Devices):
+    rounds: Annotated[Count, Field(ge=3)]

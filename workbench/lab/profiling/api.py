@@ -10,11 +10,11 @@ from workbench.common.validation import validated
 from workbench.compiler.kernels.cpu.integer_gemm import INTEGER
 from workbench.frontend.varying import load
 from workbench.lab.devices.finding import find_device_spec
-from workbench.lab.devices.options import Devices
+from workbench.lab.devices.options import Devices, TimingOptions
 from workbench.lab.profiling.profile import Profile
 from workbench.lab.profiling.timelines import record_timelines
+from workbench.lab.races.race import example_of
 from workbench.lab.timing.limits import measure_limits
-from workbench.lab.timing.requirements import example_of, require_rounds
 from workbench.runtime.arrays import as_inputs
 from workbench.runtime.program import Program
 
@@ -36,11 +36,11 @@ def profile(model: Any, inputs: Any = None, *, rounds: int = 15, **options: Any)
         RunError: It crashed, or its device was lost.
     """
     is_folder = isinstance(model, str | os.PathLike) and Path(model).is_dir()
-    require_rounds(rounds)
-    devices = validated(Devices, {name: options.pop(name) for name in Devices.model_fields if name in options})
-    if (is_folder or isinstance(model, Program)) and options:
-        raise InputError(f"{', '.join(options)}: the program is already compiled")
+    devices = {name: options.pop(name) for name in Devices.model_fields if name in options}
+    timing = validated(TimingOptions, devices | {"rounds": rounds})
     if is_folder or isinstance(model, Program):
+        if options:
+            raise InputError(f"{', '.join(options)}: the program is already compiled")
         program = load(model) if is_folder else model
     else:
         from workbench.frontend.api import compile  # imported late, because it needs PyTorch
@@ -50,9 +50,9 @@ def profile(model: Any, inputs: Any = None, *, rounds: int = 15, **options: Any)
         program = program.for_inputs(*given)
     example = example_of(program)
     timed = tuple(program.checked(given or example.inputs))  # refuses a wrong shape here, with its own message
-    spec = find_device_spec(program.target, devices, fixed_threads=True)
+    spec = find_device_spec(program.target, timing, fixed_threads=True)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(model) if is_folder and not program.lender else program.export(Path(scratch, "program"))
-        (timeline,) = record_timelines([folder], rounds, inputs=timed, spec=spec)
+        (timeline,) = record_timelines([folder], timing.rounds, inputs=timed, spec=spec)
     integers = any(kernel.family.startswith(INTEGER) for kernel in timeline.manifest.kernels.values())
     return Profile(timeline, measure_limits(spec, integers))

@@ -1,26 +1,31 @@
-"""A timeline as tables: by call and by kernel."""
+"""A timeline as tables, by call and by kernel, and the difference between two profiles."""
 
 import dataclasses
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import tvm
 
 from workbench.common.files import write_atomically
-from workbench.common.statistics import Interval, spread
+from workbench.common.statistics import Interval, spread, verdict
 from workbench.compiler.kernels.assembly import readable
 from workbench.compiler.kernels.forms import COPY
 from workbench.compiler.sites import describe_shapes
-from workbench.lab.profiling.difference import LayerTimes, layer_difference
 from workbench.lab.profiling.timelines import Timeline
 from workbench.lab.timing.limits import Limits
 from workbench.runtime.targets import parse_target
+
+# For each kernel call: the layers that it computes, and its milliseconds in each round.
+LayerTimes = Sequence[tuple[Sequence[str], np.ndarray]]
+DIFFERENCES = ["layer", "ours_ms", "other_ms", "difference_ms", "ratio", "variant"]
+INTERVALS = ["difference_low_ms", "difference_high_ms", "ratio_low", "ratio_high", "verdict"]
 
 
 @dataclass(frozen=True)
@@ -182,3 +187,42 @@ class Profile:
 
 def _joined(layers: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(layers))
+
+
+def layer_difference(ours: LayerTimes, theirs: LayerTimes, name: str, paired: bool = False) -> pd.DataFrame:
+    """Compare two profiles by layer. Layers that either side fuses into one kernel are compared as one group."""
+    parent: dict[str, str] = {}
+
+    def root(layer: str) -> str:
+        while parent.setdefault(layer, layer) != layer:
+            layer = parent[layer]
+        return layer
+
+    # A module that is called in several places, such as a shared ReLU, would chain whole blocks together.
+    uses: dict[str, set[str]] = defaultdict(set)
+    for layers, _ in ours:
+        for layer in layers[1:]:
+            uses[layer].add(layers[0])
+    for layers, _ in (*ours, *theirs):
+        for layer in layers[1:]:
+            if len(uses[layer]) <= 1:
+                parent[root(layer)] = root(layers[0])
+    groups: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
+    for side, times in (("ours_ms", ours), ("other_ms", theirs)):
+        for layers, samples in times:
+            group = groups[root(layers[0]) if layers else "(unmatched)"]
+            group[side] = group.get(side, 0) + samples
+    rows = [{"layer": layer} | _compared(sides, paired, len(groups)) for layer, sides in groups.items()]
+    return pd.DataFrame(rows, columns=[*DIFFERENCES, *INTERVALS]).assign(variant=name, evidence="measured")
+
+
+def _compared(sides: dict[str, np.ndarray], paired: bool, comparisons: int) -> dict[str, Any]:
+    row: dict[str, Any] = {side: np.median(samples) for side, samples in sides.items()}
+    if len(sides) == 2:
+        gap, ratio = (
+            Interval.between(sides["ours_ms"], sides["other_ms"], how, paired, comparisons)
+            for how in (np.subtract, np.divide)
+        )
+        row |= {"difference_ms": gap.median, "ratio": ratio.median}
+        row |= dict(zip(INTERVALS, (gap.low, gap.high, ratio.low, ratio.high, verdict(ratio)), strict=True))
+    return row

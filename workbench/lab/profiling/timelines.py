@@ -4,7 +4,7 @@ import functools
 import itertools
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,11 @@ from tvm import relax
 from workbench.common.errors import Cause, CheckError, RunError
 from workbench.common.statistics import MIN_ROUNDS
 from workbench.common.workers.worker import WorkerError
-from workbench.lab.devices.device import Device
-from workbench.lab.devices.device_worker import DeviceService, DeviceWorker, on_device
-from workbench.lab.devices.own_cpu import OwnCpu
+from workbench.lab.devices.device import Device, OwnCpu
+from workbench.lab.devices.device_worker import DeviceService, on_device
 from workbench.lab.devices.spec import DeviceSpec
-from workbench.lab.races.contenders import bytes_and_flops
-from workbench.lab.timing.clock import Runner, clocked
-from workbench.lab.timing.turns import in_turns
+from workbench.lab.races.race import bytes_and_flops
+from workbench.lab.timing.clock import Runner, clocked, in_turns
 from workbench.lab.trials.runner import operands
 from workbench.runtime.checking import Arrays
 from workbench.runtime.manifest import Manifest, read_manifest
@@ -66,13 +64,9 @@ def record_timelines(
     rounds = max(rounds, MIN_ROUNDS)
     spec = spec or DeviceSpec(max(map(read_manifest, folders), key=lambda manifest: manifest.threads).target)
     size, flops = np.sum([bytes_and_flops(folder) for folder in folders], axis=0).tolist()
-
-    def job(worker: DeviceWorker[_Profiler]) -> list[Timeline]:
-        worker.call(_Profiler.open, folders, inputs, timeout=4 * spec.timeout_for(size, flops))
-        return worker.call(_Profiler.record, rounds, plain, timeout=4 * spec.timeout_for(size, flops * rounds))
-
+    seconds, arguments = 8 * spec.timeout_for(size, flops * rounds), (folders, inputs, rounds, plain)
     try:
-        return on_device(spec, _Profiler, job)
+        return on_device(spec, _Profiler, lambda worker: worker.call(_Profiler.record, *arguments, timeout=seconds))
     except WorkerError as error:
         raise (CheckError if error.cause == Cause.WRONG else RunError)(str(error)) from error
 
@@ -128,52 +122,41 @@ class _DeviceProbe:
     """An instrument cannot cross RPC or wait for a GPU, so there the program's kernels are timed one by one."""
 
     def __init__(self, device: Device, program: Program, runner: Runner, inputs: Arrays) -> None:
-        self._whole, module = runner.timer(inputs), program.manifest.kernel_module()
-        self._calls = [kernel for kernel, _, _ in program.manifest.sites]
+        self._whole, self._kernel_ms, module = runner.timer(inputs), runner.kernel_ms, program.manifest.kernel_module()
+        self._calls, self._timers = [kernel for kernel, _, _ in program.manifest.sites], {}
         shapes = [[tuple(map(int, buffer.shape)) for buffer in module[name].params] for name in self._calls]
         self.calls_and_memory: dict[str, Any] = {"kernels": self._calls, "shapes": shapes, "activation_bytes": np.nan}
         self.calls_and_memory["in_place"] = runner.kernel_ms is not None
-        self._kernel_ms = runner.kernel_ms or self._alone(device, program, module)
-
-    def _alone(self, device: Device, program: Program, module: tvm.IRModule) -> Callable[[], list[float]]:
-        with program.manifest.lowering():
-            library, timers = device.load(device.build(module, program.target, program.manifest.pipeline)), {}
-        for name in program.manifest.kernels:
-            pairs = zip(operands(module[name])[0], module[name].params, strict=True)
-            tensors = [device.tensor(array, buffer.scope()) for array, buffer in pairs]
-            timers[name] = device.timed(library, name, itertools.repeat(tensors))
-
-        def kernel_ms() -> list[float]:
-            times = {name: timed() for name, timed in timers.items()}
-            return [times[name] for name in self._calls]
-
-        return kernel_ms
+        if not runner.kernel_ms:
+            with program.manifest.lowering():
+                library = device.load(device.build(module, program.target, program.manifest.pipeline))
+            for name in program.manifest.kernels:
+                pairs = zip(operands(module[name])[0], module[name].params, strict=True)
+                tensors = [device.tensor(array, buffer.scope()) for array, buffer in pairs]
+                self._timers[name] = device.timed(library, name, itertools.repeat(tensors))
 
     def turn(self, plain: bool, warm_up: bool) -> _Turn:
-        ends = np.cumsum([0, *self._kernel_ms()])
+        alone = {name: timed() for name, timed in self._timers.items()}
+        ends = np.cumsum([0, *(self._kernel_ms() if self._kernel_ms else [alone[name] for name in self._calls])])
         return np.stack([ends[:-1], ends[1:]], axis=1), self._whole() if plain else np.nan
 
 
 class _Profiler(DeviceService):
-    def open(self, folders: Sequence[Path], inputs: Arrays | None) -> None:
-        """Load and check each program, and prepare to time it on `inputs` or else on its example."""
-        self._opened: list[tuple[Manifest, float, Probe | _DeviceProbe]] = []
+    def record(self, folders: Sequence[Path], inputs: Arrays | None, rounds: int, plain: bool) -> list[Timeline]:
+        """Load and check each program, then time them in turns on `inputs` or else on their examples."""
+        opened, turns = [], []
         for folder in folders:
             program = Program.load(folder)
             assert program.example
             runner = Runner(program.run_afresh) if isinstance(self.device, OwnCpu) else self.device.open(folder)
             error, timed = runner.check(program.example), inputs or program.example.inputs
             probe = _DeviceProbe(self.device, program, runner, timed) if runner.timed else Probe(program, timed)
-            self._opened.append((program.manifest, error, probe))
-
-    def record(self, rounds: int, plain: bool) -> list[Timeline]:
-        # Each program pushes the others' weights out of the cache, so those that fit it get a warm-up.
-        turns = [
-            functools.partial(probe.turn, plain, len(self._opened) > 1 and manifest.weight_bytes < CACHED_BYTES)
-            for manifest, _, probe in self._opened
-        ]
+            opened.append((program.manifest, error, probe))
+            # Each program pushes the others' weights out of the cache, so those that fit it get a warm-up.
+            warm_up = len(folders) > 1 and program.manifest.weight_bytes < CACHED_BYTES
+            turns.append(functools.partial(probe.turn, plain, warm_up))
         results, recording, timelines = in_turns(turns, rounds, MIN_SECONDS * len(turns), MAX_ROUNDS), uuid.uuid4(), []
-        for (manifest, error, probe), taken in zip(self._opened, results, strict=True):
+        for (manifest, error, probe), taken in zip(opened, results, strict=True):
             stamps, whole = map(np.array, zip(*taken, strict=True))
             starts, ends = stamps[:, :, 0], stamps[:, :, 1]
             times = starts - starts[:, :1], ends - starts, whole

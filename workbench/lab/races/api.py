@@ -17,18 +17,16 @@ from workbench.common.precisions import FLOAT32, MAX_LOSS
 from workbench.common.progress import progress
 from workbench.common.validation import validated
 from workbench.compiler.targets.resolving import resolve_target
-from workbench.lab.devices.device_worker import DeviceWorker, on_device
+from workbench.lab.devices.device import OwnCpu
+from workbench.lab.devices.device_worker import DeviceLost, DeviceWorker, on_device
 from workbench.lab.devices.finding import find_device_spec, name_of
-from workbench.lab.devices.options import Devices
-from workbench.lab.devices.own_cpu import OwnCpu
+from workbench.lab.devices.options import Devices, TimingOptions
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.own_kernels.checked import CheckedKernel
 from workbench.lab.own_kernels.inputs import offset_inputs
 from workbench.lab.races import race as engine
-from workbench.lab.races.contenders import Contender, exported
 from workbench.lab.races.functions import function_runner, limited_threads
-from workbench.lab.races.race import ContenderRunner
-from workbench.lab.timing.requirements import example_of, require_clock, require_rounds
+from workbench.lab.races.race import Contender, ContenderRunner, example_of, exported
 from workbench.lab.timing.results import RATIO_COLUMNS, Measurement, ratios_to, results_table
 from workbench.runtime.arrays import as_inputs
 from workbench.runtime.checking import Arrays, Outputs, differ, require_informative
@@ -38,6 +36,7 @@ from workbench.runtime.program import Program
 
 Compiled = Program | CheckedKernel
 Variant = Compiled | Callable[..., Any]
+_Reference = tuple[Outputs, tuple[Outputs, Outputs] | None]  # the outputs, and a second input with its outputs
 COLUMNS = ["variant", "median_ms", *RATIO_COLUMNS]
 UNRELATED = 0.9  # outputs that differ by this share of their size come from different models, not two precisions
 
@@ -74,7 +73,7 @@ def race(
         RunError: A variant failed, or its device was lost.
     """
     _validate(variants, tolerance, check)
-    require_rounds(rounds)
+    options = validated(TimingOptions, devices | {"rounds": rounds})
     if inputs is not None:
         variants = {
             name: each.for_inputs(*as_inputs(inputs, "inputs")) if isinstance(each, Program) else each
@@ -92,7 +91,7 @@ def race(
     arrays = as_inputs(given, "inputs")
     for program in programs.values():
         arrays = tuple(program.checked(given))
-    specs = _specs(programs, validated(Devices, devices), len(variants))
+    specs = _specs(programs, options, len(variants))
     spec = next(iter(specs.values()), DeviceSpec(str(resolve_target())))
     # Functions get as many threads as the programs have, if those agree.
     same_threads = len({each.threads for each in specs.values()}) == 1
@@ -132,7 +131,7 @@ def race(
             more = [examples[each.name]] if each.name in programs else []
             more += [Example(*second, limit, slack)] if second else []
             contenders[number] = replace(each, tolerance=limit, allowances=slack, more_examples=tuple(more))
-        rows = engine.race(contenders, arrays, expected, spec, rounds)
+        rows = engine.race(contenders, arrays, expected, spec, options.rounds)
     for number, row in enumerate(rows.values()):
         if row.status != "ok":
             if check == "raise" or not number:
@@ -173,26 +172,28 @@ def _specs(programs: Mapping[str, Compiled], devices: Devices, count: int) -> di
     """Return each program's device. A kernel stays on its own, unless the race names one."""
     specs = {
         name: each.spec
-        if isinstance(each, CheckedKernel) and not devices.model_fields_set
+        if isinstance(each, CheckedKernel) and not devices.model_fields_set & set(Devices.model_fields)
         else find_device_spec(each.target, devices, fixed_threads=True)
         for name, each in programs.items()
     }
     if (devices.rpc_key or any(each.tracker for each in specs.values())) and len(set(specs.values())) != 1:
         raise InputError("rpc_key: the programs share one device, so there must be some, all for one target")
     for name, spec in specs.items():
-        require_clock(name, spec)
+        spec.require_clock(name)
     if 0 < sum(each.emulated for each in specs.values()) < count:
         raise InputError("variants: an emulated kernel's time is modelled, so it races only other emulated kernels")
     return specs
 
 
-def _reference(first: Contender, inputs: Arrays, fixed: set[int]) -> tuple[Outputs, tuple[Outputs, Outputs] | None]:
-    """Return the first variant's outputs, and a second input with its outputs."""
+def _reference(first: Contender, inputs: Arrays, fixed: set[int]) -> _Reference:
+    """Run the variant that the others are checked against, in this process or on its own device."""
 
-    def cases(call: Callable[[Arrays], Arrays]) -> tuple[Outputs, tuple[Outputs, Outputs] | None]:
+    def cases(call: Callable[[Arrays], Arrays]) -> _Reference:
         def run(values: Arrays) -> Outputs:
             try:
                 return tuple(call(values))
+            except DeviceLost:
+                raise
             except Exception as error:
                 raise InputError(f"{first.name} cannot run on these inputs: {first_line(error)}") from error
 
@@ -206,11 +207,11 @@ def _reference(first: Contender, inputs: Arrays, fixed: set[int]) -> tuple[Outpu
         return expected, second
 
     if first.spec is None:
-        runner = first.open(OwnCpu(False))
+        runner = first.open(OwnCpu())
         return cases(lambda values: runner.run(*values))
     timeout = first.spec.timeout_for(*first.bytes_and_flops)
 
-    def job(worker: DeviceWorker[ContenderRunner]) -> tuple[Outputs, tuple[Outputs, Outputs] | None]:
+    def job(worker: DeviceWorker[ContenderRunner]) -> _Reference:
         return cases(lambda values: worker.call(ContenderRunner.run, first, values, timeout=timeout))
 
     return on_device(first.spec, ContenderRunner, job)

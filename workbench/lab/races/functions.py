@@ -1,7 +1,8 @@
-"""A user's Python function as a contender."""
+"""Runs a user's Python function in a race, and times it so that it gains nothing by caching its answers."""
 
 import contextlib
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,11 +10,15 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from workbench.common.errors import InputError
-from workbench.lab.races.repeats import without_repeats
+from workbench.common.errors import CheckError, InputError
 from workbench.lab.timing.clock import Runner, Timed, clocked
 from workbench.runtime.arrays import aligned_copy, as_array
 from workbench.runtime.checking import Arrays
+
+LEAST_SCALE = 0.9
+MIN_HALVES = 1024  # a shorter float16 array has too few scaled forms
+# A function caches its answers if all but MAX_MISSES of PROBES new inputs take GAIN times as long as repeated ones.
+PROBES, MAX_MISSES, GAIN = 9, 1, 1.5
 
 
 def function_runner(function: Callable[..., Any], like: Sequence[Any], fixed: Collection[int] = ()) -> Runner:
@@ -61,7 +66,7 @@ def function_runner(function: Callable[..., Any], like: Sequence[Any], fixed: Co
                 raise error from None
 
     def timed(inputs: Arrays) -> Timed:
-        return without_repeats(lambda values: clocked(functools.partial(call, *converted(values)))(), inputs, fixed)
+        return _without_repeats(lambda values: clocked(functools.partial(call, *converted(values)))(), inputs, fixed)
 
     return Runner(run, timed)
 
@@ -85,3 +90,72 @@ def _arrays_in(result: Any) -> Iterator[np.ndarray]:
         if (array := np.array(as_array(result))).dtype.kind not in "biuf":
             raise InputError(f"it returns {type(result).__name__}, where arrays of numbers are needed")
         yield array
+
+
+def _without_repeats(time: Callable[[Arrays], float], inputs: Arrays, fixed: Collection[int]) -> Timed:
+    """Return a timer that scales the float inputs by a new factor in each call, which leaves the work the same.
+
+    If they cannot be scaled, they stay as they are, and a function that is seen to cache its answers is refused.
+    """
+    random, scalable = np.random.default_rng(), [n not in fixed and _is_scalable(each) for n, each in enumerate(inputs)]
+
+    def scaled() -> float:
+        factor = np.float64(random.uniform(LEAST_SCALE, 1))
+        return time([each * factor if scales else each for each, scales in zip(inputs, scalable, strict=True)])
+
+    if any(scalable):
+        with contextlib.suppress(Exception):  # it may need probabilities that add up to 1
+            scaled()
+            return scaled
+    if _remembers(time, inputs):
+        raise CheckError(
+            "it remembers its answers: new inputs take it far longer than repeated ones. Race it without its cache"
+        )
+    return lambda: time(inputs)
+
+
+def _is_scalable(array: np.ndarray) -> bool:
+    is_fine = array.dtype.kind == "f" and (array.itemsize > 2 or array.size >= MIN_HALVES)
+    return is_fine and bool(array[np.isfinite(array)].any())
+
+
+def _remembers(time: Callable[[Arrays], float], inputs: Arrays) -> bool:
+    hits = misses = 0
+    for others in itertools.islice(_neighbours(inputs), PROBES):
+        try:
+            _, repeated, first = time(inputs), time(inputs), time(others)
+        except Exception:  # a user's function may refuse made-up inputs
+            continue
+        hits, misses = hits + (first > GAIN * repeated), misses + (first <= GAIN * repeated)
+        if misses > MAX_MISSES:
+            return False
+    return hits > 2 * MAX_MISSES
+
+
+def _neighbours(inputs: Arrays) -> Iterator[Arrays]:
+    """Yield new inputs that are so like these that caches and branch predictors are as warm for them.
+
+    Each array has two values swapped, or else two made equal. If no array has two values, numbers get smaller.
+    """
+    random, varied = np.random.default_rng(0), [bool(each.size and (each != each.flat[0]).any()) for each in inputs]
+    seen = {b"".join(each.tobytes() for each in inputs)}
+
+    def changed(array: np.ndarray, is_varied: bool, step: int) -> np.ndarray:
+        array = array.copy()
+        if is_varied:
+            a = random.integers(array.size)
+            b = random.choice(np.flatnonzero(array != array.flat[a]))
+            array.flat[[a, b]] = array.flat[[b, a if step <= PROBES else b]]
+        elif not any(varied) and array.size and array.dtype != bool:
+            first = array.flat[0].item()
+            if isinstance(first, float):
+                array.flat[0] = first * (1 - step / 100) if first else step
+            else:
+                array.flat[0] = abs(first - step)
+        return array
+
+    for step in range(1, 4 * PROBES):
+        others = [changed(*pair, step) for pair in zip(inputs, varied, strict=True)]
+        if (key := b"".join(each.tobytes() for each in others)) not in seen:
+            seen.add(key)
+            yield others

@@ -12,8 +12,7 @@ import transformers
 from workbench.common.errors import CheckError
 from workbench.frontend.decoding import causal_model
 from workbench.lab.races import llama_cpp
-from workbench.lab.timing.clock import Timed
-from workbench.lab.timing.turns import wait_until_idle
+from workbench.lab.timing.clock import Timed, wait_until_idle
 
 Generate = Callable[[Sequence[int], int], Iterator[int]]
 # Takes a prompt and a count. It times one of `count` tokens after the first, or the prompt itself if the count is 0.

@@ -15,8 +15,7 @@ from typing import Any
 import numpy as np
 
 from workbench.common.errors import RunError
-from workbench.common.host import find_tool
-from workbench.lab.devices.toolchain import TOOL_SECONDS, run_tool
+from workbench.common.host import TOOL_SECONDS, find_tool, run_tool
 
 FORMATS = {"float32": "F32", "int8": "Q8_0"}
 ARCHITECTURES = ("llama", "gpt2")  # that `write_model` knows

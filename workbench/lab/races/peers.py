@@ -1,10 +1,13 @@
-"""The other runtimes, at their best settings for latency and with their usage reporting off."""
+"""The other runtimes, at their best settings for latency and with usage reporting off, and ONNX Runtime's profile."""
 
+import ast
 import contextlib
 import functools
 import importlib.util
+import json
 import sys
-from collections import Counter
+import tempfile
+from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,11 +21,11 @@ from workbench.compiler.backends.stock import StockBackend
 from workbench.frontend.models.onnx_runtime import import_onnxruntime
 from workbench.lab.devices.device import Device
 from workbench.lab.devices.spec import DeviceSpec
-from workbench.lab.races.contenders import Contender, exported
-from workbench.lab.races.race import race
+from workbench.lab.races.race import Contender, exported, race
 from workbench.lab.timing.clock import Runner
 from workbench.lab.timing.results import Measurement
 from workbench.runtime.checking import Arrays
+from workbench.runtime.example import Example
 from workbench.runtime.targets import parse_target
 
 if TYPE_CHECKING:
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
 
 EXACT_PRODUCTS = "with its exact 8-bit products, since its usual ones failed the check"
 MIN_PRODUCTS = 4  # in one layer of attention
+WARM_UP_RUNS = 2  # of a profile
 
 
 def peer(name: str, source: "Source", spec: DeviceSpec, scratch: Path) -> Contender | Measurement:
@@ -87,10 +91,14 @@ def _best_onnxruntime(plain: Contender, path: Path, source: "Source", spec: Devi
     return variant(EXACT_PRODUCTS, path, exact=True) if source.is_quantised else plain
 
 
-def _is_transformer(path: Path) -> bool:
-    import onnx
+def _nodes(path: Path) -> Any:
+    import onnx  # the workers that run a peer do not need it
 
-    counts = Counter(node.op_type for node in onnx.load(path, load_external_data=False).graph.node)
+    return onnx.load(path, load_external_data=False).graph.node
+
+
+def _is_transformer(path: Path) -> bool:
+    counts = Counter(node.op_type for node in _nodes(path))
     return counts["Softmax"] + counts["Attention"] > 0 and counts["MatMul"] + counts["Gemm"] >= MIN_PRODUCTS
 
 
@@ -114,7 +122,13 @@ def _open_onnxruntime(path: Path, threads: int, _: Device, exact: bool = False) 
 
 
 def _open_openvino(path: Path, threads: int, _: Device) -> Runner:
-    request = openvino_request(path, threads)
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # OpenVINO then uses its silent stub
+    import openvino
+
+    # It would choose bfloat16 on CPUs that have it.
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    settings |= {"ENABLE_CPU_PINNING": False, "ENABLE_HYPER_THREADING": True}  # its worker's CPUs are chosen already
+    request = openvino.Core().compile_model(str(path), "CPU", settings).create_infer_request()
     return Runner(lambda *inputs: request.infer(list(inputs), share_inputs=True, share_outputs=True).to_tuple())
 
 
@@ -141,11 +155,50 @@ def onnx_session(path: Path, threads: int, profile_prefix: Path | None = None, e
     return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
 
 
-def openvino_request(path: Path, threads: int) -> Any:
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # OpenVINO then uses its silent stub
-    import openvino
+def onnx_layer_times(
+    path: Path, example: Example, threads: int, rounds: int, by_module: bool, exact: bool
+) -> list[tuple[list[str], np.ndarray]]:
+    """Profile a file in ONNX Runtime. With `by_module` its layers are PyTorch's modules, and otherwise its nodes."""
+    samples = call_in_worker(_node_times, path, example, threads, rounds, exact, threads=threads)
+    layers = _layers_by_name(path, by_module)
+    return [
+        (_match(name, layers), np.reshape(times, (rounds + WARM_UP_RUNS, -1)).sum(axis=1)[WARM_UP_RUNS:])
+        for name, times in samples.items()
+    ]
 
-    # It would choose bfloat16 on CPUs that have it.
-    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
-    settings |= {"ENABLE_CPU_PINNING": False, "ENABLE_HYPER_THREADING": True}  # its worker's CPUs are chosen already
-    return openvino.Core().compile_model(str(path), "CPU", settings).create_infer_request()
+
+def _node_times(path: Path, example: Example, threads: int, rounds: int, exact: bool) -> dict[str, list[float]]:
+    with tempfile.TemporaryDirectory() as scratch:
+        session = onnx_session(path, threads, Path(scratch, "profile"), exact)
+        feed = dict(zip((each.name for each in session.get_inputs()), example.inputs, strict=True))
+        example.check(session.run(None, feed))
+        for _ in range(rounds + WARM_UP_RUNS - 1):
+            session.run(None, feed)
+        events = json.loads(Path(session.end_profiling()).read_text())
+    samples = defaultdict(list)
+    for event in events:
+        if event.get("cat") == "Node" and event["name"].endswith("_kernel_time"):
+            samples[event["name"].removesuffix("_kernel_time")].append(event["dur"] / 1e3)
+    return samples
+
+
+def _layers_by_name(path: Path, by_module: bool) -> dict[str, list[str]]:
+    """Return the layer of each node and tensor. ONNX Runtime names a fused node after either."""
+    by_node, by_tensor = {}, dict[str, list[str]]()
+    for node in _nodes(path):
+        metadata = {entry.key: entry.value for entry in node.metadata_props}
+        scopes = ast.literal_eval(metadata.get("pkg.torch.onnx.name_scopes", "[]"))
+        layer = (scopes[-2] or scopes[-1]) if by_module and len(scopes) > 1 else node.name
+        by_node[node.name] = [layer]
+        # An activation or a residual sum is fused into the convolution that ran last before it.
+        fused = node.op_type in ("Relu", "Clip", "Add", "HardSigmoid", "HardSwish", "LeakyRelu", "Sigmoid", "Tanh")
+        source = next((by_tensor[name] for name in node.input if name in by_tensor), None)
+        by_tensor |= dict.fromkeys(node.output, source if fused and source else [layer])
+    return by_tensor | by_node
+
+
+def _match(name: str, layers: dict[str, list[str]]) -> list[str]:
+    stem = name.removeprefix("fused ")
+    while stem and stem not in layers:
+        stem = stem[: max(stem.rfind("_"), stem.rfind("/"), 0)]
+    return layers.get(stem, [])

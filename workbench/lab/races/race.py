@@ -6,29 +6,73 @@ import math
 import random
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from workbench.common.errors import Cause, CheckError, first_line
+from workbench.common.errors import Cause, CheckError, InputError, first_line
 from workbench.common.host import move_to, physical_cpus
+from workbench.common.precisions import FLOAT32, PRECISIONS
 from workbench.common.statistics import NOISY_SPREAD
 from workbench.common.workers.worker import WorkerError
+from workbench.lab.devices.device import Device, OwnCpu
 from workbench.lab.devices.device_worker import DeviceLost, DeviceService, DeviceWorker, on_device
-from workbench.lab.devices.own_cpu import OwnCpu
 from workbench.lab.devices.spec import DeviceSpec
-from workbench.lab.races.contenders import Contender
-from workbench.lab.timing.clock import Runner, Timed
+from workbench.lab.timing.clock import TURN_SECONDS, Runner, Timed, in_turns, median_ms, wait_until_idle
 from workbench.lab.timing.results import Measurement
-from workbench.lab.timing.turns import TURN_SECONDS, in_turns, median_ms, wait_until_idle
-from workbench.runtime.checking import Arrays, check
-from workbench.runtime.inputs import other_inputs
+from workbench.runtime.checking import Allowance, Arrays
+from workbench.runtime.example import Example
+from workbench.runtime.manifest import EXAMPLE, read_manifest
+from workbench.runtime.program import Program
 
 TURNS_PER_ROUND, ROUND_SECONDS = 4, 0.2  # fast contenders take several short turns in a round
 # A call this long refills the caches many times over, so a warm-up before each turn would change nothing.
 SELF_WARMING_MS = 100
 # Each round gets new processes if opening them all fits in OPENING_SECONDS. Otherwise several rounds share one.
 MIN_PROCESSES, OPENING_SECONDS = 8, 8
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One variant in a race: how to load it on a device, and how to check it."""
+
+    name: str
+    open: Callable[[Device], Runner]
+    tolerance: float = FLOAT32.tolerance
+    with_torch: bool = False
+    bytes_and_flops: tuple[int, int] = (0, 0)  # these set its timeout over RPC
+    allowances: tuple[Allowance, ...] = ()
+    more_examples: tuple[Example, ...] = ()  # it is checked on these as well as on the race's inputs
+    # A quantised program is checked on this. `tolerance` then limits its loss against the race's reference.
+    own_source: Example | None = None
+    spec: DeviceSpec | None = None  # on this machine, another device or thread count than the race's
+    program: str = ""  # as in `Measurement`
+    comment: str = ""
+    in_process: bool = False  # for a user's function, which may hold what cannot be sent to a worker
+
+
+def exported(name: str, folder: Path, dtype: str = "float32") -> Contender:
+    """Return the program that was exported to `folder` as a contender."""
+    return Contender(
+        name,
+        lambda device: device.open(folder),
+        PRECISIONS[dtype].tolerance,
+        bytes_and_flops=bytes_and_flops(folder),
+        allowances=Example.load(folder / EXAMPLE).allowances if (folder / EXAMPLE).exists() else (),
+        program=read_manifest(folder).identity,
+    )
+
+
+def example_of(program: Program) -> Example:
+    if program.example is None:
+        raise InputError("inputs: a program is checked before it is timed; compile it with example inputs")
+    return program.example
+
+
+def bytes_and_flops(folder: Path) -> tuple[int, int]:
+    return sum(path.stat().st_size for path in folder.iterdir()), 4 * read_manifest(folder).flops
 
 
 class ContenderRunner(DeviceService):
@@ -48,16 +92,16 @@ class ContenderRunner(DeviceService):
         return self._runners[contender.name].run(*inputs)
 
     def check(self, contender: Contender, inputs: Arrays, expected: Arrays) -> float:
+        self.open(contender)
+        runner = self._runners[contender.name]
         for example in contender.more_examples:
-            example.check(self.run(contender, example.inputs))
-        if not contender.in_process:  # a user's function may refuse made-up inputs
-            self.run(contender, other_inputs(inputs))  # leaves junk in every buffer that the runtime reuses
-        if own := contender.own_source:
-            error = own.check(self.run(contender, own.inputs))
-            _require_same_model(self.run(contender, inputs), expected, contender.tolerance)
-        else:
-            error = check(self.run(contender, inputs), expected, contender.tolerance, contender.allowances)
-        self._timers[contender.name] = self._runners[contender.name].timer(inputs, self.device.flush_cache)
+            example.check(runner.run(*example.inputs))
+        own = contender.own_source or Example(tuple(inputs), tuple(expected), contender.tolerance, contender.allowances)
+        # `Runner.check` also runs made-up inputs, which a user's function may refuse.
+        error = own.check(runner.run(*own.inputs)) if contender.in_process else runner.check(own)
+        if contender.own_source:
+            _require_same_model(runner.run(*inputs), expected, contender.tolerance)
+        self._timers[contender.name] = runner.timer(inputs, self.device.flush_cache)
         return error
 
     def turn(self, name: str, cpu: int) -> float:
@@ -83,7 +127,7 @@ def race(
     """
     running = {each.name: each for each in contenders if isinstance(each, Contender)}
     remote = {name: each for name, each in running.items() if not each.in_process}
-    here = ContenderRunner()
+    spec, here = replace(spec, flush_cache=flush_cache), ContenderRunner()
     here.device = OwnCpu(flush_cache)
 
     def run(workers: Mapping[str, DeviceWorker[ContenderRunner]]) -> dict[str, Measurement]:
@@ -139,11 +183,11 @@ def race(
         return results
 
     if spec.tracker and remote:
-        return on_device(spec, ContenderRunner, lambda worker: run(dict.fromkeys(remote, worker)), flush_cache)
+        return on_device(spec, ContenderRunner, lambda worker: run(dict.fromkeys(remote, worker)))
     with contextlib.ExitStack() as stack:
         workers = {}
         for name, each in remote.items():
-            worker = DeviceWorker(each.spec or spec, ContenderRunner, flush_cache, each.with_torch)
+            worker = DeviceWorker(replace(each.spec or spec, flush_cache=flush_cache), ContenderRunner, each.with_torch)
             workers[name] = stack.enter_context(worker)
             worker.start()
         return run(workers)

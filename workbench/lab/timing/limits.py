@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tvm
@@ -17,8 +17,8 @@ from workbench.compiler.kernels.nests import loop, register_tile
 from workbench.compiler.targets.cpu import Cpu
 from workbench.lab.devices.device_worker import DeviceService, on_device
 from workbench.lab.devices.spec import DeviceSpec
-from workbench.lab.timing.turns import in_turns
-from workbench.lab.trials.calling import open_function
+from workbench.lab.timing.clock import in_turns
+from workbench.lab.trials.runner import open_function
 from workbench.runtime.example import Example
 from workbench.runtime.targets import is_gpu, parse_target
 
@@ -29,8 +29,10 @@ PEAK_SECONDS, STREAM_SECONDS = 1.5, 0.2
 
 @dataclass(frozen=True)
 class Limits:
-    peak_gflops: float
-    bandwidth_gb_s: float
+    """A machine's ceilings. One that is not known is NaN."""
+
+    peak_gflops: float = np.nan
+    bandwidth_gb_s: float = np.nan
     integer_gops: float = np.nan  # of 8-bit products; known if the program uses them and the CPU has an instruction
 
     @classmethod
@@ -45,8 +47,7 @@ class Limits:
         return float(np.fmax(self.peak_gflops, self.integer_gops))
 
 
-@dataclass(frozen=True)
-class Probe:
+class Probe(NamedTuple):
     """A kernel whose speed is bound by one limit of the machine and nothing else."""
 
     module: tvm.IRModule
@@ -57,7 +58,7 @@ class Probe:
 def measure_limits(spec: DeviceSpec, integers: bool = False) -> Limits:
     """Return a CPU's limits, with its 8-bit peak if `integers`. Each is measured once in a process for each device."""
     if is_gpu(target := parse_target(spec.target)):
-        return Limits.unknown()
+        return Limits()
     has_integers = integers and Cpu.of(target).integer_products
     integer_peak = _best_rate(spec, integer_probe, PEAK_SECONDS) if has_integers else np.nan
     return Limits(_best_rate(spec, arithmetic_probe, PEAK_SECONDS), measure_bandwidth(spec), integer_peak)

@@ -1,6 +1,5 @@
 """The worker's side of timing kernels: operands, the reference, the check and the clock."""
 
-import functools
 import itertools
 import time
 from collections.abc import Mapping, Sequence
@@ -8,18 +7,17 @@ from typing import Any
 
 import numpy as np
 import tvm
-import tvm_ffi
 
+from workbench.common.errors import CheckError
 from workbench.compiler.graph.nodes import BYTES
+from workbench.compiler.ir import nodes_of
 from workbench.compiler.spaces.workload import Workload
 from workbench.compiler.targets.resolving import resolve_target
+from workbench.lab.devices.device import Device, OwnCpu
 from workbench.lab.devices.device_worker import DeviceService
-from workbench.lab.devices.own_cpu import OwnCpu
-from workbench.lab.timing.clock import Timed
-from workbench.lab.timing.turns import in_turns, median_ms
-from workbench.lab.trials.calling import Operands, junk
+from workbench.lab.timing.clock import Runner, Timed, in_turns, median_ms
 from workbench.runtime.arrays import ALIGNMENT, aligned_bytes
-from workbench.runtime.checking import check, require_informative
+from workbench.runtime.checking import Arrays, check, require_informative
 from workbench.runtime.targets import parse_target
 
 # A candidate that is CUT_SHORT_RATIO times as slow as the best is dropped. One within CAREFUL_RATIO is timed longer.
@@ -28,14 +26,22 @@ QUICK_SECONDS, CAREFUL_SECONDS = 0.015, 0.06
 MAX_ROUNDED_SHARE = 0.002  # of a quantised output's values
 MAX_ROUNDS = 200  # in a race of fast kernels
 MAX_RING_BYTES = 128 * 1024 * 1024
+GUARD = np.full(64 * 1024, 0xA5, np.uint8)  # a kernel that writes past its output spoils this, and not the heap
+# NaN in every float type, so that a stray read spoils the result. A copy of it past an output differs from GUARD.
+INPUT_GUARD = np.resize(np.array([0xF5, 0xFF], np.uint8), GUARD.size)
+
+
+def junk(buffer: Any) -> np.ndarray:
+    """Return what an output holds before the kernel runs, so that an unwritten element fails the check."""
+    dtype = np.dtype(str(buffer.dtype))
+    return np.full([int(size) for size in buffer.shape], np.nan if dtype.kind == "f" else 77).astype(dtype)
 
 
 def operands(
     function: tvm.tirx.PrimFunc, quantised_weights: Mapping[int, np.ndarray] | None = None
 ) -> tuple[list[np.ndarray], list[int]]:
     """Return random inputs and junk-filled outputs, the same in every worker, and the positions of the outputs."""
-    random, written = np.random.default_rng(0), set[Any]()
-    tvm_ffi.structural_walk(function.body, (tvm.tirx.BufferStore, lambda store: written.add(store.buffer)))
+    random, written = np.random.default_rng(0), {each.buffer for each in nodes_of(tvm.tirx.BufferStore, function.body)}
     arrays = []
     for number, buffer in enumerate(function.params):
         shape, dtype = tuple(int(size) for size in buffer.shape), np.dtype(str(buffer.dtype))
@@ -53,6 +59,59 @@ def operands(
     return arrays, [number for number, buffer in enumerate(function.params) if buffer in written]
 
 
+class Operands:
+    """A function's tensors on a device. The outputs have guards around them, as do the inputs with `guard_inputs`."""
+
+    def __init__(
+        self, device: Device, buffers: Sequence[Any], arrays: Arrays, outputs: Sequence[int], guard_inputs: bool
+    ) -> None:
+        self._junk = {number: arrays[number] for number in outputs}
+        self._held = {n: array for n, array in enumerate(arrays) if guard_inputs and n not in outputs}
+        self._names, self._guards, self.tensors = [each.name for each in buffers], {}, []
+        for number, (array, buffer) in enumerate(zip(arrays, buffers, strict=True)):
+            if number in outputs or guard_inputs:
+                guard = GUARD if number in outputs else INPUT_GUARD
+                tensor, self._guards[number] = device.guarded_tensor(array, buffer.scope(), guard)
+            else:
+                tensor = device.tensor(array, buffer.scope())
+            self.tensors.append(tensor)
+
+    def set_inputs(self, arrays: Arrays) -> None:
+        for number, array in enumerate(arrays):
+            self.tensors[number].copyfrom(array)
+            if number in self._held:
+                self._held[number] = array
+
+    def outputs_of(self, call: Timed) -> tuple[list[np.ndarray], float]:
+        """Fill the outputs with junk and call the kernel once. Return its outputs and its time."""
+        for number, array in self._junk.items():
+            self.tensors[number].copyfrom(array)
+        milliseconds = call()
+        for number, is_whole in self._guards.items():
+            if not is_whole():
+                raise CheckError(f"wrong output: the kernel wrote outside {self._names[number]}")
+        for number, array in self._held.items():
+            if self.tensors[number].numpy().tobytes() != array.tobytes():
+                raise CheckError(f"wrong output: the kernel wrote into its input {self._names[number]}")
+        return [self.tensors[number].numpy() for number in self._junk], milliseconds
+
+
+def open_function(
+    module: tvm.IRModule, target: str, pipeline: str, inputs: Arrays, device: Device, guard_inputs: bool = False
+) -> Runner:
+    """Build a function and load it with these inputs. Its times cover only the kernel, without copies."""
+    loaded, buffers = device.load(device.build(module, parse_target(target), pipeline)), list(module["main"].params)
+    arrays = [*inputs, *map(junk, buffers[len(inputs) :])]
+    operands = Operands(device, buffers, arrays, range(len(inputs), len(buffers)), guard_inputs)
+    call = device.timed(loaded, "main", itertools.repeat(operands.tensors))
+
+    def run(*arrays: np.ndarray) -> Arrays:
+        operands.set_inputs(arrays)
+        return tuple(operands.outputs_of(call)[0])
+
+    return Runner(run, lambda _: call)
+
+
 def _within_a_step(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
     """Return `expected` if only a few quantised values differ from it, each by one. Otherwise return `found`."""
     if expected.dtype.name not in BYTES:
@@ -64,9 +123,8 @@ def _within_a_step(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
 class KernelRunner(DeviceService):
     """Holds one workload's operands on a device, and builds, checks and times candidates on them."""
 
-    @functools.cached_property
-    def _candidates(self) -> list[Timed]:
-        return []
+    def __init__(self) -> None:
+        self._candidates: list[Timed] = []  # for `race`
 
     def reference(self, workload: Workload) -> list[np.ndarray]:
         """Return the expected outputs: the example's, or those of the unscheduled kernel built by stock TVM."""
@@ -93,11 +151,12 @@ class KernelRunner(DeviceService):
         self._baseline: Timed | None = None
         if workload.baseline is not None:
             self.build(workload.baseline)
-            self.upload()
             self._baseline = self._checked()[0]
 
-    def build(self, module: tvm.IRModule) -> None:
+    def build(self, module: tvm.IRModule, upload: bool = True) -> None:
         self._built = self.device.build(module, parse_target(self._workload.target), self._workload.pipeline)
+        if upload:
+            self.upload()
 
     def upload(self) -> None:
         self._kernel = self.device.load(self._built)
@@ -126,7 +185,6 @@ class KernelRunner(DeviceService):
     def enter(self, module: tvm.IRModule) -> float:
         """Build and check a candidate for `race`, on the operands now loaded, and return its error."""
         self.build(module)
-        self.upload()
         call, _, error = self._checked()
         self._candidates.append(call)
         return error

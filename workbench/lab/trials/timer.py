@@ -1,7 +1,11 @@
-"""Builds, checks and times candidate schedules for one kernel, in warm workers on this machine."""
+"""Builds, checks and times candidate schedules for one kernel, on this machine or on a tracker's free devices."""
 
+import contextlib
+import queue
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -13,11 +17,15 @@ from workbench.common.precisions import FLOAT32, PRECISIONS
 from workbench.common.workers.worker import START_SECONDS, WorkerError
 from workbench.lab.devices.device_worker import DeviceLost, DeviceWorker, on_device
 from workbench.lab.devices.spec import DeviceSpec
+from workbench.lab.devices.tracker import POLL_SECONDS
 from workbench.lab.timing.results import Measurement
 from workbench.lab.trials.runner import KernelRunner, Workload
 
 MAX_WORKERS = 4
 BUILDS_PER_WORKER = 400  # LLVM's JIT keeps some memory from each build
+MAX_DEVICES = 16  # as many as a task's share of trials
+# A device goes back to the queue this often, so that others get their turn and a hung kernel cannot keep it.
+LEASE_SECONDS = 60
 
 
 @dataclass
@@ -56,12 +64,10 @@ class KernelTimer:
 
     width = 1  # how many candidates it can time at once
 
-    def __init__(
-        self, spec: DeviceSpec, dtype: str = "float32", flush_cache: bool = False, timeout: float = 30
-    ) -> None:
-        self._spec, self._flush_cache, self._timeout = spec, flush_cache, timeout
+    def __init__(self, spec: DeviceSpec, dtype: str = "float32", timeout: float = 30) -> None:
+        self._spec, self._timeout = spec, timeout
         self._loader = _Loader(PRECISIONS[dtype].tolerance)
-        self._workers = [DeviceWorker(spec, KernelRunner, flush_cache) for _ in range(self._worker_count())]
+        self._workers = [DeviceWorker(spec, KernelRunner) for _ in range(self._worker_count())]
         self._builds = 0
         self.baseline_times: dict[int, float] = {}  # each workload's default latency, which scales its trials
 
@@ -100,7 +106,7 @@ class KernelTimer:
                 worker.resume()
                 worker.attach()
                 self._loader.load(worker, workload)
-                worker.submit(KernelRunner.build, module)
+                worker.submit(KernelRunner.build, module, True)
             except WorkerError as error:
                 outcome.fail(error, building=True)
         for (worker, _), outcome in zip(pairs, outcomes, strict=True):
@@ -122,8 +128,6 @@ class KernelTimer:
         try:
             if (key := workload.identity) not in self.baseline_times:
                 self.baseline_times[key] = worker.call(KernelRunner.baseline_ms, timeout=self._spec.timeout_for())
-            if not self._spec.tracker:
-                worker.call(KernelRunner.upload, timeout=timeout)
             measured = worker.call(KernelRunner.measure, best_ms, self.baseline_times[key], timeout=timeout)
             outcome.latency_ms, outcome.run_s, outcome.comment = measured
         except DeviceLost:
@@ -133,6 +137,118 @@ class KernelTimer:
             if error.cause == Cause.WRONG:  # it may have spoilt more than its output
                 worker.close()
         outcome.check_s = time.perf_counter() - started - outcome.run_s
+
+
+@dataclass
+class _Job:
+    module: tvm.IRModule
+    outcome: Future[Outcome] = field(default_factory=Future)
+    losses: int = 0  # servers that were lost while it ran
+
+
+class FleetTimer(KernelTimer):
+    """Each device has a worker and a thread. A candidate whose server is lost goes to another."""
+
+    def __init__(self, spec: DeviceSpec, dtype: str, timeout: float) -> None:
+        super().__init__(spec, dtype, timeout)
+        self._threads, self._asking = ThreadPoolExecutor(MAX_DEVICES), threading.Lock()
+        self._done = threading.Event()
+
+    @property
+    def width(self) -> int:  # type: ignore[override]
+        return len(self._workers)
+
+    def close(self) -> None:
+        self._done.set()
+        self._threads.shutdown()
+        super().close()
+
+    def measure(
+        self, workload: Workload, candidates: Sequence[tvm.IRModule], best_ms: float | None = None
+    ) -> Iterator[Outcome]:
+        jobs, waiting = [_Job(module) for module in candidates], queue.Queue[_Job]()
+        for job in jobs:
+            waiting.put(job)
+        joined = range(self._worker_count() - len(self._workers))
+        self._workers += [DeviceWorker(self._spec, KernelRunner) for _ in joined]
+        self._done = done = threading.Event()
+        lanes = [self._threads.submit(self._serve, each, workload, waiting, best_ms, done) for each in self._workers]
+        try:
+            for job in jobs:
+                while not wait([job.outcome], POLL_SECONDS).done:
+                    if all(lane.done() for lane in lanes) and not job.outcome.done():
+                        raise next(error for lane in lanes if (error := lane.exception()))
+                yield job.outcome.result()
+        finally:
+            done.set()
+            wait(lanes)
+
+    def _worker_count(self) -> int:
+        assert self._spec.tracker
+        found = self._spec.tracker.queues().get(self._spec.key)
+        return min(max(found.total if found else 0, 1), MAX_DEVICES)
+
+    def _serve(
+        self,
+        worker: DeviceWorker[KernelRunner],
+        workload: Workload,
+        waiting: "queue.Queue[_Job]",
+        best_ms: float | None,
+        done: threading.Event,
+    ) -> None:
+        """Measure waiting candidates on one device until all are done. This runs in the worker's own thread."""
+        while not done.is_set():
+            if worker.attached_at and time.monotonic() - worker.attached_at > LEASE_SECONDS:
+                worker.close()
+            if worker.attached_at is None and not self._attach(worker, done):
+                continue
+            with contextlib.suppress(queue.Empty):
+                job = waiting.get(timeout=0.02)
+                try:
+                    if outcome := self._try(worker, workload, job, best_ms):
+                        job.outcome.set_result(outcome)
+                finally:
+                    if not job.outcome.done():
+                        waiting.put(job)
+
+    def _attach(self, worker: DeviceWorker[KernelRunner], done: threading.Event) -> bool:
+        """Try to get a device. A run waits in the queue for its first one, and takes more only if they are free."""
+        tracker = self._spec.tracker
+        assert tracker
+        worker.call(KernelRunner.ready, timeout=START_SECONDS)
+        with self._asking:
+            found, started = tracker.queues().get(self._spec.key), time.monotonic()
+            has_one = any(each.attached_at for each in self._workers)
+            if not done.is_set() and (not has_one or (found and found.free)):
+                seconds, deadline = LEASE_SECONDS + 20 * self._timeout, started + (POLL_SECONDS if has_one else np.inf)
+                return worker.attach(seconds, give_up=lambda: done.is_set() or time.monotonic() > deadline)
+        done.wait(POLL_SECONDS)
+        return False
+
+    def _try(
+        self, worker: DeviceWorker[KernelRunner], workload: Workload, job: _Job, best_ms: float | None
+    ) -> Outcome | None:
+        outcome, started, running = Outcome(), time.perf_counter(), False
+        try:
+            self._loader.load(worker, workload)
+            worker.call(KernelRunner.build, job.module, False, timeout=START_SECONDS)  # uploading has its own timeout
+            worker.call(KernelRunner.upload, timeout=self._timeout)
+            outcome.build_s, running = time.perf_counter() - started, True
+            self._time(worker, workload, outcome, best_ms)
+        except DeviceLost as error:
+            self._spec.notify(f"A device was lost: {error}")
+            job.losses += running
+            if job.losses < 2:  # after a second loss, the candidate is the likelier cause
+                return None
+            outcome.fail(error)
+        except WorkerError as error:
+            outcome.fail(error, building=True)
+        return outcome
+
+
+def kernel_timer(spec: DeviceSpec, dtype: str = "float32", flush_cache: bool = False) -> KernelTimer:
+    spec = replace(spec, flush_cache=flush_cache)
+    return FleetTimer(spec, dtype, spec.timeout_for()) if spec.tracker else KernelTimer(spec, dtype)
 
 
 def race_kernels(

@@ -11,10 +11,10 @@ from typing import Any
 import tvm
 from tvm.rpc.base import RPC_CODE_SUCCESS, recvall
 
+from workbench.common.host import run_tool
 from workbench.common.workers.worker import call_in_worker
+from workbench.lab.devices.device import TvmDevice
 from workbench.lab.devices.emulators import install
-from workbench.lab.devices.toolchain import assemble, run_tool
-from workbench.lab.devices.tvm_device import TvmDevice
 from workbench.runtime.example import Example
 from workbench.runtime.manifest import EXAMPLE, read_manifest
 from workbench.runtime.targets import parse_target, threads_of, triple_of
@@ -80,10 +80,10 @@ class EmulatedArm(TvmDevice):
 
     def _start(self, scratch: Path) -> tvm.rpc.RPCSession:
         libraries = install.ARM_ROOT / "lib"
-        code = assemble(SERVER, "server", "-triple=aarch64-linux-gnu", folder=scratch)
+        run_tool("llvm-mc", "-triple=aarch64-linux-gnu", "-filetype=obj", "-o", "code.o", folder=scratch, stdin=SERVER)
         linked = [libraries / name for name in install.ARM_RUNTIME]
         loader = f"--dynamic-linker={libraries / 'ld-linux-aarch64.so.1'}"
-        run_tool("ld.lld", code, *linked, loader, "--allow-shlib-undefined", "-o", "server", folder=scratch)
+        run_tool("ld.lld", "code.o", *linked, loader, "--allow-shlib-undefined", "-o", "server", folder=scratch)
         command = [f"{install.find_emulator('aarch64')}", "-E", f"LD_LIBRARY_PATH={libraries}", f"{scratch}/server"]
 
         def answer(listener: socket.socket) -> None:

@@ -14,14 +14,13 @@ import tvm
 from tvm import tirx
 
 from workbench.common.errors import CheckError, LimitError, NoDeviceError, RunError, first_line
-from workbench.common.host import find_tool
+from workbench.common.host import find_tool, run_tool
 from workbench.common.workers.worker import describe_exit
 from workbench.compiler.ir import before_packing
 from workbench.compiler.kernels.assembly import readable, uses_hvx_floats
-from workbench.lab.devices.device import GUARD, Counts, Device
+from workbench.lab.devices.device import Counts, Device
 from workbench.lab.devices.emulators import hexagon_runtime as runtime
 from workbench.lab.devices.emulators import install
-from workbench.lab.devices.toolchain import assemble, run_tool
 from workbench.lab.timing.clock import Runner, Timed
 
 LOWERED, ASSEMBLY, OBJECT, BINARY = "lowered.py", "kernel.s", "kernel.o", "kernel.elf"
@@ -52,7 +51,7 @@ class EmulatedHexagon(Device):
     """Runs kernels under QEMU with these `flags`. A kernel that it can build but not run raises NoDeviceError."""
 
     def __init__(self, flags: Sequence[str] = ()) -> None:
-        super().__init__(flush_cache=False)
+        super().__init__()
         self._flags = flags
 
     def build(self, module: tvm.IRModule, target: tvm.target.Target, pipeline: str) -> dict[str, bytes]:
@@ -72,10 +71,10 @@ class EmulatedHexagon(Device):
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
             (folder / OBJECT).write_bytes(built[OBJECT])
-            objects = assemble(runtime.RUNTIME, "runtime", "-triple=hexagon", folder=folder), OBJECT
+            run_tool("llvm-mc", "-triple=hexagon", "-filetype=obj", "-o=start.o", folder=folder, stdin=runtime.RUNTIME)
             placing = f"--section-start=.arena={runtime.ARENA:#x}"
             try:
-                run_tool("ld.lld", "-static", "--strip-debug", placing, *objects, "-o", BINARY, folder=folder)
+                run_tool("ld.lld", "-static", "--strip-debug", placing, "start.o", OBJECT, "-o", BINARY, folder=folder)
             except RunError as error:
                 raise NoDeviceError(f"it needs more of the Hexagon SDK than the emulator has ({error})") from error
             built[BINARY] = (folder / BINARY).read_bytes()
@@ -86,9 +85,7 @@ class EmulatedHexagon(Device):
     def tensor(self, array: np.ndarray, scope: str = "global") -> _Tensor:
         return _Tensor(array)
 
-    def guarded_tensor(
-        self, array: np.ndarray, scope: str = "global", guard: np.ndarray = GUARD
-    ) -> tuple[Any, Callable[[], bool]]:
+    def guarded_tensor(self, array: np.ndarray, scope: str, guard: np.ndarray) -> tuple[Any, Callable[[], bool]]:
         """No guard is needed, because each run checks all the memory outside the outputs."""
         return _Tensor(array, is_output=True), lambda: True
 

@@ -16,8 +16,8 @@ from workbench.compiler.kernels.gpu.opencl import Launch, Lowered, Memory, lower
 from workbench.lab.devices.device import Device
 from workbench.lab.devices.opencl.drivers import find_device
 from workbench.lab.timing.clock import Runner, Timed
-from workbench.runtime.calls import CALLS, CONSTANTS, Calls
 from workbench.runtime.checking import Arrays
+from workbench.runtime.manifest import CALLS, CONSTANTS, Calls
 from workbench.runtime.program import Program
 
 import pyopencl as cl  # isort: skip  # optional, so this module is imported only where it is needed
@@ -55,6 +55,11 @@ class _Tensor:
         array = np.empty(math.prod(self.memory.shape), self.memory.dtype)
         cl.enqueue_copy(self._queue, array, self.handle, **self._region)
         return array.reshape(self.memory.shape)
+
+    def _create_view(self, shape: tuple[int, ...], dtype: str) -> "_Tensor":
+        view = copy.copy(self)
+        view.memory = Memory(shape, dtype, "global")
+        return view
 
 
 class _Function:
@@ -99,7 +104,7 @@ def _milliseconds(events: Sequence[cl.Event]) -> float:
 
 class OpenClDevice(Device):
     def __init__(self, name: str) -> None:
-        super().__init__(flush_cache=False)
+        super().__init__()
         self._context = cl.Context([find_device(name)])  # with some drivers a queue does not keep it alive
         self._queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
 
@@ -108,11 +113,6 @@ class OpenClDevice(Device):
 
     def tensor(self, array: np.ndarray, scope: str = "global") -> _Tensor:
         return _Tensor(self._queue, Memory(array.shape, array.dtype.name, scope)).copyfrom(array)
-
-    def view(self, tensor: _Tensor, like: np.ndarray) -> _Tensor:
-        view = copy.copy(tensor)
-        view.memory = Memory(like.shape, like.dtype.name, "global")
-        return view
 
     def timed(self, loaded: _Function, name: str, arguments: Iterator[Sequence[Any]]) -> Timed:
         return lambda: _milliseconds(loaded(next(arguments)))
@@ -133,11 +133,7 @@ class OpenClDevice(Device):
         def run(*inputs: np.ndarray) -> Arrays:
             return program.outputs(network.run(program.checked(inputs)))
 
-        def timed(inputs: Arrays) -> Timed:
-            run(*inputs)
-            return lambda: sum(network.kernel_ms())
-
-        return Runner(run, timed, network.kernel_ms)
+        return Runner(run, lambda _: lambda: sum(network.kernel_ms()), network.kernel_ms)
 
 
 class _Network:

@@ -1,8 +1,7 @@
 """Finds this machine's OpenCL devices. Drivers start threads and bring their own LLVM, so only workers load them."""
 
 import functools
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from workbench.common.errors import InputError, NoDeviceError
 from workbench.common.workers.worker import WorkerError, call_in_worker
@@ -11,8 +10,7 @@ CPU_TYPE = 2  # OpenCL's CL_DEVICE_TYPE_CPU
 REMEDY = "`make env` installs PoCL with conda; otherwise install a driver and `pip install pyopencl`"
 
 
-@dataclass(frozen=True)
-class DeviceFacts:
+class DeviceFacts(NamedTuple):
     name: str
     is_cpu: bool
 
@@ -38,23 +36,18 @@ def find_device(wanted: str) -> Any:
     raise InputError(f"opencl_device: none is called {wanted!r}; there are: {'; '.join(map(_name, devices))}")
 
 
-def _facts_or_error(wanted: str) -> DeviceFacts | InputError:
-    try:
-        device = find_device(wanted)
-    except InputError as error:
-        return error  # if it were raised, it would leave the worker as a WorkerError
+def _facts(wanted: str) -> DeviceFacts:
+    device = find_device(wanted)
     return DeviceFacts(_name(device), bool(device.type & CPU_TYPE))
 
 
 @functools.cache
 def device_facts(wanted: str) -> DeviceFacts:
     try:
-        found = call_in_worker(_facts_or_error, wanted, timeout=60)
+        return call_in_worker(_facts, wanted, timeout=60)
     except WorkerError as error:
-        raise NoDeviceError(str(error)) from error
-    if isinstance(found, InputError):
-        raise found
-    return found
+        kind = InputError if wanted and not reason_no_device() else NoDeviceError  # a wrong name, or no device at all
+        raise kind(str(error).removeprefix("target: ")) from None
 
 
 def reason_no_device() -> str | None:
