@@ -22,9 +22,8 @@ from workbench.frontend.models.catalog import named_module
 from workbench.frontend.models.files import open_file
 from workbench.frontend.models.networks import Built, Options, Tensors
 from workbench.lab.devices.spec import DeviceSpec
-from workbench.lab.races.contenders import exported
 from workbench.lab.races.peers import peer
-from workbench.lab.races.race import race
+from workbench.lab.races.race import exported, race
 
 ROUNDS = 15
 

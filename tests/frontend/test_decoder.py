@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import workbench
-from workbench.frontend.decoding import causal_model, layers
+from workbench.frontend.decoding import attention, causal_model
 from workbench.frontend.decoding.forward_pass import PassSource
 
 SIZES = {
@@ -123,7 +123,7 @@ def test_what_changes_with_length_is_followed(name, tmp_path):
 
 
 def test_the_check_reaches_the_end_of_the_context(tmp_path, monkeypatch):
-    monkeypatch.setattr(layers, "_window_and_reach", lambda _, context: (0, context))
+    monkeypatch.setattr(attention, "_window_and_reach", lambda _, context: (0, context))
     with pytest.raises(workbench.CheckError, match="After 64 tokens"):
         workbench.decoder(saved(tiny("mistral", sliding_window=40), tmp_path), threads=1)
 

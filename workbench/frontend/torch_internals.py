@@ -25,6 +25,7 @@ assume = torch._check  # states a fact about symbolic sizes
 current_dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 disable_dispatch_modes = _python_dispatch._disable_current_modes
 disabled_torch_function = torch._C._disabled_torch_function_impl
+is_view = torch.Tensor._is_view
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 
 
@@ -46,10 +47,6 @@ def is_composite(overload: Any) -> bool:
 def formula_of(size: Any) -> Any:
     """Return a symbolic size as a SymPy formula, in the symbols that it was first written in."""
     return size.node._expr
-
-
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._is_view()
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -1,4 +1,4 @@
-"""A Hugging Face causal model: loading it, rounding its weights, and calling it on a static cache."""
+"""A Hugging Face causal model: loading it, rounding its weights, and calling it as a reference."""
 
 import contextlib
 import hashlib
@@ -14,9 +14,6 @@ import transformers
 
 from workbench.common.errors import InputError, first_line
 from workbench.compiler.kernels.cpu.grouped_gemm import GROUP, in_groups
-from workbench.frontend.decoding import attention, layers
-from workbench.frontend.decoding.transformers_internals import set_attention
-from workbench.frontend.models.networks import Tensors
 
 MINIATURE = "miniature"  # Llama's architecture with a few random weights, which needs no download
 MINIATURE_SIZES = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 2, "vocab_size": 2048}
@@ -102,46 +99,32 @@ def cached_logits(model: Any, tokens: torch.Tensor, cache: transformers.Cache) -
     return model(tokens, **{keyword: cache}, use_cache=True, logits_to_keep=1).logits[0, -1]
 
 
-@contextlib.contextmanager
-def _attending(model: Any, implementation: str, current: attention.Call | layers.Notes) -> Iterator[None]:
-    set_attention(model, implementation)
+def _varying_rotaries(model: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Yield the rotary embeddings whose frequencies depend on the length, once for each set of their settings."""
     for part in model.modules():
-        part.workbench_call = current
+        if kinds := getattr(part, "rope_type", None):
+            every = part.config.rope_parameters
+            for settings in [every[name] for name in kinds] if isinstance(kinds, dict) else [every]:
+                if settings["rope_type"] == "longrope" or "dynamic" in settings["rope_type"]:
+                    yield part, settings
+
+
+def rotary_changes(model: Any) -> set[int]:
+    """Return the lengths at which LongRoPE's frequencies change. Dynamic scaling starts past the model's limit."""
+    settings = [each for _, each in _varying_rotaries(model) if each["rope_type"] == "longrope"]
+    return {each["original_max_position_embeddings"] for each in settings}
+
+
+@contextlib.contextmanager
+def rotaries_fixed_for(model: Any, length: int) -> Iterator[None]:
+    """Hold the rotary frequencies at those of a sequence of this length."""
+    if kinds := {part: part.rope_type for part, _ in _varying_rotaries(model)}:
+        with torch.no_grad():  # the model sets the frequencies itself
+            model(torch.zeros(1, 1, dtype=torch.int64), position_ids=torch.tensor([[length - 1]]), use_cache=False)
+    for part, kind in kinds.items():
+        part.rope_type = dict.fromkeys(kind, "default") if isinstance(kind, dict) else "default"
     try:
         yield
     finally:
-        set_attention(model, "eager")
-        for part in model.modules():
-            del part.workbench_call
-
-
-@torch.no_grad()
-def layers_of(model: Any, context: int) -> list[layers.Layer]:
-    """Describe the model's attention layers, as they act on up to `context` tokens."""
-    refusal = f"model: {type(model).__name__} cannot take the workbench's attention"
-    if getattr(model.config, "alibi", False):
-        raise InputError(f"{refusal}: its own has ALiBi's bias by position")
-    try:
-        with _attending(model, layers.NAME, notes := layers.Notes(context)):
-            model(torch.zeros(1, 1, dtype=torch.int64), use_cache=False)
-    except Exception as error:
-        raise InputError(f"{refusal}: {first_line(error)}") from error
-    if not notes.layers:
-        raise InputError(
-            f"{refusal}: it does not go through transformers' AttentionInterface, "
-            "as most models with ALiBi or recurrence do not"
-        )
-    return notes.layers
-
-
-def with_cache(model: Any, found: Sequence[layers.Layer], threads: int) -> torch.nn.Module:
-    """Wrap the model so that it takes tokens, their span and the caches, and returns the next token's logits."""
-
-    def forward(model: Any, tokens: torch.Tensor, span: torch.Tensor, *caches: torch.Tensor) -> torch.Tensor:
-        start, last = span.long()[:1], span.long()[1:] - 1
-        positions = start + torch.minimum(torch.arange(tokens.shape[1]), last)
-        kept = last if tokens.shape[1] > 1 else 1
-        with _attending(model, attention.NAME, attention.Call(span, zip(found, caches, strict=True), threads)):
-            return model(tokens, position_ids=positions[None], use_cache=False, logits_to_keep=kept).logits[0, -1]
-
-    return Tensors(model, forward)
+        for part, kind in kinds.items():
+            part.rope_type = kind

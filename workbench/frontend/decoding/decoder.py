@@ -10,7 +10,7 @@ import numpy as np
 from workbench.common.errors import InputError
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.frontend.compiling import Settings, compile
-from workbench.frontend.decoding import causal_model, rotary
+from workbench.frontend.decoding import attention, causal_model
 from workbench.frontend.decoding.forward_pass import DecoderBackend, Pass, PassSource, Setup
 from workbench.runtime.targets import threads_of
 from workbench.runtime.threads import fork_safe_lock
@@ -35,13 +35,13 @@ class Decoder:
         asked = min(most, USUAL_CONTEXT) if context is None else context
         if not isinstance(asked, int) or not 1 <= asked <= most:
             raise InputError(f"context: must be a whole number from 1 to {most:,} for this model, got {context!r}")
-        layers = causal_model.layers_of(model, asked)
+        layers = attention.layers_of(model, asked)
         self.context = min(layer.reach for layer in layers)
         self._why = ". Past that, the model's mask is chunked, or no sliding window" if self.context < asked else ""
         if context and self._why:
             raise InputError(f"context: must be at most {self.context:,}{self._why}")
         # The lengths past which the model computes differently, and so needs other programs.
-        self._ends = sorted({self.context, *(min(each, self.context) for each in rotary.lengths_of_change(model))})
+        self._ends = sorted({min(each, self.context) for each in (self.context, *causal_model.rotary_changes(model))})
         self._setup = Setup(name, causal_model.digest(model), dtype, self.target, layers, self.context)
         self._caches = self._setup.new_caches()
         self._passes: dict[tuple[int, int], Pass] = {}
@@ -82,7 +82,8 @@ class Decoder:
         """Count the bytes that a token reads: the dense layers' operands, and the filled part of the cache."""
         manifest = self.pass_for(1).program.manifest
         dense = sum(manifest.kernels[name].bytes for name, _, _ in manifest.sites if manifest.kernels[name].flops)
-        return dense + position * sum(each.bytes_per_position for each in self._setup.layers)
+        channels = sum(each.heads * each.channels for each in self._setup.layers)
+        return dense + position * channels * 2 * 4  # a key and a value in float32
 
     def _generated(self, tokens: np.ndarray, count: int) -> Iterator[int]:
         owner, position, sequence = self._claim(), 0, tokens.tolist()

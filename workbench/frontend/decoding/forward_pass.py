@@ -18,10 +18,9 @@ from workbench.compiler.choices import STRASSEN
 from workbench.compiler.kernels.cpu.cached_attention import BLOCK
 from workbench.compiler.network import Network
 from workbench.compiler.pass_manager import GraphPass, StepPass
-from workbench.compiler.passes import grouped_weights, streaming
+from workbench.compiler.passes.decoding import grouped_weights, streaming
 from workbench.compiler.targets.cpu import Cpu
-from workbench.frontend.decoding import causal_model, rotary
-from workbench.frontend.decoding.layers import Layer
+from workbench.frontend.decoding import attention, causal_model
 from workbench.frontend.models.sources import Source, TorchSource
 from workbench.runtime.arrays import aligned_copy
 from workbench.runtime.checking import Arrays, Outputs, check
@@ -37,9 +36,9 @@ class DecoderBackend(CpuBackend):
     """The CPU's back end for a model whose weights are read from memory for every token."""
 
     passes: ClassVar = [
-        GraphPass("grouped_weights", "Stores the rounded weights in 8 bits", grouped_weights.run),
+        GraphPass("grouped_weights", "Stores the rounded weights in 8 bits", grouped_weights),
         *(each for each in pipelines.CPU if each.name != STRASSEN),  # a single token could not share its weights
-        StepPass("streaming", "Reads a single row's weights in long streams", streaming.run),
+        StepPass("streaming", "Reads a single row's weights in long streams", streaming),
     ]
 
 
@@ -51,7 +50,7 @@ class Setup:
     digest: str  # of the model's configuration and weights
     dtype: str
     target: tvm.target.Target
-    layers: list[Layer]
+    layers: list[attention.Layer]
     context: int
 
     def new_caches(self) -> list[np.ndarray]:
@@ -98,14 +97,14 @@ class PassSource(Source):
         if causal_model.digest(model) != setup.digest:
             raise InputError(f"model: {self.name} has changed since this decoder was made")
         grouped = causal_model.quantise(model) if setup.dtype == INT8 else {}
-        module = causal_model.with_cache(model, setup.layers, threads_of(setup.target))
+        module = attention.with_cache(model, setup.layers, threads_of(setup.target))
         inputs = (np.zeros((1, self._length), "int64"), np.array([0, 1], "int32"), *setup.new_caches())
-        with rotary.fixed_for(model, self._end):
+        with causal_model.rotaries_fixed_for(model, self._end):
             return replace(TorchSource(module, inputs).network, grouped_weights=grouped)
 
     def run(self, inputs: Arrays) -> Outputs:
         """Return the logits after a whole sequence of tokens, by the model's own attention."""
-        with rotary.fixed_for(self._model, self._end):
+        with causal_model.rotaries_fixed_for(self._model, self._end):
             return (causal_model.next_logits(self._model, inputs[0]),)
 
     def after_build(self, program: Program) -> Program:
@@ -131,7 +130,7 @@ class PassSource(Source):
         """Run the model on `last`, with a cache of its own in which position n holds `first[sources[n]]`."""
         cache = transformers.DynamicCache()
         try:
-            with rotary.fixed_for(self._model, self._end):
+            with causal_model.rotaries_fixed_for(self._model, self._end):
                 causal_model.cached_logits(self._model, torch.tensor(first)[None], cache)
             for each in cache.layers:
                 each.keys, each.values = each.keys[:, :, sources], each.values[:, :, sources]

@@ -13,24 +13,31 @@ from workbench.frontend.importers.tracer import Traced, dtype_name, is_tracing, 
 Tensors = Sequence[torch.Tensor]
 
 
+def _take_fault(fault: torch.Tensor) -> None:
+    """Take over the fault code with which a branch or a loop has ended."""
+    active = tracer()
+    if active.in_branch:
+        active.fault = fault
+        return
+    for number, allowed in enumerate(active.refusals, start=1):
+        active.watch((fault != number).to(torch.int8), allowed)
+    active.refusals = []
+
+
 def choose(condition: torch.Tensor, if_true: Callable[[], Tensors], if_false: Callable[[], Tensors]) -> Tensors:
     if not isinstance(condition, Traced):
         return if_true() if condition else if_false()
     active, test = tracer(), condition.reshape(()).to(torch.bool)
-    bodies, results, faults, earlier = [], [], [], len(active.refusals)
+    bodies, results, earlier = [], [], len(active.refusals)
     for function in (if_true, if_false):
         with active.branch() as blocks:
             results.append(outputs := list(function()))
-            bodies.append((blocks, [active.builder.emit(active.value(each)) for each in outputs]))
-            faults.append(active.builder.emit(active.value(active.fault)))
+            bodies.append((blocks, [active.builder.emit(active.value(each)) for each in (*outputs, active.fault)]))
     can_fail = len(active.refusals) > earlier
-    branches = (
-        relax.SeqExpr(blocks, relax.Tuple([*values, fault] if can_fail else values))
-        for (blocks, values), fault in zip(bodies, faults, strict=True)
-    )
+    branches = (relax.SeqExpr(blocks, relax.Tuple(values if can_fail else values[:-1])) for blocks, values in bodies)
     chosen = active.builder.emit(relax.If(active.value(test), *branches))
     if can_fail:
-        active.take_fault(active.emit(chosen[len(outputs)]))
+        _take_fault(active.emit(chosen[len(outputs)]))
     merged = []
     for number, (first, second) in enumerate(zip(*results, strict=True)):
         if (first.ndim, first.dtype) != (second.ndim, second.dtype):
@@ -76,5 +83,5 @@ def repeat_while(test: Callable[..., torch.Tensor], step: Callable[..., Tensors]
     whole = builder.normalize(function([*carried, *outer], name(*values, *outer)))
     builder.update_func(name, relax.utils.copy_with_new_vars(whole))
     final = builder.emit(name(*(active.value(each) for each in start), *outer))
-    active.take_fault(active.emit(final[len(state)]))
+    _take_fault(active.emit(final[len(state)]))
     return [active.emit(final[number]) for number in range(len(state))]

@@ -32,10 +32,10 @@ def _elements(value: Any) -> np.ndarray | None:
     if isinstance(value, torch.Tensor):
         small = not value.is_floating_point() and value.numel() <= MAX_SETTING
         return np.array(value.tolist(), object).reshape(value.shape) if small else None
-    return objects([value], ()) if isinstance(value, int | torch.SymInt) else None
+    return _objects([value], ()) if isinstance(value, int | torch.SymInt) else None
 
 
-def objects(values: Sequence[Any], shape: Sequence[int]) -> np.ndarray:
+def _objects(values: Sequence[Any], shape: Sequence[int]) -> np.ndarray:
     return np.fromiter(values, object, len(values)).reshape(shape)
 
 
@@ -64,12 +64,12 @@ def _evaluated(function: Any, args: Any, kwargs: Any, result: torch.Tensor) -> n
     if packet is aten._to_copy:
         return _elements(args[0]) if result.dtype in (torch.int32, torch.int64) else None
     if packet in (aten.scalar_tensor, aten.full):
-        return np.broadcast_to(objects([args[-1]], ()), result.shape)
+        return np.broadcast_to(_objects([args[-1]], ()), result.shape)
     if function in ARITHMETIC and not kwargs:
         parts: list[Any] = [_elements(each) for each in args]
         if any(part is None for part in parts):
             return None
-        return objects([ARITHMETIC[function](*each) for each in np.broadcast(*parts)], result.shape)
+        return _objects([ARITHMETIC[function](*each) for each in np.broadcast(*parts)], result.shape)
     is_gather = packet is aten.index_select and not hasattr(args[2], "elements")
     if not (packet in MOVES or is_gather) or any(isinstance(leaf, torch.SymInt) for leaf in tree_leaves(args)):
         return None
@@ -81,4 +81,4 @@ def _evaluated(function: Any, args: Any, kwargs: Any, result: torch.Tensor) -> n
         return torch.arange(len(pool) - tensor.numel(), len(pool)).view(tensor.shape)
 
     moved = function(tree_map_only(torch.Tensor, positions, args[0]), *args[1:], **kwargs)
-    return objects([pool[position] for position in moved.flatten().tolist()], moved.shape)
+    return _objects([pool[position] for position in moved.flatten().tolist()], moved.shape)

@@ -1,9 +1,10 @@
 """Imports an exported PyTorch program, by running its graph under the tracer."""
 
 import functools
+import math
 import operator
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,10 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from workbench.common.errors import InputError, first_line
 from workbench.compiler.network import Network
 from workbench.frontend.importers import control
-from workbench.frontend.importers.decompositions import attention
-from workbench.frontend.importers.operands import require_operands
-from workbench.frontend.importers.own_kernels import OwnKernels
-from workbench.frontend.importers.regions import Region, find_regions
+from workbench.frontend.importers.operands import CHECKS, require
+from workbench.frontend.importers.own_kernels import OwnKernels, Region, find_regions
 from workbench.frontend.importers.sizes import known
-from workbench.frontend.importers.tracer import RULES, SYMBOLS, Traced, aten, is_tracing, tracer
+from workbench.frontend.importers.tracer import RULES, SYMBOLS, Traced, aten, is_tracing
 from workbench.frontend.importers.tracing import Notes, in_layer, trace
 from workbench.frontend.torch_internals import HigherOrderOperator, is_composite, tree_flatten, tree_leaves
 from workbench.runtime.arrays import as_array
@@ -27,11 +26,34 @@ from workbench.runtime.arrays import as_array
 NOTES_OF_EXPORT = {aten._assert_tensor_metadata, aten.sym_constrain_range_for_size, aten.sym_constrain_range}
 
 
+def _attention(
+    usual: Callable[..., torch.Tensor],
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> torch.Tensor:
+    """Replace the scores of later keys, as PyTorch's kernel does. The `usual` way adds -inf, which keeps a NaN."""
+    if not is_causal or dropout_p or attn_mask is not None:
+        return usual(queries, keys, values, attn_mask, dropout_p, is_causal, **options)
+    if options.get("enable_gqa"):
+        keys, values = (each.repeat_interleave(queries.shape[-3] // each.shape[-3], -3) for each in (keys, values))
+    scale = queries.shape[-1] ** -0.5 if options.get("scale") is None else options["scale"]
+    wide = torch.promote_types(queries.dtype, torch.float32)
+    scores = queries.to(wide) @ keys.to(wide).mT * scale
+    is_seen = torch.arange(keys.shape[-2]) <= torch.arange(queries.shape[-2])[:, None]
+    weights = aten._safe_softmax(torch.where(is_seen, scores, -math.inf), -1)
+    return (weights @ values.to(wide)).to(queries.dtype)
+
+
 @functools.cache
 def _decompositions() -> dict[Any, Any]:
     table = torch.export.default_decompositions().materialize()
     sdpa = aten.scaled_dot_product_attention.default
-    table[sdpa] = functools.partial(attention.scaled_dot_product_attention, table[sdpa])
+    table[sdpa] = functools.partial(_attention, table[sdpa])
     ours = {key for key in table if key in RULES or key.overloadpacket in RULES}
     # An overload that merely forwards to another is left to do so.
     ours -= {key for key in ours if is_composite(key) and "upsample" not in key.name()}
@@ -148,8 +170,8 @@ class _Interpreter(torch.fx.Interpreter):
             return self._replaced.get(node)
         with in_layer(layer := layer_of(node), str(node.target)):
             result = self._call(node, *self.fetch_args_kwargs_from_env(node))
-            if isinstance(result, Traced):
-                _require_as_exported(result, node.meta.get("val"))
+            if isinstance(result, Traced) and isinstance(node.meta.get("val"), torch.Tensor):
+                _require_as_exported(result, node.meta["val"])
         self._notes.made(node.name, layer, result)
         return result
 
@@ -169,13 +191,16 @@ class _Interpreter(torch.fx.Interpreter):
         if not is_tracing():
             return target(*args, **kwargs)
         if packet in (aten._assert_async, aten._assert_scalar):
-            return tracer().require(args[0], "".join(args[1:]) or "an assertion failed")
+            return require(args[0], "".join(args[1:]) or "an assertion failed")
         is_traced = bool(args) and isinstance(args[0], Traced)
         if packet in (aten.item, aten._local_scalar_dense) and is_traced and args[0].is_floating_point():
             return args[0].view(()).double()  # as a scalar tensor, it promotes as the number would
         if packet in (aten.as_strided, aten.as_strided_scatter) and is_traced:
-            _require_plain_storage(node.args[0].meta["val"])
-        require_operands(packet or target, args, kwargs)
+            seen = node.args[0].meta["val"]
+            if not seen.is_contiguous() or seen.storage_offset():
+                raise NotImplementedError("it reads the storage behind a view; call `contiguous` first")
+        if check := CHECKS.get(packet or target):
+            check(*args, **kwargs)
         return target(*args, **kwargs)
 
     def _control(self, target: Any, args: Any) -> Any:
@@ -203,14 +228,7 @@ def _is_assumption(condition: Any) -> bool:
     return getattr(condition, "target", None) is operator.ge and condition.args[1] == 2
 
 
-def _require_plain_storage(seen: torch.Tensor) -> None:
-    if not seen.is_contiguous() or seen.storage_offset():
-        raise NotImplementedError("it reads the storage behind a view; call `contiguous` first")
-
-
-def _require_as_exported(result: torch.Tensor, seen: Any) -> None:
-    if not isinstance(seen, torch.Tensor):
-        return
+def _require_as_exported(result: torch.Tensor, seen: torch.Tensor) -> None:
     differs = (isinstance(a, int) and known(a != b) for a, b in zip(seen.shape, result.shape, strict=False))
     if (seen.dtype, seen.ndim) != (result.dtype, result.ndim) or any(differs):
         wanted, found = (f"{each.dtype} {list(each.shape)}" for each in (seen, result))

@@ -6,7 +6,6 @@ decomposition of it. A rule sees every argument, so one that it does not know is
 
 import contextlib
 import functools
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -23,7 +22,6 @@ from workbench.runtime.manifest import IndexRange
 
 aten = torch.ops.aten
 Rule = Callable[..., Any]
-RULES: dict[Any, list[Rule]] = defaultdict(list)
 SYMBOLS = (torch.SymInt, torch.SymBool)
 DTYPES = ("bool", "float16", "float32", "float64", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)))
 MAX_NESTING = 8
@@ -31,15 +29,21 @@ MAX_NESTING = 8
 STORAGE_KEYWORDS = ("memory_format", "layout", "device", "pin_memory", "non_blocking")
 
 
-def rule(*operators: Any) -> Callable[[Rule], Rule]:
-    """Registers a function for ATen operators or overloads. It may return NotImplemented to pass them on."""
+class Rules(dict[Any, Rule]):
+    """A table of the function that stands for each operator."""
 
-    def register(function: Rule) -> Rule:
-        for operator in operators:
-            RULES[operator].append(function)
-        return function
+    def add(self, *operators: Any, **settings: Any) -> Callable[[Rule], Rule]:
+        """Register a function for these operators. It is called with `settings` as further keywords."""
 
-    return register
+        def register(function: Rule) -> Rule:
+            self.update(dict.fromkeys(operators, functools.partial(function, **settings)))
+            return function
+
+        return register
+
+
+RULES = Rules()  # for ATen's operators or their overloads; a rule may return NotImplemented to pass one on
+rule = RULES.add
 
 
 class DecidesShape(Exception):
@@ -123,8 +127,8 @@ class Tracer(TorchDispatchMode):
     def _lower(self, operator: Any, args: Any, kwargs: Any, is_random: bool) -> Any:
         positional = [each for each in schema_of(operator).arguments if not each.kwarg_only]
         complete = [*args, *(each.default_value for each in positional[len(args) :])]
-        for candidate in (*RULES.get(operator, ()), *RULES.get(operator.overloadpacket, ())):
-            if (result := candidate(*complete, **kwargs)) is not NotImplemented:
+        for key in (operator, operator.overloadpacket):
+            if key in RULES and (result := RULES[key](*complete, **kwargs)) is not NotImplemented:
                 return result
         if is_random:
             raise NotImplementedError(f"{operator} draws random numbers, which cannot be checked")
@@ -166,10 +170,9 @@ class Tracer(TorchDispatchMode):
     def emit(self, call: Any) -> torch.Tensor:
         value = self.builder.normalize(call)
         sizes = list(value.ty.shape.values)
-        if any(isinstance(size, tirx.IntImm) and not size.value for size in sizes):
-            shape = [getattr(size, "value", None) for size in sizes]
-            if None not in shape:
-                return torch.zeros(shape, dtype=getattr(torch, str(value.ty.dtype)))
+        shape = [size.value if isinstance(size, tirx.IntImm) else None for size in sizes]
+        if 0 in shape and None not in shape:
+            return torch.zeros(shape, dtype=getattr(torch, str(value.ty.dtype)))
         value = value if isinstance(value, tvm.ir.Var) else self.builder.emit(value)
         self.layers.setdefault(value.name, self.layer)
         return self.named(value, sizes)
@@ -186,43 +189,8 @@ class Tracer(TorchDispatchMode):
             raise DecidesShape(inputs)
         return [self.sizes.dimension(size) for size in shape]
 
-    def watch(self, indices: Any, low: Size, high: Size) -> None:
-        """Have the program refuse inputs on which these indices, a tensor or a size, fall outside their range."""
-        if isinstance(indices, Traced) and is_static([low, high]) and not self.in_branch:
-            self._watch(indices, IndexRange(layer=self.layer, low=low, high=high))
-        else:
-            indices = indices.long() if isinstance(indices, torch.Tensor) else indices
-            entries = f" of {high} entries" if isinstance(high, int) else ""
-            self.require((indices >= low) & (indices < high), f"an index is outside its table{entries}")
-
-    def require(self, condition: Any, refusal: str) -> None:
-        """Have the program refuse inputs on which this, a tensor or a claim about sizes, is false."""
-        if not isinstance(condition, torch.Tensor):
-            if known(condition):
-                return
-            condition = torch.scalar_tensor(condition, dtype=torch.bool)
-        if not isinstance(condition, Traced) and condition.all():
-            return
-        allowed = IndexRange(layer=self.layer, low=1, high=2, refusal=refusal)
-        if self.in_branch:
-            self.refusals.append(allowed)
-            is_first = (self.fault == 0) & (condition.logical_not().sum() > 0)
-            self.fault = torch.where(is_first, len(self.refusals), self.fault)
-        elif isinstance(condition, Traced):
-            self._watch(condition.bool().to(torch.int8), allowed)
-        else:
-            raise ValueError(refusal)
-
-    def take_fault(self, fault: torch.Tensor) -> None:
-        """Take over the fault code with which a branch or a loop has ended."""
-        if self.in_branch:
-            self.fault = fault
-            return
-        for number, allowed in enumerate(self.refusals, start=1):
-            self._watch((fault != number).to(torch.int8), allowed)
-        self.refusals = []
-
-    def _watch(self, values: Any, allowed: IndexRange) -> None:
+    def watch(self, values: Any, allowed: IndexRange) -> None:
+        """Have the program return these values, so that the runtime refuses a call that puts one out of range."""
         same = (other for tensor, other in self.watched if tensor.value.same_as(values.value))
         if not any(allowed.low <= other.low and other.high <= allowed.high for other in same):
             self.watched.append((values, allowed))
@@ -269,7 +237,7 @@ def assume_shape(x: torch.Tensor, shape: Sequence[Size]) -> torch.Tensor:
     return active.emit(active.builder.match_cast(active.builder.emit(active.value(x)), kind))
 
 
-def dtype_name(dtype: torch.dtype) -> str:
+def dtype_name(dtype: torch.dtype | str) -> str:
     if (name := str(dtype).removeprefix("torch.")) not in DTYPES:
         raise NotImplementedError(f"tensors of type {name} are not supported")
     return name

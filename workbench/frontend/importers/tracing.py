@@ -76,17 +76,10 @@ def trace(
     The model finds `state` among its parameters. After the outputs it returns the new values of the inputs numbered
     in `written`, and then those of the state.
     """
-    while True:
-        try:
-            return _trace(model, inputs, params, fixed, state or {}, written)
-        except DecidesShape as found:
-            fixed |= found.inputs
-
-
-def _trace(model: Model, inputs: Any, params: Any, fixed: frozenset[int], state: Any, written: Any) -> Network:
-    named = {f"input{number}": array for number, array in enumerate(inputs)} | dict(params) | state
+    state = state or {}
+    named = {f"input{number}": array for number, array in enumerate(inputs)} | {**params, **state}
     with in_layer("(inputs)", "a type"):
-        kinds = [relax.TensorType(list(x.shape), dtype_name(getattr(torch, x.dtype.name))) for x in named.values()]
+        kinds = [relax.TensorType(list(x.shape), dtype_name(x.dtype.name)) for x in named.values()]
     variables = list(map(relax.Var, [name.replace(".", "_") for name in named], kinds))
     tensors = []
     for number, (variable, array) in enumerate(zip(variables, named.values(), strict=True)):
@@ -96,15 +89,18 @@ def _trace(model: Model, inputs: Any, params: Any, fixed: frozenset[int], state:
             tensors[-1].settings = frozenset([number])
     active, notes = Tracer(), Notes()
     weights = dict(zip([*params, *state], tensors[len(inputs) :], strict=True))
-    with torch.no_grad(), active, active.branch(conditional=False) as blocks:
-        outputs = model(tensors[: len(inputs)], weights, notes)
-        with in_layer("(outputs)", "a type"):
-            count = len(outputs) - len(state)
-            returned = (*outputs[:count], *(indices for indices, _ in active.watched), *outputs[count:])
-            values = [active.builder.emit(active.value(each)) for each in returned]
+    try:
+        with torch.no_grad(), active, active.branch(conditional=False) as blocks:
+            outputs = model(tensors[: len(inputs)], weights, notes)
+            with in_layer("(outputs)", "a type"):
+                count = len(outputs) - len(state)
+                returned = (*outputs[:count], *(indices for indices, _ in active.watched), *outputs[count:])
+                values = [active.builder.emit(active.value(each)) for each in returned]
+    except DecidesShape as found:
+        return trace(model, inputs, params, fixed | found.inputs, state, written)
     main = relax.Function(variables, active.builder.normalize(relax.SeqExpr(blocks, relax.Tuple(values))))
     active.builder.add_func(main.with_attr("global_symbol", "main"), "main")
     module = relax.transform.DeadCodeElimination()(active.builder.get())
     kept = {number: np.array(inputs[number]) for number in sorted(fixed)}
     watched = [WrittenInput(input=number) for number in written] + [allowed for _, allowed in active.watched]
-    return Network(module, params, active.layers, kept, watched, state, notes.within(module["main"]))
+    return Network(module, params, active.layers, kept, watched, dict(state), notes.within(module["main"]))

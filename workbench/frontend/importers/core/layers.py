@@ -6,20 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tvm import relax
+from tvm.relax import op
 
 from workbench.frontend.importers.core.movement import replaced
 from workbench.frontend.importers.core.reductions import widened
 from workbench.frontend.importers.sizes import is_static
 from workbench.frontend.importers.tracer import Traced, assume_shape, aten, emit, rule
 
-op = relax.op
 Ints = Sequence[int]
-
-
-def per_axis(values: int | Ints, rank: int) -> list[int]:
-    values = [values] if isinstance(values, int) else list(values)
-    return values * rank if len(values) == 1 else values
 
 
 @rule(aten.mm.default, aten.bmm.default)
@@ -35,14 +29,10 @@ def _scaled_sum(bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any
     return (product if beta == 0 else (bias if beta == 1 else bias * beta) + product).to(a.dtype)
 
 
-@rule(aten.convolution)
-def _convolution(x: Tensor, weights: Tensor, bias: Tensor | None, *settings: Any) -> Any:
-    (stride, padding, dilation, transposed, _, groups), rank = settings, x.ndim - 2
-    if transposed or rank > 2:
-        return NotImplemented
-    window = (per_axis(values, rank) for values in (stride, padding, dilation))
-    result = emit((op.nn.conv1d, op.nn.conv2d)[rank - 1], widened(x), widened(weights), *window, groups)
-    return (result if bias is None else result + bias.view(1, -1, *[1] * rank)).to(x.dtype)
+def convolve(x: Tensor, weights: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+    """Convolve along one or two axes. `settings` are the stride, the padding, the dilation and the groups."""
+    result = emit((op.nn.conv1d, op.nn.conv2d)[x.ndim - 3], widened(x), widened(weights), *settings)
+    return (result if bias is None else result + bias.view(1, -1, *[1] * (x.ndim - 2))).to(x.dtype)
 
 
 def pool(kind: str, x: Tensor, size: Ints, stride: Ints, padding: Ints, dilation: Ints, **options: bool) -> Any:

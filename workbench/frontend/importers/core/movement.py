@@ -3,20 +3,21 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
-from tvm import relax
+from tvm.relax import op
 
 from workbench.frontend.importers.core.pointwise import as_tensor, common_types
+from workbench.frontend.importers.operands import require
 from workbench.frontend.importers.sizes import Size, at_least_zero, is_static, known
 from workbench.frontend.importers.tracer import Traced, assume_shape, aten, emit, rule, tracer
 
-op = relax.op
 END = 2**62  # PyTorch and ONNX write "to the end" as a number at least this large
 
 rule(aten.alias, aten.clone, aten.detach, aten.lift_fresh, aten.lift_fresh_copy, aten.resolve_conj)(lambda x: x)
+rule(aten.index_select)(lambda x, axis, indices: take(x, axis, indices.view(-1)) if x.ndim else x)
+rule(aten.embedding)(lambda table, ids, *_for_training: take(table, 0, ids))
 
 
 def replaced(shape: Sequence[Size], axis: int, *sizes: Size) -> list[Size]:
@@ -142,19 +143,9 @@ def take(x: Tensor, axis: int, indices: Tensor) -> Tensor:
             return _view(evenly_spaced, replaced(x.shape, axis, *indices.shape))
     if is_static(indices.shape) and indices.numel() and not known(x.shape[axis] > 0):
         # The read comes before the refusal, and must be safe.
-        tracer().require(x.shape[axis] > 0, "it picks from an empty selection")
+        require(x.shape[axis] > 0, "it picks from an empty selection")
         x = _concatenate([x, as_tensor(0, x.dtype).expand(replaced(x.shape, axis, 1))], axis)
     return emit(op.take, x, indices, axis, mode="clip")
-
-
-@rule(aten.index_select)
-def _index_select(x: Tensor, axis: int, indices: Tensor) -> Tensor:
-    return take(x, axis, indices.view(-1)) if x.ndim else x
-
-
-@rule(aten.embedding)
-def _embedding(table: Tensor, ids: Tensor, *_for_training: Any) -> Tensor:
-    return take(table, 0, ids)
 
 
 def scatter_rows(x: Tensor, rows: Tensor, updates: Tensor, reduction: str) -> Tensor:

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from tvm import relax, te, tirx
+from tvm import te, tirx
+from tvm.relax import op
 
 from workbench.frontend.importers.sizes import is_static, known
 from workbench.frontend.importers.tracer import SYMBOLS, Traced, assume_shape, aten, dtype_name, emit, emit_kernel, rule
 from workbench.frontend.torch_internals import PROMOTION, elementwise_dtypes
-
-op = relax.op
 
 
 def as_tensor(value: Any, dtype: torch.dtype) -> Tensor:
@@ -46,26 +45,60 @@ def aligned(*tensors: Tensor) -> Sequence[Tensor]:
     ]
 
 
-def promoting(kind: PROMOTION = PROMOTION.DEFAULT) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Decorate a function so that its positional arguments become tensors of the type that PyTorch computes in."""
+def promoted(function: Any, *values: Any, kind: PROMOTION = PROMOTION.DEFAULT, **keywords: Any) -> Tensor:
+    """Call a function on these values, as tensors of the type that PyTorch computes in."""
+    working, result = common_types(values, kind)
+    if kind is PROMOTION.ALWAYS_BOOL:  # a number is compared as its tensor would store it
+        values = tuple(as_tensor(each, common_types(values)[1]) for each in values)
+    return function(*aligned(*(as_tensor(each, working) for each in values)), **keywords).to(result)
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        def promoted(*values: Any, **keywords: Any) -> Any:
-            working, result = common_types(values, kind)
-            if kind is PROMOTION.ALWAYS_BOOL:  # a number is compared as its tensor would store it
-                values = tuple(as_tensor(each, common_types(values)[1]) for each in values)
-            return function(*aligned(*(as_tensor(each, working) for each in values)), **keywords).to(result)
 
-        return promoted
+def pointwise(*operators: Any, **settings: Any) -> Callable[..., Any]:
+    """Like `rule`, for a function that is called through `promoted`."""
 
-    return decorate
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        rule(*operators, **settings)(functools.partial(promoted, function))
+        return function
+
+    return register
+
+
+comparison = functools.partial(pointwise, kind=PROMOTION.ALWAYS_BOOL)
+in_floats = functools.partial(pointwise, kind=PROMOTION.INT_TO_FLOAT)
 
 
 def direct(operator: Callable[..., Any], for_bools: Callable[..., Any] | None = None) -> Callable[..., Any]:
     return lambda *values: emit(for_bools if for_bools and values[0].dtype == torch.bool else operator, *values)
 
 
-def _compare(operator: Callable[..., Any], a: Tensor, b: Tensor) -> Tensor:
+for _name in ("exp", "log", "sin", "cos", "sqrt", "rsqrt", "tanh", "sigmoid", "atan2"):
+    in_floats(getattr(aten, _name))(direct(getattr(op, _name)))
+for _name in ("floor", "ceil", "trunc", "round"):
+    _rounding = pointwise(getattr(aten, _name).default, operator=getattr(op, _name))
+    _rounding(lambda x, operator: emit(operator, x) if x.is_floating_point() else x)
+pointwise(aten.mul)(direct(op.multiply, op.logical_and))
+pointwise(aten.maximum)(direct(op.maximum, op.logical_or))
+pointwise(aten.minimum)(direct(op.minimum, op.logical_and))
+pointwise(aten.bitwise_and)(direct(op.bitwise_and, op.logical_and))
+pointwise(aten.bitwise_or)(direct(op.bitwise_or, op.logical_or))
+pointwise(aten.bitwise_xor)(lambda a, b: a != b if a.dtype == torch.bool else emit(op.bitwise_xor, a, b))
+pointwise(aten.neg)(direct(op.negative))
+pointwise(aten.abs)(lambda x: emit(op.abs, x) if x.dtype.is_signed else x)
+pointwise(aten.relu)(direct(op.nn.relu))
+pointwise(aten.silu)(lambda x: x * x.sigmoid())
+pointwise(aten.gelu)(lambda x, approximate="none": emit({"none": op.nn.gelu, "tanh": op.nn.gelu_tanh}[approximate], x))
+pointwise(aten.fmod)(lambda a, b: emit(op.mod, a, b if a.is_floating_point() else _safe_divisor(b)))
+rule(aten.bitwise_not)(direct(op.bitwise_not, op.logical_not))
+comparison(aten.isnan)(lambda x: emit(op.isnan, x) if x.is_floating_point() else x != x)
+
+
+@comparison(aten.eq, operator=op.equal)
+@comparison(aten.ne, operator=op.not_equal)
+@comparison(aten.lt, operator=op.less)
+@comparison(aten.le, operator=op.less_equal)
+@comparison(aten.gt, operator=op.greater)
+@comparison(aten.ge, operator=op.greater_equal)
+def _compare(a: Tensor, b: Tensor, operator: Callable[..., Any]) -> Tensor:
     if a.dtype == torch.bool:  # LLVM would take true for -1
         a, b = a.to(torch.int8), b.to(torch.int8)
     if a.is_floating_point() and isinstance(a, Traced) and isinstance(b, Traced) and a.value.same_as(b.value):
@@ -73,47 +106,10 @@ def _compare(operator: Callable[..., Any], a: Tensor, b: Tensor) -> Tensor:
     return emit(operator, a, b)
 
 
-for _name, _operator in {
-    "eq": op.equal,
-    "ne": op.not_equal,
-    "lt": op.less,
-    "le": op.less_equal,
-    "gt": op.greater,
-    "ge": op.greater_equal,
-}.items():
-    rule(getattr(aten, _name))(promoting(PROMOTION.ALWAYS_BOOL)(functools.partial(_compare, _operator)))
-for _name in ("exp", "log", "sin", "cos", "sqrt", "rsqrt", "tanh", "sigmoid", "atan2"):
-    rule(getattr(aten, _name))(promoting(PROMOTION.INT_TO_FLOAT)(direct(getattr(op, _name))))
-for _name in ("floor", "ceil", "trunc", "round"):
-    rule(getattr(aten, _name).default)(
-        promoting()(lambda x, name=_name: emit(getattr(op, name), x) if x.is_floating_point() else x)
-    )
-rule(aten.mul)(promoting()(direct(op.multiply, op.logical_and)))
-rule(aten.maximum)(promoting()(direct(op.maximum, op.logical_or)))
-rule(aten.minimum)(promoting()(direct(op.minimum, op.logical_and)))
-rule(aten.bitwise_and)(promoting()(direct(op.bitwise_and, op.logical_and)))
-rule(aten.bitwise_or)(promoting()(direct(op.bitwise_or, op.logical_or)))
-rule(aten.bitwise_xor)(promoting()(lambda a, b: a != b if a.dtype == torch.bool else emit(op.bitwise_xor, a, b)))
-rule(aten.bitwise_not)(direct(op.bitwise_not, op.logical_not))
-rule(aten.neg)(promoting()(direct(op.negative)))
-rule(aten.abs)(promoting()(lambda x: emit(op.abs, x) if x.dtype.is_signed else x))
-rule(aten.relu)(promoting()(direct(op.nn.relu)))
-rule(aten.isnan)(lambda x: promoting(PROMOTION.ALWAYS_BOOL)(direct(op.isnan))(x) if x.is_floating_point() else x != x)
-rule(aten.silu)(promoting()(lambda x: x * x.sigmoid()))
-
-
-@rule(aten.add)
-def _add(a: Any, b: Any, alpha: Any = 1) -> Tensor:
-    return promoting()(lambda a, b: direct(op.add, op.logical_or)(a, _scaled(b, alpha)))(a, b)
-
-
-@rule(aten.sub)
-def _subtract(a: Any, b: Any, alpha: Any = 1) -> Tensor:
-    return promoting()(lambda a, b: emit(op.subtract, a, _scaled(b, alpha)))(a, b)
-
-
-def _scaled(x: Tensor, alpha: Any) -> Tensor:
-    return x if known(alpha == 1) else x * as_tensor(alpha, x.dtype)
+@rule(aten.add, combine=direct(op.add, op.logical_or))
+@rule(aten.sub, combine=direct(op.subtract))
+def _add_or_subtract(a: Any, b: Any, alpha: Any = 1, *, combine: Callable[..., Any]) -> Tensor:
+    return promoted(lambda a, b: combine(a, b if known(alpha == 1) else b * as_tensor(alpha, b.dtype)), a, b)
 
 
 def _safe_divisor(b: Tensor) -> Tensor:
@@ -124,12 +120,13 @@ def _safe_divisor(b: Tensor) -> Tensor:
 @rule(aten.div)
 def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode is None:
-        return promoting(PROMOTION.INT_TO_FLOAT)(direct(op.divide))(a, b)
-    return promoting()({"floor": _floor_divide, "trunc": _truncating_divide}[rounding_mode])(a, b)
+        return promoted(direct(op.divide), a, b, kind=PROMOTION.INT_TO_FLOAT)
+    if rounding_mode == "floor":
+        return promoted(_floor_divide, a, b)
+    return promoted(lambda a, b: (a / b).trunc() if a.is_floating_point() else (a - torch.fmod(a, b)) // b, a, b)
 
 
-@rule(aten.floor_divide)
-@promoting()
+@pointwise(aten.floor_divide)
 def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
     if not a.is_floating_point():
         quotient = emit(op.floor_divide, a, _safe_divisor(b))
@@ -140,18 +137,7 @@ def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
     return torch.where(b == 0, a / b, quotient)
 
 
-def _truncating_divide(a: Tensor, b: Tensor) -> Tensor:
-    return (a / b).trunc() if a.is_floating_point() else (a - torch.fmod(a, b)) // b
-
-
-@rule(aten.fmod)
-@promoting()
-def _fmod(a: Tensor, b: Tensor) -> Tensor:
-    return emit(op.mod, a, b if a.is_floating_point() else _safe_divisor(b))
-
-
-@rule(aten.remainder)
-@promoting()
+@pointwise(aten.remainder)
 def _remainder(a: Tensor, b: Tensor) -> Tensor:
     if not a.is_floating_point():
         return emit(op.floor_mod, a, _safe_divisor(b))
@@ -159,7 +145,9 @@ def _remainder(a: Tensor, b: Tensor) -> Tensor:
     return torch.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
 
 
-def _shift(operator: Callable[..., Any], x: Tensor, count: Tensor) -> Tensor:
+@pointwise(aten.bitwise_left_shift, aten.__lshift__, operator=op.left_shift)
+@pointwise(aten.bitwise_right_shift, aten.__rshift__, operator=op.right_shift)
+def _shift(x: Tensor, count: Tensor, operator: Callable[..., Any]) -> Tensor:
     """LLVM leaves a shift past the width undefined."""
     last = torch.full((), x.dtype.itemsize * 8 - 1, dtype=x.dtype)
     inside = (count >= 0) & (count <= last)
@@ -168,12 +156,7 @@ def _shift(operator: Callable[..., Any], x: Tensor, count: Tensor) -> Tensor:
     return shifted if keeps_sign else torch.where(inside, shifted, torch.zeros_like(last))
 
 
-rule(aten.bitwise_left_shift, aten.__lshift__)(promoting()(functools.partial(_shift, op.left_shift)))
-rule(aten.bitwise_right_shift, aten.__rshift__)(promoting()(functools.partial(_shift, op.right_shift)))
-
-
-@rule(aten.pow)
-@promoting(PROMOTION.BOOL_TO_LONG)
+@pointwise(aten.pow, kind=PROMOTION.BOOL_TO_LONG)
 def _power(x: Tensor, exponent: Tensor) -> Tensor:
     fixed = None if isinstance(exponent, Traced) or exponent.ndim else exponent.item()
     if not x.is_floating_point():
@@ -213,14 +196,7 @@ def _leaky_relu(x: Tensor, slope: float) -> Tensor:
     return emit(op.nn.leakyrelu, x, float(slope)) if x.dtype == torch.float32 else torch.where(x > 0, x, x * slope)
 
 
-@rule(aten.gelu)
-@promoting()
-def _gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
-    return emit({"none": op.nn.gelu, "tanh": op.nn.gelu_tanh}[approximate], x)
-
-
-@rule(aten.erf)
-@promoting(PROMOTION.INT_TO_FLOAT)
+@in_floats(aten.erf)
 def _erf(x: Tensor) -> Tensor:
     """The fast formula's error is small beside 1, but not beside a result near zero."""
     if x.dtype != torch.float32:
@@ -254,10 +230,9 @@ def _reinterpret(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if dtype == x.dtype else _each("reinterpret", functools.partial(tirx.reinterpret, dtype_name(dtype)), x)
 
 
-def _from_c_library(name: str, *tensors: Tensor) -> Tensor:
-    dtype, symbol = dtype_name(tensors[0].dtype), name + "f" * (tensors[0].dtype == torch.float32)
-    return _each(name, functools.partial(tirx.call_pure_extern, dtype, symbol), *tensors)
-
-
-for _name in ("erfc", "lgamma", "nextafter"):
-    rule(getattr(aten, _name))(promoting(PROMOTION.INT_TO_FLOAT)(functools.partial(_from_c_library, _name)))
+@in_floats(aten.erfc, name="erfc")
+@in_floats(aten.lgamma, name="lgamma")
+@in_floats(aten.nextafter, name="nextafter")
+def _from_c_library(*tensors: Tensor, name: str) -> Tensor:
+    symbol = f"{name}f" if tensors[0].dtype == torch.float32 else name
+    return _each(name, functools.partial(tirx.call_pure_extern, dtype_name(tensors[0].dtype), symbol), *tensors)

@@ -1,18 +1,16 @@
 """Operators along an axis: sums, extremes, running totals and sorting."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from tvm import relax
+from tvm.relax import op
 
 from workbench.frontend.importers.sizes import is_static
 from workbench.frontend.importers.tracer import aten, emit, rule
 
-op = relax.op
 Axes = int | Sequence[int] | None
 
 
@@ -30,7 +28,9 @@ def _as_total(x: Tensor, dtype: torch.dtype | None) -> Tensor:
     return x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64))
 
 
-def _total(operator: Any, x: Tensor, axes: Axes = None, keep: bool = False, *, dtype: Any = None) -> Tensor:
+@rule(aten.sum, operator=op.sum)
+@rule(aten.prod, operator=op.prod)
+def _total(x: Tensor, axes: Axes = None, keep: bool = False, *, operator: Any, dtype: Any = None) -> Tensor:
     x = _as_total(x, dtype)
     if not x.ndim:
         return x
@@ -38,18 +38,16 @@ def _total(operator: Any, x: Tensor, axes: Axes = None, keep: bool = False, *, d
     return emit(operator, working, _axes(x, axes), keep).to(x.dtype)
 
 
-rule(aten.sum)(functools.partial(_total, op.sum))
-rule(aten.prod)(functools.partial(_total, op.prod))
-
-
 @rule(aten.mean)
 def _mean(x: Tensor, axes: Axes = None, keep: bool = False, *, dtype: Any = None) -> Tensor:
     if is_static(x.shape):
-        return _total(op.mean, x, axes, keep, dtype=dtype)
-    return _total(op.sum, x, axes, keep, dtype=dtype) / math.prod(x.shape[axis] for axis in _axes(x, axes))
+        return _total(x, axes, keep, operator=op.mean, dtype=dtype)
+    return _total(x, axes, keep, operator=op.sum, dtype=dtype) / math.prod(x.shape[axis] for axis in _axes(x, axes))
 
 
-def _extreme(operator: Callable[..., Any], x: Tensor, axes: Axes = None, keep: bool = False) -> Tensor:
+@rule(aten.amax, aten.max.default, operator=op.max)
+@rule(aten.amin, aten.min.default, operator=op.min)
+def _extreme(x: Tensor, axes: Axes = None, keep: bool = False, *, operator: Any) -> Tensor:
     if not x.ndim:
         return x
     working = x.to(torch.int8) if x.dtype == torch.bool else widened(x)
@@ -57,24 +55,18 @@ def _extreme(operator: Callable[..., Any], x: Tensor, axes: Axes = None, keep: b
     return extreme > 0 if x.dtype == torch.bool else extreme.to(x.dtype)  # the largest of none is -128
 
 
-rule(aten.amax, aten.max.default)(functools.partial(_extreme, op.max))
-rule(aten.amin, aten.min.default)(functools.partial(_extreme, op.min))
-
-
 @rule(aten.any)
 def _any(x: Tensor, axes: Axes = None, keep: bool = False) -> Tensor:
     found = x.to(torch.bool)
-    found = found if axes == [] else _extreme(op.max, found, axes, keep)
+    found = found if axes == [] else _extreme(found, axes, keep, operator=op.max)
     return found.to(torch.uint8) if x.dtype == torch.uint8 else found
 
 
-def _running(operator: Callable[..., Any], x: Tensor, axis: int, *, dtype: Any = None) -> Tensor:
+@rule(aten.cumsum, operator=op.cumsum)
+@rule(aten.cumprod, operator=op.cumprod)
+def _running(x: Tensor, axis: int, *, operator: Any, dtype: Any = None) -> Tensor:
     x = _as_total(x, dtype)
     return emit(operator, widened(x), axis % x.ndim).to(x.dtype) if x.ndim else x
-
-
-rule(aten.cumsum)(functools.partial(_running, op.cumsum))
-rule(aten.cumprod)(functools.partial(_running, op.cumprod))
 
 
 def sorting_order(x: Tensor, axis: int, descending: bool) -> Tensor:

@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from tvm import relax
+from tvm.relax import op
 
 from workbench.frontend.importers.core.pointwise import as_tensor
 from workbench.frontend.importers.sizes import Size, at_least_zero
 from workbench.frontend.importers.tracer import SYMBOLS, Traced, assume_shape, aten, emit, rule, tracer
 from workbench.frontend.torch_internals import assume, formula_of
-
-op = relax.op
 
 
 @rule(aten._local_scalar_dense, aten.item)
@@ -46,19 +44,17 @@ def _full(shape: Sequence[Size], value: Any, *, dtype: torch.dtype | None = None
     return as_tensor(value, dtype or usual).expand(shape)
 
 
-def _filled(value: float) -> Any:
-    return lambda shape, *_strides, dtype=None: torch.full(shape, value, dtype=dtype or torch.float32)
+@rule(aten.zeros, aten.empty, aten.empty_strided, aten.empty_permuted, value=0)
+@rule(aten.ones, value=1)
+def _filled(shape: Sequence[Size], *_strides: Any, value: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+    return torch.full(shape, value, dtype=dtype or torch.float32)
 
 
+@rule(aten.full_like, aten.fill)
+@rule(aten.zeros_like, aten.empty_like, aten.zero, value=0)
+@rule(aten.ones_like, value=1)
 def _filled_like(x: torch.Tensor, value: Any, *, dtype: torch.dtype | None = None) -> torch.Tensor:
     return as_tensor(value, dtype or x.dtype).expand(x.shape)
-
-
-rule(aten.zeros, aten.empty, aten.empty_strided, aten.empty_permuted)(_filled(0))
-rule(aten.ones)(_filled(1))
-rule(aten.full_like, aten.fill)(_filled_like)
-rule(aten.zeros_like, aten.empty_like, aten.zero)(lambda x, **options: _filled_like(x, 0, **options))
-rule(aten.ones_like)(lambda x, **options: _filled_like(x, 1, **options))
 
 
 @rule(aten.arange)

@@ -1,6 +1,5 @@
 """Every kind of indexing, as a gather or a scatter along one flattened axis."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -42,8 +41,10 @@ def _gather(x: Tensor, axis: int, index: Tensor, *, sparse_grad: bool = False) -
     return take(x.reshape(-1), 0, positions).view(index.shape)
 
 
-def _scatter(x: Tensor, axis: int, index: Tensor, source: Any, reduction: str) -> Tensor:
-    index = torch.atleast_1d(index)
+@rule(aten.scatter)
+@rule(aten.scatter_add, reduce="add")
+def _scatter(x: Tensor, axis: int, index: Tensor, source: Any, reduce: str | None = None) -> Tensor:
+    index, reduction = torch.atleast_1d(index), REDUCTIONS[reduce] if reduce else "update"
     source = torch.atleast_1d(source) if isinstance(source, Tensor) else as_tensor(source, x.dtype).expand(index.shape)
     for number, size in enumerate(index.shape):
         source = aten.slice(source, number, 0, size)
@@ -51,19 +52,11 @@ def _scatter(x: Tensor, axis: int, index: Tensor, source: Any, reduction: str) -
     return scatter_rows(x.reshape(-1), positions.reshape(-1), source.reshape(-1), reduction).view(x.shape)
 
 
-@rule(aten.scatter)
-def _overwrite(x: Tensor, axis: int, index: Tensor, source: Any, *, reduce: str | None = None) -> Tensor:
-    return _scatter(x, axis, index, source, REDUCTIONS[reduce] if reduce else "update")
-
-
-rule(aten.scatter_add)(functools.partial(_scatter, reduction="add"))
-
-
 @rule(aten.scatter_reduce)
 def _scatter_reduce(x: Tensor, axis: int, index: Tensor, source: Tensor, kind: str, include_self: bool = True) -> Any:
     if not include_self:  # a maximum or minimum can start from any of its updates
-        x = _scatter(x, axis, index, source if kind in ("amax", "amin") else int(kind == "prod"), "update")
-    result = _scatter(x, axis, index, source, REDUCTIONS[kind])
+        x = _scatter(x, axis, index, source if kind in ("amax", "amin") else int(kind == "prod"))
+    result = _scatter(x, axis, index, source, kind)
     if kind != "mean":
         return result
     counts = _scatter(torch.full_like(x, int(include_self)), axis, index, 1, "add").clamp(min=1)
@@ -114,28 +107,16 @@ def _index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool) ->
     return result.view(moved.shape).movedim(list(range(x.ndim)), [*axes, *others])
 
 
-def _put_slices(x: Tensor, axis: int, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+# PyTorch would decompose these three into one another and index_put, and not all of them take negative indices.
+@rule(aten.index_copy, aten.index_fill)
+@rule(aten.index_add, accumulate=True)
+def _put_slices(x: Tensor, axis: int, index: Tensor, source: Any, accumulate: bool = False, alpha: Any = 1) -> Tensor:
+    source = as_tensor(source, x.dtype) if alpha == 1 else source * as_tensor(alpha, x.dtype)
     whole = torch.atleast_1d(x)
     return _index_put(whole, [*[None] * (axis % whole.ndim), index.view(-1)], source, accumulate).view(x.shape)
 
 
-# PyTorch would decompose these three into one another and index_put, and not all of them take negative indices.
-rule(aten.index_copy)(functools.partial(_put_slices, accumulate=False))
-
-
-@rule(aten.index_fill)
-def _index_fill(x: Tensor, axis: int, index: Tensor, value: Any) -> Tensor:
-    return _put_slices(x, axis, index, as_tensor(value, x.dtype), False)
-
-
-@rule(aten.index_add)
-def _index_add(x: Tensor, axis: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
-    return _put_slices(x, axis, index, source if alpha == 1 else source * as_tensor(alpha, x.dtype), True)
-
-
-@rule(aten.take)
-def _take(x: Tensor, index: Tensor) -> Tensor:
-    return take(x.reshape(-1), 0, wrapped(index, x.numel()))
+rule(aten.take)(lambda x, index: take(x.reshape(-1), 0, wrapped(index, x.numel())))
 
 
 @rule(aten.put)
@@ -162,7 +143,7 @@ def _slice_scatter(x: Tensor, source: Tensor, axis: int, start: Size, end: Size,
 @rule(aten.select_scatter)
 def _select_scatter(x: Tensor, source: Tensor, axis: int, position: Size) -> Tensor:
     if not isinstance(position, int):
-        return _put_slices(x, axis, as_tensor(position, torch.int64), source.unsqueeze(axis), False)
+        return _put_slices(x, axis, as_tensor(position, torch.int64), source.unsqueeze(axis))
     position = position % x.shape[axis]
     return _slice_scatter(x, source.unsqueeze(axis), axis, position, position + 1, 1)
 
@@ -173,20 +154,18 @@ def _numbered(x: Tensor) -> Tensor:
     return torch.arange(x.numel(), dtype=torch.int32).view(x.shape)
 
 
-def _by_example(operator: Callable[..., Tensor], x: Tensor, *arguments: Any) -> Tensor:
+@rule(aten.as_strided, aten.as_strided_copy, operator=aten.as_strided)
+@rule(aten.diagonal, aten.diagonal_copy, operator=aten.diagonal)
+def _by_example(x: Tensor, *arguments: Any, operator: Callable[..., Tensor]) -> Tensor:
     """Run PyTorch's own operator on the elements' numbers to find where each goes, and gather them so."""
     return take(x.reshape(-1), 0, operator(_numbered(x), *arguments))
 
 
-def _scatter_by_example(operator: Callable[..., Tensor], x: Tensor, source: Tensor, *arguments: Any) -> Tensor:
+@rule(aten.as_strided_scatter, operator=aten.as_strided_scatter)
+@rule(aten.diagonal_scatter, operator=aten.diagonal_scatter)
+def _scatter_by_example(x: Tensor, source: Tensor, *arguments: Any, operator: Callable[..., Tensor]) -> Tensor:
     pool = torch.cat([x.reshape(-1), source.reshape(-1).to(x.dtype)])
     return take(pool, 0, operator(_numbered(x), _numbered(source) + x.numel(), *arguments))
-
-
-rule(aten.as_strided, aten.as_strided_copy)(functools.partial(_by_example, aten.as_strided))
-rule(aten.diagonal, aten.diagonal_copy)(functools.partial(_by_example, aten.diagonal))
-rule(aten.as_strided_scatter)(functools.partial(_scatter_by_example, aten.as_strided_scatter))
-rule(aten.diagonal_scatter)(functools.partial(_scatter_by_example, aten.diagonal_scatter))
 
 
 @rule(aten.unfold, aten.unfold_copy)
@@ -210,7 +189,9 @@ def _repeat(x: Tensor, counts: Sequence[Size]) -> Tensor:
     return spaced.expand([each for pair in pairs for each in pair]).reshape([math.prod(pair) for pair in pairs])
 
 
-def pad_from_inside(mode: str, x: Tensor, widths: Sequence[int]) -> Tensor:
+@rule(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d, mode="reflect")
+@rule(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d, mode="edge")
+def pad_from_inside(x: Tensor, widths: Sequence[int], mode: str) -> Tensor:
     """`widths` are in pairs from the last axis backwards. `mode` is reflect, edge or wrap."""
     for back, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True), start=1):
         if before or after:
@@ -219,10 +200,6 @@ def pad_from_inside(mode: str, x: Tensor, widths: Sequence[int]) -> Tensor:
                 positions = (size - 1) - (positions % torch.sym_max(2 * size - 2, 1) - (size - 1)).abs()
             x = take(x, -back, positions % size if mode == "wrap" else positions)
     return x
-
-
-rule(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d)(functools.partial(pad_from_inside, "reflect"))
-rule(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d)(functools.partial(pad_from_inside, "edge"))
 
 
 @rule(aten._embedding_bag, aten._embedding_bag_forward_only)

@@ -1,6 +1,5 @@
 """Sorting, ranks, and the positions of extremes. NaN counts as the largest, and the first of equals wins."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +16,9 @@ Pair = tuple[Tensor, Tensor]
 EXACT_IN_FLOAT32 = 2**24
 
 
-def _extreme_with_position(extreme: Callable[..., Tensor], x: Tensor, axis: int, keep: bool = False) -> Pair:
+@rule(aten.max.dim, extreme=torch.amax)
+@rule(aten.min.dim, extreme=torch.amin)
+def _extreme_with_position(x: Tensor, axis: int, keep: bool, extreme: Callable[..., Tensor]) -> Pair:
     if not x.ndim:
         return x, torch.zeros((), dtype=torch.int64)
     best, size = extreme(x, axis, True), x.shape[axis]
@@ -28,16 +29,12 @@ def _extreme_with_position(extreme: Callable[..., Tensor], x: Tensor, axis: int,
     return best if keep else best.squeeze(axis), position
 
 
-def _position(extreme: Callable[..., Tensor], x: Tensor, axis: int | None, keep: bool) -> Tensor:
+@rule(aten.argmax, extreme=torch.amax)
+@rule(aten.argmin, extreme=torch.amin)
+def _position(x: Tensor, axis: int | None, keep: bool, extreme: Callable[..., Tensor]) -> Tensor:
     if axis is None:
-        return _extreme_with_position(extreme, x.reshape(-1), 0)[1].view([1] * x.ndim * keep)
-    return _extreme_with_position(extreme, x, axis, keep)[1]
-
-
-rule(aten.max.dim)(functools.partial(_extreme_with_position, torch.amax))
-rule(aten.min.dim)(functools.partial(_extreme_with_position, torch.amin))
-rule(aten.argmax)(functools.partial(_position, torch.amax))
-rule(aten.argmin)(functools.partial(_position, torch.amin))
+        return _extreme_with_position(x.reshape(-1), 0, False, extreme)[1].view([1] * x.ndim if keep else [])
+    return _extreme_with_position(x, axis, keep, extreme)[1]
 
 
 @rule(aten.topk)
@@ -48,14 +45,9 @@ def _top(x: Tensor, count: Size, axis: int, largest: bool, _sorted: bool = True)
     return x.gather(axis, order), order
 
 
-@rule(aten.sort.default)
-def _sort(x: Tensor, axis: int, descending: bool) -> Pair:
-    return _top(x, None, axis, descending)
-
-
-@rule(aten.sort.stable)
-def _stable_sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False) -> Pair:
-    return _sort(x, dim, descending)  # stable whether or not that is asked for
+@rule(aten.sort.default, aten.sort.stable)
+def _sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> Pair:
+    return _top(x, None, dim, descending)  # stable whether or not that is asked for
 
 
 def _ranked(x: Tensor, axis: int, keep: bool, rank: Callable[[Tensor], Tensor]) -> Any:
@@ -70,9 +62,11 @@ def _kth_value(x: Tensor, k: int, axis: int, keep: bool) -> Any:
     return _ranked(x, axis, keep, lambda values: torch.full_like(values.narrow(axis, 0, 1), k - 1, dtype=torch.int64))
 
 
-def _median(skips_nan: bool, x: Tensor, axis: int | None = None, keep: bool = False) -> Any:
+@rule(aten.median, skips_nan=False)
+@rule(aten.nanmedian, skips_nan=True)
+def _median(x: Tensor, axis: int | None = None, keep: bool = False, *, skips_nan: bool) -> Any:
     if axis is None:
-        return _median(skips_nan, x.reshape(-1), 0)[0]
+        return _median(x.reshape(-1), 0, skips_nan=skips_nan)[0]
 
     def middle(values: Tensor) -> Tensor:
         numbers = (~values.isnan()).sum(axis, True)
@@ -80,10 +74,6 @@ def _median(skips_nan: bool, x: Tensor, axis: int | None = None, keep: bool = Fa
         return rank if skips_nan else torch.where(numbers < values.shape[axis], numbers, rank)
 
     return _ranked(x, axis, keep, middle)
-
-
-rule(aten.median)(functools.partial(_median, False))
-rule(aten.nanmedian)(functools.partial(_median, True))
 
 
 @rule(aten.mode)
@@ -106,18 +96,15 @@ def _doubling(combine: Callable[..., Any], parts: list[Tensor], axis: int) -> li
     return parts
 
 
-def _running_extreme(wins: Callable[..., Tensor], x: Tensor, axis: int) -> Any:
+@rule(aten.cummax, wins=torch.ge)
+@rule(aten.cummin, wins=torch.le)
+def _running_extreme(x: Tensor, axis: int, wins: Callable[..., Tensor]) -> Any:
     def combine(earlier: list[Tensor], later: list[Tensor]) -> list[Tensor]:
         newer = wins(later[0], earlier[0]) | later[0].isnan()
         return [torch.where(newer, new, old) for old, new in zip(earlier, later, strict=True)]
 
     positions = along(torch.arange(x.shape[axis]), axis, x.ndim).expand(x.shape) if x.ndim else torch.tensor(0)
     return tuple(_doubling(combine, [x, positions], axis))
-
-
-rule(aten.cummax)(functools.partial(_running_extreme, torch.ge))
-rule(aten.cummin)(functools.partial(_running_extreme, torch.le))
-rule(aten.logcumsumexp)(lambda x, axis: _doubling(lambda a, b: [torch.logaddexp(*a, *b)], [x], axis)[0])
 
 
 @rule(aten.searchsorted)
@@ -135,4 +122,5 @@ def _search(
     return start.to(torch.int32 if out_int32 else torch.int64)
 
 
+rule(aten.logcumsumexp)(lambda x, axis: _doubling(lambda a, b: [torch.logaddexp(*a, *b)], [x], axis)[0])
 rule(aten.bucketize)(lambda values, boundaries, **options: _search(boundaries, values, **options))

@@ -10,13 +10,18 @@ import torch
 import torchvision  # noqa: F401  # it declares its operators
 from torch import Tensor
 
+from workbench.frontend.importers.core.layers import Ints
 from workbench.frontend.importers.core.movement import take
+from workbench.frontend.importers.core.reductions import widened
 from workbench.frontend.importers.decompositions.indexing import along
 from workbench.frontend.importers.operands import require, require_indices
 from workbench.frontend.importers.sizes import is_static
 from workbench.frontend.importers.tracer import aten, rule
 
 MAX_UNROLLED_TAPS = 8
+LINEAR, NEAREST, CUBIC = range(3)
+ZEROS, BORDER, REFLECTION = range(3)
+CUBIC_SLOPE = -0.75  # PyTorch's choice for Keys' kernel
 
 
 def resample(x: Tensor, axis: int, positions: Tensor, weights: Tensor) -> Tensor:
@@ -47,10 +52,10 @@ def _measured_taps(resize: Callable[[Tensor], Tensor], size: int, outputs: int) 
     return torch.where(weights != 0, positions, positions[:, :1]), weights
 
 
-def _resize(operator: Any, rank: int, x: Tensor, shape: Sequence[int] | None, *arguments: Any) -> Tensor:
+def _resize(x: Tensor, shape: Ints | None, *arguments: Any, operator: Any) -> Tensor:
     if not is_static([*x.shape[2:], *(shape or ())]):
         raise NotImplementedError("it needs an image whose size does not depend on data")
-    corners = [each for each in arguments if isinstance(each, bool)]
+    rank, corners = x.ndim - 2, [each for each in arguments if isinstance(each, bool)]
     scales = list(arguments[len(corners) :])
     scales = scales if len(scales) == rank and not isinstance(scales[0], list) else scales[0] or [None] * rank
     shape = shape or [math.floor(size * scale) for size, scale in zip(x.shape[2:], scales, strict=True)]
@@ -75,11 +80,55 @@ for _name in (
     *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
     *(f"_upsample_{kind}2d_aa" for kind in ("bilinear", "bicubic", "lanczos")),
 ):
-    _rank = int(_name.removesuffix("_aa")[-2])
-    rule(getattr(aten, _name))(functools.partial(_resize, getattr(aten, _name), _rank))
+    rule(getattr(aten, _name), operator=getattr(aten, _name))(_resize)
 
 
-def interpolate_at(x: Tensor, batch: Tensor, coordinates: Sequence[Tensor]) -> list[Tensor]:
+def _grid_taps(exact: Tensor, mode: int) -> list[tuple[Tensor, Tensor]]:
+    """Return the whole positions that one coordinate reads, each with its weight."""
+    if mode == NEAREST:
+        return [(exact.round(), torch.ones((), dtype=exact.dtype))]
+    left = exact.floor()
+    part, a = exact - left, CUBIC_SLOPE
+    if mode == LINEAR:
+        return [(left, 1 - part), (left + 1, part)]
+    near = [((a + 2) * each - (a + 3)) * each * each + 1 for each in (part, 1 - part)]
+    far = [(((each - 5) * each + 8) * each - 4) * a for each in (1 + part, 2 - part)]
+    return [(left - 1, far[0]), (left, near[0]), (left + 1, near[1]), (left + 2, far[1])]
+
+
+def _axis_taps(unit: Tensor, size: int, mode: int, outside: int, align_corners: bool) -> list[tuple[Tensor, ...]]:
+    """Return, for each tap along one axis, whether it lies inside, its index, and its weight."""
+    low, span = (0.0, size - 1) if align_corners else (-0.5, size)
+
+    def moved_inside(place: Tensor) -> Tensor:
+        if outside == REFLECTION and span:
+            place = span - ((place - low).abs() % (2 * span) - span).abs() + low
+        return place if outside == ZEROS else place.clamp(0, size - 1)
+
+    exact, taps = (unit + 1) / 2 * span + low, list[tuple[Tensor, ...]]()
+    for place, weight in _grid_taps(exact if mode == CUBIC else moved_inside(exact), mode):
+        place = moved_inside(place) if mode == CUBIC else place
+        inside = (place >= 0) & (place < size)
+        taps.append((inside, torch.where(inside, place, 0).long(), weight))
+    return taps
+
+
+@rule(aten.grid_sampler_2d, aten.grid_sampler_3d)
+def _sample(x: Tensor, grid: Tensor, mode: int, outside: int, align_corners: bool) -> Tensor:
+    """PyTorch's decomposition multiplies a pixel by zero where a position is outside, which lets a NaN through."""
+    sizes, pixels, terms = x.shape[2:], widened(x).movedim(1, -1).flatten(0, -2), []
+    units = zip(reversed(widened(grid).unbind(-1)), sizes, strict=True)
+    for corner in itertools.product(*(_axis_taps(unit, size, mode, outside, align_corners) for unit, size in units)):
+        inside, indices, weights = zip(*corner, strict=True)
+        pixel = torch.arange(x.shape[0]).view(-1, *[1] * len(sizes))
+        for index, size in zip(indices, sizes, strict=True):
+            pixel = pixel * size + index
+        values = torch.where(functools.reduce(torch.logical_and, inside)[..., None], take(pixels, 0, pixel), 0)
+        terms.append(values * functools.reduce(torch.mul, weights)[..., None])
+    return functools.reduce(torch.add, terms).movedim(-1, 1).to(x.dtype)
+
+
+def _interpolate_at(x: Tensor, batch: Tensor, coordinates: Sequence[Tensor]) -> list[Tensor]:
     """Return the weighted corners of a linear interpolation in `x`, channels last. A corner outside is zero."""
     pixels, terms = x.movedim(1, -1), []
     for corner in itertools.product((0, 1), repeat=len(coordinates)):
@@ -93,8 +142,8 @@ def interpolate_at(x: Tensor, batch: Tensor, coordinates: Sequence[Tensor]) -> l
     return terms
 
 
-def region_samples(x: Tensor, batch: Tensor, boxes: Tensor, shape: Sequence[int], ratio: int, aligned: bool) -> Any:
-    """Return the corners of RoI align's samples, as [box, y, x, sample y, sample x, channel], and which count."""
+def align_regions(x: Tensor, batch: Tensor, boxes: Tensor, shape: Ints, ratio: int, aligned: bool, mean: bool) -> Any:
+    """RoI align takes the mean of its samples, or else their maximum. They are [box, y, x, row, column, channel]."""
     coordinates, counted, inside = [], torch.tensor(True), torch.tensor(True)
     for axis, (outputs, size) in enumerate(zip(shape, x.shape[2:], strict=True)):
         start, end = (boxes[:, column].view(-1, 1, 1, 1, 1) - 0.5 * aligned for column in (1 - axis, 3 - axis))
@@ -107,18 +156,17 @@ def region_samples(x: Tensor, batch: Tensor, boxes: Tensor, shape: Sequence[int]
         require(~(count > samples.numel()), "a box is over twice the image's size; set the sampling ratio")
         coordinates.append(exact.clamp(0, size - 1))
     require_indices(images := batch.long(), x.shape[0])
-    terms = interpolate_at(x, images.view(-1, 1, 1, 1, 1), coordinates)
+    terms = _interpolate_at(x, images.view(-1, 1, 1, 1, 1), coordinates)
     has_nan = (coordinates[0] + coordinates[1]).isnan()[..., None] & counted[..., None]
     terms = [torch.where(has_nan, math.nan, torch.where(inside[..., None], term, 0)) for term in terms]
-    return terms, counted[..., None]
-
-
-def average_of_samples(terms: Sequence[Tensor], counted: Tensor) -> Tensor:
-    total = torch.where(counted, functools.reduce(torch.add, terms), 0).sum((3, 4))
-    return (total / counted.sum((3, 4)).clamp(min=1)).movedim(-1, 1)
+    counted = counted[..., None]
+    if mean:
+        total = torch.where(counted, functools.reduce(torch.add, terms), 0).sum((3, 4))
+        return (total / counted.sum((3, 4)).clamp(min=1)).movedim(-1, 1)
+    largest = torch.where(counted, functools.reduce(torch.maximum, terms), -math.inf).amax((3, 4))
+    return torch.where(counted.any((3, 4)), largest, 0).movedim(-1, 1)
 
 
 @rule(torch.ops.torchvision.roi_align)
-def _align_regions(x: Tensor, regions: Tensor, scale: float, height: int, width: int, ratio: int, aligned: bool) -> Any:
-    samples = region_samples(x, regions[:, 0], regions[:, 1:] * scale, (height, width), ratio, aligned)
-    return average_of_samples(*samples)
+def _roi_align(x: Tensor, regions: Tensor, scale: float, height: int, width: int, ratio: int, aligned: bool) -> Any:
+    return align_regions(x, regions[:, 0], regions[:, 1:] * scale, (height, width), ratio, aligned, mean=True)

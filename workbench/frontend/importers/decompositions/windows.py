@@ -1,6 +1,5 @@
 """Convolution and pooling of any rank, in terms of those on images, which have the fast kernels."""
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -10,10 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workbench.frontend.importers.core.layers import Ints, per_axis, pool
+from workbench.frontend.importers.core.layers import Ints, convolve, pool
 from workbench.frontend.importers.core.movement import take
 from workbench.frontend.importers.decompositions.indexing import along
 from workbench.frontend.importers.tracer import aten, rule
+
+
+def _per_axis(values: int | Ints, rank: int) -> list[int]:
+    values = [values] if isinstance(values, int) else list(values)
+    return values * rank if len(values) == 1 else values
 
 
 def padded(x: Tensor, before: Ints, after: Ints, fill: float = 0) -> Tensor:
@@ -38,10 +42,12 @@ def gather_windows(x: Tensor, positions: Sequence[Tensor]) -> Tensor:
 @rule(aten.convolution)
 def _convolution(x: Tensor, weights: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
     rank, (transposed, extra, groups) = x.ndim - 2, settings[3:]
-    stride, padding, dilation = (per_axis(values, rank) for values in settings[:3])
+    stride, padding, dilation = (_per_axis(values, rank) for values in settings[:3])
     if transposed:
-        after = [early - more for early, more in zip(padding, per_axis(extra, rank), strict=True)]
+        after = [early - more for early, more in zip(padding, _per_axis(extra, rank), strict=True)]
         return transposed_convolution(x, weights, bias, stride, (padding, after), dilation, groups)
+    if rank <= 2:
+        return convolve(x, weights, bias, stride, padding, dilation, groups)
     # The taps along the first spatial axis become channels, and its outputs become images of the batch.
     size, x = weights.shape[2], padded(x, [padding[0], *[0] * (rank - 1)], [padding[0], *[0] * (rank - 1)])
     depth = (x.shape[2] - (size - 1) * dilation[0] - 1) // stride[0] + 1
@@ -114,7 +120,7 @@ def _pooled(kind: str, x: Tensor, settings: Sequence[Ints], **options: Any) -> T
 
 
 def _settings(rank: int, size: Ints, stride: Ints, padding: Ints, dilation: Ints) -> list[list[int]]:
-    return [per_axis(values, rank) for values in (size, stride or size, padding, dilation)]
+    return [_per_axis(values, rank) for values in (size, stride or size, padding, dilation)]
 
 
 def largest_in_windows(x: Tensor, positions: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -131,14 +137,18 @@ def largest_in_windows(x: Tensor, positions: Sequence[Tensor]) -> tuple[Tensor, 
     return values, flat
 
 
-def _max_pool(rank: int, x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+@rule(aten.max_pool2d_with_indices, rank=2)
+@rule(aten.max_pool3d_with_indices, rank=3)
+def _max_pool(x: Tensor, *arguments: Any, rank: int) -> tuple[Tensor, Tensor]:
     (size, stride, padding, dilation) = settings = _settings(rank, *arguments[:4])
     values = _pooled("max", x if x.is_floating_point() else x.double(), settings, ceil_mode=arguments[4]).to(x.dtype)
     positions = list(map(taps, values.shape[-rank:], size, stride, dilation, padding))
     return values, largest_in_windows(x, positions)[1]
 
 
-def _average_pool(rank: int, x: Tensor, size: Ints, stride: Ints, padding: Ints, *options: Any) -> Tensor:
+@rule(aten.avg_pool2d, rank=2)
+@rule(aten.avg_pool3d, rank=3)
+def _average_pool(x: Tensor, size: Ints, stride: Ints, padding: Ints, *options: Any, rank: int) -> Tensor:
     ceil_mode, with_padding, divisor = options
     settings = _settings(rank, size, stride, padding, [1])
     result = _pooled("avg", x, settings, ceil_mode=ceil_mode, count_include_pad=with_padding and not divisor)
@@ -146,12 +156,6 @@ def _average_pool(rank: int, x: Tensor, size: Ints, stride: Ints, padding: Ints,
         return result
     ones = torch.ones(1, *x.shape[-rank:], dtype=x.dtype)
     return result * getattr(F, f"avg_pool{rank}d")(ones, *settings[:3], *options)[0]
-
-
-rule(aten.max_pool2d_with_indices)(functools.partial(_max_pool, 2))
-rule(aten.max_pool3d_with_indices)(functools.partial(_max_pool, 3))
-rule(aten.avg_pool2d)(functools.partial(_average_pool, 2))
-rule(aten.avg_pool3d)(functools.partial(_average_pool, 3))
 
 
 def _adaptive_taps(size: int, outputs: int) -> Tensor:
@@ -204,17 +208,14 @@ def _image_to_columns(x: Tensor, size: Ints, dilation: Ints, padding: Ints, stri
     return gather_windows(x, _block_taps(x.shape[-2:], size, stride, dilation)).flatten(-3, -2).mT.flatten(-3, -2)
 
 
-def add_blocks(x: Tensor, shape: Ints, size: Ints, dilation: Ints, padding: tuple[Ints, Ints], stride: Ints) -> Tensor:
+@rule(aten.col2im)
+def add_blocks(x: Tensor, shape: Ints, size: Ints, dilation: Ints, before: Ints, stride: Ints, after: Ints = ()) -> Any:
     """Turn [..., channel and tap, block] into [..., channel, image], adding where blocks overlap."""
-    full = list(map(sum, zip(shape, *padding, strict=True)))
+    after = after or before  # PyTorch pads both ends alike
+    full = list(map(sum, zip(shape, before, after, strict=True)))
     numbers = torch.arange(math.prod(full)).view(full)
     positions = gather_windows(numbers, _block_taps(full, size, stride, dilation)).movedim(-1, 0).flatten()
     updates = x.unflatten(-2, (-1, math.prod(size))).flatten(-2).movedim(-1, 0)
     empty = torch.zeros(numbers.numel(), *updates.shape[1:], dtype=x.dtype)
     image = torch.index_put(empty, [positions], updates, accumulate=True).movedim(0, -1).unflatten(-1, full)
-    return padded(image, [-width for width in padding[0]], [-width for width in padding[1]])
-
-
-@rule(aten.col2im)
-def _columns_to_image(x: Tensor, shape: Ints, size: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Tensor:
-    return add_blocks(x, shape, size, dilation, (padding, padding), stride)
+    return padded(image, [-width for width in before], [-width for width in after])

@@ -14,17 +14,7 @@ import onnx
 import torch
 from onnx import helper, numpy_helper
 
-from workbench.frontend.importers.onnx import (  # noqa: F401  # they register their rules
-    detection,
-    flow,
-    layers,
-    maths,
-    quantised_operators,
-    recurrent,
-    resizing,
-    shapes,
-    signals,
-)
+from workbench.frontend.importers.onnx import flow, layers, maths, quantisation, recurrent, shapes, vision  # noqa: F401
 from workbench.frontend.importers.onnx.rules import RULES, torch_type
 from workbench.frontend.importers.operands import require
 from workbench.frontend.importers.own_kernels import OwnKernels
@@ -82,11 +72,6 @@ def _version(imports: Sequence[onnx.OperatorSetIdProto], default: int = OLDEST_O
 def _tensor(proto: onnx.TensorProto) -> torch.Tensor:
     torch_type(proto.data_type)
     return torch.from_numpy(np.array(numpy_helper.to_array(proto)))
-
-
-@functools.cache
-def _parameters(function: Callable[..., Any]) -> set[str]:
-    return set(inspect.signature(function).parameters)
 
 
 def _in_float32(run: Callable[..., Any], inputs: list[Any]) -> Any:
@@ -159,13 +144,14 @@ class _Runner:
         attributes = {name: each for name, each in given.items() if each is not None}
         if not (function := RULES.get(node.op_type if node.domain in STANDARD else f"{node.domain}.{node.op_type}")):
             return self._call(node, inputs, attributes, layer)
-        if "attributes" not in _parameters(function) and (unknown := set(attributes) - _parameters(function)):
+        parameters = set(inspect.signature(function).parameters)
+        if "attributes" not in parameters and (unknown := set(attributes) - parameters):
             raise NotImplementedError(f"its attribute {min(unknown)} is not supported")
-        values = {name: self._attribute(each, scope) for name, each in attributes.items()}
         context = {"opset": self.opset, "outputs": len(node.output)}
+        values = {name: context[name] for name in parameters & set(context)}
+        values |= {name: self._attribute(each, scope) for name, each in attributes.items()}
         while inputs and inputs[-1] is None:
             inputs.pop()
-        values = {name: context[name] for name in _parameters(function) & set(context)} | values
         run = functools.partial(function, **values)
         return run(*inputs) if node.op_type in OWN_TYPES else _in_float32(run, inputs)
 

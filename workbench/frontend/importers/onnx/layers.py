@@ -153,8 +153,8 @@ def _max_unpool(x: Tensor, positions: Tensor, shape: Any = None, **attributes: A
 @rule("Col2Im")
 def _columns_to_image(x: Tensor, shape: Any, block: Any, **attributes: Any) -> Tensor:
     window = Window(torch.empty(0, 0, *numbers(shape)), numbers(block), **attributes)
-    padding = window.before, window.after
-    return windows.add_blocks(x, window.lengths, window.size, window.dilation, padding, window.stride)
+    settings = window.size, window.dilation, window.before, window.stride, window.after
+    return windows.add_blocks(x, window.lengths, *settings)
 
 
 @rule("BatchNormalization")

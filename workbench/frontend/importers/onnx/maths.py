@@ -1,4 +1,4 @@
-"""Element-wise operators, reductions and matrix products."""
+"""Element-wise operators, reductions, matrix products and Fourier transforms."""
 
 import math
 from collections.abc import Callable
@@ -9,11 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from workbench.frontend.importers.decompositions.windows import padded
 from workbench.frontend.importers.onnx.rules import chosen, number, numbers, rule, sizes, torch_type
 from workbench.frontend.importers.operands import require_divisor
 from workbench.frontend.importers.sizes import is_static
 from workbench.frontend.importers.tracer import Traced
 
+MAX_FOURIER_LENGTH = 8192  # the basis grows with its square
 # PyTorch's functions of the same names, in lower case, do the same.
 TRIGONOMETRIC = ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cos", "Cosh", "Sin", "Sinh", "Tan", "Tanh")
 EXPONENTIAL = ("Exp", "Expm1", "Log", "Log1p", "Sigmoid", "Sqrt")
@@ -36,6 +38,17 @@ rule("Erf")(lambda x: x.erf().to(x.dtype))
 rule("Sign")(lambda x: torch.where(x.isnan(), x, x.sign()))
 rule("Mean")(lambda *inputs: reduce(torch.add, inputs) / len(inputs))
 rule("Where")(lambda condition, a, b: torch.where(condition, a, b))
+rule("BitShift")(lambda x, count, direction: x << count if direction == "LEFT" else x >> count)
+rule("BitCast")(lambda x, to: x.view(torch_type(to)))
+rule("Einsum")(lambda *inputs, equation: torch.einsum(equation, *inputs))
+rule("LeakyRelu")(lambda x, alpha=0.01: F.leaky_relu(x, alpha))
+rule("Gelu")(lambda x, approximate="none": F.gelu(x, approximate=approximate))
+rule("Softplus")(lambda x: F.softplus(x))
+rule("HardSwish")(lambda x: F.hardswish(x))
+rule("HardSigmoid")(lambda x, alpha=0.2, beta=0.5: (x * alpha + beta).clamp(0, 1))
+# `saturate` and `round_mode` apply only to 8-bit floats, which are refused.
+rule("Cast")(lambda x, to, saturate=1, round_mode="up": x.to(torch_type(to)))
+rule("CastLike")(lambda x, like, saturate=1, round_mode="up": x.to(like.dtype))
 
 
 @rule("Div")
@@ -48,19 +61,6 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
 def _remainder(a: Tensor, b: Tensor, fmod: int = 0) -> Tensor:
     require_divisor(a, b)
     return torch.fmod(a, b) if fmod else torch.remainder(a, b)
-
-
-rule("BitShift")(lambda x, count, direction: x << count if direction == "LEFT" else x >> count)
-rule("BitCast")(lambda x, to: x.view(torch_type(to)))
-rule("Einsum")(lambda *inputs, equation: torch.einsum(equation, *inputs))
-rule("LeakyRelu")(lambda x, alpha=0.01: F.leaky_relu(x, alpha))
-rule("Gelu")(lambda x, approximate="none": F.gelu(x, approximate=approximate))
-rule("Softplus")(lambda x: F.softplus(x))
-rule("HardSwish")(lambda x: F.hardswish(x))
-rule("HardSigmoid")(lambda x, alpha=0.2, beta=0.5: (x * alpha + beta).clamp(0, 1))
-# `saturate` and `round_mode` apply only to 8-bit floats, which are refused.
-rule("Cast")(lambda x, to, saturate=1, round_mode="up": x.to(torch_type(to)))
-rule("CastLike")(lambda x, like, saturate=1, round_mode="up": x.to(like.dtype))
 
 
 @rule("Pow")
@@ -100,23 +100,14 @@ def _log_softmax(x: Tensor, axis: int) -> Tensor:
     return shifted - (others + ((shifted == 0).to(x.dtype).sum(axis, True) - 1)).log1p()
 
 
-def _along_axis(function: Callable[..., Tensor], x: Tensor, axis: int | None = None, *, opset: int) -> Tensor:
+@rule("Softmax", function=torch.softmax)
+@rule("LogSoftmax", function=_log_softmax)
+@rule("Hardmax", function=lambda x, axis: torch.zeros_like(x).scatter(axis, x.argmax(axis, True), 1))
+def _along_axis(x: Tensor, axis: int | None = None, *, function: Callable[..., Tensor], opset: int) -> Tensor:
     """Before operator set 13, all the axes from `axis` on counted as one."""
     if opset >= 13 or axis in (-1, x.ndim - 1):
         return function(x, -1 if axis is None else axis)
     return function(x.flatten(1 if axis is None else axis), -1).view(x.shape)
-
-
-rule("Softmax")(partial(_along_axis, torch.softmax))
-rule("LogSoftmax")(partial(_along_axis, _log_softmax))
-rule("Hardmax")(partial(_along_axis, lambda x, axis: torch.zeros_like(x).scatter(axis, x.argmax(axis, True), 1)))
-
-
-def _reduction(function: Any, x: Tensor, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
-    named = [] if axes is None else numbers(axes)
-    if not named and (noop_with_empty_axes or not x.ndim):  # the rest, such as squaring, still applies
-        return function(x.unsqueeze(0), [0], False).to(x.dtype)
-    return function(x, named or list(range(x.ndim)), bool(keepdims)).to(x.dtype)
 
 
 def _extreme(function: Callable[..., Tensor], x: Tensor, axes: list[int], keep: bool) -> Tensor:
@@ -140,42 +131,40 @@ def _real(x: Tensor) -> Tensor:
     return x if x.is_floating_point() else x.double()
 
 
-for _name, _reducer in {
-    "Sum": lambda x, axes, keep: x.sum(axes, keep),
-    "Mean": lambda x, axes, keep: _real(x).mean(axes, keep),
-    "Max": partial(_extreme, torch.amax),
-    "Min": partial(_extreme, torch.amin),
-    "Prod": _product,
-    "L1": lambda x, axes, keep: x.abs().sum(axes, keep),
-    "L2": lambda x, axes, keep: _real(x).square().sum(axes, keep).sqrt(),
-    "SumSquare": lambda x, axes, keep: (x * x).sum(axes, keep),
-    "LogSum": lambda x, axes, keep: _real(x).sum(axes, keep).log(),
-    "LogSumExp": lambda x, axes, keep: _real(x).logsumexp(axes, keep),
-}.items():
-    rule(f"Reduce{_name}")(partial(_reduction, _reducer))
+@rule("ReduceSum", function=lambda x, axes, keep: x.sum(axes, keep))
+@rule("ReduceMean", function=lambda x, axes, keep: _real(x).mean(axes, keep))
+@rule("ReduceMax", function=partial(_extreme, torch.amax))
+@rule("ReduceMin", function=partial(_extreme, torch.amin))
+@rule("ReduceProd", function=_product)
+@rule("ReduceL1", function=lambda x, axes, keep: x.abs().sum(axes, keep))
+@rule("ReduceL2", function=lambda x, axes, keep: _real(x).square().sum(axes, keep).sqrt())
+@rule("ReduceSumSquare", function=lambda x, axes, keep: (x * x).sum(axes, keep))
+@rule("ReduceLogSum", function=lambda x, axes, keep: _real(x).sum(axes, keep).log())
+@rule("ReduceLogSumExp", function=lambda x, axes, keep: _real(x).logsumexp(axes, keep))
+def _reduction(x: Tensor, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0, *, function: Any) -> Any:
+    named = [] if axes is None else numbers(axes)
+    if not named and (noop_with_empty_axes or not x.ndim):  # the rest, such as squaring, still applies
+        return function(x.unsqueeze(0), [0], False).to(x.dtype)
+    return function(x, named or list(range(x.ndim)), bool(keepdims)).to(x.dtype)
 
 
-def _position(function: Any, x: Tensor, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+@rule("ArgMax", function=torch.argmax)
+@rule("ArgMin", function=torch.argmin)
+def _position(x: Tensor, axis: int = 0, keepdims: int = 1, select_last_index: int = 0, *, function: Any) -> Tensor:
     if select_last_index:
         return (x.shape[axis] - 1) - function(x.flip(axis), axis, bool(keepdims))
     return function(x, axis, bool(keepdims))
 
 
-rule("ArgMax")(partial(_position, torch.argmax))
-rule("ArgMin")(partial(_position, torch.argmin))
-
-
-def _running(function: Any, neutral: int, x: Tensor, axis: Any, exclusive: int = 0, reverse: int = 0) -> Tensor:
+@rule("CumSum", function=torch.cumsum, neutral=0)
+@rule("CumProd", function=torch.cumprod, neutral=1)
+def _running(x: Tensor, axis: Any, exclusive: int = 0, reverse: int = 0, *, function: Any, neutral: int) -> Tensor:
     axis = number(axis)
     x = x.flip(axis) if reverse else x
     if exclusive:
         x = torch.cat([torch.full_like(x.narrow(axis, 0, 1), neutral), x.narrow(axis, 0, x.shape[axis] - 1)], axis)
     x = function(x, axis).to(x.dtype)
     return x.flip(axis) if reverse else x
-
-
-rule("CumSum")(partial(_running, torch.cumsum, 0))
-rule("CumProd")(partial(_running, torch.cumprod, 1))
 
 
 @rule("TopK")
@@ -189,3 +178,37 @@ def _top(x: Tensor, k: Any, axis: int = -1, largest: int = 1, sorted: int = 1) -
 def _normalise(x: Tensor, axis: int = -1, p: int = 2) -> Tensor:
     norm = x.abs().sum(axis, True) if chosen("p", p, {1: True, 2: False}) else x.square().sum(axis, True).sqrt()
     return torch.where(norm == 0, 0, x / norm)
+
+
+def _fourier(x: Tensor, length: int, inverse: int, onesided: int) -> Tensor:
+    """Multiply the second-to-last axis by the basis. The last holds a real part, and perhaps an imaginary one."""
+    if length > MAX_FOURIER_LENGTH:
+        raise NotImplementedError(f"its length of {length:,} is past the limit of {MAX_FOURIER_LENGTH:,}")
+    half = length // 2 + 1
+    inputs, outputs = (half if onesided and inverse else length), (half if onesided and not inverse else length)
+    steps = torch.arange(inputs)[:, None]
+    angles = (steps * torch.arange(outputs) % length).double() * (2 * math.pi / length) * (1 if inverse else -1)
+    # In a one-sided spectrum, most frequencies also stand for their mirror images.
+    mirrored = (steps > 0) & (2 * steps < length) & bool(onesided and inverse)
+    divisor = length if inverse else 1
+    cosine, sine = ((each * (1 + mirrored) / divisor).to(x.dtype) for each in (angles.cos(), angles.sin()))
+    real, *imaginary = (padded(part, [0], [inputs - x.shape[-2]]) for part in x.unbind(-1))
+    parts = [real @ cosine, real @ sine]
+    if imaginary:
+        parts = [parts[0] - imaginary[0] @ sine, parts[1] + imaginary[0] @ cosine]
+    return torch.stack(parts[:1] if onesided and inverse else parts, -1)
+
+
+@rule("DFT")
+def _dft(x: Tensor, length: Any = None, axis: Any = None, inverse: int = 0, onesided: int = 0, *, opset: int) -> Any:
+    axis = (1 if opset < 20 else -2) if axis is None else number(axis)
+    usual = 2 * (x.shape[axis] - 1) if onesided and inverse else x.shape[axis]
+    length = usual if length is None else number(length)
+    return _fourier(x.movedim(axis, -2), length, inverse, onesided).movedim(-2, axis)
+
+
+@rule("STFT")
+def _short_time(signal: Tensor, step: Tensor, window: Any = None, length: Any = None, onesided: int = 1) -> Tensor:
+    size = len(window) if length is None else number(length)
+    frames = (signal if signal.ndim == 3 else signal[..., None]).unfold(1, size, number(step)).mT
+    return _fourier(frames if window is None else frames * window[:, None], size, 0, onesided)

@@ -1,4 +1,4 @@
-"""Quantised operators, written out in floats. The compiler finds the integer arithmetic in them."""
+"""Quantised operators of ONNX and ONNX Runtime, written out in floats. The compiler finds the integer arithmetic."""
 
 from typing import Any
 
@@ -7,8 +7,11 @@ from torch import Tensor
 from tvm import relax
 
 from workbench.frontend.importers.decompositions.indexing import along
-from workbench.frontend.importers.onnx.rules import rule, torch_type
+from workbench.frontend.importers.onnx import layers, maths
+from workbench.frontend.importers.onnx.rules import RULES, rule, torch_type
 from workbench.frontend.importers.tracer import Traced, emit
+
+MICROSOFT = "com.microsoft."
 
 
 def _spread(values: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
@@ -20,7 +23,7 @@ def _spread(values: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
     return along(values, axis, x.ndim)
 
 
-@rule("QuantizeLinear", "com.microsoft.QuantizeLinear")
+@rule("QuantizeLinear", MICROSOFT + "QuantizeLinear")
 def quantise(
     x: Tensor,
     scale: Tensor,
@@ -39,7 +42,7 @@ def quantise(
     return steps.clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
 
 
-@rule("DequantizeLinear", "com.microsoft.DequantizeLinear")
+@rule("DequantizeLinear", MICROSOFT + "DequantizeLinear")
 def dequantise(
     x: Tensor, scale: Tensor, zero: Any = None, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Any:
@@ -57,3 +60,90 @@ def dequantise(
 def integer_product(a: Tensor, b: Tensor, a_zero: Any = None, b_zero: Any = None) -> Tensor:
     a = a.int() if a_zero is None else a.int() - (a_zero[:, None] if a_zero.ndim == 1 else a_zero).int()
     return a @ (b.int() if b_zero is None else b.int() - b_zero.int())
+
+
+def _result(x: Tensor, scale: Tensor, zero: Tensor | None, like: Tensor) -> Tensor:
+    return quantise(x, scale, like.new_zeros(()) if zero is None else zero)
+
+
+@rule("QLinearConv")
+def _convolution(*inputs: Any, **attributes: Any) -> Tensor:
+    image, weights, result, bias = inputs[:3], inputs[3:6], inputs[6:8], inputs[8:]
+    biases = [each.float() * image[1] * weights[1] for each in bias]
+    floats = layers.convolution(dequantise(*image), dequantise(*weights, axis=0), *biases, **attributes)
+    return quantise(floats, *result)
+
+
+@rule("ConvInteger")
+def _integer_convolution(x: Tensor, weights: Tensor, x_zero: Any = None, zero: Any = None, **attributes: Any) -> Tensor:
+    """Convolve in float64, which holds the sums exactly."""
+    x = x.double() if x_zero is None else x.double() - x_zero.double()
+    weights = weights.double() if zero is None else weights.double() - zero.view(-1, *[1] * (weights.ndim - 1))
+    return layers.convolution(x, weights, **attributes).int()
+
+
+@rule("QLinearMatMul")
+def _product(*inputs: Tensor) -> Tensor:
+    (a, a_scale, a_zero), (b, b_scale, b_zero), (scale, zero) = inputs[:3], inputs[3:6], inputs[6:]
+    product = dequantise(a, a_scale.float(), a_zero, axis=-2) @ dequantise(b, b_scale.float(), b_zero, axis=-1)
+    return quantise(product, scale.float(), zero)
+
+
+@rule(MICROSOFT + "QGemm")
+def _gemm(*inputs: Any, alpha: float = 1, transA: int = 0, transB: int = 0) -> Tensor:
+    a, b, (bias, scale, zero) = inputs[:3], inputs[3:6], (*inputs[6:], None, None, None)[:3]
+    bias = None if bias is None else bias.float() * a[1] * b[1]
+    result = maths.gemm(dequantise(*a), dequantise(*b, axis=1 - transB), bias, alpha, alpha, transA, transB)
+    return result if scale is None else _result(result, scale, zero, a[0])
+
+
+@rule(MICROSOFT + "MatMulIntegerToFloat")
+def _product_to_float(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, *others: Any) -> Tensor:
+    a_zero, b_zero, bias = (*others, None, None, None)[:3]
+    result = integer_product(a, b, a_zero, b_zero).float() * (a_scale * b_scale)
+    return result if bias is None else result + bias
+
+
+@rule("DynamicQuantizeLinear")
+def _quantise_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    low, high = x.min().clamp(max=0), x.max().clamp(min=0)
+    scale = torch.where(high > low, (high - low) / 255, 1)
+    zero = (-low / scale).clamp(0, 255).round().to(torch.uint8)
+    return quantise(x, scale, zero), scale, zero
+
+
+@rule(MICROSOFT + "DynamicQuantizeMatMul")
+def _dynamic_product(x: Tensor, b: Tensor, b_scale: Tensor, b_zero: Any = None, bias: Any = None) -> Tensor:
+    a, scale, zero = _quantise_dynamically(x)
+    return _product_to_float(a, b, scale, b_scale, zero, b_zero, bias)
+
+
+@rule(MICROSOFT + "QLinearConcat")
+def _concatenation(scale: Tensor, zero: Tensor, *parts: Tensor, axis: int) -> Tensor:
+    return quantise(torch.cat([dequantise(*parts[at : at + 3]) for at in range(0, len(parts), 3)], axis), scale, zero)
+
+
+def _average_pool(x: Tensor, count_include_pad: int = 0, **attributes: Any) -> Tensor:
+    """Unlike ONNX's float operator, ONNX Runtime's counts as padding the overhang that `ceil_mode` adds."""
+    if count_include_pad and attributes.get("ceil_mode"):
+        window = layers.Window(x, **attributes)
+        return layers.average_pool(window.filled(x, 0), kernel_shape=window.size, strides=window.stride)
+    return layers.average_pool(x, count_include_pad=count_include_pad, **attributes)
+
+
+def _between_quantisers(*inputs: Any, name: str, channels_last: int = 0, **attributes: Any) -> Tensor:
+    count = 2 if name in ("Add", "Mul") else 1
+    floats = [dequantise(*inputs[at : at + 3]) for at in range(0, 3 * count, 3)]
+    scale, zero = (*inputs[3 * count :], None)[:2]
+    run: Any = _average_pool if name == "AveragePool" else RULES[name]
+    result = run(floats[0].movedim(-1, 1), **attributes).movedim(1, -1) if channels_last else run(*floats, **attributes)
+    return _result(result, scale, zero, inputs[0])
+
+
+@rule(MICROSOFT + "QLinearWhere")
+def _where(condition: Tensor, *inputs: Tensor) -> Tensor:
+    return quantise(torch.where(condition, dequantise(*inputs[:3]), dequantise(*inputs[3:6])), *inputs[6:])
+
+
+for _name in ("Add", "Mul", "Sigmoid", "LeakyRelu", "Softmax", "AveragePool", "GlobalAveragePool"):
+    rule(f"{MICROSOFT}QLinear{_name}", name=_name)(_between_quantisers)

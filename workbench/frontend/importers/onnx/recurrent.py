@@ -33,13 +33,48 @@ def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[
     return bound
 
 
+def _plain_cell(weights: Tensor, bias: Tensor, limited: Any, functions: Any, *_: Any) -> Any:
+    return lambda given, hidden: [functions[0](limited(hidden @ weights + bias + given))]
+
+
+def _gated_cell(weights: Tensor, bias: Tensor, limited: Any, functions: Any, _: Any, linear_before_reset: int) -> Any:
+    size, (gate, squash) = len(weights), functions[:2]
+    (for_gates, for_new), (gate_bias, new_bias) = (each.split(2 * size, -1) for each in (weights, bias))
+
+    def step(given: Tensor, hidden: Tensor) -> list[Tensor]:
+        update, reset = gate(limited(hidden @ for_gates + gate_bias + given[:, : 2 * size])).chunk(2, 1)
+        past = (hidden @ for_new + new_bias) * reset if linear_before_reset else (reset * hidden) @ for_new + new_bias
+        new = squash(limited(past + given[:, 2 * size :]))
+        return [new + update * (hidden - new)]
+
+    return step
+
+
+def _memory_cell(weights: Tensor, bias: Tensor, limited: Any, functions: Any, peepholes: Any, coupled: int) -> Any:
+    gate, squash, finish = functions[:3]
+
+    def peeping(terms: Tensor, which: int, memory: Tensor) -> Tensor:
+        return gate(limited(terms if peepholes is None else terms + peepholes.chunk(3)[which] * memory))
+
+    def step(given: Tensor, hidden: Tensor, memory: Tensor) -> list[Tensor]:
+        into, out, forget, new = (hidden @ weights + bias + given).chunk(4, 1)
+        into = peeping(into, 0, memory)
+        memory = (1 - into if coupled else peeping(forget, 2, memory)) * memory + into * squash(limited(new))
+        return [peeping(out, 1, memory) * finish(memory), memory]
+
+    return step
+
+
+@rule("RNN", cell=_plain_cell, usual=["Tanh"])
+@rule("GRU", cell=_gated_cell, usual=["Sigmoid", "Tanh"])
+@rule("LSTM", cell=_memory_cell, usual=["Sigmoid", "Tanh", "Tanh"])
 def _recurrent(
-    cell: Callable[..., Any],
-    usual: Sequence[str],
     x: Tensor,
     weights: Tensor,
     recurrent: Tensor,
     *optional: Any,
+    cell: Callable[..., Any],
+    usual: Sequence[str],
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
     activations: Sequence[str] = (),
@@ -82,40 +117,3 @@ def _recurrent(
         finals.append(state)
     whole, last = torch.stack(sequences, 1), [torch.stack(each) for each in zip(*finals, strict=True)]
     return (whole.permute(2, 0, 1, 3), *(each.transpose(0, 1) for each in last)) if layout else (whole, *last)
-
-
-def _plain_cell(weights: Tensor, bias: Tensor, limited: Any, functions: Any, *_: Any) -> Any:
-    return lambda given, hidden: [functions[0](limited(hidden @ weights + bias + given))]
-
-
-def _gated_cell(weights: Tensor, bias: Tensor, limited: Any, functions: Any, _: Any, linear_before_reset: int) -> Any:
-    size, (gate, squash) = len(weights), functions[:2]
-    (for_gates, for_new), (gate_bias, new_bias) = (each.split(2 * size, -1) for each in (weights, bias))
-
-    def step(given: Tensor, hidden: Tensor) -> list[Tensor]:
-        update, reset = gate(limited(hidden @ for_gates + gate_bias + given[:, : 2 * size])).chunk(2, 1)
-        past = (hidden @ for_new + new_bias) * reset if linear_before_reset else (reset * hidden) @ for_new + new_bias
-        new = squash(limited(past + given[:, 2 * size :]))
-        return [new + update * (hidden - new)]
-
-    return step
-
-
-def _memory_cell(weights: Tensor, bias: Tensor, limited: Any, functions: Any, peepholes: Any, coupled: int) -> Any:
-    gate, squash, finish = functions[:3]
-
-    def peeping(terms: Tensor, which: int, memory: Tensor) -> Tensor:
-        return gate(limited(terms if peepholes is None else terms + peepholes.chunk(3)[which] * memory))
-
-    def step(given: Tensor, hidden: Tensor, memory: Tensor) -> list[Tensor]:
-        into, out, forget, new = (hidden @ weights + bias + given).chunk(4, 1)
-        into = peeping(into, 0, memory)
-        memory = (1 - into if coupled else peeping(forget, 2, memory)) * memory + into * squash(limited(new))
-        return [peeping(out, 1, memory) * finish(memory), memory]
-
-    return step
-
-
-rule("RNN")(functools.partial(_recurrent, _plain_cell, ["Tanh"]))
-rule("GRU")(functools.partial(_recurrent, _gated_cell, ["Sigmoid", "Tanh"]))
-rule("LSTM")(functools.partial(_recurrent, _memory_cell, ["Sigmoid", "Tanh", "Tanh"]))

@@ -6,7 +6,6 @@ an attribute into an input, one parameter serves both. A rule that declares `ops
 operator set's version or the number of outputs.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,17 +13,10 @@ import onnx
 import torch
 
 from workbench.frontend.importers.sizes import Size
-from workbench.frontend.importers.tracer import DecidesShape, Traced, dtype_name
+from workbench.frontend.importers.tracer import DecidesShape, Rules, Traced, dtype_name
 
-RULES: dict[str, Callable[..., Any]] = {}
-
-
-def rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        RULES.update(dict.fromkeys(names, function))
-        return function
-
-    return register
+RULES = Rules()
+rule = RULES.add
 
 
 def numbers(value: Any) -> list[Any]:
@@ -48,11 +40,7 @@ def sizes(value: Any) -> list[Size]:
 
 
 def torch_type(code: int) -> torch.dtype:
-    dtype = getattr(torch, name := onnx.helper.tensor_dtype_to_np_dtype(code).name, None)
-    if dtype is None:
-        raise NotImplementedError(f"tensors of type {name} are not supported")
-    dtype_name(dtype)
-    return dtype
+    return getattr(torch, dtype_name(onnx.helper.tensor_dtype_to_np_dtype(code).name))
 
 
 def chosen(name: str, value: Any, options: dict[Any, Any]) -> Any:

@@ -185,7 +185,7 @@ def _pad(x: Tensor, pads: Any, fill: Any = None, axes: Any = None, mode: str = "
     grown, cropped = [at_least_zero(width) for width in widths], [width - at_least_zero(width) for width in widths]
     crops = not all(known(width == 0) for width in cropped)
     if chosen("mode", mode, {"constant": False, "reflect": True, "edge": True, "wrap": True}):
-        return pad_from_inside(mode, F.pad(x, cropped) if crops else x, grown)
+        return pad_from_inside(F.pad(x, cropped) if crops else x, grown, mode)
     if isinstance(fill, Traced):
         x = torch.where(F.pad(torch.ones(x.shape, dtype=torch.bool), grown), F.pad(x, grown), fill.view(()))
     else:

@@ -1,4 +1,4 @@
-"""Resize, in all its modes, and GridSample."""
+"""Operators on images and boxes: resizing, sampling at a grid or in regions, and non-maximum suppression."""
 
 import math
 from typing import Any
@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from workbench.frontend.importers.decompositions.indexing import along
-from workbench.frontend.importers.decompositions.resampling import resample
+from workbench.frontend.importers.decompositions.resampling import align_regions, resample
+from workbench.frontend.importers.decompositions.selection import survivors
 from workbench.frontend.importers.onnx.rules import chosen, numbers, rule
 
 NEAREST = {
@@ -108,3 +109,38 @@ def _grid_sample(
 ) -> Any:
     mode = {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode)
     return F.grid_sample(x.to(grid.dtype), grid, mode, padding_mode, bool(align_corners)).to(x.dtype)
+
+
+@rule("NonMaxSuppression")
+def _suppress(
+    boxes: Tensor, scores: Tensor, most: Any = None, overlap: Any = None, least: Any = None, center_point_box: int = 0
+) -> Tensor:
+    first, second = boxes[..., :2], boxes[..., 2:]
+    first, second = (first - second / 2, first + second / 2) if center_point_box else (first, second)
+    corners = torch.cat([torch.minimum(first, second), torch.maximum(first, second)], -1)
+    (batches, classes, _), (ranked, order) = scores.shape, scores.sort(dim=-1, descending=True, stable=True)
+    candidates = (torch.ones_like(ranked, dtype=torch.bool) if least is None else ranked > least.view(())).sum(-1)
+    groups = corners[torch.arange(batches)[:, None, None], order].flatten(0, 1)
+    most, overlap = torch.tensor(0) if most is None else most, torch.tensor(0.0) if overlap is None else overlap
+    group, rank = survivors(groups, candidates.flatten(), most, overlap).nonzero().unbind(1)
+    return torch.stack([group // classes, group % classes, order.flatten(0, 1)[group, rank]], 1)
+
+
+@rule("RoiAlign")
+def _roi_align(
+    x: Tensor,
+    boxes: Tensor,
+    batch: Tensor,
+    coordinate_transformation_mode: str | None = None,
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+    *,
+    opset: int,
+) -> Tensor:
+    options = {None: opset >= 16, "half_pixel": True, "output_half_pixel": False}
+    aligned = chosen("coordinate_transformation_mode", coordinate_transformation_mode, options)
+    mean = chosen("mode", mode, {"avg": True, "max": False})
+    return align_regions(x, batch, boxes * spatial_scale, (output_height, output_width), sampling_ratio, aligned, mean)
