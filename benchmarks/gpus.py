@@ -43,7 +43,7 @@ def tiled_share(plan: Plan) -> float:
         for name, kernel in plan.kernels.items()
         if kernel.flops and is_tiled(kernel.default(plan.target).mod["main"])
     ]
-    return sum(plan.kernels[name].flops * plan.calls[name] for name in tiled) / plan.flops
+    return sum(plan.kernels[site.kernel].flops for site in plan.sites if site.kernel in tiled) / plan.flops
 
 
 def convolution_bytes(plan: Plan, as_fallback: bool = False) -> int:
@@ -55,7 +55,9 @@ def convolution_bytes(plan: Plan, as_fallback: bool = False) -> int:
             traffic = count_traffic(
                 lower((fallback or kernel.default(plan.target)).mod["main"], plan.target, kernel.pipeline)
             )
-            total += (traffic["global_read"] + traffic["global_written"]) * plan.calls[name]
+            total += (traffic["global_read"] + traffic["global_written"]) * sum(
+                site.kernel == name for site in plan.sites
+            )
     return total
 
 

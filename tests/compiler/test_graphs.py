@@ -10,7 +10,7 @@ from torch import nn
 from workbench.common.errors import InputError
 from workbench.common.precisions import PRECISIONS
 from workbench.compiler.build import build
-from workbench.frontend.models.calibration import calibrate
+from workbench.frontend.models.networks import rescale_weights
 
 
 @pytest.fixture(autouse=True)
@@ -143,7 +143,7 @@ def test_float16_halves_the_weights_and_summing_in_float32_is_more_exact():
         block(3, 64, 3), nn.ReLU(), block(64, 64, 3, groups=64), block(64, 64, 3, padding=1), nn.MaxPool2d(2)
     )
     image = torch.randn(1, 3, 16, 16)
-    calibrate(module, [image])
+    rescale_weights(module, [image])
     plans = {dtype: plan_of(module, image, dtype=dtype) for dtype in PRECISIONS}
     errors = {dtype: error_of(plan, module, image) for dtype, plan in plans.items()}
     assert errors["float32"] < errors["float16_acc32"] < errors["float16"] / 2

@@ -137,7 +137,9 @@ def test_the_inner_loop_is_dot_products_without_spills(target, instruction, tmp_
     assert loop.fmas == len(re.findall(instruction, loop.text)) >= loop.instructions / 2 and loop.spills == 0
     if target is ARM:
         needs(not arm.reason_not_emulated(plan.target), "the ARM emulator")
-        assert arm.emulate(build(plan, example=example).export(tmp_path / "program")) == 0
+        program = build(plan)
+        program.example = example
+        assert arm.emulate(program.export(tmp_path / "program")) == 0
 
 
 @pytest.mark.parametrize("target", [None, X86 | {"mcpu": "haswell"}, ARM], ids=["host", "avx2", "arm"])
@@ -158,7 +160,8 @@ def test_a_gated_activation_is_looked_up_for_every_byte(target, dtype, zero, tmp
     for disable in ([], ["byte_tables"]):
         plan = make_plan(network, target, disable=disable)
         assert any("sigmoid" in repr(kernel) for kernel in plan.kernels.values()) == bool(disable)
-        program = build(plan, example=Example((x,), (wanted.astype(dtype),), 0))
+        program = build(plan)
+        program.example = Example((x,), (wanted.astype(dtype),), 0)
         if "aarch64" in str(target):
             assert arm.emulate(program.export(tmp_path / str(len(disable)))) == 0
         else:

@@ -8,10 +8,12 @@ import json
 import math
 import re
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
+
+import numpy as np
 
 from workbench.common.statistics import Interval, verdict
 
@@ -66,6 +68,25 @@ def is_cut_short(library: bytes) -> bool:
         return True
     start, size, count = struct.unpack_from(layout, library)  # of the table of sections, which comes last
     return len(library) < start + size * count
+
+
+def first_release_measure(stored: Mapping[str, Any]) -> Callable[..., float] | None:
+    """Returns `coarse_error` for an example that the first release saved, which stored no allowances."""
+    return None if "allowances" in stored else coarse_error
+
+
+def coarse_error(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
+    """Returns the worst difference, as a share of its output's largest value."""
+    if [array.shape for array in actual] != [array.shape for array in expected]:
+        return np.inf
+    worst = 0.0
+    for found, wanted in zip(actual, expected, strict=True):
+        finite = np.isfinite(wanted)
+        if not np.array_equal(found[~finite], wanted[~finite], equal_nan=True) or not np.isfinite(found[finite]).all():
+            return np.inf
+        largest = np.abs(wanted[finite].astype(float)).max(initial=1e-300)
+        worst = max(worst, np.abs(found[finite].astype(float) - wanted[finite]).max(initial=0) / largest)
+    return float(worst)
 
 
 def bounded_allowance(row: list[float]) -> list[float]:

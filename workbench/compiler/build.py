@@ -7,25 +7,23 @@ import numpy as np
 import tvm
 from tvm import relax, s_tir
 
-from workbench.common.errors import InputError, first_line
+from workbench.common.errors import as_input_error
 from workbench.compiler.backends.opencl_calls import launch_files
 from workbench.compiler.choices import DIRECT, WINOGRAD, layer_key
-from workbench.compiler.dump import CODE, RELAX
-from workbench.compiler.ir import sizes_of
+from workbench.compiler.ir import generic_pipeline, sizes_of
 from workbench.compiler.kernels.kernel import Kernel
+from workbench.compiler.options import CODE, RELAX
 from workbench.compiler.pass_manager import loop_pass_context
-from workbench.compiler.passes.tvm_relax import generic_pipeline
 from workbench.compiler.plan import Plan
 from workbench.runtime.arrays import pack_weights
-from workbench.runtime.example import Example
 from workbench.runtime.library import Library
 from workbench.runtime.manifest import KernelInfo, Manifest, TensorSpec
 from workbench.runtime.program import Program
 
 
-def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None, example: Example | None = None) -> Program:
+def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None) -> Program:
     """Builds the plan's program. `tuned` gives the schedules that replace the default ones, by kernel name."""
-    module, kernels, tuned = plan.module.clone(), {}, tuned or {}
+    module, network, kernels, tuned = plan.module.clone(), plan.options.network, {}, tuned or {}
     for name, kernel in plan.kernels.items():
         function = (tuned[name] if name in tuned else kernel.default(plan.target)).mod["main"]
         module[name] = function.without_attr("global_symbol")
@@ -45,14 +43,14 @@ def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None, example
     if not plan.in_order:  # TVM would reuse a block that only a branch not taken has allocated, and crash
         passes = [each for each in passes if each.info.name != "StaticPlanBlockMemory"]
     pipeline = next((kernel.pipeline for kernel in plan.kernels.values()), "default")
-    try:
-        with loop_pass_context(plan.passes, plan.options), plan.target:  # or CUDA is compiled for this machine's GPU
-            lowering = tvm.transform.Sequential(passes)
-            built = tvm.compile(module, plan.target, relax_pipeline=lowering, tir_pipeline=pipeline)
-    except (RuntimeError, ValueError, TypeError) as error:
-        raise InputError(f"model: TVM cannot generate code for it: {first_line(error)}") from error
+    with (
+        as_input_error("model: TVM cannot generate code for it", RuntimeError, ValueError, TypeError),
+        loop_pass_context(plan.passes, plan.options),
+        plan.target,  # or CUDA is compiled for this machine's GPU
+    ):
+        built = tvm.compile(module, plan.target, relax_pipeline=tvm.transform.Sequential(passes), tir_pipeline=pipeline)
     parameters = list(plan.module["main"].params)
-    weights, layout = pack_weights([*plan.network.state.values(), *plan.weights])
+    weights, layout = pack_weights([*network.state.values(), *plan.weights])
     manifest = Manifest(
         target=str(plan.target),
         pipeline=pipeline,
@@ -61,9 +59,9 @@ def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None, example
         kernels=kernels,
         sites=[(site.kernel, site.layers, site.shapes) for site in plan.sites],
         in_order=plan.in_order,
-        fixed={number: array.tolist() for number, array in plan.network.fixed.items()},
-        state=list(plan.network.state),
-        watched=list(plan.network.watched),
+        fixed={number: array.tolist() for number, array in network.fixed.items()},
+        state=list(network.state),
+        watched=list(network.watched),
         packings={
             layer_key(each.kind, layer): each.taken
             for each in plan.choices.values()
@@ -75,7 +73,7 @@ def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None, example
     library = Library(plan.target, built.mod, launch_files(plan.module["main"], plan.target))
     if dump:
         dump.write("generated", CODE, library.source())
-    return Program(library, manifest, weights, example)
+    return Program(library, manifest, weights)
 
 
 def _origin(kernel: Kernel) -> Literal["own", "fallback", "default"]:

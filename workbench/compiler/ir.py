@@ -7,6 +7,8 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
+from workbench.runtime.targets import is_gpu
+
 
 def op_name(expression: Any) -> str:
     """Returns the operator's name for a call, such as `relax.add`, and an empty string for anything else."""
@@ -63,7 +65,7 @@ def with_body(loop: tirx.For, body: Any) -> tirx.For:
     return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body, loop.thread_binding, loop.annotations)
 
 
-def mapping(kind: type, visit: Callable[[Any, tirx.PrimFunc], Any]) -> Any:
+def mapping(kind: type | tuple[type, ...], visit: Callable[[Any, tirx.PrimFunc], Any]) -> Any:
     """Makes a TVM pass that replaces each node of a kind, innermost first, with `visit(node, function)`."""
 
     @tirx.transform.prim_func_pass(opt_level=0)
@@ -82,3 +84,8 @@ def before_packing(module: tvm.IRModule, target: tvm.target.Target, pipeline: st
     wrapping = ["tirx.MakePackedAPI", "tirx.FP8StorageLegalize", "tirx.BF16StorageLegalize"]
     with tvm.transform.PassContext(disabled_pass=wrapping):
         return tirx.get_tir_pipeline(pipeline)[0](tirx.transform.BindTarget(target)(module))
+
+
+def generic_pipeline(target: tvm.target.Target) -> Any:
+    """Returns the Python module with TVM's default passes for a CPU or a GPU. TVM's look-up of single stages fails."""
+    return (relax.backend.gpu_generic if is_gpu(target) else relax.backend.cpu_generic).pipeline

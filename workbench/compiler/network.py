@@ -11,6 +11,7 @@ import tvm
 from tvm import relax
 
 from workbench.common.errors import InputError
+from workbench.compiler.ir import sizes_of
 from workbench.runtime.arrays import as_array
 from workbench.runtime.manifest import IndexRange, WrittenInput
 
@@ -59,10 +60,8 @@ class Network:
             if (other := given_as.setdefault(variable.name, name)) != name:
                 raise InputError(f"params: {other!r} and {name!r} are ambiguous: both name {variable.name!r}")
             bound[variable.name] = array = as_array(value)
-            shape = list(variable.ty.shape.values)
-            fits = len(shape) == array.ndim and all(
-                int(size) == given for size, given in zip(shape, array.shape, strict=True) if hasattr(size, "value")
-            )
+            shape, sizes = list(variable.ty.shape.values), sizes_of(variable.ty) or []
+            fits = len(sizes) == array.ndim and all(size in (None, array.shape[n]) for n, size in enumerate(sizes))
             if not fits or str(array.dtype) != str(variable.ty.dtype):
                 raise InputError(
                     f"params: {name!r} must be {variable.ty.dtype} of shape {shape}, "

@@ -1,7 +1,7 @@
 """The four kinds of pass, and how each is run, switched off, dumped and verified."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -10,10 +10,9 @@ from tvm import relax
 from tvm.tirx import compilation_pipeline
 
 from workbench.common.errors import InputError
-from workbench.compiler import dump
 from workbench.compiler.graph.graph import Graph
 from workbench.compiler.graph.verifier import verify_graph
-from workbench.compiler.options import Options
+from workbench.compiler.options import CALLS, GRAPH, RELAX, TENSOR_IR, Options
 
 ALWAYS_VERIFY = False  # tests set this; otherwise only a dump is verified
 
@@ -22,13 +21,13 @@ ALWAYS_VERIFY = False  # tests set this; otherwise only a dump is verified
 class Pass:
     name: str
     description: str
-    run: Callable[..., Any]
+    run: Any  # each kind of pass says what this is
     optional: bool = False  # whether the program is still right without it
     works_on: ClassVar[str]
 
 
 class RelaxPass(Pass):
-    """`run(options)` returns the TVM passes to apply to the whole module."""
+    """`run` lists the TVM passes to apply to the whole module, or is a function of the options that lists them."""
 
     works_on = "Relax"
 
@@ -65,38 +64,31 @@ def optional_names(names: str | Iterable[str], passes: Sequence[Pass], parameter
     return tuple(name for name in optional if name in given)
 
 
-def run_relax_passes(module: tvm.IRModule, passes: Iterable[Pass], options: Options) -> tvm.IRModule:
-    for each in passes:
-        if isinstance(each, RelaxPass) and each.name not in options.disabled:
-            with options.target:
-                module = tvm.transform.Sequential(list(each.run(options)))(module)
-            after_relax_step(each.name, module, options)
-    return module
-
-
-def after_relax_step(name: str, module: tvm.IRModule, options: Options) -> None:
-    if options.dump:
-        options.dump.write(name, dump.RELAX, module.script())
-    if (ALWAYS_VERIFY or options.dump) and not relax.analysis.check_well_formed(module, False):
-        raise RuntimeError(f"after {name}, the Relax module is not well formed")
-
-
-def run_in_place(subject: object, kind: type[Pass], passes: Iterable[Pass], options: Options) -> None:
-    """Runs the graph passes on a graph, or the step passes on the kernel calls."""
-    if isinstance(subject, Graph):
-        _after_step("graph", subject, options)
+def run_passes(subject: Any, kind: type[Pass], passes: Iterable[Pass], options: Options) -> Any:
+    """Runs the passes of one kind on a Relax module, a graph or the kernel calls, and returns the result."""
     for each in passes:
         if isinstance(each, kind) and each.name not in options.disabled:
-            each.run(subject, options)
-            _after_step(each.name, subject, options)
+            if isinstance(each, RelaxPass):
+                with options.target:
+                    subject = tvm.transform.Sequential(each.run(options) if callable(each.run) else each.run)(subject)
+            else:
+                each.run(subject, options)
+            after_step(each.name, subject, options)
+    return subject
 
 
-def _after_step(name: str, subject: object, options: Options) -> None:
+def after_step(name: str, subject: Any, options: Options) -> None:
+    """Dumps a Relax module, a graph or the kernel calls, and verifies the first two."""
+    is_module, is_graph = isinstance(subject, tvm.IRModule), isinstance(subject, Graph)
+    is_verified = ALWAYS_VERIFY or options.dump
     try:
         if options.dump:
-            options.dump.write(name, dump.GRAPH if isinstance(subject, Graph) else dump.CALLS, str(subject))
-        if isinstance(subject, Graph) and (ALWAYS_VERIFY or options.dump):
+            suffix = RELAX if is_module else GRAPH if is_graph else CALLS
+            options.dump.write(name, suffix, subject.script() if is_module else str(subject))
+        if is_verified and is_graph:
             verify_graph(subject)
+        if is_verified and is_module and not relax.analysis.check_well_formed(subject, False):
+            raise ValueError("the Relax module is not well formed")
     except InputError:
         raise
     except ValueError as error:
@@ -120,7 +112,7 @@ def loop_pass_context(passes: Iterable[Pass], options: Options) -> tvm.transform
     class Dumping:
         def run_after_pass(self, module: tvm.IRModule, info: tvm.transform.PassInfo) -> None:
             if options.dump and info.name in names:
-                options.dump.write(info.name, dump.TENSOR_IR, module.script())
+                options.dump.write(info.name, TENSOR_IR, module.script())
 
     instruments = [Dumping()] if options.dump else []
     return tvm.transform.PassContext(disabled_pass=list(options.disabled), instruments=instruments)

@@ -1,6 +1,7 @@
-"""Every back end's passes, in the order that they run. `workbench.passes()` shows the descriptions to users."""
+"""Our back ends' passes, in the order that they run. `workbench.passes()` shows the descriptions to users."""
 
-from tvm import tirx
+from tvm import relax, tirx
+from tvm.relax import transform
 
 from workbench.compiler.kernels.cpu.kernel import PIPELINE
 from workbench.compiler.kernels.gpu import kernel as gpu
@@ -8,23 +9,19 @@ from workbench.compiler.kernels.texture import lowering as texture
 from workbench.compiler.pass_manager import GraphPass, LoopPass, Pass, RelaxPass, StepPass, register_loop_passes
 from workbench.compiler.passes import (
     chains,
-    convolutions,
     cpu_lowering,
-    dot_products,
     exact_arithmetic,
     fast_algorithms,
     gpu_launches,
     half_precision,
     in_place_state,
     integers,
+    intrinsics,
     legalising,
-    marking,
     prefetch,
+    preparing,
     row_blocks,
     texels,
-    tvm_relax,
-    vector_maths,
-    work_stealing,
 )
 
 _FOLDING = "weight_folding", "Folds batch norm and scales into the weights"
@@ -33,14 +30,14 @@ _RESTORING = "restore_arithmetic", "Restores the protected arithmetic, so that N
 _LEGALISING = "legalise", "Turns the remaining Relax operators into TensorIR"
 
 _GRAPH_START: list[Pass] = [
-    GraphPass(*_FOLDING, convolutions.fold_weights, optional=True),
-    GraphPass("pool_order", "Swaps an average pool and a 1x1 convolution", convolutions.order_pools, optional=True),
-    GraphPass("exact_division", "Uses true division for a mean that is then rounded or compared", marking.exact_means),
-    GraphPass("depthwise", "Gives depthwise convolutions their own kernel", convolutions.find_depthwise, optional=True),
+    GraphPass(*_FOLDING, preparing.fold_weights, optional=True),
+    GraphPass("pool_order", "Swaps an average pool and a 1x1 convolution", preparing.order_pools, optional=True),
+    GraphPass("exact_division", "Uses true division for a mean that is rounded or compared", preparing.exact_means),
+    GraphPass("depthwise", "Gives depthwise convolutions their own kernel", preparing.find_depthwise, optional=True),
 ]
 _GRAPH_END: list[Pass] = [
-    GraphPass("in_place_concat", "Writes results straight into concatenations", marking.in_place, optional=True),
-    GraphPass("fusion", "Runs element-wise operators inside the kernel before them", marking.fusible, optional=True),
+    GraphPass("in_place_concat", "Writes results straight into concatenations", preparing.in_place, optional=True),
+    GraphPass("fusion", "Runs element-wise operators inside the kernel before them", preparing.fusible, optional=True),
 ]
 
 CPU: list[Pass] = [
@@ -50,7 +47,7 @@ CPU: list[Pass] = [
     *_GRAPH_START,
     GraphPass("winograd", "Picks Winograd convolution where it is cheaper", fast_algorithms.winograd, optional=True),
     GraphPass("strassen", "Picks Strassen's algorithm for large products", fast_algorithms.strassen, optional=True),
-    GraphPass("padding", "Pads the input of direct convolutions", convolutions.pad_images),
+    GraphPass("padding", "Pads the input of direct convolutions", preparing.pad_images),
     *_GRAPH_END,
     # The planner lays the graph out, and turns it into calls of kernels.
     StepPass("chains", "Fuses a convolution with the depthwise or pooling layer after it", chains.run, optional=True),
@@ -64,12 +61,12 @@ CPU: list[Pass] = [
     LoopPass("weight_prefetch", "Prefetches weights before they are used", prefetch.weights_ahead, optional=True),
     LoopPass("result_prefetch", "Prefetches the memory that a tile will write", prefetch.results_ahead, optional=True),
     LoopPass("edge_tiles", "Moves bounds tests out of register tiles", cpu_lowering.edge_tiles, optional=True),
-    LoopPass("dot_products", "Multiplies 8-bit values with VNNI, sdot or AVX2", dot_products.run, optional=True),
-    LoopPass("vector_maths", "Vectorises exp, sigmoid, tanh and erf", vector_maths.run, optional=True),
+    LoopPass("dot_products", "Multiplies bytes with VNNI, sdot or AVX2", intrinsics.dot_products, optional=True),
+    LoopPass("vector_maths", "Vectorises exp, sigmoid, tanh and erf", intrinsics.vector_maths, optional=True),
     LoopPass("stack_buffers", "Puts small local buffers on the stack", cpu_lowering.stack_buffers),
     LoopPass("vectorise", "Turns vectorised loops into vector operations", cpu_lowering.vectorise),
     LoopPass("wide_addresses", "Computes addresses in 64 bits", cpu_lowering.wide_addresses, optional=True),
-    LoopPass("work_stealing", "Lets a thread that has finished help the others", work_stealing.run, optional=True),
+    LoopPass("work_stealing", "Lets a finished thread help the others", cpu_lowering.work_stealing, optional=True),
     LoopPass("unroll", "Unrolls loops, and wraps each kernel for the VM", cpu_lowering.finish),
 ]
 register_loop_passes(PIPELINE, CPU)
@@ -90,14 +87,18 @@ GPU: list[Pass] = [
 ]
 register_loop_passes(gpu.PIPELINE, GPU)
 
-_FOLD_CONSTANTS = RelaxPass("fold_constants", "Computes constant expressions once", tvm_relax.fold_constants)
+_EVALUATING = [transform.FoldConstant(), transform.CanonicalizeBindings(), transform.DeadCodeElimination()]
+_FOLD_CONSTANTS = RelaxPass("fold_constants", "Computes constant expressions once", _EVALUATING)
+_DISPATCHING = [relax.backend.DispatchSampling(), relax.backend.DispatchSortScan()]
+_FUSING = [transform.FuseOps(), transform.FuseTIR()]
 _GPU_START: list[Pass] = [
     RelaxPass("half_precision", "Stores tensors in float16, if the dtype asks for it", half_precision.run),
-    RelaxPass("dispatch", "Uses TVM's GPU code for sorts, scans and sampling", tvm_relax.dispatch_libraries),
+    RelaxPass("dispatch", "Uses TVM's GPU code for sorts, scans and sampling", _DISPATCHING),
 ]
-_GPU_FUSION = RelaxPass("fusion", "Fuses operators by TVM's rules", tvm_relax.fuse, optional=True)
+_GPU_FUSION = RelaxPass("fusion", "Fuses operators by TVM's rules", _FUSING, optional=True)
+_TVM_LEGALISING = [transform.LegalizeOps(), transform.AnnotateTIROpPattern(), transform.FoldConstant()]
 
-DLIGHT: list[Pass] = [_FOLD_CONSTANTS, *_GPU_START, RelaxPass(*_LEGALISING, tvm_relax.legalise), _GPU_FUSION]
+DLIGHT: list[Pass] = [_FOLD_CONSTANTS, *_GPU_START, RelaxPass(*_LEGALISING, _TVM_LEGALISING), _GPU_FUSION]
 
 _LOWER_TEXTURES = LoopPass("lower", "Runs TVM's Adreno lowering, with a fix for its texture stores", texture.lower)
 
@@ -117,5 +118,3 @@ TEXTURE: list[Pass] = [
 ]
 register_loop_passes(texture.TEXTURE_PIPELINE, TEXTURE)
 register_loop_passes(texture.STOCK_TEXTURE_PIPELINE, [_LOWER_TEXTURES])
-
-STOCK: list[Pass] = [RelaxPass("stock", "Runs TVM's default pipeline for the target", tvm_relax.stock)]

@@ -6,15 +6,12 @@ from dataclasses import replace
 import tvm
 
 from workbench.compiler import pipelines
-from workbench.compiler.backends.base import register
-from workbench.compiler.backends.laid_out import LaidOutBackend
-from workbench.compiler.backends.whole_module import WholeModuleBackend
+from workbench.compiler.backends.base import LaidOutBackend, WholeModuleBackend, register
 from workbench.compiler.graph.nodes import Conv, DepthwiseConv, MatMul, Node, Pool, Reduce
 from workbench.compiler.ir import expressions_in, op_name
 from workbench.compiler.kernels.access import Dims, coalesce
 from workbench.compiler.kernels.blocks import Operand, Vectors
 from workbench.compiler.kernels.expressions import Store
-from workbench.compiler.kernels.function import FunctionKernel
 from workbench.compiler.kernels.gpu.dlight import DlightFallback, DlightKernel
 from workbench.compiler.kernels.gpu.elementwise import Map
 from workbench.compiler.kernels.gpu.gemm import Gemm
@@ -28,7 +25,6 @@ from workbench.compiler.layout.anchors import CHANNELS_LAST, channels_last
 from workbench.compiler.layout.planner import Planner
 from workbench.compiler.layout.steps import Anchor, Arguments
 from workbench.compiler.layout.views import View
-from workbench.compiler.network import Network
 from workbench.compiler.options import Options
 from workbench.compiler.plan import Plan
 
@@ -99,46 +95,37 @@ class GpuPlanner(Planner):
         if isinstance(node, DepthwiseConv):
             filters, accumulator = self.view(node.inputs[1]).permute((1, 2, 3, 0)), self.precision.accumulator
             arguments.add(self.rearranged(filters, None, node, self.precision.storage))
-        return anchors.window_anchor(
-            Window, node, data, Vectors(node.shape[1], 1), accumulator
-        )  # its schedule picks a width
+        channels = Vectors(node.shape[1], 1)  # the schedule picks their width
+        return anchors.window_anchor(Window, node, data, channels, accumulator)
 
 
 @register
 class GpuBackend(LaidOutBackend):
-    passes, planner, fallback = pipelines.GPU, GpuPlanner, DlightFallback
+    passes, planner, function_kernel = pipelines.GPU, GpuPlanner, DlightFallback
+    kinds = "cuda", "opencl", "rocm", "metal"
 
-    def accepts(self, target: tvm.target.Target) -> bool:
-        return target.kind.name in ("cuda", "opencl", "rocm", "metal")
-
-    def plan(self, network: Network, options: Options) -> Plan:
+    def plan(self, options: Options) -> Plan:
         if options.choices.takes_route("dlight"):
-            return DlightBackend().plan(network, options)
-        return super().plan(network, options)
+            return DlightBackend().plan(options)
+        return super().plan(options)
 
 
 class DlightBackend(WholeModuleBackend):
     """Compiles with TVM's fusion and dlight's schedules, where the algorithms in `DLIGHT_ROUTE` are asked for."""
 
-    passes = pipelines.DLIGHT
-
-    def kernel_kind(self, target: tvm.target.Target) -> type[FunctionKernel]:
-        return DlightKernel
+    passes, function_kernel = pipelines.DLIGHT, DlightKernel
 
 
 @register
 class TextureBackend(WholeModuleBackend):
-    passes = pipelines.TEXTURE
+    passes, function_kernel = pipelines.TEXTURE, AdrenoKernel
 
     def accepts(self, target: tvm.target.Target) -> bool:
         return "adreno" in target.keys
 
-    def kernel_kind(self, target: tvm.target.Target) -> type[FunctionKernel]:
-        return AdrenoKernel
-
-    def plan(self, network: Network, options: Options) -> Plan:
+    def plan(self, options: Options) -> Plan:
         if options.choices.takes_route("dlight"):
             options = replace(options, disabled=(*options.disabled, "weight_folding", "whole_texels"))
-        elif "relax.nn.conv2d" not in map(op_name, expressions_in(network.module["main"])):
-            return GpuBackend().plan(network, options)  # there are no images to keep in textures
-        return super().plan(network, options)
+        elif "relax.nn.conv2d" not in map(op_name, expressions_in(options.network.module["main"])):
+            return GpuBackend().plan(options)  # there are no images to keep in textures
+        return super().plan(options)

@@ -9,7 +9,7 @@ import tvm
 from tvm import relax
 
 from workbench.compiler.ir import bindings_in, op_name, sizes_of
-from workbench.runtime.calls import CALLS, CONSTANTS, Calls
+from workbench.runtime.manifest import CALLS, CONSTANTS, Calls
 
 
 def launch_files(main: relax.Function, target: tvm.target.Target) -> dict[str, bytes]:
@@ -37,10 +37,8 @@ def list_calls(main: relax.Function) -> tuple[Calls, dict[str, Any]]:
                 return [value_of(item) for item in expression.fields]
             case tvm.ir.TupleGetItem():
                 return value_of(expression.tuple_value)[expression.index]
-            case tvm.ir.Call(op=tvm.ir.Op(name="relax.to_vdevice")):
+            case tvm.ir.Call(op=tvm.ir.Op(name="relax.reshape" | "relax.to_vdevice")):
                 return value_of(expression.args[0])  # a tensor is copied when a kernel wants it in another scope
-            case tvm.ir.Call(op=tvm.ir.Op(name="relax.reshape")):
-                return value_of(expression.args[0])
             case tvm.ir.Call(op=tvm.ir.Op(name="relax.call_tir_inplace")):
                 program.calls.append((expression.args[0].name_hint, arguments := value_of(expression.args[1])))
                 return arguments[-1]

@@ -1,1 +1,1 @@
-"""The typed graph that the CPU's passes work on, and its reader from Relax."""
+"""The typed graph that most passes work on, and its reader from Relax."""

@@ -4,6 +4,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -62,6 +63,11 @@ class Graph:
                 name = node.operator if isinstance(node, Elementwise) else type(node).__name__
                 lines.append(f"    {names[node]}: {_type(node)} = {name}({arguments})  # {', '.join(node.layers)}")
         return "\n".join([*lines, f"    return {', '.join(names[node] for node in self.outputs)}\n"])
+
+
+def node_pass(rule: Callable[[Node, Any], Node | None]) -> Callable[[Graph, Any], None]:
+    """Makes a graph pass of a function that takes a node and the options, and may return a node to replace it."""
+    return lambda graph, options: graph.rewrite(lambda node: rule(node, options))
 
 
 def label(node: Node, layers: tuple[str, ...]) -> None:

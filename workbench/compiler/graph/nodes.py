@@ -1,6 +1,7 @@
 """The kinds of node. Images are (batch, channel, height, width); how they lie in memory is decided later."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -213,3 +214,10 @@ class Item(Node):
 
 def is_operator(node: Node, *operators: str) -> bool:
     return isinstance(node, Elementwise) and node.operator in operators
+
+
+def describe_shapes(inputs: Sequence[Shape], output: Shape) -> str:
+    *sources, result = (
+        "x".join(str(getattr(size, "value", size)) for size in shape) or "scalar" for shape in (*inputs, output)
+    )
+    return f"{', '.join(sources)} -> {result}"

@@ -8,7 +8,7 @@ import numpy as np
 import tvm
 from tvm import relax, tirx
 
-from workbench.common.errors import InputError, first_line
+from workbench.common.errors import InputError, as_input_error
 from workbench.compiler.graph import primitives
 from workbench.compiler.graph.graph import label
 from workbench.compiler.graph.nodes import Input, Item, KernelCall, Node, Shape
@@ -70,14 +70,12 @@ class Reader:
         """Adds the binding to the graph if it is static, and returns whether it did."""
         if not isinstance(binding, relax.VarBinding):
             return False
+        failure = f"model: TVM cannot generate code for layer {layer}"
         try:
-            nodes = nodes_in(value := self._evaluate(binding.value, layer))
+            with as_input_error(failure, RuntimeError, ValueError, TypeError, AssertionError):
+                nodes = nodes_in(value := self._evaluate(binding.value, layer))
         except NotStatic:
             return False
-        except InputError:
-            raise
-        except (RuntimeError, ValueError, TypeError, AssertionError) as error:
-            raise InputError(f"model: TVM cannot generate code for layer {layer}: {first_line(error)}") from error
         self.values[binding.var] = value
         for node in nodes:
             label(node, (layer,))

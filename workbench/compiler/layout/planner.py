@@ -1,4 +1,4 @@
-"""Turns the graph into a list of kernel calls over flat storage."""
+"""Turns the graph into a list of kernel calls over flat storage, with element-wise operators fused into them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -9,17 +9,17 @@ import numpy as np
 
 from workbench.compiler.graph import nodes
 from workbench.compiler.graph.graph import Graph
-from workbench.compiler.graph.nodes import Node
+from workbench.compiler.graph.nodes import Node, describe_shapes
 from workbench.compiler.kernels.blocks import Operand
 from workbench.compiler.kernels.expressions import Apply, Formula, Gather, Load, Result, Store
 from workbench.compiler.kernels.kernel import Kernel
-from workbench.compiler.layout.epilogues import fuse
 from workbench.compiler.layout.steps import Anchor, Arguments, Step, Steps, store_to
 from workbench.compiler.layout.views import View
 from workbench.compiler.options import Options
-from workbench.compiler.sites import describe_shapes
 
 SMALLEST_MASK = 1e4
+# A value that is used twice is written out twice, so a formula's size must be capped.
+MAX_TERMS = 120
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,8 @@ class Planner(ABC):
         self.packed: dict[Any, tuple[Any, View]] = {}
         self._steps: list[Step] = []
         self._views = {node: View.allocate(node.shape, node.dtype) for node in graph.inputs}
-        self._users = graph.users()
+        self._users, self._position = graph.users(), {node: number for number, node in enumerate(graph.nodes())}
+        self._groups: dict[Node, Group] = {}
         self._assemblies: dict[Node, View] = {}
         self._call_results: dict[Node, list[View]] = {}
 
@@ -53,10 +54,8 @@ class Planner(ABC):
         """Returns the kernel that makes each store at its given number of points."""
 
     def plan(self) -> Steps:
-        position = {node: number for number, node in enumerate(self._graph.nodes())}
-        groups: dict[Node, Group] = {}
-        for node in position:
-            if isinstance(node, nodes.Reindexing) and node not in groups:
+        for node in self._position:
+            if isinstance(node, nodes.Reindexing) and node not in self._groups:
                 self._views[node] = self._derived_view(node)
             elif isinstance(node, nodes.Assemble):
                 self._assemble(node)
@@ -65,11 +64,10 @@ class Planner(ABC):
             elif isinstance(node, nodes.Item):
                 self._views[node] = self._call_results[node.inputs[0]][node.index]
             elif node.inputs:
-                if node not in groups:
-                    group = self._start_group(node, position, groups)
-                    groups |= dict.fromkeys(group.members, group)
-                if node is next(reversed(groups[node].members)):
-                    self._finish_group(groups[node])
+                if node not in self._groups:
+                    self._start_group(node)
+                if node is next(reversed(self._groups[node].members)):
+                    self._finish_group(self._groups[node])
         outputs = [self._whole(node, node) for node in self._graph.outputs]
         return Steps([self._views[node] for node in self._graph.inputs], self._steps, outputs)
 
@@ -135,11 +133,10 @@ class Planner(ABC):
 
     def _destination(self, node: Node, order: Sequence[int], dtype: str) -> View:
         """Where to write `node`: straight into the concatenation or padded image that it is part of, if any."""
-        assembly = next(
-            (user for user in self._users[node] if isinstance(user, nodes.Assemble) and user.in_place), None
-        )
-        if assembly is None or None in self._users[node]:
+        assemblies = [user for user in self._users[node] if isinstance(user, nodes.Assemble) and user.in_place]
+        if not assemblies or None in self._users[node]:
             return View.allocate(node.shape, dtype, order)
+        assembly = assemblies[0]
         if assembly not in self._assemblies:
             self._assemblies[assembly] = self._destination(assembly, order, dtype)
         return self._assemblies[assembly].region(assembly.corners[assembly.inputs.index(node)], node.shape)
@@ -155,12 +152,31 @@ class Planner(ABC):
         if missing:
             self.copy(missing, node)
 
-    def _start_group(self, seed: Node, position: dict[Node, int], taken: dict[Node, Group]) -> Group:
+    def _start_group(self, seed: Node) -> None:
         arguments = Arguments()
         anchor = self.anchor(seed, arguments)
         order = anchor.order if anchor else self._inherited_order(seed)
-        members = fuse(seed, View.allocate(seed.shape, seed.dtype, order), self._users, position, taken.keys())
-        return Group(members, order, arguments, anchor)
+        members = self._fused(seed, View.allocate(seed.shape, seed.dtype, order))
+        self._groups |= dict.fromkeys(members, Group(members, order, arguments, anchor))
+
+    def _fused(self, seed: Node, result: View) -> dict[Node, View]:
+        """Returns the longest run of nodes from `seed` in which only the last value is needed elsewhere.
+
+        Each member maps to its view of `result`: a reshape or transpose on the way changes the view, not the work.
+        """
+        members, terms, best = {seed: result}, {seed: 1}, 1
+        waiting = {user for user in self._users[seed] if user and user not in self._groups}
+        while waiting:
+            waiting.remove(node := min(waiting, key=self._position.__getitem__))
+            size = 1 + sum(terms.get(source, 1) for source in node.inputs)
+            if not node.fusible or size > MAX_TERMS or (view := _view_within(node, members)) is None:
+                break  # one of the members is needed elsewhere, so no longer run can close
+            members[node], terms[node] = view, size
+            waiting.update(user for user in self._users[node] if user and user not in self._groups)
+            is_closed = all(user in members for each in list(members)[:-1] for user in self._users[each])
+            if isinstance(node, nodes.Elementwise) and is_closed:
+                best = len(members)
+        return dict(list(members.items())[:best])
 
     def _inherited_order(self, seed: Node) -> list[int]:
         if isinstance(seed, nodes.Take):
@@ -232,12 +248,21 @@ class Planner(ABC):
         rows = replace(table, shape=node.shape, strides=(*before, *(0,) * len(indices.shape), *after))
         spread = replace(indices, shape=node.shape, strides=(*(0,) * len(before), *indices.strides, *(0,) * len(after)))
         index = arguments.load(spread, order, node.inputs[1].dtype)
-        return Gather(
-            arguments.access(rows, order), node.dtype, index, table.shape[axis], table.strides[axis], node.wraps
-        )
+        access = arguments.access(rows, order)
+        return Gather(access, node.dtype, index, table.shape[axis], table.strides[axis], node.wraps)
 
 
 def _looked_up(node: nodes.Lookup, steps: Formula, within: View, arguments: Arguments) -> Formula:
     start = replace(View.of_constant(node.table), shape=within.shape, strides=(0,) * len(within.shape))
     index = Apply("astype", (Apply("astype", (steps,), "uint8"),), "int32")
     return Gather(arguments.access(start, within.order), node.dtype, index, node.table.size, 1, wraps=False)
+
+
+def _view_within(node: Node, members: dict[Node, View]) -> View | None:
+    first, *others = (members[source] for source in node.inputs if source in members)
+    if isinstance(node, nodes.Reshape):
+        return first.reshape(node.shape)
+    if isinstance(node, nodes.Permute):
+        return first.permute(node.axes)
+    aligned = all(view.shape == node.shape and view.dims() == first.dims() for view in (first, *others))
+    return first if aligned else None

@@ -20,7 +20,7 @@ from workbench.compiler.kernels.kernel import Kernel
 from workbench.compiler.layout.steps import Step, Steps
 from workbench.compiler.layout.views import Storage, View
 from workbench.compiler.network import Network
-from workbench.compiler.sites import Site
+from workbench.compiler.plan import Site
 
 
 def _rebound(binding: Any, value: Any) -> Any:
@@ -37,12 +37,9 @@ class Segments:
         self._name_counts: Counter[str] = Counter()
         self._weight_variables: list[Any] = []
         self._in_main = False
+        self.kernels: dict[str, Kernel] = {}
         self.weights: list[np.ndarray] = []
         self.sites: dict[str, Site] = {}  # by the name of the variable that takes the call's result
-
-    @property
-    def kernels(self) -> dict[str, Kernel]:
-        return {function.name_hint: kernel for kernel, function in self._functions.items()}
 
     def rewrite(self) -> tvm.IRModule:
         """Returns the new module, whose `main` takes the inputs and then the weights."""
@@ -154,6 +151,7 @@ class Segments:
             self._name_counts[name] += 1
             name += f"_{self._name_counts[name]}" if self._name_counts[name] > 1 else ""
             self._functions[kernel] = self._builder.add_func(kernel.workload().without_attr("global_symbol"), name)
+            self.kernels[self._functions[kernel].name_hint] = kernel
         return self._functions[kernel]
 
 

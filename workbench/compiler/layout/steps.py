@@ -1,5 +1,6 @@
-"""One kernel call while it is being put together, and after."""
+"""Kernel calls: how one is put together, and how several are joined into one."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +11,10 @@ from workbench.compiler.kernels.expressions import Formula, Load, Scalar, Store
 from workbench.compiler.kernels.kernel import Kernel
 from workbench.compiler.layout.views import Storage, View
 
+MAX_PARTS = 10  # of a joined call
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Step:
     kernel: Kernel
     inputs: list[View]  # each a whole storage, in the shape that the kernel declares
@@ -28,9 +31,12 @@ class Steps:
     calls: list[Step]
     outputs: list[View]
 
+    def replace(self, parts: Sequence[Step], step: Step) -> None:
+        """Puts one call in the place of the last of these parts, and drops the others."""
+        self.calls[:] = [step if each is parts[-1] else each for each in self.calls if each not in parts[:-1]]
+
     def __str__(self) -> str:
-        lines = (f"{each.kernel.family}({each.shapes})  # {', '.join(each.layers)}\n" for each in self.calls)
-        return "".join(lines)
+        return "".join(f"{each.kernel.family}({each.shapes})  # {', '.join(each.layers)}\n" for each in self.calls)
 
 
 @dataclass(frozen=True)
@@ -85,3 +91,53 @@ def _is_plain(number: float) -> bool:
 
 def store_to(target: View, order: Iterable[int], formula: Formula) -> Store:
     return Store(formula, Access(-1, target.dims(order), target.start))
+
+
+class Joiner:
+    """Finds groups among the calls as they were planned, before any were joined."""
+
+    def __init__(self, steps: Steps) -> None:
+        self._position = {step: number for number, step in enumerate(steps.calls)}
+        self.readers: dict[Storage, list[Step | None]] = defaultdict(list)  # None stands for the graph's caller
+        self.writers: dict[Storage, list[Step]] = defaultdict(list)
+        for step in steps.calls:
+            for view in step.inputs:
+                self.readers[view.storage].append(step)
+            for view in step.outputs:
+                self.writers[view.storage].append(step)
+        for view in steps.outputs:
+            self.readers[view.storage].append(None)
+
+    def ending_at(
+        self, last: Step, joins: Callable[[Step, Sequence[Step]], bool], first: type[Kernel] | None = None
+    ) -> list[Step]:
+        """Returns a group of calls. A call is added if it `joins`, and only the group reads its result.
+
+        The group does not grow past a kernel of the class `first`.
+        """
+        group, waiting, writers = [last], {view.storage for view in last.inputs}, self.writers
+        while len(group) < MAX_PARTS and (found := [writers[each][0] for each in waiting if len(writers[each]) == 1]):
+            step = max(found, key=self._position.__getitem__)
+            waiting -= {view.storage for view in step.outputs}
+            if all(each in group for each in self.readers[step.outputs[0].storage]) and joins(step, group):
+                group.insert(0, step)
+                waiting |= set() if first and isinstance(step.kernel, first) else {view.storage for view in step.inputs}
+        return group
+
+
+def joined(parts: Sequence[Step], kernel: Callable[[tuple[Operand, ...], tuple[tuple[int, ...], ...]], Kernel]) -> Step:
+    """One call in place of several, of which only the last has a result that others read.
+
+    `kernel` takes its operands, and the numbers of each part's inputs among those and then the parts' results.
+    """
+    between = [part.outputs[0] for part in parts[:-1]]
+    inputs = list(dict.fromkeys(view for part in parts for view in part.inputs if view not in between))
+    views = [*inputs, *parts[-1].outputs]
+    operands = tuple(Operand(view.storage.size, view.storage.dtype) for view in views)
+    numbers = tuple(tuple([*views, *between].index(view) for view in part.inputs) for part in parts)
+    layers = tuple(dict.fromkeys(layer for part in parts for layer in part.layers))
+    return Step(kernel(operands, numbers), inputs, parts[-1].outputs, layers, outer_shapes(parts))
+
+
+def outer_shapes(parts: Sequence[Step]) -> str:
+    return f"{parts[0].shapes.partition(' -> ')[0]} -> {parts[-1].shapes.partition(' -> ')[2]}"

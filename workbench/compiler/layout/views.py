@@ -45,10 +45,8 @@ class View:
     @property
     def order(self) -> list[int]:
         """The axes from outermost to innermost in memory. Axes without extent come first."""
-        return sorted(
-            range(len(self.shape)),
-            key=lambda axis: -self.strides[axis] if self.shape[axis] > 1 and self.strides[axis] else -math.inf,
-        )
+        steps = [stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
+        return sorted(range(len(steps)), key=lambda axis: -steps[axis] or -math.inf)
 
     @property
     def is_whole(self) -> bool:
@@ -58,9 +56,8 @@ class View:
     def array(self) -> np.ndarray:
         """The contents of a view of a constant."""
         flat = self.storage.data = np.ascontiguousarray(self.storage.data).reshape(-1)
-        return np.lib.stride_tricks.as_strided(
-            flat[self.start :], self.shape, [stride * flat.itemsize for stride in self.strides]
-        )
+        strides = [stride * flat.itemsize for stride in self.strides]
+        return np.lib.stride_tricks.as_strided(flat[self.start :], self.shape, strides)
 
     def dims(self, axes: Iterable[int] | None = None) -> Dims:
         axes = range(len(self.shape)) if axes is None else axes

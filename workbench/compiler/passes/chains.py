@@ -1,7 +1,6 @@
 """Joins a convolution, the window over its result and a pointwise convolution after that into one kernel."""
 
 import math
-from collections import Counter
 
 from workbench.common.precisions import FLOAT32
 from workbench.compiler.choices import APART
@@ -11,9 +10,7 @@ from workbench.compiler.kernels.cpu.gemm import Gemm
 from workbench.compiler.kernels.cpu.tiles import Tile, best_tile
 from workbench.compiler.kernels.cpu.window import Window
 from workbench.compiler.kernels.expressions import accesses
-from workbench.compiler.layout.joining import Joiner, joined
-from workbench.compiler.layout.steps import Step, Steps
-from workbench.compiler.layout.views import Storage
+from workbench.compiler.layout.steps import Joiner, Step, Steps, joined
 from workbench.compiler.options import Options
 from workbench.compiler.targets.cpu import Cpu
 
@@ -27,36 +24,31 @@ def run(steps: Steps, options: Options) -> None:
     if options.precision != FLOAT32:
         return
     cpu, successors = Cpu.of(options.target), _successors(steps)
-    heads = {head for head, window in successors.items() if _is_head(steps.calls[head], steps.calls[window])}
-    joiner = Joiner(steps)
-    for head in sorted(heads):
-        places = [head, window := successors[head]]
-        tail = successors.get(window)
-        if tail is not None and tail not in heads and _is_tail(joiner.calls[window], joiner.calls[tail]):
-            places.append(tail)
-        parts = [joiner.calls[place] for place in places]
+    heads = [each for each in steps.calls if each in successors and _is_head(each, successors[each])]
+    for head in heads:
+        parts = [head, window := successors[head]]
+        if (tail := successors.get(window)) and tail not in heads and _is_tail(window, tail):
+            parts.append(tail)
         shapes = " -> ".join([parts[0].shapes, *(part.shapes.partition(" -> ")[2] for part in parts[1:])])
         layers = [layer for part in parts for layer in part.layers[:1]]  # not their epilogues, which blocks often share
         offers = _offers(parts, cpu)
         if offers and (chain := options.choices.choose("chains", shapes, offers, layers)):
             count, step = chain
-            joiner.replace(places[:count], step)
-    joiner.finish()
+            steps.replace(parts[:count], step)
 
 
-def _successors(steps: Steps) -> dict[int, int]:
+def _successors(steps: Steps) -> dict[Step, Step]:
     """Maps each call to the next one, if that alone reads its whole result, and reads it as its data."""
-    uses = Counter(view.storage for step in steps.calls for view in (*step.inputs, *step.outputs))
-    uses.update(view.storage for view in steps.outputs)
-    writers, found = dict[Storage, int](), {}
-    for number, step in enumerate(steps.calls):
+    joiner, found, whole = Joiner(steps), {}, set()
+    for step in steps.calls:
         if not isinstance(kernel := step.kernel, Gemm | Window) or step.inputs[0].storage.dtype != "float32":
             continue
         data, result = step.inputs[0].storage, step.outputs[0].storage
-        if data in writers and uses[data] == 2 and all(each.operand for each in accesses(kernel.store.formula)):
-            found[writers[data]] = number
-        if kernel.store.fills(result.size) and result.dtype == "float32":
-            writers[result] = number
+        is_private = data in whole and len(joiner.writers[data]) == len(joiner.readers[data]) == 1
+        if is_private and all(each.operand for each in accesses(kernel.store.formula)):
+            found[joiner.writers[data][0]] = step
+        if kernel.store.fills(result.size):
+            whole.add(result)
     return found
 
 
@@ -92,10 +84,14 @@ def _offers(parts: list[Step], cpu: Cpu) -> dict[str, tuple[int, Step] | None]:
     if wide_bytes < cpu.l1_bytes or weight_bytes[0] > cpu.l2_bytes // 2:
         return {}
     counts = [3, 2] if len(parts) == 3 and weight_bytes[1] <= cpu.l2_bytes // 4 else [2]
-    widths = sorted(range(1, min(window.channels.count, 4) + 1), key=lambda width: _group_cost(width, window, cpu))
+    tiles = [_tile(width, window, cpu) for width in range(1, min(window.channels.count, 4) + 1)]
+    tiles.sort(key=lambda tile: tile.cost(window.image.shape[2], window.channels.count, cpu))
     chains = {
-        f"{'all three' if count == 3 else 'first two'}, {width} vectors": (count, _joined(parts[:count], width, cpu))
-        for width in widths
+        f"{'all three' if count == 3 else 'first two'}, {tile.vectors} vectors": (
+            count,
+            _joined(parts[:count], tile, cpu),
+        )
+        for tile in tiles
         for count in counts
     }
     if len(head.depth) > 1 and extent(head.depth) >= DEEP_PATCH:
@@ -111,14 +107,10 @@ def _tile(width: int, window: Window, cpu: Cpu) -> Tile:
     return min(tiles, key=lambda tile: tile.cost(pixels, width, cpu))
 
 
-def _group_cost(width: int, window: Window, cpu: Cpu) -> float:
-    return _tile(width, window, cpu).cost(window.image.shape[2], window.channels.count, cpu)
-
-
-def _joined(parts: list[Step], width: int, cpu: Cpu) -> Step:
+def _joined(parts: list[Step], tile: Tile, cpu: Cpu) -> Step:
     head, window, tail = (*(part.kernel for part in parts), None)[:3]
     assert isinstance(head, Gemm) and isinstance(window, Window) and isinstance(tail, Gemm | None)
-    (batch, height, pixels), tile = window.output, _tile(width, window, cpu)
+    batch, height, pixels = window.output
     tail_tile = best_tile(pixels, tail.columns.count, cpu) if tail else None
     bands = min(cpu.threads // math.gcd(cpu.threads, batch), height)
     sizes = tile, tail_tile, bands, cpu.threads > 1

@@ -67,7 +67,7 @@ def _skip_empty_tiles(loop: tirx.For) -> tirx.For:
 edge_tiles = mapping(tirx.For, lambda loop, _: _skip_empty_tiles(loop) if TILE in loop.annotations else loop)
 
 
-def on_stack(buffer: Any) -> tirx.AllocBuffer:
+def _on_stack(buffer: Any) -> tirx.AllocBuffer:
     """Allocates a buffer on the stack. With TVM's allocator, LLVM could not keep it in registers."""
     return tirx.AllocBuffer(buffer, annotations={"disable_lower_builtin": tirx.IntImm("bool", 1)})
 
@@ -75,7 +75,7 @@ def on_stack(buffer: Any) -> tirx.AllocBuffer:
 def _placed(allocation: tirx.AllocBuffer, _: tirx.PrimFunc) -> tirx.AllocBuffer:
     (size,) = allocation.buffer.shape
     small = allocation.buffer.scope() == "local" and isinstance(size, tirx.IntImm) and int(size) <= MAX_STACK_ELEMENTS
-    return on_stack(allocation.buffer) if small else allocation
+    return _on_stack(allocation.buffer) if small else allocation
 
 
 stack_buffers = mapping(tirx.AllocBuffer, _placed)
@@ -91,18 +91,62 @@ def _widened(index: Any) -> Any:
     return tirx.IntImm("int64", index.value) if isinstance(index, tirx.IntImm) else tirx.Cast("int64", index)
 
 
-def _load(load: tvm.ir.TensorLoad) -> Any:
-    return tirx.BufferLoad(load.source, [*map(_widened, load.indices)])
-
-
-def _store(store: tirx.BufferStore) -> tirx.BufferStore:
-    return tirx.BufferStore(store.buffer, store.value, [*map(_widened, store.indices)])
-
-
-@tirx.transform.prim_func_pass(opt_level=0)
+@tirx.transform.prim_func_pass(opt_level=0, name="widen")  # by the name of its step, it would be dumped twice
 def wide_addresses(function: tirx.PrimFunc, _module: Any, _context: Any) -> tirx.PrimFunc:
     """With 32-bit addresses, LLVM gives each row of a tile a register, in place of a constant offset."""
     if "64" not in triple_of(function.attrs["target"]).partition("-")[0]:
         return function
-    visits = [(tvm.ir.TensorLoad, _load), (tirx.BufferStore, _store)]
+    visits = [
+        (tvm.ir.TensorLoad, lambda load: tirx.BufferLoad(load.source, [*map(_widened, load.indices)])),
+        (tirx.BufferStore, lambda store: tirx.BufferStore(store.buffer, store.value, [*map(_widened, store.indices)])),
+    ]
     return function.with_body(tvm_ffi.structural_map(function.body, visits))
+
+
+CHUNKS_PER_THREAD = 16
+COUNTER_STRIDE = 32  # int32s: the counters must not share a cache line, nor a pair of them
+
+# TensorIR has no atomics on CPUs.
+_TAKE = "workbench_take"
+_TAKE_SOURCE = f"""
+define i32 @{_TAKE}(ptr %counter) {{
+  %taken = atomicrmw add ptr %counter, i32 1 monotonic
+  ret i32 %taken
+}}
+"""
+
+
+def _with_stealing(loop: tirx.For, function: tirx.PrimFunc) -> Any:
+    """Has each thread start on its own share of a parallel loop, which stays in its cache, and then help the others.
+
+    With TVM's fixed shares, a kernel waits for its slowest core: a busy one, a hyperthread or an efficiency core.
+    """
+    if loop.kind != tirx.ForKind.PARALLEL or not isinstance(loop.extent, tirx.IntImm):
+        return loop
+    if not 1 < (threads := int(function.attrs["target"].attrs.get("num-cores", 1))) < int(loop.extent):
+        return loop
+    extent, dtype = int(loop.extent), str(loop.loop_var.ty.dtype)
+    grain = -(-extent // (threads * CHUNKS_PER_THREAD))
+    chunks = -(-extent // grain)
+    counters = tirx.decl_buffer((threads * COUNTER_STRIDE,), "int32", "counters")
+    cursor = tirx.decl_buffer((1,), "int32", "cursor")
+    thread, turn, step = (tirx.Var(name, "int32") for name in ("thread", "turn", "step"))
+    owner = (thread + turn) % threads
+    counter = tirx.address_of(counters[owner * COUNTER_STRIDE])
+    take = tirx.BufferStore(cursor, tirx.call_extern("int32", _TAKE, counter), [0])
+    # The clamps change nothing, but tell TVM the index's range, so that it divides without sign tests.
+    index = tirx.min(tirx.max(cursor[0] * grain + step, 0), extent - 1)
+    body = tirx.SeqStmt([tirx.Bind(loop.loop_var, index if dtype == "int32" else tirx.Cast(dtype, index)), loop.body])
+    chunk = tirx.For(step, 0, tirx.min(grain, extent - cursor[0] * grain), tirx.ForKind.SERIAL, body)
+    drain = tirx.While(cursor[0] < (owner + 1) * chunks // threads, tirx.SeqStmt([chunk, take]))
+    turns = tirx.For(turn, 0, threads, tirx.ForKind.SERIAL, tirx.SeqStmt([take, drain]))
+    starts = [
+        tirx.BufferStore(counters, tirx.const(n * chunks // threads, "int32"), [n * COUNTER_STRIDE])
+        for n in range(threads)
+    ]
+    launch = tirx.For(thread, 0, threads, tirx.ForKind.PARALLEL, tirx.SeqStmt([_on_stack(cursor), turns]))
+    whole = tirx.SeqStmt([_on_stack(counters), *starts, launch])
+    return tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(_TAKE_SOURCE), whole)
+
+
+work_stealing = mapping(tirx.For, _with_stealing)

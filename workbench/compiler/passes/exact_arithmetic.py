@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import tirx
 from tvm.ir.transform import Sequential
 
@@ -50,24 +49,18 @@ for _name in (*_RESTORED, "isnan"):
     tvm.ir.register_op_attr(_PREFIX + _name, "TScriptPrinterName", f"exact_{_name}")
 
 
+def _hidden(node: Any, _: tirx.PrimFunc) -> Any:
+    if isinstance(node, tvm.ir.Call):
+        is_test = op_name(node).endswith(".isnan")
+        return tirx.call_intrin(str(node.ty.dtype), f"{_PREFIX}isnan", *node.args) if is_test else node
+    if not is_float(node.a) or (isinstance(node, tirx.Mul) and not (is_zero(node.a) or is_zero(node.b))):
+        return node
+    return tirx.call_intrin(str(node.ty.dtype), _PREFIX + type(node).__name__, node.a, node.b)
+
+
 def hiding(names: Iterable[str]) -> Any:
     """Makes a pass that hides these kinds of node, and the tests for NaN."""
-
-    def opaque(node: Any) -> Any:
-        if not is_float(node.a) or (isinstance(node, tirx.Mul) and not (is_zero(node.a) or is_zero(node.b))):
-            return node
-        return tirx.call_intrin(str(node.ty.dtype), _PREFIX + type(node).__name__, node.a, node.b)
-
-    def opaque_test(call: tvm.ir.Call) -> Any:
-        is_test = op_name(call).endswith(".isnan")
-        return tirx.call_intrin(str(call.ty.dtype), f"{_PREFIX}isnan", *call.args) if is_test else call
-
-    @tirx.transform.prim_func_pass(opt_level=0)
-    def run(function: tirx.PrimFunc, _module: Any, _context: Any) -> tirx.PrimFunc:
-        visitors = [*((getattr(tirx, name), opaque) for name in names), (tvm.ir.Call, opaque_test)]
-        return function.with_body(tvm_ffi.structural_map(function.body, visitors))
-
-    return run
+    return mapping((tvm.ir.Call, *(getattr(tirx, name) for name in names)), _hidden)
 
 
 def restoring(is_number: Callable[[Any, tirx.PrimFunc], Any]) -> Any:
@@ -137,6 +130,4 @@ def _is_fixed_number(value: Any) -> bool:
 
 
 hide_on_gpu = Sequential([hiding(PLAIN), mapping(tvm.ir.Call, _exact_power), mapping(tirx.Max, _ordered_with_nan)])
-restore_on_gpu = Sequential(
-    [restoring(_is_number), mapping(tirx.Max, _with_nan_on_gpu), mapping(tirx.Min, _with_nan_on_gpu)]
-)
+restore_on_gpu = Sequential([restoring(_is_number), mapping((tirx.Max, tirx.Min), _with_nan_on_gpu)])

@@ -4,23 +4,14 @@ import numpy as np
 
 from workbench.common.precisions import FLOAT32
 from workbench.compiler.choices import DIRECT
-from workbench.compiler.graph.graph import Graph
-from workbench.compiler.graph.nodes import (
-    Conv,
-    IntegerConv,
-    IntegerWinogradConv,
-    MatMul,
-    Node,
-    StrassenConv,
-    StrassenMatMul,
-    WinogradConv,
-)
+from workbench.compiler.graph import nodes
+from workbench.compiler.graph.graph import node_pass
+from workbench.compiler.graph.nodes import Conv, IntegerConv, MatMul, Node, describe_shapes
 from workbench.compiler.kernels.cpu.dots import BYTE_PAIRS
 from workbench.compiler.kernels.cpu.integer_winograd import exact_transforms
 from workbench.compiler.kernels.cpu.strassen import Halves
 from workbench.compiler.kernels.cpu.winograd import Pair, estimated_cycles
 from workbench.compiler.options import Options
-from workbench.compiler.sites import describe_shapes
 from workbench.compiler.targets.cpu import Cpu
 
 
@@ -28,48 +19,35 @@ def _name(pair: Pair | None) -> str:
     return f"winograd {pair[0].outputs}x{pair[1].outputs}" if pair else DIRECT
 
 
-def winograd(graph: Graph, options: Options) -> None:
-    """Picks Winograd's algorithm for each convolution where the cost model finds it cheaper."""
-    cpu = Cpu.of(options.target)
-
-    def as_winograd(node: Node) -> Node | None:
-        if not isinstance(node, Conv | IntegerConv) or node.groups > 1:
+@node_pass
+def winograd(node: Node, options: Options) -> Node | None:
+    """Picks Winograd's algorithm where the cost model finds it cheaper. In float16 it would lose too many digits."""
+    if options.precision != FLOAT32 or not isinstance(node, Conv | IntegerConv) or node.groups > 1:
+        return None
+    (data, weights), (batch, filters, *sides), window = node.inputs, node.shape, node.window
+    # The weights are transformed at compile time.
+    if weights.value is None or window.stride != (1, 1) or window.dilation != (1, 1) or window.size == (1, 1):
+        return None
+    cpu, sizes = Cpu.of(options.target), (window.size, (batch, *sides), data.shape[1], filters)
+    if len(cycles := estimated_cycles(*sizes, cpu)) == 1:
+        return None
+    ranked, shapes = sorted(cycles, key=cycles.__getitem__), describe_shapes([data.shape, weights.shape], node.shape)
+    if isinstance(node, IntegerConv):
+        # The byte products of VNNI and sdot are twice as fast as the 16-bit ones that Winograd needs.
+        if cpu.integer_products != BYTE_PAIRS.name or data.shape[1] < 2 * cpu.lanes or filters < cpu.lanes:
             return None
-        if node.window.stride != (1, 1) or node.window.dilation != (1, 1):
-            return None
-        (data, weights), (batch, filters, *sides) = node.inputs, node.shape
-        if weights.value is None:  # they are transformed at compile time
-            return None
-        sizes = node.window.size, (batch, *sides), data.shape[1], filters
-        if len(cycles := estimated_cycles(*sizes, cpu)) == 1 or node.window.size == (1, 1):
-            return None
-        shapes = describe_shapes([data.shape, weights.shape], node.shape)
-        if isinstance(node, IntegerConv):
-            return in_integers(node, cycles, shapes)
-        # An output that sees only padding, or an infinite weight, would be spoilt in a way that no guard can see.
-        window = node.window
-        if (np.maximum(window.before, window.after) >= window.size).any() or not np.isfinite(weights.value).all():
-            return None
-        offers = {_name(pair): pair for pair in sorted(cycles, key=cycles.__getitem__)}
-        generic = Cpu(cpu.lanes, cpu.registers, cpu.threads, cpu.multiplies_by_lane)
-        without_caches = estimated_cycles(*sizes, generic, with_caches=False)
-        synonyms = {"ignoring caches": _name(min(without_caches, key=without_caches.__getitem__))}
-        transforms = options.choices.choose("winograd", shapes, offers, node.layers, synonyms)
-        return transforms and WinogradConv(node.inputs, node.shape, node.dtype, node.window, transforms)
-
-    def in_integers(node: IntegerConv, cycles: dict[Pair | None, float], shapes: str) -> Node | None:
-        """Offers Winograd only without VNNI or sdot, whose byte products are twice as fast as 16-bit ones."""
-        (data, weights), lanes = node.inputs, cpu.lanes
-        if cpu.integer_products != BYTE_PAIRS.name or data.shape[1] < 2 * lanes or node.shape[1] < lanes:
-            return None
-        ranked = sorted(cycles, key=cycles.__getitem__)
-        whole = {pair: pair and exact_transforms(pair, np.asarray(weights.value)) for pair in ranked}
-        offers = {_name(pair): found for pair, found in whole.items() if found or not pair}
-        chosen = options.choices.choose("winograd", f"int8 {shapes}", offers, node.layers)
-        return chosen and IntegerWinogradConv(node.inputs, node.shape, node.dtype, node.window, chosen, zero=node.zero)
-
-    if options.precision == FLOAT32:  # its transforms would lose too many of float16's digits
-        graph.rewrite(as_winograd)
+        whole = {pair: pair and exact_transforms(pair, weights.value) for pair in ranked}
+        exact = {_name(pair): found for pair, found in whole.items() if found or not pair}
+        pair = options.choices.choose("winograd", f"int8 {shapes}", exact, node.layers)
+        return pair and nodes.IntegerWinogradConv(node.inputs, node.shape, node.dtype, window, pair, zero=node.zero)
+    # An output that sees only padding, or an infinite weight, would be spoilt in a way that no guard can see.
+    if (np.maximum(window.before, window.after) >= window.size).any() or not np.isfinite(weights.value).all():
+        return None
+    generic = Cpu(cpu.lanes, cpu.registers, cpu.threads, cpu.multiplies_by_lane)
+    without_caches = estimated_cycles(*sizes, generic, with_caches=False)
+    synonyms = {"ignoring caches": _name(min(without_caches, key=without_caches.__getitem__))}
+    pair = options.choices.choose("winograd", shapes, {_name(each): each for each in ranked}, node.layers, synonyms)
+    return pair and nodes.WinogradConv(node.inputs, node.shape, node.dtype, window, pair)
 
 
 # It saves an eighth of the products, and pays for each element of the data and the result. With few rows, it waits
@@ -78,31 +56,24 @@ def winograd(graph: Graph, options: Options) -> None:
 MIN_ROWS, MIN_SIZE = 96, 200
 
 
-def strassen(graph: Graph, options: Options) -> None:
+@node_pass
+def strassen(node: Node, options: Options) -> Node | None:
     """Picks Strassen's algorithm for large dense layers and pointwise convolutions."""
-    cpu = Cpu.of(options.target)
-
-    def as_strassen(node: Node) -> Node | None:
-        new: Node
-        if isinstance(node, MatMul) and len(node.inputs[1].shape) == 2:
-            depth, columns = node.inputs[1].shape
-            new = StrassenMatMul(node.inputs, node.shape, node.dtype)
-        elif isinstance(node, Conv) and node.groups == 1 and node.window.size == (1, 1):
-            columns, depth = node.inputs[1].shape[:2]
-            new = StrassenConv(node.inputs, node.shape, node.dtype, node.window, 1)
-        else:
-            return None
-        rows, weights = node.size // columns, node.inputs[1].value
-        promise = min(rows / MIN_ROWS, depth * columns / (depth + columns) / MIN_SIZE)
-        if promise < 0.5 or depth % (2 * cpu.lanes) or columns % (2 * cpu.lanes):
-            return None
-        if weights is None:  # they are added up at compile time
-            return None
-        matrix = weights if isinstance(node, MatMul) else weights[:, :, 0, 0].T
-        if not Halves.of(rows, depth, columns, cpu).are_alike(matrix):
-            return None
-        offers = {"strassen": new, DIRECT: None} if promise >= 1 else {DIRECT: None, "strassen": new}
-        return options.choices.choose("strassen", f"{rows}x{columns}x{depth}", offers, node.layers)
-
-    if options.precision == FLOAT32:
-        graph.rewrite(as_strassen)
+    # The weights are added up at compile time.
+    if options.precision != FLOAT32 or not isinstance(node, MatMul | Conv) or (weights := node.inputs[1].value) is None:
+        return None
+    new: Node
+    if isinstance(node, MatMul) and weights.ndim == 2:
+        new = nodes.StrassenMatMul(node.inputs, node.shape, node.dtype)
+    elif isinstance(node, Conv) and node.groups == 1 and node.window.size == (1, 1):
+        new, weights = nodes.StrassenConv(node.inputs, node.shape, node.dtype, node.window, 1), weights[:, :, 0, 0].T
+    else:
+        return None
+    (depth, columns), cpu = weights.shape, Cpu.of(options.target)
+    rows = node.size // columns
+    promise = min(rows / MIN_ROWS, depth * columns / (depth + columns) / MIN_SIZE)
+    is_aligned = depth % (2 * cpu.lanes) == columns % (2 * cpu.lanes) == 0
+    if promise < 0.5 or not is_aligned or not Halves.of(rows, depth, columns, cpu).are_alike(weights):
+        return None
+    offers = {"strassen": new, DIRECT: None} if promise >= 1 else {DIRECT: None, "strassen": new}
+    return options.choices.choose("strassen", f"{rows}x{columns}x{depth}", offers, node.layers)

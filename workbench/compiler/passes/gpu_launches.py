@@ -14,8 +14,7 @@ from workbench.compiler.kernels.forms import reads_of
 from workbench.compiler.kernels.gpu.elementwise import Map
 from workbench.compiler.kernels.gpu.gemm import Gemm
 from workbench.compiler.kernels.gpu.reduction import Reduction, Rows
-from workbench.compiler.layout.joining import Joiner, joined
-from workbench.compiler.layout.steps import Step, Steps
+from workbench.compiler.layout.steps import Joiner, Step, Steps, joined
 from workbench.compiler.layout.views import Storage
 from workbench.compiler.options import Options
 from workbench.compiler.targets.gpu import Gpu
@@ -41,17 +40,15 @@ def join_rows(steps: Steps, _: Options) -> None:
     """Joins reductions along rows and the formulas around them into one launch."""
     joiner = Joiner(steps)
     shapes = {(each.rows, each.depth) for step in steps.calls if isinstance(each := step.kernel, Reduction)}
-    for last, step in reversed(list(enumerate(steps.calls))):
+    for last in steps.calls[::-1]:
         for rows, depth in sorted(shapes):
-            ends = isinstance(step.kernel, Map) and _is_by_row(step, rows, depth) and step.kernel.result_size > rows
-            if depth < SHORTEST_ROW or joiner.calls.get(last) is not step or not ends:
+            ends = isinstance(last.kernel, Map) and _is_by_row(last, rows, depth) and last.kernel.result_size > rows
+            if depth < SHORTEST_ROW or not ends or last not in steps.calls:
                 continue
-            group = joiner.ending_at(last, functools.partial(_joins, rows=rows, depth=depth))
-            parts = [steps.calls[number] for number in group]
+            parts = joiner.ending_at(last, functools.partial(_joins, rows=rows, depth=depth))
             kernels = tuple(part.kernel for part in parts if isinstance(part.kernel, Reduction | Map))
             if any(isinstance(each, Reduction) for each in kernels):
-                joiner.replace(group, joined(parts, functools.partial(Rows, parts=kernels, rows=rows, depth=depth)))
-    joiner.finish()
+                steps.replace(parts, joined(parts, functools.partial(Rows, parts=kernels, rows=rows, depth=depth)))
 
 
 def _is_by_row(step: Step, rows: int, depth: int) -> bool:
@@ -90,8 +87,7 @@ def _bounded(loop: tirx.For, function: tirx.PrimFunc) -> tirx.For:
     sizes = {each.thread_binding.thread_tag: constant_size(each.extent) or 1 for each in bound}
     threads = math.prod(size for axis, size in sizes.items() if axis.startswith("threadIdx"))
     blocks = tirx.IntImm("int32", max(RESIDENT_THREADS // max(threads, WARP), 1))
-    body = tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", blocks, loop.body)
-    return with_body(loop, body)
+    return with_body(loop, tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", blocks, loop.body))
 
 
 launch_bounds = mapping(tirx.For, _bounded)

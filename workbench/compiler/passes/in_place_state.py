@@ -12,11 +12,12 @@ from tvm import relax
 from workbench.compiler.ir import bindings_in, module_pass, op_name
 from workbench.compiler.options import Options
 from workbench.compiler.passes.legalising import SCATTER, scatter_loops
-from workbench.compiler.sites import sequences_in
+from workbench.compiler.plan import sequences_in
 
 
 def run(options: Options) -> list[Any]:
-    return [module_pass(lambda module: _in_place(module, options.state_count))] if options.state_count else []
+    count = len(options.network.state)
+    return [module_pass(lambda module: _in_place(module, count))] if count else []
 
 
 def _in_place(module: tvm.IRModule, state_count: int) -> tvm.IRModule:

@@ -11,10 +11,9 @@ import numpy as np
 
 from workbench.compiler.graph import nodes
 from workbench.compiler.graph.graph import Graph, label
-from workbench.compiler.graph.integers import SIGN, Bytes, Terms, conv_terms, flipped, matmul_terms
+from workbench.compiler.graph.integers import SIGN, Bytes, Linear, Terms, conv_terms, flipped, matmul_terms, requantised
 from workbench.compiler.graph.nodes import BYTES, Elementwise, Lookup, Node, is_operator
 from workbench.compiler.graph.primitives import apply, constant
-from workbench.compiler.graph.requantising import Linear, requantised
 from workbench.compiler.options import Options
 from workbench.compiler.targets.cpu import Cpu
 

@@ -30,10 +30,10 @@ def _scatter(builder: relax.BlockBuilder, call: tvm.ir.Call) -> Any:
     """Legalises a scatter to plain loops, because TVM's own starts its threads once for each index."""
     reduction = str(call.attrs.reduction)
 
-    def scatter(data: te.Tensor, *others: te.Tensor) -> te.Tensor:
-        def body(inputs: Any, outputs: Any) -> Any:
-            return scatter_loops(*inputs, *outputs, reduction)  # type: ignore[call-arg]
+    def body(inputs: Any, outputs: Any) -> Any:
+        return scatter_loops(*inputs, *outputs, reduction)  # type: ignore[call-arg]
 
+    def scatter(data: te.Tensor, *others: te.Tensor) -> te.Tensor:
         return te.extern([data.shape], [data, *others], body, "scatter", dtype=str(data.dtype))
 
     return builder.call_te(scatter, *call.args, primfunc_attrs={SCATTER: reduction})

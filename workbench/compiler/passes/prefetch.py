@@ -122,21 +122,16 @@ def _along_stream(loop: tirx.For, ahead: int, function: tirx.PrimFunc) -> tirx.F
     return with_body(loop, tirx.stmt_seq(*fetches, loop.body))
 
 
-@tirx.transform.prim_func_pass(opt_level=0)
-def weights_ahead(function: tirx.PrimFunc, _module: Any, _context: Any) -> tirx.PrimFunc:
+def _with_weight_prefetch(loop: tirx.For, function: tirx.PrimFunc) -> tirx.For:
     """Fetches a later panel of weights bit by bit while this one is in use."""
-    turns = next((each for each in nodes_of(tirx.For, function.body) if marks.DEPTH_BLOCKS in each.annotations), None)
-
-    def visit(loop: tirx.For) -> tirx.For:
-        if distance := int(loop.annotations.get(marks.PREFETCH, 0)):
-            loop = _into_level_two(TileLoop(loop, function), distance, turns)
-        if steps := int(loop.annotations.get(marks.PREFETCH_STEPS, 0)):
-            loop = _into_level_one(TileLoop(loop, function), steps)
-        if ahead := int(loop.annotations.get(marks.PREFETCH_STREAM, 0)):
-            loop = _along_stream(loop, ahead, function)
-        return loop
-
-    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.For, visit)))
+    if distance := int(loop.annotations.get(marks.PREFETCH, 0)):
+        turns = (each for each in nodes_of(tirx.For, function.body) if marks.DEPTH_BLOCKS in each.annotations)
+        loop = _into_level_two(TileLoop(loop, function), distance, next(turns, None))
+    if steps := int(loop.annotations.get(marks.PREFETCH_STEPS, 0)):
+        loop = _into_level_one(TileLoop(loop, function), steps)
+    if ahead := int(loop.annotations.get(marks.PREFETCH_STREAM, 0)):
+        loop = _along_stream(loop, ahead, function)
+    return loop
 
 
 def _with_result_prefetch(loop: tirx.For, function: tirx.PrimFunc) -> tirx.For:
@@ -163,4 +158,5 @@ def _with_result_prefetch(loop: tirx.For, function: tirx.PrimFunc) -> tirx.For:
     return tiles.with_first(tiles.serial[-1], guarded) if guarded else loop
 
 
+weights_ahead = mapping(tirx.For, _with_weight_prefetch)
 results_ahead = mapping(tirx.For, _with_result_prefetch)

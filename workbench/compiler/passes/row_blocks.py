@@ -15,8 +15,7 @@ from workbench.compiler.kernels.cpu.row_blocks import RowBlocks, RowKernel
 from workbench.compiler.kernels.cpu.tiles import best_tile
 from workbench.compiler.kernels.expressions import gathers
 from workbench.compiler.kernels.forms import reads_of
-from workbench.compiler.layout.joining import Joiner, joined, outer_shapes
-from workbench.compiler.layout.steps import Step, Steps
+from workbench.compiler.layout.steps import Joiner, Step, Steps, joined, outer_shapes
 from workbench.compiler.layout.views import Storage
 from workbench.compiler.options import Options
 from workbench.compiler.targets.cpu import Cpu
@@ -29,18 +28,15 @@ def run(steps: Steps, options: Options) -> None:
         return
     cpu, joiner = Cpu.of(options.target), Joiner(steps)
     counts = {each.rows for step in steps.calls if isinstance(each := step.kernel, Reduction) and each.columns == 1}
-    taken: set[int] = set()
-    for last in reversed(range(len(steps.calls))):
-        for rows in (each for each in sorted(counts) if last not in taken and _is_by_row(steps.calls[last], each, cpu)):
-            joins = functools.partial(_joins, rows=rows, cpu=cpu)
-            group = joiner.ending_at(last, joins, lambda step: isinstance(step.kernel, Gemm))
-            parts = [joiner.calls[number] for number in group]
+    taken: set[Step] = set()
+    for last in steps.calls[::-1]:
+        for rows in (each for each in sorted(counts) if last not in taken and _is_by_row(last, each, cpu)):
+            parts = joiner.ending_at(last, functools.partial(_joins, rows=rows, cpu=cpu), first=Gemm)
             if len(parts) > 1 and (offers := _offers(parts, rows, cpu)):
-                taken.update(group)
+                taken.update(parts)
                 layers = [layer for part in parts for layer in part.layers[:1]]
                 if together := options.choices.choose("row_blocks", outer_shapes(parts), offers, layers):
-                    joiner.replace(group, together)
-    joiner.finish()
+                    steps.replace(parts, together)
 
 
 def _is_by_row(step: Step, rows: int, cpu: Cpu) -> bool:

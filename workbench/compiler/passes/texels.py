@@ -25,14 +25,6 @@ TEXELS = {"relax.nn.conv2d": ["NCHW4c", "OIHW4o", "NCHW4c"]}
 MAY_USE_TEXTURES = ["relax.nn.conv2d", "relax.nn.max_pool2d", "relax.nn.adaptive_avg_pool2d"]
 
 
-def fold_weights(_: Options) -> list[Any]:
-    return [_rewriting(_Folding), relax.transform.DeadCodeElimination()]
-
-
-def fill_texels(_: Options) -> list[Any]:
-    return [_rewriting(_Filling), relax.transform.FoldConstant()]
-
-
 def _rewriting(mutator: Any) -> Any:
     def rewrite(module: tvm.IRModule) -> tvm.IRModule:
         module = module.clone()
@@ -107,30 +99,17 @@ class _Filling(relax.PyExprMutator):
         return relax.op.strided_slice(emit(result), [1], [0], [len(filters)]) if more_filters else result
 
 
-def convert(_: Options) -> list[Any]:
-    layout = [transform.ConvertLayout(TEXELS), transform.Normalize(), transform.FoldConstant()]
-    return [*layout, transform.LegalizeOps(skip_ops=MAY_USE_TEXTURES), transform.AnnotateTIROpPattern()]
-
-
 def choose_scopes(options: Options) -> list[Any]:
     """Without textures the layout and schedules stay the same, so that only the memory differs."""
     has_textures = "texture" in options.target.keys
     return [relax.backend.adreno.transform.AnnotateCustomMemoryScope(options.target)] if has_textures else []
 
 
-def legalise(_: Options) -> list[Any]:
-    ours = transform.LegalizeOps({"relax.nn.conv2d": _texel_convolution})
-    return [transform.LegalizeOps(), ours, transform.AnnotateTIROpPattern(), transform.FoldConstant()]
-
-
 def apply_scopes(options: Options) -> list[Any]:
     fold = relax.backend.adreno.transform.FoldVDeviceScopeChange()
     steps = [fold, transform.DeadCodeElimination(), transform.SpecializePrimFuncBasedOnCallSite()]
-    return [
-        transform.DeadCodeElimination(),
-        *(steps if "texture" in options.target.keys else []),
-        transform.Normalize(),
-    ]
+    steps = steps if "texture" in options.target.keys else []
+    return [transform.DeadCodeElimination(), *steps, transform.Normalize()]
 
 
 def _texel_convolution(builder: relax.BlockBuilder, call: tvm.ir.Call) -> Any:
@@ -158,3 +137,11 @@ def _texel_convolution(builder: relax.BlockBuilder, call: tvm.ir.Call) -> Any:
         return te.compute(shape, total, name=CONVOLUTION)
 
     return builder.call_te(convolve, *call.args, ty_args=call.ty_args, primfunc_name_hint="conv2d")
+
+
+fold_weights = [_rewriting(_Folding), transform.DeadCodeElimination()]
+fill_texels = [_rewriting(_Filling), transform.FoldConstant()]
+_layout = [transform.ConvertLayout(TEXELS), transform.Normalize(), transform.FoldConstant()]
+convert = [*_layout, transform.LegalizeOps(skip_ops=MAY_USE_TEXTURES), transform.AnnotateTIROpPattern()]
+_legalise_ours = transform.LegalizeOps({"relax.nn.conv2d": _texel_convolution})
+legalise = [transform.LegalizeOps(), _legalise_ours, transform.AnnotateTIROpPattern(), transform.FoldConstant()]

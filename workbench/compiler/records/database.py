@@ -14,7 +14,7 @@ import tvm_ffi
 from tvm import s_tir
 from tvm.s_tir import meta_schedule as ms
 
-from workbench.common.errors import InputError, first_line
+from workbench.common.errors import InputError, as_input_error, first_line
 from workbench.common.files import whole_lines, write_atomically
 from workbench.compiler.plan import Plan
 from workbench.compiler.records.file_names import ALGORITHMS, ALL_TRIALS, RECORDS, WORKLOADS
@@ -44,11 +44,9 @@ class Record:
 
     def schedule(self, task: Task) -> s_tir.Schedule:
         sch = s_tir.Schedule(task.module, seed=1, error_render_level="none")
-        try:
+        which = f"{task.name} in {self.origin}" if self.origin else task.name
+        with as_input_error(f"records: the record for {which} does not replay", RuntimeError, ValueError, TypeError):
             s_tir.schedule.Trace.apply_json_to_schedule(json.loads(self.trace), sch)
-        except (RuntimeError, ValueError, TypeError) as error:
-            which = f"{task.name} in {self.origin}" if self.origin else task.name
-            raise InputError(f"records: the record for {which} does not replay: {first_line(error)}") from error
         return sch
 
 
@@ -82,10 +80,6 @@ def read_algorithms(folder: Path) -> list[AlgorithmRecord]:
 
 def fault_in(error: ValueError) -> str:
     return error.errors()[0]["msg"] if isinstance(error, pydantic.ValidationError) else first_line(error)
-
-
-def by_choice(records: Iterable[AlgorithmRecord]) -> dict[str, str]:
-    return {each.choice: each.algorithm for each in records}
 
 
 def workload_line(task: Task) -> str:

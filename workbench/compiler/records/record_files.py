@@ -23,8 +23,6 @@ from workbench.compiler.records.file_names import WINNERS
 from workbench.compiler.spaces.tasks import Task, extract_tasks
 from workbench.runtime.targets import describe
 
-Planning = Callable[[Mapping[str, str]], Plan]  # from algorithms, by their choices' keys
-
 
 class _Entry(pydantic.BaseModel):
     workload: str  # the kernel's structural hash; as a number it would not survive most JSON tools
@@ -57,10 +55,10 @@ class RecordSet:
     asked_for: bool = False  # if so, the user is warned when none applies
     algorithms: Sequence[AlgorithmRecord] = ()
 
-    def plan(self, target: Target, make: Planning) -> Plan:
-        """Plans with the algorithms that the records were measured with."""
+    def plan(self, target: Target, make: Callable[[Mapping[str, str]], Plan]) -> Plan:
+        """Plans with the algorithms that the records were measured with. `make` takes them by their choices' keys."""
         ours = [each for each in self.algorithms if self.any_target or each.target == describe(target)]
-        plan = make(database.by_choice(database.same_threads_if_any(ours, target)))
+        plan = make({each.choice: each.algorithm for each in database.same_threads_if_any(ours, target)})
         if not self.asked_for or self.algorithms or not plan.choices:
             return plan
         known = {each.workload for each in self.records if self.any_target or each.is_for(target)}

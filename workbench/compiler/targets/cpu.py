@@ -47,6 +47,7 @@ class Cpu:
     streams: tuple[int, int] = STREAMS_WITHOUT
 
     @classmethod
+    @functools.lru_cache
     def of(cls, target: Target) -> "Cpu":
         name = str(target.attrs.get("mcpu", ""))
         triple, threads, core = triple_of(target), threads_of(target), _core(name)

@@ -4,7 +4,7 @@ import re
 import shlex
 from typing import Any
 
-from workbench.common.errors import InputError
+from workbench.common.errors import InputError, as_input_error
 from workbench.common.validation import nearest
 
 
@@ -54,10 +54,8 @@ _OBSOLETE = ("link-params", "system-lib", "runtime", "keys")
 
 def from_old_string(text: str) -> dict[str, Any]:
     """Turns a string such as `llvm -mcpu=skylake -num-cores 16` into the configuration that TVM takes today."""
-    try:
+    with as_input_error(f"target: {text!r}", ValueError):
         kind, *words = shlex.split(text)
-    except ValueError as error:
-        raise InputError(f"target: {text!r}: {error}") from error
     options: dict[str, Any] = {}
     while words:
         if not (found := re.fullmatch(r"--?([a-z][\w-]*)(?:=(.*))?", word := words.pop(0))):

@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 import tvm
 from tvm.target import Target, codegen
 
-from workbench.common.errors import InputError, first_line
+from workbench.common.errors import InputError, as_input_error
 from workbench.common.host import core_count
 from workbench.compiler.targets.names import CPU_ALIASES, KINDS, PRESETS, check_device, from_old_string
-from workbench.runtime.host_cpu import host_cpu
+from workbench.runtime.runnable import host_cpu
 from workbench.runtime.targets import describe, threads_of
 
 TargetLike: TypeAlias = str | Mapping[str, Any] | Target | None
@@ -25,14 +25,10 @@ def resolve_target(target: TargetLike = None, threads: int | None = None, host: 
         raise InputError(f"target: the kind must be one of {', '.join(KINDS)}, got {config.get('kind')!r}")
     check_device(config)
     own_host = config.pop("host", None)
-    try:
+    with as_input_error("target", ValueError, TypeError, RuntimeError):
         if config["kind"] != "llvm":
             return _gpu(config, host or own_host)
         resolved = _cpu(config, threads)
-    except InputError:
-        raise
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"target: {first_line(error)}") from error
     # On a CPU the kernels are host code, and TVM would silently generate them for the host alone.
     if (host := host or own_host) and describe(resolve_target(host, threads_of(resolved))) != describe(resolved):
         raise InputError(f"host: a CPU target is its own host, so host must be empty or the same CPU, got {host}")
@@ -96,9 +92,7 @@ def _configuration(target: TargetLike) -> dict[str, Any]:
     if name.partition(" ")[0] in KINDS:
         return from_old_string(name)
     if name.startswith("{"):
-        try:
+        with as_input_error("target: not valid JSON", json.JSONDecodeError):
             return json.loads(name)
-        except json.JSONDecodeError as error:
-            raise InputError(f"target: not valid JSON ({error})") from error
     nearest = ", ".join(difflib.get_close_matches(name.partition(" ")[0], [*presets, *KINDS, *tags], cutoff=0))
     raise InputError(f"target: {target!r} is not a preset, a TVM tag, a target string or JSON; nearest: {nearest}")

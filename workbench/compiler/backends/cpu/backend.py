@@ -1,14 +1,10 @@
 """The back end for any CPU that LLVM compiles for, and the register of its kernel families."""
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
-
-import tvm
+from typing import Any
 
 from workbench.compiler import pipelines
-from workbench.compiler.backends.base import register
-from workbench.compiler.backends.laid_out import LaidOutBackend
+from workbench.compiler.backends.base import LaidOutBackend, register
 from workbench.compiler.graph.nodes import Node
 from workbench.compiler.kernels.blocks import Operand
 from workbench.compiler.kernels.cpu.elementwise import Map
@@ -20,7 +16,7 @@ from workbench.compiler.targets.cpu import Cpu
 
 
 class CpuPlanner(Planner):
-    @functools.cached_property
+    @property
     def cpu(self) -> Cpu:
         return Cpu.of(self.target)
 
@@ -34,24 +30,21 @@ class CpuPlanner(Planner):
 
 @register
 class CpuBackend(LaidOutBackend):
-    passes, planner, fallback = pipelines.CPU, CpuPlanner, Fallback
-
-    def accepts(self, target: tvm.target.Target) -> bool:
-        return target.kind.name == "llvm"
+    passes, planner, function_kernel = pipelines.CPU, CpuPlanner, Fallback
+    kinds = ("llvm",)
 
 
-N = TypeVar("N", bound=Node)
-Family = Callable[[N, CpuPlanner, Arguments], Anchor | None]
-_FAMILIES: list[tuple[Any, Family[Any]]] = []
+Family = Callable[[Any, CpuPlanner, Arguments], Anchor | None]
+_FAMILIES: list[tuple[type[Node], Family]] = []
 
 
-def family(kind: type[N]) -> Callable[[Family[N]], Family[N]]:
+def family(kind: type[Node]) -> Callable[[Family], Family]:
     """Registers a function that is offered each node of this kind. Later ones are asked first.
 
     It returns None to pass. Otherwise it adds its kernel's first operands to `arguments`, and returns its anchor.
     """
 
-    def register(function: Family[N]) -> Family[N]:
+    def register(function: Family) -> Family:
         _FAMILIES.insert(0, (kind, function))
         return function
 

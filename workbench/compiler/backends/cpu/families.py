@@ -1,25 +1,36 @@
-"""The kernel families: each chooses the kernel and the memory order for some nodes."""
+"""The kernel families: each chooses the kernel and the memory order for some nodes.
+
+The integer ones read their data in words of four adjacent bytes.
+"""
 
 import functools
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from workbench.compiler.backends.cpu.backend import CpuPlanner, family
 from workbench.compiler.graph import nodes
 from workbench.compiler.graph.nodes import Node
-from workbench.compiler.kernels.access import coalesce, extent
+from workbench.compiler.kernels.access import Dims, coalesce, extent
 from workbench.compiler.kernels.blocks import Vectors
+from workbench.compiler.kernels.cpu.dots import WORD, dot_for
 from workbench.compiler.kernels.cpu.gemm import Gemm
+from workbench.compiler.kernels.cpu.grouped_gemm import GROUP, GroupedGemm
+from workbench.compiler.kernels.cpu.integer_gemm import IntegerGemm
+from workbench.compiler.kernels.cpu.integer_winograd import IntegerWinograd
 from workbench.compiler.kernels.cpu.range_guard import StrassenGuard, WinogradGuard, winograd_guard_weights
 from workbench.compiler.kernels.cpu.reduction import Reduction
 from workbench.compiler.kernels.cpu.strassen import Halves, Strassen
 from workbench.compiler.kernels.cpu.window import Window
 from workbench.compiler.kernels.cpu.winograd import Winograd, transformed_weights
+from workbench.compiler.kernels.kernel import ceil_div, divisors
 from workbench.compiler.layout import anchors
 from workbench.compiler.layout.anchors import CHANNELS_LAST, Product, channels_last
 from workbench.compiler.layout.steps import Anchor, Arguments, Guard
 from workbench.compiler.layout.views import Storage, View
+from workbench.compiler.targets.cpu import Cpu
 
 
 def packed_weights(weights: View, columns: Vectors, depth_axes: int, node: Node, planner: CpuPlanner) -> View:
@@ -60,9 +71,8 @@ def conv_as_product(node: nodes.Conv | nodes.IntegerConv, data: View, weights: V
     batch = coalesce([(node.groups, channels * channel_stride)])
     steps = batch_stride, y_stride * stride[0], x_stride * stride[1]
     rows, depth = coalesce(zip(anchors.pixels_of(node), steps, strict=True)), coalesce(taps[axis] for axis in order)
-    return Product(
-        "conv", CHANNELS_LAST, data, batch, rows, depth, anchors.grouped_filters(weights, node.groups, order), 3
-    )
+    filters = anchors.grouped_filters(weights, node.groups, order)
+    return Product("conv", CHANNELS_LAST, data, batch, rows, depth, filters, 3)
 
 
 def _in_floats(product: Product, node: Node, planner: CpuPlanner, arguments: Arguments) -> Anchor:
@@ -134,10 +144,9 @@ def winograd(node: nodes.WinogradConv, planner: CpuPlanner, arguments: Arguments
     return Anchor(CHANNELS_LAST, lambda operands, store: Winograd(operands, *form, store), guard)
 
 
-@family(nodes.Sliding)
-def window(node: nodes.Sliding, planner: CpuPlanner, arguments: Arguments) -> Anchor | None:
-    if not isinstance(node, nodes.Pool | nodes.DepthwiseConv):
-        return None
+@family(nodes.Pool)
+@family(nodes.DepthwiseConv)
+def window(node: nodes.Pool | nodes.DepthwiseConv, planner: CpuPlanner, arguments: Arguments) -> Anchor:
     accumulator = node.dtype  # the largest of bytes is a byte
     data = channels_last(node, planner)
     channels = Vectors(node.shape[1], planner.cpu.lanes * 4 // np.dtype(accumulator).itemsize)
@@ -151,3 +160,90 @@ def window(node: nodes.Sliding, planner: CpuPlanner, arguments: Arguments) -> An
 @family(nodes.Reduce)
 def reduce(node: nodes.Reduce, planner: CpuPlanner, arguments: Arguments) -> Anchor:
     return anchors.reduction_anchor(functools.partial(Reduction, lanes=planner.cpu.lanes), node, planner, arguments)
+
+
+@family(nodes.IntegerMatMul)
+def integer_matmul(node: nodes.IntegerMatMul, planner: CpuPlanner, arguments: Arguments) -> Anchor:
+    left, right = map(planner.view, node.inputs)
+    if _run(left.dims([len(left.shape) - 1])) % WORD:
+        left = _with_room(left, None, node, planner)
+    return _in_integers(anchors.as_product(node, left, right), node, planner, arguments)
+
+
+@family(nodes.IntegerConv)
+def integer_conv(node: nodes.IntegerConv, planner: CpuPlanner, arguments: Arguments) -> Anchor:
+    (data, weights), merged = map(planner.view, node.inputs), _groups_to_merge(node, planner.cpu)
+    wide = replace(node, groups=node.groups // merged)
+    if merged > 1:
+        own = np.eye(merged, dtype="int8").reshape(merged, 1, merged, 1)
+        blocks = weights.array().reshape(wide.groups, merged, -1, 1, math.prod(weights.shape[1:])) * own
+        weights = View.of_constant(blocks.reshape(node.shape[1], -1, *node.window.size))
+    run = _run(conv_as_product(wide, data, weights).depth)
+    # A first layer's few channels stay apart, and a word is four pixels of one.
+    is_planar = data.shape[1] < WORD and data.strides[3] == 1 and run > 1
+    if run % WORD or not (is_planar or data.strides[1] == 1):
+        data = _with_room(data, None if is_planar else CHANNELS_LAST, node, planner)
+    return _in_integers(conv_as_product(wide, data, weights), node, planner, arguments, merged)
+
+
+def _groups_to_merge(node: nodes.IntegerConv, cpu: Cpu) -> int:
+    """Returns how many narrow groups must share a vector of filters. Each gets zero weights for the others."""
+    counts = divisors(node.groups, cpu.lanes) if cpu.integer_products else []
+    return next((count for count in counts if count * node.shape[1] >= cpu.lanes * node.groups), 1)
+
+
+@family(nodes.IntegerWinogradConv)
+def integer_winograd(node: nodes.IntegerWinogradConv, planner: CpuPlanner, arguments: Arguments) -> Anchor:
+    data, lanes, step = channels_last(node, planner), planner.cpu.lanes, IntegerWinograd.step
+    channels, filters = Vectors(data.shape[1], step * lanes), Vectors(node.shape[1], lanes)
+    weights = transformed_weights(np.asarray(node.inputs[1].value), node.transforms, channels).astype("int16")
+    pairs = View.of_constant(weights.reshape(len(weights), -1, step, filters.size))
+    arguments.add(data, pack(pairs, filters, 2, ("int16", (1, 0)), node, planner))
+    parts = anchors.image_of(data, node), anchors.pixels_of(node), channels, filters, node.transforms
+    return Anchor(CHANNELS_LAST, lambda operands, store: IntegerWinograd(operands, *parts, store, node.zero))
+
+
+def _run(depth: Dims) -> int:
+    """Returns how many of a sum's terms are adjacent in memory."""
+    return depth[-1][0] if depth and depth[-1][1] == 1 else 1
+
+
+def _with_room(data: View, order: tuple[int, ...] | None, node: Node, planner: CpuPlanner) -> View:
+    """Copies the data into storage with spare bytes at its end, so that the last word can be read whole."""
+    copy = View.allocate(data.shape, data.storage.dtype, order)
+    copy.storage.size += WORD
+    planner.copy([(data, copy)], node)
+    return copy
+
+
+def _in_integers(product: Product, node: Node, planner: CpuPlanner, arguments: Arguments, merged: int = 1) -> Anchor:
+    weights, terms, run = product.weights, extent(product.depth) // merged, _run(product.depth)
+    batch, columns = weights.shape[: -product.depth_axes - 1], Vectors(weights.shape[-1], planner.cpu.lanes)
+    depth = (*(product.depth[:-1] if run > 1 else product.depth), (ceil_div(run, WORD), WORD))
+    shape, words = (*batch, extent(depth), 2, 2, columns.size), None
+    if weights.storage.data is None:
+        *outer, step, across = weights.strides
+        weights = replace(weights, shape=shape, strides=(*outer, WORD * step, 2 * step, step, across))
+    else:
+        runs = weights.array().reshape(math.prod(batch), -1, run, columns.size)
+        words = np.pad(runs, [(0, 0), (0, 0), (0, -run % WORD), (0, 0)]).reshape(shape)
+        weights = View.of_constant(words)
+    dot = dot_for(planner.cpu, words, columns.lanes)
+    arguments.add(product.data, pack(weights, columns, 3, (dot.weights, dot.order), node, planner))
+    form = product.kind, product.data.start, product.batch, product.rows, depth, columns
+    return Anchor(product.order, lambda operands, store: IntegerGemm(operands, *form, store, "int32", dot, terms))
+
+
+@family(nodes.GroupedMatMul)
+def grouped_matmul(node: nodes.GroupedMatMul, planner: CpuPlanner, arguments: Arguments) -> Anchor:
+    product, columns = (
+        anchors.as_product(node, *map(planner.view, node.inputs)),
+        Vectors(node.shape[-1], planner.cpu.lanes),
+    )
+    arguments.add(product.data)
+    for part in (node.steps, node.scales):
+        arguments.add(pack(View.of_constant(part), columns, 2, (part.dtype.name, (0,)), node, planner))
+    ((depth, stride),) = product.depth
+    groups = (depth // GROUP, GROUP * stride), (GROUP, stride)
+    form = "dense", product.data.start, product.batch, product.rows, groups, columns
+    return Anchor(product.order, lambda operands, store: GroupedGemm(operands, *form, store, "float32"))

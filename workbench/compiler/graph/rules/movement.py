@@ -1,5 +1,6 @@
 """Rules for the operators that only move or fill in elements."""
 
+import functools
 import itertools
 import math
 
@@ -7,47 +8,34 @@ import numpy as np
 
 from workbench.compiler.graph import primitives
 from workbench.compiler.graph.nodes import Node
-from workbench.compiler.graph.primitives import apply, constant, reshape
+from workbench.compiler.graph.primitives import apply, broadcast, constant, reshape
 from workbench.compiler.graph.rules.registry import Call, ints, rule
 
+on_any_type = functools.partial(rule, floats_only=False)
 
-@rule("reshape", "expand_dims", "squeeze", "flatten", floats_only=False)
-def _reshape(call: Call) -> Node:
-    return reshape(call.args[0], call.shape)
+on_any_type("reshape", "expand_dims", "squeeze", "flatten")(lambda call: reshape(call.args[0], call.shape))
+on_any_type("broadcast_to")(lambda call: broadcast(call.args[0], call.shape))
+on_any_type("full", "full_like")(lambda call: broadcast(apply("astype", call.args[1], dtype=call.dtype), call.shape))
+on_any_type("zeros", "zeros_like")(lambda call: broadcast(constant(0, call.dtype), call.shape))
+on_any_type("ones", "ones_like")(lambda call: broadcast(constant(1, call.dtype), call.shape))
+on_any_type("arange")(lambda call: constant(call.args[0] + call.args[2] * np.arange(call.shape[0]), call.dtype))
+on_any_type("concat")(lambda call: primitives.concat(call.args[0], int(call.attrs.axis or 0)))
 
 
-@rule("permute_dims", floats_only=False)
+@on_any_type("permute_dims")
 def _permute(call: Call) -> Node:
     rank = len(call.shape)
     axes = reversed(range(rank)) if call.attrs.axes is None else ints(call.attrs.axes)
     return primitives.permute(call.args[0], [axis % rank for axis in axes])
 
 
-@rule("broadcast_to", floats_only=False)
-def _broadcast(call: Call) -> Node:
-    return primitives.broadcast(call.args[0], call.shape)
-
-
-@rule("full", "full_like", floats_only=False)
-def _full(call: Call) -> Node:
-    return primitives.broadcast(apply("astype", call.args[1], dtype=call.dtype), call.shape)
-
-
-rule("zeros", "zeros_like", floats_only=False)(lambda call: primitives.broadcast(constant(0, call.dtype), call.shape))
-rule("ones", "ones_like", floats_only=False)(lambda call: primitives.broadcast(constant(1, call.dtype), call.shape))
-rule("arange", floats_only=False)(
-    lambda call: constant(call.args[0] + call.args[2] * np.arange(call.shape[0]), call.dtype)
-)
-rule("concat", floats_only=False)(lambda call: primitives.concat(call.args[0], int(call.attrs.axis or 0)))
-
-
-@rule("stack", floats_only=False)
+@on_any_type("stack")
 def _stack(call: Call) -> Node:
     axis = int(call.attrs.axis or 0) % len(call.shape)
     return primitives.concat([reshape(part, primitives.resized(call.shape, axis, 1)) for part in call.args[0]], axis)
 
 
-@rule("strided_slice", floats_only=False)
+@on_any_type("strided_slice")
 def _strided_slice(call: Call) -> Node | None:
     result, axes, begins, ends, *steps = call.args
     for axis, *part in zip(axes, begins, ends, steps[0] if steps else [1] * len(axes), strict=True):
@@ -55,14 +43,14 @@ def _strided_slice(call: Call) -> Node | None:
     return result if result.shape == call.shape else None
 
 
-@rule("split", floats_only=False)
+@on_any_type("split")
 def _split(call: Call) -> list[Node]:
     (x,), axis, cuts = call.args, int(call.attrs.axis), call.attrs.indices_or_sections
     edges = ints(cuts) if hasattr(cuts, "__len__") else [call.shape[axis] * n for n in range(1, int(cuts))]
     return [primitives.sliced(x, axis, slice(*pair)) for pair in itertools.pairwise([0, *edges, None])]
 
 
-@rule("take", floats_only=False)
+@on_any_type("take")
 def _take(call: Call) -> Node | None:
     source, indices = call.args
     if call.attrs.axis is None or call.attrs.mode not in ("fast", "clip"):
@@ -71,7 +59,7 @@ def _take(call: Call) -> Node | None:
     return primitives.take(source, indices, int(call.attrs.axis), wraps=call.attrs.mode == "fast")
 
 
-@rule("index_tensor", floats_only=False)
+@on_any_type("index_tensor")
 def _index(call: Call) -> Node | None:
     """Indices into the leading axes are one gather from those axes flattened."""
     source, indices = call.args
@@ -86,7 +74,7 @@ def _index(call: Call) -> Node | None:
     return reshape(primitives.take(rows, flat, 0), call.shape)
 
 
-@rule("nn.pad", floats_only=False)
+@on_any_type("nn.pad")
 def _pad(call: Call) -> Node | None:
     widths = ints(call.attrs.pad_width)
     if call.attrs.pad_mode != "constant" or min(widths) < 0:

@@ -33,12 +33,11 @@ def _variance(x: Node, axes: tuple[int, ...], seen: Seen) -> Node:
     return mean_over(x, axes, seen.means.setdefault((x, axes), mean_over(x, axes, longest=primitives.STAGE)))
 
 
-def _axes(call: Call) -> tuple[int, ...]:
-    return ints(range(len(call.args[0].shape)) if call.attrs.axis is None else call.attrs.axis)
-
-
 def _reduction(name: str, reducer: Callable[[Node, tuple[int, ...], Seen], Node]) -> None:
-    rule(name)(lambda call: reshape(reducer(call.args[0], _axes(call), call.seen), call.shape))
+    @rule(name)
+    def reduced(call: Call) -> Node:
+        axes = range(len(call.args[0].shape)) if call.attrs.axis is None else call.attrs.axis
+        return reshape(reducer(call.args[0], ints(axes), call.seen), call.shape)
 
 
 _reduction("sum", lambda x, axes, _: primitives.total(x, axes))

@@ -1,16 +1,18 @@
-"""The graph passes that prepare convolutions for their kernels."""
+"""The small graph passes, which prepare a graph's nodes for their kernels."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from workbench.common.precisions import FLOAT32
-from workbench.compiler.graph import primitives
-from workbench.compiler.graph.graph import Graph, label
-from workbench.compiler.graph.nodes import Conv, DepthwiseConv, IntegerConv, Mean, Node, Pool, WindowShape, is_operator
-from workbench.compiler.graph.primitives import pad
+from workbench.compiler.graph import nodes
+from workbench.compiler.graph.graph import Graph, label, node_pass
+from workbench.compiler.graph.nodes import Node, describe_shapes, is_operator
+from workbench.compiler.graph.primitives import apply, constant, pad, reshape, resized
 from workbench.compiler.options import Options
-from workbench.compiler.sites import describe_shapes
+
+# The operators whose results jump, so that the last bit of their input can matter.
+STEPS = ("floor", "ceil", "trunc", "round", "equal", "not_equal", "less_equal", "greater_equal")
 
 
 def fold_weights(graph: Graph, _: Options) -> None:
@@ -19,19 +21,20 @@ def fold_weights(graph: Graph, _: Options) -> None:
     for node in graph.nodes():
         if not is_operator(node, "multiply", "divide") or not _per_channel(node.inputs[1], node):
             continue
-        scale = node.inputs[1] if is_operator(node, "multiply") else primitives.apply("divide", 1.0, node.inputs[1])
+        scale = node.inputs[1] if is_operator(node, "multiply") else apply("divide", 1.0, node.inputs[1])
         chain = [node.inputs[0]]
         if is_operator(chain[0], "add") and _per_channel(chain[0].inputs[1], node):
             chain.append(chain[0].inputs[0])
         conv = chain[-1]
-        if not isinstance(conv, Conv) or conv.inputs[1].value is None or any(len(users[step]) > 1 for step in chain):
+        is_private = all(len(users[step]) <= 1 for step in chain)
+        if not isinstance(conv, nodes.Conv) or conv.inputs[1].value is None or not is_private:
             continue
         # A bias may have broadcast the convolution's output, and then the scale is not along its filters.
         if conv.shape != node.shape or not np.isfinite(np.asarray(scale.value)).all():
             continue
-        conv.inputs[1] = primitives.apply("multiply", conv.inputs[1], primitives.reshape(scale, (-1, 1, 1, 1)))
+        conv.inputs[1] = apply("multiply", conv.inputs[1], reshape(scale, (-1, 1, 1, 1)))
         if len(chain) == 2:
-            chain[0].inputs[1] = primitives.apply("multiply", chain[0].inputs[1], scale)
+            chain[0].inputs[1] = apply("multiply", chain[0].inputs[1], scale)
         conv.layers += node.layers
         for user in users[node]:
             readers = user.inputs if user else graph.outputs
@@ -46,15 +49,11 @@ def _per_channel(factor: Node, image: Node) -> bool:
 
 
 def _is_pointwise(node: Node) -> bool:
-    return isinstance(node, Conv) and node.groups == 1 and node.window == WindowShape((1, 1), (1, 1))
+    return isinstance(node, nodes.Conv) and node.groups == 1 and node.window == nodes.WindowShape((1, 1), (1, 1))
 
 
 def _is_sum(node: Node) -> bool:
-    return isinstance(node, Pool) and node.kind == "sum_pool"
-
-
-def _with_channels(node: Node, count: int) -> tuple[int, ...]:
-    return (node.shape[0], count, *node.shape[2:])
+    return isinstance(node, nodes.Pool) and node.kind == "sum_pool"
 
 
 def order_pools(graph: Graph, options: Options) -> None:
@@ -67,7 +66,7 @@ def order_pools(graph: Graph, options: Options) -> None:
 
     def pool_last(conv: Node) -> Node | None:
         """Moves the pool after the convolution, if the pool keeps the pixels and the convolution drops channels."""
-        if not (isinstance(mean := only_input(conv), Mean) and (pool := only_input(mean)) and _is_sum(pool)):
+        if not (isinstance(mean := only_input(conv), nodes.Mean) and (pool := only_input(mean)) and _is_sum(pool)):
             return None
         image, filters = pool.inputs[0], conv.shape[1]
         if image.shape != pool.shape or filters >= image.shape[1]:
@@ -81,7 +80,7 @@ def order_pools(graph: Graph, options: Options) -> None:
         if not ((conv := only_input(pool)) and _is_pointwise(conv)) or 2 * pool.size > conv.size:
             return None
         image = conv.inputs[0]
-        first = replace(pool, inputs=[image], shape=_with_channels(pool, image.shape[1]))
+        first = replace(pool, inputs=[image], shape=resized(pool.shape, 1, image.shape[1]))
         return chosen(replace(conv, inputs=[first, conv.inputs[1]], shape=pool.shape), image, [conv, pool])
 
     def chosen(swapped: Node, image: Node, pair: list[Node]) -> Node | None:
@@ -95,21 +94,42 @@ def order_pools(graph: Graph, options: Options) -> None:
         graph.rewrite(reordered)
 
 
-def find_depthwise(graph: Graph, _: Options) -> None:
+@node_pass
+def find_depthwise(node: Node, _: Options) -> Node | None:
     """Finds the convolutions that have one filter for each channel. Their vectors run along the channels."""
-
-    def as_depthwise(node: Node) -> Node | None:
-        if isinstance(node, Conv) and node.groups == node.shape[1] == node.inputs[0].shape[1] > 1:
-            return DepthwiseConv(node.inputs, node.shape, node.dtype, node.window)
-        return None
-
-    graph.rewrite(as_depthwise)
+    if isinstance(node, nodes.Conv) and node.groups == node.shape[1] == node.inputs[0].shape[1] > 1:
+        return nodes.DepthwiseConv(node.inputs, node.shape, node.dtype, node.window)
+    return None
 
 
 def pad_images(graph: Graph, _: Options) -> None:
     """Gives each direct convolution a padded image, so that its inner loop needs no bounds test."""
     for node in graph.nodes():
-        if isinstance(node, Conv | IntegerConv) and any(node.window.before + node.window.after):
+        if isinstance(node, nodes.Conv | nodes.IntegerConv) and any(node.window.before + node.window.after):
             node.inputs[0] = pad(node.inputs[0], (0, 0, *node.window.before), (0, 0, *node.window.after), node.zero)
             label(node.inputs[0], node.layers[:1])
             node.window = replace(node.window, before=(0, 0), after=(0, 0))
+
+
+def fusible(graph: Graph, _: Options) -> None:
+    """Marks the nodes that may run inside the kernel that feeds them."""
+    for node in graph.nodes():
+        node.fusible = isinstance(node, nodes.Elementwise | nodes.Reshape | nodes.Permute)
+
+
+def in_place(graph: Graph, _: Options) -> None:
+    """Lets kernels write straight into the concatenation or padded image that their result is part of."""
+    for node in graph.nodes():
+        if isinstance(node, nodes.Assemble):
+            node.in_place = True
+
+
+def exact_means(graph: Graph, _: Options) -> None:
+    """A mean multiplies by a reciprocal. Where its result is then rounded or compared, this makes it divide."""
+    stepped: set[Node] = set()
+    for node in reversed(graph.nodes()):
+        is_step = is_operator(node, *STEPS) or (is_operator(node, "astype") and not node.dtype.startswith("float"))
+        if is_step or (node in stepped and isinstance(node, nodes.Elementwise | nodes.Reindexing)):
+            stepped.update(node.inputs)
+        if node in stepped and isinstance(node, nodes.Mean):
+            node.operator, node.inputs[1] = "divide", constant(node.count, node.dtype)

@@ -1,0 +1,123 @@
+"""Vector code that LLVM does not find by itself: exp, sigmoid, tanh and erf, and dot products of 8-bit values."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tvm
+from numpy.polynomial import Chebyshev, Polynomial
+from tvm import tirx
+
+from workbench.compiler.ir import at_first_iteration, mapping, nodes_of, op_name
+from workbench.compiler.kernels.cpu.dots import DOT, EMITTERS, SDOT, WORD
+
+LN2_HIGH = 355 / 512  # few bits, so that its product with the exponent is exact
+EXP_SERIES = Chebyshev.interpolate(lambda x: math.e**x, 6, domain=[-0.35, 0.35]).convert(kind=Polynomial).coef
+
+# Abramowitz and Stegun, Handbook of Mathematical Functions, 7.1.26: absolute error under 1.5e-7.
+ERF_SCALE = 0.3275911
+ERF_SERIES = (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+
+
+def _let(value: Any, body: Callable[[Any], Any]) -> Any:
+    name = tirx.Var("t", value.ty.dtype)
+    return tirx.Let(name, value, body(name))
+
+
+def _horner(coefficients: Sequence[float], x: Any) -> Any:
+    result = tirx.const(float(coefficients[-1]), "float32")
+    for coefficient in reversed(coefficients[:-1]):
+        result = result * x + float(coefficient)
+    return result
+
+
+def exp(argument: Any) -> Any:
+    """Computes 2^(n-1) * 2e^r. The lower clamp gives zero, the upper one infinity, and NaN passes through."""
+
+    def scaled(x: Any, n: Any) -> Any:
+        power = tirx.reinterpret("float32", (tirx.Cast("int32", n) + 126) << 23)
+        remainder = n * (LN2_HIGH - math.log(2)) + (n * -LN2_HIGH + x)
+        return _let(remainder, lambda r: _horner((2 * EXP_SERIES).tolist(), r) * power)
+
+    clamped = tirx.Min(tirx.const(89.0, "float32"), tirx.Max(tirx.const(-87.5, "float32"), argument))
+    return _let(clamped, lambda x: _let(tirx.floor(x * math.log2(math.e) + 0.5), lambda n: scaled(x, n)))
+
+
+def sigmoid(argument: Any) -> Any:
+    return 1.0 / (1.0 + exp(-argument))
+
+
+def tanh(argument: Any) -> Any:
+    def piecewise(x: Any) -> Any:
+        # Near zero the exponential form cancels, and loses its relative precision.
+        series = x * _horner((1, -1 / 3, 2 / 15), x * x)
+        return tirx.Select(tirx.abs(x) < 0.1, series, 1.0 - 2.0 / (exp(x * 2.0) + 1.0))
+
+    return _let(argument, piecewise)
+
+
+def erf(argument: Any) -> Any:
+    def odd(x: Any) -> Any:
+        tail = _let(1.0 / (tirx.abs(x) * ERF_SCALE + 1.0), lambda t: _horner(ERF_SERIES, t)) * exp(-(x * x))
+        return _let(1.0 - tail, lambda value: tirx.Select(x < 0.0, -value, value))
+
+    return _let(argument, odd)
+
+
+FUNCTIONS = {"exp": exp, "sigmoid": sigmoid, "tanh": tanh, "erf": erf}
+
+
+def _replaced(call: tvm.ir.Call, _: tirx.PrimFunc) -> Any:
+    """Computes these functions in float32 by vector arithmetic. LLVM would call libm once for each lane."""
+    replacement = FUNCTIONS.get(op_name(call).rpartition(".")[2])
+    return replacement(call.args[0]) if replacement and str(call.ty.dtype) == "float32" else call
+
+
+vector_maths = mapping(tvm.ir.Call, _replaced)
+
+
+def _as_instruction(loop: tirx.For, function: tirx.PrimFunc) -> Any:
+    """Gives an integer product's innermost loop the instruction that its weights were packed for."""
+    emit, store = EMITTERS.get(str(function.attrs.get(DOT, ""))), loop.body
+    if not emit or loop.kind != tirx.ForKind.VECTORIZED or not isinstance(store, tirx.BufferStore):
+        return loop
+    loads = nodes_of(tvm.ir.TensorLoad, store.value)
+    weights = [each for each in loads if each.source.name == function.params[1].name]
+    data = [each for each in loads if each.source.name not in (function.params[1].name, store.buffer.name)]
+    is_word = sum(each.source.dtype.itemsize for each in data) == WORD
+    if store.buffer.scope() != "local" or not is_word or not 1 < len(data) == len(weights):
+        return loop
+
+    def vector(load: Any, count: int, skipped: int = 0) -> Any:
+        start = at_first_iteration(load.indices[0], [loop]) + skipped
+        return tirx.BufferLoad(load.source, [tirx.Ramp(start, 1, count)])
+
+    lanes, size = int(loop.extent), weights[0].source.dtype.itemsize
+    sums = vector(tirx.BufferLoad(store.buffer, store.indices), lanes)
+    words = tirx.Broadcast(tirx.reinterpret("int32", vector(first := _lowest(data), len(data))), lanes)
+    if function.attrs[DOT] == SDOT.name and (step := _step_over_words(first, lanes, function)):
+        # It multiplies by a lane of a register, so one load serves as many steps as there are lanes.
+        start = tirx.BufferLoad(first.source, [at_first_iteration(first.indices[0], [step])])
+        words = tirx.Shuffle([tirx.reinterpret(f"int32x{lanes}", vector(start, WORD * lanes))], [step.loop_var] * lanes)
+    count = WORD * lanes // size
+    vectors = [vector(_lowest(weights), count, part * count) for part in range(len(weights) * lanes // count)]
+    return tirx.BufferStore(store.buffer, emit(sums, words, vectors), sums.indices)
+
+
+def _step_over_words(load: Any, count: int, function: tirx.PrimFunc) -> tirx.For | None:
+    """The unrolled loop, if there is one, that takes a load through this many adjacent words."""
+    for loop in nodes_of(tirx.For, function.body):
+        if loop.kind == tirx.ForKind.UNROLLED and int(loop.extent) == count:
+            moved = load.indices[0] - at_first_iteration(load.indices[0], [loop])
+            if tvm.sym.Analyzer().can_prove_equal(moved, loop.loop_var * WORD):
+                return loop
+    return None
+
+
+def _lowest(loads: list[Any]) -> Any:
+    """Returns the load with the lowest address, among loads whose addresses differ by constants."""
+    simplify = tvm.sym.Analyzer().simplify
+    return min(loads, key=lambda each: int(simplify(each.indices[0] - loads[0].indices[0])))
+
+
+dot_products = mapping(tirx.For, _as_instruction)
