@@ -11,7 +11,7 @@ import pytest
 from helpers import ROOT, workbench, write_notebook
 
 from workbench import cli
-from workbench.cli.tune_command import HEADER, append_row
+from workbench.cli.runners import HEADER, append_row
 from workbench.common.validation import validated
 from workbench.reports.parameters.notebooks import NOTEBOOKS
 

@@ -93,6 +93,7 @@ def test_identical_weights_are_stored_once_and_a_copy_loads_alone(open_run, tmp_
         run.finish([])
     a, b, c = (tmp_path / "outputs" / name / "library" / "weights.bin" for name in "abc")
     assert a.samefile(b) and not a.samefile(c)
+    assert c.samefile(run.workspace / "library" / "weights.bin") and run.folder != c.parents[1]  # a copy of the run
     shutil.copytree(b.parent, tmp_path / "elsewhere")
     programs[1].export(a.parent)  # must not reach the other run's file
     for folder in (b.parent, tmp_path / "elsewhere"):

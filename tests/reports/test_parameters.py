@@ -14,7 +14,7 @@ from papermill.translators import PythonTranslator
 import workbench
 from workbench.common.validation import validated
 from workbench.reports.parameters.declarations import Tuning
-from workbench.reports.parameters.notebooks import NOTEBOOKS, meanings_of
+from workbench.reports.parameters.notebooks import NOTEBOOKS, parameter_comments
 from workbench.reports.parameters.parameter_files import parameters_text, read_parameters
 
 
@@ -30,7 +30,8 @@ def test_a_notebook_has_the_declared_parameters_and_no_outputs(name):
     (source,) = (cell.source for cell in cells if "parameters" in cell.metadata.get("tags", []))
     defaults = {line.targets[0].id: ast.literal_eval(line.value) for line in ast.parse(source).body}
     assert defaults == NOTEBOOKS[name]().model_dump()
-    assert [each for each, meaning in meanings_of(name).items() if meaning] == list(defaults)
+    explained = [each for group in parameter_comments(name).values() for each, meaning in group.items() if meaning]
+    assert explained == list(defaults)
     assert not any(cell.get("outputs") for cell in cells)
 
 

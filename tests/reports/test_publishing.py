@@ -169,6 +169,6 @@ def test_the_index_replaces_only_an_index_of_ours(tmp_path):
     (index := run.parent / "index.html").write_text("mine")
     pages.refresh_index(run)
     assert index.read_text() == "mine"
-    index.write_text(pages.index_html([]))  # as an earlier release left it
+    index.write_text(pages.index_html(run.parent, {}))  # as an earlier release left it
     pages.refresh_index(run)
     assert "model.onnx" in index.read_text()

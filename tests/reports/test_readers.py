@@ -9,7 +9,7 @@ import pytest
 from helpers import ROOT
 
 import workbench
-from workbench.cli.tune_command import HEADER
+from workbench.cli.runners import HEADER
 
 ENTITY = [["tile_x", "sp", [-1, 4]], ["unroll", "ot", 1]]
 ARGUMENTS = [["TENSOR", "float32", [4, 8]]]
@@ -110,6 +110,13 @@ def test_tables_as_people_save_them(saved, tmp_path):
     ]
     table = workbench.read_log(hvx)
     assert (table.status.tolist(), table.latency_ms.dropna().tolist()) == (["ok", "failed", "skipped"], [0.0025])
+
+
+@pytest.mark.parametrize(("time", "status"), [("inf", "failed"), ("-1", "failed"), ("", "ok")])
+def test_an_hvx_row_never_has_an_impossible_time(time, status, tmp_path):
+    (path := tmp_path / "table.tsv").write_text(HVX.replace("OK\t2.5", f"OK\t{time}"))
+    table = workbench.read_log(path)
+    assert (table.status[0], table.latency_ms.dropna().tolist()) == (status, [])
 
 
 @pytest.mark.parametrize(

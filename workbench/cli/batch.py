@@ -19,8 +19,7 @@ from workbench.common.validation import validated
 from workbench.lab.devices.options import Devices
 from workbench.lab.devices.rpc.tracker import Tracker
 from workbench.reports.parameters.declarations import Common
-from workbench.reports.parameters.notebooks import declarations_of
-from workbench.reports.parameters.own_notebooks import OWN, own_declarations, own_defaults, read_notebook
+from workbench.reports.parameters.notebooks import OWN, declarations_of, own_declarations, own_defaults, read_notebook
 from workbench.reports.runs.folder import RunFolder, check_folder, folder_for, mark_unfinished
 from workbench.reports.runs.record import NOTEBOOK, REPORT, read_record
 from workbench.reports.session.jupyter_internals import kernel_arguments, signal_kernels

@@ -2,17 +2,17 @@
 
 import argparse
 import contextlib
-import functools
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from workbench.cli import batch, old_commands, sweeps, tune_command
+from workbench.cli import batch, runners, sweeps
+from workbench.common import shipped
 from workbench.common.errors import InputError, RunError
-from workbench.common.shipped import lay_out, parameters_path
-from workbench.common.validation import Values, validated
+from workbench.common.files import write_atomically
+from workbench.common.validation import validated
 from workbench.lab.devices.options import Devices
 from workbench.lab.devices.rpc.tracker import Tracker
 from workbench.reports.pages.pages import write_index
@@ -21,16 +21,15 @@ from workbench.reports.parameters.parameter_files import read_parameters
 from workbench.reports.runs.record import OUTPUTS
 
 COMPLETE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
-BUNDLE_OPTIONS = ("target", "dtype", "threads", "records", "calibration")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = vars(_parser().parse_args(argv))
     # With nbformat, jsonschema would spend over a second on this optional grammar of IRIs, which no notebook needs.
     sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return arguments.command(arguments) or COMPLETE
+        return arguments.pop("command")(**arguments) or COMPLETE
     except KeyboardInterrupt:
         print("workbench: interrupted; the same --out folder resumes the run", file=sys.stderr)
         return INTERRUPTED
@@ -44,23 +43,13 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(name: str, command: Any, summary: str) -> argparse.ArgumentParser:
+        """Add a command, which is called with its arguments by name."""
         subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         subparser.set_defaults(command=command)
         return subparser
 
-    def add_runner(name: str, command: Any, add_flags: Any, summary: str, pair: str = "-p") -> None:
-        subparser = add(name, functools.partial(_with_values, command), summary)
-        add_flags(subparser)
-        several: dict[str, Any] = {"action": "append", "default": []}
-        subparser.add_argument("-f", dest="files", type=Path, metavar="FILE", help="YAML or JSON parameters", **several)
-        subparser.add_argument(pair, dest="pairs", nargs=2, metavar=("NAME", "VALUE"), help="Overrides -f", **several)
-        subparser.add_argument("--out", metavar="DIR", help="The run folder; the same folder again resumes")
-
-    def notebook_flag(subparser: argparse.ArgumentParser) -> None:
-        subparser.add_argument("notebook", help=f"One of {', '.join(NOTEBOOKS)}, or the path of a notebook")
-
-    add_runner("run", _run, notebook_flag, "Run one notebook into a run folder")
-    sweep = add("sweep", _sweep, "Run every point of a grid, then compare them")
+    runners.add_commands(add)
+    sweep = add("sweep", sweeps.sweep, "Run every point of a grid, then compare them")
     sweep.add_argument("file", type=Path, help="Parameters with `notebook` and `grid`")
     sweep.add_argument("--out", type=Path, metavar="DIR", help="By default outputs/sweep-NAME, where it also resumes")
     add("report", _report, "Run every notebook with its quick parameters, and write outputs/index.html")
@@ -75,10 +64,8 @@ def _parser() -> argparse.ArgumentParser:
     bundle = add("bundle", _bundle, "Pack a program with TVM's runtime and a script that checks and times it")
     bundle.add_argument("source", help="An exported folder; or a model's name or file, to be timed in PyTorch too")
     bundle.add_argument("folder", type=Path, help="A new or empty folder, or an earlier bundle")
-    for name in BUNDLE_OPTIONS:
-        bundle.add_argument(
-            f"--{name}", type=int if name == "threads" else str, help="For a model, as in the notebooks"
-        )
+    for name in ("target", "dtype", "threads", "records", "calibration"):
+        bundle.add_argument(f"--{name}", type=int if name == "threads" else str, help="As in the notebooks")
 
     devices = add("devices", _devices, "Show an RPC tracker's queue")
     fleet = add("fleet", _fleet, "Start a tracker and servers on this machine, until Ctrl-C")
@@ -88,40 +75,19 @@ def _parser() -> argparse.ArgumentParser:
     fleet.add_argument("--servers", type=int, default=2, choices=range(1, 65), metavar="N")
     fleet.add_argument("--key", default="local")
 
-    old = old_commands
-    add_runner("tune", tune_command.tune, tune_command.add_flags, "Tuning, with the flags of TVM-Benchmarking")
-    add_runner("benchmark", old.benchmark, old.add_benchmark_flags, "Networks, with the flags of TVM's apps/benchmark")
-    # In these two, -p is the tracker's port.
-    add_runner("evaluate", old.evaluate, old.add_evaluate_flags, "Networks, with the flags of evaluate.py", "--set")
-    add_runner("texture", old.texture, old.add_texture_flags, "Textures, with the flags of texture.py", "--set")
-
     add("doctor", _doctor, "Say what this machine can do, and how to get the rest")
     emulators = add("get-emulators", _get_emulators, "Fetch QEMU for Hexagon and ARM without root (Debian, Ubuntu)")
     emulators.add_argument("--arm", action="store_true", help="Also TVM's ARM runtime and its system libraries")
     return parser
 
 
-def _with_values(command: Callable[..., None], arguments: argparse.Namespace) -> None:
-    values = functools.reduce(Values.__or__, map(read_parameters, arguments.files), Values({}))
-    command(arguments, values | dict(arguments.pairs) | ({"out": arguments.out} if arguments.out else {}))
-
-
-def _run(arguments: argparse.Namespace, values: Values) -> None:
-    batch.run_notebook(arguments.notebook, values)
-
-
-def _sweep(arguments: argparse.Namespace) -> None:
-    if failed := sweeps.sweep(arguments.file, arguments.out):
-        raise RunError(f"{len(failed)} point(s) failed: {', '.join(failed)}")
-
-
-def _report(_: argparse.Namespace) -> int:
+def _report() -> int:
     status = COMPLETE
     # The run on one thread gives `compare`, which comes last, something to compare.
     for notebook, name in [("network_benchmark", "one_thread"), *((notebook, "quick") for notebook in NOTEBOOKS)]:
         print(f"== {notebook}, {name}", flush=True)
         try:
-            path = parameters_path(notebook, name)
+            path = shipped.ROOT / "parameters" / notebook / f"{name}.yaml"
             batch.run_notebook(notebook, read_parameters(path) if path.exists() else {})
         except (InputError, RunError) as error:
             print(f"workbench: {notebook}: {error}", file=sys.stderr)
@@ -130,69 +96,71 @@ def _report(_: argparse.Namespace) -> int:
     return status
 
 
-def _publish(arguments: argparse.Namespace) -> None:
+def _publish(runs: list[Path], out: Path) -> None:
     from workbench.reports.pages.publishing import publish
 
-    print(f"Site: {publish(arguments.runs, arguments.out)}")
+    print(f"Site: {publish(runs, out)}")
 
 
-def _init(arguments: argparse.Namespace) -> None:
-    print(f"Wrote {len(lay_out(arguments.folder))} files under {arguments.folder}; any that were there are unchanged.")
+def _init(folder: Path) -> None:
+    sources = [*shipped.ROOT.glob("notebooks/*.ipynb"), *shipped.ROOT.glob("parameters/*/*.yaml")]
+    copies = {source: folder / source.relative_to(shipped.ROOT) for source in sources}
+    new = {source: copy for source, copy in copies.items() if not (copy.exists() or copy.is_symlink())}
+    for source, copy in new.items():
+        write_atomically(copy, source.read_bytes())
+    print(f"Wrote {len(new)} files under {folder}; any that were there are unchanged.")
 
 
-def _export_records(arguments: argparse.Namespace) -> None:
+def _export_records(runs: list[str], out: Path) -> None:
     from workbench.compiler.records.record_files import export_records
 
-    print(f"Wrote {export_records(arguments.runs, arguments.out)} records to {arguments.out}")
+    print(f"Wrote {export_records(runs, out)} records to {out}")
 
 
-def _bundle(arguments: argparse.Namespace) -> None:
+def _bundle(source: str, folder: Path, **options: Any) -> None:
     from workbench.cli.bundle import bundle
 
-    options = {name: getattr(arguments, name) for name in BUNDLE_OPTIONS}
-    folder = bundle(arguments.source, arguments.folder, **options)
+    folder = bundle(source, folder, **options)
     print(f"Bundle: {folder}. Copy it to a machine with numpy, and there run `python {folder.name}/run.py`.")
 
 
-def _tracker(arguments: argparse.Namespace) -> Tracker:
-    address = validated(Devices, {"rpc_host": arguments.host, "rpc_port": arguments.port})
+def _tracker(host: str, port: str) -> Tracker:
+    address = validated(Devices, {"rpc_host": host, "rpc_port": port})
     return Tracker(address.rpc_host, address.rpc_port)
 
 
-def _devices(arguments: argparse.Namespace) -> None:
-    rows = [("key", "total", "free", "pending"), *(queue[:4] for queue in _tracker(arguments).queues().values())]
+def _devices(host: str, port: str) -> None:
+    rows = [("key", "total", "free", "pending"), *(queue[:4] for queue in _tracker(host, port).queues().values())]
     width = max(len(row[0]) for row in rows)
     for key, *counts in rows:
         print(key.ljust(width), *(f"{count:>7}" for count in counts))
 
 
-def _fleet(arguments: argparse.Namespace) -> None:
+def _fleet(host: str, port: str, servers: int, key: str) -> None:
     from workbench.lab.devices.rpc.local_fleet import local_fleet
 
-    tracker = _tracker(arguments)
-    with local_fleet(arguments.servers, arguments.key, tracker.port, tracker.host):
-        print(f"{arguments.servers} server(s) with the key {arguments.key!r} are on {tracker}. Ctrl-C stops them.")
+    tracker = _tracker(host, port)
+    with local_fleet(servers, key, tracker.port, tracker.host):
+        print(f"{servers} server(s) with the key {key!r} are on {tracker}. Ctrl-C stops them.")
         print("They run any code that is sent to them, without authentication.", flush=True)
         with contextlib.suppress(KeyboardInterrupt):
             signal.pause()
 
 
-def _get_emulators(arguments: argparse.Namespace) -> None:
+def _get_emulators(arm: bool) -> None:
     from workbench.lab.devices.emulators import install
 
     install.get_emulators()
-    if arguments.arm:
+    if arm:
         install.get_arm_runtime()
 
 
-def _doctor(_: argparse.Namespace) -> int:
+def _doctor() -> None:
     from workbench.cli.doctor import examine
 
     findings = examine()
     for finding in findings:
         mark = "ok" if finding.works else "BROKEN" if finding.required else "missing"
         print(f"{mark:8}{finding.ability:28}{finding.detail}")
-    broken = [finding for finding in findings if finding.required and not finding.works]
-    for finding in broken:
-        print(f"workbench: {finding.ability}: {finding.detail}", file=sys.stderr)
-    return FAILED if broken else COMPLETE
+    if broken := [f"{each.ability}: {each.detail}" for each in findings if each.required and not each.works]:
+        raise RunError("; ".join(broken))

@@ -9,7 +9,7 @@ import math
 import re
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from workbench.common.folders import Folder
 from workbench.common.validation import Values, validated
 from workbench.reports.pages.pages import refresh_index
 from workbench.reports.parameters.parameter_files import read_parameters
-from workbench.reports.runs.record import NOTEBOOK, OUTPUTS, RECORD, REPORT, read_record, run_files
+from workbench.reports.runs.record import NOTEBOOK, OUTPUTS, RECORD, REPORT, run_files, stored_record
 
 MAX_POINTS = 1000
 COMPARISON = "comparison"
@@ -57,36 +57,36 @@ def read_sweep(path: Path) -> tuple[str, dict[str, Values]]:
     return notebook, points
 
 
-def sweep(path: Path, out: Path | None) -> list[str]:
-    """Run each point that is not yet complete, and compare them. Returns the points that failed."""
-    notebook, points = read_sweep(path)
-    out, failed = (out or OUTPUTS / f"sweep-{slug(path.stem)}").expanduser(), []
+def sweep(file: Path, out: Path | None) -> None:
+    """Run each point that is not yet complete, and compare them. At the end, raise RunError if any failed."""
+    notebook, points = read_sweep(file)
+    out, failed = (out or OUTPUTS / f"sweep-{slug(file.stem)}").expanduser(), []
     _comparison(out)  # a refusal should come before the work
     # Only the digest identifies a point: the rest of its name changes when the grid gains a parameter.
     known = {path.name.rpartition("-")[2]: path.name for path in out.glob("*-*")}
     points = {known.get(name.rpartition("-")[2], name): values for name, values in points.items()}
     for number, (name, values) in enumerate(points.items(), start=1):
-        with _device_lock(values):
-            finished = _is_complete(out / name)
-            print(f"== {number} of {len(points)}: {name}{', already finished' if finished else ''}", flush=True)
-            try:
+        try:
+            with _device_lock(values):
+                finished = (record := stored_record(out / name)) and record.status == "complete"
+                print(f"== {number} of {len(points)}: {name}{', already finished' if finished else ''}", flush=True)
                 if not finished:
                     run_notebook(notebook, values | {"out": str(out / name)})
-            except (InputError, RunError) as error:
-                print(f"workbench: {name}: {error}", file=sys.stderr)
-                failed.append(name)
+        except (InputError, RunError) as error:
+            print(f"workbench: {name}: {error}", file=sys.stderr)
+            failed.append(name)
     if finished_runs := [str(out / name) for name in points if name not in failed]:
         with _device_lock(values):
-            _compare(finished_runs, out, path.stem)
-    return failed
+            _compare(finished_runs, out, file.stem)
+    if failed:
+        raise RunError(f"{len(failed)} point(s) failed: {', '.join(failed)}")
 
 
 def _comparison(out: Path) -> Folder:
     """Return the comparison's folder, or raise InputError if something else has taken its name."""
     files = run_files(out / COMPARISON)
     files.require_ours_or_empty("a sweep's comparison")
-    if (files.path / RECORD).exists():
-        record = read_record(files.path)
+    if record := stored_record(files.path):
         runs = record.parameters.get("runs")
         if record.notebook != "compare" or not runs or not all(re.search(r"-[0-9a-f]{8}$", each) for each in runs):
             raise InputError(f"{files.path} holds a run that is not the sweep's; move it, or choose another --out")
@@ -111,22 +111,12 @@ def _compare(runs: list[str], out: Path, tag: str) -> None:
     print(f"Report: {out / COMPARISON / REPORT}")
 
 
-def _is_complete(folder: Path) -> bool:
-    try:
-        return read_record(folder).status == "complete"
-    except InputError:
-        return False
-
-
-@contextlib.contextmanager
-def _device_lock(values: Mapping[str, Any]) -> Iterator[None]:
+def _device_lock(values: Mapping[str, Any]) -> filelock.AcquireReturnProxy:
     """Make two sweeps of this machine take turns on a device."""
     name = slug("rpc", str(values["rpc_key"])) if values.get("rpc_key") else "host"
     lock = filelock.FileLock(cache_folder() / "locks" / name)
     try:
-        held = lock.acquire(timeout=0)
+        return lock.acquire(timeout=0)
     except filelock.Timeout:
         print("Waiting for another sweep on this device", flush=True)
-        held = lock.acquire()
-    with held:
-        yield
+        return lock.acquire()

@@ -52,22 +52,31 @@ class Progress:
     def __init__(self, text: str = "Working") -> None:
         self._file = sys.stdout if _kernel() else sys.stderr
         self._is_live = is_interactive() if _kernel() else self._file.isatty()
-        self._lock, self._closed = threading.Lock(), threading.Event()
-        self._bar = self._new_bar(text)
+        self._lock, self._closed = threading.RLock(), threading.Event()
+        self._bar = tqdm(disable=True)
+        self.begin(text)
         Progress.current = self
         threading.Thread(target=self._tick, daemon=True).start()
 
-    def begin(self, text: str = "Working") -> None:
-        """Start a new step, whose seconds count from zero."""
+    def begin(self, text: str = "Working", done: int = 0, total: int | None = None) -> None:
+        """Start a new step, whose seconds count from zero. What a resumed run has `done` is left out of the rate."""
+        options: dict[str, Any] = {"file": self._file, "position": 0, "miniters": 0, "smoothing": 0, "leave": False}
+        if not total:
+            options |= {"bar_format": "{desc}: {elapsed} so far"}
+            options |= {"delay": QUIET_SECONDS if self._is_live else BATCH_SECONDS}
+        elif self._is_live:
+            options |= {"bar_format": "{desc} |{bar:25}| {elapsed} so far, {remaining} left", "leave": True}
+        else:
+            options |= {"bar_format": "{desc}: {elapsed} so far, {remaining} left", "mininterval": LINE_SECONDS}
+        kind = tqdm if self._is_live else _Lines
         with self._lock:
             self._bar.close()
-            self._bar = self._new_bar(text)
+            self._bar = kind(desc=text, initial=done, total=total, ncols=200 if _kernel() else None, **options)
 
     def step(self, text: str, done: int = 0, total: int | None = None) -> None:
         with self._lock:
             if total != self._bar.total or done < self._bar.n:
-                self._bar.close()
-                self._bar = self._new_bar(text, done, total)
+                self.begin(text, done, total)
             self._bar.set_description_str(text, refresh=False)
             is_shown = done == self._bar.n or self._bar.update(done - self._bar.n)
             if done == total and not is_shown:
@@ -81,19 +90,6 @@ class Progress:
             self._bar.close()
         if Progress.current is self:
             Progress.current = None
-
-    def _new_bar(self, text: str, done: int = 0, total: int | None = None) -> tqdm:
-        """`done` is above zero when a run is resumed, and that part does not count towards the rate."""
-        options: dict[str, Any] = {"file": self._file, "position": 0, "miniters": 0, "smoothing": 0, "leave": False}
-        if not total:
-            options |= {"bar_format": "{desc}: {elapsed} so far"}
-            options |= {"delay": QUIET_SECONDS if self._is_live else BATCH_SECONDS}
-        elif self._is_live:
-            options |= {"bar_format": "{desc} |{bar:25}| {elapsed} so far, {remaining} left", "leave": True}
-        else:
-            options |= {"bar_format": "{desc}: {elapsed} so far, {remaining} left", "mininterval": LINE_SECONDS}
-        kind = tqdm if self._is_live else _Lines
-        return kind(desc=text, initial=done, total=total, ncols=200 if _kernel() else None, **options)
 
     def _tick(self) -> None:
         while not self._closed.wait(REDRAW_SECONDS if self._is_live else BATCH_SECONDS):

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 TEXT_COLUMNS = ("workload", "variant", "target", "dtype", "comment", "layer", "tag", "run", "records")
-_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_FORMULA = r"(?='*[=+\-@\t\r])"  # text that starts like this is saved with a ' before it
 
 
 def number(value: float) -> str:
@@ -33,21 +33,15 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def _guarded(value: Any) -> Any:
-    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+def _substituted(table: "pd.DataFrame", pattern: str, replacement: str) -> "pd.DataFrame":
+    def change(value: Any) -> Any:
+        return re.sub(pattern, replacement, value) if isinstance(value, str) else value
 
-
-def _unguarded(value: Any) -> Any:
-    return value[1:] if isinstance(value, str) and value[:1] == "'" and _FORMULA.match(value) else value
-
-
-def _with_text(table: "pd.DataFrame", change: Any) -> "pd.DataFrame":
-    text = table.select_dtypes(exclude=["number", "bool"])
-    return table.assign(**{name: text[name].map(change) for name in text})
+    return table.assign(**{name: table[name].map(change) for name in table.select_dtypes(exclude=["number", "bool"])})
 
 
 def csv_text(table: "pd.DataFrame", separator: str = ",") -> str:
-    return _with_text(table, _guarded).to_csv(index=False, sep=separator)
+    return _substituted(table, f"^{_FORMULA}", "'").to_csv(index=False, sep=separator)
 
 
 def write_table(path: Path, table: "pd.DataFrame") -> None:
@@ -64,4 +58,4 @@ def read_table(path: Path) -> "pd.DataFrame":
         return pd.DataFrame()
     except ValueError as error:
         raise InputError(f"{path} cannot be read: {first_line(error)}") from error
-    return _with_text(table, _unguarded)
+    return _substituted(table, f"^'{_FORMULA}", "")

@@ -3,7 +3,7 @@
 import ast
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import pydantic
@@ -39,57 +39,48 @@ def _as_list(value: Any) -> Any:
 
 
 def _as_targets(value: Any) -> Any:
-    """An old target string or JSON may hold commas of its own."""
+    """Keep one target whole: an old target string or JSON may hold commas of its own."""
     value = _parsed_sequence(value)
-    return [value] if isinstance(value, str) and (" -" in value or "{" in value) else _as_list(value)
+    return [value] if isinstance(value, str) and (" -" in value or "{" in value) else value
 
 
-def _distinct(values: list[Any]) -> list[Any]:
-    if len(set(map(repr, values))) < len(values):
-        raise ValueError("must not name anything twice")
-    return values
+def _refusing(is_bad: Callable[[Any], Any], rule: str) -> Callable[[Any], Any]:
+    def check(value: Any) -> Any:
+        if is_bad(value):
+            raise ValueError(rule)
+        return value
 
-
-def _not_a_switch(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("must be a number")
-    return value
-
-
-def _text(value: Any) -> Any:
-    if isinstance(value, int | float):
-        # By now `007` has become 7, and there is no telling what was typed.
-        raise ValueError("must be text: put it in quotes, or give it to papermill with -r")
-    if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
-        raise ValueError("must be valid Unicode text")
-    return value
+    return check
 
 
 def _or_nothing(value: Any) -> Any:
     return None if isinstance(value, str) and value.strip().lower() in ("", "~", "null", "none") else value
 
 
-def _shape(value: Any) -> Any:
-    if not re.fullmatch(r"[1-9]\d*(x[1-9]\d*)*", str(value)):
-        raise ValueError("must be sizes such as 1x3x224x224")
-    return str(value)
+_distinct = _refusing(lambda values: len(set(map(repr, values))) < len(values), "must not name anything twice")
+_not_a_switch = _refusing(lambda value: isinstance(value, bool), "must be a number")
+_shape = _refusing(lambda text: not re.fullmatch(r"[1-9]\d*(x[1-9]\d*)*", text), "must be sizes such as 1x3x224x224")
+_unicode = _refusing(lambda value: re.search("[\ud800-\udfff]", str(value)), "must be valid Unicode text")
+# By now `007` has become 7, and there is no telling what was typed.
+_not_a_number = _refusing(
+    lambda value: isinstance(value, int | float), "must be text: put it in quotes, or give it to papermill with -r"
+)
 
-
+T = TypeVar("T")
 Number = BeforeValidator(_not_a_switch)
-OrEmpty = BeforeValidator(_or_nothing)
 AsList = BeforeValidator(_as_list)
 Count = Annotated[int, Number, Field(ge=1)]
 Whole = Annotated[int, Number, Field(ge=0)]
 Amount = Annotated[float, Number, Field(ge=0, allow_inf_nan=False)]
-Text = Annotated[str, BeforeValidator(_text)]
-AsTargets = BeforeValidator(_as_targets)
-Distinct = AfterValidator(_distinct)
-Shape = Annotated[str, BeforeValidator(_shape)]
-MaybeText = Annotated[Text | None, OrEmpty]
+Text = Annotated[str, BeforeValidator(_not_a_number), BeforeValidator(_unicode)]
 Name = Annotated[Text, Field(min_length=1)]
-T = TypeVar("T")
-Several = Annotated[list[T], AsList, Distinct]
-OneOrMore = Annotated[list[T], AsList, Distinct, Field(min_length=1)]
+Shape = Annotated[str, BeforeValidator(str), AfterValidator(_shape)]
+Maybe = Annotated[T | None, BeforeValidator(_or_nothing)]
+MaybeText = Maybe[Text]
+Several = Annotated[list[T], AsList, AfterValidator(_distinct)]
+OneOrMore = Annotated[Several[T], Field(min_length=1)]
+Target = Text | dict[str, Any]
+Targets = Annotated[OneOrMore[Target], BeforeValidator(_as_targets)]
 
 
 def choices_of(annotation: Any) -> tuple[Any, ...]:

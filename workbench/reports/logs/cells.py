@@ -1,22 +1,37 @@
-"""Reads the cells of a saved table: numbers with a decimal point or comma, and the values of a knob."""
+"""The cells of a log's rows: numbers with a decimal point or comma, the values of a knob, and a file's own columns."""
 
+import functools
+import json
 import math
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+Row = dict[str, Any]
+
+OUR_COLUMNS = ("status", "latency_ms", "config", "line", "format", "evidence")
 EMPTY = ("", "-", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "null", "none")
 _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # thousands, or three decimals
 
 
+def with_given(row: Row, given: Row) -> Row:
+    """Add a file's own columns to a row. One whose name the reader also uses is kept as `given_NAME`."""
+    if given.get("status") == row["status"]:
+        given = {name: value for name, value in given.items() if name != "status"}
+    kept = {name: value for name, value in given.items() if value is not None or name not in row}
+    return row | {f"given_{name}" if name in OUR_COLUMNS else name: value for name, value in kept.items()}
+
+
+def compact(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+@functools.cache
 def _form(mark: str) -> re.Pattern[str]:
     groups = "[" + ".,".replace(mark, "") + " ']"
     whole = rf"(\d+|[1-9]\d{{0,2}}({groups}\d{{2,3}})*{groups}\d{{3}})"
     return re.compile(rf"[-+]?({whole}([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?", re.ASCII)
-
-
-_FORMS = {mark: _form(mark) for mark in ".,"}
 
 
 def _plain(text: str) -> str:
@@ -25,12 +40,7 @@ def _plain(text: str) -> str:
 
 def _marks(text: str) -> set[str]:
     """Return the decimal marks with which the text is a valid number: `1,234` is one with both."""
-    return {mark for mark, form in _FORMS.items() if form.fullmatch(_plain(text))}
-
-
-def _read(text: str, mark: str) -> int | float:
-    digits = re.sub(rf"[^-+\deE{mark}]", "", _plain(text)).replace(mark, ".")
-    return int(digits) if re.fullmatch(r"[-+]?\d+", digits) else float(digits)
+    return {mark for mark in ".," if _form(mark).fullmatch(_plain(text))}
 
 
 class Notation:
@@ -73,4 +83,5 @@ class Notation:
             marks = self._marks or ({"."} if "." in text else marks)
             if len(marks) > 1:
                 raise ValueError(f"{text!r} could be thousands or decimals; write it with a decimal point only")
-        return _read(text, max(marks))
+        digits = re.sub(rf"[^-+\deE{max(marks)}]", "", _plain(text)).replace(",", ".")
+        return int(digits) if re.fullmatch(r"[-+]?\d+", digits) else float(digits)

@@ -13,10 +13,9 @@ from workbench.common.errors import InputError
 from workbench.common.files import decoded
 from workbench.compiler.records.file_names import RECORDS, WORKLOADS
 from workbench.compiler.spaces.knobs import column
-from workbench.reports.logs.json_logs import read_json_log
-from workbench.reports.logs.kernel_tuner import is_document, read_document
-from workbench.reports.logs.rows import COMMENTS, MAX_TITLE_LINES, Row
-from workbench.reports.logs.text_tables import find_header, read_text_table
+from workbench.reports.logs.cells import Row
+from workbench.reports.logs.json_logs import is_document, read_document, read_json_log
+from workbench.reports.logs.text_tables import COMMENTS, MAX_TITLE_LINES, find_header, read_text_table
 
 COLUMNS = ["workload", "status", "latency_ms", "gflops", "target", "config", "comment", "line", "format"]
 MAX_BYTES, GZIP = 1024**3, b"\x1f\x8b"
@@ -26,7 +25,7 @@ SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".log", ".gz")
 def is_log(name: str) -> bool:
     """Tell whether the value of a `model` parameter names a log."""
     path = Path(name).expanduser()
-    return path.suffix.lower() in SUFFIXES or any((path / each / RECORDS).is_file() for each in ("", "database"))
+    return path.suffix.lower() in SUFFIXES or _database_in(path) is not None
 
 
 def read_log(path: str | Path) -> pd.DataFrame:
@@ -34,20 +33,18 @@ def read_log(path: str | Path) -> pd.DataFrame:
 
     `status` is `ok`, `failed` or `skipped`, and only `ok` rows have a `latency_ms`.
     """
-    path = _log_file(Path(path).expanduser())
+    path = Path(path).expanduser()
+    if path.is_dir() and not _database_in(path):
+        raise InputError(f"{path} is a folder without {RECORDS}")
+    path = _database_in(path) or (path.with_name(RECORDS) if path.name == WORKLOADS else path)
     rows = _rows(path, _text(path))
     names = dict.fromkeys([*COLUMNS, *(name for row in rows for name in row)])
     table = pd.DataFrame({name: _column(name, [row.get(name) for row in rows]) for name in names})
     return table.assign(evidence="recorded")
 
 
-def _log_file(path: Path) -> Path:
-    if path.is_dir():
-        found = [each for each in (path / RECORDS, path / "database" / RECORDS) if each.exists()]
-        if not found:
-            raise InputError(f"{path} is a folder without {RECORDS}")
-        return found[0]
-    return path.with_name(RECORDS) if path.name == WORKLOADS else path
+def _database_in(folder: Path) -> Path | None:
+    return next(filter(Path.is_file, (folder / RECORDS, folder / "database" / RECORDS)), None)
 
 
 def _text(path: Path) -> str:

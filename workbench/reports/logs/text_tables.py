@@ -1,18 +1,19 @@
 """Reads the shared tuning table, the HVX table and tables of knobs, as spreadsheets and people save them."""
 
 import csv
-import json
 import math
 import re
+from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from workbench.common.errors import InputError
+from workbench.common.errors import InputError, as_input_error
 from workbench.compiler.spaces.knobs import status_of
-from workbench.reports.logs.cells import EMPTY, Notation
-from workbench.reports.logs.rows import COMMENTS, MAX_TITLE_LINES, Row, with_given
+from workbench.reports.logs.cells import EMPTY, Notation, Row, compact, with_given
 
+COMMENTS = ("#", "//", "```")
+MAX_TITLE_LINES = 50
 # The columns that each kind of table must have. A header's key is its letters and digits, in lower case.
 TUNING = ("trials", "mean", "median")
 HVX = ("dtype", "schedtype", "memscope", "numvecspertensor", "status", "mediansec")
@@ -30,8 +31,7 @@ TRUTHS = {"1": "ok", "0": "failed"}
 Verdict = tuple[str | None, str]  # a row's status, or None if it is unknown, and the cell that says so
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(NamedTuple):
     start: int  # the number of lines up to its end
     separator: str
     names: list[str]
@@ -86,16 +86,14 @@ def read_text_table(path: Path, lines: Sequence[str], header: Header) -> list[Ro
     knobs = {}
     for name in header.names if header.kind == KNOBS else ():
         if name and name not in outcomes and keys[name] not in numeric | REMARKS:
-            try:
+            with as_input_error(str(path), ValueError):
                 knobs[name] = notation.knob(name, named[name])
-            except ValueError as error:
-                raise InputError(f"{path}: {error}") from error
     rows = []
     for place, number in enumerate(records):
         cells = {name: column[place] for name, column in named.items()}
         verdicts = [(each[place], f"{name}: {cells[name]}") for name, each in outcomes.items()]
         verdict = min(verdicts, key=lambda each: ["failed", "skipped", None, "ok"].index(each[0]), default=("ok", ""))
-        try:
+        with as_input_error(f"{path}, line {number}", ValueError):
             if header.kind == KNOBS:
                 row = _knobs(path, {name: each[place] for name, each in knobs.items()}, cells, keys, notation, verdict)
             else:
@@ -104,8 +102,6 @@ def read_text_table(path: Path, lines: Sequence[str], header: Header) -> list[Ro
                     for name, text in cells.items()
                 }
                 row = _tuning(path, values, verdict) if header.kind == TUNING else _hvx(values, verdict)
-        except ValueError as error:
-            raise InputError(f"{path}, line {number}: {error}") from error
         rows.append(row | {"line": number})
     return rows
 
@@ -116,36 +112,28 @@ def _records(path: Path, lines: Sequence[str], header: Header) -> dict[int, list
     # A row may end early only where nothing but remarks and measurements follow.
     optional = {"", *MEASURES, *REMARKS} if header.kind == KNOBS else set(keys) - {*header.kind[:5], "status"}
     least = max(n + 1 for n, key in enumerate(keys) if names[n] and (key not in optional or not key))
-    end = header.start
-    records, like_comments = dict[int, list[str]](), []
-
-    def unread() -> str | None:
-        """Give the CSV reader its next line. A quoted cell may span lines, even ones that look like comments."""
-        nonlocal end
-        end += 1
-        return lines[end - 1] if end <= len(lines) else None
-
-    reader = csv.reader(iter(unread, None), delimiter=header.separator, skipinitialspace=True)
-    while end < len(lines):
-        at, text = end, lines[end].strip()
+    records, like_comments, unread = dict[int, list[str]](), [], deque(lines[header.start :])
+    # The reader takes lines as it needs them: a quoted cell may span lines, even ones that look like comments.
+    reader = csv.reader(iter(unread.popleft, None), delimiter=header.separator, skipinitialspace=True)
+    while unread:
+        number, text = len(lines) - len(unread) + 1, unread[0].strip()
         is_comment = text.startswith(COMMENTS)
         if is_comment and (text.lstrip("#/`")[:1].isspace() or text.count(header.separator) < least - 1):
-            end += 1
+            unread.popleft()
             continue
         try:
             cells = [cell.strip() for cell in next(reader)]
-        except csv.Error as error:
-            raise InputError(f"{path}, line {at + 1}: {error}") from error
-        if end > len(lines):
-            raise InputError(f"{path}, line {at + 1}: a quotation mark is never closed")
+        except (csv.Error, IndexError) as error:
+            problem = "a quotation mark is never closed" if isinstance(error, IndexError) else error
+            raise InputError(f"{path}, line {number}: {problem}") from error
         is_rule = all(re.fullmatch(r"(:?[-=]{3,}:?)?", cell) for cell in cells)  # or blank
         if is_rule or list(map(_key, cells)) == keys:  # tables are often pasted end to end
             continue
         if any(cells[len(keys) :]) or len(cells) < least:
-            raise InputError(f"{path}, line {at + 1}: {len(cells)} cells under {len(keys)} headers")
-        records[at + 1] = (cells + [""] * len(keys))[: len(keys)]
+            raise InputError(f"{path}, line {number}: {len(cells)} cells under {len(keys)} headers")
+        records[number] = (cells + [""] * len(keys))[: len(keys)]
         if is_comment:
-            like_comments.append(at + 1)
+            like_comments.append(number)
     _refuse_totals(path, records, first_column=next(n for n, name in enumerate(names) if name))
     if 0 < len(like_comments) < len(records):
         advice = "quote its first cell, or put a space after #"
@@ -211,15 +199,16 @@ def _knobs(path: Path, knobs: Row, cells: Row, keys: dict[str, str], notation: N
             given[MEASURES[keys[name]]] = math.nan if status_of(text) else notation.number(text)
         elif name not in knobs and keys[name] not in KNOBS:
             given[keys[name] if keys[name] in {"status", *REMARKS} else name] = text or None
-    row = {"workload": path.name.partition(".")[0], "config": json.dumps(knobs, separators=(",", ":"))}
+    row = {"workload": path.name.partition(".")[0], "config": compact(knobs)}
     return with_given(row | _outcome(latency, verdict) | {"format": "knob_table"}, given)
 
 
 def _hvx(values: Row, verdict: Verdict) -> Row:
     if (status := verdict[0]) is None or not values["status"]:
         raise ValueError(f"the status must be OK, FAIL or SKIP, got {values['status']!r}")
-    size, latency = f"{values['numvecspertensor']:g} vectors", values["mediansec"] / 1e3 if status == "ok" else None
+    size, latency = f"{values['numvecspertensor']:g} vectors", values["mediansec"] / 1e3
+    outcome = {"status": status} if math.isnan(latency) else _outcome(latency, verdict)  # an emulated row has no time
     workload = " ".join(filter(None, [values.get("operator"), values["dtype"].lower(), size]))
-    row = {"workload": workload, "status": status, "latency_ms": latency, "format": "hvx_table"}
+    row = outcome | {"workload": workload, "format": "hvx_table"}
     config = f"schedule {values['schedtype'].removesuffix('.0')}, {values['memscope'].lower()}"
     return with_given(row | {"config": config}, {name: None if each == "" else each for name, each in values.items()})

@@ -1,11 +1,9 @@
 """HTML: pieces for notebook cells, a run's self-contained report, and the index over runs."""
 
 import base64
-import contextlib
 import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -19,15 +17,7 @@ from workbench.common.folders import Folder
 from workbench.common.tables import counted
 from workbench.reports.pages.certainty import USUAL_CAVEAT
 from workbench.reports.parameters.notebooks import NOTEBOOKS
-from workbench.reports.runs.record import (
-    REPORT,
-    RunRecord,
-    current_record,
-    figure_files,
-    find_runs,
-    outputs_of,
-    subject,
-)
+from workbench.reports.runs.record import RunRecord, figure_files, find_runs, outputs_of, readable_records, subject
 
 INDEX = "index.html"
 DATA_SUFFIXES = (".csv", ".tsv", ".json", ".ipynb", ".tex", ".md", ".pdf")
@@ -35,25 +25,6 @@ FINDINGS_CLASS = "workbench-findings"
 TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True)
 MARKDOWN = mistune.create_markdown(escape=False, plugins=["table", "strikethrough", "url", "task_lists", "def_list"])
 TEMPLATES.globals |= {"subject": subject, "counted": counted, "markdown": lambda text: Markup(MARKDOWN(text))}
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A run in the index."""
-
-    folder: Path
-    link: str  # from the index to the folder
-    record: RunRecord
-
-    @property
-    def has_report(self) -> bool:
-        return (self.folder / REPORT).exists()
-
-    @property
-    def picture(self) -> str | None:
-        figures = map(figure_files, self.record.figures)
-        paths = (self.folder / file for figure in figures for file in (figure.narrow, figure.png))
-        return next((image_source(path.read_bytes()) for path in paths if path.exists()), None)
 
 
 def remark_html(text: str) -> str:
@@ -120,21 +91,22 @@ def _without_empty_sections(cells: list[dict[str, Any]]) -> list[dict[str, Any]]
     return [cell for section in sections for cell in section if closes(cell) or not is_empty(section)]
 
 
-def index_html(entries: Iterable[Entry]) -> str:
-    """Return the index: a card for each study's newest complete run, and a table of all runs."""
-    entries = sorted(entries, key=lambda entry: entry.record.started, reverse=True)
-    newest = {entry.record.notebook: entry for entry in reversed(entries) if entry.record.status == "complete"}
-    cards = [newest[name] for name in NOTEBOOKS if name in newest]
-    return TEMPLATES.get_template("index.html").render(usual=USUAL_CAVEAT, cards=cards, entries=entries)
+def index_html(root: Path, runs: Mapping[Path, RunRecord]) -> str:
+    """Return the index of the runs under `root`: a card for each study's newest complete run, and a table of all."""
+    rows = sorted(runs.items(), key=lambda run: run[1].started, reverse=True)
+    newest = {record.notebook: folder for folder, record in reversed(rows) if record.status == "complete"}
+    cards = {newest[name]: _first_picture(newest[name], runs[newest[name]]) for name in NOTEBOOKS if name in newest}
+    return TEMPLATES.get_template("index.html").render(usual=USUAL_CAVEAT, root=root, runs=dict(rows), cards=cards)
+
+
+def _first_picture(folder: Path, record: RunRecord) -> str | None:
+    paths = (folder / file for wide, *_, narrow in map(figure_files, record.figures) for file in (narrow, wide))
+    return next((image_source(path.read_bytes()) for path in paths if path.exists()), None)
 
 
 def write_index(outputs: Path) -> Path:
     with Folder(outputs, "index").replacing() as draft:
-        entries = []
-        for folder in find_runs(outputs):
-            with contextlib.suppress(InputError):  # a run whose record cannot be read is left out
-                entries.append(Entry(folder, folder.relative_to(outputs).as_posix(), current_record(folder)))
-        (draft / INDEX).write_text(index_html(entries), "utf-8")
+        (draft / INDEX).write_text(index_html(outputs, readable_records(find_runs(outputs))), "utf-8")
     return outputs / INDEX
 
 

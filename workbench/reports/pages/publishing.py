@@ -11,12 +11,12 @@ from urllib.parse import unquote
 
 import nbformat
 
-from workbench.common.errors import InputError, first_line
+from workbench.common.errors import InputError, as_input_error
 from workbench.common.files import slug, write_atomically
 from workbench.common.folders import Folder
 from workbench.reports.pages import pages
-from workbench.reports.pages.redacting import KEY, PRIVATE, Redactor, assigned_in
-from workbench.reports.parameters.declarations import PATHS
+from workbench.reports.pages.redacting import ASSIGNED, KEY, PRIVATE, Redactor
+from workbench.reports.parameters.declarations import PATHS, listed
 from workbench.reports.parameters.notebooks import NOTEBOOKS
 from workbench.reports.parameters.parameter_files import parameters_text
 from workbench.reports.runs import record as records
@@ -43,8 +43,8 @@ def publish(sources: Sequence[Path], site: Path) -> Path:
             name += "_"
         names[run.folder] = name
     with target.replacing() as draft:
-        entries = [run.publish(draft / names[run.folder], names, redactor) for run in runs]
-        write_atomically(draft / pages.INDEX, pages.index_html(entries))
+        published = {draft / names[run.folder]: run.publish(draft, names, redactor) for run in runs}
+        write_atomically(draft / pages.INDEX, pages.index_html(draft, published))
         if target.owns(".nojekyll") or not (site / ".nojekyll").exists():
             (draft / ".nojekyll").touch()  # or GitHub Pages hides names that start with an underscore
     return site / pages.INDEX
@@ -82,21 +82,20 @@ class _Run:
             print(f"Left out: {folder / name} has changed since the run wrote it")
         self._report = self._files.pop(REPORT, b"").decode(errors="replace")
         self._files.pop(RECORD, None)
-        try:
+        with as_input_error(f"{folder / NOTEBOOK} cannot be read", ValueError, nbformat.ValidationError):
             text = self._files.pop(NOTEBOOK, b"").decode()
             self._notebook = nbformat.reads(text, as_version=4) if text else None
-        except (ValueError, nbformat.ValidationError) as error:
-            raise InputError(f"{folder / NOTEBOOK} cannot be read: {first_line(error)}") from error
 
     def private_parameters(self) -> list[Mapping[str, Any]]:
         """Return the run's parameters, those of the runs that it compared, and those that its cells set."""
         code = "\n".join(cell.source for cell in self._notebook.cells) if self._notebook else ""
         rows = csv.reader(io.StringIO(self._files.get("differences.csv", b"").decode(errors="replace")))
         differing = [{row[1]: value} for row in rows for value in row[2:] if row[1] in PRIVATE]
-        return [self.record.parameters, *records.parameters_of(self.record.inputs), *differing, *assigned_in(code)]
+        assigned = [{name: text or number} for name, text, number in ASSIGNED.findall(code)]
+        return [*self.record.parameters_shown(), *differing, *assigned]
 
-    def publish(self, page: Path, names: Mapping[Path, str], redactor: Redactor) -> pages.Entry:
-        """Write the run's files into the folder `page`. `names` maps each run to its folder on the site."""
+    def publish(self, site: Path, names: Mapping[Path, str], redactor: Redactor) -> RunRecord:
+        """Write the run's files, and return its redacted record. `names` maps each run to its folder on the site."""
         files, withheld = self._redacted_files(redactor)
         parameters, needs = _to_reproduce(self.record, names)
         record = RunRecord.model_validate(redactor.data(self.record.model_dump()))
@@ -116,8 +115,8 @@ class _Run:
             files[REPORT] = pages.report_html(files, record, shown, command=command, needs=redactor.data(needs))
         files["parameters.yaml"] = parameters_text(redactor.data(parameters))
         for name, content in files.items():
-            write_atomically(page / name, content)
-        return pages.Entry(page, page.name, record)
+            write_atomically(site / names[self.folder] / name, content)
+        return record
 
     def _redacted_files(self, redactor: Redactor) -> tuple[dict[str, str | bytes], list[str]]:
         """Return the files to publish, and the data URLs of the images that are withheld."""
@@ -165,7 +164,7 @@ def _to_reproduce(record: RunRecord, names: Mapping[Path, str]) -> tuple[dict[st
     chosen = {name: value for name, value in chosen.items() if name not in PRIVATE}
     if "threads" in defaults and record.threads:  # by default it is whatever the machine has
         chosen["threads"] = record.threads
-    files = [each for name in PATHS for each in records.listed(chosen.get(name))]
+    files = [each for name in PATHS for each in listed(chosen.get(name))]
     needs = []
     if record.inputs:
         chosen["runs"] = [f"../{names[path]}" if path in names else str(path) for path in map(Path, record.inputs)]
@@ -173,7 +172,7 @@ def _to_reproduce(record: RunRecord, names: Mapping[Path, str]) -> tuple[dict[st
         needs += ["It reads other runs from the folders beside this one, so copy the whole site."]
     elif record.notebook == "compare" and not files:
         needs += ["It compares the runs under outputs/, and this report does not say which those were."]
-    networks = [name for name in records.listed(chosen.get("model")) if not name.lower().endswith((".pt2", ".onnx"))]
+    networks = [name for name in listed(chosen.get("model")) if not name.lower().endswith((".pt2", ".onnx"))]
     if files := [each for each in files if each not in networks]:
         needs += [f"It also needs these, which are not on this site: {', '.join(files)}."]
     if record.parameters.get(KEY):

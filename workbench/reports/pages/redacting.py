@@ -26,7 +26,7 @@ _ADDRESSES = re.compile(
     r"(?!\.?\d)"
 )
 _OTHER_KEYS = re.compile(r"(has no device .*?); it has (?:[^\s,<\"]+, )*[^\s,<\"]+")
-_ASSIGNED = re.compile(r"""\b(rpc_(?:host|port|key))["']?(?:: [\w |]+)?\s*[=:]\s*(?:["']([^"'\n]+)["']|(\d+))""")
+ASSIGNED = re.compile(r"""\b(rpc_(?:host|port|key))["']?(?:: [\w |]+)?\s*[=:]\s*(?:["']([^"'\n]+)["']|(\d+))""")
 # Where a word begins. An escape such as \n or %20, or a flag such as -I, may stand right before it.
 _START = r"(?:(?<![A-Za-z0-9])|(?<=\\[a-z])|(?<=%\w\w)|(?<=\\x\w\w)|(?<=\\u\w{4})|(?<=\s-[A-Z]))"
 _END = r"(?![A-Za-z0-9])"
@@ -61,11 +61,6 @@ def _home_paths() -> re.Pattern[str]:
 def alias(key: str) -> str:
     """Return a public name for an RPC key. Its hash tells a few devices apart, but is too short to reverse."""
     return f"device-{hashlib.sha256(key.encode()).hexdigest()[:3]}"
-
-
-def assigned_in(code: str) -> list[dict[str, str]]:
-    """Return the private parameters that this code assigns."""
-    return [{name: text or number} for name, text, number in _ASSIGNED.findall(code)]
 
 
 class Redactor:

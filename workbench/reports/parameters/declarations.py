@@ -13,17 +13,16 @@ from workbench.common.precisions import INT8, Dtype, FloatDtype
 from workbench.common.validation import (
     Amount,
     AsList,
-    AsTargets,
     Count,
     Declarations,
-    Distinct,
-    MaybeText,
+    Maybe,
     Name,
     Number,
     OneOrMore,
-    OrEmpty,
     Several,
     Shape,
+    Target,
+    Targets,
     Text,
     Whole,
 )
@@ -39,11 +38,15 @@ Peer = Literal["pytorch", "onnxruntime", "openvino", "torch_compile", "stock_tvm
 Runtime = Literal["workbench", "onnxruntime", "openvino", "pytorch", "torch_compile", "stock_tvm"]
 Variant = Literal["unbound", "untuned", "one_thread", "onnxruntime", FloatDtype]  # type: ignore[valid-type]
 Hierarchy = Literal["shared_local", "texture_shared_local", "texture_local"]
-TargetValue = Text | dict[str, Any]
 Tokens = Annotated[Count, Field(le=32768)]
 Rounds = Annotated[Count, Field(ge=3, le=10_000)]
-Threads = Annotated[Annotated[Count, Field(le=1024)] | None, OrEmpty]
+Threads = Maybe[Annotated[Count, Field(le=1024)]]
 Trials = Annotated[Whole, Field(le=1_000_000)]
+
+
+def listed(value: Any) -> list[Any]:
+    """Return a parameter's values, whether it takes one or several."""
+    return value if isinstance(value, list) else [value] if value else []
 
 
 def _full_path(name: str, is_output: bool = False) -> str:
@@ -59,7 +62,7 @@ def _full_path(name: str, is_output: bool = False) -> str:
 
 class Common(Declarations):
     tag: Text = ""
-    out: MaybeText = None
+    out: Maybe[Text] = None
 
     def axes(self) -> list[list[Any]]:
         """Return the lists whose product the notebook runs."""
@@ -74,7 +77,7 @@ class Common(Declarations):
         return self.model_copy(update=changes)
 
     @pydantic.model_validator(mode="after")
-    def _grid_is_bounded(self) -> "Common":
+    def _grid_is_bounded(self) -> Self:
         if (cells := math.prod(map(len, self.axes()))) > MAX_CELLS:
             raise ValueError(f"the lists make a grid of {cells:,} cells; the limit is {MAX_CELLS:,}")
         return self
@@ -88,25 +91,20 @@ class Measuring(Common, Devices):
 class Models(Measuring):
     pretrained: bool = False
     batch: Annotated[Count, Field(le=1024)] = 1
-    input_size: Annotated[Annotated[Count, Field(le=4096)] | None, OrEmpty] = None
+    input_size: Maybe[Annotated[Count, Field(le=4096)]] = None
     sequence_length: Tokens = 128
     input_shapes: Annotated[list[Shape], AsList] = []
     threads: Threads = None
-    records: MaybeText = None
+    records: Maybe[Text] = None
     any_target: bool = False
-    calibration: MaybeText = None
+    calibration: Maybe[Text] = None
     max_loss: Annotated[float, Number, Field(gt=0)] = 0.25
 
     @pydantic.model_validator(mode="after")
-    def _calibration_is_used(self) -> "Models":
+    def _can_be_compiled(self) -> Self:
         if self.calibration and INT8 not in getattr(self, "dtype", INT8):
             raise ValueError("calibration: applies only where dtype is int8")
-        return self
-
-    @pydantic.model_validator(mode="after")
-    def _operators_fit(self) -> "Models":
-        names = getattr(self, "model", [])
-        for name in [names] if isinstance(names, str) else names:
+        for name in listed(getattr(self, "model", None)):
             if ":" in name and name.partition(":")[0] in FORMS:
                 require_operator_fits(name, self.batch)
         return self
@@ -114,7 +112,7 @@ class Models(Measuring):
 
 class OneModel(Models):
     model: Name = "resnet50"
-    target: TargetValue = "host"
+    target: Target = "host"
     dtype: Dtype = "float32"
 
 
@@ -124,7 +122,7 @@ class Pretuned(Declarations):
 
 class Tuning(SearchOptions, OneModel):
     trials: Trials = 96
-    minutes: Annotated[Annotated[Amount, Field(gt=0)] | None, OrEmpty] = None
+    minutes: Maybe[Annotated[Amount, Field(gt=0)]] = None
     strategies: Several[StrategyName] = ["evolutionary"]
     repeats: Annotated[Count, Field(le=100)] = 1
     algorithms: bool = True
@@ -135,13 +133,9 @@ class Tuning(SearchOptions, OneModel):
     flush_cache: bool = False
 
     @pydantic.model_validator(mode="after")
-    def _stock_is_float32(self) -> "Tuning":
+    def _can_be_searched(self) -> Self:
         if self.space == "stock" and self.dtype != "float32":
             raise ValueError("dtype: must be float32 when space is stock")
-        return self
-
-    @pydantic.model_validator(mode="after")
-    def _history_has_a_reader(self) -> "Tuning":
         if self.history and "bayesian" not in self.strategies:
             raise ValueError("history: only bayesian learns from it, so add that to the strategies")
         return self
@@ -160,14 +154,14 @@ class Decoding(Common):
     sequence_length: Tokens = 128
     contexts: OneOrMore[Tokens] = [1, 128, 512]
     tokens: Annotated[Count, Field(le=4096)] = 32
-    text: MaybeText = None
+    text: Maybe[Text] = None
     text_tokens: Annotated[Count, Field(ge=2, le=32768)] = 1024
     rounds: Rounds = 11
 
 
 class NetworkBenchmark(Pretuned, Models):
     model: OneOrMore[Name] = ["resnet18", "mobilenetv2"]
-    target: Annotated[list[TargetValue], AsTargets, Distinct, Field(min_length=1)] = ["host"]
+    target: Targets = ["host"]
     dtype: OneOrMore[Dtype] = ["float32"]
     runtimes: OneOrMore[Runtime] = ["workbench", "onnxruntime", "openvino", "pytorch"]
     without: Several[Name] = []
@@ -181,7 +175,7 @@ class NetworkBenchmark(Pretuned, Models):
         return [self.model, self.target, self.dtype]
 
     @pydantic.model_validator(mode="after")
-    def _ablation_has_its_baseline(self) -> "NetworkBenchmark":
+    def _ablation_has_its_baseline(self) -> Self:
         if self.without and "workbench" not in self.runtimes:
             raise ValueError("without: needs workbench among the runtimes")
         return self
@@ -192,10 +186,10 @@ class TextureConv2d(SearchOptions, Measuring):
     shrink: Annotated[Count, Field(le=8)] = 1
     hierarchies: OneOrMore[Hierarchy] = ["shared_local", "texture_shared_local", "texture_local"]
     dtype: OneOrMore[FloatDtype] = ["float32"]
-    target: TargetValue = "adreno"
+    target: Target = "adreno"
     trials: Trials = 0
     strategies: OneOrMore[StrategyName] = ["bayesian"]
-    records: MaybeText = None
+    records: Maybe[Text] = None
 
     def axes(self) -> list[list[Any]]:
         return [self.model, self.hierarchies, self.dtype]
@@ -212,7 +206,7 @@ class HvxElementwise(Measuring):
     alignments: OneOrMore[Annotated[Literal[64, 128], pydantic.BeforeValidator(int)]] = [64, 128]
     may_alias: OneOrMore[bool] = [False]
     clock_ghz: Annotated[Amount, Field(gt=0)] = 1.0
-    target: Annotated[TargetValue | None, OrEmpty] = "host"
+    target: Maybe[Target] = "host"
 
     def axes(self) -> list[list[Any]]:
         compiler: list[list[Any]] = [self.architectures, self.auto_vectorise, self.alignments, self.may_alias]

@@ -4,7 +4,6 @@ import contextlib
 import datetime
 import filecmp
 import json
-import os
 import shutil
 import uuid
 from collections.abc import Mapping, Sequence
@@ -13,6 +12,7 @@ from typing import Any
 
 import filelock
 
+from workbench.common import host
 from workbench.common.errors import InputError, first_line
 from workbench.common.files import slug
 from workbench.common.folders import Folder
@@ -20,7 +20,7 @@ from workbench.reports.pages import pages
 from workbench.reports.pages.certainty import Caveat
 from workbench.reports.parameters.declarations import RESUMABLE, Common
 from workbench.reports.runs import record as records
-from workbench.reports.runs.record import LOCK, NOTEBOOK, OUTPUTS, RECORD, REPORT, RunRecord, read_record, run_files
+from workbench.reports.runs.record import LOCK, NARROW, NOTEBOOK, OUTPUTS, RECORD, REPORT, RunRecord, run_files
 from workbench.reports.session.jupyter_internals import is_papermill_output
 
 LOCK_WAIT_SECONDS = 4  # the kernel of a killed run takes a moment to notice and exit
@@ -35,20 +35,20 @@ def folder_for(notebook: str, parameters: Common) -> Path:
     return OUTPUTS / f"{datetime.datetime.now():%Y%m%d-%H%M%S}-{name}-{uuid.uuid4().hex[:4]}"
 
 
-def check_folder(folder: Path, notebook: str, parameters: Common) -> None:
-    """Refuse a folder that holds anything but an earlier attempt at the same run."""
+def check_folder(folder: Path, notebook: str, parameters: Common) -> RunRecord | None:
+    """Refuse a folder that holds anything but an earlier attempt at the same run. Returns that attempt's record."""
     if folder.is_file():
         raise InputError(f"out: {folder} is a file")
-    if (folder / RECORD).exists():
-        _require_same_run(folder, notebook, parameters)
+    if earlier := records.stored_record(folder):
+        _require_same_run(folder, earlier, notebook, parameters)
     elif any(entry.suffix != ".ipynb" for entry in folder.glob("[!.]*")):  # papermill writes its notebook first
         raise InputError(f"out: {folder} is not empty and is not a run folder")
     # These two are written last, and a refusal should come before the work.
     run_files(folder).require_free([REPORT] if is_papermill_output(folder / NOTEBOOK) else [REPORT, NOTEBOOK])
+    return earlier
 
 
-def _require_same_run(folder: Path, notebook: str, parameters: Common) -> None:
-    earlier = read_record(folder)
+def _require_same_run(folder: Path, earlier: RunRecord, notebook: str, parameters: Common) -> None:
     if earlier.notebook != notebook:
         raise InputError(f"out: {folder} holds a run of {earlier.notebook}, not of {notebook}")
     before, now = type(parameters)().model_dump() | earlier.parameters, parameters.model_dump(exclude=RESUMABLE)
@@ -62,14 +62,12 @@ def _require_same_run(folder: Path, notebook: str, parameters: Common) -> None:
 
 def unfinished_run(notebook: str, parameters: Common) -> Path | None:
     """Return the newest run of these parameters under outputs/, if it stopped before its end."""
-    statuses = {}
-    for folder in OUTPUTS.glob(f"*-{slug(notebook)}-*"):
+    runs = records.readable_records(OUTPUTS.glob(f"*-{slug(notebook)}-*"))
+    for folder in sorted(runs, key=lambda folder: (runs[folder].started, folder), reverse=True):
         with contextlib.suppress(InputError):
-            record = records.current_record(folder)
             check_folder(folder, notebook, parameters)
-            statuses[record.started, folder] = record.status
-    newest = max(statuses, default=None)
-    return newest[1] if newest and statuses[newest] in ("interrupted", "failed") else None
+            return folder if runs[folder].status in ("interrupted", "failed") else None
+    return None
 
 
 class RunFolder:
@@ -94,11 +92,21 @@ class RunFolder:
             raise InputError(f"out: {self.path} is in use by another run") from None
         except OSError as error:
             raise InputError(f"out: cannot write to {self.path}: {error.strerror}") from error
-        check_folder(self.path, notebook, parameters)  # another run may have used it while this one waited
-        earlier = read_record(self.path) if (self.path / RECORD).exists() else None
+        earlier = check_folder(self.path, notebook, parameters)  # another run may have used it while this one waited
         self.finished = earlier if earlier and earlier.status == "complete" else None
-        self.record = records.new_record(notebook, parameters.model_dump(exclude={"out"}), earlier)
-        self.has_moved = earlier is not None and self.record.earlier_machines != earlier.earlier_machines
+        values, machine = parameters.model_dump(exclude={"out"}), host.machine()
+        before = earlier.machine if earlier and not values.get("rpc_key") else {}
+        self.has_moved = any(machine.get(fact, value) != value for fact, value in before.items())
+        self.record = RunRecord(
+            notebook=notebook,
+            started=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            parameters=values,
+            versions=host.versions(),
+            machine=machine,
+            earlier_machines=(earlier.earlier_machines if earlier else []) + ([before] if self.has_moved else []),
+            # A file that is missing for now must not erase what the run was made from.
+            model_files=earlier.model_files if earlier and earlier.model_files else records.model_digests(values),
+        )
         self.is_closed, self.files = False, run_files(self.path)
         self.files.open()
         self.files.adopt(RECORD)
@@ -135,7 +143,8 @@ class RunFolder:
 
     def complete(self, notebook: Mapping[str, Any], findings: Sequence[str], figures: Sequence[str]) -> None:
         _share_weights(self.path)
-        for name in records.drawn_figures(self.files.listed) - set(figures):  # of an earlier attempt's results
+        drawn = {name.removeprefix(NARROW).removesuffix(".png") for name in self.files.listed if NARROW in name}
+        for name in drawn - set(figures):  # these show an earlier attempt's results
             self.files.remove(records.figure_files(name))
         caveats = [str(each) for each in findings if isinstance(each, Caveat)]
         texts = list(map(str, findings))
@@ -166,7 +175,8 @@ class RunFolder:
         is_new = not (path / RECORD).exists()
         copy = RunFolder(self.record.notebook, self._parameters, path, self._keep_finished)
         if is_new:
-            shutil.copytree(self.path, path, ignore=not_results, copy_function=_copy_file, dirs_exist_ok=True)
+            shutil.copytree(self.path, path, ignore=not_results, dirs_exist_ok=True)
+            _share_weights(path)
             copy.files.open()  # reads the listing, which was copied too
         copy.update(self.record.model_dump(include={"target", "threads", "inputs", "earlier_machines"}))
         print(f"The finished run in {self.path} stays as it is. New results go to {path}.")
@@ -175,9 +185,9 @@ class RunFolder:
 
 def mark_unfinished(folder: Path, error: BaseException) -> None:
     """Record the end of a run whose kernel died before it could do so itself."""
-    if (folder / RECORD).exists() and not records.in_use(folder) and read_record(folder).status == "running":
+    if (record := records.stored_record(folder)) and record.status == "running" and not records.in_use(folder):
         status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
-        record = read_record(folder).model_copy(update={"status": status, "error": first_line(error)})
+        record = record.model_copy(update={"status": status, "error": first_line(error)})
         _write_report_and_record(run_files(folder), record, None)
 
 
@@ -185,13 +195,6 @@ def _write_report_and_record(files: Folder, record: RunRecord, notebook: Mapping
     files.write({REPORT: pages.report_html(filter(files.owns, pages.data_files(files.listed)), record, notebook)})
     records.write_record(files.path, record)  # last, so that `complete` means that all else is on disk
     pages.refresh_index(files.path)
-
-
-def _copy_file(source: str, destination: str) -> None:
-    with contextlib.suppress(OSError):
-        if Path(source).name == WEIGHTS:  # it is only ever replaced, never written in place
-            return os.link(source, destination)
-    shutil.copy2(source, destination)
 
 
 def _share_weights(folder: Path) -> None:

@@ -1,20 +1,19 @@
 """A run's record in run.json, the names of its files, and finding runs."""
 
 import contextlib
-import datetime
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import filelock
 import pydantic
 
-from workbench.common import host
-from workbench.common.errors import InputError, first_line
+from workbench.common.errors import InputError, as_input_error
 from workbench.common.files import write_atomically
 from workbench.common.folders import Folder, listing_name
+from workbench.reports.parameters.declarations import listed
 
 FORMAT_VERSION = 1
 RECORD, LOCK, REPORT, NOTEBOOK = "run.json", ".lock", "report.html", "notebook.ipynb"
@@ -42,33 +41,22 @@ class RunRecord(pydantic.BaseModel):
     earlier_machines: list[dict[str, Any]] = []  # where it ran before it was resumed
     inputs: list[str] = []  # the run folders that it read
 
-
-def new_record(notebook: str, parameters: dict[str, Any], earlier: RunRecord | None) -> RunRecord:
-    """Return the record of a run that starts now. `earlier` is that of the attempt which it resumes."""
-    machine, earlier_machines = host.machine(), list(earlier.earlier_machines) if earlier else []
-    has_moved = earlier and any(machine.get(fact, value) != value for fact, value in earlier.machine.items())
-    if earlier and has_moved and not parameters.get("rpc_key"):
-        earlier_machines.append(earlier.machine)
-    return RunRecord(
-        notebook=notebook,
-        started=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        parameters=parameters,
-        versions=host.versions(),
-        machine=machine,
-        earlier_machines=earlier_machines,
-        # A file that is missing for now must not erase what the run was made from.
-        model_files=earlier.model_files if earlier and earlier.model_files else model_digests(parameters),
-    )
+    def parameters_shown(self) -> list[dict[str, Any]]:
+        """Return its own parameters and those of the runs that it read, since its results may show either."""
+        return [each.parameters for each in (self, *readable_records(map(Path, self.inputs)).values())]
 
 
 def read_record(folder: Path) -> RunRecord:
-    try:
+    with as_input_error(f"{folder / RECORD} cannot be read", OSError, ValueError, KeyError, TypeError):
         content = json.loads((folder / RECORD).read_bytes())
         if content["format_version"] > FORMAT_VERSION:
-            raise InputError(f"it has format {content['format_version']}, from a newer workbench; upgrade to open it")
+            raise ValueError(f"it has format {content['format_version']}, from a newer workbench; upgrade to open it")
         return RunRecord.model_validate(content)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{folder / RECORD} cannot be read: {first_line(error)}") from error
+
+
+def stored_record(folder: Path) -> RunRecord | None:
+    """Return the record of an earlier attempt in this folder, if there was one."""
+    return read_record(folder) if (folder / RECORD).exists() else None
 
 
 def write_record(folder: Path, record: RunRecord) -> None:
@@ -91,21 +79,18 @@ def in_use(folder: Path) -> bool:
         return isinstance(error, filelock.Timeout)
 
 
-def parameters_of(folders: Iterable[str]) -> Iterator[dict[str, Any]]:
-    """Yield the parameters of each of these runs that can still be read."""
+def readable_records(folders: Iterable[Path]) -> dict[Path, RunRecord]:
+    """Return the current record of each of these runs. One that cannot be read is left out."""
+    records = {}
     for folder in folders:
         with contextlib.suppress(InputError):
-            yield read_record(Path(folder)).parameters
+            records[folder] = current_record(folder)
+    return records
 
 
 def subject(parameters: Mapping[str, Any]) -> str:
     """Return what a run was about, in a few words."""
     return ", ".join(map(str, listed(parameters.get("model") or parameters.get("operators"))))
-
-
-def listed(value: Any) -> list[Any]:
-    """Return a parameter's values, whether it takes one or several."""
-    return value if isinstance(value, list) else [value] if value else []
 
 
 def model_digests(parameters: Mapping[str, Any]) -> list[str]:
@@ -132,19 +117,9 @@ def _external_weights(path: Path) -> list[Path]:
     return sorted(filter(Path.is_file, beside))
 
 
-class FigureFiles(NamedTuple):
-    png: str
-    csv: str
-    pdf: str
-    narrow: str
-
-
-def figure_files(name: str) -> FigureFiles:
-    return FigureFiles(f"figures/{name}.png", f"figures/{name}.csv", f"figures/{name}.pdf", f"{NARROW}{name}.png")
-
-
-def drawn_figures(files: Iterable[str]) -> set[str]:
-    return {file.removeprefix(NARROW).removesuffix(".png") for file in files if file.startswith(NARROW)}
+def figure_files(name: str) -> tuple[str, str, str, str]:
+    """Return the names of a figure's picture, its data, its PDF for print and its picture for phones."""
+    return f"figures/{name}.png", f"figures/{name}.csv", f"figures/{name}.pdf", f"{NARROW}{name}.png"
 
 
 def run_files(folder: Path) -> Folder:

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+from collections import ChainMap
 from collections.abc import Callable, MutableMapping
 from html import escape
 from pathlib import Path
@@ -13,13 +14,12 @@ import traitlets
 
 from workbench.common.errors import InputError
 from workbench.common.files import cache_folder, write_atomically
-from workbench.common.shipped import notebook_path
 from workbench.common.tables import as_text
 from workbench.common.validation import choices_of, problems_with
 from workbench.reports.parameters.declarations import Common
-from workbench.reports.parameters.notebooks import declarations_of, meanings_of
-from workbench.reports.parameters.own_notebooks import parameter_comments
+from workbench.reports.parameters.notebooks import declarations_of, parameter_comments
 from workbench.reports.parameters.parameter_files import parameters_text
+from workbench.reports.session.jupyter_internals import session_name
 
 Check = Callable[[str, Any], None]  # takes a parameter's name and value, and raises InputError if the value is bad
 PROBLEM = "#b34700"
@@ -30,7 +30,7 @@ class Form:
 
     def __init__(self, notebook: str, namespace: MutableMapping[str, Any], check: Check) -> None:
         self._declared, self._namespace, self._check = declarations_of(notebook), namespace, check
-        place = f"{Path.cwd()} {namespace.get('__session__')} {notebook}"
+        place = f"{Path.cwd()} {session_name(namespace)} {notebook}"
         self._store = cache_folder() / "forms" / f"{hashlib.sha256(place.encode()).hexdigest()[:16]}.json"
         self._from_cell = {name: namespace[name] for name in namespace if name in self._declared.model_fields}
         self._edits: dict[str, Any] = {}
@@ -41,9 +41,10 @@ class Form:
         namespace.update(self._edits)
         self._controls = {name: self._new_control(name, namespace[name]) for name in self._from_cell}
         self._remarks = {name: ipywidgets.HTML().add_class(f"remark-{name}") for name in self._controls}
-        self._meanings, commented = meanings_of(notebook), parameter_comments(notebook_path(notebook))
-        groups = {title: [name for name in names if name in self._controls] for title, names in commented.items()}
-        grids = {title: self._grid(names) for title, names in groups.items() if names}
+        groups = parameter_comments(notebook)
+        self._meanings = ChainMap(*groups.values())
+        shown = {title: [name for name in names if name in self._controls] for title, names in groups.items()}
+        grids = {title: self._grid(names) for title, names in shown.items() if names}
         self._path, self._message = ipywidgets.Text(f"{notebook}.yaml").add_class("form-file"), ipywidgets.HTML()
         save, reset = (ipywidgets.Button(description=text) for text in ("Save parameters", "Reset"))
         save.on_click(lambda _: self._save())

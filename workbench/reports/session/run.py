@@ -22,7 +22,7 @@ from workbench.reports.pages.redacting import Redactor
 from workbench.reports.pages.tables import table_html, table_latex, table_markdown
 from workbench.reports.parameters.notebooks import declarations_of
 from workbench.reports.runs.folder import RunFolder, unfinished_run
-from workbench.reports.runs.record import REPORT, figure_files, parameters_of
+from workbench.reports.runs.record import REPORT, figure_files
 from workbench.reports.session.jupyter_internals import injected_names, session_name
 from workbench.reports.session.transcript import Transcript
 
@@ -151,16 +151,15 @@ class Run:
         from workbench.reports.plots.print import for_print  # a bad parameter should not wait for matplotlib
 
         # A figure goes into papers and onto sites as it is drawn, so private names must come out first.
-        record = self._folder.record
-        redactor = Redactor([record.parameters, *parameters_of(record.inputs)])
+        redactor = Redactor(self._folder.record.parameters_shown())
         redactor.figure(plot.figure)
         plot = dataclasses.replace(plot, title=redactor.text(plot.title))
         image, (pdf, narrow), data = plot.png(), for_print(plot), redactor.table(csv_text(plot.data))
         if name not in self._figures:
             self._figures.append(name)
-        paths = figure_files(name)
-        if self._write({paths.png: image, paths.csv: data.encode()}, is_result=False):
-            self._folder.files.write({paths.pdf: pdf, paths.narrow: narrow})
+        image_file, data_file, pdf_file, narrow_file = figure_files(name)
+        if self._write({image_file: image, data_file: data.encode()}, is_result=False):
+            self._folder.files.write({pdf_file: pdf, narrow_file: narrow})
         display(HTML(pages.image_html(image, plot.title, narrow)))
 
     def fact(self, name: str, value: Number) -> Number:

@@ -14,7 +14,7 @@ from typing import Any
 
 from workbench.common.errors import first_line
 from workbench.common.progress import Progress, is_interactive
-from workbench.reports.parameters.own_notebooks import read_notebook
+from workbench.reports.parameters.notebooks import read_notebook
 from workbench.reports.session import jupyter_internals
 
 KEPT_TYPES = ("text/html", "image/png", "text/plain")
