@@ -14,8 +14,8 @@ import workbench
 from workbench.common.host import find_tool
 from workbench.compiler.kernels import hvx
 from workbench.lab.devices.emulators import hexagon, install
-from workbench.lab.devices.rpc.local_fleet import local_fleet
-from workbench.lab.trials.calling import open_function
+from workbench.lab.devices.tracker import local_fleet
+from workbench.lab.trials.runner import open_function
 from workbench.studies import hvx_elementwise
 from workbench.studies.hvx_elementwise import HvxStudy
 

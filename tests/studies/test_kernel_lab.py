@@ -1,7 +1,6 @@
 import pandas as pd
 from helpers import quick_run
 
-from workbench.studies import operator_alone
 from workbench.studies.vm_profiler import ProfilerStudy
 
 
@@ -16,7 +15,7 @@ def test_the_notebook_goes_from_naive_loops_to_a_network(tmp_path):
 
 def test_an_operators_copies_are_reported_apart(open_run):
     study = ProfilerStudy(open_run("vm_profiler", model="depthwise:32x28x28x3", against=[], threads=1))
-    (row,) = operator_alone.shown(study.results()).itertuples()
+    (row,) = study.results().itertuples()
     times = study.profile.calls.groupby("family").median_ms.sum()
     assert round(row.copies_ms / row.operator_ms, 6) == round(times["copy"] / times["depthwise"], 6)
     assert row.copies_ms + row.operator_ms <= row.median_ms * 1.000001

@@ -19,7 +19,7 @@ from workbench.frontend.opening import open_source
 from workbench.lab.devices.emulators import arm
 from workbench.reports.plots import network_plots
 from workbench.runtime import nvrtc
-from workbench.studies import cuda_kernels, int8_loss
+from workbench.runtime.targets import describe
 from workbench.studies.network_benchmark import NetworkStudy
 
 ARM, AARCH64, X86 = 40, 183, 62  # ELF's numbers for them
@@ -93,6 +93,22 @@ def test_exported_records_apply_by_hand_and_shipped_ones_by_themselves(tmp_path,
     assert "Tuning records applied: the shipped records mine, to 1 of" in " ".join(study.findings())
 
 
+def test_a_files_algorithms_count_as_applied_only_where_they_change_one(tmp_path, open_run):
+    model, target = "conv2d:32x16x16x32x3", resolve_target(threads=1)
+    (key, choice), *_ = compiling.plan_of(open_source(model), compiling.Settings(target)).choices.items()
+    for number, (name, applied) in enumerate(
+        [("another layer", "No tuning records applied."), (key, "'s algorithms.")]
+    ):
+        record = {"target": describe(target), "choice": name, "algorithm": choice.algorithms[1]}
+        (file := tmp_path / "mine.json").write_text(
+            json.dumps({"format_version": 2, "records": [], "algorithms": [record]})
+        )
+        values = {"records": str(file), "threads": 1, "runtimes": "workbench", "run_networks": False}
+        study = NetworkStudy(open_run("network_benchmark", model=model, out=str(tmp_path / str(number)), **values))
+        study.measure()
+        assert list(study.findings())[-1].endswith(applied)
+
+
 def test_a_resumed_run_keeps_its_cells_and_a_new_run_takes_its_program_from_the_cache(open_run, tmp_path, monkeypatch):
     values = {"model": "dense:8x8x8", "runtimes": "workbench"}
     first = NetworkStudy(open_run("network_benchmark", **values)).measure()
@@ -121,7 +137,7 @@ def test_a_cuda_cell_is_compiled_by_nvrtc_and_lists_its_kernels(open_run):
     assert product.shared_bytes >= 1024 and 0 < product.modelled_occupancy <= 1
     assert "no spills. 100% of its FLOPs are in kernels that use tensor cores" in " ".join(study.findings())
     assert network_plots.occupancy(study.kernels).title.endswith("(modelled)")
-    assert cuda_kernels.shown(study.kernels).registers.iloc[0] == product.registers
+    assert study.cuda_table().registers.iloc[0] == product.registers
 
 
 def test_a_dynamic_export_is_timed_at_each_size(tmp_path, open_run):
@@ -150,5 +166,5 @@ def test_int8_shows_its_speed_beside_its_loss_and_the_layer_that_loses_most(tmp_
     study = NetworkStudy(open_run("network_benchmark", **files, dtype="int8", runtimes="workbench,onnxruntime"))
     results = study.measure().set_index("variant")
     assert results.dtype.to_dict() == {"workbench": "int8", "workbench_float32": "float32", "onnxruntime": "int8"}
-    (row,) = int8_loss.summary(study.losses, study.results).itertuples()
+    (row,) = study.int8_table().itertuples()
     assert 0 < row.loss < 0.1 and row.speedup > 0 and row.worst_layer.startswith(("2", "3"))

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from workbench.studies.wording import compared
+from workbench.studies.results import compared
 
 
 @pytest.mark.parametrize(

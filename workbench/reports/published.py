@@ -2,6 +2,9 @@
 
 import pandas as pd
 
+from workbench.reports.plots.charts import grouped_bars
+from workbench.reports.plots.theme import Plot
+
 NETWORK_SOURCE = "Apache TVM's blog, 2018-10-03 (apache/tvm-site, 2018-10-03-auto-opt-all.md); batch 1, float32"
 _NETWORKS = ("inceptionv3", "mobilenetv1", "mobilenetv2", "resnet18", "resnet50", "vgg16")
 _MILLISECONDS = {
@@ -21,19 +24,15 @@ _TEXTURE_GFLOPS = {"vgg16_3x3": (115.4, 116.9, 147.6), "mobilenetv1_1x1": (100.2
 HIERARCHIES = ("shared_local", "texture_shared_local", "texture_local")
 
 
-def network_latencies(models: list[str]) -> pd.DataFrame:
-    wanted = {_SAME.get(name, name.removesuffix("-torch")) for name in models}
-    rows = [
-        (network, device, time)
-        for device, times in _MILLISECONDS.items()
-        for network, time in zip(_NETWORKS, times, strict=True)
-        if time and network in wanted
-    ]
-    table = pd.DataFrame(rows, columns=["workload", "target", "median_ms"])
-    return table.assign(evidence="recorded", source=NETWORK_SOURCE)
+def network_plot(models: list[str]) -> Plot | None:
+    times = pd.DataFrame(_MILLISECONDS).assign(workload=_NETWORKS).melt("workload", None, "target", "median_ms")
+    wanted = times.workload.isin([_SAME.get(name, name.removesuffix("-torch")) for name in models])
+    table = times[wanted].dropna().assign(evidence="recorded", source=NETWORK_SOURCE)
+    return grouped_bars("TVM in 2018, on other devices", table, "workload", "target", "median_ms", "milliseconds")
 
 
-def texture_throughput() -> pd.DataFrame:
-    rows = [(layer, *pair) for layer, found in _TEXTURE_GFLOPS.items() for pair in zip(HIERARCHIES, found, strict=True)]
-    table = pd.DataFrame(rows, columns=["workload", "hierarchy", "gflops"])
-    return table.assign(evidence="recorded", source=TEXTURE_SOURCE)
+def texture_plot() -> Plot | None:
+    table = pd.DataFrame(_TEXTURE_GFLOPS).assign(hierarchy=HIERARCHIES).melt("hierarchy", None, "workload", "gflops")
+    title = "The original study on an Adreno GPU, at full size"
+    table = table.assign(evidence="recorded", source=TEXTURE_SOURCE)
+    return grouped_bars(title, table, "hierarchy", "workload", "gflops", "GFLOPS")

@@ -2,62 +2,84 @@
 
 import functools
 import tempfile
-import zipfile
-from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 import tvm
 
-from workbench.common.errors import InputError
-from workbench.common.precisions import INT8
+from workbench.common.errors import InputError, RunError
+from workbench.common.migrations import coarse_error
 from workbench.compiler.backends.base import backend_for
 from workbench.compiler.planning import require_precision
+from workbench.compiler.records.file_names import ALL_TRIALS
 from workbench.compiler.records.record_files import RecordSet, choose_records
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.lab.devices.finding import find_device_spec, name_of
+from workbench.lab.devices.opencl.drivers import device_facts
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.timing.limits import Limits, measure_limits
-from workbench.reports.parameters.declarations import Common, Models, NetworkBenchmark, OneModel, VmProfiler
+from workbench.reports.parameters.declarations import Common, Models, OneModel, Pretuned
 from workbench.reports.session.run import Run
-from workbench.runtime.example import Example, coarse_error
+from workbench.runtime.example import Example
 from workbench.runtime.manifest import EXAMPLE
 from workbench.runtime.targets import parse_target
 
-if TYPE_CHECKING:  # these import PyTorch, which takes seconds and which the studies of kernels never need
+if TYPE_CHECKING:  # these import PyTorch's compiler, which takes seconds and which studies of kernels never need
     from workbench.frontend.compiling import Settings
     from workbench.frontend.models.sources import Source
 
 OTHER_WEIGHTS = 0.02  # a smaller change in the output could be a quantised model's rounding
 Parameters = TypeVar("Parameters", bound=Common)
 ModelParameters = TypeVar("ModelParameters", bound=OneModel)
+Value = TypeVar("Value")
 
 
 def load_source(name: str, given: Models, dtype: str = "float32") -> "Source":
     """Open a model at the sizes that the parameters give, and quantise it if `dtype` is int8."""
+    from workbench.frontend.models.catalog import load_model
     from workbench.frontend.models.networks import Options
-    from workbench.frontend.opening import open_source
+    from workbench.frontend.opening import with_dtype
 
     options = Options(given.batch, given.input_size, given.sequence_length, given.pretrained)
     shapes = [[int(size) for size in shape.split("x")] for shape in given.input_shapes]
-    shared = given.model_dump(include={"seed", "calibration", "max_loss"})
-    return open_source(name, options=options, input_shapes=shapes, dtype=dtype, for_study=True, **shared)
+    source = load_model(name, options, shapes, given.seed)
+    return with_dtype(source, dtype, given.calibration, given.max_loss, for_study=True, seed=given.seed)
 
 
-def records_for(target: tvm.target.Target, given: NetworkBenchmark | VmProfiler) -> RecordSet:
-    """Return the tuning records that the parameters name, or else the shipped ones for this target."""
-    return choose_records(given.records, given.any_target, target if given.pretuned else None)
+def records_for(target: tvm.target.Target, given: Models) -> RecordSet:
+    """Return the tuning records that the parameters name. A search takes all their trials, and the rest the best."""
+    if isinstance(given, Pretuned):
+        return choose_records(given.records, given.any_target, target if given.pretuned else None)
+    return choose_records(given.records, given.any_target, part=ALL_TRIALS)
 
 
-def dtype_of(source: "Source", dtype: str = "float32") -> str:
-    """Return the dtype that a table shows. A file that is already quantised computes in int8."""
-    return INT8 if source.is_quantised and dtype == "float32" else dtype
+def is_opencl_on_cpu(spec: DeviceSpec | None) -> bool:
+    if spec is None or spec.tracker or parse_target(spec.target).kind.name != "opencl":
+        return False
+    return device_facts(spec.opencl_device).is_cpu
+
+
+class SetBy(Generic[Value]):
+    """A study's attribute that one of its methods sets. While it is None, reading it says which cell to run."""
+
+    def __init__(self, method: str) -> None:
+        self._method = method
+
+    def __get__(self, study: "Study[Any] | None", owner: type) -> Value:
+        value = study._outcomes.get(self) if study else self  # `help` reads it from the class
+        if value is None:
+            raise RunError(f"the results are missing or out of date: run the cell with `{self._method}` first")
+        return cast(Value, value)
+
+    def __set__(self, study: "Study[Any]", value: Value | None) -> None:
+        study._outcomes[self] = value
 
 
 class Study(Generic[Parameters]):
     def __init__(self, run: Run) -> None:
         self.run = run
         self.parameters: Parameters = run.parameters
+        self._outcomes: dict[SetBy[Any], Any] = {}
 
     @functools.cached_property
     def scratch(self) -> Path:
@@ -66,7 +88,7 @@ class Study(Generic[Parameters]):
         return Path(self._scratch.name)
 
 
-class ModelStudy(Study[ModelParameters], ABC):
+class ModelStudy(Study[ModelParameters]):
     """A study of one model on one device."""
 
     @functools.cached_property
@@ -79,40 +101,21 @@ class ModelStudy(Study[ModelParameters], ABC):
         return spec
 
     @functools.cached_property
-    def target(self) -> tvm.target.Target:
-        return parse_target(self.spec.target)
-
-    @property
-    def threads(self) -> int:
-        return self.spec.threads
-
-    @property
-    def device_name(self) -> str:
-        return name_of(self.spec)
-
-    @property
-    @abstractmethod
-    def records(self) -> RecordSet:
-        """The tuning records that the study starts from."""
-
-    @functools.cached_property
     def settings(self) -> "Settings":
-        require_precision(self.parameters.dtype, self.target)  # a bad target should not wait for the import below
-        from workbench.frontend.compiling import Settings
+        target = parse_target(self.spec.target)
+        require_precision(self.parameters.dtype, target)
+        records = records_for(target, self.parameters)
+        from workbench.frontend.compiling import Settings  # last, so that a bad target or file shows at once
 
-        return Settings(self.target, self.parameters.dtype, self.records, cache=True)
+        return Settings(target, self.parameters.dtype, records, cache=True)
 
     @functools.cached_property
     def source(self) -> "Source":
         dtype = self.settings.dtype  # first, so that a bad target or records file shows before the slow import
-        self.run.progress(f"Importing {self.parameters.model} for {self.device_name}")
+        self.run.progress(f"Importing {self.parameters.model} for {name_of(self.spec)}")
         source = load_source(self.parameters.model, self.parameters, dtype)
         self._require_same_model(source)
         return source
-
-    @property
-    def dtype(self) -> str:
-        return dtype_of(self.source, self.parameters.dtype)
 
     @functools.cached_property
     def limits(self) -> Limits:
@@ -122,7 +125,7 @@ class ModelStudy(Study[ModelParameters], ABC):
         """Refuse to resume a run whose model now computes something else, as when its weights on a hub change."""
         try:
             earlier = Example.load(self.run.folder / "library" / EXAMPLE)
-        except (FileNotFoundError, EOFError, ValueError, KeyError, zipfile.BadZipFile):  # it is yet to be built
+        except (FileNotFoundError, ValueError):  # it is yet to be built
             return
         if coarse_error(source.run(earlier.inputs), earlier.expected) > OTHER_WEIGHTS:
             raise InputError(

@@ -135,9 +135,7 @@ class CompareStudy:
             for row in rows.head(MAX_NAMED).itertuples():
                 how = f"is {Interval(row.speedup, row.low, row.high)} times as fast"
                 if word == SLOWER:
-                    ends = (
-                        fact(f"slow-down: 1 / {number(each)}", 1 / each) for each in (row.speedup, row.high, row.low)
-                    )
+                    ends = [fact(f"slow-down: 1 / {number(end)}", 1 / end) for end in (row.speedup, row.high, row.low)]
                     how = f"takes {Interval(*ends)} times as long"
                 change = f"{row.series} is {word} in {row.label} than in {self._labels[row.baseline]}: it {how}."
                 yield f"{change} {row.note}".strip()

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import transformers
 
-from workbench.common.errors import CheckError, InputError, RunError, first_line
+from workbench.common.errors import CheckError, InputError, RunError, as_input_error, first_line
 from workbench.common.files import decoded
 from workbench.common.tables import number
 from workbench.compiler.targets.cpu import Cpu
@@ -21,14 +21,14 @@ from workbench.frontend.decoding.decoder import Decoder
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.profiling.timelines import Probe
 from workbench.lab.races import generating, llama_cpp
+from workbench.lab.timing.clock import in_turns
 from workbench.lab.timing.limits import measure_bandwidth
 from workbench.lab.timing.results import Measurement, ratios_to, results_table
-from workbench.lab.timing.turns import in_turns
 from workbench.reports.pages.certainty import Caveat
 from workbench.reports.parameters.declarations import Decoding
 from workbench.runtime.targets import describe, threads_of
 from workbench.studies.base import Study
-from workbench.studies.wording import compared, latency
+from workbench.studies.results import compared, latency, problem_findings
 
 OURS, AVX2_LANES = "workbench", 8
 PARTS = {
@@ -119,8 +119,7 @@ class DecodingStudy(Study[Decoding]):
             yield f"In {row.dtype}, a token reads {number(row.read_mb)} MB, at {share}."
         for row in self.perplexity.query("dtype != 'float32'").dropna().itertuples():
             yield f"In {row.dtype}, perplexity on {row.text} is {row.over_float32:.3f} times float32's."
-        for row in self.results[self.results.status != "ok"].drop_duplicates("variant").itertuples():
-            yield f"{row.variant} {row.status}: {row.comment}."
+        yield from problem_findings(self.results)
         if "llama_cpp" in set(timed.variant):
             flags = llama_cpp.built_with(self.scratch)
             is_weak = Cpu.of(self._target).lanes >= AVX2_LANES and "AVX2" not in flags
@@ -146,14 +145,10 @@ class DecodingStudy(Study[Decoding]):
         if given.model == causal_model.MINIATURE and not given.text:
             return "random tokens", np.random.default_rng(0).integers(0, config.vocab_size, count).tolist()
         text, location = topics["objects"] + topics["types"], causal_model.location(given.model)
-        try:
+        with as_input_error(f"text: {given.text} cannot be read", OSError):
             text = decoded(Path(given.text).expanduser().read_bytes()) if given.text else text
-        except OSError as error:
-            raise InputError(f"text: {given.text} cannot be read: {error.strerror}") from error
-        try:
+        with as_input_error(f"model: {given.model} has no tokenizer for the text", Exception):
             tokenizer = transformers.AutoTokenizer.from_pretrained(location, trust_remote_code=False)
-        except Exception as error:  # the hub and transformers raise many kinds
-            raise InputError(f"model: {given.model} has no tokenizer for the text: {first_line(error)}") from error
         if len(tokens := tokenizer(" ".join(text.split()[:count]), truncation=True, max_length=count).input_ids) < 2:
             raise InputError("text: perplexity needs at least two tokens")
         return Path(given.text).name if given.text else "Python's language reference", tokens

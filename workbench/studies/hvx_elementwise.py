@@ -19,6 +19,7 @@ from workbench.common.tables import counted, number, write_table
 from workbench.common.validation import nearest
 from workbench.compiler.kernels import hvx
 from workbench.compiler.kernels.assembly import HVX_KINDS, InnerLoop, innermost_loops
+from workbench.compiler.kernels.hvx.products import packet_bound
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.lab.devices.emulators import hexagon
 from workbench.lab.devices.finding import find_device_spec, name_of
@@ -30,12 +31,14 @@ from workbench.reports.pages.certainty import Caveat
 from workbench.reports.parameters.declarations import HvxElementwise
 from workbench.reports.session.run import Run
 from workbench.runtime.targets import parse_target
-from workbench.studies.base import Study
+from workbench.studies.base import SetBy, Study
 
 Schedule = Callable[[s_tir.Schedule, Any, int], None]  # takes the loop over elements, and the lanes of a vector
 EMULATOR_SECONDS = 20
 COUNTS = ["packets", "instructions", "hvx_instructions", "loop_packets", *HVX_KINDS]
 RATIOS = ["packets_per_vector", "bound", "over_bound", "loop_packets_per_vector"]
+PRODUCT_COLUMNS = ["workload", "variant", "evidence", "packets", "bound", "over_bound"]
+PRODUCT_COLUMNS += ["loop_packets", "loop_multiplies", "spills"]
 ORIGINAL_STATUS = {"ok": "OK", "failed": "FAIL", "skipped": "SKIP"}
 
 
@@ -77,26 +80,18 @@ class Configuration:
 
 
 class HvxStudy(Study[HvxElementwise]):
+    results = SetBy[pd.DataFrame]("sweep")
+
     def __init__(self, run: Run, operators: Mapping[str, hvx.Operator], schedules: Mapping[str, Schedule]) -> None:
         super().__init__(run)
         self._operators, self._schedules = operators, schedules
         self._counted: list[dict[str, Any]] = []
-        self._timed: list[dict[str, Any]] = []
-
-    @property
-    def results(self) -> pd.DataFrame:
-        if not self._counted:
-            raise RunError("nothing has been counted yet: run the cell with `sweep` first")
-        return _table([*self._counted, *self._timed])
 
     @functools.cached_property
     def configurations(self) -> dict[str, Configuration]:
         given = self.parameters
-        for parameter, names, known in (
-            ("operators", given.operators, list(self._operators)),
-            ("schedules", given.schedules, list(self._schedules)),
-        ):
-            if unknown := [name for name in names if name not in known]:
+        for parameter, known in (("operators", list(self._operators)), ("schedules", list(self._schedules))):
+            if unknown := [name for name in getattr(given, parameter) if name not in known]:
                 raise InputError(f"{parameter}: unknown {unknown[0]!r}; the nearest is {nearest(unknown[0], known)!r}")
         return {each.name: each for each in itertools.starmap(Configuration, itertools.product(*given.axes()))}
 
@@ -106,7 +101,7 @@ class HvxStudy(Study[HvxElementwise]):
         _ = self._spec  # a bad device should show before the sweep
         self.run.note(target="\n".join(str(hvx.hexagon_target(name, False)) for name in self.parameters.architectures))
         self.run.remove("configurations")  # an earlier schedule's code
-        self._counted, self._timed, pool = [], [], ThreadPoolExecutor(core_count())
+        self._counted, pool = [], ThreadPoolExecutor(core_count())
         try:
             for start in range(0, len(configurations), batch):
                 some = configurations[start : start + batch]
@@ -116,7 +111,8 @@ class HvxStudy(Study[HvxElementwise]):
                     done, total = len(self._counted), len(configurations)
                     self.run.step(f"{done} of {total} configurations", done, total)
         finally:
-            self.run.save("results", _table(self._counted))  # an interrupt keeps what was counted
+            self.results = _table(self._counted)  # an interrupt keeps what was counted
+            self.run.save("results", self.results)
             pool.shutdown(cancel_futures=True)
         if not any(row["status"] == "ok" for row in self._counted):
             raise RunError(f"no configuration could be built and run. The first: {self._counted[0]['comment']}")
@@ -136,14 +132,15 @@ class HvxStudy(Study[HvxElementwise]):
             if isinstance(kernel := self._kernel(each, self._spec), CheckedKernel)  # else the sweep's row says why
         }
         self.run.progress(f"Timing {len(candidates)} kernels on {name_of(self._spec)}")
-        self._timed = []
+        rows = []
         for name, timed in race_kernels(self._spec, candidates, self.parameters.rounds).items():
             each, times = chosen[name], timed.samples_ms or [np.nan]
             row = timed.row(each.workload, name_of(self._spec), each.dtype, each.elements) | each.labels
             variant = each.variant if each.architecture else each.schedule
-            self._timed.append(row | {"variant": variant, "min_ms": min(times), "max_ms": max(times)})
+            rows.append(row | {"variant": variant, "min_ms": min(times), "max_ms": max(times)})
+        self.results = _table([*self._counted, *rows])
         self.run.save("results", self.results)
-        return _table(self._timed)
+        return _table(rows)
 
     def modelled(self) -> pd.DataFrame:
         """Return a lower bound on each emulated kernel's time, at one packet a cycle."""
@@ -171,14 +168,23 @@ class HvxStudy(Study[HvxElementwise]):
         first = {"Inner loop": loop.text} if loop else {"Assembly, without a loop": assembly}
         return first | {"Lowered IR": (folder / hexagon.LOWERED).read_text()}
 
+    def headline(self) -> pd.DataFrame:
+        """Return the rows that the findings describe: the first operator and dtype, at the largest size."""
+        evidence = self.results.evidence
+        rows = self.results[evidence == ("emulated" if (evidence == "emulated").any() else "compiled")]
+        if rows.empty:
+            return rows
+        rows = rows[(rows.operator == rows.operator.iloc[0]) & (rows.dtype == rows.dtype.iloc[0])]
+        return rows[rows.vectors == rows.vectors.max()]
+
     def extremes(self) -> dict[str, str]:
-        """Name the best and worst configurations of the first operator and dtype, at the largest size."""
-        rows = self._headline()
+        """Name the best and the worst configuration among the headline's rows."""
+        rows = self.headline()
         cost = rows.packets_per_vector.fillna(rows.loop_packets_per_vector).dropna()
         return {"best": rows.name[cost.idxmin()], "worst": rows.name[cost.idxmax()]} if len(cost) else {}
 
     def findings(self) -> Iterator[str]:
-        rows, counts = self._headline().dropna(subset="packets"), self.results.evidence.value_counts()
+        rows, counts = self.headline().dropna(subset="packets"), self.results.evidence.value_counts()
         fact, total = self.run.fact, counted(self.run.fact("configurations", len(self.configurations)), "configuration")
         if len(rows):
             best, worst = (rows.loc[at] for at in (rows.packets.idxmin(), rows.packets.idxmax()))
@@ -272,14 +278,21 @@ class HvxStudy(Study[HvxElementwise]):
         place = list(self.configurations).index(each.name)
         return self.run.folder / "configurations" / slug(f"{place:04}", *each.name.split(", "))
 
-    def _headline(self) -> pd.DataFrame:
-        """Return the rows that the findings describe: the first operator and dtype, at the largest size."""
-        results = self.results
-        rows = results[results.evidence == ("emulated" if (results.evidence == "emulated").any() else "compiled")]
-        if rows.empty:
-            return rows
-        rows = rows[(rows.operator == rows.operator.iloc[0]) & (rows.dtype == rows.dtype.iloc[0])]
-        return rows[rows.vectors == rows.vectors.max()]
+
+def product_table(kernels: Mapping[tuple[str, str], CheckedKernel]) -> pd.DataFrame:
+    """Return a row of packet counts for each kernel. The keys are the names of its operator and its schedule."""
+    rows = []
+    for names, kernel in kernels.items():
+        packets, bound = kernel.counts and kernel.counts.packets, packet_bound(kernel.task.module["main"])
+        counts = (loop.packets, loop.fmas, loop.spills) if (loop := kernel.inner_loop) else (None, None, None)
+        rows.append((*names, kernel.evidence, packets, bound, packets and packets / bound, *counts))
+    return pd.DataFrame(rows, columns=PRODUCT_COLUMNS).astype({"packets": "Int64", "over_bound": float})
+
+
+def product_findings(table: pd.DataFrame) -> Iterator[str]:
+    for workload, rows in table.dropna(subset="packets").groupby("workload", sort=False):
+        best = rows.loc[rows.over_bound.idxmin()]
+        yield f"The best {workload} ({best.variant}) takes {number(best.over_bound)} times the fewest possible packets."
 
 
 def _table(rows: list[dict[str, Any]]) -> pd.DataFrame:

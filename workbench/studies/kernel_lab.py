@@ -9,7 +9,7 @@ from workbench.common.statistics import Interval
 from workbench.common.tables import number
 from workbench.compiler.kernels.assembly import InnerLoop
 from workbench.lab.own_kernels.checked import CheckedKernel
-from workbench.studies.wording import Fact, compared, latency
+from workbench.studies.results import Fact, compared, latency
 
 LOOP_COLUMNS = [name for name in InnerLoop.__annotations__ if name != "text"]
 
@@ -20,13 +20,9 @@ def inner_loops(kernels: Mapping[str, CheckedKernel]) -> pd.DataFrame:
 
 
 def findings(
-    results: pd.DataFrame,
-    roofline: pd.DataFrame,
-    sweep: pd.DataFrame,
-    network: pd.DataFrame,
-    fact: Fact = lambda name, value: value,
+    results: pd.DataFrame, roofline: pd.DataFrame, sweep: pd.DataFrame, network: pd.DataFrame, fact: Fact
 ) -> Iterator[str]:
-    """Word the notebook's tables. Pass `run.fact` to list the speed-ups in the run's summary too."""
+    """Word the notebook's tables. `fact` is `run.fact`."""
     first, last = results.iloc[0], results.iloc[-1]
     yield (
         f"From “{first.variant}” to “{last.variant}”, the product goes from {latency(first)} ms to {latency(last)} ms, "

@@ -13,7 +13,7 @@ import tvm
 from workbench.common.errors import InputError, NoDeviceError, RunError, TrackerError, first_line
 from workbench.common.migrations import with_verdicts
 from workbench.common.precisions import INT8
-from workbench.common.tables import as_text, number
+from workbench.common.tables import as_text, counted, number
 from workbench.compiler.backends.base import backend_for
 from workbench.compiler.pass_manager import optional_names
 from workbench.compiler.planning import require_precision
@@ -21,20 +21,20 @@ from workbench.compiler.records.record_files import choose_records
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.frontend.models.sources import Source
 from workbench.frontend.opening import with_dtype
+from workbench.lab.devices.cuda import RESOURCES
 from workbench.lab.devices.finding import find_device_spec
-from workbench.lab.devices.opencl.drivers import device_facts
 from workbench.lab.timing.results import RATIO_COLUMNS, Measurement, results_table
 from workbench.reports.pages.certainty import Caveat
 from workbench.reports.parameters.declarations import NetworkBenchmark
 from workbench.reports.session.run import Run
 from workbench.runtime.targets import describe, parse_target, threads_of, triple_of
-from workbench.studies import cuda_kernels, int8_loss, operator_alone, sizes
-from workbench.studies.base import Study, dtype_of, load_source
-from workbench.studies.network_cell import OURS, SPEEDUP, WITHOUT, Cell, Destination
-from workbench.studies.wording import compared, latency, slower_mode_findings
+from workbench.studies.base import Study, is_opencl_on_cpu, load_source
+from workbench.studies.network_cell import IN_FLOAT32, OURS, OUTPUT, PROGRAM, SPEEDUP, WITHOUT, Cell, Destination
+from workbench.studies.results import compared, dtype_of, latency, operator_findings, problem_findings
 
 # The study's attribute for each table that is saved cell by cell.
 TABLES = {"kernels": "kernels", "losses": "losses", "layers": "layers", "sizes": "sweep", "results": "results"}
+MAX_LAYERS = 2  # that a row of CUDA kernels names
 
 
 class NetworkStudy(Study[NetworkBenchmark]):
@@ -88,13 +88,35 @@ class NetworkStudy(Study[NetworkBenchmark]):
         labels = ["workload", "target", "dtype", "without"]
         return rows[[*labels, "median_ms", *RATIO_COLUMNS, "status", "evidence", "comment"]]
 
+    def int8_table(self) -> pd.DataFrame:
+        """Return each quantised network's time, its speed-up over float32, its loss, and the layer that loses most."""
+        losses, results = self.losses, self.results
+        if losses.empty:
+            return losses
+        layers = losses[losses.layer != OUTPUT].sort_values("own_loss").drop_duplicates("cell", keep="last")
+        times = results.drop_duplicates("cell")[["cell", "median_ms"]]
+        gains = results[results.variant == IN_FLOAT32][["cell", "speedup", "speedup_low", "speedup_high"]]
+        table = losses[losses.layer == OUTPUT][["cell", "workload", "target", "loss"]]
+        for part in (times, gains, layers[["cell", "layer", "own_loss"]].rename(columns={"layer": "worst_layer"})):
+            table = table.merge(part, how="left")
+        return table.drop(columns="cell")
+
+    def cuda_table(self) -> pd.DataFrame:
+        """Return the CUDA kernels in a table that fits a page, with the heaviest of every program first."""
+        if (kernels := self.kernels).empty:
+            return kernels
+        rows = kernels.assign(rank=kernels.groupby("cell").cumcount()).sort_values(["rank", "cell"])
+        labels = [name for name in PROGRAM if rows[name].nunique() > 1]
+        rows = rows[[*labels, "layers", "flops_share", *RESOURCES[1:]]].drop(columns="local_bytes")
+        return rows.assign(layers=rows.layers.astype(str).map(_first_layers))
+
     def findings(self) -> Iterator[str]:
         self.run.require_latest()
         ok = self._with_ratios()[self.results.status == "ok"]
-        yield from slower_mode_findings(ok)
+        yield from problem_findings(ok)
         yield from self._timing_findings(ok[ok.evidence == "measured"])
-        yield from operator_alone.findings(ok, OURS)
-        if any(map(self._is_opencl_on_cpu, self._destinations)):
+        yield from operator_findings(ok, OURS)
+        if any(is_opencl_on_cpu(each.spec) for each in self._destinations):
             yield Caveat(
                 "OpenCL kernels ran on a CPU driver. That checks them, but says nothing about a phone's speed."
             )
@@ -102,9 +124,15 @@ class NetworkStudy(Study[NetworkBenchmark]):
             yield f"{row.workload} for {row.target} was emulated, not timed. Its error is {row.error:.1g}."
         if targets := ", ".join(ok.target[ok.evidence == "compiled"].unique()):
             yield f"The programs for {targets} were built and exported, but not run."
-        yield from cuda_kernels.findings(self.kernels, self.run.fact)
-        yield from int8_loss.findings(int8_loss.summary(self.losses, self.results))
-        yield from sizes.findings(self.sweep, self.parameters.vary)
+        if len(self.kernels):
+            yield from self._cuda_findings()
+        for row in self.int8_table().itertuples():
+            yield (
+                f"In int8, {row.workload}'s output differs from float32's by {row.loss:.1%}. "
+                f"The layer that loses most by itself is {row.worst_layer}, with {row.own_loss:.1%}."
+            )
+        if len(self.sweep):
+            yield from self._size_findings()
         used = self.results.records.dropna().unique() if "records" in self.results else []
         yield f"Tuning records applied: {'; '.join(used)}." if len(used) else "No tuning records applied."
         for row in self.results[self.results.status == "failed"].itertuples():
@@ -129,6 +157,32 @@ class NetworkStudy(Study[NetworkBenchmark]):
         skipped = passes[(passes.status == "skipped") & passes.target.isin(timed.target)]
         for row in skipped.drop_duplicates(["workload", "without", "comment"]).itertuples():
             yield f"{row.workload} is not timed without {row.without}: {row.comment}."
+
+    def _cuda_findings(self) -> Iterator[str]:
+        fact = self.run.fact
+        for (workload, target, dtype), rows in self.kernels.groupby(PROGRAM, sort=False):
+            which = f"{workload} for {target} in {dtype}"
+            count, spilling = fact(f"CUDA kernels: {which}", len(rows)), rows[rows.spill_bytes > 0]
+            spills = f"{fact(f'spilling: {which}', len(spilling))} spilling registers" if len(spilling) else "no spills"
+            said = f"NVRTC compiles {which} to {counted(int(count), 'kernel')}, with {spills}."
+            share = rows.flops_share[rows.tensor_cores.astype(bool)].sum()
+            if share or dtype != "float32":
+                fact(f"share of FLOPs on tensor cores: {which}", share)
+                said += f" {share:.0%} of its FLOPs are in kernels that use tensor cores."
+            if rows.modelled_occupancy.notna().all() and rows.flops_share.any():
+                mean = fact(f"modelled occupancy: {which}", (rows.modelled_occupancy * rows.flops_share).sum())
+                said += f" Weighted by FLOPs, the modelled occupancy is {mean:.0%}."
+            yield said
+            for row in rows[rows.modelled_occupancy == 0].itertuples():
+                yield f"{row.function} of {which} cannot launch: a block takes more {row.limited_by} than the GPU has."
+        yield Caveat("Occupancy is modelled from an architecture's limits. It does not measure speed.")
+
+    def _size_findings(self) -> Iterator[str]:
+        ours = self.sweep[(self.sweep.variant == OURS) & (self.sweep.status == "ok")]
+        for (workload, dtype), rows in ours.groupby(["workload", "dtype"], sort=False):
+            ends = rows.iloc[[0, -1]].drop_duplicates().itertuples()
+            times = " and ".join(f"{latency(row)} ms at size {row.size}" for row in ends)
+            yield f"Compiled once for any {self.parameters.vary}, {workload} in {dtype} takes {times}."
 
     def _with_ratios(self) -> pd.DataFrame:
         return self.results.rename(columns=dict(zip(SPEEDUP, RATIO_COLUMNS, strict=True)))
@@ -187,6 +241,7 @@ class NetworkStudy(Study[NetworkBenchmark]):
             return Destination(target, reason=str(error))
         return Destination(parse_target(spec.target), spec)  # this target has the threads that the device grants
 
-    def _is_opencl_on_cpu(self, where: Destination) -> bool:
-        is_local = where.spec is not None and not where.spec.tracker and where.target.kind.name == "opencl"
-        return is_local and device_facts(self.parameters.opencl_device).is_cpu
+
+def _first_layers(layers: str) -> str:
+    names = layers.split(", ")
+    return layers if len(names) <= MAX_LAYERS else f"{', '.join(names[:MAX_LAYERS])} and {len(names) - MAX_LAYERS} more"

@@ -1,41 +1,52 @@
 """One cell of the network benchmark's grid: a model in one dtype on one target, against the other runtimes."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
+import torch
 import tvm
 
-from workbench.common.errors import Cause, CheckError, first_line
+from workbench.common.errors import Cause, CheckError, InputError, first_line
 from workbench.common.files import slug
 from workbench.common.operator_names import is_operator_name
 from workbench.common.workers.worker import WorkerError
 from workbench.compiler.backends.base import backend_for
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.frontend import compiling
-from workbench.frontend.models.sources import Source
+from workbench.frontend.dynamic_shapes import varying_program
+from workbench.frontend.models.files import FlatCall
+from workbench.frontend.models.quantisation_loss import layer_losses, loss
+from workbench.frontend.models.sources import Source, TorchSource
+from workbench.lab.devices.cuda import RESOURCES, check_cuda, program_resources
 from workbench.lab.devices.emulators import arm
 from workbench.lab.devices.finding import name_of
 from workbench.lab.devices.spec import DeviceSpec
-from workbench.lab.devices.toolchain import check_cuda
-from workbench.lab.profiling.profile import Profile
-from workbench.lab.profiling.timelines import record_timelines
-from workbench.lab.races.contenders import Contender, exported
 from workbench.lab.races.peers import peer
-from workbench.lab.races.race import race
+from workbench.lab.races.race import Contender, exported, race
 from workbench.lab.timing.limits import Limits
-from workbench.lab.timing.results import Measurement, ratios_to, results_table
+from workbench.lab.timing.results import RATIO_COLUMNS, Measurement
 from workbench.reports.parameters.declarations import NetworkBenchmark
+from workbench.runtime import nvrtc
+from workbench.runtime.checking import Allowance
 from workbench.runtime.library import NDK, linker
 from workbench.runtime.manifest import read_manifest
 from workbench.runtime.program import Program
+from workbench.runtime.runnable import reason_not_runnable
 from workbench.runtime.targets import describe, is_native, triple_of
-from workbench.studies import cuda_kernels, int8_loss, operator_alone, sizes
-from workbench.studies.base import dtype_of, records_for
+from workbench.studies.base import records_for
+from workbench.studies.results import Rows, profiles_of, race_table, with_operator_times
 
-OURS, BUFFERS, WITHOUT = "workbench", "workbench_buffers", "without "
+OURS, BUFFERS, IN_FLOAT32, WITHOUT = "workbench", "workbench_buffers", "workbench_float32", "without "
 SPEEDUP = ["speedup", "speedup_low", "speedup_high", "verdict"]
+PROGRAM = ["workload", "target", "dtype"]
+KERNEL_COLUMNS = ["cell", *PROGRAM, "kernel", "layers", "calls", "flops_share", *RESOURCES, "evidence"]
+LAYER_COLUMNS = ["workload", "variant", "target", "dtype", "layer", "family", "median_ms"]
+OUTPUT = "(output)"  # in the table of losses, the row of the whole network
+AXES = {"batch": (0,), "sequence_length": (1,), "input_size": (2, 3)}
 
 
 @dataclass(frozen=True)
@@ -61,35 +72,41 @@ class Cell:
     scratch: Path
     libraries: Path  # where a program for another machine is kept, since the user will want to deploy it
     _records: dict[str, str] = field(default_factory=dict)  # for each variant, the tuning records that it took
-    _profiles: dict[str, Profile] = field(default_factory=dict)
 
     def measure(self, comparisons: int) -> dict[str, pd.DataFrame]:
         """Return the cell's rows for each of the run's tables. `comparisons` counts those of the whole grid."""
-        given, source, spec = self.given, self.source, self.where.spec
+        given, source, spec, target = self.given, self.source, self.where.spec, self.where.target
         labels = {"workload": source.name, "target": self.where.name, "dtype": self.dtype}
-        program, tables = self._compile(OURS) if OURS in given.runtimes else None, {}
-        if program:
-            tables["kernels"] = cuda_kernels.table_of(program, **labels)
-            tables["losses"] = int8_loss.table_of(source, program, **labels)
+        program, tables, profiles = self._compile(OURS) if OURS in given.runtimes else None, {}, {}
+        is_cuda = target.kind.name == "cuda" and nvrtc.knows(target.attrs["arch"])
+        if program and program.manifest.kernels and is_cuda:
+            kernels = program_resources(program).assign(**labels, evidence="compiled")
+            tables["kernels"] = kernels.reindex(columns=KERNEL_COLUMNS)
+        if program and source.original:
+            tables["losses"] = self._losses(program, source.original).assign(**labels, evidence="measured")
         if spec and given.run_networks:
             folders = self._export(program) if program else {}
-            rows = self._race(folders, spec)
+            rows = self._race(source, self._contenders(folders), spec, self.scratch)
             passed = {name: folder for name, folder in folders.items() if rows[name].status == "ok"}
-            if is_operator_name(source.name) and OURS in passed:
-                (timeline,) = record_timelines([passed[OURS]], given.rounds, spec=spec)
-                self._profiles[OURS] = Profile(timeline, Limits.unknown())
-            if passed and (given.per_layer or BUFFERS in folders):
-                tables["layers"] = self._layers(passed, spec, labels)
+            by_layer, is_operator = given.per_layer or BUFFERS in folders, is_operator_name(source.name)
+            if passed and (by_layer or is_operator):
+                profiles = profiles_of(passed, given.rounds, spec, Limits(), plain=is_operator)
+            if passed and by_layer:
+                calls = pd.concat(each.calls.assign(variant=name, **labels) for name, each in profiles.items())
+                tables["layers"] = calls[LAYER_COLUMNS].assign(evidence="measured")
         else:
             reason = self.where.reason or "run_networks is off"
             skipped = [*(WITHOUT + name for name in self.without), *self._peers]
             rows = {OURS: self._build_only(program, reason)} if program else {}
             rows |= {name: Measurement(name, "skipped", comment=reason) for name in skipped}
         if spec and given.sizes:
-            swept = sizes.sweep(source, self._settings(self.where.target), spec, given, self.scratch)
-            tables["sizes"] = swept.assign(target=self.where.name)
+            tables["sizes"] = self._sweep(spec)
         flops = program.flops if program else compiling.plan_of(source, compiling.Settings(resolve_target())).flops
-        return tables | {"results": self._results(rows, flops, comparisons)}
+        table = race_table(rows, OURS, source, self.where.name, self.dtype, flops, comparisons)
+        table.loc[table.variant == IN_FLOAT32, ["dtype", "error"]] = "float32", None
+        table.loc[table.variant == OURS, RATIO_COLUMNS] = None
+        table = with_operator_times(table, profiles).assign(records=table.variant.map(self._records))
+        return tables | {"results": table.rename(columns=dict(zip(RATIO_COLUMNS, SPEEDUP, strict=True)))}
 
     @property
     def _peers(self) -> list[str]:
@@ -99,17 +116,21 @@ class Cell:
     def _library(self) -> Path:
         return self.libraries / slug(self.source.name, describe(self.where.target), self.dtype)
 
-    def _settings(self, target: tvm.target.Target) -> compiling.Settings:
+    def _settings(self, target: tvm.target.Target | None = None) -> compiling.Settings:
+        target = target or self.where.target
         return compiling.Settings(target, self.dtype, records_for(target, self.given), cache=True)
 
     def _compile(self, variant: str, target: tvm.target.Target | None = None) -> Program:
-        """Compile the model, and note which tuning records applied."""
-        settings = self._settings(target or self.where.target)
-        program = compiling.compile(self.source, settings)
+        """Compile the model, and note what the tuning records changed in it."""
+        source, settings = self.source, self._settings(target)
+        program = compiling.compile(source, settings)
         kernels, records = program.manifest.kernels.values(), settings.records
-        tuned = sum(kernel.schedule == "tuned" for kernel in kernels)
-        if tuned or records.algorithms:
-            self._records[variant] = f"{records.name}, to {tuned} of {self.source.name}'s {len(kernels)} kernels"
+        if tuned := sum(kernel.schedule == "tuned" for kernel in kernels):
+            self._records[variant] = f"{records.name}, to {tuned} of {source.name}'s {len(kernels)} kernels"
+        elif records.algorithms:
+            choices = compiling.plan_of(source, settings).choices.values()
+            if any(choice.taken != choice.algorithms[0] for choice in choices):
+                self._records[variant] = f"{records.name}, to {source.name}'s algorithms"
         return program
 
     def _export(self, program: Program) -> dict[str, Path]:
@@ -122,21 +143,26 @@ class Cell:
             folders[BUFFERS] = self._compile(BUFFERS, plain).export(self.scratch / BUFFERS)
         return folders
 
-    def _race(self, folders: dict[str, Path], spec: DeviceSpec) -> dict[str, Measurement]:
-        source = self.source
+    def _contenders(self, folders: dict[str, Path]) -> list[Contender | Measurement]:
         contenders: list[Contender | Measurement] = [exported(*each, self.dtype) for each in folders.items()]
         contenders += [self._without_pass(name, folders[OURS]) for name in self.without]
-        if folders and source.original:
-            floats = compiling.compile(source.original, replace(self._settings(self.where.target), dtype="float32"))
-            contenders.append(int8_loss.float_contender(floats, self.scratch / int8_loss.IN_FLOAT32))
-        contenders += [peer(name, source, spec, self.scratch) for name in self._peers]
-        return race(contenders, source.inputs, source.expected, spec, self.given.rounds)
+        if folders and self.source.original:
+            floats = compiling.compile(self.source.original, replace(self._settings(), dtype="float32"))
+            assert floats.example  # it is checked on this, since the race's reference is the quantised model
+            anything = (Allowance(np.inf, np.inf),) * len(floats.example.expected)
+            contender = exported(IN_FLOAT32, floats.export(self.scratch / IN_FLOAT32))
+            contenders.append(replace(contender, more_examples=(floats.example,), allowances=anything))
+        return contenders
+
+    def _race(self, source: Source, ours: Sequence[Contender | Measurement], spec: DeviceSpec, scratch: Path) -> Rows:
+        peers = [peer(name, source, spec, scratch) for name in self._peers]
+        return race([*ours, *peers], source.inputs, source.expected, spec, self.given.rounds)
 
     def _without_pass(self, name: str, whole: Path) -> Contender | Measurement:
         if not any(each.name == name and each.optional for each in backend_for(self.where.target).passes):
             return Measurement(WITHOUT + name, "skipped", comment="this target's compiler has no such pass")
         try:
-            program = compiling.compile(self.source, replace(self._settings(self.where.target), disabled=(name,)))
+            program = compiling.compile(self.source, replace(self._settings(), disabled=(name,)))
         except CheckError as error:
             return Measurement.of_failure(WITHOUT + name, Cause.WRONG, first_line(error))
         folder = program.export(self.scratch / name)
@@ -144,13 +170,33 @@ class Cell:
             return Measurement(WITHOUT + name, "skipped", comment="the program is the same without it")
         return exported(WITHOUT + name, folder, self.dtype)
 
-    def _layers(self, folders: dict[str, Path], spec: DeviceSpec, labels: dict[str, str]) -> pd.DataFrame:
-        timelines = record_timelines(list(folders.values()), self.given.rounds, plain=False, spec=spec)
-        calls = [Profile(each, Limits.unknown()).calls for each in timelines]
-        table = pd.concat([each.assign(variant=name, **labels) for name, each in zip(folders, calls, strict=True)])
-        return table[["workload", "variant", "target", "dtype", "layer", "family", "median_ms"]].assign(
-            evidence="measured"
-        )
+    def _losses(self, program: Program, original: Source) -> pd.DataFrame:
+        """Return what each layer, and the output, loses to quantising."""
+        source, inputs = self.source, self.source.held_out
+        outputs = source.run(inputs) if reason_not_runnable(program.target) else program.run_afresh(*inputs)
+        whole = pd.DataFrame({"layer": [OUTPUT], "loss": [loss(outputs, original.run(inputs))]})
+        return pd.concat([layer_losses(source, original, inputs), whole], ignore_index=True)  # type: ignore[arg-type]
+
+    def _sweep(self, spec: DeviceSpec) -> pd.DataFrame:
+        """Race one program of varying shapes at each size. The other runtimes get fixed shapes, which suit them."""
+        source, given, axes = self.source, self.given, AXES[self.given.vary]
+        if not isinstance(source, TorchSource) or not spec.is_own_cpu:
+            raise InputError("sizes: they vary only for a PyTorch model in floats, on this machine's own CPU")
+        if any(each.ndim <= max(axes) for each in source.inputs):
+            raise InputError(f"vary: {source.name}'s inputs have no {given.vary}")
+        example = _resized(source, axes, max(*given.sizes, 2))  # torch.export takes a size of 1 to be fixed
+        is_export = isinstance(source.module, FlatCall)  # which brings its own dynamic shapes
+        dynamic = None if is_export else [dict.fromkeys(axes, torch.export.Dim.DYNAMIC)] * len(source.inputs)
+        varying = varying_program(example, self._settings(), dynamic, given.pretuned)
+        if not varying:
+            raise InputError(f"sizes: {source.name} was exported with fixed shapes")
+        tables = []
+        for size in sorted(given.sizes):
+            sized, folder = _resized(source, axes, size).informative(), self.scratch / str(size)
+            program = varying.for_inputs(*sized.inputs)
+            rows = self._race(sized, [exported(OURS, program.export(folder / OURS), self.dtype)], spec, folder)
+            tables.append(race_table(rows, OURS, source, self.where.name, self.dtype, program.flops).assign(size=size))
+        return pd.concat(tables, ignore_index=True).assign(dtype=self.dtype)  # plots group the rows by our dtype
 
     def _build_only(self, program: Program, reason: str) -> Measurement:
         """Export a program that will not be timed, and check it as far as this machine can."""
@@ -172,11 +218,10 @@ class Cell:
             return Measurement(OURS, evidence="emulated", error=error, comment="checked under qemu-aarch64")
         return Measurement(OURS, evidence="compiled", comment="; ".join(notes))
 
-    def _results(self, rows: dict[str, Measurement], flops: float, comparisons: int) -> pd.DataFrame:
-        table = results_table(rows.values(), self.source.name, self.where.name, self.dtype, flops)
-        table.loc[table.variant.isin(self._peers), "dtype"] = dtype_of(self.source)
-        table.loc[table.variant == int8_loss.IN_FLOAT32, ["dtype", "error"]] = "float32", None
-        speedups = ratios_to(rows.get(OURS), rows.values(), comparisons).set_axis(SPEEDUP, axis=1)
-        speedups.loc[table.variant == OURS] = None
-        table = operator_alone.with_operator_times(table.join(speedups), self._profiles)
-        return table.assign(records=table.variant.map(self._records))
+
+def _resized(source: TorchSource, axes: tuple[int, ...], size: int) -> TorchSource:
+    """Return the same model with its inputs cut short, or repeated, to `size` along these axes."""
+    inputs = source.inputs
+    for axis in axes:
+        inputs = tuple(each.take(np.arange(size), axis, mode="wrap") for each in inputs)
+    return TorchSource(source.module, inputs, name=source.name)

@@ -1,6 +1,7 @@
 """The tuning study on a measured table or log: strategies are compared against its optimum, with no device."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,19 +9,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from workbench.common.errors import InputError, RunError
+from workbench.common.errors import InputError
 from workbench.common.statistics import Interval
 from workbench.common.tables import counted, number
-from workbench.lab.search.minimizing import history_tables, workloads
+from workbench.lab.search.minimizing import Recording, history_tables, mean_with_interval, workloads
 from workbench.lab.search.options import SearchOptions
-from workbench.lab.search.replay import Recording, mean_with_interval
 from workbench.lab.search.resolving import resolve_strategy
 from workbench.lab.timing.results import RESULT_COLUMNS
 from workbench.lab.tuning import comparison
 from workbench.reports.logs.reader import is_log, read_log
 from workbench.reports.pages.certainty import Caveat
 from workbench.reports.parameters.declarations import Common, Tuning
-from workbench.studies.base import Study
+from workbench.studies.base import SetBy, Study
+from workbench.studies.tuning import named_strategies
 
 __all__ = ["ReplayStudy", "is_log"]
 
@@ -30,7 +31,7 @@ USED_PARAMETERS |= {*SearchOptions.model_fields, *Common.model_fields}
 
 
 class ReplayStudy(Study[Tuning]):
-    _searches: tuple[pd.DataFrame, ...] = ()
+    _trials = SetBy[pd.DataFrame]("search")
 
     @functools.cached_property
     def _workloads(self) -> list[pd.DataFrame]:
@@ -58,36 +59,26 @@ class ReplayStudy(Study[Tuning]):
 
     def search(self, extra_strategies: Mapping[str, Any] | None = None, live_plot: Any = None) -> pd.DataFrame:
         """Replay every strategy, including a user's own in `extra_strategies`, and return the trials."""
-        given, extra_strategies = self.parameters, extra_strategies or {}
+        given = self.parameters
         history = history_tables([read_log(each) for each in given.history], self.recording.space)
-        contenders = {str(name): (resolve_strategy(name, given), history) for name in given.strategies}
+        contenders = named_strategies(given, extra_strategies or {}, [COLD])
         if history:
-            contenders[COLD] = resolve_strategy("bayesian", given), []
-        if taken := set(extra_strategies) & set(contenders):
-            raise InputError(f"extra_strategies: the name {taken.pop()!r} is taken")
-        contenders |= {name: (resolve_strategy(each, given, name), []) for name, each in extra_strategies.items()}
+            contenders.append(resolve_strategy("bayesian", given, COLD))
         if not (contenders and given.trials):
             raise InputError("a replay needs at least one strategy and one trial")
-        self._searches, total = (), given.repeats * len(contenders)
-        for repeat in range(given.repeats):
+        trials, searches = pd.DataFrame(), list(itertools.product(range(given.repeats), contenders))
+        for done, (repeat, strategy) in enumerate(searches, start=1):
             seed = int(np.random.SeedSequence([given.seed, repeat]).generate_state(1)[0])
-            for name, (strategy, tables) in contenders.items():
-                found = self.recording.replay(strategy.for_knobs(), given.trials, seed, tables)
-                if found.empty:
-                    raise InputError(f"strategy: {name} proposed nothing that the table holds")
-                self._searches += (found.assign(strategy=name, repeat=repeat),)
-                self.run.step(f"{name} {repeat}", len(self._searches), total, live_plot)
-        trials = self._trials.assign(evidence="recorded")
+            name, tables = strategy.name, history if strategy.name in given.strategies else []
+            found = self.recording.replay(strategy.for_knobs(), given.trials, seed, tables)
+            if found.empty:
+                raise InputError(f"strategy: {name} proposed nothing that the table holds")
+            self._trials = trials = pd.concat([trials, found.assign(strategy=name, repeat=repeat)], ignore_index=True)
+            self.run.step(f"{name} {repeat}", done, len(searches), live_plot)
+        trials = trials[list(dict.fromkeys(["strategy", "repeat", *trials]))].assign(evidence="recorded")
         self.run.save("trials", trials)
         self.run.save("results", self._results())
         return trials
-
-    @property
-    def _trials(self) -> pd.DataFrame:
-        if not self._searches:
-            raise RunError("nothing has been replayed: run the cell with `search` first")
-        table = pd.concat(self._searches, ignore_index=True)
-        return table[list(dict.fromkeys(["strategy", "repeat", *table]))]
 
     def curves(self) -> pd.DataFrame:
         """Return the mean share of the optimum's speed after each trial. A search that ended keeps its last share."""

@@ -17,13 +17,13 @@ from workbench.common.tables import counted, number
 from workbench.compiler.kernels.gpu.opencl import Lowered, lower
 from workbench.compiler.kernels.gpu.traffic import count_traffic
 from workbench.compiler.kernels.texture.conv2d import NAMED, Layer, ScheduleFunction, TextureConv
-from workbench.compiler.records.database import Record, records_for
+from workbench.compiler.records.database import records_for
 from workbench.compiler.records.file_names import ALL_TRIALS
 from workbench.compiler.records.record_files import is_record_file, read_records
 from workbench.compiler.spaces.tasks import Task
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.lab.devices.finding import find_device_spec, name_of
-from workbench.lab.devices.opencl.drivers import device_facts, reason_no_device
+from workbench.lab.devices.opencl.drivers import reason_no_device
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.own_kernels.checked import BASE_SECONDS
 from workbench.lab.own_kernels.generated_code import generate, source
@@ -31,9 +31,8 @@ from workbench.lab.own_kernels.running import tried_in_fork
 from workbench.lab.search.resolving import resolve_strategy
 from workbench.lab.timing.results import RATIO_COLUMNS, RESULT_COLUMNS, Measurement
 from workbench.lab.trials.timer import race_kernels
-from workbench.lab.tuning.budget import TRIALS_PER_TURN
 from workbench.lab.tuning.kernels import tune_kernels
-from workbench.lab.tuning.loop import SearchSettings
+from workbench.lab.tuning.loop import TRIALS_PER_TURN, SearchSettings
 from workbench.reports.logs.json_logs import TEXTURE_STUDY
 from workbench.reports.logs.reader import read_log
 from workbench.reports.pages.certainty import Caveat
@@ -41,10 +40,10 @@ from workbench.reports.parameters.declarations import TextureConv2d
 from workbench.reports.runs.record import RECORD
 from workbench.reports.session.run import Run
 from workbench.runtime.targets import describe
-from workbench.studies.base import Study
+from workbench.studies.base import SetBy, Study, is_opencl_on_cpu
 
 COLUMNS = [*RESULT_COLUMNS, "spread", "hierarchy", "schedule", "shape", *RATIO_COLUMNS]
-LOG_COLUMNS = ["log", "workload", "status", "gflops", "latency_ms", "config", "evidence"]
+LOG_COLUMNS = ["log", "workload", "status", "gflops", "latency_ms", "config", "evidence", "layer"]
 MEMORIES = ("global", "texture", "local")
 
 
@@ -67,10 +66,11 @@ class Variant:
 
 
 class TextureStudy(Study[TextureConv2d]):
+    results = SetBy[pd.DataFrame]("measure")
+
     def __init__(self, run: Run, schedule: ScheduleFunction) -> None:
         super().__init__(run)
         self._schedule = schedule
-        self._results: pd.DataFrame | None = None
         self._has_searched = False
 
     @functools.cached_property
@@ -88,19 +88,9 @@ class TextureStudy(Study[TextureConv2d]):
     def device_name(self) -> str:
         return describe(self.target) if self._no_driver else name_of(self.spec)
 
-    @property
-    def is_cpu(self) -> bool:
-        return not (self._no_driver or self.parameters.rpc_key) and device_facts(self.parameters.opencl_device).is_cpu
-
     @functools.cached_property
     def tasks(self) -> dict[str, Task]:
         return {task.name: task for layer in self._labels for task in self._tasks(layer)}
-
-    @property
-    def results(self) -> pd.DataFrame:
-        if self._results is None:
-            raise RunError("the kernels have not been timed since the last search: run the cell with `measure` first")
-        return self._results
 
     @functools.cached_property
     def variants(self) -> dict[str, Variant]:
@@ -109,9 +99,18 @@ class TextureStudy(Study[TextureConv2d]):
         defaults = (Variant(task, task.default(), "default") for task in self.tasks.values())
         return {each.name: each for each in (*defaults, *self._replayed())}
 
-    @property
+    @functools.cached_property
     def logs(self) -> pd.DataFrame:
-        return self._records_and_logs[1]
+        """The rows of the AutoTVM logs that `records` names. It is empty if that names an earlier run's records."""
+        path = Path(self.parameters.records or "").expanduser()
+        logs = sorted(path.glob("*.log")) if path.is_dir() else [path]
+        if not self.parameters.records or (path / RECORD).exists() or not logs or is_record_file(path):
+            return pd.DataFrame(columns=LOG_COLUMNS)
+        table = pd.concat([read_log(log).assign(log=log.name) for log in logs], ignore_index=True)
+        if (table := table[table.workload.astype(str).str.startswith(TEXTURE_STUDY)]).empty:
+            raise InputError(f"records: {path} has no AutoTVM record of a {TEXTURE_STUDY} task")
+        layers = table.workload.map(_logged_layer)
+        return table.assign(workload=layers.map(self._name), layer=layers)[LOG_COLUMNS]
 
     def lowered(self, name: str) -> Lowered:
         variant = self.variants[name]
@@ -123,7 +122,8 @@ class TextureStudy(Study[TextureConv2d]):
 
     def search(self) -> None:
         """Tune the kernels that this device can run, and add each one's best schedule as a variant."""
-        given, known = self.parameters, self._records_and_logs[0]
+        given = self.parameters
+        known = read_records(given.records, ALL_TRIALS) if given.records and self.logs.empty else []
         if self._no_driver or not (given.trials or known):
             return
         defaults = self._race([each for each in self.variants.values() if each.schedule == "default"], rounds=1)
@@ -131,7 +131,7 @@ class TextureStudy(Study[TextureConv2d]):
         turn = min(TRIALS_PER_TURN, math.ceil(given.trials / max(len(names), 1)))
         strategies = [resolve_strategy(name, given) for name in given.strategies]
         search = SearchSettings(strategies, given.trials, given.seed, start_from_default=False, trials_per_turn=turn)
-        self._results, self._has_searched, earlier = None, True, records_for(self.tasks, known)
+        self.results, self._has_searched, earlier = None, True, records_for(self.tasks, known)
         winners, _ = tune_kernels(self.tasks, search, self.spec, self.run.workspace, self.run.step, names, earlier)
         self.variants = {name: each for name, each in self.variants.items() if each.schedule != "tuned"}
         for name, record in winners.items():
@@ -150,7 +150,7 @@ class TextureStudy(Study[TextureConv2d]):
             row |= {"hierarchy": kernel.hierarchy, "schedule": schedule, "shape": str(kernel.layer)}
             rows.append(row | dict(zip(RATIO_COLUMNS, ratio, strict=True)))
         table = pd.DataFrame(rows, columns=COLUMNS)
-        self._results = table = table.astype({"rounds": "Int64"} | dict.fromkeys(RATIO_COLUMNS[:3], "float"))
+        self.results = table = table.astype({"rounds": "Int64"} | dict.fromkeys(RATIO_COLUMNS[:3], "float"))
         self.run.save("results", table)
         if set(table.status) - {"skipped"} == {"failed"}:
             raise RunError(f"no kernel ran. The first: {table[table.status == 'failed'].comment.iloc[0]}")
@@ -183,7 +183,7 @@ class TextureStudy(Study[TextureConv2d]):
             for row in others:
                 times = fact(f"slowdown of {workload}, {dtype}, {row.hierarchy}", fastest.gflops / row.gflops)
                 yield f"For {workload} in {dtype}, {row.hierarchy} takes {number(times)} times as long."
-        if self.is_cpu:
+        if not self._no_driver and is_opencl_on_cpu(self.spec):
             yield Caveat("This is a CPU driver, which has no texture cache, so these times do not predict a phone's.")
         if self._has_searched:
             ratios = ok.query("schedule == 'tuned' and verdict == 'faster'").ratio
@@ -216,22 +216,6 @@ class TextureStudy(Study[TextureConv2d]):
         for dtype, hierarchy in itertools.product(given.dtype, given.hierarchies):
             kernel = TextureConv((), layer, hierarchy, dtype, self._schedule, given.seed)
             yield Task(f"{self._name(layer)}, {dtype}, {hierarchy}", kernel, self.target)
-
-    @functools.cached_property
-    def _records_and_logs(self) -> tuple[list[Record], pd.DataFrame]:
-        """What the parameter `records` holds: an earlier run's records, or the rows of AutoTVM logs."""
-        nothing = pd.DataFrame(columns=[*LOG_COLUMNS, "layer"])
-        if not self.parameters.records:
-            return [], nothing
-        path = Path(self.parameters.records).expanduser()
-        logs = sorted(path.glob("*.log")) if path.is_dir() else [path]
-        if (path / RECORD).exists() or not logs or is_record_file(path):
-            return read_records(path, ALL_TRIALS), nothing
-        table = pd.concat([read_log(log).assign(log=log.name) for log in logs], ignore_index=True)
-        if (table := table[table.workload.astype(str).str.startswith(TEXTURE_STUDY)]).empty:
-            raise InputError(f"records: {path} has no AutoTVM record of a {TEXTURE_STUDY} task")
-        layers = table.workload.map(_logged_layer)
-        return [], table.assign(workload=layers.map(self._name), layer=layers)[[*LOG_COLUMNS, "layer"]]
 
     def _replayed(self) -> Iterator[Variant]:
         """Yield each log's best configuration in every hierarchy, since a log does not say which it was tuned for."""

@@ -1,78 +1,54 @@
 """The tuning notebook's study. It calls the tuner, and times the result beside other runtimes."""
 
-import functools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from workbench.common.errors import InputError, RunError
-from workbench.common.statistics import Interval, time_ratio
+from workbench.common.statistics import SAME_PROGRAM, Interval, time_ratio
+from workbench.common.tables import counted, number
 from workbench.compiler.backends.stock import StockBackend
 from workbench.compiler.choices import DLIGHT_ROUTE
-from workbench.compiler.records.file_names import ALL_TRIALS
-from workbench.compiler.records.record_files import RecordSet, choose_records
+from workbench.compiler.spaces.decisions import DecisionSpace
+from workbench.lab.devices.finding import name_of
 from workbench.lab.profiling.profile import Profile
-from workbench.lab.profiling.timelines import record_timelines
-from workbench.lab.races.contenders import exported
 from workbench.lab.races.peers import peer
-from workbench.lab.races.race import race
-from workbench.lab.search.history import read_history
-from workbench.lab.search.resolving import resolve_strategy
-from workbench.lab.timing.results import Measurement, ratios_to, results_table
+from workbench.lab.races.race import exported, race
+from workbench.lab.search.history import read_history, related
+from workbench.lab.search.resolving import Search, resolve_strategy
 from workbench.lab.tuning import comparison
-from workbench.lab.tuning.algorithms import layer_times
 from workbench.lab.tuning.loop import SearchSettings
+from workbench.lab.tuning.selection import layer_times
+from workbench.reports.pages.certainty import Caveat
 from workbench.reports.parameters.declarations import Tuning
 from workbench.runtime.targets import is_gpu
-from workbench.studies import operator_alone, tuning_findings
-from workbench.studies.base import ModelStudy, dtype_of
+from workbench.studies import results as shared
+from workbench.studies.base import ModelStudy, SetBy
+from workbench.studies.results import Rows, compared, latency
 
 if TYPE_CHECKING:
     from workbench.lab.tuning.models import TuningResult
 
 UNTUNED, ALGORITHMS_ALONE, TUNED = "untuned", "algorithms alone", "tuned"
+SEARCH_PARAMETERS = {"trials", "seed", "minutes", "repeats", "flush_cache", "algorithms", "rounds"}
 
 
-@dataclass(frozen=True)
-class _Measured:
-    """The race and the profiles of one result of tuning."""
-
-    result: "TuningResult"
-    rows: dict[str, Measurement]
-    table: pd.DataFrame
-    profiles: dict[str, Profile]  # from untuned to tuned
-
-    @property
-    def start(self) -> str:
-        """The variant that the search for schedules started from."""
-        return list(self.profiles)[-2]
-
-    def kernels(self, variant: str) -> pd.DataFrame:
-        return self.profiles[variant].operators.set_index("kernel")
+def named_strategies(given: Tuning, extra: Mapping[str, Any], reserved: list[str]) -> list[Search]:
+    """Return the strategies that the parameters name, and then the user's own, whose names must be new."""
+    if taken := set(extra) & {*given.strategies, *reserved}:
+        raise InputError(f"extra_strategies: the name {taken.pop()!r} is taken")
+    built_in = [resolve_strategy(name, given) for name in given.strategies]
+    return built_in + [resolve_strategy(strategy, given, name) for name, strategy in extra.items()]
 
 
 class TuningStudy(ModelStudy[Tuning]):
-    _result: "TuningResult | None" = None
-    _measured: _Measured | None = None
-
-    @functools.cached_property
-    def records(self) -> RecordSet:
-        return choose_records(self.parameters.records, self.parameters.any_target, part=ALL_TRIALS)
-
-    @property
-    def result(self) -> "TuningResult":
-        if self._result is None:
-            raise RunError("there is no tuned program yet: run the cell with `tune` first")
-        return self._result
-
-    @property
-    def measured(self) -> _Measured:
-        if self._measured is None or self._measured.result is not self.result:
-            raise RunError("the programs have not been timed since the last search: run the cell with `compare` first")
-        return self._measured
+    result = SetBy["TuningResult"]("tune")
+    _rows = SetBy[Rows]("compare")
+    _table = SetBy[pd.DataFrame]("compare")
+    _profiles = SetBy[dict[str, Profile]]("compare")
 
     def tune(
         self, extra_strategies: Mapping[str, Any] | None = None, live_plot: Callable[[pd.DataFrame], Any] | None = None
@@ -81,11 +57,16 @@ class TuningStudy(ModelStudy[Tuning]):
 
         `extra_strategies` are the user's own, by name. `live_plot` draws the convergence curves during the search.
         """
-        given, search = self.parameters, self._search_settings(extra_strategies or {})
+        given = self.parameters
+        strategies = named_strategies(given, extra_strategies or {}, [*given.peers, UNTUNED, ALGORITHMS_ALONE, TUNED])
+        if given.trials and not strategies:
+            raise InputError("strategies: name at least one, or set trials to 0")
+        options = given.model_dump(include=SEARCH_PARAMETERS) | {"start_from_default": given.start == "default"}
+        search = SearchSettings(strategies, history=read_history(given.history), **options)
         source, settings = self.source, self.settings
-        from workbench.lab.tuning.models import tune  # it imports PyTorch, which an error above should not wait for
+        from workbench.lab.tuning.models import tune  # slow to import, so a bad parameter shows first
 
-        if given.space == "stock" and is_gpu(self.target):
+        if given.space == "stock" and is_gpu(settings.target):
             settings = replace(settings, algorithms=DLIGHT_ROUTE)
         elif given.space == "stock":
             settings = replace(settings, backend=StockBackend())
@@ -94,9 +75,10 @@ class TuningStudy(ModelStudy[Tuning]):
             self.run.step(text, done, total, (lambda: live_plot(curves())) if live_plot else None)
 
         folder = self.run.workspace
-        self._result = tune(source, settings, search, self.spec, folder, self.scratch, self.run.progress, on_trial)
-        self._result.program.export(folder / "library")
-        return self._result
+        self.result = tune(source, settings, search, self.spec, folder, self.scratch, self.run.progress, on_trial)
+        self._rows = self._table = self._profiles = None
+        self.result.program.export(folder / "library")
+        return self.result
 
     def schedule_text(self, task: str) -> str:
         """Return the task's schedule as TVM's primitives. A search can change each `sample_*` line."""
@@ -113,28 +95,24 @@ class TuningStudy(ModelStudy[Tuning]):
         contenders = [exported(name, folder, given.dtype) for name, folder in programs.items()]
         peers = [peer(name, source, self.spec, self.scratch) for name in given.peers]
         rows = race([*contenders, *peers], source.inputs, source.expected, self.spec, given.rounds, given.flush_cache)
-        table = results_table(rows.values(), source.name, self.device_name, self.dtype, result.plan.flops)
-        table.loc[table.variant.isin(given.peers), "dtype"] = dtype_of(source)
-        table = table.join(ratios_to(rows[TUNED], rows.values()))
+        table = shared.race_table(rows, TUNED, source, name_of(self.spec), given.dtype, result.plan.flops)
         if failed := [rows[name] for name in stages if rows[name].status != "ok"]:
             self.run.save("results", table)
             raise RunError(f"the {failed[0].variant} program failed: {failed[0].comment}")
         self.run.progress("Profiling the untuned and the tuned program")
-        timelines = record_timelines(list(stages.values()), given.rounds, spec=self.spec)
-        profiles = {name: Profile(timeline, self.limits) for name, timeline in zip(stages, timelines, strict=True)}
-        table = operator_alone.with_operator_times(table, profiles)
-        self.run.save("results", table)
-        self._measured = _Measured(result, rows, table, profiles)
-        return table
+        self._rows, self._profiles = rows, shared.profiles_of(stages, given.rounds, self.spec, self.limits)
+        self._table = shared.with_operator_times(table, self._profiles)
+        self.run.save("results", self._table)
+        return self._table
 
     def profile(self) -> Profile:
         """Return the tuned program's profile."""
-        return self.measured.profiles[TUNED]
+        return self._profiles[TUNED]
 
     def gain_table(self) -> pd.DataFrame:
         """Return the time that each replaced algorithm and schedule saves."""
-        default, chosen, measured = self.result.default_plan, self.result.plan.algorithms, self.measured
-        untuned, start, tuned = (measured.profiles[name].timeline for name in (UNTUNED, measured.start, TUNED))
+        default, chosen = self.result.default_plan, self.result.plan.algorithms
+        untuned, start, tuned = (self._profiles[name].timeline for name in (UNTUNED, self._start, TUNED))
         changes: list[tuple[Any, ...]] = [
             ("algorithm", key, f"{choice.taken} → {chosen[key]}", *layer_times(default, key, [untuned, start]))
             for key, choice in default.choices.items()
@@ -151,7 +129,7 @@ class TuningStudy(ModelStudy[Tuning]):
         return pd.DataFrame(rows, columns=columns).sort_values("saved_ms", ascending=False, ignore_index=True)
 
     def task_table(self) -> pd.DataFrame:
-        before, after = self.measured.kernels(self.measured.start), self.measured.kernels(TUNED)
+        before, after = self._kernels(self._start), self._kernels(TUNED)
         table = before[["shapes", "calls"]].assign(
             untuned_ms=before.total_ms,
             tuned_ms=after.total_ms,
@@ -164,24 +142,24 @@ class TuningStudy(ModelStudy[Tuning]):
 
     def curves(self) -> pd.DataFrame:
         """Return the convergence curves, scaled to the race's times and limited to the gains that were confirmed."""
-        result, measured, flops = self.result, self.measured, self.result.plan.flops
-        before, after = measured.kernels(measured.start), measured.kernels(TUNED)
-        start_ms, from_default = measured.rows[measured.start].samples_ms, result.search.start_from_default
+        result, flops = self.result, self.result.plan.flops
+        before, after = self._kernels(self._start), self._kernels(TUNED)
+        start_ms, from_default = self._rows[self._start].samples_ms, result.search.start_from_default
         scale = np.median(start_ms) / before.total_ms.sum()
         confirmed_ms = {
             name: (after if name in result.winners else before).total_ms[name] * scale for name in before.index
         }
         before = before.assign(total_ms=before.total_ms * scale)
         table = comparison.curves(result.trials, before, flops, result.baseline_ms, from_default, confirmed_ms)
-        if measured.start == UNTUNED or not from_default:
+        if self._start == UNTUNED or not from_default:
             return table
         # Trial 0 is the untuned program, so that the curves show the algorithms' gain too.
-        untuned_ms = np.median(start_ms) * time_ratio(measured.rows[UNTUNED].samples_ms, start_ms).median
+        untuned_ms = np.median(start_ms) * time_ratio(self._rows[UNTUNED].samples_ms, start_ms).median
         origins = table.drop_duplicates(["strategy", "repeat"]).assign(trial=0, elapsed_s=0.0, latency_ms=untuned_ms)
         return pd.concat([origins.assign(gflops=flops / untuned_ms / 1e6), table], ignore_index=True)
 
     def search_table(self) -> pd.DataFrame:
-        samples = {each: self.measured.rows[self._variant(each)].samples_ms for each in self.result.search.searches}
+        samples = {each: self._rows[self._variant(each)].samples_ms for each in self.result.search.searches}
         return comparison.searches(self.result.trials, samples)
 
     def strategy_table(self) -> pd.DataFrame:
@@ -195,31 +173,76 @@ class TuningStudy(ModelStudy[Tuning]):
         return failed.agg(trials=("trial", "size"), first=("comment", "first")).reset_index()
 
     def findings(self) -> list[str]:
-        return [
-            *tuning_findings.of_programs(self.run, self.result, self.measured.table, self.gain_table(), self.profile()),
-            *tuning_findings.of_searches(self.run, self.result, self.strategy_table(), self.search_table()),
-        ]
+        return [*self._program_findings(), *self._search_findings()]
 
-    def _search_settings(self, extra_strategies: Mapping[str, Any]) -> SearchSettings:
-        given = self.parameters
-        if taken := set(extra_strategies) & {*given.strategies, *given.peers, UNTUNED, ALGORITHMS_ALONE, TUNED}:
-            raise InputError(f"extra_strategies: the name {taken.pop()!r} is taken")
-        strategies = [resolve_strategy(name, given) for name in given.strategies]
-        strategies += [resolve_strategy(strategy, given, name) for name, strategy in extra_strategies.items()]
-        if given.trials and not strategies:
-            raise InputError("strategies: name at least one, or set trials to 0")
-        return SearchSettings(
-            strategies,
-            given.trials,
-            given.seed,
-            given.minutes,
-            given.repeats,
-            start_from_default=given.start == "default",
-            history=read_history(given.history),
-            flush_cache=given.flush_cache,
-            algorithms=given.algorithms,
-            rounds=given.rounds,
-        )
+    def _program_findings(self) -> Iterator[str]:
+        result, gains, fact, limits = self.result, self.gain_table(), self.run.fact, self.limits
+        table = self._table.set_index("variant", drop=False)
+        tuned, untuned = table.loc[TUNED], table.loc[UNTUNED]
+        peers = table[table.index.isin(self.parameters.peers)].dropna(subset="ratio").sort_values("ratio")
+        rivals = [f"{name} {compared(row, 'the workbench', fact)}." for name, row in peers.iterrows()]
+        yield " ".join([f"{tuned.workload} runs in {latency(tuned)} ms.", *rivals[:1]])
+        yield from shared.operator_findings(table, TUNED)
+        yield from rivals[1:]
+        changed, tasks = fact("schedules replaced", len(result.winners)), fact("tasks", len(result.tasks))
+        replaced = f"Tuning replaced {changed} of {counted(tasks, 'schedule')}"
+        if choices := fact("choices of algorithm", len(result.default_plan.choices)):
+            switched = fact("algorithms replaced", int((gains.kind == "algorithm").sum()))
+            replaced += f", and {switched} of {counted(choices, 'algorithm')}"
+        if untuned.verdict == SAME_PROGRAM:
+            yield f"{replaced}, so tuned and untuned are the same program."
+        else:
+            yield f"{replaced}. The untuned program {compared(untuned, 'the tuned one', fact)}."
+        for row in gains[gains.low_ms > 0].head(1).itertuples():
+            saved = Interval(row.saved_ms, row.low_ms, row.high_ms)
+            how = f": {row.change}" if row.kind == "algorithm" else ""
+            yield f"The largest gain is {saved} ms, from the {row.kind} of {row.where}{how}."
+        speed = f"It reaches {number(tuned.gflops)} GFLOPS"
+        if not np.isnan(limits.highest):
+            name = "int8 peak, GOPS" if limits.highest > limits.peak_gflops else "FMA peak, GFLOPS"
+            speed += f", and the measured peak is {number(fact(name, limits.highest))}"
+        yield f"{speed}. Its relative error against the reference is {tuned.error:.1g}."
+        yield from shared.overhead_findings(self.profile(), tuned, fact)
+        yield from shared.problem_findings(table)
+        for dtype in set(peers["dtype"]) - {tuned["dtype"]}:
+            yield Caveat(f"The other runtimes ran in {dtype}, not {tuned['dtype']}.")
+
+    def _search_findings(self) -> Iterator[str]:
+        result, trials, search, fact = self.result, self.result.trials, self.result.search, self.run.fact
+        for row in self.strategy_table().query("strategy < against").itertuples():  # each pair once
+            ratio = number(row.time_ratio) if np.isnan(row.low) else Interval(row.time_ratio, row.low, row.high)
+            needed = row.trials_to_match
+            matched = f"matched at trial {needed:.0f}" if np.isfinite(needed) else "never matched"
+            yield (
+                f"When measured again, {row.strategy}'s program takes {ratio} times as long as {row.against}'s: "
+                f"{row.verdict}. By the times of the trials, {row.against}'s best was {matched}."
+            )
+        yield from result.notes
+        if len(shares := result.kernels.share[~result.kernels.index.isin(trials.task)]):
+            count, share = fact("tasks without trials", len(shares)), fact("their share of the time", shares.sum())
+            yield f"{counted(count, 'task')}, with {share:.0%} of the time, got no trials; see the table of tasks."
+        if failed := (trials.status != "ok").sum():
+            yield f"{fact('failed trials', failed)} of {counted(fact('trials', len(trials)), 'trial')} failed."
+        if (fewest := min(self.search_table().trials, default=0)) < search.trials:
+            timed_out = search.minutes and trials.elapsed_s.max() >= search.minutes * 60 * 0.9
+            reason = "its time ran out" if timed_out else "the space was exhausted: the strategy had no new program"
+            asked = fact("trials asked for", search.trials)
+            yield f"A search ended early, after {fewest} of {asked} trials, because {reason}."
+        if earlier := sum(map(len, result.earlier.values())):
+            yield f"The search was seeded with {counted(fact('earlier records', earlier), 'earlier record')}."
+        if self.parameters.history:
+            spaces = [DecisionSpace(result.tasks[name].design_spaces) for name in trials.task.unique()]
+            known = fact("tasks with history", sum(bool(related(each, search.history)) for each in spaces))
+            searched = counted(fact("tasks searched", len(spaces)), "task")
+            yield f"The history holds trials of related kernels for {known} of the {searched} that were searched."
+
+    @property
+    def _start(self) -> str:
+        """The variant that the search for schedules started from."""
+        return ALGORITHMS_ALONE if ALGORITHMS_ALONE in self._rows else UNTUNED
+
+    def _kernels(self, variant: str) -> pd.DataFrame:
+        return self._profiles[variant].operators.set_index("kernel")
 
     def _variant(self, search: tuple[str, int]) -> str:
         """Name a search's program in the results. A single search's program is the tuned one."""

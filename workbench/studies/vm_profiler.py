@@ -16,28 +16,23 @@ from workbench.common.tables import counted, number
 from workbench.common.workers.worker import WorkerError
 from workbench.compiler.records.record_files import RecordSet
 from workbench.compiler.targets.resolving import resolve_target
-from workbench.frontend import compiling
-from workbench.frontend.models.sources import TorchSource, UnboundSource
 from workbench.lab.devices.device import Device
+from workbench.lab.devices.finding import name_of
 from workbench.lab.devices.spec import DeviceSpec
-from workbench.lab.profiling.difference import LayerTimes, layer_difference
-from workbench.lab.profiling.onnx_profile import onnx_layer_times
-from workbench.lab.profiling.profile import Profile
-from workbench.lab.profiling.timelines import record_timelines
-from workbench.lab.races.contenders import Contender, exported
-from workbench.lab.races.peers import EXACT_PRODUCTS, peer
-from workbench.lab.races.race import race
+from workbench.lab.profiling.profile import LayerTimes, Profile, layer_difference
+from workbench.lab.races.peers import EXACT_PRODUCTS, onnx_layer_times, peer
+from workbench.lab.races.race import Contender, exported, race
 from workbench.lab.timing.clock import Runner
-from workbench.lab.timing.results import Measurement, ratios_to, results_table
+from workbench.lab.timing.results import Measurement
 from workbench.reports.pages.certainty import Caveat
 from workbench.reports.parameters.declarations import VmProfiler
 from workbench.runtime.arrays import aligned_copy
 from workbench.runtime.example import Example
 from workbench.runtime.manifest import EXAMPLE, read_manifest
 from workbench.runtime.targets import describe
-from workbench.studies import operator_alone
-from workbench.studies.base import ModelStudy, dtype_of, records_for
-from workbench.studies.wording import compared, latency, overhead_findings, slower_mode_findings
+from workbench.studies import results as shared
+from workbench.studies.base import ModelStudy, records_for
+from workbench.studies.results import compared, dtype_of, latency
 
 PROFILED, ONNX_RUNTIME = "end_to_end", "onnxruntime"
 MEANINGS = {"unbound": "The variant unbound, whose weights arrive with each call,"}
@@ -46,10 +41,6 @@ LARGE_DRIFT = 0.15
 
 class ProfilerStudy(ModelStudy[VmProfiler]):
     """One race times the whole programs. A separate profile says how each one's time divides among its kernels."""
-
-    @functools.cached_property
-    def records(self) -> RecordSet:
-        return records_for(self.target, self.parameters)
 
     @property
     def profile(self) -> Profile:
@@ -78,33 +69,30 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
         return table[["variant", "calls", *times, *others]].assign(evidence="measured")
 
     def results(self) -> pd.DataFrame:
-        rows, flops = self._rows, self.profile.summary["flops"]
-        table = results_table(rows.values(), self.source.name, self.device_name, self.dtype, flops)
-        table["dtype"] = [dtype_of(self.source, self._dtype(name)) for name in table.variant]
-        if "one_thread" in rows:
-            table.loc[table.variant == "one_thread", "target"] = describe(resolve_target(self.target, 1))
-        return operator_alone.with_operator_times(table.join(ratios_to(rows[PROFILED], rows.values())), self._profiles)
+        source, flops = self.source, self.profile.summary["flops"]
+        table = shared.race_table(self._rows, PROFILED, source, name_of(self.spec), self.parameters.dtype, flops)
+        table.loc[table.variant.isin(PRECISIONS), "dtype"] = table.variant.map(lambda name: dtype_of(source, name))
+        if "one_thread" in self._rows:
+            table.loc[table.variant == "one_thread", "target"] = describe(resolve_target(self.settings.target, 1))
+        return shared.with_operator_times(table, self._profiles)
 
     def findings(self) -> Iterator[str]:
         summary, operators, results, fact = self.profile.summary, self.profile.operators, self.results(), self.run.fact
-        (ours, *others), top = results.itertuples(), operators.iloc[0]
+        (ours, *others), top = results[results.status == "ok"].itertuples(), operators.iloc[0]
         families = operators.groupby("family").share.sum().nlargest(2)
         shares = [f"{fact(f'share of {name}', share):.0%} goes to {name}" for name, share in families.items()]
         yield f"{self.source.name} takes {latency(ours)} ms. Of its kernels' time, {' and '.join(shares)}."
-        yield from operator_alone.findings(results, PROFILED)
+        yield from shared.operator_findings(results, PROFILED)
         for row in others:
-            if row.status == "ok":
-                name = MEANINGS.get(row.variant, row.variant)
-                yield f"{name} {compared(row, 'the profiled program', fact)}.{self._largest_loss(row.variant)}"
-            else:
-                yield f"{row.variant} {row.status}: {row.comment}"
+            name = MEANINGS.get(row.variant, row.variant)
+            yield f"{name} {compared(row, 'the profiled program', fact)}.{self._largest_loss(row.variant)}"
         roof = "" if np.isnan(top.roofline_share) else f" It runs at {top.roofline_share:.0%} of its roofline."
         yield (
             f"The slowest kernel, {top.kernel}, takes {top.share:.0%} of the time in {counted(top.calls, 'call')}. "
             f"Its first layer is {top.layer.partition(', ')[0]}.{roof}"
         )
-        yield from slower_mode_findings(results)
-        yield from overhead_findings(self.profile, ours, fact)
+        yield from shared.problem_findings(results)
+        yield from shared.overhead_findings(self.profile, ours, fact)
         if len(slow := self.profile.fallbacks):
             count, share = fact("layers on the fallback", len(slow)), fact("their share", summary["fallback_share"])
             yield (
@@ -112,7 +100,8 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
                 f"The slowest is {slow.layer[0]}."
             )
         if tuned := (operators.schedule == "tuned").sum():
-            yield f"{counted(fact('tuned kernels', tuned), 'kernel')} took a schedule from {self.records.name}."
+            kernels = counted(fact("tuned kernels", tuned), "kernel")
+            yield f"{kernels} took a schedule from {self.settings.records.name}."
         if not self.profile.timeline.in_place:
             yield Caveat(
                 "On this device each kernel is timed alone, with warm caches, so the sum need not match the whole."
@@ -128,30 +117,29 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
     @functools.cached_property
     def _folders(self) -> dict[str, Path]:
         """The exported program of each variant that can be built."""
-        source = self.source
-        self.run.progress(f"Compiling {PROFILED}")
-        program = compiling.compile(source, self.settings)
-        program.export(self.run.workspace / "library")
-        folders = {PROFILED: program.export(self.scratch / PROFILED)}
-        for name in self.parameters.against:
-            if name != ONNX_RUNTIME and not self._reason_to_skip(name):
-                self.run.progress(f"Compiling {name}")
-                variant = UnboundSource(source) if name == "unbound" else source
-                folders[name] = compiling.compile(variant, self._settings_of(name)).export(self.scratch / name)
-        return folders
+        names = (name for name in self.parameters.against if name != ONNX_RUNTIME and not self._reason_to_skip(name))
+        return {PROFILED: self._export(PROFILED)} | {name: self._export(name) for name in names}
 
-    def _settings_of(self, variant: str) -> compiling.Settings:
+    def _export(self, variant: str) -> Path:
+        source, settings = self.source, self.settings
+        from workbench.frontend.compiling import compile  # slow to import, so a bad parameter shows first
+        from workbench.frontend.models.sources import UnboundSource
+
         if variant == "unbound":  # its reference ignores the weights among its inputs, so only the race can check it
-            return replace(self.settings, records=RecordSet([]), check="later")
-        if variant == "untuned":
-            return replace(self.settings, records=RecordSet([]))
-        target = resolve_target(self.target, 1) if variant == "one_thread" else self.target
-        records = replace(records_for(target, self.parameters), asked_for=False)  # no warning if none fit a variant
-        return replace(self.settings, target=target, dtype=self._dtype(variant), records=records)
+            source, settings = UnboundSource(source), replace(settings, records=RecordSet([]), check="later")
+        elif variant == "untuned":
+            settings = replace(settings, records=RecordSet([]))
+        elif variant != PROFILED:
+            target = resolve_target(settings.target, 1) if variant == "one_thread" else settings.target
+            records = replace(records_for(target, self.parameters), asked_for=False)  # no warning if none fit
+            settings = replace(settings, target=target, dtype=self._dtype(variant), records=records)
+        self.run.progress(f"Compiling {variant}")
+        program = compile(source, settings)
+        if variant == PROFILED:
+            program.export(self.run.workspace / "library")
+        return program.export(self.scratch / variant)
 
     def _dtype(self, variant: str) -> str:
-        if variant == ONNX_RUNTIME:
-            return "float32"
         return variant if variant in PRECISIONS else self.parameters.dtype
 
     def _reason_to_skip(self, name: str) -> str:
@@ -164,7 +152,7 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
             return "this variant runs only on this machine's own CPU"
         if name in PRECISIONS and self.parameters.dtype == INT8:
             return "a quantised model is another model; network_benchmark times it beside float32"
-        if name == self.parameters.dtype or (name == "one_thread" and self.threads == 1):
+        if name == self.parameters.dtype or (name == "one_thread" and self.spec.threads == 1):
             return "it is the variant that was profiled"
         return ""
 
@@ -172,8 +160,7 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
     def _profiles(self) -> dict[str, Profile]:
         folders = self._folders
         self.run.progress("Profiling")
-        timelines = record_timelines(list(folders.values()), self.parameters.rounds, spec=self.spec)
-        return {name: Profile(each, self.limits) for name, each in zip(folders, timelines, strict=True)}
+        return shared.profiles_of(folders, self.parameters.rounds, self.spec, self.limits)
 
     @functools.cached_property
     def _rows(self) -> dict[str, Measurement]:
@@ -200,7 +187,7 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
 
         contender = exported(name, folder, self._dtype(name))
         if name == "one_thread":
-            return replace(contender, spec=DeviceSpec(str(self._settings_of(name).target)))
+            return replace(contender, spec=DeviceSpec(read_manifest(folder).target))
         return replace(contender, open=open_with_weights) if name == "unbound" else contender
 
     def _largest_loss(self, name: str) -> str:
@@ -208,19 +195,19 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
             return ""
         if name not in self.differences:
             return " Its profiler failed, so its layers are not compared."
-        for row in self.differences[name].dropna(subset="difference_ms").nlargest(1, "difference_ms").itertuples():
-            if row.verdict == SLOWER:
-                return (
-                    f" The workbench loses most to it at {row.layer}, by an estimated {number(row.difference_ms)} ms."
-                )
+        worst = self.differences[name].dropna(subset="difference_ms").nlargest(1, "difference_ms")
+        for row in worst[worst.verdict == SLOWER].itertuples():
+            return f" The workbench loses most to it at {row.layer}, by an estimated {number(row.difference_ms)} ms."
         return ""
 
     def _difference_from_onnx_runtime(self) -> pd.DataFrame:
         """Its profiler cannot take turns with ours, so each side's layers are scaled to its time in the race."""
+        from workbench.frontend.models.sources import TorchSource
+
         self.run.progress("Profiling ONNX Runtime")
         path, rounds = self.source.onnx_file(self.scratch), len(self.profile.timeline.duration_ms)
         by_module, exact = isinstance(self.source, TorchSource), self._rows[ONNX_RUNTIME].comment == EXACT_PRODUCTS
-        theirs = onnx_layer_times(path, self.source.example(), self.threads, rounds, by_module, exact)
+        theirs = onnx_layer_times(path, self.source.example(), self.spec.threads, rounds, by_module, exact)
 
         def scaled(name: str, side: LayerTimes) -> LayerTimes:
             scale = np.median(self._rows[name].samples_ms) / sum(np.median(times) for _, times in side)

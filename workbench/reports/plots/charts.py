@@ -1,5 +1,6 @@
 """One function for each kind of chart. The other plot modules choose the rows and the words."""
 
+import itertools
 import textwrap
 from collections.abc import Iterable
 from typing import Any
@@ -9,11 +10,13 @@ import pandas as pd
 
 from workbench.common.statistics import FASTER, SLOWER
 from workbench.common.tables import number
-from workbench.reports.plots.theme import LIMIT, OTHERS, OURS, Plot, colours, new_plot, plain_log_axis, short
+from workbench.reports.plots.theme import LIMIT, OTHERS, OURS, Plot, colours, new_plot, plain_log_axis, series, short
 
 Ends = tuple[str, str]  # the columns that hold an interval's low and high end
 MILLISECONDS: Ends = ("low_ms", "high_ms")
 LOW_HIGH: Ends = ("low", "high")
+RATIOS: Ends = ("ratio_low", "ratio_high")
+DASHES = ("-", ":", "--", "-.")
 
 
 def with_gflops_interval(rows: pd.DataFrame) -> pd.DataFrame:
@@ -123,21 +126,28 @@ def line_in_band(axes: Any, x: Any, y: Any, low: Any, high: Any, steps: bool = F
 
 
 def curves(title: str, table: pd.DataFrame, x: str, y: str, ends: Ends, panel: str, **axis_options: Any) -> Plot | None:
-    """Draw a line for each variant against a size on a logarithmic axis. `axis_options` go to `Axes.set`."""
-    table = table.dropna(subset=y)
+    """Draw a line for each variant against a size on a logarithmic axis. `axis_options` go to `Axes.set`.
+
+    If there is a column `case`, each of its values has its own dashes. A column `bound` is drawn in black.
+    """
+    table = table.assign(case=table.get("case", "")).dropna(subset=y)
     if table.empty:
         return None
-    parts, palette = list(table.groupby(panel, sort=False)), colours(table.variant)
+    parts, dashes = list(table.groupby(panel, sort=False)), dict(zip(table.case.unique(), itertools.cycle(DASHES)))
+    styles: Any = {name: {"color": colour, "marker": marker} for name, _, colour, marker in series(table, "variant")}
     plot, panels = new_plot(title, table, 0.6 + 3 * len(parts), nrows=len(parts), squeeze=False)
     for axes, (name, rows) in zip(panels.flat, parts, strict=True):
-        for variant, line in rows.sort_values(x).groupby("variant", sort=False):
-            style = {"marker": "o", "color": palette[variant], "label": variant}
-            line_in_band(axes, line[x], line[y], line[ends[0]], line[ends[1]], **style)
+        for (variant, case), line in rows.sort_values(x, kind="stable").groupby(["variant", "case"], sort=False):
+            style = styles[variant] | {"ls": dashes[case], "label": f"{variant}, {case}" if case else variant}
+            # The markers are hollow, because good variants lie on top of each other.
+            line_in_band(axes, line[x], line[y], line[ends[0]], line[ends[1]], mfc="none", **style)
+        if "bound" in rows:
+            axes.plot(rows.groupby(x).bound.first(), "k--", lw=1, label="bound")
         axes.set(xscale="log", **axis_options)
         if axes.get_yscale() == "log":
             plain_log_axis(axes.yaxis)
         sizes = sorted(set(rows[x]))
-        axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
+        axes.set_xticks(sizes, [f"{size:,g}" for size in sizes])
         axes.set_xticks([], minor=True)
         axes.set_title(short(str(name), 80), loc="left", fontsize=9)
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))

@@ -7,7 +7,7 @@ import matplotlib.dates
 import pandas as pd
 
 from workbench.common.tables import number
-from workbench.reports.plots.charts import LOW_HIGH, MILLISECONDS, errors, grouped_bars, named_rows, verdict_colour
+from workbench.reports.plots.charts import LOW_HIGH, MILLISECONDS, bars, errors, grouped_bars, verdict_colour
 from workbench.reports.plots.theme import Plot, error_bars, new_plot, of_all, plain_log_axis, series, short
 
 MAX_ROWS, MAX_LINES = 24, 8
@@ -21,15 +21,9 @@ def speedups(changes: pd.DataFrame) -> Plot | None:
     rows = changes.loc[size.nlargest(MAX_ROWS).index].sort_values("speedup", ascending=False)
     title = of_all("Speed-up over the baseline", len(rows), len(changes), "changes, the largest")
     names = [f"{short(row.series, 50)}\n{short(row.label, 50)}" for row in rows.itertuples()]
-    plot, axes = named_rows(title, rows, names, "the baseline's time over this run's (above 1 is faster)")
-    for at, row in enumerate(rows.itertuples()):
-        spread = [[row.speedup - row.low], [row.high - row.speedup]]
-        axes.errorbar(row.speedup, at, xerr=spread, fmt="o", color=verdict_colour(row.verdict))
-        axes.text(row.speedup, at - 0.2, f"{row.speedup:.2f}, {row.verdict}", ha="center", fontsize=8)
-    axes.tick_params("y", labelsize=8)
-    axes.axvline(1, color="black", lw=0.8)
-    axes.margins(x=0.15)
-    return plot
+    labels = [f"{row.speedup:.2f}, {row.verdict}" for row in rows.itertuples()]
+    unit = "the baseline's time over this run's (above 1 is faster)"
+    return bars(title, rows, names, "speedup", unit, LOW_HIGH, rows.verdict.map(verdict_colour), labels, mark=1)
 
 
 def _panels(study: pd.Series, target: pd.Series) -> pd.Series:

@@ -14,7 +14,7 @@ def first_token(results: pd.DataFrame) -> Plot | None:
 
 def speed(results: pd.DataFrame) -> Plot | None:
     rows = results[results.step == "token"]
-    rows = rows.assign(variant=rows.variant + ", " + rows.dtype, low=1e3 / rows.high_ms, high=1e3 / rows.low_ms)
+    rows = rows.assign(case=rows.dtype, low=1e3 / rows.high_ms, high=1e3 / rows.low_ms)
     axes = {"xlabel": "tokens of context at the start", "ylabel": "tokens a second", "ylim": (0, None)}
     return curves("Generation against context", rows, "context", "tokens_per_s", LOW_HIGH, "workload", **axes)
 

@@ -1,10 +1,19 @@
-"""Plots of a user's kernels."""
+"""Plots of a user's kernels, searches and races. `workbench.plot` chooses the usual one for a table."""
 
 import pandas as pd
 
+from workbench.common.errors import InputError
 from workbench.common.tables import number
-from workbench.reports.plots import charts
-from workbench.reports.plots.theme import OTHERS, OURS, Plot, error_bars, new_plot, plain_log_axis, series, short
+from workbench.reports.plots import charts, profile_plots
+from workbench.reports.plots.theme import Plot, error_bars, new_plot, series, short
+
+
+def ratios(table: pd.DataFrame) -> Plot:
+    rows = table.dropna(subset="ratio")
+    title = f"Time over that of {short(table.variant.iloc[0])}, with {error_bars(rows)}"
+    labels = [f"{number(row.median_ms)} ms, {row.verdict.removesuffix(' to tell')}" for row in rows.itertuples()]
+    unit, colour = "ratio of times (less is better)", rows.verdict.map(charts.verdict_colour)
+    return charts.bars(title, rows, rows.variant.map(short), "ratio", unit, charts.RATIOS, colour, labels, mark=1)
 
 
 def steps(results: pd.DataFrame, peak_gflops: float | None = None) -> Plot:
@@ -61,13 +70,31 @@ def roofline(rows: pd.DataFrame) -> Plot:
     return plot
 
 
-def packets(table: pd.DataFrame) -> Plot | None:
-    rows = table.dropna(subset="packets").assign(evidence="emulated")
-    if rows.empty:
-        return None
-    names, unit = rows.workload + ", " + rows.variant, "times the bound (less is better)"
-    colour, labels = [OURS if "vrmpy" in name else OTHERS for name in rows.variant], rows.over_bound.map(number)
-    plot = charts.bars("Packets over the bound", rows, names, "over_bound", unit, None, colour, labels, mark=1)
-    plot.figure.axes[0].set(xscale="log", xlim=(0.5, 3 * rows.over_bound.max()))
-    plain_log_axis(plot.figure.axes[0].xaxis)
-    return plot
+def _minimized(table: pd.DataFrame) -> Plot:
+    return trials(table.assign(strategy="best so far", gflops=0, evidence="as the objective gave them"))
+
+
+# A table is drawn by the first entry whose columns it has.
+PLOTS = (
+    ({"size", "variant", "median_ms", "gflops"}, sizes),
+    ({"variant", "median_ms", "ratio", "verdict"}, ratios),
+    ({"trial", "strategy", "latency_ms", "gflops"}, trials),
+    ({"trial", "latency_ms", "best_ms"}, _minimized),
+    ({"kernel", "intensity", "peak_gflops"}, roofline),
+    ({"layer", "difference_ms"}, profile_plots.difference),
+    ({"kernel", "family", "total_ms"}, profile_plots.top_kernels),
+)
+
+
+def plot(table: pd.DataFrame) -> Plot:
+    """Draw the usual plot of a table that the workbench returned.
+
+    Jupyter shows the result, and `.figure` is its matplotlib figure. Any other table raises InputError.
+    """
+    for columns, draw in PLOTS if isinstance(table, pd.DataFrame) and len(table) else ():
+        if columns <= set(table) and (drawn := draw(table)):
+            return drawn
+    raise InputError(
+        "table: must have rows, and come from race, race_sizes, minimize, a kernel's trials or roofline, "
+        "or a profile's operators or difference"
+    )

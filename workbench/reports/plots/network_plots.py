@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from workbench.reports.plots.charts import LOW_HIGH, MILLISECONDS, curves, grouped_bars, with_gflops_interval
+from workbench.reports.plots.charts import LOW_HIGH, MILLISECONDS, RATIOS, curves, grouped_bars, with_gflops_interval
 from workbench.reports.plots.theme import Plot, error_bars, of_all, short
 
 
@@ -34,12 +34,7 @@ def speedup(results: pd.DataFrame) -> Plot | None:
 def ablation(table: pd.DataFrame) -> Plot | None:
     rows = table.assign(group=table.workload.map(short) + (", " + table.dtype if table.dtype.nunique() > 1 else ""))
     title, unit = f"What each pass is worth, with {error_bars(rows)}", "time without it, over the time with it"
-    return grouped_bars(title, rows, "group", "without", "ratio", unit, ("ratio_low", "ratio_high"), "target", mark=1)
-
-
-def published(table: pd.DataFrame) -> Plot | None:
-    title = "TVM in 2018, on other devices"
-    return grouped_bars(title, table, "workload", "target", "median_ms", "milliseconds")
+    return grouped_bars(title, rows, "group", "without", "ratio", unit, RATIOS, "target", mark=1)
 
 
 def layers(table: pd.DataFrame, count: int = 10) -> Plot | None:

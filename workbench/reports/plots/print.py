@@ -33,8 +33,6 @@ def for_print(plot: Plot) -> tuple[bytes, bytes]:
 
 
 def _in_a_column(figure: Figure) -> Figure:
-    for axes in [each for each in figure.axes if not each.get_visible()]:
-        axes.remove()
     panels, height = figure.axes, 0.8 * figure.get_figheight()
     if (grid := panels[0].get_gridspec()) and grid.ncols > 1:
         height = 0.5 + 1.7 * len(panels)

@@ -31,11 +31,6 @@ def traffic(table: pd.DataFrame) -> Plot | None:
     return grouped_bars(title, rows, "variant", "memory", "megabytes", "megabytes", panel="panel", evidence="compiled")
 
 
-def published(table: pd.DataFrame) -> Plot | None:
-    title = "The original study on an Adreno GPU, at full size"
-    return grouped_bars(title, table, "hierarchy", "workload", "gflops", "GFLOPS")
-
-
 def log_spread(logs: pd.DataFrame) -> Plot | None:
     rows = logs[logs.status == "ok"].astype({"gflops": float})[["log", "workload", "gflops"]]
     if rows.empty:

@@ -11,7 +11,6 @@ from workbench.reports.plots.theme import LIMIT, OTHERS, OURS, Plot, colours, er
 
 PHASES = ["search", "build", "check", "run"]
 MAX_ROWS = 14
-DASHES = ("-", "--", "-.", ":")
 
 
 def _variants(
@@ -96,7 +95,7 @@ def convergence(curves: pd.DataFrame) -> Plot | None:
 
 def against_optimum(curves: pd.DataFrame) -> Plot:
     plot, axes = new_plot("The optimum's time over the best so far: the mean over seeds", curves, evidence="recorded")
-    for (strategy, rows, colour, _), dashes in zip(series(curves, "strategy"), itertools.cycle(DASHES)):
+    for (strategy, rows, colour, _), dashes in zip(series(curves, "strategy"), itertools.cycle(charts.DASHES)):
         charts.line_in_band(axes, rows.trial, rows.share, rows.low, rows.high, ls=dashes, color=colour, label=strategy)
     later = curves[curves.trial >= min(3, curves.trial.max())]  # the first trials would flatten the rest
     axes.set(xlabel="trials", ylabel="share of the optimum's speed", ylim=(0.9 * later.share.min(), 1.01))
