@@ -14,8 +14,7 @@ from helpers import released
 from workbench.common.errors import InputError
 from workbench.common.files import write_atomically
 from workbench.common.folders import Folder
-from workbench.compiler.dump import CODE, RELAX, Dump
-from workbench.runtime.exporting import write_export
+from workbench.compiler.options import CODE, RELAX, Dump
 
 OLD = {"both": "old", "old/only": "old", "sub/both": "old"}
 NEW = {"both": "new", "new/only": "new", "sub/both": "new"}
@@ -125,11 +124,12 @@ def test_an_open_folder_lists_plain_writes_and_guards_the_users_files(tmp_path):
 def test_an_export_without_a_listing_is_replaced_but_another_tools_is_not(tmp_path):
     export = released("4d36ad1", tmp_path) / "tuning" / "library"
     put(export, mine := {"kernels.cu": "mine", "graph.pt2": "mine"})
-    write_export(export, lambda draft: put(draft, {"program.json": "new"}))
+    with Folder(export, "export").replacing() as draft:
+        put(draft, {"program.json": "new"})
     assert contents(export) == mine | {"program.json": "new"}
     put(other := tmp_path / "other", {"program.json": "{}"})
     with pytest.raises(InputError, match="not an exported program"):
-        write_export(other, lambda draft: put(draft, {"program.json": "new"}))
+        Folder(other, "export").require_ours_or_empty("an exported program")
 
 
 @pytest.mark.parametrize("has_listing", [True, False])

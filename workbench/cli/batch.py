@@ -17,7 +17,7 @@ from workbench.common.errors import InputError, NoDeviceError, RunError, first_l
 from workbench.common.shipped import notebook_path
 from workbench.common.validation import validated
 from workbench.lab.devices.options import Devices
-from workbench.lab.devices.rpc.tracker import Tracker
+from workbench.lab.devices.tracker import Tracker
 from workbench.reports.parameters.declarations import Common
 from workbench.reports.parameters.notebooks import OWN, declarations_of, own_declarations, own_defaults, read_notebook
 from workbench.reports.runs.folder import RunFolder, check_folder, folder_for, mark_unfinished

@@ -14,7 +14,7 @@ from workbench.common.errors import InputError, RunError
 from workbench.common.files import write_atomically
 from workbench.common.validation import validated
 from workbench.lab.devices.options import Devices
-from workbench.lab.devices.rpc.tracker import Tracker
+from workbench.lab.devices.tracker import Tracker, local_fleet
 from workbench.reports.pages.pages import write_index
 from workbench.reports.parameters.notebooks import NOTEBOOKS
 from workbench.reports.parameters.parameter_files import read_parameters
@@ -137,8 +137,6 @@ def _devices(host: str, port: str) -> None:
 
 
 def _fleet(host: str, port: str, servers: int, key: str) -> None:
-    from workbench.lab.devices.rpc.local_fleet import local_fleet
-
     tracker = _tracker(host, port)
     with local_fleet(servers, key, tracker.port, tracker.host):
         print(f"{servers} server(s) with the key {key!r} are on {tracker}. Ctrl-C stops them.")
