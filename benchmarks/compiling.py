@@ -16,15 +16,14 @@ import torch
 from benchmarks.common import models, publish
 from benchmarks.networks import NETWORKS
 from workbench.frontend.api import compile
-from workbench.frontend.models.calibration import calibrate
-from workbench.frontend.models.networks import Options, build_network
+from workbench.frontend.models.networks import Options, builder_of, rescale_weights
 
 OTHERS = ("multilayer_perceptron", "resnet18", "deeplabv3", "mobilenetv3_ssdlite")
 
 
 def measure(name: str) -> dict[str, object]:
-    module, inputs = build_network(name, Options())
-    calibrate(module, inputs)
+    module, inputs = builder_of(name)(Options())
+    rescale_weights(module, inputs)
     row: dict[str, object] = {"network": name, "weights_gb": sum(each.nbytes for each in module.parameters()) / 1e9}
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, XDG_CACHE_HOME=cache):
         for attempt in ("compile", "cached"):

@@ -22,9 +22,8 @@ from workbench.frontend.models.quantisation_loss import loss
 from workbench.frontend.models.sources import Source
 from workbench.frontend.opening import with_dtype
 from workbench.lab.devices.spec import DeviceSpec
-from workbench.lab.races.contenders import exported
 from workbench.lab.races.peers import onnx_session, peer
-from workbench.lab.races.race import race
+from workbench.lab.races.race import exported, race
 from workbench.runtime.inputs import other_inputs
 from workbench.runtime.program import Program
 

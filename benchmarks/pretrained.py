@@ -11,7 +11,7 @@ from PIL import Image
 
 import workbench
 from benchmarks.common import publish
-from workbench.frontend.models.networks import Options, build_network
+from workbench.frontend.models.networks import Options, builder_of
 from workbench.runtime.checking import relative_error
 
 
@@ -20,7 +20,7 @@ def main(arguments: argparse.Namespace) -> None:
         layers = torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(3, 1000)
         network: torch.nn.Module = torch.nn.Sequential(*layers)
     else:
-        network = build_network("resnet50", Options(pretrained=True))[0].eval()
+        network = builder_of("resnet50")(Options(pretrained=True))[0].eval()
     prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
     image = prepare(Image.fromarray(skimage.data.chelsea()))[None]
     with torch.no_grad():

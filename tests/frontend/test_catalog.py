@@ -12,7 +12,7 @@ from helpers import Function, assert_close
 import workbench
 from workbench.frontend.compiling import Settings, compile
 from workbench.frontend.models.catalog import load_model
-from workbench.frontend.models.networks import ALIASES, NAMED, Options, build_network
+from workbench.frontend.models.networks import ALIASES, NAMED, Options, builder_of
 from workbench.frontend.opening import open_source
 from workbench.runtime.checking import relative_error
 
@@ -63,7 +63,7 @@ def test_bad_operator_sizes_are_refused(name):
 
 def test_a_model_that_ignores_its_input_is_refused():
     with pytest.raises(workbench.CheckError, match="ignores its input"):
-        open_source(Function(lambda _, x: x * 0 + 1), torch.randn(4), for_study=True)
+        open_source(Function(lambda _, x: x * 0 + 1), torch.randn(4)).informative()
 
 
 SHAPES = {"bert": (2, 7), "gpt2": (2, 7), "multilayer_perceptron": (2, 784)}
@@ -72,7 +72,7 @@ SHAPES = {"bert": (2, 7), "gpt2": (2, 7), "multilayer_perceptron": (2, 784)}
 @pytest.mark.parametrize("name", sorted({*NAMED, *ALIASES, "vgg16"} - {"bert", "mobilenet"}))
 def test_every_name_builds_at_the_size_asked_for(name):
     with torch.device("meta"):
-        _, inputs = build_network(name, Options(batch=2, input_size=96, sequence_length=7))
+        _, inputs = builder_of(name)(Options(batch=2, input_size=96, sequence_length=7))
     assert tuple(inputs[0].shape) == SHAPES.get(name, (2, 3, 96, 96))
 
 

@@ -13,6 +13,7 @@ from torch import nn
 import workbench
 from workbench.common.files import cache_folder
 from workbench.compiler.backends.stock import StockBackend
+from workbench.compiler.records.record_files import shipped_files
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.frontend import compiling
 from workbench.frontend.compiling import Settings
@@ -61,6 +62,15 @@ def test_every_setting_is_in_the_key_of_the_cache(tmp_path, monkeypatch):
         compiling.compile(source, replace(usual, **change))
         entries.append(len(list(cache_folder().iterdir())))
     assert entries == [1, 1, 2, 2, 3, 4]
+
+
+def test_records_that_do_not_apply_are_reported_once_on_a_cache_hit_too(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for _ in range(2):
+        with pytest.warns(UserWarning) as caught:
+            workbench.compile("dense:3x5x7", records=min(shipped_files()))
+        assert sum("None of the records apply" in str(each.message) for each in caught) == 1
+        monkeypatch.setattr(compiling, "build", None)
 
 
 def test_candidates_share_one_plan_and_one_measured_example(monkeypatch):

@@ -13,7 +13,7 @@ from workbench.compiler.graph.rules.registry import RULES
 from workbench.frontend.importers.onnx import rules as onnx_rules
 from workbench.frontend.models.files import open_file
 from workbench.frontend.models.quantisation_loss import loss
-from workbench.frontend.opening import open_source
+from workbench.frontend.opening import with_dtype
 from workbench.studies.network_benchmark import NetworkStudy
 
 
@@ -53,7 +53,7 @@ def test_a_mask_stays_in_floats_even_if_the_calibration_masks_nothing(name, tmp_
     cases = [(noise(8, 8, seed=seed), unmasked) for seed in range(3)]
     wanted = in_onnx_runtime(path, x := cases[1][0], mask)[0]
     for more in ([], [(x, mask)]):
-        model = open_source(path, cases[0], dtype="int8", calibration=[*more, *cases, cases[0]], for_study=True)
+        model = with_dtype(open_file(path, inputs=cases[0]), "int8", [*more, *cases, cases[0]], for_study=True)
         found, kept = model.run([x, mask])[0], np.abs(wanted) < 1e3
         assert np.linalg.norm((found - wanted)[kept]) < 0.05 * np.linalg.norm(wanted[kept])
         np.testing.assert_allclose(found[~kept], wanted[~kept], rtol=1e-6)
@@ -121,7 +121,7 @@ def test_a_notebook_needs_calibration_for_a_file_and_exports_none_of_it(tmp_path
     path = perceptron(tmp_path)
     with pytest.raises(workbench.InputError, match="calibration: int8 takes its ranges from typical inputs"):
         NetworkStudy(open_run("network_benchmark", model=str(path), dtype="int8")).measure()
-    model = open_source(path, CASES[0], dtype="int8", calibration=CASES[1:], for_study=True)
+    model = with_dtype(open_file(path, inputs=CASES[:1]), "int8", CASES[1:], for_study=True)
     assert np.array_equal(model.example().inputs, CASES[:1]) and np.array_equal(model.held_out, CASES[-1:])
 
 

@@ -14,9 +14,8 @@ from torch.export import Dim
 
 import workbench
 from workbench.frontend.models.importing import export
-from workbench.frontend.models.size_guards import guards_of
+from workbench.frontend.models.size_guards import guards_of, input_sizes
 from workbench.frontend.models.sources import TorchSource
-from workbench.frontend.models.symbolic import input_sizes
 from workbench.frontend.torch_internals import guards_code
 from workbench.runtime.ranges import holds
 

@@ -9,8 +9,8 @@ import tvm
 from workbench.common.errors import InputError
 from workbench.common.precisions import MAX_LOSS
 from workbench.common.progress import progress
+from workbench.compiler.planning import UserPass
 from workbench.compiler.targets.resolving import TargetLike
-from workbench.compiler.user_passes import UserPass
 from workbench.frontend import compiling
 from workbench.frontend.compiling import Settings
 from workbench.frontend.dynamic_shapes import varying_program

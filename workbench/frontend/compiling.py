@@ -6,7 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
 import tvm
+from tvm import relax
 
 from workbench.common.errors import CheckError, InputError
 from workbench.compiler.backends.base import Backend, backend_for
@@ -15,12 +17,11 @@ from workbench.compiler.cache import cached
 from workbench.compiler.network import Network
 from workbench.compiler.pass_manager import optional_names
 from workbench.compiler.plan import Plan
-from workbench.compiler.planning import make_plan, require_precision
+from workbench.compiler.planning import UserPass, as_user_passes, make_plan, require_precision
 from workbench.compiler.records.record_files import RecordSet, choose_records
 from workbench.compiler.targets.resolving import TargetLike, resolve_target
-from workbench.compiler.user_passes import UserPass, as_user_passes
 from workbench.frontend.models.sources import Source
-from workbench.frontend.models.verifying import output_names, verify
+from workbench.frontend.models.verifying import verify
 from workbench.runtime.program import Program
 from workbench.runtime.runnable import reason_not_runnable
 
@@ -116,17 +117,24 @@ def build_unchecked(
     source: Source, settings: Settings, part: Network | None = None, plan: Plan | None = None
 ) -> Program:
     """Build the source, or load it from the cache. The check builds `part`s of it to find the first wrong layer."""
+    planned = functools.cache(lambda: plan or plan_of(source, settings, part))
 
     def make() -> Program:
-        planned = plan or plan_of(source, settings, part)
-        if part:  # it is no fault, and worth no warning, if none of the records apply to a part
-            return build(planned, replace(settings.records, asked_for=False).schedules(planned))
-        return source.after_build(build(planned, settings.records.schedules(planned)))
+        program = build(planned(), replace(settings.records, asked_for=False).schedules(planned()))
+        return program if part else source.after_build(program)
 
-    if not settings.cache or settings.passes or settings.dump:  # a user's pass has no key, and a dump needs a build
-        return make()
+    # A user's pass has no key, and a dump needs a build.
+    is_cached = settings.cache and not (settings.passes or settings.dump)
+    program = cached(_cache_key(source, settings, part), make, source.inputs) if is_cached else make()
+    is_tuned = any(each.schedule == "tuned" for each in program.manifest.kernels.values())
+    if settings.records.asked_for and not (is_tuned or part):
+        settings.records.schedules(planned())  # this warns that none apply, and says why
+    return program
+
+
+def _cache_key(source: Source, settings: Settings, part: Network | None) -> list[str | np.ndarray]:
+    """Every setting is in the key but `check`, since a program from the cache is checked anew."""
     backend = settings.backend and (type(settings.backend), vars(settings.backend))
-    # Every setting is in the key but `check`, since a program from the cache is checked anew.
     key = vars(settings) | {"target": str(settings.target), "backend": backend, "check": None}
-    outputs = part and output_names(part)
-    return cached([repr((key, outputs)), *source.identity(), *source.kernels.identity()], make, source.inputs)
+    outputs = part and [each.name for each in relax.analysis.free_vars(part.module["main"].body.body)]
+    return [repr((key, outputs)), *source.identity(), *source.kernels.identity()]

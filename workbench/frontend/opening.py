@@ -1,46 +1,63 @@
 """From whatever the user gave as a model to a source that is ready to compile."""
 
+import functools
 import numbers
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 import tvm
 
 from workbench.common.errors import InputError
 from workbench.common.precisions import INT8, MAX_LOSS
+from workbench.compiler.backends.stock import StockBackend
 from workbench.compiler.network import Network
+from workbench.compiler.targets.resolving import resolve_target
+from workbench.frontend.compiling import Settings, build_unchecked
 from workbench.frontend.importers.own_kernels import OwnKernels
-from workbench.frontend.models.calibration_inputs import calibration_cases, shuffled
-from workbench.frontend.models.catalog import DEFAULTS, open_model
-from workbench.frontend.models.files import FlatCall, Shapes
-from workbench.frontend.models.networks import Options
+from workbench.frontend.models.catalog import open_model
+from workbench.frontend.models.files import FlatCall
 from workbench.frontend.models.sources import Source, TorchSource
-from workbench.frontend.relax_source import RelaxSource
 from workbench.frontend.torch_internals import tree_leaves
 from workbench.runtime.arrays import as_inputs
+from workbench.runtime.checking import Arrays, Outputs
+from workbench.runtime.program import Program
+
+
+class RelaxSource(Source):
+    """A Relax module. Its reference is the same module, compiled by stock TVM."""
+
+    has_intermediates = False
+
+    def __init__(self, network: Network, inputs: Arrays) -> None:
+        super().__init__("main", inputs)
+        self._network = network
+
+    def identity(self) -> list[str | np.ndarray]:
+        weights = (item for pair in sorted(self._network.params.items(), key=lambda pair: pair[0]) for item in pair)
+        return [tvm.ir.save_json(self._network.module), *weights]
+
+    def import_network(self) -> Network:
+        return replace(self._network, module=self.kernels.in_module(self._network.module))
+
+    def run(self, inputs: Arrays) -> Outputs:
+        return self._stock.run(*inputs)
+
+    @functools.cached_property
+    def _stock(self) -> Program:
+        return build_unchecked(self, Settings(resolve_target(), backend=StockBackend()), self._network)
 
 
 def open_source(
     model: Any,
     example_inputs: Any = None,
-    *,
     params: Mapping[str, Any] | None = None,
     kernels: OwnKernels = Source.kernels,
-    options: Options = DEFAULTS,
-    input_shapes: Shapes = (),
-    seed: int = 0,
-    dtype: str = "float32",
-    calibration: Any = None,
-    max_loss: float = MAX_LOSS,
-    for_study: bool = False,
 ) -> Source:
-    """Open a name, a path, a torch module, an exported program or a Relax module, and quantise it if `dtype` asks.
-
-    `options`, `input_shapes` and `seed` apply to names and paths. With `for_study`, a model is refused if its outputs
-    are all zero or ignore the inputs; `with_dtype` says what else that changes.
-    """
+    """Open a name, a path, a torch module, an exported program or a Relax module."""
     inputs = as_inputs(example_inputs)
     source: Source
     if isinstance(model, tvm.IRModule):
@@ -50,7 +67,7 @@ def open_source(
     elif params:
         raise InputError("params: binds the parameters of a Relax module; this model brings its own weights")
     elif isinstance(model, str | os.PathLike):
-        source = open_model(os.fspath(model), options, input_shapes, seed, inputs)
+        source = open_model(os.fspath(model), inputs=inputs)
     else:
         if isinstance(model, torch.export.ExportedProgram):
             inputs = inputs or as_inputs(tree_leaves(model.example_inputs))
@@ -63,7 +80,7 @@ def open_source(
             raise InputError("example_inputs: a torch module needs them, to be traced")
         source = TorchSource(model, inputs)
     source.kernels = kernels
-    return with_dtype(source.informative() if for_study else source, dtype, calibration, max_loss, for_study, seed)
+    return source
 
 
 def with_dtype(
@@ -76,8 +93,8 @@ def with_dtype(
 ) -> Source:
     """Return the source to compile in `dtype`: its quantised form for int8, and otherwise the source itself.
 
-    The loss is measured on the example. A study's example is made up, so there the last calibration input is held
-    out for that, and a model with random weights needs no calibration.
+    The loss is measured on the example. A study's example is made up, so a study holds out its last calibration
+    input instead, and needs no calibration for a model with random weights.
     """
     if not for_study:  # a study takes one calibration for all of its dtypes
         require_int8_options(dtype, calibration, max_loss)
@@ -85,12 +102,7 @@ def with_dtype(
         return source
     from workbench.frontend.models.quantising import quantise  # it imports onnx, which is slow
 
-    if not for_study:
-        return quantise(source, calibration_cases(calibration, source.inputs), source.inputs, max_loss)
-    if calibration is None and source.has_random_weights:
-        calibration = [source.inputs, shuffled(source.inputs, seed)]
-    *cases, held_out = calibration_cases(calibration, source.inputs)
-    return quantise(source, cases or [held_out], held_out, max_loss).informative()
+    return quantise(source, calibration, max_loss, for_study, seed)
 
 
 def require_int8_options(dtype: str, calibration: Any, max_loss: float) -> None:

@@ -16,7 +16,7 @@ from workbench.runtime.example import Example
 from workbench.runtime.manifest import EXAMPLE, GRAPH, RANGES, SIZES
 from workbench.runtime.private_folder import PrivateFolder
 from workbench.runtime.program import Program
-from workbench.runtime.ranges import Ranges, Shapes, name_of
+from workbench.runtime.ranges import Ranges, Shapes
 from workbench.runtime.threads import fork_safe_lock
 
 MAX_OPEN = 16  # how many sizes stay in memory; the others are loaded from disk again
@@ -75,7 +75,8 @@ class VaryingProgram(LoadedProgram):
 
     def _opened(self, shapes: Shapes, inputs: Sequence[Any]) -> Program:
         self.ranges.require(shapes)
-        if not (folder := self._folder / "sizes" / name_of(shapes)).exists():
+        folder = self._folder / "sizes" / "_".join("x".join(map(str, shape)) for shape in shapes)
+        if not folder.exists():
             self._specialise(inputs, folder)
         # The VM keeps each block that it has ever needed, and every size needs others.
         tvm.get_global_func("vm.builtin.memory_manager.clear")()

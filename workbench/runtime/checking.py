@@ -1,4 +1,4 @@
-"""No time without a check: compares outputs with a reference."""
+"""Compares outputs with a reference, within a tolerance and an allowance for rounding."""
 
 import itertools
 from collections.abc import Sequence
@@ -16,6 +16,8 @@ MIN_SLICE = 8  # the elements that a column needs to have a size of its own
 FAR = 0.02  # an error that rounding causes only where it tips a decision, such as a near tie
 WINDOW = 1024  # how far ahead a selected item's counterpart is sought
 MAX_ERROR = 1e6  # what a NaN in place of a number counts as, where rounding can cause one
+MARGIN = 3  # a few runs do not show the worst that rounding can do
+ITEM_ERRORS = (0, 0.003, 0.03)  # for selected items: the smallest of these at which most items match is allowed
 
 Arrays = Sequence[np.ndarray]
 Outputs = tuple[np.ndarray, ...]
@@ -58,7 +60,7 @@ def _local_sizes(magnitudes: np.ndarray) -> np.ndarray:
     return np.broadcast_to(sizes, magnitudes.shape)
 
 
-def element_errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+def _element_errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
     """Return each error relative to the reference value, or to its scale if larger. NaN and infinity must match."""
     values, reference = (array.reshape(-1).astype(np.result_type(expected, np.float32)) for array in (actual, expected))
     with np.errstate(all="ignore"):
@@ -78,13 +80,11 @@ def limit_for(expected: np.ndarray, tolerance: float) -> float:
 
 
 def relative_error(actual: Arrays, expected: Arrays) -> float:
-    """Return the worst error over all outputs."""
-    return check(actual, expected, np.inf, [Allowance(np.inf, np.inf)] * len(expected), same_shapes=True)
+    """Return the worst error over all outputs. Different shapes raise CheckError."""
+    return check(actual, expected, np.inf, [Allowance(np.inf, each.size) for each in expected])
 
 
-def check(
-    actual: Arrays, expected: Arrays, tolerance: float, allowances: Sequence[Allowance] = (), same_shapes: bool = False
-) -> float:
+def check(actual: Arrays, expected: Arrays, tolerance: float, allowances: Sequence[Allowance] = ()) -> float:
     """Return the worst error, or raise CheckError."""
     shapes = [[array.shape for array in arrays] for arrays in (actual, expected)]
     other_shapes = CheckError(f"wrong output: shapes {shapes[0]} where the reference has {shapes[1]}")
@@ -94,8 +94,8 @@ def check(
     for number, (found, wanted) in enumerate(zip(actual, expected, strict=True)):
         allowed, limit = allowances[number] if allowances else Allowance(0, 0), limit_for(wanted, tolerance)
         which = f"output {number}" if len(expected) > 1 else "it"
-        if allowed.axis >= 0 and differing_axes(found, wanted) <= {axis := int(allowed.axis)}:
-            count, error = unmatched_items(found, wanted, axis, limit + allowed.error)
+        if allowed.axis >= 0 and _differing_axes(found, wanted) <= {axis := int(allowed.axis)}:
+            count, error = _unmatched_items(found, wanted, axis, limit + allowed.error)
             if count > allowed.elements:
                 raise CheckError(
                     f"wrong output: {which} selects {found.shape[axis]:,} items for {wanted.shape[axis]:,}, "
@@ -103,10 +103,10 @@ def check(
                 )
             worst = max(worst, error)
         elif found.shape != wanted.shape:
-            if same_shapes or np.isfinite(allowed.elements):
+            if np.isfinite(allowed.elements):
                 raise other_shapes
         elif not np.array_equal(found, wanted):
-            errors = element_errors(found, wanted)
+            errors = _element_errors(found, wanted)
             error, count = float(errors.max(initial=0)), int(np.count_nonzero(errors > limit))
             is_far = np.count_nonzero(errors > limit + FAR) > allowed.far_elements
             if min(error, MAX_ERROR) > limit + allowed.error or count > allowed.elements or is_far:
@@ -121,11 +121,11 @@ def check(
     return worst
 
 
-def differing_axes(first: np.ndarray, second: np.ndarray) -> set[int]:
+def _differing_axes(first: np.ndarray, second: np.ndarray) -> set[int]:
     return {axis for axis, (a, b) in enumerate(itertools.zip_longest(first.shape, second.shape)) if a != b}
 
 
-def unmatched_items(actual: np.ndarray, expected: np.ndarray, axis: int, limit: float) -> tuple[int, float]:
+def _unmatched_items(actual: np.ndarray, expected: np.ndarray, axis: int, limit: float) -> tuple[int, float]:
     """Match the items along an axis, in order. Returns how many are left over, and the worst error of a match."""
     found, wanted = (np.moveaxis(each, axis, 0).astype("float64") for each in (actual, expected))
     magnitudes = np.abs(wanted[np.isfinite(wanted)])
@@ -153,6 +153,46 @@ def unmatched_items(actual: np.ndarray, expected: np.ndarray, axis: int, limit: 
             break
         found, wanted = found[skip[0] :], wanted[skip[1] :]
     return longer - paired, float(worst)
+
+
+def allowance_for(plain: np.ndarray, others: list[np.ndarray], tolerance: float) -> Allowance | None:
+    """Derive an output's allowance from other roundings of it. None means that even a constant would then pass."""
+    limit, axes = limit_for(plain, tolerance), {axis for other in others for axis in _differing_axes(other, plain)}
+    if len(axes) > 1 or any(other.ndim != plain.ndim for other in others):
+        return None
+    if axes:
+        (axis,) = axes
+        for error in ITEM_ERRORS:
+            moved = max(_unmatched_items(other, plain, axis, limit + error / MARGIN)[0] for other in others)
+            if 2 * moved <= plain.shape[axis] or plain.dtype.kind != "f":
+                break
+        allowed = Allowance(error, _with_margin(moved, plain.shape[axis]), 0, axis)
+    else:
+        with np.errstate(over="ignore"):
+            errors = [_element_errors(other.astype(plain.dtype), plain) for other in others]
+        worst = max((float(each.max(initial=0)) for each in errors), default=0)
+        # The elements that the margin could take past each limit.
+        moved, far = (
+            max((int(np.count_nonzero(each * MARGIN * 2 > past)) for each in errors), default=0)
+            for past in (limit, limit + FAR)
+        )
+        if not moved:
+            return Allowance(MARGIN * worst, 0, 0)
+        if plain.dtype.kind == "f" or (plain.itemsize == 1 and plain.dtype.kind != "b"):
+            allowed = Allowance(min(MARGIN * worst, MAX_ERROR), MARGIN * moved, _with_margin(far, plain.size))
+        else:  # which of several near ties flips is chance, and so is how far its neighbour lies
+            count = _with_margin(moved, plain.size)
+            allowed = Allowance(MAX_ERROR if moved < plain.size else MARGIN * worst, count, count)
+    try:
+        check([np.full_like(plain, is_blank([plain]))], [plain], tolerance, [allowed])
+    except CheckError:
+        return allowed
+    return None
+
+
+def _with_margin(moved: int, total: int) -> int:
+    """Widen the count of values that may differ. At least half of those that no run moved must still be right."""
+    return min(MARGIN * moved, (moved + total) // 2)
 
 
 def is_blank(outputs: Arrays) -> bool:

@@ -20,15 +20,12 @@ def other_inputs(inputs: Arrays, kept: Collection[int] | None = None) -> tuple[n
 
     The inputs numbered in `kept` stay as they are. By default, those are all that could decide a shape.
     """
-    random, changed = np.random.default_rng(1), []
+    random, changed = np.random.default_rng(1), list(inputs)
     for number, array in enumerate(inputs):
-        if may_be_setting(array) if kept is None else number in kept:
-            changed.append(array)
-        else:
-            shuffled = random.permutation(array.reshape(-1))
+        if not (may_be_setting(array) if kept is None else number in kept):
+            changed[number] = random.permutation(array.reshape(-1)).reshape(array.shape)
             if array.dtype.kind == "f":
-                shuffled *= 0.5
-            changed.append(shuffled.reshape(array.shape))
+                changed[number] *= 0.5
     return tuple(changed)
 
 

@@ -5,6 +5,7 @@ import functools
 import os
 import subprocess
 import tempfile
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ import tvm
 from workbench.common.errors import RunError, first_line
 from workbench.common.host import find_tool
 from workbench.common.migrations import is_cut_short
-from workbench.runtime.calls import LAUNCH_FILES
+from workbench.runtime.manifest import CALLS, CONSTANTS
 from workbench.runtime.runnable import reason_not_runnable
 from workbench.runtime.targets import is_gpu, is_native, triple_of
 
@@ -23,8 +24,11 @@ LIBRARY = "program.so"
 BYTECODE, KERNELS = "program.vm", "kernels.ll"
 # A GPU's code, for reading: the library holds its own copy. ROCm's is LLVM IR.
 SOURCES = {"cuda": "kernels.cu", "opencl": "kernels.cl", "metal": "kernels.metal", "rocm": "kernels.amdgpu.ll"}
-FILES = (LIBRARY, BYTECODE, KERNELS, *LAUNCH_FILES, *SOURCES.values())
+FILES = (LIBRARY, BYTECODE, KERNELS, CALLS, CONSTANTS, *SOURCES.values())
 NDK = "TVM_NDK_CC"  # as in TVM: the NDK's clang++ for the phone's API level
+# Threads may export at once. The real stderr is at the bottom of this stack, so the last thread to finish restores it.
+_KEPT_STDERR: list[int] = []
+_SWITCHING = threading.Lock()
 
 
 def linker(target: tvm.target.Target) -> list[str] | None:
@@ -50,22 +54,23 @@ def link(module: tvm.runtime.Module, target: tvm.target.Target) -> bytes:
         except (OSError, subprocess.CalledProcessError) as error:
             raise RunError(f"{command[0]} failed: {first_line(getattr(error, 'stderr', None) or error)}") from error
 
-    with tempfile.TemporaryDirectory() as scratch, _quiet() if is_gpu(target) else contextlib.nullcontext():
+    with tempfile.TemporaryDirectory() as scratch, _quiet():
         module.export_library(str(Path(scratch, LIBRARY)), fcompile=run_linker)
         return Path(scratch, LIBRARY).read_bytes()
 
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """Silence stderr, where TVM's C++ warns about each constant that it saves with a memory scope."""
-    kept = os.dup(2)
-    with Path(os.devnull).open("wb") as nowhere:
+    """Silence stderr, where TVM's C++ warns about each constant that it saves inside a program."""
+    with _SWITCHING, Path(os.devnull).open("wb") as nowhere:
+        _KEPT_STDERR.append(os.dup(2))
         os.dup2(nowhere.fileno(), 2)
     try:
         yield
     finally:
-        os.dup2(kept, 2)
-        os.close(kept)
+        with _SWITCHING:
+            os.dup2(_KEPT_STDERR[-1], 2)
+            os.close(_KEPT_STDERR.pop())
 
 
 def generated_code(hosts: Iterable[tvm.runtime.Module], target: tvm.target.Target) -> str:
@@ -110,7 +115,8 @@ class Library:
         if needs_linking and code:
             (folder / LIBRARY).write_bytes(link(self._built, self._target))
         else:
-            self._built.write_to_file(str(folder / BYTECODE), "")
+            with _quiet():
+                self._built.write_to_file(str(folder / BYTECODE), "")
             for kernels in code:
                 kernels.write_to_file(str(folder / KERNELS), "ll")
 

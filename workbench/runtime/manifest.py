@@ -1,4 +1,4 @@
-"""What program.json says of a program: its inputs, weights and kernels."""
+"""The JSON files of an export, which describe a program's inputs, weights, kernels and calls."""
 
 import json
 import re
@@ -15,6 +15,7 @@ from workbench.common.folders import Folder
 MANIFEST, WEIGHTS, EXAMPLE = "program.json", "weights.bin", "example.npz"
 # Beside those, where shapes may vary: their ranges, the model to specialise, and the sizes that have been met.
 RANGES, GRAPH, SIZES = "ranges.json", "graph.pt2", "sizes.zip"
+CALLS, CONSTANTS = "calls.json", "constants.npz"  # for OpenCL
 
 
 class IndexRange(pydantic.BaseModel):
@@ -112,6 +113,19 @@ class Manifest(pydantic.BaseModel):
     @property
     def weight_bytes(self) -> int:
         return sum(size * np.dtype(dtype).itemsize for _, size, dtype in self.weights)
+
+
+class Calls(pydantic.BaseModel):
+    """An OpenCL program as a list of calls, for running it without TVM's OpenCL runtime, which the wheel lacks.
+
+    Tensors are numbered. A kernel's parameters give each its shape and memory scope.
+    """
+
+    inputs: list[int] = []  # then the weights
+    outputs: list[int] = []
+    shapes: list[list[int]] = []  # of the outputs. The first release's kernels gave them theirs
+    calls: list[tuple[str, list[int]]] = []
+    unsupported: str | None = None
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import zipfile
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,23 +12,15 @@ import tvm
 from tvm import relax
 
 from workbench.common.errors import InputError, first_line
-from workbench.common.folders import checksum
+from workbench.common.folders import Folder, checksum
 from workbench.runtime.arrays import aligned_bytes, as_array, pack_weights, writable_view
 from workbench.runtime.caller import Caller, is_journal, open_vm, undo
 from workbench.runtime.example import Example
-from workbench.runtime.exporting import write_export
 from workbench.runtime.library import Library, generated_code
 from workbench.runtime.manifest import EXAMPLE, MANIFEST, WEIGHTS, IndexRange, Manifest, read_manifest
 from workbench.runtime.runnable import require_runnable
 from workbench.runtime.targets import describe, is_gpu, parse_target
 from workbench.runtime.threads import fork_safe_lock, use_threads
-
-
-def _read_example(folder: Path) -> Example | None:
-    try:
-        return Example.load(folder / EXAMPLE) if (folder / EXAMPLE).exists() else None
-    except (EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
-        raise ValueError(f"{EXAMPLE} is damaged: {first_line(error)}") from error
 
 
 class Program:
@@ -105,12 +96,11 @@ class Program:
 
     def run(self, *inputs: Any) -> tuple[np.ndarray, ...]:
         """Like calling the program, but always returns a tuple. A call that raises changes no state and no input."""
-        targets = self._written_arrays(inputs) if self._written else ()
         if not self.manifest.state:
-            return self.for_inputs(*inputs)._call(inputs, [], targets)
+            return self.for_inputs(*inputs)._call(inputs, [], self._written)
         with self._updating:
             self._state = self._state or self._first_state()
-            return self.for_inputs(*inputs)._call(inputs, self._state, targets)
+            return self.for_inputs(*inputs)._call(inputs, self._state, self._written)
 
     def run_afresh(self, *inputs: Any) -> tuple[np.ndarray, ...]:
         """Like `run`, from the state that the program was compiled with. It changes no state and no input."""
@@ -128,16 +118,11 @@ class Program:
         """Copy the starting values of the state, since kernels update them in place."""
         return [tvm.runtime.tensor(each, self._device) for each in self.weights[: len(self.manifest.state)]]
 
-    def _written_arrays(self, inputs: Sequence[Any]) -> list[np.ndarray]:
-        self._require_count(inputs)
-        return [writable_view(inputs, number) for number in self._written]
-
-    def _call(
-        self, inputs: Sequence[Any], state: list[Any], targets: Sequence[np.ndarray] = ()
-    ) -> tuple[np.ndarray, ...]:
-        """`targets` receive the new values of the inputs that the model writes into."""
+    def _call(self, inputs: Sequence[Any], state: list[Any], written: Sequence[int] = ()) -> tuple[np.ndarray, ...]:
+        """Run the VM. Then update `state`, and the inputs that are numbered in `written`."""
         use_threads(self.threads)
         arrays = self.checked(inputs)
+        targets = [writable_view(inputs, number) for number in written] if written else ()
         with self._opening:
             caller = self._idle.pop() if self._idle else Caller(self.new_vm(), self._device, self._weight_tensors)
         after = list(state)
@@ -179,7 +164,8 @@ class Program:
         specs = self.manifest.inputs
         if [(each.shape, each.dtype) if type(each) is np.ndarray else None for each in inputs] == self._plain_inputs:
             return list(inputs)  # the usual case, in a tenth of the time
-        self._require_count(inputs)
+        if len(inputs) != len(specs):
+            raise InputError(f"the program takes {len(specs)} input(s), got {len(inputs)}")
         arrays = []
         for number, (value, spec) in enumerate(zip(inputs, specs, strict=True)):
             array = as_array(value)
@@ -199,13 +185,16 @@ class Program:
             arrays.append(np.asarray(array, order="C"))
         return arrays
 
-    def _require_count(self, inputs: Sequence[Any]) -> None:
-        if len(inputs) != len(self.manifest.inputs):
-            raise InputError(f"the program takes {len(self.manifest.inputs)} input(s), got {len(inputs)}")
-
     def export(self, folder: str | Path) -> Path:
         """Write the program with its weights, for `workbench.load`. Other files in an earlier export stay."""
-        return write_export(Path(folder), (self.borrowing(()) if self.lender else self).write)
+        whole, files = self.borrowing(()) if self.lender else self, Folder(Path(folder), "export")
+        try:
+            files.require_ours_or_empty("an exported program")
+            with files.replacing() as draft:
+                whole.write(draft)
+        except OSError as error:
+            raise InputError(f"cannot export to {folder}: {error.strerror or error}") from error
+        return Path(folder)
 
     def write(self, folder: Path) -> None:
         """Write the program's files into an empty folder."""
@@ -231,7 +220,9 @@ class Program:
             for name, wanted in manifest.checksums.items():
                 if (zlib.crc32(weights.data) if name == WEIGHTS else checksum(folder / name)) != wanted:
                     raise ValueError(f"{name} is damaged: it is not as it was written")
-            return cls(Library.read(folder, parse_target(manifest.target)), manifest, weights, _read_example(folder))
+            library = Library.read(folder, parse_target(manifest.target))
+            example = Example.load(folder / EXAMPLE) if (folder / EXAMPLE).exists() else None
+            return cls(library, manifest, weights, example)
         except (OSError, ValueError, RuntimeError) as error:
             raise InputError(f"{folder} is not a whole exported program: {first_line(error)}") from error
 

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Sequence
 from types import SimpleNamespace
 
 import pydantic
@@ -10,8 +9,6 @@ import pydantic
 from workbench.common.errors import InputError
 
 Shapes = tuple[tuple[int, ...], ...]
-
-
 AXIS = re.compile(r"shapes\[(\d+)\]\[(\d+)\]")
 # What PyTorch's guards call, since a program runs without it.
 _TORCH = SimpleNamespace(sym_float=float, sym_int=int, sym_max=max, sym_min=min, _sym_sqrt=math.sqrt)
@@ -25,6 +22,9 @@ class Size(pydantic.BaseModel):
     high: int | None
     step: int = 1
     offset: int = 0
+
+    def __contains__(self, size: int) -> bool:
+        return self.low <= size <= (self.high or size) and (size - self.offset) % self.step == 0
 
     def __str__(self) -> str:
         span = f"{self.low} or more" if self.high is None else f"{self.low} to {self.high}"
@@ -48,7 +48,7 @@ class Ranges(pydantic.BaseModel):
                 raise InputError(f"input {number} must have {len(wanted)} axes, got the shape {list(shape)}")
             for axis, (size, allowed) in enumerate(zip(shape, wanted, strict=True)):
                 where = f"axis {axis} of input {number}"
-                if not _fits(size, allowed):
+                if size not in (allowed if isinstance(allowed, Size) else [allowed]):
                     raise InputError(f"{where} must be {allowed}, got {size}")
                 if isinstance(allowed, Size):
                     first, place = numbers.setdefault(allowed.name, ((size - allowed.offset) // allowed.step, where))
@@ -68,13 +68,3 @@ class Ranges(pydantic.BaseModel):
 def holds(guard: str, shapes: Shapes) -> bool:
     """Evaluate a guard. It is Python code, and is trusted like the native code in the same export."""
     return bool(eval(guard, {"shapes": shapes, "math": math, "torch": _TORCH}))
-
-
-def _fits(size: int, allowed: int | Size) -> bool:
-    if isinstance(allowed, int):
-        return size == allowed
-    return allowed.low <= size <= (allowed.high or size) and (size - allowed.offset) % allowed.step == 0
-
-
-def name_of(shapes: Sequence[Sequence[int]]) -> str:
-    return "_".join("x".join(map(str, shape)) for shape in shapes)

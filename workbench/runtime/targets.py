@@ -36,9 +36,8 @@ def describe(target: Target) -> str:
     """Return a short name, which is equal for targets that may share tuning records."""
     attrs = target.attrs
     if is_gpu(target):
-        details = [attrs.get(name) for name in ("device", "arch", "mcpu")] + [
-            "texture" if "texture" in target.keys else ""
-        ]
+        memory = "texture" if "texture" in target.keys else ""
+        details = [*map(attrs.get, ("device", "arch", "mcpu")), memory]
         return " ".join([target.kind.name, *map(str, filter(None, details))])
     if is_hexagon(target):
         return f"{attrs.get('mcpu', 'hexagon')} x{threads_of(target)}"

@@ -8,18 +8,17 @@ from pathlib import Path
 import torch
 
 from workbench.common.errors import InputError, first_line
-from workbench.common.operator_names import FORMS, require_operator_fits
+from workbench.common.operator_names import FORMS, parse_operator, require_operator_fits
 from workbench.common.sizes import COPIES, require_room
-from workbench.frontend.models.calibration import calibrate
 from workbench.frontend.models.files import SUFFIXES, Shapes, open_file, require_model_file
-from workbench.frontend.models.networks import Built, Options, build_network, builder_of
-from workbench.frontend.models.operators import build_operator
+from workbench.frontend.models.networks import Built, Options, builder_of, rescale_weights
 from workbench.frontend.models.sources import Source, TorchSource
 from workbench.frontend.torch_internals import tree_leaves
 from workbench.runtime.arrays import as_inputs, describe_arrays
 from workbench.runtime.checking import Arrays
 
 DEFAULTS = Options()
+ABBREVIATIONS = {"matmul": "matmul:256x256x256"}
 SMALL = 8  # an input up to this many times the usual size is assumed to fit in memory
 
 
@@ -32,7 +31,7 @@ def require_known(name: str) -> None:
     if is_file_name(name):
         require_model_file(Path(name).expanduser())
     elif name.partition(":")[0] in FORMS:
-        require_operator_fits(_unabbreviated(name))
+        require_operator_fits(ABBREVIATIONS.get(name, name))
     else:
         builder_of(name)
 
@@ -42,7 +41,9 @@ def load_model(name: str, options: Options = DEFAULTS, input_shapes: Shapes = ()
     return open_model(name, options, input_shapes, seed).informative()
 
 
-def open_model(name: str, options: Options, input_shapes: Shapes, seed: int, inputs: Arrays = ()) -> Source:
+def open_model(
+    name: str, options: Options = DEFAULTS, input_shapes: Shapes = (), seed: int = 0, inputs: Arrays = ()
+) -> Source:
     """Open a network, an operator or a file. Without `inputs`, it gets example inputs of its own."""
     if is_file_name(name):
         if (options.batch, options.input_size, options.pretrained) != (1, None, False):
@@ -60,35 +61,55 @@ def open_model(name: str, options: Options, input_shapes: Shapes, seed: int, inp
     if inputs and len(inputs) != len(own):
         forms = describe_arrays(as_inputs(own))
         raise InputError(f"example_inputs: {name} takes {len(own)} input(s), such as {forms}; got {len(inputs)}")
-    source = TorchSource(module, inputs or own, name=_unabbreviated(name))
+    source = TorchSource(module, inputs or own, name=ABBREVIATIONS.get(name, name))
     source.has_random_weights = not options.pretrained
     return source
 
 
-def _unabbreviated(name: str) -> str:
-    return "matmul:256x256x256" if name == "matmul" else name
-
-
 def named_module(name: str, options: Options = DEFAULTS, seed: int = 0) -> Built:
     """Build a network or an operator, and its example inputs."""
-    name = _unabbreviated(name)
+    name = ABBREVIATIONS.get(name, name)
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        if name.partition(":")[0] in FORMS:
-            if options.pretrained or options.input_size:
-                raise InputError(f"pretrained and input_size apply to networks, not to the operator {name}")
-            module, inputs = build_operator(name, options.batch)
-        else:
-            _require_network_fits(name, options)
-            module, inputs = build_network(name, options)
-            try:
-                if not options.pretrained:
-                    calibrate(module, inputs)
-            except (RuntimeError, AssertionError, ValueError) as error:
-                raise InputError(
-                    f"input_size: {name} cannot take {list(inputs[0].shape)}: {first_line(error)}"
-                ) from error
+        module, inputs = (_operator if name.partition(":")[0] in FORMS else _network)(name, options)
     return module.eval(), inputs
+
+
+class MatrixProduct(torch.nn.Module):
+    def forward(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        return left @ right
+
+
+def _operator(name: str, options: Options) -> Built:
+    """Build an operator such as "dense:8x16x32"."""
+    if options.pretrained or options.input_size:
+        raise InputError(f"pretrained and input_size apply to networks, not to the operator {name}")
+    require_operator_fits(name, options.batch)
+    (kind, sizes), batch = parse_operator(name), options.batch
+    if kind == "matmul":
+        rows, columns, depth = sizes
+        leading = (batch,) if batch > 1 else ()
+        return MatrixProduct(), [torch.randn(*leading, rows, depth), torch.randn(*leading, depth, columns)]
+    if kind == "dense":
+        rows, columns, depth = sizes
+        return torch.nn.Linear(depth, columns), [torch.randn(batch * rows, depth)]
+    channels, height, width, *window = sizes
+    filters, groups = (window.pop(0), 1) if kind == "conv2d" else (channels, channels)
+    size, stride = window[0], window[1] if len(window) > 1 else 1
+    padding = window[2] if len(window) > 2 else size // 2
+    convolution = torch.nn.Conv2d(channels, filters, size, stride, padding, groups=groups)
+    return convolution, [torch.randn(batch, channels, height, width)]
+
+
+def _network(name: str, options: Options) -> Built:
+    _require_network_fits(name, options)
+    module, inputs = builder_of(name)(options)
+    try:
+        if not options.pretrained:
+            rescale_weights(module, inputs)
+    except (RuntimeError, AssertionError, ValueError) as error:
+        raise InputError(f"input_size: {name} cannot take {list(inputs[0].shape)}: {first_line(error)}") from error
+    return module, inputs
 
 
 def _require_network_fits(name: str, options: Options) -> None:
@@ -103,7 +124,7 @@ def _require_network_fits(name: str, options: Options) -> None:
 
     # Code that needs data stops this early, and the layers before it still count. The real build reports faults.
     with torch.random.fork_rng(), torch.device("meta"), torch.no_grad(), contextlib.suppress(Exception):
-        module, inputs = build_network(name, replace(options, pretrained=False))
+        module, inputs = builder_of(name)(replace(options, pretrained=False))
         sizes += [each.numel() for each in inputs]
         kept = sum(each.nbytes for each in (*inputs, *module.parameters()))
         for layer in module.modules():

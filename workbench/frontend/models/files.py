@@ -1,8 +1,10 @@
-"""The user's own `.pt2` and `.onnx` files."""
+"""Reads `.pt2` and `.onnx` files, and writes `.pt2` files."""
 
+import contextlib
 import io
 import json
 import logging
+import warnings
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,6 +22,7 @@ from workbench.runtime.arrays import as_array
 CHECKPOINTS = (".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".bin", ".tar")
 SUFFIXES = (".pt2", ".onnx", ".safetensors", *CHECKPOINTS)
 EXPORT_ADVICE = "Save the model with torch.export.save(torch.export.export(model, inputs), 'model.pt2')"
+ORIGINS = ("stack_trace", "from_node", "source_fn_stack", "custom")
 
 Shapes = Sequence[Sequence[int]]
 
@@ -57,6 +60,20 @@ def read_pt2(path: Path) -> torch.export.ExportedProgram:
         raise InputError(
             f"model: {path} is damaged or not a .pt2 file ({first_line(error)}). {EXPORT_ADVICE}."
         ) from error
+
+
+def save_without_paths(program: torch.export.ExportedProgram, path: Path) -> None:
+    """Save the program without the source file and line that PyTorch stores with each node."""
+    graphs = [each.graph for each in program.graph_module.modules() if isinstance(each, torch.fx.GraphModule)]
+    notes = {node: node.meta for graph in graphs for node in graph.nodes}
+    try:
+        for node, meta in notes.items():
+            node.meta = {key: value for key, value in meta.items() if key not in ORIGINS}
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            torch.export.save(program, path)
+    finally:
+        for node, meta in notes.items():
+            node.meta = meta
 
 
 def _refuse_pickles(path: Path, archive: zipfile.ZipFile) -> None:
@@ -140,7 +157,7 @@ def _example_inputs(
         raise InputError(
             f"input_shapes: {path} has {len(declared)} input(s) ({', '.join(declared)}), got {len(shapes)}"
         )
-    for (name, wanted), shape in zip(declared.items(), shapes, strict=True):
+    for (name, wanted), shape, dtype in zip(declared.items(), shapes, dtypes, strict=True):
         if unknown := [size for size in shape if isinstance(size, str)]:
             example = "x".join("1" if isinstance(size, str) else str(size) for size in shape)
             raise InputError(
@@ -149,7 +166,6 @@ def _example_inputs(
             )
         if len(shape) != len(wanted) or any(isinstance(a, int) and a != b for a, b in zip(wanted, shape, strict=True)):
             raise InputError(f"input_shapes: input {name!r} of {path} has shape {wanted}, got {list(shape)}")
-    for name, dtype in zip(declared, dtypes, strict=True):
         if dtype.kind not in "biuf" or dtype.type.__module__ != "numpy":
             raise InputError(f"model: input {name!r} of {path} has the type {dtype}, which is not supported")
     for name, array, dtype in zip(declared, inputs, dtypes, strict=False):

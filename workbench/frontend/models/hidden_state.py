@@ -10,7 +10,7 @@ import torch
 from torch.export import ExportedProgram
 
 from workbench.common.errors import InputError
-from workbench.frontend.models.snapshot import Place, Snapshot
+from workbench.frontend.models.snapshot import Place, Snapshot, evaluating
 from workbench.frontend.torch_internals import buffers_of, version_of
 from workbench.runtime.arrays import as_array
 from workbench.runtime.checking import Arrays, Outputs, differ
@@ -109,13 +109,20 @@ def require_no_hidden_state(
             _refuse(unsettled)
 
 
-def hint_of_state(module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> str:
-    before = Snapshot(module, copies_parameters=True)
-    with contextlib.suppress(Exception), torch.no_grad():  # the caller reports what is wrong with it
-        module(*inputs)
-    changed = before.changed()
-    before.restore()
-    return f" (A call updates {_listed(changed)}. If that state is the cause, {ADVICE}.)" if changed else ""
+@contextlib.contextmanager
+def naming_state(module: torch.nn.Module, inputs: Arrays) -> Iterator[None]:
+    """Add to an InputError what a call of the module changes, since that is often why it cannot be traced."""
+    try:
+        yield
+    except InputError as error:
+        with evaluating(module):
+            before = Snapshot(module, copies_parameters=True)
+            with contextlib.suppress(Exception), torch.no_grad():  # the error already says what is wrong
+                module(*map(torch.tensor, inputs))
+            changed = before.changed()
+            before.restore()
+        hint = f" (A call updates {_listed(changed)}. If that state is the cause, {ADVICE}.)" if changed else ""
+        raise InputError(f"{error}{hint}") from error.__cause__
 
 
 def _refuse(places: Sequence[Place]) -> None:

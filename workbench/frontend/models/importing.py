@@ -6,33 +6,17 @@ import inspect
 import io
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from workbench.common.errors import InputError, first_line
-from workbench.frontend.models.hidden_state import hint_of_state
-from workbench.frontend.models.snapshot import Snapshot
-from workbench.frontend.torch_internals import buffers_of, disable_dispatch_modes, is_persistent
+from workbench.frontend.models.hidden_state import naming_state
+from workbench.frontend.models.snapshot import evaluating
+from workbench.frontend.torch_internals import buffers_of, is_persistent
 from workbench.runtime.arrays import as_array
-
-
-@contextlib.contextmanager
-def evaluating(module: torch.nn.Module) -> Iterator[None]:
-    """Put the module in evaluation mode, and afterwards undo every change except writes into its parameters."""
-    with disable_dispatch_modes():  # such as the one that widens every tensor to float64
-        snapshot, fast_path = Snapshot(module), torch.backends.mha.get_fastpath_enabled()
-    try:
-        torch.backends.mha.set_fastpath_enabled(False)  # it zeroes padded tokens, and export never takes it
-        for part in module.modules():
-            part.training = False
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
-        with disable_dispatch_modes():
-            snapshot.restore()
 
 
 def export(module: torch.nn.Module, inputs: Sequence[Any], dynamic_shapes: Any = None) -> torch.export.ExportedProgram:
@@ -59,17 +43,6 @@ def export(module: torch.nn.Module, inputs: Sequence[Any], dynamic_shapes: Any =
             errors.append(error)
     with naming_state(module, arrays):
         raise InputError(f"model: torch.export cannot trace it on these inputs: {first_line(errors[0])}") from errors[0]
-
-
-@contextlib.contextmanager
-def naming_state(module: torch.nn.Module, inputs: Sequence[Any]) -> Iterator[None]:
-    """Add to an InputError what a call of the module changes, since that is often why it cannot be traced."""
-    try:
-        yield
-    except InputError as error:
-        with evaluating(module):
-            hint = hint_of_state(module, [torch.tensor(each) for each in inputs])
-        raise InputError(f"{error}{hint}") from error.__cause__
 
 
 def _prepare_buffers(module: torch.nn.Module) -> None:
@@ -106,7 +79,6 @@ def write_onnx(program: torch.export.ExportedProgram, folder: Path) -> Path:
     """Write the program as `model.onnx` in the folder, unless that is there already."""
     if not (path := folder / "model.onnx").exists():
         logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-        with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
             torch.onnx.export(program, (), path, verbose=False)
     return path

@@ -1,16 +1,21 @@
-"""Networks by name, from torchvision, timm and the Hugging Face hub."""
+"""Networks by name, from torchvision, timm and the Hugging Face hub, with pretrained or random weights."""
 
+import contextlib
 import difflib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from workbench.common.errors import InputError, first_line
 
-Built = tuple[torch.nn.Module, list[torch.Tensor]]
+Built = tuple[nn.Module, list[torch.Tensor]]
+RESCALING_IMAGES = 4
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 @dataclass(frozen=True)
@@ -24,10 +29,10 @@ class Options:
         return [torch.randn(self.batch, 3, self.input_size or side, self.input_size or side)]
 
 
-class Tensors(torch.nn.Module):
+class Tensors(nn.Module):
     """Wraps a network so that it takes and returns plain tensors. `forward(network, *inputs)` makes the call."""
 
-    def __init__(self, network: torch.nn.Module, forward: Callable[..., Any]) -> None:
+    def __init__(self, network: nn.Module, forward: Callable[..., Any]) -> None:
         super().__init__()
         # Its children become ours, so that layers and weights keep the names that users know.
         for name, child in network.named_children():
@@ -46,8 +51,7 @@ class Tensors(torch.nn.Module):
 
 def _perceptron(options: Options) -> Built:
     _random_weights_only("multilayer_perceptron", options)
-    linear, relu = torch.nn.Linear, torch.nn.ReLU
-    network = torch.nn.Sequential(linear(784, 512), relu(), linear(512, 256), relu(), linear(256, 10))
+    network = nn.Sequential(nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 256), nn.ReLU(), nn.Linear(256, 10))
     return network, [torch.randn(options.batch, 784)]
 
 
@@ -65,7 +69,7 @@ def _torchvision(name: str, options: Options) -> Built:
     if name in torchvision.models.list_models(torchvision.models.segmentation):
         network = torchvision.models.get_model(name, weights_backbone=None)
         return Tensors(network, lambda network, image: network(image)["out"]), options.images(224)
-    # The default initialisation of these two takes seconds, and calibration replaces it.
+    # The default initialisation of these two takes seconds, and `rescale_weights` makes it needless.
     extras = {"aux_logits": False, "init_weights": False} if name in ("inception_v3", "googlenet") else {}
     return torchvision.models.get_model(name, **extras), options.images(299 if name == "inception_v3" else 224)
 
@@ -151,10 +155,6 @@ NAMED: dict[str, Callable[[Options], Built]] = {
 }
 
 
-def build_network(name: str, options: Options) -> Built:
-    return builder_of(name)(options)
-
-
 def builder_of(name: str) -> Callable[[Options], Built]:
     """Find the function that builds a network. Each model library is slow to import, so it is imported if needed."""
     name = ALIASES.get(name, name)
@@ -178,3 +178,40 @@ def builder_of(name: str) -> Callable[[Options], Built]:
         f"model: unknown name {name!r}; nearest: {', '.join(nearest)}. "
         "A Hugging Face name needs its owner, as in distilbert/distilgpt2."
     )
+
+
+@torch.no_grad()
+def rescale_weights(network: nn.Module, inputs: Sequence[torch.Tensor]) -> None:
+    """Make random weights act like trained ones. A fresh network often outputs zero, or has dead branches."""
+    network.eval()
+    for name, parameter in network.named_parameters():
+        if parameter.abs().max() < 1e-3:  # a zero bias, a zeroed scale or a tiny layer scale
+            is_scale = parameter.squeeze().ndim == 1 and not name.endswith("bias")
+            parameter.uniform_(0.1, 0.5) if is_scale else parameter.normal_(std=0.02)
+    if not inputs[0].is_floating_point():
+        return
+
+    def set_statistics(norm: nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
+        # Removing the true mean would make a deep random network amplify rounding errors, which trained ones
+        # do not. So the mean is small and random, and the variance has a floor.
+        values = arguments[0].transpose(0, 1).flatten(1)
+        norm.running_mean.copy_(0.1 * values.std(1) * torch.randn(len(values)))
+        variance = (values - norm.running_mean[:, None]).square().mean(1)
+        norm.running_var.copy_(variance + 0.1 * variance.mean())
+
+    def set_scale(layer: nn.Module, _: tuple[torch.Tensor, ...], output: torch.Tensor) -> torch.Tensor:
+        scale = 1 / output.square().mean().sqrt().clamp(min=1e-12)
+        layer.weight *= scale
+        if layer.bias is not None:
+            layer.bias *= scale
+        return output * scale
+
+    with contextlib.ExitStack() as hooks:
+        for layer in network.modules():
+            if isinstance(layer, BATCH_NORMS) and layer.track_running_stats:
+                hooks.enter_context(layer.register_forward_pre_hook(set_statistics))
+            elif isinstance(layer, CONVOLUTIONS):
+                if layer.bias is not None:
+                    layer.bias.normal_(std=0.1 * float(layer.weight.flatten(1).norm(dim=1).mean()))
+                hooks.enter_context(layer.register_forward_hook(set_scale))
+        network(*(torch.randn(RESCALING_IMAGES, *tensor.shape[1:]) for tensor in inputs))

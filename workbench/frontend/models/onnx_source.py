@@ -2,12 +2,13 @@
 
 import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
+from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
@@ -16,7 +17,6 @@ from workbench.compiler.network import Network
 from workbench.frontend.importers.onnx.graph import STANDARD, fed_inputs, names_of, run_model
 from workbench.frontend.importers.own_kernels import type_of
 from workbench.frontend.importers.tracing import trace
-from workbench.frontend.models.onnx_nodes import BYTE_WEIGHTS, NodeRunner, Values, Visit, as_written
 from workbench.frontend.models.onnx_runtime import reference_session
 from workbench.frontend.models.rounding import InFloat64, Rounding
 from workbench.frontend.models.sources import Source
@@ -24,7 +24,20 @@ from workbench.frontend.torch_internals import tree_leaves
 from workbench.runtime.checking import Arrays, Outputs
 from workbench.runtime.private_folder import PrivateFolder
 
+Values = dict[str, Any]
+Visit = Callable[[onnx.NodeProto, Values], None]
+
 MAX_EVALUATED_BYTES = 256 * 1024  # ONNX's own evaluator loops in Python
+# For each product of bytes, the places of its weights and of their zero point among its inputs.
+BYTE_WEIGHTS = {
+    "MatMulInteger": (1, 3),
+    "ConvInteger": (1, 3),
+    "QLinearMatMul": (3, 5),
+    "QLinearConv": (3, 5),
+    "QGemm": (3, 5),
+    "MatMulIntegerToFloat": (1, 5),
+    "DynamicQuantizeMatMul": (1, 3),
+}
 
 
 class OnnxSource(Source):
@@ -35,6 +48,7 @@ class OnnxSource(Source):
         super().__init__(path.name, inputs)
         self.path, self.model, self._folder = path, model, folder
         self.is_quantised = any(re.search("uantize|QLinear|Integer", node.op_type) for node in model.graph.node)
+        self._node_sessions: dict[Any, Callable[..., Any]] = {}
 
     def identity(self) -> list[str | np.ndarray]:
         graph = self.model.graph
@@ -48,16 +62,11 @@ class OnnxSource(Source):
 
     def run(self, inputs: Arrays) -> Outputs:
         if any(node.op_type in BYTE_WEIGHTS for node in self.model.graph.node):
-            return self.run_by_node(inputs, as_written)  # which keeps their sums exact
+            return self.run_by_node(inputs)  # which keeps their sums exact
         return self._outputs(self._reference, inputs)
 
     def onnx_file(self, folder: Path) -> Path:
         return self.path
-
-    def run_with_rounding(self, inputs: Arrays, rounding: Rounding) -> Outputs:
-        if isinstance(rounding, InFloat64):
-            return ()
-        return self.run_by_node(inputs, rounding.run_node) if rounding else self.run(inputs)
 
     def second_opinion(self, inputs: Arrays) -> Outputs | None:
         weights = sum(each.ByteSize() for each in self.model.graph.initializer)
@@ -68,23 +77,56 @@ class OnnxSource(Source):
         except (InputError, RuntimeError):
             return None
 
-    def run_by_node(self, inputs: Arrays, visit: Visit) -> Outputs:
-        return self._outputs(lambda _, feed: self._nodes.run(feed, visit), inputs)
+    def run_by_node(
+        self, inputs: Arrays, rounding: Rounding = None, replaced: Values | None = None, visit: Visit | None = None
+    ) -> Outputs:
+        """`visit` sees what each node reads and makes. Later nodes then read any values in `replaced` instead."""
+        graph, replacements = self.model.graph, replaced or {}
+        weights, outputs = {each.name: each for each in graph.initializer}, [each.name for each in graph.output]
+        last_reader = {name: number for number, node in enumerate(graph.node) for name in _reads(node)}
 
-    def intermediates(self, inputs: Arrays, names: Sequence[str]) -> Mapping[str, np.ndarray]:
+        def run(_names: None, values: Values) -> list[Any]:
+            def value_of(name: str) -> Any:
+                return values[name] if name in values else numpy_helper.to_array(weights[name])
+
+            for number, node in enumerate(graph.node):
+                given = {name: value_of(name) for name in _reads(node) if name in values or name in weights}
+                run_node = functools.partial(self._run_node, node)
+                made = rounding.run_node(node, given, run_node) if rounding else run_node(given)
+                if visit:
+                    visit(node, given | made)
+                for name, value in made.items():
+                    is_replaced = name in replacements and replacements[name].shape == value.shape
+                    values[name] = replacements[name] if is_replaced else value
+                for name in given:
+                    if last_reader[name] == number and name not in outputs:
+                        values.pop(name, None)
+            return list(map(value_of, outputs))
+
+        return () if isinstance(rounding, InFloat64) else self._outputs(run, inputs)
+
+    def intermediates(self, inputs: Arrays, names: Sequence[str], replaced: Values | None = None) -> Values:
         found, wanted = {}, set(names)
 
-        def keep(_node: onnx.NodeProto, given: Values, run: Callable[[Values], Values]) -> Values:
-            made = run(given)
-            found.update({name: made[name] for name in wanted.intersection(made)})
-            return made
+        def keep(node: onnx.NodeProto, values: Values) -> None:
+            found.update({name: values[name] for name in wanted.intersection(node.output)})
 
-        self.run_by_node(inputs, keep)
+        self.run_by_node(inputs, None, replaced, keep)
         return found
 
-    @functools.cached_property
-    def _nodes(self) -> NodeRunner:
-        return NodeRunner(self.model, self._open)
+    def _run_node(self, node: onnx.NodeProto, given: Values) -> Values:
+        node, given = _with_unsigned_weights(node, given)
+        made = list(filter(None, node.output))
+        inputs = [helper.make_value_info(name, _type_of(value)) for name, value in given.items()]
+        if (key := (made[0], *(each.SerializeToString() for each in inputs))) not in self._node_sessions:
+            graph = helper.make_graph([node], "node", inputs, list(map(helper.make_empty_tensor_value_info, made)))
+            whole = self.model
+            part = helper.make_model(
+                graph, ir_version=whole.ir_version, opset_imports=whole.opset_import, functions=whole.functions
+            )
+            self._node_sessions[key] = self._open(part.SerializeToString())
+        results = self._node_sessions[key](None, given)
+        return {name: np.asarray(each) if np.isscalar(each) else each for name, each in zip(made, results, strict=True)}
 
     @functools.cached_property
     def _reference(self) -> Callable[..., Any]:
@@ -129,3 +171,35 @@ class OnnxSource(Source):
             raise InputError(
                 f"model: the reference cannot run {self.path} on these inputs: {first_line(error)}"
             ) from error
+
+
+def _reads(node: onnx.NodeProto) -> Iterator[str]:
+    """Yield the names of the node's inputs, and of all that its subgraphs read."""
+    yield from node.input
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from _reads(inner)
+
+
+def _type_of(value: Any) -> onnx.TypeProto:
+    if isinstance(value, list):  # a sequence, whose tensors may differ in shape
+        kind = helper.np_dtype_to_tensor_dtype(value[0].dtype) if value else onnx.TensorProto.FLOAT
+        return helper.make_sequence_type_proto(helper.make_tensor_type_proto(kind, None))
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
+
+
+def _with_unsigned_weights(node: onnx.NodeProto, given: Values) -> tuple[onnx.NodeProto, Values]:
+    """Shift signed weights to unsigned. Without VNNI, ONNX Runtime's mixed-sign products of bytes can saturate."""
+    if node.op_type not in BYTE_WEIGHTS:
+        return node, given
+    weights, zero = BYTE_WEIGHTS[node.op_type]
+    names = [*node.input, *[""] * (zero + 1 - len(node.input))]
+    if given[names[0]].dtype == np.int8 or given[names[weights]].dtype != np.int8:
+        return node, given
+    unsigned, given = helper.make_node("", [], []), dict(given)
+    for at in (weights, zero):
+        signed, names[at] = given.get(names[at], 0), f"{node.output[0]}/unsigned{at}"
+        given[names[at]] = np.asarray(np.add(signed, 128, dtype=int), np.uint8)
+    unsigned.CopyFrom(node)
+    unsigned.input[:] = names
+    return unsigned, {name: given[name] for name in names if name}

@@ -1,7 +1,7 @@
 """What quantising costs: how far the outputs move from float32's, and which layers move them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import onnx
@@ -9,13 +9,13 @@ import pandas as pd
 
 from workbench.common.errors import InputError
 from workbench.frontend.importers.onnx.graph import fed_inputs
-from workbench.frontend.models.onnx_nodes import Values
 from workbench.frontend.models.onnx_source import OnnxSource
-from workbench.frontend.models.qdq import MASK_SIZE, PRODUCTS
 from workbench.frontend.models.sources import Source
 from workbench.runtime.checking import OUTLIER, Arrays, usual_size
 
 MEASURED_CASES = 8
+PRODUCTS = ["Conv", "MatMul", "Gemm"]
+MASK_SIZE = 50  # a constant this large can switch a value off
 
 
 def loss(actual: Arrays, exact: Arrays) -> float:
@@ -81,23 +81,9 @@ def layer_losses(quantised: OnnxSource, original: OnnxSource, inputs: Arrays) ->
     layers = _compared(quantised.model, original.model)
     values = dict(zip([each.name for each in fed_inputs(original.model)], inputs, strict=True))
     values |= original.intermediates(inputs, [tensor for _, tensor in layers.values()])
-
-    def measured(restores: bool) -> dict[str, float]:
-        losses = {}
-
-        def compare(_node: onnx.NodeProto, given: Values, run: Callable[[Values], Values]) -> Values:
-            made = run(given)
-            for name in made.keys() & layers.keys():
-                exact = values[layers[name][1]]
-                losses[name] = loss([made[name]], [exact])
-                made[name] = exact if restores and exact.shape == made[name].shape else made[name]
-            return made
-
-        quantised.run_by_node(inputs, compare)
-        return losses
-
-    own, whole = measured(restores=True), measured(restores=False)
-    rows = [(layer, own[name], whole[name]) for name, (layer, _) in layers.items()]
+    exact = {name: values[tensor] for name, (_, tensor) in layers.items()}
+    own, whole = (quantised.intermediates(inputs, list(layers), replaced) for replaced in (exact, None))
+    rows = [(layers[name][0], loss([own[name]], [each]), loss([whole[name]], [each])) for name, each in exact.items()]
     return pd.DataFrame(rows, columns=["layer", "own_loss", "loss"]).groupby("layer", sort=False, as_index=False).max()
 
 

@@ -1,20 +1,38 @@
-"""Quantises a source to int8, by way of ONNX."""
+"""Quantises a source to int8 with ONNX Runtime's quantiser, which writes an ONNX file in QDQ form."""
 
-from collections.abc import Sequence
+import ast
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx
+from onnx import numpy_helper
 
 from workbench.common.errors import InputError, first_line
+from workbench.frontend.importers.onnx.graph import fed_inputs, keep_pytorchs_index_ranges
+from workbench.frontend.models.onnx_runtime import import_onnxruntime
 from workbench.frontend.models.onnx_source import OnnxSource
-from workbench.frontend.models.qdq import write_qdq
-from workbench.frontend.models.quantisation_loss import require_small_loss
+from workbench.frontend.models.quantisation_loss import MASK_SIZE, PRODUCTS, require_small_loss
 from workbench.frontend.models.sources import Source, TorchSource
-from workbench.runtime.checking import Arrays
+from workbench.runtime.arrays import as_inputs, describe_arrays
+from workbench.runtime.checking import Arrays, Outputs
 from workbench.runtime.private_folder import PrivateFolder
 
+PER_CHANNEL_OPSET = 13
+BOUNDING = ("Softmax", "Sigmoid", "Tanh", "Exp", "Relu")  # nothing of a mask's size is left in their results
 
-def quantise(source: Source, cases: Sequence[Arrays], held_out: Arrays, max_loss: float) -> OnnxSource:
-    """Calibrate on `cases`. A model is refused if it has side effects, or loses too much on them or on `held_out`."""
+
+def quantise(source: Source, calibration: Any, max_loss: float, for_study: bool, seed: int) -> OnnxSource:
+    """Calibrate the source, and refuse it if it has side effects or loses too much. `with_dtype` has the details."""
+    if for_study and calibration is None and source.has_random_weights:
+        random = np.random.default_rng(seed)  # the inputs are random, so shuffled ones are just as typical
+        shuffled = [random.permutation(each.reshape(-1)).reshape(each.shape) for each in source.inputs]
+        calibration = [source.inputs, shuffled]
+    cases = _calibration_cases(calibration, source.inputs)
+    cases, held_out = (cases[:-1] or cases, cases[-1]) if for_study else (cases, source.inputs)
     if source.is_quantised:
         raise InputError("calibration: the model is quantised already")
     if not isinstance(source, OnnxSource | TorchSource):
@@ -22,16 +40,59 @@ def quantise(source: Source, cases: Sequence[Arrays], held_out: Arrays, max_loss
     if isinstance(source, TorchSource):
         _require_no_side_effects(source)
     folder = PrivateFolder()
-    try:
-        path = source.onnx_file(folder.path)
-    except Exception as error:  # the exporter raises many kinds
-        raise InputError(f"model: int8 needs it in ONNX, and the export fails: {first_line(error)}") from error
-    files = write_qdq(path, cases, folder.path, from_pytorch=isinstance(source, TorchSource))
+    files = folder.path / "float32.onnx", folder.path / "int8.onnx"
+    _write_qdq(source, cases, *files)
     original, quantised = (OnnxSource(each, onnx.load(each), source.inputs, folder) for each in files)
     require_small_loss(quantised, original, source, [*cases, held_out], max_loss)
     quantised.name = original.name = source.name
     quantised.original, quantised.held_out, quantised.kernels = original, held_out, source.kernels
-    return quantised
+    return quantised.informative() if for_study else quantised
+
+
+def _calibration_cases(given: Any, example: Arrays) -> list[Outputs]:
+    """Read and validate the keyword `calibration`. Each case holds the inputs of one call, shaped like `example`."""
+    if given is None:
+        raise InputError(
+            "calibration: int8 takes its ranges from typical inputs. Give a list with the inputs of one call in each "
+            f"item, or a .npy or .npz file of them; a call here takes {describe_arrays(example)}"
+        )
+    if isinstance(given, str | Path):
+        given = _read_cases(Path(given).expanduser(), example)
+    if not isinstance(given, Iterable) or hasattr(given, "shape"):
+        raise InputError(
+            f"calibration: must be a list with the inputs of one call in each item, got {type(given).__name__}"
+        )
+    cases, wanted = [as_inputs(each) for each in given], describe_arrays(example)
+    for number, case in enumerate(cases):
+        if describe_arrays(case) != wanted:
+            raise InputError(
+                f"calibration: item {number} must be {wanted}, as the example is; got {describe_arrays(case)}"
+            )
+        if any(np.isnan(each).any() for each in case):  # an infinity may be a mask
+            raise InputError(f"calibration: item {number} holds NaN")
+    if not cases:
+        raise InputError("calibration: it holds no inputs")
+    return cases
+
+
+def _read_cases(path: Path, example: Arrays) -> list[Outputs]:
+    """Read one array for each input, with the cases stacked along a new first axis or joined along the batch."""
+    try:
+        stored = np.load(path)
+        arrays = [stored] if isinstance(stored, np.ndarray) else list(stored.values())
+    except Exception as error:  # numpy, zipfile and zlib each have their own
+        raise InputError(f"calibration: {path} cannot be read as a .npy or .npz file: {first_line(error)}") from error
+    pairs = list(zip(arrays, example, strict=False))
+    fit = all(
+        array.dtype.kind == like.dtype.kind
+        and like.shape[1:] in (array.shape[1:], array.shape[2:])
+        and not array.size % like.size
+        for array, like in pairs
+    )
+    if len(arrays) != len(example) or not fit or len({array.size // like.size for array, like in pairs}) > 1:
+        found, wanted = describe_arrays(arrays), describe_arrays(example)
+        raise InputError(f"calibration: {path} holds {found}; it must hold equal stacks of {wanted}")
+    return list(zip(*(array.astype(like.dtype).reshape(-1, *like.shape) for array, like in pairs), strict=True))
 
 
 def _require_no_side_effects(source: TorchSource) -> None:
@@ -43,3 +104,87 @@ def _require_no_side_effects(source: TorchSource) -> None:
             f"dtype: int8 cannot keep state, and the model writes into {', '.join(map(repr, written))} at each call. "
             "Use float32, or have the model take its state as an input and return the new one"
         )
+
+
+def _write_qdq(source: Source, cases: Iterable[Arrays], named: Path, result: Path) -> None:
+    """Write a float32 copy whose nodes are `named` after the layers, and the quantised `result`.
+
+    Activations are uint8 per tensor, calibrated on their minimum and maximum. Weights are int8 per channel.
+    """
+    import_onnxruntime()
+    from onnxruntime import quantization
+
+    try:
+        model = onnx.load(source.onnx_file(named.parent))
+    except Exception as error:  # the exporter raises many kinds
+        raise InputError(f"model: int8 needs it in ONNX, and the export fails: {first_line(error)}") from error
+    names = [each.name for each in fed_inputs(model)]
+    feeds = (dict(zip(names, case, strict=True)) for case in cases)
+    reader = type("Reader", (quantization.CalibrationDataReader,), {"get_next": lambda _: next(feeds, None)})()
+    # Attention scores and residual sums do not fit 8 bits, so in such a model only products' inputs are quantised.
+    read = {name for node in model.graph.node for name in node.input}
+    has_attention = any(node.op_type == "Softmax" and node.output[0] in read for node in model.graph.node)
+    only_products = {
+        "op_types_to_quantize": PRODUCTS,
+        "extra_options": {"OpTypesToExcludeOutputQuantization": PRODUCTS},
+    }
+    logging.disable(logging.WARNING)  # its advice, which goes to the root logger
+    try:
+        if min(each.version for each in model.opset_import if not each.domain) < PER_CHANNEL_OPSET:
+            model = onnx.version_converter.convert_version(model, PER_CHANNEL_OPSET)
+        if isinstance(source, TorchSource):
+            keep_pytorchs_index_ranges(model)
+        _name_after_layers(model)
+        onnx.save(model, named)
+        settings = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
+        settings["nodes_to_exclude"] = list(_kept_in_floats(model.graph))
+        with np.errstate(all="ignore"):  # it also finds the range of an infinite mask, and never uses it
+            quantization.quantize_static(named, result, reader, **settings, **only_products if has_attention else {})
+    except Exception as error:  # it raises many kinds
+        raise InputError(f"model: ONNX Runtime cannot quantise it: {first_line(error)}") from error
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _kept_in_floats(graph: onnx.GraphProto) -> Iterator[str]:
+    """Name the nodes that may make, apply or carry a mask. Its huge values would use up the whole 8-bit range.
+
+    The graph decides this, since the calibration inputs need not mask anything. A node is quantised only if all that
+    it reads is a small constant, or comes from a product by way of such nodes.
+    """
+    constants, activations = {each.name: each for each in graph.initializer}, {""}
+
+    def is_plain(name: str) -> bool:
+        return name in activations or (name in constants and not _is_large(constants[name]))
+
+    for node in graph.node:
+        tensors = [each.t for each in node.attribute if each.HasField("t")]
+        if node.op_type == "Constant" and tensors:
+            constants[node.output[0]] = tensors[0]
+        elif node.op_type == "Identity" and node.input[0] in constants:
+            constants[node.output[0]] = constants[node.input[0]]
+        else:
+            operands = node.input if node.op_type not in PRODUCTS else node.input[2:] if node.op_type == "Gemm" else []
+            reads_no_mask = all(map(is_plain, operands)) and not any(map(_is_large, tensors))
+            is_safe = reads_no_mask and node.op_type not in ("Where", "Softmax", "Constant")
+            if not is_safe:
+                yield node.name
+            if is_safe or node.op_type in BOUNDING:
+                activations.update(node.output)
+
+
+def _is_large(tensor: onnx.TensorProto) -> bool:
+    values = numpy_helper.to_array(tensor)
+    return values.dtype.kind == "f" and bool(np.abs(values).max(initial=0) >= MASK_SIZE)
+
+
+def _name_after_layers(model: onnx.ModelProto) -> None:
+    """Rename the nodes. PyTorch's exporter only numbers them, but their metadata or weights name their layers."""
+    seen: Counter[str] = Counter()
+    for node in model.graph.node:
+        notes = {each.key: each.value for each in node.metadata_props}
+        scopes = ast.literal_eval(notes.get("pkg.torch.onnx.name_scopes", "[]"))[-2:-1]
+        owners = [name.removesuffix(".weight") for name in node.input if name.endswith(".weight")]
+        name = next(filter(None, [*owners, *scopes, node.name, node.op_type]))
+        seen[name] += 1
+        node.name = name if seen[name] == 1 else f"{name}/{node.op_type}_{seen[name]}"

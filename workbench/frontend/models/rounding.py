@@ -7,25 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from workbench.common.errors import CheckError, InputError
+from workbench.common.errors import InputError
 from workbench.common.precisions import PRECISIONS
 from workbench.frontend.torch_internals import TorchDispatchMode, schema_of, tree_map_only
-from workbench.runtime.checking import (
-    FAR,
-    MAX_ERROR,
-    Allowance,
-    Arrays,
-    check,
-    differing_axes,
-    element_errors,
-    is_blank,
-    limit_for,
-    unmatched_items,
-)
+from workbench.runtime.checking import Allowance, Arrays, allowance_for
 
 aten = torch.ops.aten
-MARGIN = 3  # a few runs do not show the worst that rounding can do
-ITEM_ERRORS = (0, 0.003, 0.03)  # for selected items: the smallest of these at which most items match is allowed
 LAST_BIT = 2.0**-23
 CONVOLUTION_ERROR = 5e-6  # Winograd's, as a share of the usual size of its layer's sums
 PRODUCTS = re.compile(r"convolution|(add|b|badd)?b?mm")
@@ -110,7 +97,9 @@ class Nudged(TorchDispatchMode):
 Rounding = InFloat64 | Nudged | None  # how a reference run rounds; None is as usual
 
 
-def measure_allowances(run: Callable[[Rounding], Arrays], dtype: str) -> tuple[tuple[Allowance, ...], list[int]]:
+def measure_allowances(
+    run: Callable[[Arrays, Rounding], Arrays], inputs: Arrays, dtype: str
+) -> tuple[tuple[Allowance, ...], list[int]]:
     """Measure how far rounding alone moves each output. `run` gives the reference's outputs, or none if it cannot.
 
     Returns an allowance for each output, and the numbers of the outputs that rounding could change entirely. Those
@@ -121,51 +110,11 @@ def measure_allowances(run: Callable[[Rounding], Arrays], dtype: str) -> tuple[t
     runs = []
     for rounding in (None, InFloat64(), *nudges):
         try:
-            runs.append(run(rounding))
+            runs.append(run(inputs, rounding))
         except InputError:  # PyTorch lacks some operators for some types, and a nudge can break a later shape
             if not runs:
                 return (), []
     runs = [each for each in runs if len(each) == len(runs[0])]
-    found = [_allowance(plain, others, precision.tolerance) for plain, *others in zip(*runs, strict=True)]
+    found = [allowance_for(plain, others, precision.tolerance) for plain, *others in zip(*runs, strict=True)]
     undecided = [number for number, each in enumerate(found) if each is None]
     return tuple(each or Allowance(0, 0) for each in found), undecided
-
-
-def _allowance(plain: np.ndarray, others: list[np.ndarray], tolerance: float) -> Allowance | None:
-    """Return one output's allowance, or None if it would let zeros pass (or ones, where the reference is zero)."""
-    limit, axes = limit_for(plain, tolerance), {axis for other in others for axis in differing_axes(other, plain)}
-    if len(axes) > 1 or any(other.ndim != plain.ndim for other in others):
-        return None
-    if axes:
-        (axis,) = axes
-        for error in ITEM_ERRORS:
-            moved = max(unmatched_items(other, plain, axis, limit + error / MARGIN)[0] for other in others)
-            if 2 * moved <= plain.shape[axis] or plain.dtype.kind != "f":
-                break
-        allowed = Allowance(error, _with_margin(moved, plain.shape[axis]), 0, axis)
-    else:
-        with np.errstate(over="ignore"):
-            errors = [element_errors(other.astype(plain.dtype), plain) for other in others]
-        worst = max((float(each.max(initial=0)) for each in errors), default=0)
-        # The elements that the margin could take past each limit.
-        moved, far = (
-            max((int(np.count_nonzero(each * MARGIN * 2 > past)) for each in errors), default=0)
-            for past in (limit, limit + FAR)
-        )
-        if not moved:
-            return Allowance(MARGIN * worst, 0, 0)
-        if plain.dtype.kind == "f" or (plain.itemsize == 1 and plain.dtype.kind != "b"):
-            allowed = Allowance(min(MARGIN * worst, MAX_ERROR), MARGIN * moved, _with_margin(far, plain.size))
-        else:  # which of several near ties flips is chance, and so is how far its neighbour lies
-            count = _with_margin(moved, plain.size)
-            allowed = Allowance(MAX_ERROR if moved < plain.size else MARGIN * worst, count, count)
-    try:
-        check([np.full_like(plain, is_blank([plain]))], [plain], tolerance, [allowed])
-    except CheckError:
-        return allowed
-    return None
-
-
-def _with_margin(moved: int, total: int) -> int:
-    """Widen the count of values that may differ. At least half of those that no run moved must still be right."""
-    return min(MARGIN * moved, (moved + total) // 2)

@@ -1,5 +1,6 @@
-"""Guards: the conditions on the input sizes under which an exported graph computes what its module does."""
+"""The input sizes at which an exported graph computes what its module does: their ranges, and guards on them."""
 
+import contextlib
 import itertools
 import math
 import re
@@ -7,12 +8,13 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch.export.graph_signature import InputKind
 
 from workbench.common.errors import InputError
 from workbench.frontend.importers import pytorch
-from workbench.frontend.models.importing import evaluating
+from workbench.frontend.models.snapshot import evaluating
 from workbench.frontend.models.sources import TorchSource
 from workbench.frontend.torch_internals import guards_code, tree_leaves
 from workbench.runtime.arrays import as_array, resized
@@ -24,6 +26,29 @@ SIZE_IN_GUARD = re.compile(r"L((?:\[[^\]]*\]|\.\w+)+?)\.size\(\)\[(\d+)\]")
 PROBED_GROWTH = 3  # a size is tried at up to this many times the example's
 MAX_UNIONS = 15  # all those of four axes
 Sizes = Sequence[Sequence[int | Size]]
+
+
+def input_sizes(program: torch.export.ExportedProgram) -> list[list[int | Size]] | None:
+    """Return the sizes of each input's axes, or None if they are all fixed."""
+    values = {node.name: node.meta.get("val") for node in program.graph.nodes}
+    shapes = [getattr(values.get(name), "shape", ()) for name in program.graph_signature.user_inputs]
+    sizes = [[_size(each, program.range_constraints) for each in shape] for shape in shapes]
+    return sizes if any(isinstance(size, Size) for shape in sizes for size in shape) else None
+
+
+def _size(size: Any, ranges: dict[Any, Any]) -> int | Size:
+    if isinstance(size, int) or size.node.expr.is_Integer:
+        return int(size)
+    formula = size.node.expr
+    (symbol, *others), name = formula.free_symbols, str(formula)
+    step = formula.coeff(symbol)
+    if others or not (step.is_Integer and (offset := formula - step * symbol).is_Integer):
+        return Size(name=name, low=1, high=None)  # the graph's own assertions hold it to the others
+    limits = ranges[symbol]
+    # Export reasons as if every size were at least 2, and PyTorch then lets 1 through. So do we, unless guarded.
+    low = max(int(step * (limits.lower if limits.lower > 2 else 1) + offset), 1)
+    high = int(step * limits.upper + offset) if isinstance(limits.upper, sympy.Integer) else None
+    return Size(name=str(symbol), low=low, high=high, step=int(step), offset=int(offset))
 
 
 def _recorded(program: torch.export.ExportedProgram) -> list[str]:
@@ -126,22 +151,22 @@ def _graph_differs(source: TorchSource, shapes: Shapes) -> bool:
     graph = source.decomposed
     updated, stored = graph.graph_signature.buffers_to_mutate.values(), graph.state_dict | graph.constants
 
-    def in_module(arguments: list[Any]) -> list[Any]:
+    def in_module(case: Arrays) -> Outputs:
+        arguments = source.arguments(case)
         outputs = [each for each in tree_leaves(source.module(*arguments)) if each is not None]
         written = [arguments[number] for number in pytorch.written_inputs(graph)]
-        return [*outputs, *written, *(source.module.get_buffer(name).flatten() for name in updated)]
+        buffers = [source.module.get_buffer(name).flatten() for name in updated]
+        return tuple(as_array(each).copy() for each in (*outputs, *written, *buffers))
 
-    def in_graph(arguments: list[Any]) -> list[Any]:
-        return pytorch.run_graph(graph, arguments, {name: stored[name].flatten() for name in updated})
+    def in_graph(case: Arrays) -> Outputs:
+        return source.run_by_node(case, params={name: stored[name].flatten() for name in updated})
 
-    def results(run: Callable[[list[Any]], list[Any]], case: Arrays) -> Outputs:
-        with evaluating(source.module), torch.no_grad():
-            try:
-                return tuple(as_array(each).copy() for each in run(source.arguments(case)))
-            except Exception:  # a model raises many kinds
-                return ()
+    def results(run: Callable[[Arrays], Outputs], case: Arrays) -> Outputs:
+        with evaluating(source.module), torch.no_grad(), contextlib.suppress(Exception):  # a model raises many kinds
+            return run(case)
+        return ()
 
     inputs = tuple(map(resized, source.inputs, shapes))
-    _, drawn = itertools.islice(varied_inputs(inputs, pytorch.constant_inputs(graph)), 2)
+    _, drawn = varied_inputs(inputs, pytorch.constant_inputs(graph), count=2)
     pairs = ((results(in_graph, case), results(in_module, case)) for case in (drawn, inputs))
     return next((differ(*pair) for pair in pairs if any(pair)), False)

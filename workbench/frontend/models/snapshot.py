@@ -4,6 +4,7 @@ It covers attributes, containers, nested objects, tensors and arrays, and the va
 """
 
 import argparse
+import contextlib
 import dis
 import sys
 import types
@@ -15,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from workbench.frontend.torch_internals import MODULE_MEMBERS
+from workbench.frontend.torch_internals import MODULE_MEMBERS, disable_dispatch_modes
 
 MISSING = object()
 PLAIN_OBJECTS = (torch.nn.Module, types.SimpleNamespace, argparse.Namespace, UserDict, UserList)
@@ -144,7 +145,7 @@ class Snapshot:
             yield from _variables(value) if _is_users(value) else ()
             return
         if isinstance(value, dict | list | deque | set):
-            self._containers[id(value)] = value, _shallow_copy(value)
+            self._containers[id(value)] = value, dict(value) if isinstance(value, dict) else list(value)
             keys = value if isinstance(value, dict) else () if isinstance(value, set) else range(len(value))
             yield from (Place(f"{name}[{key!r}]", value, key) for key in keys)
         if isinstance(value, PLAIN_OBJECTS) or _is_users(type(value)) or _library(type(value)) in self._libraries:
@@ -156,6 +157,22 @@ class Snapshot:
             slots = (each for kind in type(value).__mro__ if "__slots__" in vars(kind) for each in vars(kind).values())
             members = [each.__name__ for each in slots if isinstance(each, types.MemberDescriptorType)]
             yield from (Place(_joined(name, key), value, key, True) for key in members)
+
+
+@contextlib.contextmanager
+def evaluating(module: torch.nn.Module) -> Iterator[None]:
+    """Put the module in evaluation mode, and afterwards undo every change except writes into its parameters."""
+    with disable_dispatch_modes():  # such as the one that widens every tensor to float64
+        snapshot, fast_path = Snapshot(module), torch.backends.mha.get_fastpath_enabled()
+    try:
+        torch.backends.mha.set_fastpath_enabled(False)  # it zeroes padded tokens, and export never takes it
+        for part in module.modules():
+            part.training = False
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+        with disable_dispatch_modes():
+            snapshot.restore()
 
 
 def _variables(function: Any) -> Iterator[Place]:
@@ -189,10 +206,6 @@ def _is_users(code: Any) -> bool:
     """Whether a class or a function is outside Python, this package and all that is installed."""
     path = getattr(sys.modules.get(code.__module__), "__file__", None) or ""
     return _library(code) not in (*sys.stdlib_module_names, "workbench") and "-packages" not in path
-
-
-def _shallow_copy(container: Any) -> Any:
-    return dict(container) if isinstance(container, dict) else list(container)
 
 
 def _items(container: Any) -> list[Any]:

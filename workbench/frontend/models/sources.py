@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -18,12 +17,13 @@ from workbench.compiler.network import Network
 from workbench.frontend.importers import pytorch
 from workbench.frontend.importers.own_kernels import OwnKernels
 from workbench.frontend.importers.tracing import Notes
-from workbench.frontend.models.hidden_state import require_no_hidden_state
-from workbench.frontend.models.importing import evaluating, export, naming_state, write_onnx
+from workbench.frontend.models.hidden_state import naming_state, require_no_hidden_state
+from workbench.frontend.models.importing import export, write_onnx
 from workbench.frontend.models.rounding import InFloat64, Rounding, measure_allowances
+from workbench.frontend.models.snapshot import evaluating
 from workbench.frontend.torch_internals import tree_leaves
 from workbench.runtime.arrays import as_array
-from workbench.runtime.checking import Allowance, Arrays, Outputs, differ, is_blank, require_informative
+from workbench.runtime.checking import Arrays, Outputs, differ, is_blank, require_informative
 from workbench.runtime.example import Example
 from workbench.runtime.inputs import informative_case, varied_inputs
 from workbench.runtime.program import Program
@@ -71,18 +71,13 @@ class Source(ABC):
     def example(self, dtype: str = "float32") -> Example:
         """Return the example with its allowances for rounding, so that any program in `dtype` can be checked on it."""
         if dtype not in self._examples:
-            self._examples[dtype] = replace(
-                self.strict_example(dtype), allowances=self.allowances(self.inputs, dtype)[0]
-            )
+            allowances, _ = measure_allowances(self.run_by_node, self.inputs, dtype)
+            self._examples[dtype] = replace(self.strict_example(dtype), allowances=allowances)
         return self._examples[dtype]
 
     def strict_example(self, dtype: str) -> Example:
         """Return the example without allowances, which take several runs of the reference to measure."""
         return Example(self.inputs, self.expected, PRECISIONS[dtype].tolerance, is_quantised=self.is_quantised)
-
-    def allowances(self, inputs: Arrays, dtype: str) -> tuple[tuple[Allowance, ...], list[int]]:
-        """Measure how far rounding alone moves the outputs on these inputs; see `measure_allowances`."""
-        return measure_allowances(functools.partial(self.run_with_rounding, inputs), dtype)
 
     def informative(self) -> Self:
         """Return this source, or raise CheckError if its outputs are all zero or ignore the inputs.
@@ -105,29 +100,21 @@ class Source(ABC):
         """Take a new program before it is cached. A source that has its own way of checking does that here."""
         return program
 
-    def run_with_rounding(self, inputs: Arrays, rounding: Rounding) -> Outputs:
-        """Run the reference with other rounding errors. Returns no outputs if it cannot."""
-        return () if rounding else self.run(inputs)
+    def run_by_node(self, inputs: Arrays, rounding: Rounding = None) -> Outputs:
+        """Run the model's graph one operator at a time, with other rounding errors. Returns no outputs if it cannot."""
+        return ()
 
     def second_opinion(self, inputs: Arrays) -> Outputs | None:
         """Run another reference, if there is one, for cases where the first departs from what the model defines."""
         return None
 
-    def second_call(self, inputs: Arrays) -> Outputs | None:
-        """Return the outputs of a second call, which sees the state that the first left. None if they are unknown."""
-        return self.run(inputs)
-
-    def inputs_after(self, inputs: Arrays) -> Outputs:
-        """Return the inputs as a call of the reference leaves them."""
-        return tuple(inputs)
+    def side_effects(self, inputs: Arrays) -> tuple[Arrays, Outputs]:
+        """Return the inputs as a call leaves them, and the outputs of a second call, or none if those are unknown."""
+        return inputs, ()
 
     def intermediates(self, inputs: Arrays, names: Sequence[str]) -> Mapping[str, np.ndarray]:
         """Return the reference's values for these intermediates of the network."""
         return {}
-
-    def run_by_node(self, inputs: Arrays, visit: Callable[..., Any]) -> Outputs:
-        """Run an ONNX graph's reference, with each node run by `visit`. Other sources return no outputs."""
-        return ()
 
     def first_untraced_layer(self, inputs: Arrays) -> str | None:
         """Name the first layer that computes something other than its exported graph does, if there is one."""
@@ -203,15 +190,18 @@ class TorchSource(Source):
 
     def run(self, inputs: Arrays) -> Outputs:
         if not self._is_examined:
-            self._examine()
+            _, others = varied_inputs(self.inputs, self._numbers, count=2)  # the first are only shuffled
+            with evaluating(self.module):
+                require_no_hidden_state(self.module, self._call, self.inputs, others, lambda: self.decomposed)
+            self._is_examined = True
         with evaluating(self.module):
             return self._call(inputs)
 
-    def inputs_after(self, inputs: Arrays) -> Outputs:
+    def side_effects(self, inputs: Arrays) -> tuple[Arrays, Outputs]:
         with evaluating(self.module), torch.no_grad():
             arguments = self.arguments(inputs)
             self.module(*arguments)
-        return tuple(map(as_array, arguments))
+            return tuple(map(as_array, arguments)), self._call(inputs)
 
     def second_opinion(self, inputs: Arrays) -> Outputs | None:
         """Run the module in float64, since PyTorch's own float32 sums can drift further than the program's."""
@@ -223,28 +213,25 @@ class TorchSource(Source):
             return None
         return tuple(each.astype(like.dtype) for each, like in zip(exact, plain, strict=True))
 
-    def second_call(self, inputs: Arrays) -> Outputs | None:
-        with evaluating(self.module):
-            self._call(inputs)
-            return self._call(inputs)
-
-    def run_with_rounding(self, inputs: Arrays, rounding: Rounding) -> Outputs:
-        """Run the decomposed graph, whose operators change no tensor in place."""
+    def run_by_node(self, inputs: Arrays, rounding: Rounding = None, **options: Any) -> Outputs:
+        """Run the decomposed graph, whose operators change no tensor in place. The options are `run_graph`'s."""
         graph = self.decomposed
         with torch.no_grad(), rounding or contextlib.nullcontext():
-            outputs = pytorch.run_graph(graph, self.arguments(inputs))
+            outputs = pytorch.run_graph(graph, self.arguments(inputs), **options)
         return tuple(map(as_array, outputs))
 
     def intermediates(self, inputs: Arrays, names: Sequence[str]) -> Mapping[str, np.ndarray]:
-        return {name: value for name, _, value in self._graph_values(inputs) if name in names}
+        notes = Recorded()
+        self.run_by_node(inputs, notes=notes)
+        return {name: value for name, _, value in notes.tensors if name in names}
 
     def first_untraced_layer(self, inputs: Arrays) -> str | None:
-        if not differ(self.run_with_rounding(inputs, None), self.run(inputs)):
+        notes, found = Recorded(), list[str]()
+        if not differ(self.run_by_node(inputs, notes=notes), self.run(inputs)):
             return None
-        traced, found = self._graph_values(inputs), list[str]()
 
         def compare(name: str, _module: Any, _inputs: Any, output: Any) -> None:
-            inside = [value for _, layer, value in traced if layer == name or layer.startswith(f"{name}.")]
+            inside = [value for _, layer, value in notes.tensors if layer == name or layer.startswith(f"{name}.")]
             is_comparable = inside and isinstance(output, torch.Tensor)
             if is_comparable and all(differ([each], [as_array(output)]) for each in inside):
                 found.append(name)
@@ -261,13 +248,6 @@ class TorchSource(Source):
         with naming_state(self.module, self.inputs):
             return pytorch.decomposed(program)
 
-    def _examine(self) -> None:
-        """Refuse a module that keeps state where the program would not."""
-        _, others = itertools.islice(varied_inputs(self.inputs, self._numbers), 2)  # the first are only shuffled
-        with evaluating(self.module):
-            require_no_hidden_state(self.module, self._call, self.inputs, others, lambda: self.decomposed)
-        self._is_examined = True
-
     def arguments(self, inputs: Arrays) -> list[Any]:
         return [array.item() if n in self._numbers else torch.tensor(array) for n, array in enumerate(inputs)]
 
@@ -278,12 +258,6 @@ class TorchSource(Source):
         except Exception as error:
             raise InputError(f"model: PyTorch, the reference, cannot run it: {first_line(error)}") from error
         return tuple(np.array(as_array(leaf)) for leaf in tree_leaves(result) if leaf is not None)
-
-    def _graph_values(self, inputs: Arrays) -> list[tuple[str, str, np.ndarray]]:
-        notes = Recorded()
-        with torch.no_grad():
-            pytorch.run_graph(self.decomposed, self.arguments(inputs), None, notes)
-        return notes.tensors
 
 
 class Recorded(Notes):

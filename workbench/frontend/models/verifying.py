@@ -2,9 +2,10 @@
 
 import bisect
 import contextlib
+import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from tvm import relax
@@ -13,14 +14,17 @@ from workbench.common.errors import CheckError
 from workbench.common.precisions import FLOAT32
 from workbench.compiler.graph.nodes import BYTES
 from workbench.compiler.network import Intermediate, Network
-from workbench.frontend.models.rounding import InFloat64, Rounding, measure_allowances
+from workbench.frontend.models.rounding import measure_allowances
 from workbench.frontend.models.sources import Source
 from workbench.runtime.checking import Allowance, Arrays, Outputs, is_blank, relative_error
 from workbench.runtime.example import Example
 from workbench.runtime.inputs import informative_case
 from workbench.runtime.program import Program
 
-Compile = Callable[[Network], Program]
+if TYPE_CHECKING:  # it imports onnx, which is slow
+    from workbench.frontend.models.onnx_source import OnnxSource
+
+CompilePart = Callable[..., Program]  # builds the part of the network that gives the intermediates that it is passed
 NEAR_TIE = 0.1  # of a quantisation step: how far from halfway a value may be, and still round the other way
 INNER_TOLERANCE = 1e-3  # for the values inside a model, which get no allowance for rounding
 
@@ -29,15 +33,12 @@ class _Undecided(CheckError):
     """The program differs from the reference only in outputs that rounding alone could change entirely."""
 
 
-def verify(program: Program, source: Source, dtype: str, make: Compile) -> None:
+def verify(program: Program, source: Source, dtype: str, make: Callable[[Network], Program]) -> None:
     """Check the program on its example and a second input. CheckError names the first layer that differs."""
-    assert program.example
-    programs: dict[tuple[str, ...], Program] = {}
 
-    def compile_part(network: Network) -> Program:
-        if (outputs := output_names(network)) not in programs:
-            programs[outputs] = make(network)
-        return programs[outputs]
+    @functools.cache
+    def compile_part(outputs: tuple[Intermediate, ...], and_outputs: bool = False) -> Program:
+        return make(_prefix(source.network, outputs, and_outputs))
 
     def reference(inputs: Arrays) -> Outputs:
         """Run the program first, since it refuses bad indices, on which some references read outside memory."""
@@ -45,63 +46,60 @@ def verify(program: Program, source: Source, dtype: str, make: Compile) -> None:
             program.run_afresh(*inputs)
         return source.run(inputs)
 
-    first, passed, doubt = program.example, [], None
+    first, passed, doubt = source.strict_example(dtype), [], None
     try:
         passed.append(_check_case(program, source, first, dtype, compile_part, "On the example inputs"))
     except _Undecided as error:
         doubt = error
     if second := informative_case(reference, first.inputs, first.expected, program.manifest.fixed):
         with contextlib.suppress(_Undecided):
-            other = replace(first, inputs=second[0], expected=second[1], allowances=())
+            other = replace(first, inputs=second[0], expected=second[1])
             passed.append(_check_case(program, source, other, dtype, compile_part, "On a second input"))
     is_zero = all(is_blank(each.expected) for each in passed)
     if doubt and is_zero:
         raise CheckError(str(doubt))
     program.example = example = passed[0]
-    _check_side_effects(program, source, example)
+    if program.manifest.state or program.manifest.written:
+        _check_side_effects(program, source, example)
     if program.manifest.sites and is_zero and any(each.size for each in example.expected):
         _check_inside(source, passed[-1], compile_part)
 
 
 def _check_side_effects(program: Program, source: Source, example: Example) -> None:
     """Check the state that a call leaves for the next, and what it writes into its inputs."""
-    if program.manifest.state and (wanted := source.second_call(example.inputs)):
-        program.run(*map(np.copy, example.inputs))
-        actual = program.run(*map(np.copy, example.inputs))
-        program.reset()
-        if fault := _fault(replace(example, expected=wanted), actual):
-            raise CheckError(f"On a second call the program gives a {fault}.")
-    if written := program.manifest.written:
-        given = list(map(np.copy, example.inputs))
-        program.run(*given)
-        program.reset()
-        after = source.inputs_after(example.inputs)
-        inputs = Example(example.inputs, tuple(after[n] for n in written), max(example.tolerance, INNER_TOLERANCE))
-        if fault := _fault(inputs, [given[n] for n in written]):
-            raise CheckError(f"In the inputs that the model writes into, the program gives a {fault}.")
+    written, given = program.manifest.written, list(map(np.copy, example.inputs))
+    after, wanted = source.side_effects(example.inputs)
+    program.run(*given)
+    second = program.run(*map(np.copy, example.inputs))
+    program.reset()
+    if program.manifest.state and wanted and (fault := replace(example, expected=wanted).fault(second)):
+        raise CheckError(f"On a second call the program gives a {fault}.")
+    inputs = Example(example.inputs, tuple(after[n] for n in written), max(example.tolerance, INNER_TOLERANCE))
+    if fault := inputs.fault([given[n] for n in written]):
+        raise CheckError(f"In the inputs that the model writes into, the program gives a {fault}.")
 
 
 def _check_case(
-    program: Program, source: Source, example: Example, dtype: str, compile_part: Compile, on: str
+    program: Program, source: Source, example: Example, dtype: str, compile_part: CompilePart, on: str
 ) -> Example:
     """Check the program on one case, and return that with the allowances that it needed. `on` starts a message."""
     actual = program.run_afresh(*example.inputs)
     if (types := [each.dtype.name for each in actual]) != (wanted := [each.dtype.name for each in example.expected]):
         raise CheckError(f"{on} the program gives a wrong output: types {types} where the reference has {wanted}.")
-    if not _fault(replace(example, allowances=()), actual):
+    if not example.fault(actual):
         return example
     stepped = _check_quantised_tensors(source, example, dtype, compile_part, on)
-    allowed, undecided = source.allowances(example.inputs, dtype)
+    allowed, undecided = measure_allowances(source.run_by_node, example.inputs, dtype)
     example = replace(example, allowances=allowed)
-    if not (fault := _fault(example, actual)):
+    if not (fault := example.fault(actual)):
         return example
-    if stepped and not _fault(stepped, actual):
+    if stepped and not stepped.fault(actual):
         wide = replace(stepped, allowances=allowed)  # a race holds other runtimes to these too
-        return stepped if _fault(wide, actual) else wide
-    if (other := source.second_opinion(example.inputs)) and not _fault(replace(example, expected=other), actual):
+        return stepped if wide.fault(actual) else wide
+    if (other := source.second_opinion(example.inputs)) and not replace(example, expected=other).fault(actual):
         return replace(example, expected=other)
     lenient = tuple(Allowance(np.inf, np.inf) if n in undecided else each for n, each in enumerate(allowed))
-    if undecided and not _fault(replace(example, allowances=lenient), actual):
+    if undecided and not replace(example, allowances=lenient).fault(actual):
         raise _Undecided(
             f"{on} the program gives a {fault}. Rounding alone can change all of output {undecided[0]} there, so a "
             'right program cannot be told from a wrong one. Give an example without near ties, or pass check="off".'
@@ -110,47 +108,37 @@ def _check_case(
 
 
 def _check_quantised_tensors(
-    source: Source, example: Example, dtype: str, compile_part: Compile, on: str
+    source: Source, example: Example, dtype: str, compile_part: CompilePart, on: str
 ) -> Example | None:
     """Compare each quantised tensor with the reference, which continues from the program's earlier tensors.
 
     One value that rounds the other way changes all later layers, so the outputs alone would need a far looser limit.
     Returns the example with the outputs of that run, or None if the model is not quantised.
     """
-    quantised = [each for each in source.network.intermediates if each.dtype in BYTES]
+    quantised = tuple(each for each in source.network.intermediates if each.dtype in BYTES)
     if not (quantised and source.is_quantised):
         return None
-    found = compile_part(_prefix(source.network, quantised, and_outputs=True)).run_afresh(*example.inputs)
-    steps, layers = {each.name: found[n] for n, each in enumerate(quantised)}, {e.name: e.layer for e in quantised}
+    found = compile_part(quantised, and_outputs=True).run_afresh(*example.inputs)
+    layers = {each.name: each.layer for each in quantised}
+    steps, outputs = dict(zip(layers, found, strict=False)), found[len(quantised) :]
     margin = NEAR_TIE if example.tolerance == FLOAT32.tolerance else 0.5
 
-    def compare(node: Any, given: dict[str, Any], run: Callable[..., dict[str, Any]]) -> dict[str, Any]:
-        made = run(given)
-        for name in filter(steps.__contains__, made):
+    def compare(node: Any, values: dict[str, Any]) -> None:
+        for name in filter(steps.__contains__, node.output):
             wrong = f"{on} the program gives a wrong output: layer {layers[name]}"
-            if steps[name].shape != made[name].shape:
-                raise CheckError(f"{wrong} has the shape {steps[name].shape} for {made[name].shape}.")
-            apart = np.abs(steps[name].astype(int) - made[name])
+            if steps[name].shape != values[name].shape:
+                raise CheckError(f"{wrong} has the shape {steps[name].shape} for {values[name].shape}.")
+            apart = np.abs(steps[name].astype(int) - values[name])
             if (most := apart.max(initial=0)) > 1:
                 raise CheckError(f"{wrong} is {most} rounding steps off.")
-            if most and name == node.output[0] and np.any(apart * _from_tie(node, given | made) > margin):
+            if most and name == node.output[0] and np.any(apart * _from_tie(node, values) > margin):
                 raise CheckError(f"{wrong} rounds the wrong way, in values that are near no tie.")
-        return {name: steps.get(name, each) for name, each in made.items()}
 
-    def run_from_steps(rounding: Rounding) -> Outputs:
-        if isinstance(rounding, InFloat64):
-            return ()
-
-        def visit(node: Any, given: dict[str, Any], run: Callable[..., dict[str, Any]]) -> dict[str, Any]:
-            made = rounding.run_node(node, given, run) if rounding else run(given)
-            return {name: steps.get(name, each) for name, each in made.items()}
-
-        return source.run_by_node(example.inputs, visit)
-
-    stepped = replace(example, expected=source.run_by_node(example.inputs, compare), allowances=())
-    if _fault(stepped, outputs := found[len(quantised) :]):
-        stepped = replace(stepped, allowances=measure_allowances(run_from_steps, dtype)[0])
-    if fault := _fault(stepped, outputs):
+    run = functools.partial(cast("OnnxSource", source).run_by_node, replaced=steps)
+    stepped = replace(example, expected=run(example.inputs, visit=compare))
+    if stepped.fault(outputs):
+        stepped = replace(stepped, allowances=measure_allowances(run, example.inputs, dtype)[0])
+    if fault := stepped.fault(outputs):
         raise CheckError(f"{on} the program gives a {fault}. Its quantised tensors are right, so the floats are not.")
     return stepped
 
@@ -168,7 +156,7 @@ def _from_tie(node: Any, values: dict[str, np.ndarray]) -> np.ndarray | float:
     return 0 if is_dynamic and distances.flat[x.argmin()] < 1e-3 else distances  # the zero point itself is a tie
 
 
-def _check_inside(source: Source, example: Example, compile_part: Compile) -> None:
+def _check_inside(source: Source, example: Example, compile_part: CompilePart) -> None:
     """Compare the inner layers, because an output that is zero on every input tried would hide a fault."""
     if not source.has_intermediates:
         raise CheckError(
@@ -177,34 +165,25 @@ def _check_inside(source: Source, example: Example, compile_part: Compile) -> No
         )
     floats = [each for each in source.network.intermediates if each.dtype.startswith("float")]
     reference = source.intermediates(example.inputs, [each.name for each in floats]) if floats else {}
-    if values := [each for each in floats if not is_blank([reference[each.name]])]:
-        found = compile_part(_prefix(source.network, values)).run_afresh(*example.inputs)
+    if values := tuple(each for each in floats if not is_blank([reference[each.name]])):
+        found = compile_part(values).run_afresh(*example.inputs)
         tolerance = max(example.tolerance, 0.1 if source.is_quantised else INNER_TOLERANCE)
         for value, actual in zip(values, found, strict=True):
-            if fault := _fault(Example(example.inputs, (reference[value.name],), tolerance), [actual]):
+            if fault := Example(example.inputs, (reference[value.name],), tolerance).fault([actual]):
                 raise CheckError(f"The model's output is all zero, but before it layer {value.layer} gives a {fault}.")
 
 
-def _fault(example: Example, actual: Arrays) -> str:
-    """Return what is wrong with the outputs, or an empty string if they pass."""
-    try:
-        example.check(actual)
-    except CheckError as error:
-        return str(error)
-    return ""
-
-
-def _first_difference(source: Source, example: Example, actual: Arrays, compile_part: Compile) -> str:
+def _first_difference(source: Source, example: Example, actual: Arrays, compile_part: CompilePart) -> str:
     """Name the first wrong layer, by bisection over prefixes of the network that are compiled as the whole was."""
     if layer := source.first_untraced_layer(example.inputs):
-        return f" The first layer that differs is {layer}: it computes something else than what torch.export traced."
+        return f" The first layer that differs is {layer}: it computes something other than what torch.export traced."
     values = source.network.intermediates
     reference = source.intermediates(example.inputs, [each.name for each in values]) if values else {}
 
     def differs(last: int, tolerance: float) -> bool:
         live = [each for number, each in enumerate(values[: last + 1]) if number == last or each.last_use > last]
-        actual = compile_part(_prefix(source.network, live)).run_afresh(*example.inputs)
-        return bool(_fault(Example(example.inputs, tuple(reference[each.name] for each in live), tolerance), actual))
+        actual = compile_part(tuple(live)).run_afresh(*example.inputs)
+        return bool(Example(example.inputs, tuple(reference[each.name] for each in live), tolerance).fault(actual))
 
     # A clear difference is sought first, so that an ill-conditioned layer is not blamed for a later fault.
     same_shapes = [each.shape for each in actual] == [each.shape for each in example.expected]
@@ -216,12 +195,7 @@ def _first_difference(source: Source, example: Example, actual: Arrays, compile_
     return ""
 
 
-def output_names(network: Network) -> tuple[str, ...]:
-    """Return the names of the outputs, which tell the prefixes of one network apart."""
-    return tuple(each.name for each in relax.analysis.free_vars(network.module["main"].body.body))
-
-
-def _prefix(network: Network, outputs: list[Intermediate], and_outputs: bool = False) -> Network:
+def _prefix(network: Network, outputs: tuple[Intermediate, ...], and_outputs: bool) -> Network:
     """Cut the network down to what these values need. With `and_outputs`, its own outputs follow them."""
     module = relax.transform.ToNonDataflow()(network.module)
     main = module["main"]
