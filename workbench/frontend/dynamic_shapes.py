@@ -5,7 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from workbench.common.errors import InputError, first_line
+from workbench.common.errors import InputError, as_input_error
+from workbench.common.files import PrivateFolder
 from workbench.common.precisions import INT8
 from workbench.compiler.choices import STRASSEN
 from workbench.frontend import compiling
@@ -17,7 +18,6 @@ from workbench.frontend.models.sources import Source, TorchSource
 from workbench.frontend.torch_internals import set_call_signature, tree_structure
 from workbench.frontend.varying import VaryingProgram
 from workbench.runtime.manifest import GRAPH
-from workbench.runtime.private_folder import PrivateFolder
 from workbench.runtime.ranges import Ranges
 from workbench.runtime.runnable import reason_not_runnable
 from workbench.runtime.targets import is_gpu
@@ -65,9 +65,5 @@ def _save_graph(source: TorchSource, path: Path) -> None:
     count = len(program.graph_signature.user_outputs)
     takes, gives = tree_structure((tuple(range(len(source.inputs))), {})), tree_structure(tuple(range(count)))
     set_call_signature(program, replace(whole.signature, in_spec=takes, out_spec=gives, forward_arg_names=None))
-    try:
+    with as_input_error("model: PyTorch cannot save its graph, as varying shapes need", Exception):
         save_without_paths(program, path)
-    except Exception as error:  # its serialiser raises many kinds
-        raise InputError(
-            f"model: PyTorch cannot save its graph, as varying shapes need: {first_line(error)}"
-        ) from error

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import tvm
 
-from workbench.common.errors import CheckError, InputError, RunError, first_line
+from workbench.common.errors import CheckError, InputError, RunError, as_input_error
+from workbench.common.files import PrivateFolder
 from workbench.runtime.arrays import as_array, resized
 from workbench.runtime.example import Example
 from workbench.runtime.manifest import EXAMPLE, GRAPH, RANGES, SIZES
-from workbench.runtime.private_folder import PrivateFolder
 from workbench.runtime.program import Program
 from workbench.runtime.ranges import Ranges, Shapes
 from workbench.runtime.threads import fork_safe_lock
@@ -128,9 +128,7 @@ def load(folder: str | Path) -> Program:
     if RANGES not in program.manifest.checksums:
         return program
     kept = PrivateFolder()  # the export may be replaced while the program lives
-    try:
+    with as_input_error(f"{folder} cannot be opened", OSError):
         shutil.copyfile(folder / GRAPH, kept.path / GRAPH)
         shutil.unpack_archive(folder / SIZES, kept.path)
         return VaryingProgram(program, Ranges.model_validate_json((folder / RANGES).read_bytes()), kept)
-    except OSError as error:
-        raise InputError(f"{folder} cannot be opened: {first_line(error)}") from error

@@ -9,7 +9,7 @@ import numpy as np
 import pydantic
 import tvm
 
-from workbench.common.errors import InputError, first_line
+from workbench.common.errors import InputError, as_input_error
 from workbench.common.folders import Folder
 
 MANIFEST, WEIGHTS, EXAMPLE = "program.json", "weights.bin", "example.npz"
@@ -129,8 +129,6 @@ class Calls(pydantic.BaseModel):
 
 
 def read_manifest(folder: Path) -> Manifest:
-    try:
+    with as_input_error(f"{folder} is not an exported program of format 1 or 2", OSError, ValueError):
         Folder(folder, "export").finish_replacing()
         return Manifest.model_validate_json((folder / MANIFEST).read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"{folder} is not an exported program of format 1 or 2: {first_line(error)}") from error

@@ -11,7 +11,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from workbench.common.errors import InputError, first_line
+from workbench.common.errors import InputError, as_input_error, first_line
 from workbench.common.folders import Folder, checksum
 from workbench.runtime.arrays import aligned_bytes, as_array, pack_weights, writable_view
 from workbench.runtime.caller import Caller, is_journal, open_vm, undo
@@ -211,7 +211,7 @@ class Program:
         """Open an export, for its example's shapes only. A damaged folder, or any other, raises InputError."""
         folder = Path(folder)
         manifest = read_manifest(folder)
-        try:
+        with as_input_error(f"{folder} is not a whole exported program", OSError, ValueError, RuntimeError):
             weights = aligned_bytes((folder / WEIGHTS).stat().st_size)
             with (folder / WEIGHTS).open("rb") as file:
                 file.readinto(weights.data)
@@ -223,8 +223,6 @@ class Program:
             library = Library.read(folder, parse_target(manifest.target))
             example = Example.load(folder / EXAMPLE) if (folder / EXAMPLE).exists() else None
             return cls(library, manifest, weights, example)
-        except (OSError, ValueError, RuntimeError) as error:
-            raise InputError(f"{folder} is not a whole exported program: {first_line(error)}") from error
 
     @functools.cached_property
     def _plain_inputs(self) -> list[Any] | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from workbench.common.errors import InputError, first_line
+from workbench.common.errors import InputError, as_input_error
 from workbench.common.operator_names import FORMS, parse_operator, require_operator_fits
 from workbench.common.sizes import COPIES, require_room
 from workbench.frontend.models.files import SUFFIXES, Shapes, open_file, require_model_file
@@ -104,11 +104,10 @@ def _operator(name: str, options: Options) -> Built:
 def _network(name: str, options: Options) -> Built:
     _require_network_fits(name, options)
     module, inputs = builder_of(name)(options)
-    try:
-        if not options.pretrained:
+    if not options.pretrained:
+        refusal = f"input_size: {name} cannot take {list(inputs[0].shape)}"
+        with as_input_error(refusal, RuntimeError, AssertionError, ValueError):
             rescale_weights(module, inputs)
-    except (RuntimeError, AssertionError, ValueError) as error:
-        raise InputError(f"input_size: {name} cannot take {list(inputs[0].shape)}: {first_line(error)}") from error
     return module, inputs
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from workbench.common.errors import InputError, first_line
+from workbench.common.errors import InputError, as_input_error
 from workbench.frontend.importers.pytorch import constant_inputs
 from workbench.frontend.models.sources import Source, TorchSource
 from workbench.frontend.torch_internals import tree_leaves, tree_unflatten
@@ -22,7 +22,7 @@ from workbench.runtime.arrays import as_array
 CHECKPOINTS = (".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".bin", ".tar")
 SUFFIXES = (".pt2", ".onnx", ".safetensors", *CHECKPOINTS)
 EXPORT_ADVICE = "Save the model with torch.export.save(torch.export.export(model, inputs), 'model.pt2')"
-ORIGINS = ("stack_trace", "from_node", "source_fn_stack", "custom")
+ORIGINS = ("stack_trace", "from_node", "source_fn_stack", "custom")  # the notes on a node that hold paths
 
 Shapes = Sequence[Sequence[int]]
 
@@ -48,18 +48,12 @@ def require_model_file(path: Path) -> None:
 
 def read_pt2(path: Path) -> torch.export.ExportedProgram:
     logging.getLogger("torch.export").setLevel(logging.ERROR)
-    try:
+    with as_input_error(f"model: {path} is damaged or not a .pt2 file. {EXPORT_ADVICE}. Reading it failed", Exception):
         with zipfile.ZipFile(path) as archive:
             if damaged := archive.testzip():
                 raise ValueError(f"{damaged} fails its checksum")
             _refuse_pickles(path, archive)
         return torch.export.load(path)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"model: {path} is damaged or not a .pt2 file ({first_line(error)}). {EXPORT_ADVICE}."
-        ) from error
 
 
 def save_without_paths(program: torch.export.ExportedProgram, path: Path) -> None:
@@ -129,13 +123,9 @@ def _load_onnx(path: Path, input_shapes: Shapes, inputs: tuple[np.ndarray, ...])
     from workbench.frontend.importers.onnx.graph import fed_inputs
     from workbench.frontend.models.onnx_source import OnnxSource
 
-    try:
+    with as_input_error(f"model: {path} is damaged or not an ONNX file. Export it again. Reading it failed", Exception):
         proto = onnx.load(path)
         onnx.checker.check_model(path)
-    except Exception as error:
-        raise InputError(
-            f"model: {path} is damaged or not an ONNX file ({first_line(error)}). Export it again."
-        ) from error
     if others := [value.name for value in fed_inputs(proto) if not value.type.HasField("tensor_type")]:
         raise InputError(f"model: input {others[0]!r} of {path} is not a tensor, and a program takes only tensors")
     types = {value.name: value.type.tensor_type for value in fed_inputs(proto)}

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench.common.errors import InputError, first_line
+from workbench.common.errors import InputError, as_input_error
 
 Built = tuple[nn.Module, list[torch.Tensor]]
 RESCALING_IMAGES = 4
@@ -89,10 +89,8 @@ def _ssdlite(options: Options) -> Built:
 def _timm(name: str, options: Options) -> Built:
     import timm
 
-    try:
+    with as_input_error(f"model: timm cannot load {name!r}", Exception):
         network = timm.create_model(name, pretrained=options.pretrained)
-    except Exception as error:
-        raise InputError(f"model: timm cannot load {name!r}: {first_line(error)}") from error
     return network, options.images(network.pretrained_cfg["input_size"][-1])
 
 
@@ -100,7 +98,7 @@ def _transformer(name: str, options: Options, offline_config: str | None = None)
     import transformers
 
     load = {"trust_remote_code": False}
-    try:
+    with as_input_error(f"model: cannot load {name!r} from the Hugging Face hub", Exception):
         if options.pretrained:
             network = transformers.AutoModel.from_pretrained(name, use_safetensors=True, dtype=torch.float32, **load)
         elif offline_config:
@@ -108,8 +106,6 @@ def _transformer(name: str, options: Options, offline_config: str | None = None)
         else:
             config = transformers.AutoConfig.from_pretrained(name, **load)
             network = transformers.AutoModel.from_config(config, dtype=torch.float32, **load)
-    except Exception as error:
-        raise InputError(f"model: cannot load {name!r} from the Hugging Face hub: {first_line(error)}") from error
     config = network.config
     config.use_cache = False
     if network.main_input_name == "pixel_values":

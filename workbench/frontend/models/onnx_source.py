@@ -1,5 +1,6 @@
 """An ONNX graph as a source. Its reference is ONNX Runtime, and our importer has no part in it."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,7 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 from workbench.common.errors import CheckError, InputError, first_line
+from workbench.common.files import PrivateFolder
 from workbench.compiler.network import Network
 from workbench.frontend.importers.onnx.graph import STANDARD, fed_inputs, names_of, run_model
 from workbench.frontend.importers.own_kernels import type_of
@@ -22,7 +24,6 @@ from workbench.frontend.models.rounding import InFloat64, Rounding
 from workbench.frontend.models.sources import Source
 from workbench.frontend.torch_internals import tree_leaves
 from workbench.runtime.checking import Arrays, Outputs
-from workbench.runtime.private_folder import PrivateFolder
 
 Values = dict[str, Any]
 Visit = Callable[[onnx.NodeProto, Values], None]
@@ -137,12 +138,10 @@ class OnnxSource(Source):
         try:
             return reference_session(model).run
         except Exception as error:
-            try:
+            with contextlib.suppress(Exception):
                 return ReferenceEvaluator(model, new_ops=self._own_operators()).run
-            except Exception:
-                raise InputError(
-                    f"model: ONNX Runtime, the reference, cannot run {self.path}: {first_line(error)}"
-                ) from error
+            cause = first_line(error)
+            raise InputError(f"model: ONNX Runtime, the reference, cannot run {self.path}: {cause}") from error
 
     def _own_operators(self) -> list[type[OpRun]]:
         """Define each custom operator by the reference of the user's kernel, since no runtime knows it."""

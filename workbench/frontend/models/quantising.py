@@ -11,7 +11,8 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from workbench.common.errors import InputError, first_line
+from workbench.common.errors import InputError, as_input_error, first_line
+from workbench.common.files import PrivateFolder
 from workbench.frontend.importers.onnx.graph import fed_inputs, keep_pytorchs_index_ranges
 from workbench.frontend.models.onnx_runtime import import_onnxruntime
 from workbench.frontend.models.onnx_source import OnnxSource
@@ -19,7 +20,6 @@ from workbench.frontend.models.quantisation_loss import MASK_SIZE, PRODUCTS, req
 from workbench.frontend.models.sources import Source, TorchSource
 from workbench.runtime.arrays import as_inputs, describe_arrays
 from workbench.runtime.checking import Arrays, Outputs
-from workbench.runtime.private_folder import PrivateFolder
 
 PER_CHANNEL_OPSET = 13
 BOUNDING = ("Softmax", "Sigmoid", "Tanh", "Exp", "Relu")  # nothing of a mask's size is left in their results
@@ -77,11 +77,9 @@ def _calibration_cases(given: Any, example: Arrays) -> list[Outputs]:
 
 def _read_cases(path: Path, example: Arrays) -> list[Outputs]:
     """Read one array for each input, with the cases stacked along a new first axis or joined along the batch."""
-    try:
+    with as_input_error(f"calibration: {path} cannot be read as a .npy or .npz file", Exception):
         stored = np.load(path)
         arrays = [stored] if isinstance(stored, np.ndarray) else list(stored.values())
-    except Exception as error:  # numpy, zipfile and zlib each have their own
-        raise InputError(f"calibration: {path} cannot be read as a .npy or .npz file: {first_line(error)}") from error
     pairs = list(zip(arrays, example, strict=False))
     fit = all(
         array.dtype.kind == like.dtype.kind
@@ -114,10 +112,8 @@ def _write_qdq(source: Source, cases: Iterable[Arrays], named: Path, result: Pat
     import_onnxruntime()
     from onnxruntime import quantization
 
-    try:
+    with as_input_error("model: int8 needs it in ONNX, and the export fails", Exception):
         model = onnx.load(source.onnx_file(named.parent))
-    except Exception as error:  # the exporter raises many kinds
-        raise InputError(f"model: int8 needs it in ONNX, and the export fails: {first_line(error)}") from error
     names = [each.name for each in fed_inputs(model)]
     feeds = (dict(zip(names, case, strict=True)) for case in cases)
     reader = type("Reader", (quantization.CalibrationDataReader,), {"get_next": lambda _: next(feeds, None)})()

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from workbench.common.errors import InputError, first_line
+from workbench.common.errors import InputError, as_input_error
 from workbench.common.precisions import PRECISIONS
 from workbench.compiler.network import Network
 from workbench.frontend.importers import pytorch
@@ -252,11 +252,8 @@ class TorchSource(Source):
         return [array.item() if n in self._numbers else torch.tensor(array) for n, array in enumerate(inputs)]
 
     def _call(self, inputs: Arrays) -> Outputs:
-        try:
-            with torch.no_grad():
-                result = self.module(*self.arguments(inputs))
-        except Exception as error:
-            raise InputError(f"model: PyTorch, the reference, cannot run it: {first_line(error)}") from error
+        with as_input_error("model: PyTorch, the reference, cannot run it", Exception), torch.no_grad():
+            result = self.module(*self.arguments(inputs))
         return tuple(np.array(as_array(leaf)) for leaf in tree_leaves(result) if leaf is not None)
 
 
