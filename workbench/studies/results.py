@@ -111,5 +111,6 @@ def problem_findings(results: pd.DataFrame) -> Iterator[str]:
     """Name the variants that failed or were skipped, and say where ONNX Runtime needed a slower mode."""
     for row in results[results.status != "ok"].drop_duplicates("variant").itertuples():
         yield f"{row.variant} {row.status}: {row.comment}"
-    if workloads := ", ".join(results.workload[results.comment == EXACT_PRODUCTS].unique()):
+    is_exact = results.comment.astype(str).str.startswith(EXACT_PRODUCTS)  # a remark on noise may follow
+    if workloads := ", ".join(results.workload[is_exact].unique()):
         yield Caveat(f"On {workloads}, ONNX Runtime ran {EXACT_PRODUCTS}. The exact ones are slower.")
