@@ -17,8 +17,7 @@ from benchmarks.common import publish
 from workbench.common.errors import InputError
 from workbench.common.host import core_count
 from workbench.compiler.spaces.knobs import LATENCY
-from workbench.lab.search.minimizing import workloads
-from workbench.lab.search.replay import Recording, mean_with_interval
+from workbench.lab.search.minimizing import Recording, mean_with_interval, workloads
 
 SEEDS, CHECKPOINTS, HISTORY, HISTORY_TRIALS, MIN_RECORDS = 10, (10, 25, 50, 100), 200, 50, 200
 OURS = ("bayesian", "bayesian, history", "bayesian, shuffled history", "evolutionary", "random")

@@ -23,9 +23,8 @@ from workbench.frontend.models.sources import Source
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.profiling.profile import Profile
 from workbench.lab.profiling.timelines import record_timelines
-from workbench.lab.races.contenders import exported
 from workbench.lab.races.peers import peer
-from workbench.lab.races.race import race
+from workbench.lab.races.race import exported, race
 from workbench.lab.search.resolving import resolve_strategy
 from workbench.lab.timing.limits import Limits, measure_limits
 from workbench.lab.tuning.loop import SearchSettings

@@ -16,7 +16,7 @@ import optuna
 from constraint import FunctionConstraint
 from kernel_tuner import interface, util
 
-from workbench.lab.search.replay import Recording
+from workbench.lab.search.minimizing import Recording
 
 Times = list[float | None]
 RESTARTS = 20

@@ -15,7 +15,7 @@ from workbench.compiler.choices import APART, DIRECT
 from workbench.compiler.records.database import Record, write_records
 from workbench.compiler.records.record_files import export_records
 from workbench.compiler.spaces.tasks import extract_tasks
-from workbench.lab.tuning import algorithms, builder
+from workbench.lab.tuning import models, selection
 from workbench.reports.plots import tuning_plots
 from workbench.studies.tuning import TuningStudy
 
@@ -35,7 +35,7 @@ def families_of(program):
 def test_every_other_algorithm_is_tried_once_and_never_beside_its_rival():
     module, inputs = two_blocks()
     plan = plan_of(module, *inputs)
-    variants = list(algorithms._variants(plan))
+    variants = list(selection._variants(plan))
     others = [(key, name) for key, choice in plan.choices.items() for name in choice.algorithms[1:]]
     assert sorted(each for variant in variants for each in variant.items()) == sorted(others)
     assert {APART, DIRECT} <= set(variants[0].values())
@@ -62,14 +62,14 @@ def test_the_first_releases_records_keep_their_layers_algorithms(tmp_path):
 
 def test_a_faster_algorithm_is_kept_stored_and_applied(open_run, monkeypatch, tmp_path):
     """The clock is rigged, since no test may depend on speed: direct convolution takes a tenth of the time."""
-    real = builder.record_timelines
+    real = models.record_timelines
 
     def rigged(*arguments, **options):
         for timeline in (timelines := real(*arguments, **options)):
             timeline.duration_ms[:] = 1 if any(name.startswith("winograd") for name in timeline.kernels) else 0.1
         return timelines
 
-    monkeypatch.setattr(builder, "record_timelines", rigged)
+    monkeypatch.setattr(models, "record_timelines", rigged)
     monkeypatch.setattr("workbench.compiler.choices.MOST_TRIED", 99)
     monkeypatch.setattr("workbench.compiler.kernels.cpu.winograd.MAX_PRODUCTS", 4)
     given = {"model": MODEL, "threads": 1, "trials": 2, "strategies": "random", "peers": [], "rounds": 6}

@@ -18,7 +18,7 @@ from workbench.compiler.kernels.function import FunctionKernel
 from workbench.compiler.kernels.texture.conv2d import Knobs, Layer, TextureConv
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.lab.devices.emulators import arm, hexagon
-from workbench.lab.devices.rpc.local_fleet import local_fleet
+from workbench.lab.devices.tracker import local_fleet
 
 
 def replaced(change):

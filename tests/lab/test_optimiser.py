@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from workbench.lab.search.optimiser import Optimiser
+from workbench.lab.search.optimiser import Bayesian
 from workbench.lab.search.options import BayesianOptions
+from workbench.lab.search.search_space import SearchSpace
 from workbench.lab.search.surrogate import KnobKernel
 
 SIDE, PEAK = 24, (17, 5, 11)
@@ -14,8 +15,11 @@ def score(point):
     return float(np.exp(-np.sum((np.array(point) - PEAK) ** 2) / 150))
 
 
-def optimiser(seed=0, **options):
-    return Optimiser([np.arange(SIDE, dtype=float)[:, None]] * len(PEAK), BayesianOptions(**options), seed)
+def optimiser(seed=0, sizes=(SIDE,) * 3, **options):
+    knobs, search = [tuple(range(size)) for size in sizes], Bayesian(BayesianOptions(**options))
+    features = [np.array(knob, float)[:, None] for knob in knobs]
+    search.begin_search(SearchSpace(knobs, lambda: features, list, is_kernel=True), 100, seed)
+    return search
 
 
 def taught(count=24, seed=0, **options):
@@ -142,6 +146,5 @@ def test_a_seed_reproduces_the_proposals():
 
 
 def test_a_small_space_is_covered_once():
-    search = Optimiser([np.arange(4.0)[:, None], np.zeros((1, 1)), np.arange(5.0)[:, None]], BayesianOptions(), 0)
-    points = run(search, 100)
+    points = run(optimiser(sizes=(4, 1, 5)), 100)
     assert len(points) == len(set(points)) == 20

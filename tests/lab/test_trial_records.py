@@ -16,8 +16,8 @@ from workbench.compiler.records.record_files import RecordSet, read_records
 from workbench.compiler.spaces.tasks import extract_tasks
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.lab.tuning import loop
-from workbench.lab.tuning.budget import next_share, priority
 from workbench.lab.tuning.journal import Journal
+from workbench.lab.tuning.models import priority
 from workbench.runtime.targets import describe
 
 
@@ -88,8 +88,8 @@ def test_a_time_limit_stops_the_search_after_the_batch_that_reaches_it(tasks, tm
 def test_trials_follow_time_and_room_below_the_peak():
     priorities = {"slow": priority(10, 60, 100), "near peak": priority(10, 90, 100), "tiny": priority(0.01, 10, 100)}
     spent = Counter()
-    while remaining := 200 - spent.total():
-        name, count = next_share(priorities, spent, remaining)
+    while spent.total() < 200:
+        name, count = loop.next_share(priorities, spent, loop.SearchSettings([], 200))
         spent[name] += count
     assert spent["slow"] > spent["near peak"] > spent["tiny"] == 0
 

@@ -1,14 +1,23 @@
 """`workbench.tune`."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from helpers import assert_close, example_in
 from torch import nn
+from tvm import te, topi
 
 import workbench
 from workbench import InputError
+from workbench.compiler.backends.stock import StockBackend
+from workbench.compiler.targets.resolving import resolve_target
+from workbench.frontend import compiling
+from workbench.frontend.compiling import Settings
+from workbench.frontend.opening import open_source
 from workbench.lab.tuning import selection
 from workbench.lab.tuning.journal import Journal
 
@@ -127,3 +136,28 @@ def test_the_manuals_example_runs(tmp_path, monkeypatch):
     exec(example_in("tuning.md", "workbench.tune").replace("trials=64", "trials=2"), names := {})
     assert len(names["program"].trials) == 2
     assert_close(names["same"], names["model"], names["x"])
+
+
+def test_an_onnx_file_is_tuned(tmp_path):
+    torch.onnx.export(perceptron(), (X,), path := tmp_path / "model.onnx", dynamo=False)
+    program = workbench.tune(path, trials=2, strategy="random", threads=1)
+    assert program.trials.status.tolist() == ["ok", "ok"]
+    assert_close(program, perceptron(), X)
+
+
+def test_a_users_kernel_stays_as_it_is_while_the_others_are_tuned():
+    x, w, bias = te.placeholder((24, 32)), te.placeholder((8, 32)), te.placeholder((8,))
+    kernel = workbench.kernel([x, w, bias, topi.nn.dense(x, w, bias)], threads=1)
+    program = workbench.tune(perceptron(True), X, trials=18, strategy="random", threads=1, kernels={"2": kernel})
+    (own,) = (name for name, schedule in schedules(program).items() if schedule == "own")
+    assert own not in set(program.trials.task) and set(program.trials.status) == {"ok"}
+    assert_close(program, perceptron(True), X)
+
+
+def test_stock_programs_export_quietly_in_several_threads_and_leave_stderr_open(tmp_path, capfd):
+    source, settings = open_source(perceptron(), X), Settings(resolve_target(threads=1), backend=StockBackend())
+    programs = [compiling.compile(source, settings) for _ in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda number: programs[number].export(tmp_path / str(number)), range(3)))
+    os.write(2, b"still open")
+    assert capfd.readouterr().err == "still open"

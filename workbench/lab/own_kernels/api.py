@@ -1,5 +1,6 @@
 """`workbench.kernel`."""
 
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,22 +8,33 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import pandas as pd
+import tvm
 from pydantic import Field
 
 from workbench.common import host
-from workbench.common.errors import InputError
+from workbench.common.errors import InputError, NoDeviceError, RunError
 from workbench.common.progress import progress
+from workbench.common.statistics import Interval, time_ratio
 from workbench.common.validation import Amount, validated
-from workbench.compiler.targets.resolving import TargetLike
+from workbench.compiler.kernels import hvx
+from workbench.compiler.kernels.cpu.kernel import PIPELINE
+from workbench.compiler.spaces.workload import Workload
+from workbench.compiler.targets.cpu import Cpu
+from workbench.compiler.targets.resolving import TargetLike, resolve_target
+from workbench.lab.devices.emulators import arm
+from workbench.lab.devices.finding import find_device_spec, name_of
 from workbench.lab.devices.options import Devices
+from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.own_kernels.checked import CheckedKernel
-from workbench.lab.own_kernels.placing import find_place, kernel_target
-from workbench.lab.own_kernels.roofline import roofline
 from workbench.lab.own_kernels.spaces import ScheduleFunction, UserKernel
-from workbench.lab.timing.requirements import require_clock
-from workbench.lab.tuning.arguments import TuningArguments, search_folder
-from workbench.lab.tuning.journal import COLUMNS
+from workbench.lab.timing.limits import arithmetic_probe, measure_bandwidth
+from workbench.lab.trials.timer import race_kernels
+from workbench.lab.tuning.journal import COLUMNS, search_folder
 from workbench.lab.tuning.kernels import tune_kernels
+from workbench.lab.tuning.loop import TuningArguments
+from workbench.runtime.targets import is_gpu, is_hexagon
+
+ROOFLINE_ROUNDS, ROOFLINE_SECONDS = 9, 1.0
 
 
 class _Settings(Devices):
@@ -39,8 +51,36 @@ class Kernel(CheckedKernel):
 
     def roofline(self) -> pd.DataFrame:
         """Return one row with the kernel's time, GFLOPS and FLOPs per byte, and its share of the CPU's limits."""
-        with progress(f"Timing {self.name} beside the FMA peak"):
-            return roofline(self, self.spec)
+        if is_gpu(self.target) or self.spec.emulated:
+            raise InputError(f"the ceilings of {name_of(self.spec)} are not known: a roofline needs a real CPU")
+        probe = arithmetic_probe(Cpu.of(self.target))
+        peak = Workload(0, probe.module, self.spec.target, PIPELINE, example=probe.example)
+        pair = {"kernel": (self.task.workload, self.sch.mod), "peak": (peak, probe.module)}
+        with progress(f"Timing {self.name} beside the FMA peak"):  # in turns, because the machine's speed drifts
+            ours, ceiling = race_kernels(self.spec, pair, ROOFLINE_ROUNDS, ROOFLINE_SECONDS).values()
+            bandwidth = measure_bandwidth(self.spec)
+        if failed := [row for row in (ours, ceiling) if row.status != "ok"]:
+            raise RunError(f"{self.name} could not be timed: {failed[0].comment}")
+        time, ratio = Interval.of(ours.samples_ms), time_ratio(ceiling.samples_ms, ours.samples_ms)
+        share, low, high = (each * self.flops / probe.work for each in (ratio.median, ratio.low, ratio.high))
+        memory_share = self.bytes / time.median / 1e6 / bandwidth
+        row = {
+            "kernel": self.name,
+            "median_ms": time.median,
+            "flops": self.flops,
+            "bytes": self.bytes,
+            "intensity": self.flops / self.bytes,
+            "gflops": self.flops / time.median / 1e6,
+            "peak_gflops": probe.work / Interval.of(ceiling.samples_ms).median / 1e6,
+            "bandwidth_gb_s": bandwidth,
+            "peak_share": share,
+            "peak_share_low": low,
+            "peak_share_high": high,
+            "bound_by": "arithmetic" if share >= memory_share else "memory",
+            "roofline_share": max(share, memory_share),
+            "evidence": "measured",
+        }
+        return pd.DataFrame([row])
 
     def tune(
         self,
@@ -57,11 +97,9 @@ class Kernel(CheckedKernel):
 
         Args:
             trials: How many schedules to check and time, starting with this kernel's. A small space ends sooner.
-            strategy: `bayesian`, `evolutionary` or `random`; a `workbench.Strategy`; or a MetaSchedule strategy.
             out: A folder that keeps every trial. A later call with that folder resumes the search.
-            minutes: Also stop the search after this long.
-            history: The `out` folders of other shapes or targets, or notebooks' runs, for `bayesian` to learn from.
-            options: Those of the built-in strategies, as in the tuning notebook.
+            strategy, seed, minutes, history: As for `workbench.tune`.
+            options: Those of the built-in strategies, such as `kappa`.
 
         Returns:
             A kernel with the table `trials`. It keeps this schedule unless another is faster when measured again.
@@ -73,22 +111,18 @@ class Kernel(CheckedKernel):
         values = {"trials": trials, "seed": seed, "minutes": minutes, "history": history, "out": out}
         given = validated(TuningArguments, values | options)
         search, tasks = given.search_settings(strategy), {self.name: self.task}
-        require_clock(self.name, self.spec)
+        self.spec.require_clock(self.name)
         _ = self.task.design_spaces  # this raises if there is nothing to search, before any file is written
         conditions = f"{self.target} {self.spec.key} {host.machine()['cpu']}"
         with progress(f"Tuning {self.name}") as step, search_folder(given.out) as folder:
             winners, journal = tune_kernels(tasks, search, self.spec, folder, step, conditions=conditions)
             table = journal.table_with_gflops("modelled" if self.spec.emulated else "measured")
-            best = self._with(winners[self.name].schedule(self.task) if winners else self.task.default())
+            assert isinstance(self.task.kernel, UserKernel)
+            tuned = replace(self.task.kernel, tuned=winners[self.name].schedule(self.task) if winners else self.sch)
+            best = replace(self, task=replace(self.task, kernel=tuned))
+            best.check()
         best.trials = table
         return best
-
-    def _with(self, sch: Any) -> "Kernel":
-        assert isinstance(self.task.kernel, UserKernel)
-        task = replace(self.task, kernel=replace(self.task.kernel, tuned=sch))
-        other = replace(self, task=task, sch=sch)
-        other.check()
-        return other
 
 
 def kernel(
@@ -127,11 +161,31 @@ def kernel(
             raise InputError(f"{name}: must be a function, got {type(function).__name__}")
     arrays = inputs if inputs is None or isinstance(inputs, list | tuple) else [inputs]
     with progress("Building and checking"):
-        resolved = kernel_target(target, threads)
-        place = find_place(resolved, given, fixed_threads=bool(threads))
+        resolved = _kernel_target(target, threads)
+        place = _find_place(resolved, given, fixed_threads=bool(threads))
         settings = given.tolerance, given.timeout, given.pipeline
         made = Kernel.prepare(func, schedule, reference, resolved, place, arrays, *settings)
         made.check()
     if isinstance(made.place, str):
         warnings.warn(f"{made.name} was compiled, but not run or checked: {made.place}.", stacklevel=2)
     return made
+
+
+def _kernel_target(target: TargetLike, threads: int | None) -> tvm.target.Target:
+    """Resolve a program's target, or `hexagon` or `hexagon-v73`, which use one thread by default."""
+    found = isinstance(target, str) and re.fullmatch(r"(?:qcom/)?hexagon(?:[- ]?(v\d+))?", target.strip().lower())
+    if found:
+        if (version := found[1] or "v68") not in hvx.ARCHITECTURES:
+            raise InputError(f"target: Hexagon's version must be one of {', '.join(hvx.ARCHITECTURES)}, got {version}")
+        return resolve_target(hvx.hexagon_target(version, True), 1 if threads is None else threads)
+    return resolve_target(target, threads)
+
+
+def _find_place(target: tvm.target.Target, devices: Devices, fixed_threads: bool) -> DeviceSpec | str:
+    """Return the device, or else an emulator, or else the reason why the kernel can only be compiled."""
+    try:
+        return find_device_spec(target, devices, fixed_threads)
+    except NoDeviceError as error:
+        if is_hexagon(target) or not arm.reason_not_emulated(target):
+            return DeviceSpec(str(target), emulated=True)
+        return error.reason

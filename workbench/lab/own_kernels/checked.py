@@ -3,35 +3,30 @@
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import tvm
-from tvm import s_tir
 
 from workbench.common.errors import CheckError, InputError, NoDeviceError, RunError
 from workbench.common.precisions import FLOAT32, PRECISIONS
 from workbench.compiler.kernels.assembly import InnerLoop, busiest_loop
 from workbench.compiler.kernels.function import FunctionKernel
 from workbench.compiler.spaces.tasks import Task
-from workbench.lab.devices.device import Counts
+from workbench.lab.devices.device import Counts, OwnCpu
 from workbench.lab.devices.finding import name_of
-from workbench.lab.devices.own_cpu import OwnCpu
 from workbench.lab.devices.spec import SLOWEST_FLOPS, DeviceSpec
-from workbench.lab.own_kernels import references
-from workbench.lab.own_kernels.bounds import require_reads_in_bounds
+from workbench.lab.own_kernels import running
 from workbench.lab.own_kernels.definition import as_function, count_operations
 from workbench.lab.own_kernels.extremes import check_extremes
 from workbench.lab.own_kernels.generated_code import generate, marked_assembly, source
-from workbench.lab.own_kernels.inputs import conforming, drawn_inputs, given_inputs, plain_index_limit
-from workbench.lab.own_kernels.placing import pipeline_for
-from workbench.lab.own_kernels.running import Files, Run, run_in_worker, tried_in_fork
-from workbench.lab.own_kernels.spaces import ScheduleFunction, UserKernel, applied, chosen
-from workbench.lab.races.contenders import Contender
+from workbench.lab.own_kernels.inputs import conforming, drawn_inputs, given_inputs, index_limits, usable
+from workbench.lab.own_kernels.spaces import ScheduleFunction, UserKernel, applied, chosen, pipeline_for
+from workbench.lab.races.race import Contender
 from workbench.lab.timing.clock import Runner
 from workbench.lab.timing.results import Evidence
-from workbench.lab.trials.calling import open_function
+from workbench.lab.trials.runner import open_function
 from workbench.runtime.checking import Outputs
 from workbench.runtime.example import Example
 from workbench.runtime.targets import describe, is_gpu, parse_target, threads_of
@@ -46,20 +41,25 @@ UNSCHEDULED, GIVEN = "the unscheduled function", "the given reference"
 
 @dataclass(eq=False, repr=False)
 class CheckedKernel:
-    """A task with one of its schedules, the device that runs it, and the examples that it is checked on."""
+    """A task with its schedule, the device that runs it, and the examples that it is checked on."""
 
     task: Task
-    sch: s_tir.Schedule
     place: DeviceSpec | str  # or the reason why it cannot run
     examples: list[Example]
-    reference: references.Reference
+    reference: running.Reference
     checked_against: str
     timeout: float
     takes_any_values: bool  # False if the user gave `inputs`, since it may be meant only for their range
-    error: float | None = field(default=None, init=False)  # the largest, as a share of the reference's size
-    counts: Counts | None = field(default=None, init=False)
-    files: Files = field(default_factory=dict, init=False)  # the assembly and binary that an emulator built
-    _calling: threading.Lock = field(default_factory=threading.Lock, init=False)
+
+    def __post_init__(self) -> None:
+        self.name, self.target, self.sch = self.task.name, self.task.target, self.task.default()
+        self.example, self.flops = self.examples[0], self.task.kernel.flops
+        self.bytes = sum(array.nbytes for array in (*self.example.inputs, *self.example.expected))
+        self.error: float | None = None  # the largest, as a share of the reference's size
+        self.counts: Counts | None = None
+        self.files: running.Files = {}  # the assembly and binary that an emulator built
+        self._index_limits = index_limits(self.task.module["main"], self.example.inputs)
+        self._calling = threading.Lock()
 
     @classmethod
     def prepare(
@@ -81,19 +81,17 @@ class CheckedKernel:
         slowest = count_operations(function.body) / SLOWEST_FLOPS * (EMULATOR_SLOWDOWN if emulated else 1)
         seconds = timeout or round(BASE_SECONDS + slowest)
         if schedule:
-            sch = tried_in_fork(lambda: applied(schedule, function), timeout or BASE_SECONDS)
+            sch = running.tried_in_fork(lambda: applied(schedule, function), timeout or BASE_SECONDS)
         else:
             sch = chosen(function, target)
         if tolerance is None:
             is_half = any(str(each.dtype) == "float16" for each in buffers)
             tolerance = (PRECISIONS["float16_acc32"] if is_half else FLOAT32).tolerance
         cases = drawn_inputs(function, count) if inputs is None else given_inputs(conforming(inputs, buffers[:count]))
-        require_reads_in_bounds(name, function, cases[0], seconds)
-        compare: references.Reference = (
-            functools.partial(references.of_python, reference, buffers[count:])
-            if reference
-            else functools.partial(references.of_unscheduled, function, cases[0], seconds)
-        )
+        running.require_reads_in_bounds(name, function, cases[0], seconds)
+        compare: running.Reference = functools.partial(running.unscheduled, function, cases[0], seconds)
+        if reference:
+            compare = functools.partial(running.python_reference, reference, buffers[count:])
         try:
             with compare() as run:
                 made = [Example(each, run(each), tolerance) for each in cases]
@@ -103,13 +101,12 @@ class CheckedKernel:
             raise type(error)(
                 f"With no `reference`, the unscheduled function is run on this CPU, and {error}"
             ) from error
-        examples = references.usable(made, keep_first=inputs is not None)
+        examples = usable(made, keep_first=inputs is not None)
         plain, lowering = FunctionKernel.of(name, function), pipeline or pipeline_for(function, target)
-        kernel = UserKernel(
-            plain.operands, name, plain.identity, function, sch, target, not schedule, lowering, examples[0]
-        )
+        definition = plain.operands, name, plain.identity, function
+        kernel = UserKernel(*definition, sch, target, not schedule, examples[0], pipeline=lowering)
         against = GIVEN if reference else UNSCHEDULED
-        return cls(Task(name, kernel, target), sch, place, examples, compare, against, seconds, inputs is None)
+        return cls(Task(name, kernel, target), place, examples, compare, against, seconds, inputs is None)
 
     def check(self) -> None:
         """Run the kernel and compare its outputs. If nothing can run it, only build it, and put why in `place`."""
@@ -118,32 +115,11 @@ class CheckedKernel:
             return
         try:
             contender = self.contender(self.name, guard_inputs=True)
-            self.error = run_in_worker(contender, self.place, self.timeout, self._checked_with, self._keep)
+            self.error = running.run_in_worker(contender, self.place, self.timeout, self._checked_with, self._keep)
         except NoDeviceError as error:
             self.place = error.reason
         except (CheckError, InputError, RunError) as error:
             raise type(error)(f"{self.name}: {error}") from None
-
-    @property
-    def name(self) -> str:
-        return self.task.name
-
-    @property
-    def target(self) -> tvm.target.Target:
-        return self.task.target
-
-    @property
-    def flops(self) -> int:
-        return self.task.kernel.flops
-
-    @property
-    def bytes(self) -> int:
-        """The size of the inputs and outputs."""
-        return sum(array.nbytes for array in (*self.example.inputs, *self.example.expected))
-
-    @property
-    def example(self) -> Example:
-        return self.examples[0]
 
     @property
     def evidence(self) -> Evidence:
@@ -162,7 +138,7 @@ class CheckedKernel:
 
     def source(self) -> str:
         """Return the assembly, or the device code for a GPU. This needs no device."""
-        return self._source
+        return generate(source, self.task, self.sch)
 
     @functools.cached_property
     def inner_loop(self) -> InnerLoop | None:
@@ -180,17 +156,14 @@ class CheckedKernel:
 
     def __call__(self, *inputs: Any) -> Any:
         """Run the kernel on its inputs, and return its output, or a tuple of several."""
-        outputs = self.run(*inputs)
-        return outputs[0] if len(outputs) == 1 else outputs
-
-    def run(self, *inputs: Any) -> Outputs:
-        """Run the kernel on its inputs, and return a tuple of its outputs."""
         arrays = self.checked(inputs)
-        if not self.spec.is_own_cpu:
-            return run_in_worker(self.contender(self.name), self.spec, self.timeout, lambda run: run(arrays))
-        use_threads(threads_of(self.target))
-        with self._calling:
-            return tuple(self._here.run(*arrays))
+        if self.spec.is_own_cpu:
+            use_threads(threads_of(self.target))
+            with self._calling:
+                outputs = tuple(self._here.run(*arrays))
+        else:
+            outputs = running.run_in_worker(self.contender(self.name), self.spec, self.timeout, lambda run: run(arrays))
+        return outputs[0] if len(outputs) == 1 else outputs
 
     def checked(self, inputs: Sequence[Any]) -> tuple[np.ndarray, ...]:
         """Convert the inputs to arrays. A wrong shape or type, or an index out of range, raises `InputError`."""
@@ -219,21 +192,10 @@ class CheckedKernel:
         return OwnKernel(self.sch.mod["main"], len(self.example.inputs), self.flops, reference)
 
     @functools.cached_property
-    def _source(self) -> str:
-        return generate(source, self.task, self.sch)
-
-    @functools.cached_property
     def _here(self) -> Runner:
-        return self.contender(self.name).open(OwnCpu(False))
+        return self.contender(self.name).open(OwnCpu())
 
-    @functools.cached_property
-    def _index_limits(self) -> dict[int, int]:
-        """The limit of each input that holds indices, unless its example already exceeds it, as padding may."""
-        limits = {n: plain_index_limit(self.task.module["main"], n) for n in range(len(self.example.inputs))}
-        given = self.example.inputs
-        return {n: limit for n, limit in limits.items() if limit and 0 <= given[n].min() <= given[n].max() < limit}
-
-    def _checked_with(self, run: Run) -> float:
+    def _checked_with(self, run: running.Run) -> float:
         """Compare the kernel with its reference, and return the largest error on the examples."""
         outputs = [run(each.inputs) for each in self.examples]
         try:
@@ -245,7 +207,7 @@ class CheckedKernel:
                 check_extremes(run, reference, self.sch.mod["main"], self.examples)
         return worst
 
-    def _keep(self, files: Files, counts: Counts | None) -> None:
+    def _keep(self, files: running.Files, counts: Counts | None) -> None:
         self.files, self.counts = files, self.counts or counts
 
     def _blame(self) -> str:
@@ -253,7 +215,7 @@ class CheckedKernel:
         if self.checked_against == UNSCHEDULED:
             return " The schedule changes the result, or the function leaves part of its output unwritten."
         try:
-            with references.of_unscheduled(self.task.module["main"], self.example.inputs, self.timeout) as run:
+            with running.unscheduled(self.task.module["main"], self.example.inputs, self.timeout) as run:
                 plain = [run(each.inputs) for each in self.examples]
         except (CheckError, InputError, RunError):  # it may need its own device
             return ""

@@ -68,10 +68,6 @@ def calls_of(function: tirx.PrimFunc, name: str) -> list[tvm.ir.Call]:
     return [each for each in nodes_of(tvm.ir.Call, function.body) if op_name(each).endswith(name)]
 
 
-def is_scheduled(function: tirx.PrimFunc) -> bool:
-    return any(loop.kind != tirx.ForKind.SERIAL for loop in nodes_of(tirx.For, function.body))
-
-
 def serial(function: tirx.PrimFunc, kinds: Sequence[tirx.ForKind] = tuple(tirx.ForKind)) -> tirx.PrimFunc:
     """Turn loops of these kinds into serial loops. By default that is every parallel, vectorised or bound loop."""
 

@@ -15,6 +15,7 @@ from workbench.compiler.kernels.assembly import readable
 from workbench.compiler.kernels.gpu.opencl import lower
 from workbench.lab.own_kernels.definition import count_operations, serial
 from workbench.lab.own_kernels.running import BUILD_SECONDS
+from workbench.runtime.library import generated_code
 from workbench.runtime.targets import is_gpu, parse_target
 
 if TYPE_CHECKING:  # the worker would wait for MetaSchedule's import
@@ -34,10 +35,8 @@ def generate(make: Callable[..., str], task: "Task", sch: s_tir.Schedule) -> str
 def source(module: tvm.IRModule, target: str, pipeline: str) -> str:
     if (parsed := parse_target(target)).kind.name == "opencl":
         return lower(module["main"], parsed, pipeline).source
-    built = tvm.tirx.build(module, parsed, pipeline=pipeline)
-    if is_gpu(parsed):
-        return "\n".join(each.inspect_source() for each in built.imports)
-    return readable(built.inspect_source("asm"))
+    code = generated_code([tvm.tirx.build(module, parsed, pipeline=pipeline)], parsed)
+    return code if is_gpu(parsed) else readable(code)
 
 
 def marked_assembly(module: tvm.IRModule, target: str, pipeline: str) -> str:

@@ -7,12 +7,13 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from workbench.common.errors import InputError
+from workbench.common.errors import CheckError, InputError
 from workbench.compiler.ir import constant_size, nodes_of
 from workbench.compiler.kernels.function import signature
 from workbench.lab.own_kernels.definition import calls_of
 from workbench.runtime.arrays import as_array
-from workbench.runtime.checking import Outputs
+from workbench.runtime.checking import Outputs, is_blank
+from workbench.runtime.example import Example
 from workbench.runtime.inputs import other_inputs
 
 
@@ -61,33 +62,38 @@ def given_inputs(inputs: Outputs) -> list[Outputs]:
     return [inputs, other_inputs(inputs, kept)] if len(kept) < len(inputs) else [inputs]
 
 
-def index_limit(function: tirx.PrimFunc, buffer: Any) -> int | None:
-    """Return the length of the shortest axis that this buffer's values index, or None if they index nothing."""
-    sizes = [
-        size
-        for size, index in _indexed_axes(function)
-        if any(load.source.same_as(buffer) for load in nodes_of(tvm.ir.TensorLoad, index))
-    ]
-    return min(sizes, default=None)
+def index_limit(function: tirx.PrimFunc, buffer: Any, only_direct: bool = False) -> int | None:
+    """Return the length of the shortest axis that this buffer's values index, or None if they index nothing.
 
+    With `only_direct`, an index that is computed from the values does not count.
+    """
 
-def plain_index_limit(function: tirx.PrimFunc, number: int) -> int | None:
-    """Return that limit for an input whose values index directly, unless the function may test them itself."""
-    if nodes_of(tirx.IfThenElse, function.body) or calls_of(function, "if_then_else"):
-        return None
-    bare = [(size, index.value if isinstance(index, tirx.Cast) else index) for size, index in _indexed_axes(function)]
-    buffer = function.params[number]
-    return min(
-        (size for size, at in bare if isinstance(at, tvm.ir.TensorLoad) and at.source.same_as(buffer)), default=None
-    )
+    def uses_buffer(index: Any) -> bool:
+        bare = index.value if isinstance(index, tirx.Cast) else index
+        parts = [bare] if only_direct else nodes_of(tvm.ir.TensorLoad, index)
+        return any(isinstance(each, tvm.ir.TensorLoad) and each.source.same_as(buffer) for each in parts)
 
-
-def _indexed_axes(function: tirx.PrimFunc) -> list[tuple[int, Any]]:
-    """Return the length and the index of each axis of each read and write."""
     accesses = [(each.source, each.indices) for each in nodes_of(tvm.ir.TensorLoad, function.body)]
     accesses += [(each.buffer, each.indices) for each in nodes_of(tirx.BufferStore, function.body)]
-    return [
-        (constant_size(size) or 1, index)
-        for source, indices in accesses
-        for size, index in zip(source.shape, indices, strict=True)
-    ]
+    axes = [axis for source, indices in accesses for axis in zip(source.shape, indices, strict=True)]
+    return min((constant_size(size) or 1 for size, index in axes if uses_buffer(index)), default=None)
+
+
+def index_limits(function: tirx.PrimFunc, example: Outputs) -> dict[int, int]:
+    """Return the limit of each input that holds indices, unless its example already exceeds it, as padding may."""
+    if nodes_of(tirx.IfThenElse, function.body) or calls_of(function, "if_then_else"):
+        return {}  # the function may test them itself
+    limits = {n: index_limit(function, function.params[n], only_direct=True) for n in range(len(example))}
+    return {n: limit for n, limit in limits.items() if limit and 0 <= example[n].min() <= example[n].max() < limit}
+
+
+def usable(made: list[Example], keep_first: bool) -> list[Example]:
+    """Drop the examples that lie outside the function's domain, and refuse a reference that proves nothing."""
+    finite = [all(np.isfinite(output).all() for output in each.expected) for each in made]
+    kept = [each for number, each in enumerate(made) if finite[number] or (keep_first and not number)] or made
+    if all(is_blank(each.expected) for each in kept):
+        raise CheckError(
+            "The reference's output is all zero or not finite, so matching it would prove nothing. "
+            "An output starts as junk, so a sum needs `T.init()`; other values to check on go in `inputs`."
+        )
+    return kept

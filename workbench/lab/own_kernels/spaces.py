@@ -10,14 +10,17 @@ import tvm
 from tvm import s_tir, tirx
 
 from workbench.common.errors import InputError, first_line
+from workbench.compiler.ir import nodes_of
 from workbench.compiler.kernels.cpu.automatic import stages
 from workbench.compiler.kernels.cpu.fallback import Fallback
+from workbench.compiler.kernels.cpu.kernel import PIPELINE
 from workbench.compiler.kernels.function import FunctionKernel, has_blocks, signature
 from workbench.compiler.kernels.gpu.dlight import DlightKernel
+from workbench.compiler.kernels.texture.lowering import TEXTURE_PIPELINE
 from workbench.compiler.spaces.decisions import DecisionSpace
 from workbench.compiler.spaces.tasks import Task
 from workbench.compiler.targets.cpu import Cpu
-from workbench.lab.own_kernels.definition import count_operations, is_scheduled
+from workbench.lab.own_kernels.definition import count_operations
 from workbench.runtime.example import Example
 from workbench.runtime.targets import is_gpu, is_hexagon
 
@@ -29,19 +32,15 @@ class UserKernel(FunctionKernel):
     start: s_tir.Schedule = field(compare=False)
     target: tvm.target.Target = field(compare=False)
     is_automatic: bool  # whether the workbench chose the schedule
-    lowering: str
     checked_on: Example = field(compare=False)
     tuned: s_tir.Schedule | None = field(default=None, compare=False)  # it then takes the place of `start`
+    pipeline: str = field(kw_only=True)  # type: ignore[misc]
     stock_space = False
 
-    @property
-    def pipeline(self) -> str:  # type: ignore[override]
-        return self.lowering
-
-    @property
+    @functools.cached_property
     def has_rule(self) -> bool:  # type: ignore[override]
-        """A schedule without decisions may be far too slow to time beside every trial as its baseline."""
-        return self._has_choices
+        """Whether the schedule has decisions. One without may be far too slow to time beside every trial."""
+        return DecisionSpace([self.start]).size > 1
 
     @property
     def flops(self) -> int:
@@ -55,22 +54,18 @@ class UserKernel(FunctionKernel):
 
     def design_spaces(self, target: tvm.target.Target) -> list[s_tir.Schedule]:
         stock = self._stock.design_spaces if self._stock else []
-        return [self.start, *stock] if self._has_choices else stock
+        return [self.start, *stock] if self.has_rule else stock
 
     def postprocs(self, target: tvm.target.Target) -> list[Any]:
         steps = self._stock.context(None, seed=1).space_generator.postprocs if self._stock else []
         return [each.clone() for each in steps]
 
     @functools.cached_property
-    def _has_choices(self) -> bool:
-        return DecisionSpace([self.start]).size > 1
-
-    @functools.cached_property
     def _stock(self) -> Task | None:
         """The task for TVM's own rules, or None if the user's schedule has decisions to search."""
-        if self._has_choices and not self.is_automatic:
+        if self.has_rule and not self.is_automatic:
             return None
-        if is_scheduled(self.function) or not has_blocks(self.function) or is_hexagon(self.target):
+        if not _takes_rules(self.function, self.target):
             raise InputError(
                 "there is nothing to search: the schedule has no `sample_*` call, and TVM's rules take only "
                 "unscheduled blocks, for a CPU or a GPU"
@@ -99,7 +94,7 @@ def applied(schedule: ScheduleFunction, function: tirx.PrimFunc) -> s_tir.Schedu
 def chosen(function: tirx.PrimFunc, target: tvm.target.Target) -> s_tir.Schedule:
     """Choose a schedule for a function that was given none. On Hexagon, LLVM vectorises what it can."""
     plain = FunctionKernel.of("main", function)
-    if is_scheduled(function) or not has_blocks(function) or is_hexagon(target):
+    if not _takes_rules(function, target):
         return plain.unscheduled()
     if is_gpu(target):
         return DlightKernel.of("main", function).default(target)
@@ -108,3 +103,15 @@ def chosen(function: tirx.PrimFunc, target: tvm.target.Target) -> s_tir.Schedule
         stages.schedule(sch, Cpu.of(target))
         return sch
     return Fallback.of("main", function).default(target)
+
+
+def _takes_rules(function: tirx.PrimFunc, target: tvm.target.Target) -> bool:
+    """Whether rules can schedule the function. They need unscheduled blocks, and a CPU or a GPU."""
+    is_serial = all(loop.kind == tirx.ForKind.SERIAL for loop in nodes_of(tirx.For, function.body))
+    return is_serial and has_blocks(function) and not is_hexagon(target)
+
+
+def pipeline_for(function: tirx.PrimFunc, target: tvm.target.Target) -> str:
+    if not is_gpu(target):
+        return PIPELINE
+    return TEXTURE_PIPELINE if any("texture" in buffer.scope() for buffer in function.params) else "default"

@@ -1,7 +1,6 @@
-"""The built-in strategies. Each searches a kernel's schedules and any other space of knobs."""
+"""The random and the evolutionary strategy, and the built-in strategies for TVM's own `tune_tir`."""
 
 import itertools
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,39 +8,13 @@ import numpy as np
 
 from workbench.common.validation import validated
 from workbench.compiler.spaces.knobs import Point
-from workbench.lab.search.optimiser import MAX_SCORED, Optimiser
+from workbench.lab.search.optimiser import Bayesian
 from workbench.lab.search.options import BayesianOptions
-from workbench.lab.search.sampler import Sampler
-from workbench.lab.search.search_space import SearchSpace
+from workbench.lab.search.search_space import Sampler, SearchSpace
 from workbench.lab.search.strategy import Strategy
 
 # As in MetaSchedule's evolutionary search.
 GENERATIONS, MEASURED_SHARE, RANDOM_SHARE = 4, 0.2, 0.05
-
-
-class Bayesian(Strategy):
-    """Fits a Gaussian process to the measured times, and proposes the points with the best acquisition."""
-
-    def __init__(self, options: BayesianOptions) -> None:
-        self.options = options
-
-    def begin_search(self, space: SearchSpace, trials: int, seed: int) -> None:
-        super().begin_search(space, trials, seed)
-        listed, sizes = space.listed, list(map(len, space.knobs))
-        if listed is None and not space.is_kernel and math.prod(sizes) <= MAX_SCORED:
-            listed = np.array(list(itertools.product(*map(range, sizes))))
-        self._optimiser = Optimiser(space.features(), self.options, seed, space.priors(), listed)
-        # Where nothing is gained by a batch, each point is chosen with all earlier results known.
-        self._is_batched, self._told = space.is_kernel or self.options.heap, 0
-
-    def propose(self, count: int) -> Iterable[Point]:
-        for point, time in itertools.islice(self.measured.items(), self._told, None):
-            if point not in self._invalid:
-                self._optimiser.tell(point, None if time is None else -time)
-        self._told = len(self.measured)
-        points = self._optimiser.propose(count if self._is_batched else 1)
-        self._optimiser.sampler.exclude(points)
-        return points
 
 
 class Random(Strategy):

@@ -5,12 +5,12 @@ and the loop structure.
 """
 
 import functools
+import itertools
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -21,14 +21,13 @@ from workbench.compiler.records.file_names import ALL_TRIALS
 from workbench.compiler.records.record_files import read_records
 from workbench.compiler.spaces.decisions import DecisionSpace
 from workbench.compiler.spaces.knobs import LATENCY
-from workbench.lab.search.priors import MIN_TRIALS, Prior, SharedKnob, from_history
+from workbench.lab.search.surrogate import MIN_TRIALS, Prior, SharedKnob, from_history
 
 MAX_SOURCES = 8  # each costs a prediction for every point that is scored
 STRUCTURE, UNSET = "structure", 1
 
 
-@dataclass(frozen=True)
-class _Decided:
+class _Decided(NamedTuple):
     """Points to a trace's sampling instruction number `sample`, and for a tiling to its factor number `part`."""
 
     sample: int
@@ -98,27 +97,22 @@ def _recorded(trace: str) -> tuple[set[str], dict[str, Any]] | None:
                 return source
             return decided[source.sample] if source.part is None else decided[source.sample][source.part]
 
+        instructions = list(itertools.takewhile(lambda each: each[0] != "EnterPostproc", instructions))
         settings = {name: value(source) for name, source in _settings(instructions).items()}
         return (_blocks(instructions), settings) if decided else None
     except (ValueError, TypeError, LookupError):
         return None
 
 
-def _before_postproc(instructions: list[Any]) -> list[Any]:
-    kinds = [kind for kind, *_ in instructions]
-    return instructions[: kinds.index("EnterPostproc")] if "EnterPostproc" in kinds else instructions
-
-
 def _blocks(instructions: list[Any]) -> set[str]:
-    names = {attributes[0] for kind, _, attributes, _ in _before_postproc(instructions) if kind == "GetSBlock"}
-    return names - {"root"}
+    return {attributes[0] for kind, _, attributes, _ in instructions if kind == "GetSBlock"} - {"root"}
 
 
 def _settings(instructions: list[Any]) -> dict[str, Any]:
     """Map each setting's name to a constant, or to the `_Decided` that chooses it."""
     variables: dict[str, _Decided] = {}
     settings, seen, structure = dict[str, Any](), Counter[str](), []
-    for kind, inputs, attributes, outputs in _before_postproc(instructions):
+    for kind, inputs, attributes, outputs in instructions:
         if kind.startswith("Sample"):
             for part, output in enumerate(outputs):
                 variables[output] = _Decided(seen["sample"], part if kind == "SamplePerfectTile" else None)

@@ -1,5 +1,7 @@
-"""Bayesian optimisation over discrete knobs. It knows nothing of TVM."""
+"""The strategy `bayesian`: Bayesian optimisation over discrete knobs. It knows nothing of TVM."""
 
+import itertools
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 
@@ -9,8 +11,8 @@ from scipy.spatial.distance import cdist
 
 from workbench.compiler.spaces.knobs import Point, scaled
 from workbench.lab.search.options import BayesianOptions
-from workbench.lab.search.priors import Prior
-from workbench.lab.search.sampler import Sampler
+from workbench.lab.search.search_space import Sampler, SearchSpace
+from workbench.lab.search.strategy import Strategy
 from workbench.lab.search.surrogate import Surrogate, normal_scores
 
 FIRST_DESIGN = 5  # without a history, the search starts with this many points that lie far apart
@@ -29,32 +31,29 @@ REFIT_GROWTH, MAX_TO_FIT = 1.3, 100
 OUTSIDE = -1e6  # a utility below that of any point inside the reduced domain
 
 
-class Optimiser:
-    """Maximises a score. Only the order of the scores matters.
+class Bayesian(Strategy):
+    """Fits a Gaussian process to the order of the measured times, and proposes the points with the best acquisition."""
 
-    Each knob is an array with a row of features for each option. `listed` has the valid points, unless all are valid.
-    """
+    def __init__(self, options: BayesianOptions) -> None:
+        self._options, self._acquisition = options, _acquisition(options)
 
-    def __init__(
-        self,
-        knobs: Sequence[np.ndarray],
-        options: BayesianOptions,
-        seed: int,
-        priors: Sequence[Prior] = (),
-        listed: np.ndarray | None = None,
-    ) -> None:
-        self._options, self._random = options, np.random.default_rng(seed)
-        self._acquisition, self._priors = _acquisition(options), priors
-        self.sampler = Sampler([len(knob) for knob in knobs], self._random, listed)
-        self._knobs, self._listed = [scaled(knob) for knob in knobs], listed
+    def begin_search(self, space: SearchSpace, trials: int, seed: int) -> None:
+        super().begin_search(space, trials, seed)
+        listed, sizes = space.listed, list(map(len, space.knobs))
+        if listed is None and not space.is_kernel and math.prod(sizes) <= MAX_SCORED:
+            listed = np.array(list(itertools.product(*map(range, sizes))))
+        self._listed, self.sampler = listed, Sampler(sizes, self.random, listed)
+        self._knobs, self._priors = list(map(scaled, space.features())), space.priors()
+        # Where nothing is gained by a batch, each point is chosen with all earlier results known.
+        self._is_batched, self._read = space.is_kernel or self._options.heap, 0
         self.observations: OrderedDict[Point, float | None] = OrderedDict()  # least recently used first
         if listed is not None:
             parts = np.array_split(listed, 1 + len(listed) // MAX_SCORED)
             self._listed_features = np.vstack([self._features_of(part) for part in parts])
             self._promising = np.zeros(0, int)  # rows of `listed`, the best first
         self._width = width = sum(knob.shape[1] for knob in self._knobs)
-        self._surrogate = Surrogate(width, [prior.weight for prior in priors])
-        self._has_history = any(prior.is_transfer for prior in priors)
+        self._surrogate = Surrogate(width, [prior.weight for prior in self._priors])
+        self._has_history = any(prior.is_transfer for prior in self._priors)
         self._told, self._next_refit = 0, float(FIRST_DESIGN)
         self._whole = {f"x{number}": (0.0, 1.0) for number in range(width)}
         self.bounds = np.array(list(self._whole.values())).reshape(-1, 2)
@@ -62,7 +61,7 @@ class Optimiser:
         self._reduction.initialize(TargetSpace(None, self._whole))
 
     def tell(self, point: Point, score: float | None) -> None:
-        """Record a measurement. None is a failure."""
+        """Record a point's score, which is higher for a faster point. None is a failure."""
         self.sampler.exclude([point])
         if score is None and not self._options.learn_from_failures:
             return
@@ -75,6 +74,14 @@ class Optimiser:
         self._told += 1
 
     def propose(self, count: int) -> list[Point]:
+        for point, time in itertools.islice(self.measured.items(), self._read, None):
+            if point not in self._invalid:
+                self.tell(point, None if time is None else -time)
+        self._read, points = len(self.measured), self._choose(count if self._is_batched else 1)
+        self.sampler.exclude(points)
+        return points
+
+    def _choose(self, count: int) -> list[Point]:
         """Return the most promising points that were neither told nor excluded."""
         pool = self.sampler.sample(RANDOM_POOL)
         if not pool or not self._width:
@@ -153,7 +160,7 @@ class Optimiser:
         self._best_score, self._span = scores.max(), np.ptp(scores) or 1.0
         if self._told >= self._next_refit:
             self._next_refit = min(self._told * REFIT_GROWTH, self._told + self._options.log_limit)
-            subset = self._random.permutation(len(scores))[:MAX_TO_FIT]
+            subset = self.random.permutation(len(scores))[:MAX_TO_FIT]
             self._surrogate.learn_scales(features[subset], scores[subset])
         self._surrogate.fit(features, scores)
         if self._options.sdr:
@@ -209,8 +216,8 @@ class Optimiser:
         moved = np.tile(point, (NEIGHBOURS, 1))
         chances = (self.sampler.sizes > 1) / (self.sampler.sizes > 1).sum()
         for rows in (np.arange(NEIGHBOURS), np.arange(NEIGHBOURS // 4)):  # a quarter change two knobs
-            knobs = self._random.choice(len(point), len(rows), p=chances)
-            moved[rows, knobs] = self._random.integers(self.sampler.sizes[knobs])
+            knobs = self.random.choice(len(point), len(rows), p=chances)
+            moved[rows, knobs] = self.random.integers(self.sampler.sizes[knobs])
         return self.sampler.unseen(moved)
 
 

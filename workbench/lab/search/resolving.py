@@ -3,12 +3,16 @@
 import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from workbench.common.errors import InputError, first_line
-from workbench.lab.search.built_in import Bayesian, Evolutionary, Random
-from workbench.lab.search.options import BayesianOptions, SearchOptions, strategy_name
+from workbench.common.validation import Count, Whole, nearest
+from workbench.lab.search.built_in import Evolutionary, Random
+from workbench.lab.search.optimiser import Bayesian
+from workbench.lab.search.options import SearchOptions
 from workbench.lab.search.strategy import Strategy
 
 
@@ -40,7 +44,23 @@ class Search:
         return strategy
 
 
-def resolve_strategy(given: Any, options: BayesianOptions | None = None, name: str | None = None) -> Search:
+class SearchArguments(SearchOptions):
+    """The options, with the arguments that every public function of search takes."""
+
+    trials: Annotated[Count, Field(le=1_000_000)]
+    seed: Annotated[Whole, Field(lt=2**32)]
+
+    def resolve(self, strategy: Any, has_history: bool) -> Search:
+        """Resolve a strategy. Raises InputError if it would ignore one of the given options, or a history."""
+        search, options = resolve_strategy(strategy, self), self.model_fields_set & set(SearchOptions.model_fields)
+        if has_history and not (isinstance(strategy, str) and search.name == "bayesian"):
+            raise InputError("history: only the strategy bayesian learns from it")
+        if options and not isinstance(strategy, str):
+            raise InputError(f"{', '.join(sorted(options))}: only the built-in strategies take options")
+        return search
+
+
+def resolve_strategy(given: Any, options: SearchOptions | None = None, name: str | None = None) -> Search:
     """Resolve a strategy, as in `resolve_strategy("bayesian", SearchOptions(kappa=3))`.
 
     Args:
@@ -49,7 +69,7 @@ def resolve_strategy(given: Any, options: BayesianOptions | None = None, name: s
         name: What tables call it. The default is the name of the strategy or of its class.
     """
     if isinstance(given, str):
-        return _built_in(strategy_name(given), options or SearchOptions(), name)
+        return _built_in(given, options or SearchOptions(), name)
     name = name or getattr(given, "__name__", type(given).__name__)
     is_factory = callable(given) and not isinstance(given, Strategy)
     first = given() if is_factory else given
@@ -65,14 +85,16 @@ def resolve_strategy(given: Any, options: BayesianOptions | None = None, name: s
     return Search(name, create) if isinstance(first, Adapter) else Search(name, create, 16, uses_cost_model=True)
 
 
-def _built_in(kind: str, options: BayesianOptions, name: str | None) -> Search:
-    if kind == "bayesian":
-        return Search(name or kind, lambda: Bayesian(options))
-    if kind == "random":
-        return Search(name or kind, Random, batch=16)
-    population = (options if isinstance(options, SearchOptions) else SearchOptions()).population
-    batch = max(16, population // 8)  # TVM measures 64 candidates a round from a population of 512
-    return Search(name or kind, lambda: Evolutionary(population), batch, uses_cost_model=True)
+def _built_in(given: str, options: SearchOptions, name: str | None) -> Search:
+    batch = max(16, options.population // 8)  # TVM measures 64 candidates a round from a population of 512
+    searches = {
+        "bayesian": Search("bayesian", lambda: Bayesian(options)),
+        "random": Search("random", Random, batch=16),
+        "evolutionary": Search("evolutionary", lambda: Evolutionary(options.population), batch, uses_cost_model=True),
+    }
+    if (kind := given.strip().lower()) not in searches:
+        raise InputError(f"strategy: unknown {given!r}; the nearest is {nearest(kind, list(searches))!r}")
+    return replace(searches[kind], name=name or kind)
 
 
 def _instances(name: str, first: Any, factory: Callable[[], Any] | None) -> Iterator[Any]:

@@ -1,18 +1,45 @@
-"""The Gaussian process that predicts a point's score from its knobs."""
+"""The Gaussian process that predicts a point's score from its knobs, and the priors that it starts from."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import linalg, stats
 from scipy.optimize import minimize
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
+from workbench.compiler.spaces.knobs import LATENCY, as_key, features, powers_of_two, scaled
+
 # Initial hyperparameters. A log-normal penalty keeps the fit near them, since a few dozen points cannot settle so many.
 TREND_SCALE, STEP_SCALE, NOISE, PRIOR_LOG_SPREAD = 1.0, 3.0, 0.02, 1.0
 SCALE_BOUNDS = (0.13, 20.0)
 WEIGHT_SPREAD = 0.5  # the standard deviation of a prior's true weight around its initial one
+POWER_OF_TWO_BONUS = 0.3  # in standard deviations of the scores
+MIN_TRIALS, MIN_CORRELATION = 6, 0.2
+# A long history is modelled by its best trials and a random sample of the others.
+MAX_TRIALS, BEST_KEPT, MAX_TO_FIT = 300, 100, 100
+Model = Callable[[np.ndarray], np.ndarray]  # from rows of points to their predicted normal scores
+
+
+@dataclass(frozen=True)
+class Prior:
+    """Predicts a point's score before it is measured: from earlier trials, or from how hardware is built."""
+
+    predict: Model
+    weight: float = 1.0  # the initial one. Measurements then show how well the prior predicts them
+    is_transfer: bool = False  # whether it was fitted to earlier trials
+
+
+@dataclass(frozen=True)
+class SharedKnob:
+    """A knob of this space that tables of earlier trials may have too."""
+
+    values: Sequence[Any]
+    index: Callable[[np.ndarray], np.ndarray]  # from rows of points to an index into `values` for each
 
 
 def normal_scores(scores: np.ndarray) -> np.ndarray:
@@ -26,7 +53,7 @@ def _matern(squared: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return (1 + distance * (1 + distance / 3)) * decay, distance, decay
 
 
-class KnobKernel(kernels.NormalizedKernelMixin, kernels.Kernel):  # type: ignore[misc]
+class KnobKernel(kernels.StationaryKernelMixin, kernels.NormalizedKernelMixin, kernels.Kernel):  # type: ignore[misc]
     """Matern 5/2 with two length scales for each feature: for how far it moves, and for whether it moves at all.
 
     The second lets adjacent options differ freely, as tile sizes do when only some divide a loop.
@@ -39,9 +66,6 @@ class KnobKernel(kernels.NormalizedKernelMixin, kernels.Kernel):  # type: ignore
     @property
     def hyperparameter_scales(self) -> kernels.Hyperparameter:
         return kernels.Hyperparameter("scales", "numeric", SCALE_BOUNDS, len(self.scales))
-
-    def is_stationary(self) -> bool:
-        return True
 
     def __call__(
         self, points: np.ndarray, others: np.ndarray | None = None, eval_gradient: bool = False
@@ -98,8 +122,7 @@ class Surrogate:
     def learn_scales(self, features: np.ndarray, scores: np.ndarray) -> None:
         """Optimise the hyperparameters. This is far slower than `fit`."""
         residuals = scores - self.expected(features)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ConvergenceWarning)  # a knob without effect sits at its bound
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # an idle knob sits at its bound
             regressor = GaussianProcessRegressor(self._prior, optimizer=_most_probable)
             self._kernel = regressor.fit(features, residuals - residuals.mean()).kernel_
 
@@ -135,3 +158,38 @@ def _most_probable(
         with_prior, start, jac=True, bounds=bounds, method="L-BFGS-B", options={"ftol": 1e-3, "maxiter": 15}
     )
     return found.x, found.fun
+
+
+def power_of_two_priors(knobs: Sequence[Sequence[Any]]) -> list[Prior]:
+    """Prefer sizes that are powers of two, as warps, vectors and cache lines are. Empty if no knob is a size."""
+    bonuses = [POWER_OF_TWO_BONUS * (each - each.mean()) for each in map(powers_of_two, knobs)]
+    prior = Prior(lambda points: np.sum([each[column] for each, column in zip(bonuses, points.T, strict=True)], 0))
+    return [prior] if any(each.any() for each in bonuses) else []
+
+
+def from_history(tables: Sequence[pd.DataFrame], knobs: Mapping[Any, SharedKnob]) -> list[Prior]:
+    """Fit a transfer model to each table of knobs and latencies, and keep those that predict their own trials."""
+    models = [model for table in tables if (model := _transfer_model(table, knobs))]
+    return [Prior(model, 1 / len(models), is_transfer=True) for model in models]
+
+
+def _transfer_model(table: pd.DataFrame, knobs: Mapping[Any, SharedKnob]) -> Model | None:
+    if len(table) < MIN_TRIALS or not (scores := normal_scores(-table[LATENCY].to_numpy(float))).any():
+        return None
+    random, order = np.random.default_rng(0), np.argsort(-scores, kind="stable")
+    kept = random.permutation([*order[:BEST_KEPT], *random.permutation(order[BEST_KEPT:])[: MAX_TRIALS - BEST_KEPT]])
+    theirs, ours = [], []
+    for name, knob in knobs.items():
+        if name in table:
+            both = scaled(features([*map(as_key, table[name].iloc[kept]), *knob.values]))
+            theirs.append(both[: len(kept)])
+            ours.append((both[len(kept) :], knob))
+    if not theirs or not np.ptp(known := np.hstack(theirs), axis=0).any():
+        return None
+    surrogate = Surrogate(known.shape[1])
+    surrogate.learn_scales(known[:MAX_TO_FIT], scores[kept[:MAX_TO_FIT]])
+    surrogate.fit(known, scores[kept])
+    correlation = surrogate.leave_one_out_correlation()
+    if not correlation > MIN_CORRELATION:
+        return None
+    return lambda points: correlation * surrogate.mean(np.hstack([rows[knob.index(points)] for rows, knob in ours]))

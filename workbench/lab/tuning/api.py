@@ -25,8 +25,8 @@ from workbench.frontend.opening import open_source, require_int8_options, with_d
 from workbench.lab.devices.finding import find_device_spec, name_of
 from workbench.lab.devices.options import Devices
 from workbench.lab.tuning import models
-from workbench.lab.tuning.arguments import TuningArguments, search_folder
-from workbench.lab.tuning.journal import TRIALS
+from workbench.lab.tuning.journal import TRIALS, search_folder
+from workbench.lab.tuning.loop import TuningArguments
 from workbench.runtime.arrays import as_inputs
 from workbench.runtime.program import Program
 from workbench.runtime.targets import parse_target

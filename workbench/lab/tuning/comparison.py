@@ -110,8 +110,3 @@ def _ratio_over_seeds(ours: np.ndarray, other: np.ndarray, comparisons: int) -> 
         test = stats.ttest_ind(np.log(ours), np.log(other), equal_var=False)
         low, high = np.exp(test.confidence_interval(1 - ERROR_RATE / comparisons))
     return Interval(ratio, float(low), float(high))
-
-
-def failures(trials: pd.DataFrame) -> pd.DataFrame:
-    failed = trials[trials.status != "ok"].groupby(["strategy", "cause"], sort=False)
-    return failed.agg(trials=("trial", "size"), first=("comment", "first")).reset_index()

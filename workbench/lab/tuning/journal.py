@@ -1,19 +1,24 @@
 """Stores every trial as soon as it ends: a row of trials.csv and, in the same order, a MetaSchedule record."""
 
+import contextlib
 import csv
 import io
 import json
+import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import astuple, dataclass, fields, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
+import filelock
 import pandas as pd
 import pydantic
 from tvm import s_tir
 
 from workbench.common.errors import InputError, RunError, first_line
 from workbench.common.files import append_line, whole_lines, write_atomically
+from workbench.common.folders import Folder
 from workbench.compiler.records.database import Record, parse_record, record_line, workload_line
 from workbench.compiler.records.file_names import ALL_TRIALS, RECORDS, WORKLOADS
 from workbench.compiler.spaces.tasks import Task
@@ -23,8 +28,7 @@ RETIRED = -1  # in place of the hash of a kernel that is no longer among the tas
 RecordsByTask = Mapping[str, Sequence[Record]]
 
 
-@dataclass(frozen=True)
-class Trial:
+class Trial(NamedTuple):
     task: str
     strategy: str
     repeat: int
@@ -40,7 +44,7 @@ class Trial:
     comment: str
 
 
-COLUMNS = [column.name for column in fields(Trial)]
+COLUMNS = list(Trial._fields)
 _TRIAL = pydantic.TypeAdapter(Trial)
 
 
@@ -80,7 +84,7 @@ class Journal:
         if task.identity not in self._stored_baselines():
             write_atomically(self._database / BASELINES, json.dumps(self.baseline_times))
         append_line(self._records, line)
-        append_line(self._trials, _csv_row(astuple(trial)))
+        append_line(self._trials, _csv_row(trial))
         self.entries.append((trial, parse_record(line, self._workloads, self._targets)))
 
     def of(self, strategy: str, repeat: int) -> list[tuple[Trial, Record]]:
@@ -93,8 +97,7 @@ class Journal:
         return {name: time for name, task in self.tasks.items() if (time := self.baseline_times.get(task.identity))}
 
     def table(self) -> pd.DataFrame:
-        table = pd.DataFrame([astuple(trial) for trial, _ in self.entries], columns=COLUMNS)
-        return table.astype({"latency_ms": float})
+        return pd.DataFrame([trial for trial, _ in self.entries], columns=COLUMNS).astype({"latency_ms": float})
 
     def table_with_gflops(self, evidence: str = "measured") -> pd.DataFrame:
         """The table that users get. It raises RunError if there are trials and all of them failed."""
@@ -122,7 +125,7 @@ class Journal:
                 except InputError as error:  # it still counts as a trial, but has no schedule to offer
                     self.notes.append(f"A stored trial was skipped: {str(error).removeprefix('records: ')}")
                     record = replace(record, seconds=None, trace="")
-                self.entries.append((replace(trial, task=task.name), record))
+                self.entries.append((trial._replace(task=task.name), record))
         if retired := len(rows) - len(self.entries):
             self.notes.append(f"{retired} earlier trials are of kernels that this version does not make.")
 
@@ -150,3 +153,23 @@ def _csv_row(values: Iterable[object]) -> str:
 
 def _hash_in(workload: str) -> str:
     return workload.partition(",")[0]
+
+
+@contextlib.contextmanager
+def search_folder(folder: Path | None) -> Iterator[Path]:
+    """Lock the folder of a search, and protect the user's files in it. None stands for a temporary folder."""
+    if folder is None:
+        with tempfile.TemporaryDirectory() as scratch:
+            yield Path(scratch)
+        return
+    if (folder / "run.json").exists():
+        raise InputError(f"out: {folder} is a notebook's run; name a folder of its own, such as one inside it")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(folder / ".lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise InputError(f"out: another search is using {folder}") from None
+    except OSError as error:
+        raise InputError(f"out: cannot write to {folder}: {error.strerror}") from error
+    with lock, Folder(folder, "search"):
+        yield folder

@@ -11,10 +11,12 @@ from workbench.compiler.records.database import Record, write_records
 from workbench.compiler.records.file_names import ALL_TRIALS, WINNERS
 from workbench.compiler.spaces.tasks import Task
 from workbench.lab.devices.spec import DeviceSpec
-from workbench.lab.trials.fleet import kernel_timer
+from workbench.lab.trials.timer import kernel_timer, race_kernels
 from workbench.lab.tuning.journal import TRIALS, Journal, RecordsByTask, by_task
 from workbench.lab.tuning.loop import OnTrial, SearchSettings, run_searches
-from workbench.lab.tuning.selection import winners_alone
+from workbench.lab.tuning.selection import MIN_SELECTION_ROUNDS, confirmed_winners
+
+SELECTION_SECONDS = 0.5  # fast kernels get more rounds, for up to this long
 
 
 def tune_kernels(
@@ -43,7 +45,17 @@ def tune_kernels(
     write_atomically(path, digest)
     with contextlib.closing(kernel_timer(spec)) as timer:
         run_searches(journal, search, timer, priorities, earlier, on_trial)
+
+    def time_finalists(finalists: RecordsByTask) -> dict[str, list[list[float]]]:
+        candidates = {
+            f"{name} {rank}": (tasks[name].workload, sch.mod)
+            for name, best in finalists.items()
+            for rank, sch in enumerate([tasks[name].default(), *(each.schedule(tasks[name]) for each in best)])
+        }
+        rows = race_kernels(spec, candidates, MIN_SELECTION_ROUNDS, SELECTION_SECONDS)
+        return {name: [rows[f"{name} {n}"].samples_ms for n in range(1 + len(finalists[name]))] for name in finalists}
+
     found = by_task(journal.entries, earlier)
-    winners = winners_alone(tasks, {name: found.get(name, []) for name in priorities}, spec)
+    winners = confirmed_winners({name: found.get(name, []) for name in priorities}, time_finalists)
     write_records(folder / WINNERS, [(tasks[name], record) for name, record in winners.items()])
     return winners, journal

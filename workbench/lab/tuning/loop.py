@@ -8,22 +8,27 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
 
 import numpy as np
 import tvm
 import tvm_ffi
+from pydantic import AfterValidator, Field
 from tvm import s_tir
 from tvm.s_tir import meta_schedule as ms
 
+from workbench.common.validation import Amount
 from workbench.compiler.records.database import FAILED_SECONDS, Record
 from workbench.compiler.spaces.tasks import LOGGER, Task
 from workbench.lab.search.adapter import as_candidate
-from workbench.lab.search.resolving import Search
+from workbench.lab.search.history import read_history
+from workbench.lab.search.resolving import Search, SearchArguments
 from workbench.lab.trials.timer import KernelTimer
-from workbench.lab.tuning.budget import TRIALS_PER_TURN, next_share, planned_trials
 from workbench.lab.tuning.journal import Journal, RecordsByTask, Trial
 
 MAX_EMPTY_ROUNDS = 5
+TRIALS_PER_TURN = 16  # with fewer a search learns nothing, so small budgets go to few tasks
 OnTrial = Callable[[str, int, int], None]
 
 
@@ -48,6 +53,19 @@ class SearchSettings:
     def searches(self) -> list[tuple[str, int]]:
         """The strategy's name and the repeat of each search, in the order in which they run."""
         return [(strategy.name, repeat) for repeat in range(self.repeats) for strategy in self.strategies]
+
+
+class TuningArguments(SearchArguments):
+    """The arguments that `workbench.tune` and `kernel.tune` share."""
+
+    minutes: Annotated[Amount, Field(gt=0)] | None
+    history: list[Path] | Path
+    out: Annotated[Path, AfterValidator(Path.expanduser)] | None
+
+    def search_settings(self, strategy: Any) -> SearchSettings:
+        records = read_history([self.history] if isinstance(self.history, Path) else self.history)
+        search = self.resolve(strategy, has_history=bool(records))
+        return SearchSettings([search], self.trials, self.seed, self.minutes, history=records)
 
 
 def run_searches(
@@ -95,22 +113,21 @@ def _search(
     # A resumed search draws new numbers, or it would propose what it has measured already.
     seeds = np.random.SeedSequence([settings.seed, repeat, len(done)]).generate_state(len(tasks) + 1) % (2**31 - 2) + 1
     np.random.seed(seeds[-1])  # XGBModel draws from numpy's global state until it is trained
-    # By default XGBModel predicts noise for its first 100 trials. Here it learns from the first batch on.
-    cost_model = (
-        ms.cost_model.XGBModel(num_warmup_samples=2, num_tuning_cores=strategy.threads)
-        if strategy.uses_cost_model
-        else None
-    )
+    cost_model = None
+    if strategy.uses_cost_model:  # by default it predicts noise for 100 trials; here it learns from the first batch
+        cost_model = ms.cost_model.XGBModel(num_warmup_samples=2, num_tuning_cores=strategy.threads)
     searches: dict[str, _TaskSearch] = {}
-    started_at: dict[str, int] = {}  # the trials that each task had when its search began
 
     def new_search(name: str) -> _TaskSearch:
         """The strategy's budget is the task's whole share, including the results that it is told at the start."""
-        known, entries, started_at[name] = earlier.get(name, []), journal.of(strategy.name, repeat), spent[name]
-        trials = planned_trials(priorities, spent, settings.trials, settings.trials_per_turn)[name] + len(known)
+        known, entries, planned = earlier.get(name, []), journal.of(strategy.name, repeat), spent.copy()
+        while planned.total() < settings.trials:
+            turn, count = next_share(priorities, planned, settings)
+            planned[turn] += count
+        budget = planned[name] + len(known)
         seed = int(seeds[list(tasks).index(name)]) - (spent[name] if name in searches else 0)
         history = [*settings.history, *(record for trial, record in entries if trial.task != name)]
-        search = _TaskSearch(tasks[name], strategy, abs(seed) or 1, cost_model, timer.width, trials, history)
+        search = _TaskSearch(tasks[name], strategy, abs(seed) or 1, cost_model, timer.width, budget, history)
         search.recall([*(record for trial, record in entries if trial.task == name and record.trace), *known])
         if settings.start_from_default:
             search.offer(tasks[name].default())
@@ -118,11 +135,11 @@ def _search(
 
     idle_since = time.perf_counter()
     while priorities and spent.total() < settings.trials and time.perf_counter() < deadline:
-        name, count = next_share(priorities, spent, settings.trials - spent.total(), settings.trials_per_turn)
+        name, count = next_share(priorities, spent, settings)
         with _interrupt_postponed():
             searches[name] = search = searches.get(name) or new_search(name)
             batch = search.take(count)
-            if not batch and search.is_spent and spent[name] > started_at[name]:
+            if not batch and search.is_spent:
                 search.close()
                 searches[name] = search = new_search(name)  # another task's space ran out, so its share has grown
                 batch = search.take(count)
@@ -148,6 +165,13 @@ def _search(
         search.close()
 
 
+def next_share(priorities: Mapping[str, float], spent: Counter[str], settings: SearchSettings) -> tuple[str, int]:
+    """Return the task whose turn it is, and its number of trials. A task's priority falls with each of its turns."""
+    turn = settings.trials_per_turn
+    name = max(priorities, key=lambda name: priorities[name] / (1 + spent[name] // turn) ** 1.5)
+    return name, min(turn - spent[name] % turn, settings.trials - spent.total())
+
+
 class _TaskSearch:
     """Drives one MetaSchedule strategy on one task, and keeps it from measuring a program twice."""
 
@@ -161,7 +185,7 @@ class _TaskSearch:
         trials: int,
         history: Sequence[Record],
     ) -> None:
-        self._trials, self._proposed, self._learnt = trials, 0, 0
+        self._trials, self._proposed, self._taken, self._learnt = trials, 0, 0, 0
         self.task, self._cost_model, self._width = task, cost_model, width
         self._database = ms.database.MemoryDatabase()
         self._workload = self._database.commit_workload(task.module)
@@ -176,7 +200,7 @@ class _TaskSearch:
     @property
     def is_spent(self) -> bool:
         """Whether the strategy has used its budget. If not, and it proposes nothing, its space is exhausted."""
-        return max(self._proposed, self._learnt) >= self._trials
+        return self._taken > 0 and max(self._proposed, self._learnt) >= self._trials
 
     def close(self) -> None:
         with contextlib.suppress(tvm.error.InternalError):  # a strategy in Python need not have this method
@@ -197,6 +221,7 @@ class _TaskSearch:
             for candidate in candidates:
                 self.offer(candidate.sch)
         taken, self._waiting = self._waiting[:count], self._waiting[count:]
+        self._taken += len(taken)
         return taken
 
     def recall(self, records: Sequence[Record]) -> None:
@@ -212,15 +237,14 @@ class _TaskSearch:
             ms.runner.RunnerResult([seconds] if seconds else None, None if seconds else "failed")
             for _, seconds in measured
         ]
-        for candidate, (sch, seconds) in zip(candidates, measured, strict=True):
-            if seconds:
-                self.best_ms = min(seconds * 1e3, self.best_ms or np.inf)
-            if self._cost_model is not None:  # strategies without one keep what they need themselves
+        if timed := [seconds * 1e3 for _, seconds in measured if seconds]:
+            self.best_ms = min(*timed, self.best_ms or np.inf)
+        if self._cost_model is not None:  # strategies without one keep what they need themselves
+            for candidate, (sch, seconds) in zip(candidates, measured, strict=True):
                 record = ms.database.TuningRecord(
                     sch.trace, self._workload, [seconds or FAILED_SECONDS], self.task.target, candidate.args_info
                 )
                 self._database.commit_tuning_record(record)
-        if self._cost_model is not None:
             self._cost_model.update(self._context, candidates, results)
         # These learn nothing, and would count any results as a whole batch against their budget.
         if not isinstance(self._strategy, ms.search_strategy.ReplayTrace | ms.search_strategy.ReplayFunc):

@@ -1,24 +1,25 @@
-"""Keeps a tuned schedule only if it beats the default in two new measurements."""
+"""Selects schedules and algorithms. Each replaces its default only by beating it in two separate processes.
+
+One program tries another algorithm for many layers at once, and its profile times each of them in its place. A whole
+network therefore takes only a few builds.
+"""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 
 import numpy as np
+import pandas as pd
 
-from workbench.common.statistics import Samples, time_ratio, verdict
+from workbench.common.statistics import FASTER, Samples, time_ratio, verdict
 from workbench.compiler.plan import Plan
 from workbench.compiler.records.database import Record, fastest
-from workbench.compiler.spaces.tasks import Task
-from workbench.lab.devices.spec import DeviceSpec
-from workbench.lab.trials.timer import race_kernels
+from workbench.lab.profiling.timelines import Timeline
 from workbench.lab.tuning.journal import RecordsByTask
 
-if TYPE_CHECKING:  # it imports PyTorch, which tuning a single kernel should not wait for
-    from workbench.lab.tuning.builder import Builder
-
-FINALISTS, MIN_SELECTION_ROUNDS, SELECTION_SECONDS = 3, 9, 0.5
+FINALISTS, MIN_SELECTION_ROUNDS, MIN_ALGORITHM_ROUNDS = 3, 9, 15
+COLUMNS = ["choice", "algorithm", "against", "against_ms", "ms", "ratio", "low", "high", "kept"]
+SMALLEST_GAIN = 0.01  # that an algorithm must bring
+Variants = Sequence[Mapping[str, str]]  # each has the algorithms that it changes, by their choices' keys
 # Times the finalists in a new process. For each task it returns the default's samples and then each finalist's.
 TimeFinalists = Callable[[RecordsByTask], Mapping[str, Sequence[Samples]]]
 
@@ -32,41 +33,94 @@ def confirmed_winners(records: RecordsByTask, time_finalists: TimeFinalists) -> 
     return {name: record for name, (record,) in finalists.items()}
 
 
-def winners_alone(tasks: Mapping[str, Task], records: RecordsByTask, spec: DeviceSpec) -> dict[str, Record]:
-    """Confirm the winners of kernels that belong to no model."""
-
-    def time_alone(finalists: RecordsByTask) -> dict[str, list[list[float]]]:
-        groups = {
-            name: {f"{name} {number}": each for number, each in enumerate([None, *best])}
-            for name, best in finalists.items()
-        }
-        candidates = {
-            label: (tasks[name].workload, (each.schedule(tasks[name]) if each else tasks[name].default()).mod)
-            for name, group in groups.items()
-            for label, each in group.items()
-        }
-        rows = race_kernels(spec, candidates, MIN_SELECTION_ROUNDS, SELECTION_SECONDS)
-        return {name: [rows[label].samples_ms for label in group] for name, group in groups.items()}
-
-    return confirmed_winners(records, time_alone)
-
-
-def winners_in_model(builder: "Builder", plan: Plan, baseline: Path, records: RecordsByTask) -> dict[str, Record]:
-    """Confirm the winners inside the model, where the caches hold other data than in a trial."""
-
-    def time_in_model(finalists: RecordsByTask) -> dict[str, list[np.ndarray]]:
-        ranks = itertools.zip_longest(*finalists.values())  # one program has every task's best, one its second...
-        timelines = builder.profile(baseline, ((plan, filter(None, rank)) for rank in ranks), MIN_SELECTION_ROUNDS)
-        return {name: [timeline.kernel_ms(name) for timeline in timelines] for name in finalists}
-
-    return confirmed_winners(records, time_in_model)
-
-
 def _winner(finalists: Sequence[Record], default: Samples, *rivals: Samples) -> list[Record]:
     ratios = {
         each: time_ratio(times, default)
         for each, times in zip(finalists, rivals, strict=False)
         if len(times) == len(default) > 0
     }
-    faster = [each for each, ratio in ratios.items() if verdict(ratio, smallest=0) == "faster"]
+    faster = [each for each, ratio in ratios.items() if verdict(ratio, smallest=0) == FASTER]
     return sorted(faster, key=lambda each: ratios[each].median)[:1]
+
+
+def search_algorithms(
+    plan: Plan, profile: Callable[[Variants], list[Timeline]], on_stage: Callable[[str], None]
+) -> pd.DataFrame:
+    """Time other algorithms, and return a row for each. `profile` times the plan's program, and then each variant's.
+
+    An algorithm is kept if its whole interval is faster, and is so again in a second process beside the other winners.
+    """
+
+    def measured(variants: Variants) -> pd.DataFrame:
+        own, *others = profile(variants)
+        rows = []
+        for variant, other in zip(variants, others, strict=True):
+            for key, algorithm in variant.items():
+                before, after = layer_times(plan, key, [own, other])
+                ratio = time_ratio(after, before)
+                times = np.median(before), np.median(after), ratio.median, ratio.low, ratio.high
+                rows.append((key, algorithm, plan.choices[key].taken, *times, verdict(ratio, SMALLEST_GAIN) == FASTER))
+        return pd.DataFrame(rows, columns=COLUMNS)
+
+    if not (variants := list(_variants(plan))):
+        return pd.DataFrame(columns=COLUMNS)
+    on_stage(f"Trying {sum(map(len, variants))} other algorithms, in {len(variants)} programs")
+    table = measured(variants)
+    faster = table[table.kept].assign(saved=lambda rows: rows.against_ms * (1 - rows.ratio))
+    best = faster.sort_values("saved", ascending=False).drop_duplicates("choice")
+    kept: dict[str, str] = {}
+    if finalists := _independent(plan, list(zip(best.choice, best.algorithm, strict=True))):
+        on_stage(f"Measuring the {len(finalists)} best algorithms again")
+        kept = kept_algorithms(measured([finalists]))
+    table["kept"] = [kept.get(row.choice) == row.algorithm for row in table.itertuples()]
+    return table.sort_values(["choice", "ratio"], ignore_index=True)
+
+
+def kept_algorithms(table: pd.DataFrame) -> dict[str, str]:
+    return {row.choice: row.algorithm for row in table.itertuples() if row.kept}
+
+
+def layer_times(plan: Plan, key: str, timelines: Sequence[Timeline]) -> list[np.ndarray]:
+    """Return each program's time by round for a choice's layers, and any that share a kernel with them."""
+    chosen = _chosen_layers(plan)
+    calls = [[chosen.intersection(names) for _, names, _ in each.manifest.sites] for each in timelines]
+    layers = _with_neighbours(plan.choices[key].layers, [names for each in calls for names in each])
+    return [
+        timeline.duration_ms[:, [bool(names & layers) for names in each]].sum(axis=1)
+        for timeline, each in zip(timelines, calls, strict=True)
+    ]
+
+
+def _chosen_layers(plan: Plan) -> set[str]:
+    return {layer for choice in plan.choices.values() for layer in choice.layers}
+
+
+def _with_neighbours(layers: Set[str], kernels: Sequence[Set[str]]) -> set[str]:
+    found: set[str] = set()
+    while found != layers:
+        found = set(layers)
+        layers = found.union(*(names for names in kernels if names & found))
+    return found
+
+
+def _variants(plan: Plan) -> Iterator[dict[str, str]]:
+    """Yield sets of changes that together try every other algorithm once."""
+    choices = plan.choices if plan.in_order else {}  # a profile cannot tell calls under a branch or a loop apart
+    others = [[(key, name) for name in each.algorithms if name != each.taken] for key, each in choices.items()]
+    waiting = [each for rank in itertools.zip_longest(*others) for each in rank if each]
+    while waiting:
+        variant = _independent(plan, waiting)
+        yield variant
+        waiting = [(key, name) for key, name in waiting if variant.get(key) != name]
+
+
+def _independent(plan: Plan, changes: Sequence[tuple[str, str]]) -> dict[str, str]:
+    """Pick, in order, the changes that share no kernel with an earlier one, so that each can be timed separately."""
+    chosen = _chosen_layers(plan)
+    kernels = [*(chosen.intersection(site.layers) for site in plan.sites), *(c.layers for c in plan.choices.values())]
+    variant, used = {}, set[str]()
+    for key, algorithm in changes:
+        if not used & plan.choices[key].layers:
+            variant[key] = algorithm
+            used |= _with_neighbours(plan.choices[key].layers, kernels)
+    return variant
