@@ -37,7 +37,9 @@ def profile(model):
     plan = make_plan(model.network, resolve_target(threads=1))
     name = next(site.kernel for site in plan.sites if site.layers[0] == "planted" and plan.kernels[site.kernel].flops)
     slow = tvm.s_tir.Schedule(plan.kernels[name].workload())
-    return workbench.profile(build(plan, {name: slow}, Example(model.inputs, model.expected, 1e-4)))
+    program = build(plan, {name: slow})
+    program.example = Example(model.inputs, model.expected, 1e-4)
+    return workbench.profile(program)
 
 
 def test_the_planted_kernel_is_named_by_its_layer(profile):

@@ -15,9 +15,9 @@ import tvm
 
 from workbench.common.files import write_atomically
 from workbench.common.statistics import Interval, spread, verdict
+from workbench.compiler.graph.nodes import describe_shapes
 from workbench.compiler.kernels.assembly import readable
 from workbench.compiler.kernels.forms import COPY
-from workbench.compiler.sites import describe_shapes
 from workbench.lab.profiling.timelines import Timeline
 from workbench.lab.timing.limits import Limits
 from workbench.runtime.targets import parse_target

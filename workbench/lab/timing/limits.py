@@ -12,8 +12,9 @@ from tvm import tirx
 from workbench.compiler.kernels.blocks import Operand, Stages
 from workbench.compiler.kernels.cpu.dots import EMITTERS, WORD, dot_for
 from workbench.compiler.kernels.cpu.integer_gemm import INTEGER
-from workbench.compiler.kernels.cpu.kernel import PIPELINE, as_register_tile, compute_locally
-from workbench.compiler.kernels.nests import loop, register_tile
+from workbench.compiler.kernels.cpu.kernel import PIPELINE, compute_locally
+from workbench.compiler.kernels.kernel import as_register_tile
+from workbench.compiler.kernels.loop_writer import LoopWriter
 from workbench.compiler.targets.cpu import Cpu
 from workbench.lab.devices.device_worker import DeviceService, on_device
 from workbench.lab.devices.spec import DeviceSpec
@@ -106,28 +107,21 @@ def integer_probe(cpu: Cpu) -> Probe:
     dot, lanes, steps, jobs = dot_for(cpu, np.ones((2, 1), "int8"), cpu.lanes), cpu.lanes, 10_000, 16 * cpu.threads
     rows, vectors = (6, 4) if cpu.registers > 16 else (5, 2)
     data, size = np.full(1024, 0x01010101, "int32"), rows * vectors * lanes
-    stages = Stages([Operand(data.size, "int32"), Operand(jobs * size, "int32")])
-    source, result = stages.buffers
-
-    def job(number: Any) -> list[Any]:
-        sums = tirx.decl_buffer((size,), "int32", "sums", scope="local")
-        tile = {"vector": rows * vectors, "lane": lanes}
-
-        def update(step: Any, place: int) -> Any:
-            at, word = tirx.Ramp(place * lanes, 1, lanes), source[step % 64 * rows + place // vectors]
-            weights = tirx.reinterpret(f"int8x{WORD * lanes}", source[tirx.Ramp(place % vectors * lanes, 1, lanes)])
-            return tirx.BufferStore(sums, EMITTERS[dot.name](sums[at], tirx.Broadcast(word, lanes), [weights]), [at])
-
-        return [
-            tirx.AllocBuffer(sums),
-            register_tile(tile, lambda vector, lane: tirx.BufferStore(sums, tirx.const(0), [vector * lanes + lane])),
-            loop("step", steps, lambda step: [update(step, place) for place in range(rows * vectors)]),
-            loop("each", size, lambda at: tirx.BufferStore(result, sums[at], [number * size + at])),
-        ]
-
-    stages.add(loop("job", jobs, job, tirx.ForKind.PARALLEL))
+    code = LoopWriter([Operand(data.size, "int32"), Operand(jobs * size, "int32")])
+    source, result = code.buffers
+    with code.jobs("job", jobs, parallel=True) as job:
+        sums = code.allocate("sums", (size,), "int32")
+        with code.register_tile({"vector": rows * vectors, "lane": lanes}) as (vector, lane):
+            code.assign(sums, [vector * lanes + lane], 0)
+        with code.loop("step", steps) as step:
+            for place in range(rows * vectors):
+                at, word = tirx.Ramp(place * lanes, 1, lanes), source[step % 64 * rows + place // vectors]
+                weights = tirx.reinterpret(f"int8x{WORD * lanes}", source[tirx.Ramp(place % vectors * lanes, 1, lanes)])
+                code.assign(sums, [at], EMITTERS[dot.name](sums[at], tirx.Broadcast(word, lanes), [weights]))
+        with code.loop("each", size) as at:
+            code.assign(result, [job * size + at], sums[at])
     example = Example((data,), (np.full(jobs * size, WORD * steps, "int32"),), 0)
-    return Probe(tvm.IRModule({"main": stages.function()}), example, 2 * WORD * jobs * size * steps)
+    return Probe(tvm.IRModule({"main": code.function()}), example, 2 * WORD * jobs * size * steps)
 
 
 def _memory_probe(cpu: Cpu, size: int, is_one_stream: bool) -> Probe:
