@@ -36,10 +36,6 @@ class Limits:
     bandwidth_gb_s: float = np.nan
     integer_gops: float = np.nan  # of 8-bit products; known if the program uses them and the CPU has an instruction
 
-    @classmethod
-    def unknown(cls) -> "Limits":
-        return cls(np.nan, np.nan)
-
     def peak_of(self, family: str) -> float:
         return self.highest if family.startswith(INTEGER) else self.peak_gflops
 

@@ -1,1 +1,0 @@
-from workbench.lab.devices.device import OwnCpu  # noqa: F401

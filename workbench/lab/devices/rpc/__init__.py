@@ -1,1 +1,0 @@
-"""TVM's RPC tracker, and a local one with its servers."""

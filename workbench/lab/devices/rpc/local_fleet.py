@@ -1,1 +1,0 @@
-from workbench.lab.devices.tracker import local_fleet  # noqa: F401

@@ -1,1 +1,0 @@
-from workbench.lab.devices.tracker import Tracker  # noqa: F401

@@ -1,1 +1,0 @@
-from workbench.lab.devices.cuda import check_cuda  # noqa: F401

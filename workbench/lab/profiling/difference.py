@@ -1,1 +1,0 @@
-from workbench.lab.profiling.profile import LayerTimes, layer_difference  # noqa: F401

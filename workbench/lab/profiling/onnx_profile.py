@@ -1,1 +1,0 @@
-from workbench.lab.races.peers import onnx_layer_times  # noqa: F401

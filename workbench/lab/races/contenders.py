@@ -1,1 +1,0 @@
-from workbench.lab.races.race import Contender, exported  # noqa: F401

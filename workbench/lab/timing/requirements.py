@@ -1,2 +1,0 @@
-def require_clock(name, spec):  # type: ignore[no-untyped-def]
-    spec.require_clock(name)

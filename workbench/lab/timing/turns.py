@@ -1,1 +1,0 @@
-from workbench.lab.timing.clock import in_turns  # noqa: F401

@@ -1,1 +1,0 @@
-from workbench.lab.trials.runner import open_function  # noqa: F401

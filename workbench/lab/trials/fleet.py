@@ -1,1 +1,0 @@
-from workbench.lab.trials.timer import kernel_timer  # noqa: F401
