@@ -17,8 +17,7 @@ from workbench.compiler.kernels.access import Dims, coalesce, extent
 from workbench.compiler.kernels.blocks import Vectors
 from workbench.compiler.kernels.cpu.dots import WORD, dot_for
 from workbench.compiler.kernels.cpu.gemm import Gemm
-from workbench.compiler.kernels.cpu.grouped_gemm import GROUP, GroupedGemm
-from workbench.compiler.kernels.cpu.integer_gemm import IntegerGemm
+from workbench.compiler.kernels.cpu.integer_gemm import GROUP, GroupedGemm, IntegerGemm
 from workbench.compiler.kernels.cpu.integer_winograd import IntegerWinograd
 from workbench.compiler.kernels.cpu.range_guard import StrassenGuard, WinogradGuard, winograd_guard_weights
 from workbench.compiler.kernels.cpu.reduction import Reduction
