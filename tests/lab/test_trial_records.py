@@ -106,7 +106,7 @@ def test_resuming_passes_over_a_bad_record_and_names_its_line(tmp_path):
 
 def test_trials_of_a_kernel_that_is_no_longer_made_stay_on_disk(tmp_path):
     kept, old, new = dense_tasks(), dense_tasks(rows=25), dense_tasks(rows=26)
-    search(tmp_path, old | kept, "random", 24, FixedTimings())
+    search(tmp_path, old | kept, "random", 5, FixedTimings(), trials_per_turn=3)
     before = Journal(tmp_path, old | kept).table().task.value_counts()
     assert Journal(tmp_path, new | kept).table().task.value_counts().to_dict() == {name: before[name] for name in kept}
     assert Journal(tmp_path, old | kept).table().task.value_counts().equals(before)

@@ -17,6 +17,7 @@ from workbench.compiler.spaces.knobs import LATENCY, as_key, features, powers_of
 # Initial hyperparameters. A log-normal penalty keeps the fit near them, since a few dozen points cannot settle so many.
 TREND_SCALE, STEP_SCALE, NOISE, PRIOR_LOG_SPREAD = 1.0, 3.0, 0.02, 1.0
 SCALE_BOUNDS = (0.13, 20.0)
+FIT_LIMITS = {"ftol": 1e-3, "maxiter": 15}
 WEIGHT_SPREAD = 0.5  # the standard deviation of a prior's true weight around its initial one
 POWER_OF_TWO_BONUS = 0.3  # in standard deviations of the scores
 MIN_TRIALS, MIN_CORRELATION = 6, 0.2
@@ -154,9 +155,7 @@ def _most_probable(
         (value, gradient), pull = loss(logs), (logs - start) / PRIOR_LOG_SPREAD**2
         return value + pull @ (logs - start) / 2, gradient + pull
 
-    found = minimize(
-        with_prior, start, jac=True, bounds=bounds, method="L-BFGS-B", options={"ftol": 1e-3, "maxiter": 15}
-    )
+    found = minimize(with_prior, start, jac=True, bounds=bounds, method="L-BFGS-B", options=FIT_LIMITS)
     return found.x, found.fun
 
 
