@@ -168,7 +168,7 @@ def varied_plan(module, inputs, family, draw, threads):
         for key, names in others.items()
         if family in ("winograd", "strassen", "chain", "attention")
     }
-    return make_plan(plan.network, plan.target, disable=joining, algorithms=chosen) if chosen else plan
+    return make_plan(plan.options.network, plan.target, disable=joining, algorithms=chosen) if chosen else plan
 
 
 CASES = {

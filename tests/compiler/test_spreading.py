@@ -55,7 +55,7 @@ def test_no_algorithm_spreads_a_value_in_a_random_graph(seed, tile):
         key: f"winograd {tile}" if each.kind == "winograd" else each.algorithms[seed % len(each.algorithms)]
         for key, each in first.choices.items()
     }
-    plan = make_plan(first.network, first.target, algorithms=chosen)
+    plan = make_plan(first.options.network, first.target, algorithms=chosen)
     assert all(chosen.get(key, taken) == taken for key, taken in plan.algorithms.items())
     assert assert_stays_local(graph, build(plan).run, [x], draw) > 3 * x.numel()
 

@@ -88,7 +88,7 @@ class Image:
         """Returns the address of a pixel's first channel. The coordinates include the padding."""
         return self._address(batch, y - self.padding[0], x - self.padding[1])
 
-    def pixel_or_zero(self, data: Any, batch: Index, y: Index, x: Index, channel: Index, zero: int = 0) -> Any:
+    def pixel_or_zero(self, data: Any, batch: Index, y: Index, x: Index, channel: Index, zero: int) -> Any:
         """Loads the nearest pixel and masks it, which is cheaper than a branch."""
         row = tirx.max(tirx.min(y - self.padding[0], self.shape[1] - 1), 0)
         column = tirx.max(tirx.min(x - self.padding[1], self.shape[2] - 1), 0)

@@ -82,11 +82,6 @@ class Stages:
     def store(self, name: str, axes: dict[str, int], statement: Callable[..., Any]) -> None:
         self._nests.append(block_in_loops(name, axes, {}, statement))
 
-    def add(self, nest: Any) -> None:
-        """Loops that are written out already."""
-        block = s_tir.SBlock([], [], [], "nest", nest)
-        self._nests.append(s_tir.SBlockRealize([], True, block))
-
     def function(self) -> tirx.PrimFunc:
         function = _completed(tirx.PrimFunc(self.buffers, tirx.stmt_seq(*self._nests)), self._temporaries)
         return function.with_attrs({"global_symbol": "main", "tirx.noalias": True})

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -46,7 +46,11 @@ class Operator(NamedTuple):
     numpy: Callable[..., Any]
 
 
+# Relax, TensorIR and numpy all use these names.
+_SAME_NAMES = ("abs", "sqrt", "exp", "tanh", "isnan", "floor", "ceil", "trunc")
+_BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not")
 RELAX_OPERATORS = {
+    **{name: Operator(getattr(tirx, name), getattr(np, name)) for name in (*_SAME_NAMES, *_BITWISE)},
     "add": Operator(operator.add, np.add),
     "subtract": Operator(operator.sub, np.subtract),
     "multiply": Operator(_multiply, np.multiply),
@@ -54,10 +58,6 @@ RELAX_OPERATORS = {
     "maximum": Operator(tirx.max, np.maximum),
     "minimum": Operator(tirx.min, np.minimum),
     "negative": Operator(operator.neg, np.negative),
-    "abs": Operator(tirx.abs, np.abs),
-    "sqrt": Operator(tirx.sqrt, np.sqrt),
-    "exp": Operator(tirx.exp, np.exp),
-    "tanh": Operator(tirx.tanh, np.tanh),
     "erf": Operator(tirx.erf, _erf),
     "sigmoid": Operator(tirx.sigmoid, lambda x: 1 / (1 + np.exp(-x))),
     "where": Operator(tirx.Select, np.where),
@@ -67,17 +67,9 @@ RELAX_OPERATORS = {
     "greater": Operator(tirx.GT, np.greater),
     "greater_equal": Operator(tirx.GE, np.greater_equal),
     "not_equal": Operator(tirx.NE, np.not_equal),
-    "isnan": Operator(tirx.isnan, np.isnan),
-    "floor": Operator(tirx.floor, np.floor),
-    "ceil": Operator(tirx.ceil, np.ceil),
-    "trunc": Operator(tirx.trunc, np.trunc),
     "round": Operator(tirx.nearbyint, np.rint),
     "floor_divide": Operator(tirx.FloorDiv, np.floor_divide),
     "floor_mod": Operator(tirx.FloorMod, np.mod),
-    "bitwise_and": Operator(tirx.bitwise_and, np.bitwise_and),
-    "bitwise_or": Operator(tirx.bitwise_or, np.bitwise_or),
-    "bitwise_xor": Operator(tirx.bitwise_xor, np.bitwise_xor),
-    "bitwise_not": Operator(tirx.bitwise_not, np.invert),
     "logical_and": Operator(tirx.And, np.logical_and),
     "logical_or": Operator(tirx.Or, np.logical_or),
     "logical_not": Operator(tirx.Not, np.logical_not),
@@ -154,9 +146,24 @@ def cast(value: Any, dtype: str) -> Any:
     return value if str(value.ty.dtype) == dtype else tirx.Cast(dtype, value)
 
 
+def add_all(terms: Iterable[Any]) -> Any:
+    """Adds terms from left to right. Unlike `sum`, it starts from no integer zero."""
+    return functools.reduce(operator.add, terms)
+
+
 def widened(sums: Any) -> Any:
     """Epilogues work in float32, or on integers as they are."""
     return cast(sums, "float32") if str(sums.ty.dtype) == "float16" else sums
+
+
+@dataclass(frozen=True)
+class Computed:
+    """Stands in for a buffer whose elements come from a function of their address."""
+
+    element: Callable[[Index], Any]
+
+    def __getitem__(self, address: Index) -> Any:
+        return self.element(address)
 
 
 def evaluate(

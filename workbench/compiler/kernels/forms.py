@@ -1,7 +1,8 @@
-"""The kernels that CPUs and GPUs both have. Each target's subclass adds the workload and the schedule."""
+"""The kernels that CPUs and GPUs both have. Each target's subclass adds its layout and its schedule."""
 
 import math
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,11 +10,12 @@ import numpy as np
 from tvm import tirx
 
 from workbench.compiler.kernels.access import Access, Image, Index
-from workbench.compiler.kernels.blocks import Vectors
-from workbench.compiler.kernels.expressions import Apply, Formula, Store, accesses, cast
+from workbench.compiler.kernels.blocks import Stages, Vectors
+from workbench.compiler.kernels.expressions import Apply, Formula, Store, accesses, cast, widened
 from workbench.compiler.kernels.kernel import Kernel
 
 COPY = "copy"
+REDUCERS = {"sum": (tirx.Add, 0.0), "max": (tirx.max, -math.inf)}  # how each kind combines terms, and where it starts
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,16 @@ class MapForm(Kernel):
     def store(self) -> Store:
         """The store of a map that has only one part."""
         return self.parts[0][0]
+
+    @abstractmethod
+    def add_part(self, stages: Stages, name: str, store: Store, size: int) -> None:
+        """Adds the stage that fills one part."""
+
+    def workload(self) -> tirx.PrimFunc:
+        stages = Stages(self.operands)
+        for number, (store, size) in enumerate(self.parts):
+            self.add_part(stages, f"part{number}", store, size)
+        return stages.function()
 
 
 @dataclass(frozen=True)
@@ -94,7 +106,10 @@ class ProductForm(Kernel):
 
 @dataclass(frozen=True)
 class WindowForm(Kernel):
-    """Depthwise convolution or pooling: a window slides over each channel on its own."""
+    """Depthwise convolution or pooling: a window slides over each channel on its own.
+
+    For `depthwise`, operand 1 holds the weights, packed as [vector, y, x, lane].
+    """
 
     kind: Literal["depthwise", "max_pool", "sum_pool"]
     image: Image
@@ -140,7 +155,39 @@ class WindowForm(Kernel):
         """Returns the row and column of the padded image that the output at (y, x) reads for its tap (i, j)."""
         return y * self.stride[0] + i * self.dilation[0], x * self.stride[1] + j * self.dilation[1]
 
-    def padded_pixel(self, data: Any, batch: Index, y: Index, x: Index, channel: Index) -> Any:
-        value = cast(data[self.image.address(batch, y, x) + channel], self.accumulator)
-        value = value - tirx.const(self.zero, self.accumulator) if self.zero else value
-        return tirx.if_then_else(self.image.inside(y, x), value, tirx.const(self.identity, self.accumulator))
+    def weighted(self, value: Any, weights: Any, vector: Index, i: Index, j: Index, lane: Index) -> Any:
+        if self.kind != "depthwise":
+            return value
+        address = ((vector * self.size[0] + i) * self.size[1] + j) * self.channels.lanes + lane
+        return value * cast(weights[address], self.accumulator)
+
+    def workload_over(self, channel_axes: dict[str, int], spare_rows: int = 0, spare_pixels: int = 0) -> tirx.PrimFunc:
+        """The channels have axes for the vector and the lane, or just one if they are all in a single vector."""
+        stages, channels, dtype = Stages(self.operands), self.channels, self.accumulator
+        data, weights = stages.buffers[:2]
+        batches, height, width = self.output
+
+        def vector_and_lane(place: Sequence[Index]) -> Sequence[Index]:
+            return place if len(place) == 2 else (0, *place)
+
+        def pixel(batch: Index, y: Index, x: Index, *place: Index) -> Any:
+            value = cast(data[self.image.address(batch, y, x) + channels.element(*vector_and_lane(place))], dtype)
+            value = value - tirx.const(self.zero, dtype) if self.zero else value
+            return tirx.if_then_else(self.image.inside(y, x), value, tirx.const(self.identity, dtype))
+
+        def term(*at: Index) -> Any:
+            batch, y, x, *place, i, j = at
+            vector, lane = vector_and_lane(place)
+            return self.weighted(padded[batch, *self.tap(y, x, i, j), *place], weights, vector, i, j, lane)
+
+        def finish(*at: Index) -> Any:
+            place = (*at[:3], channels.element(*vector_and_lane(at[3:])))
+            return self.store.statement(stages.buffers, place, (*self.output, channels.size), widened(sums[at]))
+
+        axes = {"batch": batches, "y": height, "x": width} | channel_axes
+        rows, pixels = height + spare_rows, width + spare_pixels
+        padded = stages.compute("padded", axes | {"y": self.span(0, rows), "x": self.span(1, pixels)}, pixel, dtype)
+        over = {"i": self.size[0], "j": self.size[1]}
+        sums = stages.reduce("sums", axes | {"y": rows, "x": pixels}, over, term, self.combine, self.identity, dtype)
+        stages.store("result", axes, finish)
+        return stages.function()

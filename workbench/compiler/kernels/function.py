@@ -32,11 +32,8 @@ class FunctionKernel(Kernel):
     @classmethod
     def of(cls, name: str, function: tirx.PrimFunc) -> Self:
         function = function.with_attr("global_symbol", "main")
-        operands = tuple(
-            Operand(math.prod(constant_size(size) or 0 for size in buffer.shape), str(buffer.dtype))
-            for buffer in function.params
-            if tirx.is_buffer_var(buffer)
-        )
+        buffers = signature(filter(tirx.is_buffer_var, function.params))
+        operands = tuple(Operand(math.prod(shape), dtype) for shape, dtype in buffers)
         return cls(operands, name, tvm_ffi.structural_hash(function), function)
 
     @property

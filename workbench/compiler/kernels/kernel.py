@@ -120,3 +120,18 @@ def ceil_div(size: int, step: int) -> int:
 
 def divisors(size: int, most: int) -> list[int]:
     return [factor for factor in range(1, min(size, most) + 1) if size % factor == 0]
+
+
+def as_register_tile(sch: s_tir.Schedule, loops: Sequence[Any]) -> None:
+    """Unrolls these loops and vectorises the last."""
+    for loop in loops[:-1]:
+        sch.unroll(loop)
+    sch.vectorize(loops[-1])
+
+
+def compute_in(sch: s_tir.Schedule, block: Any, loop: Any, scope: str = "") -> list[Any]:
+    """Moves a stage under `loop` and its result into `scope`, and returns its own loops."""
+    if scope:  # first, since on a GPU it decides whether the stage serves one thread or all
+        sch.set_scope(block, 0, scope)
+    sch.compute_at(block, loop, preserve_unit_loops=True)
+    return list(sch.get_loops(block))[-len(sch.get(block).iter_vars) :]

@@ -92,15 +92,12 @@ class Task:
             space = ms.space_generator.PostOrderApply()
         else:
             space = ms.space_generator.ScheduleFn(
-                self._sketches, [], self.kernel.postprocs(self.target), {MutateChoice(): 1.0}
+                lambda _: self.design_spaces, [], self.kernel.postprocs(self.target), {MutateChoice(): 1.0}
             )
         log = ms.logging.get_logging_func(LOGGER)
         context = ms._ffi_api.TuneContext(self.module, self.target, space, strategy, self.name, threads, seed, log)
         ms._ffi_api.TuneContextInitialize(context)
         return context
-
-    def _sketches(self, _: s_tir.Schedule) -> list[s_tir.Schedule]:
-        return self.design_spaces
 
 
 def _import_intrinsics(target: tvm.target.Target) -> None:

@@ -1,17 +1,16 @@
 """Element-wise formulas and copies: activations, layout changes, padding and concatenation."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
-from tvm import s_tir, tirx
+from tvm import s_tir
 
 from workbench.compiler.kernels.access import Index, regroup
 from workbench.compiler.kernels.blocks import Stages, Vectors
-from workbench.compiler.kernels.cpu.kernel import PARALLEL_WORK, CpuKernel, as_register_tile
+from workbench.compiler.kernels.cpu.kernel import PARALLEL_WORK, CpuKernel
 from workbench.compiler.kernels.expressions import Store, accesses
 from workbench.compiler.kernels.forms import MapForm
-from workbench.compiler.kernels.kernel import choose, divisors
+from workbench.compiler.kernels.kernel import as_register_tile, choose, divisors
 from workbench.compiler.targets.cpu import Cpu
 
 
@@ -27,17 +26,13 @@ class Map(MapForm, CpuKernel):
             columns = 1
         return size // columns, Vectors(columns, self.lanes)
 
-    def workload(self) -> tirx.PrimFunc:
-        stages = Stages(self.operands)
+    def add_part(self, stages: Stages, name: str, store: Store, size: int) -> None:
+        rows, columns = self.layout(store, size)
 
-        def statement(store: Store, rows: int, columns: Vectors, row: Index, vector: Index, lane: Index) -> Any:
+        def statement(row: Index, vector: Index, lane: Index) -> Any:
             return store.statement(stages.buffers, (row, columns.element(vector, lane)), (rows, columns.size))
 
-        for number, (store, size) in enumerate(self.parts):
-            rows, columns = self.layout(store, size)
-            axes = {"row": rows} | columns.axes
-            stages.store(f"part{number}", axes, functools.partial(statement, store, rows, columns))
-        return stages.function()
+        stages.store(name, {"row": rows} | columns.axes, statement)
 
     def schedule(self, sch: s_tir.Schedule, cpu: Cpu) -> None:
         for number, (store, size) in enumerate(self.parts):

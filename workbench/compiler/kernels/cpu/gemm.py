@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,25 +12,19 @@ from tvm import s_tir, tirx
 
 from workbench.compiler.kernels.access import Dims, Index, extent, offset
 from workbench.compiler.kernels.blocks import Stages, Vectors
-from workbench.compiler.kernels.cpu.kernel import PARALLEL_WORK, CpuKernel, as_register_tile, choose_block, even_block
-from workbench.compiler.kernels.cpu.tiles import (
-    DEPTH_BLOCKS,
-    MAX_ROWS,
-    MAX_VECTORS,
-    PANEL_VECTORS,
-    Tile,
-    accumulate_in_registers,
-    best_tile,
-    choose_tile,
-)
+from workbench.compiler.kernels.cpu import tiles
+from workbench.compiler.kernels.cpu.kernel import PARALLEL_WORK, CpuKernel, choose_block, even_block
+from workbench.compiler.kernels.cpu.tiles import Tile, accumulate_in_registers, best_tile, choose_tile
 from workbench.compiler.kernels.expressions import Store, cast, widened
 from workbench.compiler.kernels.forms import ProductForm
-from workbench.compiler.kernels.kernel import Sketch, ceil_div, divisors
+from workbench.compiler.kernels.kernel import Sketch, as_register_tile, ceil_div, compute_in, divisors
+from workbench.compiler.kernels.loop_writer import LoopWriter
 from workbench.compiler.targets.cpu import Cpu
 
 SHORTEST_BLOCK = 256  # of the depth: below this, adding up the blocks costs more than it saves
 BLOCK_ROWS = 128  # that share a panel of weights, which is enough to hide its way from memory
 Sharing = Literal["rows", "columns"] | None
+Data = Callable[[Index, Sequence[Index]], Any]  # from a row and the depth's indices to an element
 
 
 @dataclass(frozen=True)
@@ -75,7 +70,7 @@ class Gemm(ProductForm, CpuKernel):
             return self.store.statement(stages.buffers, at, extents, widened(sums[batch, row, vector, lane]))
 
         axes = {"batch": batches, "row": rows} | columns.axes
-        padded = axes | {"row": rows + MAX_ROWS, "vector": columns.count + MAX_VECTORS}
+        padded = axes | {"row": rows + tiles.MAX_ROWS, "vector": columns.count + tiles.MAX_VECTORS}
         over = {f"k{number}": size for number, (size, _) in enumerate(depth)}
         sums = stages.reduce("sums", padded, over, term, dtype=self.accumulator)
         stages.store("result", axes, finish)
@@ -86,6 +81,28 @@ class Gemm(ProductForm, CpuKernel):
         value, weight = buffers[0][source], buffers[1][packed * self.columns.lanes + lane]
         return cast(value, self.accumulator) * cast(weight, self.accumulator)
 
+    @contextmanager
+    def write_tile(
+        self, code: LoopWriter, weights: Any, tile: Tile, left: Index, first: Index, data: Data, batch: Index = 0
+    ) -> Iterator[tuple[Index, Index, Index, Any]]:
+        """Sums the register tile that starts at row `left` and vector `first`, for a kernel that writes its loops.
+
+        The `with` block gets the row, vector, lane and value of each sum, and stores it.
+        """
+        axes = {"x": tile.rows, "vector": tile.vectors, "lane": self.columns.lanes}
+        sizes = [size for size, _ in self.depth] or [1]
+        unrolled = divisors(sizes[-1], 4)[-1]
+        steps = {f"k{number}": size for number, size in enumerate([*sizes[:-1], sizes[-1] // unrolled])}
+        sums = code.allocate("sums", tuple(axes.values()))
+        code.fill(sums, axes)
+        with code.loops(steps) as taps, code.register_tile({"step": unrolled} | axes) as (step, x, vector, lane):
+            at, packed = (*taps[:-1], taps[-1] * unrolled + step), batch * self.columns.count + first + vector
+            for tap, size in zip(at, sizes, strict=True):
+                packed = packed * size + tap
+            code.accumulate(sums, (x, vector, lane), data(left + x, at) * weights[packed * self.columns.lanes + lane])
+        with code.register_tile(axes) as (x, vector, lane):
+            yield left + x, first + vector, lane, sums[x, vector, lane]
+
     def sketches(self, cpu: Cpu) -> Sequence[Sketch]:
         """Sums the whole depth at once, or in blocks where a panel of weights and its rows would not fit in L2."""
         rows, depth = extent(self.rows), extent(self.depth)
@@ -93,8 +110,10 @@ class Gemm(ProductForm, CpuKernel):
         whole = [functools.partial(self._whole_depth, tile=tile, sharing=each) for each in self._sharings(cpu)]
         if rows <= tile.rows or depth < 2 * SHORTEST_BLOCK:
             return whole
+        # The words of new data that each row reads. They are fewer than the depth where windows overlap.
+        row_size = min(depth, ceil_div(self._words(0), rows * extent(self.batch)))
         # One panel is in use while the next arrives.
-        crowd = 4 * (2 * tile.vectors * self.columns.lanes * depth + min(rows, BLOCK_ROWS) * self._row_size)
+        crowd = 4 * (2 * tile.vectors * self.columns.lanes * depth + min(rows, BLOCK_ROWS) * row_size)
         counts = divisors(self.depth[0][0], depth // SHORTEST_BLOCK)
         best = next((count for count in counts if crowd <= count * cpu.l2_bytes * 0.75), counts[-1])
         others = sorted(counts[1:], key=lambda count: abs(math.log(count / best)))[:2]
@@ -112,11 +131,6 @@ class Gemm(ProductForm, CpuKernel):
     def _words(self, operand: int) -> int:
         """Returns an operand's size in units of four bytes."""
         return self.operands[operand].size * np.dtype(self.operands[operand].dtype).itemsize // 4
-
-    @property
-    def _row_size(self) -> int:
-        """The words of new data that each row reads. It is less than the depth where windows overlap."""
-        return min(extent(self.depth), ceil_div(self._words(0), extent(self.rows) * extent(self.batch)))
 
     def _whole_depth(self, sch: s_tir.Schedule, cpu: Cpu, tile: Tile, sharing: Sharing) -> None:
         rows, vectors = extent(self.rows), self.columns.count
@@ -160,8 +174,7 @@ class Gemm(ProductForm, CpuKernel):
 
         depth = [self.depth[0][0] // blocks, *(size for size, _ in self.depth[1:])]
         sch.rfactor(sch.split(sch.get_loops(sch.get_sblock("sums"))[4], [blocks, None])[0], 0)
-        sch.compute_at(sums := sch.get_sblock("sums"), block, preserve_unit_loops=True)
-        *_, part, unit, row, vector, lane = sch.get_loops(sums)
+        *_, part, unit, row, vector, lane = compute_in(sch, sums := sch.get_sblock("sums"), block)
         row_tile, row = sch.split(row, [None, height])
         column_tile, vector = sch.split(vector, [None, width])
         sch.reorder(column_tile, row_tile, row, vector)
@@ -169,8 +182,8 @@ class Gemm(ProductForm, CpuKernel):
         sch.decompose_reduction(sums, part)
         accumulate_in_registers(sch, row_tile, cpu, depth, prefetch=True, far_result=False, name="sums_rf")
         turn = sch.fuse(part, unit, column_tile)
-        sch.annotate(turn, DEPTH_BLOCKS, blocks)
-        sch.annotate(turn, PANEL_VECTORS, width)
+        sch.annotate(turn, tiles.DEPTH_BLOCKS, blocks)
+        sch.annotate(turn, tiles.PANEL_VECTORS, width)
 
     def _blocks(self, tile: Tile, row_tiles: int, column_tiles: int, cpu: Cpu) -> tuple[int, int]:
         """Tiles per block. A block's rows stay in cache while the weights pass over them once."""

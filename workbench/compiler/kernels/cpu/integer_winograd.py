@@ -13,12 +13,10 @@ from typing import Any, ClassVar
 import numpy as np
 from tvm import tirx
 
-from workbench.compiler.kernels.access import Index
 from workbench.compiler.kernels.cpu.dots import DOT, SHORTS
 from workbench.compiler.kernels.cpu.integer_gemm import INTEGER
 from workbench.compiler.kernels.cpu.transforms import Matrices, Transform
 from workbench.compiler.kernels.cpu.winograd import Pair, Winograd
-from workbench.compiler.kernels.expressions import cast
 from workbench.compiler.targets.cpu import Cpu
 
 LARGEST_BYTE, LARGEST_SHORT = 255, 2**15 - 1
@@ -73,9 +71,8 @@ def exact_transforms(transforms: Pair, weights: np.ndarray) -> Pair | None:
 
 @dataclass(frozen=True)
 class IntegerWinograd(Winograd):
-    """Winograd convolution of a uint8 image that is padded with `zero`. A lane of weights holds two channels."""
+    """Winograd convolution of a uint8 image. A lane of weights holds two channels."""
 
-    zero: int
     input_type: ClassVar[str] = "int16"
     sum_type: ClassVar[str] = "uint32"
     step: ClassVar[int] = 2
@@ -84,10 +81,6 @@ class IntegerWinograd(Winograd):
 
     def spare_registers(self, cpu: Cpu) -> int:
         return SHORTS.spare_registers
-
-    def pixel(self, data: Any, *at: Index) -> Any:
-        batch, y, x, channel = at
-        return cast(self.image.pixel_or_zero(data, batch, y, x, channel, self.zero), self.input_type)
 
     def convolution(self, transformed: Any) -> Any:
         odd, twos = _multiple(self.transforms)

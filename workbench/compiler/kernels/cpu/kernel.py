@@ -1,7 +1,6 @@
 """What the CPU kernels share."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -39,13 +38,6 @@ def choose_block(sch: s_tir.Schedule, count: int, default: int, most: float = ma
 def even_block(count: int, most: int, multiple: int = 1) -> int:
     """Returns a size of at most `most` that cuts the items into near-equal blocks, a multiple of `multiple` of them."""
     return ceil_div(count, ceil_div(ceil_div(count, max(most, 1)), multiple) * multiple)
-
-
-def as_register_tile(sch: s_tir.Schedule, loops: Sequence[Any]) -> None:
-    """Unrolls these loops and vectorises the last."""
-    for loop in loops[:-1]:
-        sch.unroll(loop)
-    sch.vectorize(loops[-1])
 
 
 def compute_locally(sch: s_tir.Schedule, name: str, loop: Any, axes: int) -> list[Any]:

@@ -1,6 +1,5 @@
 """Sums and maxima along axes: the passes of softmax and normalisation, and global pooling."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +8,10 @@ from tvm import s_tir, tirx
 
 from workbench.compiler.kernels.access import Index
 from workbench.compiler.kernels.blocks import Stages, Vectors
-from workbench.compiler.kernels.cpu.kernel import PARALLEL_WORK, CpuKernel, as_register_tile, compute_locally
+from workbench.compiler.kernels.cpu.kernel import PARALLEL_WORK, CpuKernel, compute_locally
 from workbench.compiler.kernels.expressions import evaluate
-from workbench.compiler.kernels.forms import ReductionForm
-from workbench.compiler.kernels.kernel import choose, divisors
+from workbench.compiler.kernels.forms import REDUCERS, ReductionForm
+from workbench.compiler.kernels.kernel import as_register_tile, choose, divisors
 from workbench.compiler.targets.cpu import Cpu
 
 
@@ -24,7 +23,7 @@ class Reduction(ReductionForm, CpuKernel):
 
     def workload(self) -> tirx.PrimFunc:
         stages, columns = Stages(self.operands), Vectors(self.columns, self.lanes)
-        combine, identity = (tirx.Add, 0.0) if self.kind == "sum" else (tirx.max, -math.inf)
+        combine, identity = REDUCERS[self.kind]
         lanes = columns.lanes if columns.size > 1 else min(self.depth, columns.width)
         steps = self.depth if columns.size > 1 else self.depth // lanes
 

@@ -1,7 +1,6 @@
 """One level of Strassen's algorithm (1969): a large product from seven of half the size, in place of eight."""
 
 import functools
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +10,12 @@ from tvm import s_tir, tirx
 
 from workbench.compiler.kernels.access import Dims, Index, extent, offset
 from workbench.compiler.kernels.blocks import Stages
-from workbench.compiler.kernels.cpu.kernel import CpuKernel, as_register_tile, choose_block, even_block
+from workbench.compiler.kernels.cpu.kernel import CpuKernel, choose_block, even_block
 from workbench.compiler.kernels.cpu.tiles import MAX_ROWS, MAX_VECTORS, accumulate_in_registers, best_tile, choose_tile
 from workbench.compiler.kernels.cpu.transforms import combination
-from workbench.compiler.kernels.expressions import Store
+from workbench.compiler.kernels.expressions import Store, add_all
 from workbench.compiler.kernels.forms import ProductForm
-from workbench.compiler.kernels.kernel import Sketch, ceil_div, divisors
+from workbench.compiler.kernels.kernel import Sketch, as_register_tile, ceil_div, compute_in, divisors
 from workbench.compiler.targets.cpu import Cpu
 
 # The quarters of each matrix, in row-major order, that enter each of the products; and the products in each quarter
@@ -124,9 +123,7 @@ class Strassen(ProductForm, CpuKernel):
 
         def finish(strip: Index, pair: Index, vector: Index, odd: Index, half: Index, lane: Index) -> Any:
             totals = [
-                functools.reduce(
-                    operator.add, (products[strip, block, each, pair, vector, lane] for block in range(halves.blocks))
-                )
+                add_all(products[strip, block, each, pair, vector, lane] for block in range(halves.blocks))
                 for each in range(PRODUCTS)
             ]
             at = (2 * pair + odd, ((2 * strip + half) * halves.vectors + vector) * halves.lanes + lane)
@@ -164,16 +161,14 @@ class Strassen(ProductForm, CpuKernel):
             sch.parallel(block if by_rows else strip)
         as_register_tile(sch, [odd, half, lane])
 
-        sch.compute_at(products := sch.get_sblock("products"), strip, preserve_unit_loops=True)
-        pair, vector, lane = sch.get_loops(products)[-3:]
+        *_, pair, vector, lane = compute_in(sch, products := sch.get_sblock("products"), strip)
         row_tile, row = sch.split(pair, [None, height])
         column_tile, vector = sch.split(vector, [None, width])
         sch.reorder(column_tile, row_tile, row, vector)
         as_register_tile(sch, [row, vector, lane])
         accumulate_in_registers(sch, row_tile, cpu, [halves.depth], prefetch=True, far_result=True)
 
-        sch.compute_at(inputs := sch.get_sblock("inputs"), block, preserve_unit_loops=True)
-        depth_block, product, pair, k = sch.get_loops(inputs)[-4:]
+        depth_block, product, pair, k = compute_in(sch, inputs := sch.get_sblock("inputs"), block)
         step, lane = sch.split(k, [None, halves.lanes])
         sch.reorder(pair, depth_block, step, product)
         if not by_rows:

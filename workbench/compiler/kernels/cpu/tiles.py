@@ -6,8 +6,8 @@ from typing import Any
 
 from tvm import s_tir
 
-from workbench.compiler.kernels.cpu.kernel import as_register_tile, compute_locally
-from workbench.compiler.kernels.kernel import ceil_div, choose, divisors
+from workbench.compiler.kernels.cpu.kernel import compute_locally
+from workbench.compiler.kernels.kernel import as_register_tile, ceil_div, choose, divisors
 from workbench.compiler.targets.cpu import Cpu
 
 # On a loop whose body is one register tile: local sums, then a store that is guarded at the edges.
@@ -36,13 +36,11 @@ class Tile:
     rows: int
     vectors: int
 
-    def cycles(self, cpu: Cpu) -> float:
-        """An estimate for one step of the reduction: the slowest of arithmetic, latency and loads."""
-        arithmetic = max(self.rows * self.vectors / cpu.fma_units, SUMS_IN_FLIGHT)
-        return max(arithmetic, (self.rows + self.vectors) / 1.6) + 0.08 * self.vectors + 0.02 * self.rows
-
     def cost(self, rows: int, vectors: int, cpu: Cpu) -> float:
-        return ceil_div(rows, self.rows) * ceil_div(vectors, self.vectors) * self.cycles(cpu)
+        """Estimates the cycles of one step of a product's sum, from the slowest of arithmetic, latency and loads."""
+        arithmetic = max(self.rows * self.vectors / cpu.fma_units, SUMS_IN_FLIGHT)
+        cycles = max(arithmetic, (self.rows + self.vectors) / 1.6) + 0.08 * self.vectors + 0.02 * self.rows
+        return ceil_div(rows, self.rows) * ceil_div(vectors, self.vectors) * cycles
 
 
 def best_tile(rows: int, vectors: int, cpu: Cpu) -> Tile:
@@ -55,10 +53,6 @@ def best_tile(rows: int, vectors: int, cpu: Cpu) -> Tile:
         <= cpu.registers
     ]
     return min(tiles, key=lambda tile: tile.cost(rows, vectors, cpu))
-
-
-def product_cycles(rows: int, vectors: int, depth: int, cpu: Cpu) -> float:
-    return best_tile(rows, vectors, cpu).cost(rows, vectors, cpu) * depth
 
 
 def choose_tile(sch: s_tir.Schedule, default: Tile, rows: int, vectors: int, cpu: Cpu) -> tuple[Any, Any]:

@@ -1,24 +1,13 @@
 """Depthwise convolution and pooling: a sliding window over each channel on its own."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from tvm import s_tir, tirx
 
-from workbench.compiler.kernels.access import Index
-from workbench.compiler.kernels.blocks import Stages
-from workbench.compiler.kernels.cpu.kernel import (
-    PARALLEL_WORK,
-    CpuKernel,
-    as_register_tile,
-    choose_block,
-    compute_locally,
-    even_block,
-)
+from workbench.compiler.kernels.cpu.kernel import PARALLEL_WORK, CpuKernel, choose_block, compute_locally, even_block
 from workbench.compiler.kernels.cpu.tiles import TILE
-from workbench.compiler.kernels.expressions import cast, widened
 from workbench.compiler.kernels.forms import WindowForm
-from workbench.compiler.kernels.kernel import ceil_div, choose
+from workbench.compiler.kernels.kernel import as_register_tile, ceil_div, choose, compute_in
 from workbench.compiler.targets.cpu import Cpu
 
 MAX_ROWS, MAX_PIXELS = 3, 10
@@ -26,41 +15,13 @@ MAX_ROWS, MAX_PIXELS = 3, 10
 
 @dataclass(frozen=True)
 class Window(WindowForm, CpuKernel):
-    """For `depthwise`, operand 1 holds the weights, packed as [vector, y, x, lane]."""
-
     @property
     def tile_pixels(self) -> int:
         width = self.output[2]
         return min(range(1, min(width, 8) + 1), key=lambda size: ceil_div(width, size) * (size + 2))
 
-    def weighted(self, value: Any, weights: Any, vector: Index, i: Index, j: Index, lane: Index) -> Any:
-        if self.kind != "depthwise":
-            return value
-        address = ((vector * self.size[0] + i) * self.size[1] + j) * self.channels.lanes + lane
-        return value * cast(weights[address], self.accumulator)
-
     def workload(self) -> tirx.PrimFunc:
-        stages, channels, dtype = Stages(self.operands), self.channels, self.accumulator
-        data, weights = stages.buffers[:2]
-        batches, height, width = self.output
-
-        def pixel(batch: Index, y: Index, x: Index, vector: Index, lane: Index) -> Any:
-            return self.padded_pixel(data, batch, y, x, channels.element(vector, lane))
-
-        def term(batch: Index, y: Index, x: Index, vector: Index, lane: Index, i: Index, j: Index) -> Any:
-            return self.weighted(padded[batch, *self.tap(y, x, i, j), vector, lane], weights, vector, i, j, lane)
-
-        def finish(batch: Index, y: Index, x: Index, vector: Index, lane: Index) -> Any:
-            at, result = (batch, y, x, channels.element(vector, lane)), widened(sums[batch, y, x, vector, lane])
-            return self.store.statement(stages.buffers, at, (*self.output, channels.size), result)
-
-        axes = {"batch": batches, "y": height, "x": width} | channels.axes
-        rows, pixels = height + MAX_ROWS, width + MAX_PIXELS  # an edge tile needs no branch
-        padded = stages.compute("padded", axes | {"y": self.span(0, rows), "x": self.span(1, pixels)}, pixel, dtype)
-        over = {"i": self.size[0], "j": self.size[1]}
-        sums = stages.reduce("sums", axes | {"y": rows, "x": pixels}, over, term, self.combine, self.identity, dtype)
-        stages.store("result", axes, finish)
-        return stages.function()
+        return self.workload_over(self.channels.axes, MAX_ROWS, MAX_PIXELS)  # so that an edge tile needs no branch
 
     def schedule(self, sch: s_tir.Schedule, cpu: Cpu) -> None:
         _, height, width = self.output
@@ -85,9 +46,7 @@ class Window(WindowForm, CpuKernel):
         y, x, unit, lane, i, j = compute_locally(sch, "sums", vector, 6)
         sch.reorder(unit, i, j, y, x, lane)
         as_register_tile(sch, [*([i] if self.size[0] <= 3 else []), *([j] if self.size[1] <= 7 else []), y, x, lane])
-        padded = sch.get_sblock("padded")
-        sch.compute_at(padded, vector_blocks, preserve_unit_loops=True)
-        sch.vectorize(sch.get_loops(padded)[-1])
+        sch.vectorize(compute_in(sch, sch.get_sblock("padded"), vector_blocks)[-1])
         if cpu.threads > 1 and self.work > PARALLEL_WORK:
             sch.parallel(sch.fuse(batch, y_blocks, x_blocks, vector_blocks))
         sch.decompose_reduction(sch.get_sblock("sums"), i)

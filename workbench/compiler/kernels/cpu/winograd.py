@@ -12,19 +12,12 @@ from tvm import s_tir, tirx
 
 from workbench.compiler.kernels.access import Image, Index
 from workbench.compiler.kernels.blocks import Stages, Vectors
-from workbench.compiler.kernels.cpu.kernel import CpuKernel, as_register_tile, choose_block, compute_locally, even_block
-from workbench.compiler.kernels.cpu.tiles import (
-    MAX_ROWS,
-    MAX_VECTORS,
-    accumulate_in_registers,
-    best_tile,
-    choose_tile,
-    product_cycles,
-)
+from workbench.compiler.kernels.cpu.kernel import CpuKernel, choose_block, compute_locally, even_block
+from workbench.compiler.kernels.cpu.tiles import MAX_ROWS, MAX_VECTORS, accumulate_in_registers, best_tile, choose_tile
 from workbench.compiler.kernels.cpu.transforms import MAX_PRODUCTS, Transform, transformed_input, transformed_output
-from workbench.compiler.kernels.expressions import Store, cast
+from workbench.compiler.kernels.expressions import Store, add_all, cast
 from workbench.compiler.kernels.forms import ProductForm
-from workbench.compiler.kernels.kernel import Sketch, ceil_div, choose, divisors
+from workbench.compiler.kernels.kernel import Sketch, as_register_tile, ceil_div, choose, compute_in, divisors
 from workbench.compiler.targets.cpu import Cpu
 
 # The cost model's constants, in cycles: per vector through a transform, and per byte of weights from memory.
@@ -32,23 +25,12 @@ TRANSFORM_CYCLES = 5.0
 MEMORY_CYCLES = 0.22
 SPILL_CYCLES = 0.08  # per byte between the stages, where that leaves L2
 
-
 Pair = tuple[Transform, Transform]
 
 
-def _pairs(window: Sequence[int]) -> list[Pair]:
-    def options(taps: int) -> list[Transform]:
-        sizes = range(taps + 1, MAX_PRODUCTS + 1) if taps > 1 else [1]
-        return [Transform(size - taps + 1, taps) for size in sizes]
-
-    return list(itertools.product(options(window[0]), options(window[1])))
-
-
-def block_tiles(weight_bytes: int, tile_bytes: int, cpu: Cpu) -> int:
-    """Returns the register tiles in a block. Each block reads all the weights, so large ones need large blocks."""
-    if _stays_in_cache(weight_bytes, tile_bytes, cpu):
-        return min((cpu.l2_bytes * 7 // 8 - weight_bytes) // tile_bytes, 4)
-    return 4 if weight_bytes <= 2 * cpu.l2_bytes else 10
+def _transforms(taps: int) -> list[Transform]:
+    sizes = range(taps + 1, MAX_PRODUCTS + 1) if taps > 1 else [1]
+    return [Transform(size - taps + 1, taps) for size in sizes]
 
 
 def _stays_in_cache(weight_bytes: int, tile_bytes: int, cpu: Cpu) -> bool:
@@ -63,7 +45,7 @@ def estimated_cycles(
     vectors = ceil_div(filters, cpu.lanes)
 
     def products(rows: int, depth: int) -> float:
-        arithmetic = product_cycles(rows, vectors, depth, cpu)
+        arithmetic = best_tile(rows, vectors, cpu).cost(rows, vectors, cpu) * depth
         return math.hypot(arithmetic, 4 * depth * filters * MEMORY_CYCLES)  # the two overlap in part
 
     def cost(pair: Pair) -> float:
@@ -77,10 +59,11 @@ def estimated_cycles(
 
     # Direct convolution is the more exact, so it wins a near tie.
     direct = 0.95 * products(batch * height * width, math.prod(window) * channels)
-    return {None: direct} | {pair: cost(pair) for pair in _pairs(window) if channels >= cpu.lanes}
+    pairs = itertools.product(_transforms(window[0]), _transforms(window[1]))
+    return {None: direct} | {pair: cost(pair) for pair in pairs if channels >= cpu.lanes}
 
 
-def transformed_weights(weights: np.ndarray, transforms: tuple[Transform, Transform], channels: Vectors) -> np.ndarray:
+def transformed_weights(weights: np.ndarray, transforms: Pair, channels: Vectors) -> np.ndarray:
     """Transforms [filter, channel, y, x] to [position, channel, filter], with channels in whole vectors."""
     both = np.kron(*(each.matrices.weight for each in transforms))
     filters, count = weights.shape[:2]
@@ -98,8 +81,9 @@ class Winograd(ProductForm, CpuKernel):
     output: tuple[int, ...]  # batch, height, width
     channels: Vectors
     filters: Vectors
-    transforms: tuple[Transform, Transform]
+    transforms: Pair
     store: Store
+    zero: int = 0  # of quantised data, which is padded with it
     # The types of the transformed input and of the sums, and the channels that a step of the sum takes.
     input_type: ClassVar[str] = "float32"
     sum_type: ClassVar[str] = "float32"
@@ -131,8 +115,8 @@ class Winograd(ProductForm, CpuKernel):
         row = tile // grid_columns
         return row // grid_rows, row % grid_rows * down.outputs, tile % grid_columns * across.outputs
 
-    def pixel(self, data: Any, *at: Index) -> Any:
-        return self.image.pixel_or_zero(data, *at)
+    def pixel(self, data: Any, batch: Index, y: Index, x: Index, channel: Index) -> Any:
+        return cast(self.image.pixel_or_zero(data, batch, y, x, channel, self.zero), self.input_type)
 
     def convolution(self, transformed: Any) -> Any:
         """Returns the convolution's value, given the result of the output transform."""
@@ -155,12 +139,11 @@ class Winograd(ProductForm, CpuKernel):
         def product(i: Index, j: Index, tile: Index, vector: Index, lane: Index, outer: Index, inner: Index) -> Any:
             panel = (i * across.size + j) * filters.count + tirx.min(vector, filters.count - 1)
             at = ((panel * channels.count + outer) * steps + inner) * filters.lanes + lane
-            first, *others = (
+            return add_all(
                 cast(inputs[tile, i, j, outer, inner * self.step + part], self.sum_type)
                 * cast(weights[at * self.step + part], self.sum_type)
                 for part in range(self.step)
             )
-            return sum(others, first)
 
         def by_tile(tile: Index, i: Index, j: Index, vector: Index, lane: Index) -> Any:
             return sums[i, j, tile, vector, lane]
@@ -200,7 +183,10 @@ class Winograd(ProductForm, CpuKernel):
         register_tile = best_tile(tiles, vectors, cpu)
         row_tiles, weight_bytes = ceil_div(tiles, register_tile.rows), self.operands[1].size * 4 // self.step
         tile_bytes = 4 * register_tile.rows * self._positions * (self.channels.size // self.step + self.filters.size)
-        most = block_tiles(weight_bytes, tile_bytes, cpu)
+        if _stays_in_cache(weight_bytes, tile_bytes, cpu):
+            most = min((cpu.l2_bytes * 7 // 8 - weight_bytes) // tile_bytes, 4)
+        else:  # each block reads all the weights, so large ones need large blocks
+            most = 4 if weight_bytes <= 2 * cpu.l2_bytes else 10
         default_block = even_block(row_tiles, most, cpu.threads if whole_blocks else 1)
         height, width = choose_tile(sch, register_tile, tiles, vectors, cpu)
         block_size = choose_block(sch, row_tiles, default_block, most=48)
@@ -213,9 +199,7 @@ class Winograd(ProductForm, CpuKernel):
         as_register_tile(sch, [x, lane])
         as_register_tile(sch, compute_locally(sch, "half_out", vector, 2))
 
-        products = sch.get_sblock("products")
-        sch.compute_at(products, block, preserve_unit_loops=True)
-        tile, i, j, vector, lane = sch.get_loops(products)[-5:]
+        tile, i, j, vector, lane = compute_in(sch, products := sch.get_sblock("products"), block)
         row_tile, row = sch.split(tile, [None, height])
         column_tile, vector = sch.split(vector, [None, width])
         sch.reorder(i, j, column_tile, row_tile, row, vector)
@@ -226,9 +210,7 @@ class Winograd(ProductForm, CpuKernel):
         far_result = default_block * tile_bytes + weight_bytes > cpu.l2_bytes
         accumulate_in_registers(sch, row_tile, cpu, depth, weight_bytes > cpu.l2_bytes // 2, far_result)
 
-        inputs = sch.get_sblock("inputs")
-        sch.compute_at(inputs, block, preserve_unit_loops=True)
-        input_loop, tile_i, tile_j, vector, lane = sch.get_loops(inputs)[-5:]
+        input_loop, tile_i, tile_j, vector, lane = compute_in(sch, inputs := sch.get_sblock("inputs"), block)
         # A few vectors at a time share the work on each pixel's address and mask.
         groups = divisors(self.channels.count, 8)
         default_group = max(size for size in groups if size * cpu.lanes <= 64)

@@ -13,9 +13,9 @@ from workbench.compiler.kernels.blocks import Stages
 from workbench.compiler.kernels.expressions import Store, cast
 from workbench.compiler.kernels.forms import ProductForm
 from workbench.compiler.kernels.gpu import tensor_cores
-from workbench.compiler.kernels.gpu.kernel import LANES, GpuKernel, compute_in, in_vectors, powers_of_two, thread_each
+from workbench.compiler.kernels.gpu.kernel import LANES, GpuKernel, powers_of_two, thread_each
 from workbench.compiler.kernels.gpu.product import FRAGMENT, Matrix, Product
-from workbench.compiler.kernels.kernel import Sketch, choose
+from workbench.compiler.kernels.kernel import Sketch, as_register_tile, choose, compute_in
 from workbench.compiler.targets.gpu import Gpu
 
 WARP, VECTOR_BYTES = 32, 16
@@ -95,7 +95,7 @@ class Gemm(ProductForm, GpuKernel):
         for name, (_, matrix) in self._operands.items():
             *_, row, column = compute_in(sch, sch.get_sblock(name), step, "local")
             sch.unroll(row)
-            in_vectors(sch, column, matrix.lanes(LANES))
+            as_register_tile(sch, sch.split(column, [None, matrix.lanes(LANES)]))
         sch.decompose_reduction(sch.get_sblock("sums"), sch.get_loops(sch.get_sblock("sums"))[4])
 
     def _staged(self, sch: s_tir.Schedule, gpu: Gpu) -> None:
@@ -107,8 +107,7 @@ class Gemm(ProductForm, GpuKernel):
         for name in self._operands:
             own = sch.cache_read(sums, self._read_index(sch, name), "local")
             *_, row, column = compute_in(sch, own, step)
-            sch.unroll(row)
-            sch.vectorize(column)
+            as_register_tile(sch, [row, column])
             self._fetch(sch, name, stage, threads, gpu)
         sch.decompose_reduction(sums, stage)
 
@@ -135,15 +134,13 @@ class Gemm(ProductForm, GpuKernel):
         for loop, axis in ((vector, "vthread.x"), (y, "threadIdx.y"), (x, "threadIdx.x")):
             sch.bind(loop, axis)
         sch.unroll(row)
-        in_vectors(sch, lane, self._written_lanes)
+        as_register_tile(sch, sch.split(lane, [None, self._written_lanes]))
 
         *units, row, lane, step = compute_in(sch, sch.get_sblock("sums"), x, "local")
         steps = choose(sch, powers_of_two(1, deepest // LANES), depth // LANES)
         stage, step, within = sch.split(step, [None, steps, LANES])
         sch.reorder(stage, step, within, *units, row, lane)
-        for loop in (step, within, row):
-            sch.unroll(loop)
-        sch.vectorize(lane)
+        as_register_tile(sch, [step, within, row, lane])
         return threads, stage, step
 
     def _on_tensor_cores(self, sch: s_tir.Schedule, gpu: Gpu) -> None:
@@ -222,8 +219,7 @@ class Gemm(ProductForm, GpuKernel):
         turn, *loops = sch.split(sch.fuse(row, vector), [None, *threads.values()])
         for loop, axis in zip(loops, threads, strict=True):
             sch.bind(loop, axis)
-        sch.unroll(turn)
-        sch.vectorize(lane)
+        as_register_tile(sch, [turn, lane])
 
     def _written(self, sch: s_tir.Schedule, gpu: Gpu) -> Any:
         """Returns the stage that the tiles' sums go to. If that is not the result, it schedules the second launch."""

@@ -9,7 +9,7 @@ from tvm import s_tir
 
 from workbench.compiler.kernels.access import Access
 from workbench.compiler.kernels.expressions import Apply, Formula, Load, Result, Scalar, Store, accesses
-from workbench.compiler.kernels.kernel import SketchedKernel, ceil_div, choose
+from workbench.compiler.kernels.kernel import SketchedKernel, choose
 from workbench.compiler.targets.gpu import Gpu
 
 PIPELINE = "workbench-gpu"  # exports store this name. `compiler/pipelines.py` registers its passes
@@ -57,10 +57,6 @@ def powers_of_two(least: int, most: int) -> list[int]:
     return [1 << bits for bits in range(most.bit_length()) if 1 << bits >= min(least, most)]
 
 
-def rounded_up(size: int, step: int) -> int:
-    return ceil_div(size, step) * step
-
-
 def is_aligned(access: Access, lanes: int) -> bool:
     """Whether each run of this many steps is one aligned vector. A GPU faults on any other."""
     *outer, (size, stride) = access.dims or [(1, 1)]
@@ -78,13 +74,6 @@ def _has_vector_form(formula: Formula) -> bool:
     return False
 
 
-def in_vectors(sch: s_tir.Schedule, loop: Any, lanes: int) -> None:
-    """Unrolls a loop in steps of a vector."""
-    steps, lane = sch.split(loop, [None, lanes])
-    sch.unroll(steps)
-    sch.vectorize(lane)
-
-
 def thread_each(sch: s_tir.Schedule, loops: Sequence[Any], count: int, gpu: Gpu) -> Any:
     """Gives each of these loops' `count` steps a thread, and returns the loop over a block's threads."""
     sizes = powers_of_two(32, min(gpu.threads, 256, power_of_two(count)))
@@ -93,11 +82,3 @@ def thread_each(sch: s_tir.Schedule, loops: Sequence[Any], count: int, gpu: Gpu)
     sch.bind(block, "blockIdx.x")
     sch.bind(thread, "threadIdx.x")
     return thread
-
-
-def compute_in(sch: s_tir.Schedule, block: Any, loop: Any, scope: str = "") -> list[Any]:
-    """Moves a stage under `loop` and its result into `scope`, and returns its own loops."""
-    if scope:  # first, since it decides whether the stage serves one thread or all
-        sch.set_scope(block, 0, scope)
-    sch.compute_at(block, loop, preserve_unit_loops=True)
-    return list(sch.get_loops(block))[-len(sch.get(block).iter_vars) :]

@@ -11,7 +11,7 @@ from tvm import tirx
 
 from workbench.compiler.kernels.access import Access, Dims, Index, extent, offset
 from workbench.compiler.kernels.expressions import cast
-from workbench.compiler.kernels.gpu.kernel import is_aligned, power_of_two, powers_of_two, rounded_up
+from workbench.compiler.kernels.gpu.kernel import is_aligned, power_of_two, powers_of_two
 from workbench.compiler.kernels.kernel import ceil_div, divisors
 from workbench.compiler.targets.gpu import Gpu
 
@@ -33,16 +33,15 @@ class Product:
     is_half: bool
 
     @property
-    def largest(self) -> tuple[int, int, int]:
+    def largest(self) -> tuple[int, ...]:
         """The rows, columns and depth of the largest tile. Each smaller one divides it."""
         sizes = zip((self.rows, self.columns, self.depth), (1, 4, 4), (MAX_SIDE, MAX_SIDE, MAX_STEP), strict=True)
-        rows, columns, depth = (min(max(power_of_two(size), least), most) for size, least, most in sizes)
-        return rows, columns, depth
+        return tuple(min(max(power_of_two(size), least), most) for size, least, most in sizes)
 
     @property
-    def padded(self) -> tuple[int, int, int]:
-        rows, columns, depth = map(rounded_up, (self.rows, self.columns, self.depth), self.largest)
-        return rows, columns, depth
+    def padded(self) -> tuple[int, ...]:
+        sizes = zip((self.rows, self.columns, self.depth), self.largest, strict=True)
+        return tuple(ceil_div(size, step) * step for size, step in sizes)
 
     def fits_tensor_cores(self, gpu: Gpu) -> bool:
         return gpu.has_tensor_cores and self.is_half and min(self.largest) >= FRAGMENT

@@ -9,12 +9,11 @@ from tvm import s_tir, tirx
 
 from workbench.compiler.kernels.access import Index
 from workbench.compiler.kernels.blocks import Stages
-from workbench.compiler.kernels.expressions import evaluate
+from workbench.compiler.kernels.expressions import Computed, evaluate
 from workbench.compiler.kernels.forms import ReductionForm
 from workbench.compiler.kernels.gpu.elementwise import Map
-from workbench.compiler.kernels.gpu.kernel import GpuKernel, compute_in, power_of_two, powers_of_two, thread_each
-from workbench.compiler.kernels.kernel import Sketch, ceil_div, choose, divisors
-from workbench.compiler.kernels.nests import Computed
+from workbench.compiler.kernels.gpu.kernel import GpuKernel, power_of_two, powers_of_two, thread_each
+from workbench.compiler.kernels.kernel import Sketch, ceil_div, choose, compute_in, divisors
 from workbench.compiler.targets.gpu import Gpu
 
 Term = Callable[..., Any]

@@ -9,7 +9,7 @@ from tvm import tirx
 
 from workbench.common.errors import InputError
 from workbench.compiler.kernels.blocks import Stages, block_in_loops, register_intrinsic
-from workbench.compiler.kernels.hvx.elementwise import VECTOR_BYTES
+from workbench.compiler.kernels.hvx import VECTOR_BYTES
 
 LANES, GROUP = 32, 4
 # For `tensorize`: four signed bytes times a vector of signed or unsigned ones, and two signed vectors.

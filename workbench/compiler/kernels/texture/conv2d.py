@@ -72,11 +72,6 @@ class Layer:
         filters = (filter_chunks, 1 if self.depthwise else chunks * LANES, self.size, self.size, LANES)
         return (1, chunks, self.height, self.width, LANES), filters, (1, filter_chunks, *sides, LANES)
 
-    @property
-    def flops(self) -> int:
-        depth = self.size**2 * (1 if self.depthwise else self.channels)
-        return 2 * self.filters * math.prod(self.shapes[2][2:4]) * depth
-
 
 NAMED = {"vgg16_3x3": (112, 3), "mobilenetv1_1x1": (56, 1)}  # the image's side and the window's, at 128 channels
 
@@ -125,7 +120,8 @@ class TextureConv(Kernel):
 
     @property
     def flops(self) -> int:
-        return self.layer.flops
+        depth = self.layer.size**2 * (1 if self.layer.depthwise else self.layer.channels)
+        return 2 * self.layer.filters * math.prod(self.layer.shapes[2][2:4]) * depth
 
     @property
     def storage(self) -> str:

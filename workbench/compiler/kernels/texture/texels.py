@@ -13,7 +13,7 @@ from tvm import s_tir, tirx
 from tvm.s_tir import dlight
 
 from workbench.compiler.kernels.gpu.dlight import DlightKernel
-from workbench.compiler.kernels.kernel import choose, divisors
+from workbench.compiler.kernels.kernel import as_register_tile, choose, compute_in, divisors
 from workbench.compiler.kernels.texture.lowering import TEXTURE_PIPELINE
 
 LANES = 4  # values in a texel
@@ -77,24 +77,19 @@ def _tiled(sch: s_tir.Schedule, result: Any, tiled: bool) -> tuple[list[Any], An
     items = math.prod(sizes[:4]) // math.prod(tile)
     # A whole number of groups needs no test at the edge.
     default = max(divisors(items, 64)) if max(divisors(items, 64)) >= 16 else min(items, 32)
-    sch.unroll(own_chunks)
-    sch.unroll(own_columns)
-    sch.vectorize(lane)
+    as_register_tile(sch, [own_chunks, own_columns, lane])
     return [image, chunk, row, column], choose(sch, (16, 32, 64, 128, 256), default)
 
 
 def _sum_in_registers(sch: s_tir.Schedule, sums: Any, item: Any, pixels: Any) -> Any:
     """Returns the outermost loop over the taps."""
-    rank = len(sch.get(sums).iter_vars)
-    sch.compute_at(sums, item, preserve_unit_loops=True)
-    loops = list(sch.get_loops(sums))[-rank:]
+    loops = compute_in(sch, sums, item)
     (*tile, lane), taps, within = loops[:5], loops[5:], []
     if pixels and int(sch.get(taps[0]).extent) % LANES == 0:  # a texel is read once for its four channels
         taps[0], *within = sch.split(taps[0], [None, LANES])
     sch.reorder(*taps, *tile, *within, lane)
     if pixels:
-        sch.compute_at(pixels, taps[-1], preserve_unit_loops=True)
-        *texels, texel_lane = sch.get_loops(pixels)[-5:]
+        *texels, texel_lane = compute_in(sch, pixels, taps[-1])
         sch.vectorize(texel_lane)
         tile += texels
     sch.vectorize(lane)

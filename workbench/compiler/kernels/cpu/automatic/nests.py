@@ -54,6 +54,44 @@ class Nest:
     def loops(self, sch: s_tir.Schedule) -> list[Any]:
         return list(sch.get_loops(self.block))[-len(self.sizes) :] if self.sizes else []
 
+    def is_output(self, sch: s_tir.Schedule) -> bool:
+        return any(map(self.node.body.buffer.same_as, sch.mod["main"].params))
+
+    def rows_axis(self) -> int | None:
+        """The axis along which a reduction reads the same vectors again, as a matrix product does along its rows."""
+        if not self.reduced or len(self.spatial) < 2:
+            return None
+        *others, last = self.spatial
+        varying = [load for load in self.loads if self.stride(load, last) != 0]
+        sharing = [axis for axis in others if varying and all(self.stride(load, axis) == 0 for load in varying)]
+        is_product = len(varying) < len(self.loads)
+        return max(reversed(sharing), key=lambda axis: self.sizes[axis]) if sharing and is_product else None
+
+    def packable(self) -> list[Any]:
+        """The loads that enough rows share for a packed copy to pay."""
+        rows, last = self.rows_axis(), self.spatial[-1]
+        if rows is None or self.sizes[rows] < MIN_REUSE:
+            return []
+        once = [load for load in self.loads if sum(load.source.same_as(each.source) for each in self.loads) == 1]
+        plain = [load for load in once if all(isinstance(index, tvm.ir.Var) for index in load.indices)]
+        return [load for load in plain if self.stride(load, last) != 0]
+
+    def runs_across(self, cpu: Cpu) -> bool:
+        """Whether a reduction's vectors should lie along its output, and not along its sum."""
+        if not self.spatial:
+            return False
+        strided = [load for load in self.loads if self.stride(load, self.spatial[-1]) is None]
+        if all(any(map(load.same_as, self.packable())) for load in strided):
+            return self.sizes[self.spatial[-1]] >= cpu.lanes // 2 or self.summed_lanes(cpu) is None
+        return self.summed_lanes(cpu) is None
+
+    def summed_lanes(self, cpu: Cpu) -> list[int] | None:
+        """How many partial sums the innermost reduction could keep in vectors."""
+        if not self.reduced or any(self.stride(load, self.reduced[-1]) is None for load in self.loads):
+            return None
+        depth = self.sizes[self.reduced[-1]]
+        return [size for size in (4, 8, 16, 32, 64) if size <= 4 * cpu.lanes and depth % size == 0] or None
+
 
 def nest_of(sch: s_tir.Schedule, block: Any) -> Nest:
     return Nest(block, sch.get(block))
@@ -67,45 +105,3 @@ def nests_in(sch: s_tir.Schedule) -> list[Nest]:
         if not (isinstance(nest.node.body, tirx.BufferStore) and known and extents == nest.sizes):
             raise ValueError(f"block {nest.node.name_hint} is no plain nest of loops")
     return nests
-
-
-def is_output(sch: s_tir.Schedule, nest: Nest) -> bool:
-    return any(map(nest.node.body.buffer.same_as, sch.mod["main"].params))
-
-
-def rows_axis(nest: Nest) -> int | None:
-    """The axis along which a reduction reads the same vectors again, as a matrix product does along its rows."""
-    if not nest.reduced or len(nest.spatial) < 2:
-        return None
-    *others, last = nest.spatial
-    varying = [load for load in nest.loads if nest.stride(load, last) != 0]
-    sharing = [axis for axis in others if varying and all(nest.stride(load, axis) == 0 for load in varying)]
-    is_product = len(varying) < len(nest.loads)
-    return max(reversed(sharing), key=lambda axis: nest.sizes[axis]) if sharing and is_product else None
-
-
-def packable(nest: Nest) -> list[Any]:
-    rows, last = rows_axis(nest), nest.spatial[-1]
-    if rows is None or nest.sizes[rows] < MIN_REUSE:
-        return []
-    once = [load for load in nest.loads if sum(load.source.same_as(each.source) for each in nest.loads) == 1]
-    plain = [load for load in once if all(isinstance(index, tvm.ir.Var) for index in load.indices)]
-    return [load for load in plain if nest.stride(load, last) != 0]
-
-
-def runs_across(nest: Nest, cpu: Cpu) -> bool:
-    """Whether a reduction's vectors should lie along its output, and not along its sum."""
-    if not nest.spatial:
-        return False
-    strided = [load for load in nest.loads if nest.stride(load, nest.spatial[-1]) is None]
-    if all(any(map(load.same_as, packable(nest))) for load in strided):
-        return nest.sizes[nest.spatial[-1]] >= cpu.lanes // 2 or summed_lanes(nest, cpu) is None
-    return summed_lanes(nest, cpu) is None
-
-
-def summed_lanes(nest: Nest, cpu: Cpu) -> list[int] | None:
-    """How many partial sums the innermost reduction could keep in vectors."""
-    if not nest.reduced or any(nest.stride(load, nest.reduced[-1]) is None for load in nest.loads):
-        return None
-    depth = nest.sizes[nest.reduced[-1]]
-    return [size for size in (4, 8, 16, 32, 64) if size <= 4 * cpu.lanes and depth % size == 0] or None
