@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
 
 import workbench
 from benchmarks.cases import outcome_of
 from workbench.frontend.torch_internals import tree_flatten, tree_leaves, tree_unflatten
+
+# By itself this import forbids any later change of PyTorch's flags, such as the PyTorch peer makes.
+with torch.backends.__allow_nonbracketed_mutation():
+    from torch.testing._internal.common_methods_invocations import op_db
 
 FUNCTIONAL = "nn.functional."
 LOSSES_AND_RANDOM = ("loss", "cross_entropy", "kl_div", "dropout", "rrelu", "fractional_max_pool")
