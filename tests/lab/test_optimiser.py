@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_limits
 
 from workbench.lab.search.optimiser import Bayesian
 from workbench.lab.search.options import BayesianOptions
@@ -9,6 +10,13 @@ from workbench.lab.search.search_space import SearchSpace
 from workbench.lab.search.surrogate import KnobKernel
 
 SIDE, PEAK = 24, (17, 5, 11)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """As in a real search: on matrices this small, BLAS threads only spin."""
+    with threadpool_limits(1):
+        yield
 
 
 def score(point):
