@@ -206,7 +206,7 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
 
         self.run.progress("Profiling ONNX Runtime")
         path, rounds = self.source.onnx_file(self.scratch), len(self.profile.timeline.duration_ms)
-        by_module, exact = isinstance(self.source, TorchSource), self._rows[ONNX_RUNTIME].comment == EXACT_PRODUCTS
+        by_module, exact = isinstance(self.source, TorchSource), EXACT_PRODUCTS in self._rows[ONNX_RUNTIME].comment
         theirs = onnx_layer_times(path, self.source.example(), self.spec.threads, rounds, by_module, exact)
 
         def scaled(name: str, side: LayerTimes) -> LayerTimes:
