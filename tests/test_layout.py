@@ -59,7 +59,8 @@ def test_one_module_takes_a_model_through_the_compiler(step):
 def test_private_names_of_other_packages_stand_in_modules_of_their_own():
     private = re.compile(r"^(torch|transformers|ipykernel|IPython|papermill)(?!\.ops\.)(\.\w+)*\._[a-zA-Z]")
     for module, path in MODULES.items():
-        attributes = [ast.unparse(each) for each in ast.walk(ast.parse(path.read_text())) if type(each) is ast.Attribute]
+        nodes = ast.walk(ast.parse(path.read_text()))
+        attributes = [ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)]
         found = list(filter(private.match, [*NAMES.get(module, ()), *attributes]))
         assert module.endswith("_internals") or not found, module
 
