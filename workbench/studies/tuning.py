@@ -202,6 +202,8 @@ class TuningStudy(ModelStudy[Tuning]):
             name = "int8 peak, GOPS" if limits.highest > limits.peak_gflops else "FMA peak, GFLOPS"
             speed += f", and the measured peak is {number(fact(name, limits.highest))}"
         yield f"{speed}. Its relative error against the reference is {tuned.error:.1g}."
+        if tuned.gflops > limits.highest and self.profile().operators.above_peak.any():
+            yield "That is above the peak because GFLOPS count the multiplications that Winograd or Strassen saves."
         yield from shared.overhead_findings(self.profile(), tuned, fact)
         yield from shared.problem_findings(table)
         for dtype in set(peers["dtype"]) - {tuned["dtype"]}:
