@@ -85,6 +85,7 @@ class Library:
 
     def __init__(self, target: tvm.target.Target, built: tvm.runtime.Module | None, files: Mapping[str, bytes]) -> None:
         self._target, self._built, self.files = target, built, dict(files)
+        self._linked = b""  # kept, because LLVM generates the machine code again for each link or first run
 
     @classmethod
     def read(cls, folder: Path, target: tvm.target.Target) -> "Library":
@@ -113,7 +114,8 @@ class Library:
         needs_linking = linker(self._target) or is_gpu(self._target) or not is_native(self._target)
         code = [each for each in self._built.imports if each.kind != "c"]  # a program of views alone has none
         if needs_linking and code:
-            (folder / LIBRARY).write_bytes(link(self._built, self._target))
+            self._linked = self._linked or link(self._built, self._target)
+            (folder / LIBRARY).write_bytes(self._linked)
         else:
             with _quiet():
                 self._built.write_to_file(str(folder / BYTECODE), "")
@@ -122,9 +124,12 @@ class Library:
 
     @functools.cached_property
     def module(self) -> tvm.runtime.Module:
-        if self._built is not None and not is_gpu(self._target):
-            return self._built
-        return self._load()
+        if self._built is None or is_gpu(self._target):
+            return self._load()
+        with contextlib.suppress(RuntimeError):  # a temporary folder may be mounted noexec
+            if self._linked:
+                return self._load()
+        return self._built
 
     def _load(self) -> tvm.runtime.Module:
         # The loader caches libraries by path, and would serve the old code for a folder that was exported again.

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import importlib
 import mmap
 import os
@@ -66,6 +67,7 @@ def fork_worker(server: Connection, module: str, environment: dict[str, str], fo
         with contextlib.suppress(Exception):  # the worker will meet the same error, and report it
             importlib.import_module(module)
     socket, log, parent = reduction.recv_handle(server), reduction.recv_handle(server), os.getpid()
+    gc.freeze()  # or each worker's garbage collector would touch, and so copy, all the imported modules
     if pid := os.fork():
         os.setpgid(pid, pid)
         os.close(socket)
