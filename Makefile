@@ -14,7 +14,7 @@ report: $(READY)
 # A thread that spins while idle takes a core from the other worker.
 # Reordered by their number of tests, the slow notebook files would start last.
 test: $(READY)
-	OMP_WAIT_POLICY=PASSIVE TVM_THREAD_POOL_SPIN_COUNT=0 \
+	OMP_WAIT_POLICY=PASSIVE TVM_THREAD_POOL_SPIN_COUNT=0 PYTHONDONTWRITEBYTECODE= \
 		$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 env: $(READY)
@@ -41,6 +41,10 @@ $(CREATED): environment.yml
 ifneq ($(CONDA),)
 	rm -rf .venv
 	"$(CONDA)" env create --yes --quiet --prefix "$(CURDIR)/.venv" --file environment.yml
+ifeq ($(shell uname),Linux)
+# TVM takes a backtrace on every import, and reading these two files' debugging data for it takes most of a second.
+	$(BIN)/llvm-strip --strip-debug $$(realpath $(BIN)/python .venv/lib/libstdc++.so.6)
+endif
 else
 	$(PYTHON) -m venv --clear .venv
 endif

@@ -105,10 +105,11 @@ def test_stock_tvm_is_tvms_own_pipeline_and_fusion_can_be_switched_off(target):
     assert stock.kernels and all(tvm_ffi.structural_equal(stock.module[name], module[name]) for name in stock.kernels)
     plans = {"stock": stock} | {name: make_plan(model.network, resolved, disable=name) for name in ("", "fusion")}
     assert len(plans["fusion"].sites) > len(plans[""].sites)
-    programs = {name: build(plan) for name, plan in plans.items()}
-    for program in programs.values():
-        program.example = model.example()
-    assert workbench.race(programs, rounds=3).error.lt(1e-4).all()
+    program, *others = map(build, plans.values())
+    program.example = model.example()
+    assert workbench.race({"stock": program}, rounds=3).error[0] < 1e-4
+    for other in others:
+        assert relative_error(on_opencl(other, model.inputs), model.expected) < 1e-4
 
 
 def test_planning_for_textures_leaves_the_network_as_it_was():

@@ -169,12 +169,13 @@ x, y = (tvm.runtime.tensor(np.full((32, 32), value, "float32")) for value in (1,
 tvm.compile(sch.mod, target)(x, x, y)
 print(sum(float(each.run_secs[0]) < 1 for each in database.get_all_tuning_records()), np.unique(y.numpy()))
 """
-    # Each of TVM's processes would spend up to a minute on intrinsics that this target does not use.
+    # Each of TVM's processes would spend up to a minute on intrinsics that this target does not use, and on PyTorch.
     (tmp_path / "sitecustomize.py").write_text(
         "import sys, types\n"
         "for kind in ('cuda', 'rocm', 'hexagon', 'riscv_cpu', 'arm_cpu', 'x86'):\n"
         "    sys.modules[f'tvm.s_tir.tensor_intrin.{kind}'] = types.ModuleType(kind)\n"
     )
+    (tmp_path / "torch.py").write_text("raise ImportError")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (tmp_path, ROOT)))}
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=tmp_path, env=environment)
     assert done.stdout.strip().endswith("4 [32.]"), done.stderr[-2000:]

@@ -23,6 +23,9 @@ def test_jupyterlab_runs_a_notebook_from_its_form_and_redraws_from_a_widget(tmp_
         f"JUPYTER{name}_DIR": str(tmp_path / ".jupyter")
         for name in ("_CONFIG", "_RUNTIME", "LAB_WORKSPACES", "LAB_SETTINGS")
     }
+    settings = tmp_path / ".jupyter" / "@jupyterlab" / "notebook-extension" / "tracker.jupyterlab-settings"
+    settings.parent.mkdir(parents=True)
+    settings.write_text('{"windowingMode": "none"}')  # otherwise only the cells on screen exist
     options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", f"--port={port}", f"--IdentityProvider.token={token}"]
     offline = ["--LabApp.news_url=None", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
     command = [Path(sys.executable).with_name("jupyter-lab"), *options, *offline, "--LabApp.extension_manager=readonly"]
@@ -36,7 +39,7 @@ def test_jupyterlab_runs_a_notebook_from_its_form_and_redraws_from_a_widget(tmp_
             assert server.poll() is None
             time.sleep(0.1)
         with chromium() as browser:
-            page = browser.new_page(viewport={"width": 1300, "height": 14000})
+            page = browser.new_page(viewport={"width": 1300, "height": 700})
             page.set_default_timeout(90_000)
             page.goto(f"http://127.0.0.1:{port}/lab/tree/notebooks/hvx_elementwise.ipynb?token={token}")
             page.get_by_text("| Idle").wait_for()
