@@ -16,7 +16,7 @@ from workbench.common import host
 from workbench.common.errors import InputError
 from workbench.common.folders import Folder
 from workbench.common.precisions import INT8, PRECISIONS
-from workbench.compiler.kernels.cpu.integer_gemm import INTEGER
+from workbench.compiler.kernels.cpu.dots import INTEGER
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.frontend.compiling import Settings, compile
 from workbench.frontend.models.catalog import load_model

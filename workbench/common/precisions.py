@@ -12,25 +12,32 @@ class Precision:
     accumulator: str  # the type of sums
     tolerance: float  # the largest error allowed, as a share of the reference's size
     sum_error: float  # the usual error of one stored sum, as a share of its layer's sums
+    factors: str = ""  # a narrower type that the factors of products are rounded to, where that is faster
+
+    @property
+    def is_half(self) -> bool:
+        return self.storage == "float16"
 
 
 PRECISIONS = {
     "float32": Precision("float32", "float32", tolerance=1e-4, sum_error=5e-7),
     "float16": Precision("float16", "float16", tolerance=2e-1, sum_error=3e-3),
     "float16_acc32": Precision("float16", "float32", tolerance=5e-2, sum_error=1e-3),
+    "bfloat16": Precision("float32", "float32", tolerance=4e-2, sum_error=3e-3, factors="bfloat16"),
     # The model itself is quantised, before it is compiled. What remains of it in floats is float32.
     "int8": Precision("float32", "float32", tolerance=1e-4, sum_error=5e-7),
 }
-INT8 = "int8"
+INT8, BFLOAT16 = "int8", "bfloat16"
+CPU_ONLY = (INT8, BFLOAT16)
 MAX_LOSS = 0.25  # by default, a model that quantising moves further than this is refused
 FLOAT32 = PRECISIONS["float32"]
 
 if TYPE_CHECKING:
     Dtype = str
-    FloatDtype = str
+    GpuDtype = str
 else:
     Dtype = Literal[*PRECISIONS]
-    FloatDtype = Literal[*(name for name in PRECISIONS if name != INT8)]
+    GpuDtype = Literal[*(name for name in PRECISIONS if name not in CPU_ONLY)]
 
 
 def precision_of(dtype: str) -> Precision:

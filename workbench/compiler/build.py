@@ -27,7 +27,7 @@ def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None) -> Prog
     for name, kernel in plan.kernels.items():
         function = (tuned[name] if name in tuned else kernel.default(plan.target)).mod["main"]
         module[name] = function.without_attr("global_symbol")
-        sizes = [operand.size * tvm.DataType(operand.dtype).itemsize for operand in kernel.operands]
+        sizes = [operand.bytes for operand in kernel.operands]
         kernels[name] = KernelInfo(
             family=kernel.family,
             schedule="tuned" if name in tuned else _origin(kernel),

@@ -8,6 +8,7 @@ from workbench.compiler.kernels.gpu import kernel as gpu
 from workbench.compiler.kernels.texture import lowering as texture
 from workbench.compiler.pass_manager import GraphPass, LoopPass, Pass, RelaxPass, StepPass, register_loop_passes
 from workbench.compiler.passes import (
+    bfloat16,
     chains,
     cpu_lowering,
     exact_arithmetic,
@@ -48,6 +49,7 @@ CPU: list[Pass] = [
     GraphPass("winograd", "Picks Winograd convolution where it is cheaper", fast_algorithms.winograd, optional=True),
     GraphPass("strassen", "Picks Strassen's algorithm for large products", fast_algorithms.strassen, optional=True),
     GraphPass("padding", "Pads the input of direct convolutions", preparing.pad_images),
+    GraphPass("bfloat16_storage", "Stores what bfloat16 products read in 16 bits", bfloat16.store, optional=True),
     *_GRAPH_END,
     # The planner lays the graph out, and turns it into calls of kernels.
     StepPass("chains", "Fuses a convolution with the depthwise or pooling layer after it", chains.run, optional=True),
@@ -61,10 +63,11 @@ CPU: list[Pass] = [
     LoopPass("weight_prefetch", "Prefetches weights before they are used", prefetch.weights_ahead, optional=True),
     LoopPass("result_prefetch", "Prefetches the memory that a tile will write", prefetch.results_ahead, optional=True),
     LoopPass("edge_tiles", "Moves bounds tests out of register tiles", cpu_lowering.edge_tiles, optional=True),
-    LoopPass("dot_products", "Multiplies bytes with VNNI, sdot or AVX2", intrinsics.dot_products, optional=True),
+    LoopPass("dot_products", "Uses instructions for bytes and bfloat16", intrinsics.dot_products, optional=True),
     LoopPass("vector_maths", "Vectorises exp, sigmoid, tanh and erf", intrinsics.vector_maths, optional=True),
     LoopPass("stack_buffers", "Puts small local buffers on the stack", cpu_lowering.stack_buffers),
     LoopPass("vectorise", "Turns vectorised loops into vector operations", cpu_lowering.vectorise),
+    LoopPass("bfloat16", "Converts between bfloat16 and float32", bfloat16.convert),
     LoopPass("wide_addresses", "Computes addresses in 64 bits", cpu_lowering.wide_addresses, optional=True),
     LoopPass("work_stealing", "Lets a finished thread help the others", cpu_lowering.work_stealing, optional=True),
     LoopPass("unroll", "Unrolls loops, and wraps each kernel for the VM", cpu_lowering.finish),

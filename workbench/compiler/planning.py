@@ -10,7 +10,7 @@ import tvm_ffi
 from tvm import relax
 
 from workbench.common.errors import InputError, as_input_error, first_line
-from workbench.common.precisions import INT8, Precision, precision_of
+from workbench.common.precisions import CPU_ONLY, Precision, precision_of
 from workbench.compiler.backends.base import Backend, backend_for
 from workbench.compiler.choices import Choices
 from workbench.compiler.network import Network
@@ -53,8 +53,8 @@ def make_plan(
 
 
 def require_precision(dtype: str, target: tvm.target.Target) -> Precision:
-    if dtype == INT8 and is_gpu(target):
-        raise InputError("dtype: only CPUs have int8 kernels; a GPU takes float16 or float16_acc32")
+    if dtype in CPU_ONLY and is_gpu(target):
+        raise InputError(f"dtype: only CPUs have {dtype} kernels; a GPU takes float16 or float16_acc32")
     return precision_of(dtype)
 
 

@@ -68,7 +68,7 @@ class Program:
 
     @functools.cached_property
     def digests(self) -> list[str]:
-        return [hashlib.sha256(each.data).hexdigest() + each.dtype.name for each in self.weights]
+        return [hashlib.sha256(each.view("uint8").data).hexdigest() + each.dtype.name for each in self.weights]
 
     def borrowing(self, digests: Sequence[str]) -> "Program":
         """Return a copy without the weights that have these digests. Set its `lender` to the program that has them."""

@@ -23,6 +23,7 @@ class Node:
     dtype: str
     layers: tuple[str, ...] = field(default=(), kw_only=True)  # of the source model
     fusible: bool = field(default=False, kw_only=True)  # whether it may run inside the kernel that feeds it
+    in_bfloat16: bool = field(default=False, kw_only=True)  # whether it is rounded to that when it is stored
 
     @property
     def size(self) -> int:

@@ -94,6 +94,7 @@ class Image:
         column = tirx.max(tirx.min(x - self.padding[1], self.shape[2] - 1), 0)
         # Inside the Select, TVM would drop the clamps as redundant and then read out of bounds.
         load = data[self._address(batch, row, column) + channel]
+        load = tirx.Cast("float32", load) if str(load.ty.dtype) == "bfloat16" else load
         pixel = tirx.Var("pixel", load.ty.dtype)
         return tirx.Let(pixel, load, tirx.Select(self.inside(y, x), pixel, tirx.const(zero, load.ty.dtype)))
 

@@ -7,13 +7,21 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
+from workbench.common.precisions import BFLOAT16
 from workbench.compiler.kernels.access import Index
+
+# On a function that loads and stores bfloat16, but does no arithmetic in it.
+STORES_BFLOAT16 = "workbench.stores_bfloat16"
 
 
 @dataclass(frozen=True)
 class Operand:
     size: int
     dtype: str
+
+    @property
+    def bytes(self) -> int:
+        return self.size * tvm.DataType(self.dtype).itemsize
 
 
 @dataclass(frozen=True)
@@ -84,6 +92,8 @@ class Stages:
 
     def function(self) -> tirx.PrimFunc:
         function = _completed(tirx.PrimFunc(self.buffers, tirx.stmt_seq(*self._nests)), self._temporaries)
+        if any(str(each.dtype) == BFLOAT16 for each in self.buffers):
+            function = function.with_attr(STORES_BFLOAT16, 1)
         return function.with_attrs({"global_symbol": "main", "tirx.noalias": True})
 
     def _temporary(self, name: str, axes: dict[str, int], dtype: str) -> Any:

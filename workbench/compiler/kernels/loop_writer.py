@@ -1,7 +1,7 @@
 """Writes loops that are scheduled as they stand, for structures that TVM's primitives cannot reach."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ from workbench.compiler.kernels.blocks import Stages
 from workbench.compiler.kernels.kernel import ceil_div
 
 Combine = Callable[[Any, Any], Any]
+Notes = Mapping[str, int | str] | None  # a loop's annotations, for later passes
 
 
 class LoopWriter(Stages):
@@ -54,7 +55,7 @@ class LoopWriter(Stages):
 
     @contextmanager
     def loop(
-        self, name: str, extent: Index, kind: tirx.ForKind = tirx.ForKind.SERIAL, notes: dict[str, int] | None = None
+        self, name: str, extent: Index, kind: tirx.ForKind = tirx.ForKind.SERIAL, notes: Notes = None
     ) -> Iterator[Index]:
         if isinstance(extent, int) and extent == 1:
             yield 0
@@ -72,14 +73,14 @@ class LoopWriter(Stages):
     def jobs(self, name: str, extent: int, parallel: bool) -> AbstractContextManager[Index]:
         return self.loop(name, extent, tirx.ForKind.PARALLEL if parallel else tirx.ForKind.SERIAL)
 
-    def lanes(self, extent: int) -> AbstractContextManager[Index]:
-        return self.loop("lane", extent, tirx.ForKind.VECTORIZED)
+    def lanes(self, extent: int, notes: Notes = None) -> AbstractContextManager[Index]:
+        return self.loop("lane", extent, tirx.ForKind.VECTORIZED, notes)
 
     @contextmanager
-    def register_tile(self, extents: dict[str, int]) -> Iterator[tuple[Index, ...]]:
-        """Unrolls these axes, and vectorises the last."""
+    def register_tile(self, extents: dict[str, int], notes: Notes = None) -> Iterator[tuple[Index, ...]]:
+        """Unrolls these axes, and vectorises the last, which gets the notes."""
         *outer, (_, lanes) = extents.items()
-        with self.loops(dict(outer), tirx.ForKind.UNROLLED) as at, self.lanes(lanes) as lane:
+        with self.loops(dict(outer), tirx.ForKind.UNROLLED) as at, self.lanes(lanes, notes) as lane:
             yield *at, lane
 
     @contextmanager

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.common.precisions import BFLOAT16
 from workbench.compiler.graph import nodes
 from workbench.compiler.graph.graph import Graph
 from workbench.compiler.graph.nodes import Node, describe_shapes
@@ -134,8 +135,9 @@ class Planner(ABC):
     def _destination(self, node: Node, order: Sequence[int], dtype: str) -> View:
         """Where to write `node`: straight into the concatenation or padded image that it is part of, if any."""
         assemblies = [user for user in self._users[node] if isinstance(user, nodes.Assemble) and user.in_place]
+        assemblies = [each for each in assemblies if each.in_bfloat16 == node.in_bfloat16]
         if not assemblies or None in self._users[node]:
-            return View.allocate(node.shape, dtype, order)
+            return View.allocate(node.shape, BFLOAT16 if node.in_bfloat16 else dtype, order)
         assembly = assemblies[0]
         if assembly not in self._assemblies:
             self._assemblies[assembly] = self._destination(assembly, order, dtype)
@@ -219,7 +221,7 @@ class Planner(ABC):
 
     def _may_be_masked(self, group: Group) -> bool:
         """Scores on their way to a softmax, or with a huge constant in them, would overflow float16."""
-        if self.precision.storage == "float32":
+        if not self.precision.is_half:
             return False
         constants = (source.value for node in list(group.members)[1:] for source in node.inputs)
         if any(value is not None and np.abs(value.astype("float32")).max() >= SMALLEST_MASK for value in constants):

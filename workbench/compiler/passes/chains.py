@@ -2,7 +2,7 @@
 
 import math
 
-from workbench.common.precisions import FLOAT32
+from workbench.common.precisions import BFLOAT16
 from workbench.compiler.choices import APART
 from workbench.compiler.kernels.access import coalesce, extent, regroup
 from workbench.compiler.kernels.cpu.chain import Chain
@@ -16,12 +16,13 @@ from workbench.compiler.targets.cpu import Cpu
 
 MIN_WIDTH = 7  # a tile lies in one row
 MAX_WINDOW = 7
+FLOATS = "float32", BFLOAT16
 # A convolution that sums this many products over a patch hides its result's traffic, and runs faster in its own tiles.
 DEEP_PATCH = 128
 
 
 def run(steps: Steps, options: Options) -> None:
-    if options.precision != FLOAT32:
+    if options.precision.is_half:
         return
     cpu, successors = Cpu.of(options.target), _successors(steps)
     heads = [each for each in steps.calls if each in successors and _is_head(each, successors[each])]
@@ -41,7 +42,7 @@ def _successors(steps: Steps) -> dict[Step, Step]:
     """Maps each call to the next one, if that alone reads its whole result, and reads it as its data."""
     joiner, found, whole = Joiner(steps), {}, set()
     for step in steps.calls:
-        if not isinstance(kernel := step.kernel, Gemm | Window) or step.inputs[0].storage.dtype != "float32":
+        if not isinstance(kernel := step.kernel, Gemm | Window) or kernel.operands[0].dtype not in FLOATS:
             continue
         data, result = step.inputs[0].storage, step.outputs[0].storage
         is_private = data in whole and len(joiner.writers[data]) == len(joiner.readers[data]) == 1
@@ -66,12 +67,12 @@ def _is_head(step: Step, next_step: Step) -> bool:
     )
 
 
-def _is_tail(step: Step, next_step: Step) -> bool:
-    window, tail = step.kernel, next_step.kernel
+def _is_tail(first: Step, second: Step) -> bool:
+    window, tail = first.kernel, second.kernel
     if not (isinstance(window, Window) and isinstance(tail, Gemm) and not tail.batch):
         return False
-    channels = window.channels.size
-    return (tail.rows, tail.depth) == (((math.prod(window.output), channels),), ((channels, 1),))
+    channels, step = window.channels.size, tail.dot.terms if tail.dot else 1
+    return (tail.rows, tail.depth) == (((math.prod(window.output), channels),), ((channels // step, step),))
 
 
 def _offers(parts: list[Step], cpu: Cpu) -> dict[str, tuple[int, Step] | None]:
@@ -79,7 +80,7 @@ def _offers(parts: list[Step], cpu: Cpu) -> dict[str, tuple[int, Step] | None]:
     head, window = parts[0].kernel, parts[1].kernel
     assert isinstance(head, Gemm) and isinstance(window, Window)
     wide_bytes = 4 * head.operands[-1].size
-    weight_bytes = [4 * part.kernel.operands[1].size for part in parts[::2]]
+    weight_bytes = [part.kernel.operands[1].bytes for part in parts[::2]]
     # A chain does not fetch its weights ahead, and reads them for each row.
     if wide_bytes < cpu.l1_bytes or weight_bytes[0] > cpu.l2_bytes // 2:
         return {}

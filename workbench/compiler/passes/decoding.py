@@ -8,7 +8,7 @@ from workbench.compiler.graph.graph import node_pass
 from workbench.compiler.graph.nodes import GroupedMatMul, MatMul, Node
 from workbench.compiler.kernels.cpu.gemm import Gemm
 from workbench.compiler.kernels.cpu.gemv import Gemv
-from workbench.compiler.kernels.cpu.integer_gemm import GROUP
+from workbench.compiler.kernels.cpu.grouped_gemm import GROUP
 from workbench.compiler.layout.steps import Steps
 from workbench.compiler.options import Options
 from workbench.compiler.targets.cpu import Cpu

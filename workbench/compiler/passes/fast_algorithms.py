@@ -12,6 +12,7 @@ from workbench.compiler.kernels.cpu.integer_winograd import exact_transforms
 from workbench.compiler.kernels.cpu.strassen import Halves
 from workbench.compiler.kernels.cpu.winograd import Pair, estimated_cycles
 from workbench.compiler.options import Options
+from workbench.compiler.passes.bfloat16 import dot_of
 from workbench.compiler.targets.cpu import Cpu
 
 
@@ -22,14 +23,15 @@ def _name(pair: Pair | None) -> str:
 @node_pass
 def winograd(node: Node, options: Options) -> Node | None:
     """Picks Winograd's algorithm where the cost model finds it cheaper. In float16 it would lose too many digits."""
-    if options.precision != FLOAT32 or not isinstance(node, Conv | IntegerConv) or node.groups > 1:
+    if options.precision.is_half or not isinstance(node, Conv | IntegerConv) or node.groups > 1:
         return None
     (data, weights), (batch, filters, *sides), window = node.inputs, node.shape, node.window
     # The weights are transformed at compile time.
     if weights.value is None or window.stride != (1, 1) or window.dilation != (1, 1) or window.size == (1, 1):
         return None
     cpu, sizes = Cpu.of(options.target), (window.size, (batch, *sides), data.shape[1], filters)
-    if len(cycles := estimated_cycles(*sizes, cpu)) == 1:
+    dot = dot_of(node, options.precision.factors, cpu)
+    if len(cycles := estimated_cycles(*sizes, cpu, direct_step=dot.terms if dot else 1)) == 1:
         return None
     ranked, shapes = sorted(cycles, key=cycles.__getitem__), describe_shapes([data.shape, weights.shape], node.shape)
     if isinstance(node, IntegerConv):

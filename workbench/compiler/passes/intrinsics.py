@@ -1,4 +1,4 @@
-"""Vector code that LLVM does not find by itself: exp, sigmoid, tanh and erf, and dot products of 8-bit values."""
+"""Vector code that LLVM does not find by itself: exp, sigmoid, tanh and erf, and dot products of narrow types."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,7 +9,8 @@ from numpy.polynomial import Chebyshev, Polynomial
 from tvm import tirx
 
 from workbench.compiler.ir import at_first_iteration, mapping, nodes_of, op_name
-from workbench.compiler.kernels.cpu.dots import DOT, EMITTERS, SDOT, WORD
+from workbench.compiler.kernels.cpu.dots import DOT, DOTS, SDOT, WORD
+from workbench.compiler.passes.prefetch import walking
 
 LN2_HIGH = 355 / 512  # few bits, so that its product with the exponent is exact
 EXP_SERIES = Chebyshev.interpolate(lambda x: math.e**x, 6, domain=[-0.35, 0.35]).convert(kind=Polynomial).coef
@@ -77,15 +78,14 @@ vector_maths = mapping(tvm.ir.Call, _replaced)
 
 
 def _as_instruction(loop: tirx.For, function: tirx.PrimFunc) -> Any:
-    """Gives an integer product's innermost loop the instruction that its weights were packed for."""
-    emit, store = EMITTERS.get(str(function.attrs.get(DOT, ""))), loop.body
-    if not emit or loop.kind != tirx.ForKind.VECTORIZED or not isinstance(store, tirx.BufferStore):
+    """Gives a product's innermost loop the instruction that its weights were packed for."""
+    dot, store = DOTS.get(str(loop.annotations.get(DOT) or function.attrs.get(DOT, ""))), loop.body
+    if not (dot and dot.emit) or loop.kind != tirx.ForKind.VECTORIZED or not isinstance(store, tirx.BufferStore):
         return loop
-    loads = nodes_of(tvm.ir.TensorLoad, store.value)
-    weights = [each for each in loads if each.source.name == function.params[1].name]
-    data = [each for each in loads if each.source.name not in (function.params[1].name, store.buffer.name)]
+    loads = [each for each in nodes_of(tvm.ir.TensorLoad, store.value) if each.source.name != store.buffer.name]
+    weights, data = ([each for each in loads if bool(walking([loop], each.indices[0])) == by] for by in (True, False))
     is_word = sum(each.source.dtype.itemsize for each in data) == WORD
-    if store.buffer.scope() != "local" or not is_word or not 1 < len(data) == len(weights):
+    if store.buffer.scope() != "local" or not is_word or not len(data) == len(weights) == dot.terms:
         return loop
 
     def vector(load: Any, count: int, skipped: int = 0) -> Any:
@@ -95,13 +95,13 @@ def _as_instruction(loop: tirx.For, function: tirx.PrimFunc) -> Any:
     lanes, size = int(loop.extent), weights[0].source.dtype.itemsize
     sums = vector(tirx.BufferLoad(store.buffer, store.indices), lanes)
     words = tirx.Broadcast(tirx.reinterpret("int32", vector(first := _lowest(data), len(data))), lanes)
-    if function.attrs[DOT] == SDOT.name and (step := _step_over_words(first, lanes, function)):
+    if dot == SDOT and (step := _step_over_words(first, lanes, function)):
         # It multiplies by a lane of a register, so one load serves as many steps as there are lanes.
         start = tirx.BufferLoad(first.source, [at_first_iteration(first.indices[0], [step])])
         words = tirx.Shuffle([tirx.reinterpret(f"int32x{lanes}", vector(start, WORD * lanes))], [step.loop_var] * lanes)
     count = WORD * lanes // size
     vectors = [vector(_lowest(weights), count, part * count) for part in range(len(weights) * lanes // count)]
-    return tirx.BufferStore(store.buffer, emit(sums, words, vectors), sums.indices)
+    return tirx.BufferStore(store.buffer, dot.emit(sums, words, vectors), sums.indices)
 
 
 def _step_over_words(load: Any, count: int, function: tirx.PrimFunc) -> tirx.For | None:

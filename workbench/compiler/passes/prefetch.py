@@ -10,7 +10,7 @@ from tvm import tirx
 
 from workbench.compiler.ir import at_first_iteration, mapping, nodes_of, path_to, substituted, with_body
 from workbench.compiler.kernels.cpu import tiles as marks
-from workbench.compiler.kernels.cpu.dots import DOT, SHORTS, WORD
+from workbench.compiler.kernels.cpu.dots import DOT, DOTS
 
 CACHE_LINE = 64
 INTO_L1, INTO_L2 = 3, 2
@@ -52,9 +52,8 @@ class TileLoop:
         assert path, "a tile reads weights"
         self.loop, self.loops = loop, [each for each in path if isinstance(each, tirx.For)]
         self.weights, self.data = loads(path[-1])[True], loads(path[-1]).get(False)
-        # An integer product takes a word of weights in each lane.
-        dot = str(function.attrs.get(DOT, ""))
-        self.lane_elements = WORD // 2 if dot == SHORTS.name else WORD if dot else 1
+        dot = DOTS.get(str(function.attrs.get(DOT, "")))
+        self.lane_elements = dot.terms if dot else 1
         self.serial = [each for each in self.loops if each.kind == tirx.ForKind.SERIAL]
 
     @staticmethod

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from workbench.common.precisions import FLOAT32
 from workbench.compiler.graph import nodes
 from workbench.compiler.graph.graph import Graph, label, node_pass
 from workbench.compiler.graph.nodes import Node, describe_shapes, is_operator
@@ -90,7 +89,7 @@ def order_pools(graph: Graph, options: Options) -> None:
     def reordered(node: Node) -> Node | None:
         return pool_last(node) if _is_pointwise(node) else pool_first(node) if _is_sum(node) else None
 
-    if options.precision == FLOAT32:  # a sum before its division could overflow float16
+    if not options.precision.is_half:  # a sum before its division could overflow float16
         graph.rewrite(reordered)
 
 

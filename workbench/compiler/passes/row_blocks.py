@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 
-from workbench.common.precisions import FLOAT32
+from workbench.common.precisions import BFLOAT16
 from workbench.compiler.choices import APART
 from workbench.compiler.graph.nodes import BYTES
 from workbench.compiler.kernels.access import Access, coalesce, extent, regroup
@@ -24,7 +24,7 @@ BLOCK = 8  # rows whose reductions overlap in time
 
 
 def run(steps: Steps, options: Options) -> None:
-    if options.precision != FLOAT32:
+    if options.precision.is_half:
         return
     cpu, joiner = Cpu.of(options.target), Joiner(steps)
     counts = {each.rows for step in steps.calls if isinstance(each := step.kernel, Reduction) and each.columns == 1}
@@ -51,7 +51,7 @@ def _is_by_row(step: Step, rows: int, cpu: Cpu) -> bool:
         fits = columns % (kernel.result_size // rows) == 0
     else:
         return False
-    return fits and not gathers(kernel.store.formula) and step.outputs[0].storage.dtype in ("float32", *BYTES)
+    return fits and not gathers(kernel.store.formula) and step.outputs[0].storage.dtype in ("float32", BFLOAT16, *BYTES)
 
 
 def _joins(step: Step, group: Sequence[Step], rows: int, cpu: Cpu) -> bool:

@@ -45,6 +45,7 @@ class Cpu:
     fma_units: int = 2
     integer_products: str = ""  # its best instruction for 8-bit sums: vpdpbusd, vpmaddubsw or sdot
     streams: tuple[int, int] = STREAMS_WITHOUT
+    bfloat16_products: str = ""  # its instruction for sums of bfloat16 products: vdpbf16ps or bfdot
 
     @classmethod
     @functools.lru_cache
@@ -56,10 +57,12 @@ class Cpu:
             return bool(codegen.target_has_features(feature, target))
 
         if triple.startswith(("aarch64", "arm64")):
-            return cls(4, 32, threads, True, *core, "sdot" if has("dotprod") else "")
+            products, pairs = "sdot" if has("dotprod") else "", "bfdot" if has("bf16") else ""
+            return cls(4, 32, threads, True, *core, products, bfloat16_products=pairs)
         if triple.startswith("x86_64") and has("avx512f"):
             products = "vpdpbusd" if has("avx512vnni") else "vpmaddubsw" if has("avx512bw") else ""
-            return cls(16, 32, threads, False, *core, products, STREAMS.get(name, STREAMS_WITH_AVX512))
+            streams, pairs = STREAMS.get(name, STREAMS_WITH_AVX512), "vdpbf16ps" if has("avx512bf16") else ""
+            return cls(16, 32, threads, False, *core, products, streams, pairs)
         if triple.startswith("x86_64") and has("avx"):
             products = "vpdpbusd" if has("avxvnni") else "vpmaddubsw" if has("avx2") else ""
             return cls(8, 16, threads, False, *core, products)

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from workbench.common.errors import InputError, first_line
-from workbench.compiler.kernels.cpu.integer_gemm import GROUP, in_groups
+from workbench.compiler.kernels.cpu.grouped_gemm import GROUP, in_groups
 
 MINIATURE = "miniature"  # Llama's architecture with a few random weights, which needs no download
 MINIATURE_SIZES = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 2, "vocab_size": 2048}

@@ -7,7 +7,7 @@ from typing import Any
 
 from workbench.common.errors import InputError
 from workbench.common.validation import validated
-from workbench.compiler.kernels.cpu.integer_gemm import INTEGER
+from workbench.compiler.kernels.cpu.dots import INTEGER
 from workbench.frontend.varying import load
 from workbench.lab.devices.finding import find_device_spec
 from workbench.lab.devices.options import Devices, TimingOptions

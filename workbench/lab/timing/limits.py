@@ -10,8 +10,7 @@ import tvm
 from tvm import tirx
 
 from workbench.compiler.kernels.blocks import Operand, Stages
-from workbench.compiler.kernels.cpu.dots import EMITTERS, WORD, dot_for
-from workbench.compiler.kernels.cpu.integer_gemm import INTEGER
+from workbench.compiler.kernels.cpu.dots import INTEGER, WORD, integer_dot
 from workbench.compiler.kernels.cpu.kernel import PIPELINE, compute_locally
 from workbench.compiler.kernels.kernel import as_register_tile
 from workbench.compiler.kernels.loop_writer import LoopWriter
@@ -100,7 +99,7 @@ def arithmetic_probe(cpu: Cpu) -> Probe:
 
 def integer_probe(cpu: Cpu) -> Probe:
     """Return a probe that repeats one register tile of the fastest 8-bit micro-kernel."""
-    dot, lanes, steps, jobs = dot_for(cpu, np.ones((2, 1), "int8"), cpu.lanes), cpu.lanes, 10_000, 16 * cpu.threads
+    dot, lanes, steps, jobs = integer_dot(cpu, np.ones((2, 1), "int8"), cpu.lanes), cpu.lanes, 10_000, 16 * cpu.threads
     rows, vectors = (6, 4) if cpu.registers > 16 else (5, 2)
     data, size = np.full(1024, 0x01010101, "int32"), rows * vectors * lanes
     code = LoopWriter([Operand(data.size, "int32"), Operand(jobs * size, "int32")])
@@ -113,7 +112,7 @@ def integer_probe(cpu: Cpu) -> Probe:
             for place in range(rows * vectors):
                 at, word = tirx.Ramp(place * lanes, 1, lanes), source[step % 64 * rows + place // vectors]
                 weights = tirx.reinterpret(f"int8x{WORD * lanes}", source[tirx.Ramp(place % vectors * lanes, 1, lanes)])
-                code.assign(sums, [at], EMITTERS[dot.name](sums[at], tirx.Broadcast(word, lanes), [weights]))
+                code.assign(sums, [at], dot.emit(sums[at], tirx.Broadcast(word, lanes), [weights]))
         with code.loop("each", size) as at:
             code.assign(result, [job * size + at], sums[at])
     example = Example((data,), (np.full(jobs * size, WORD * steps, "int32"),), 0)

@@ -9,7 +9,7 @@ import pydantic
 from pydantic import Field
 
 from workbench.common.operator_names import FORMS, require_operator_fits
-from workbench.common.precisions import INT8, Dtype, FloatDtype
+from workbench.common.precisions import INT8, Dtype, GpuDtype
 from workbench.common.validation import (
     Amount,
     AsList,
@@ -36,7 +36,7 @@ RESUMABLE = {"trials", "minutes", "rounds", "peers", "max_loss", "out", "rpc_hos
 
 Peer = Literal["pytorch", "onnxruntime", "openvino", "torch_compile", "stock_tvm"]
 Runtime = Literal["workbench", "onnxruntime", "openvino", "pytorch", "torch_compile", "stock_tvm"]
-Variant = Literal["unbound", "untuned", "one_thread", "onnxruntime", FloatDtype]  # type: ignore[valid-type]
+Variant = Literal["unbound", "untuned", "one_thread", "onnxruntime", "bfloat16", GpuDtype]  # type: ignore[valid-type]
 Hierarchy = Literal["shared_local", "texture_shared_local", "texture_local"]
 Tokens = Annotated[Count, Field(le=32768)]
 Rounds = Annotated[Count, Field(ge=3, le=10_000)]
@@ -185,7 +185,7 @@ class TextureConv2d(SearchOptions, Measuring):
     model: OneOrMore[Name] = ["vgg16_3x3", "mobilenetv1_1x1"]
     shrink: Annotated[Count, Field(le=8)] = 1
     hierarchies: OneOrMore[Hierarchy] = ["shared_local", "texture_shared_local", "texture_local"]
-    dtype: OneOrMore[FloatDtype] = ["float32"]
+    dtype: OneOrMore[GpuDtype] = ["float32"]
     target: Target = "adreno"
     trials: Trials = 0
     strategies: OneOrMore[StrategyName] = ["bayesian"]

@@ -1,6 +1,6 @@
 """The kernel families: each chooses the kernel and the memory order for some nodes.
 
-The integer ones read their data in words of four adjacent bytes.
+The ones for bytes and bfloat16 read their data in words of four adjacent bytes.
 """
 
 import functools
@@ -15,9 +15,9 @@ from workbench.compiler.graph import nodes
 from workbench.compiler.graph.nodes import Node
 from workbench.compiler.kernels.access import Dims, coalesce, extent
 from workbench.compiler.kernels.blocks import Vectors
-from workbench.compiler.kernels.cpu.dots import WORD, dot_for
+from workbench.compiler.kernels.cpu.dots import WORD, Dot, integer_dot
 from workbench.compiler.kernels.cpu.gemm import Gemm
-from workbench.compiler.kernels.cpu.integer_gemm import GROUP, GroupedGemm, IntegerGemm
+from workbench.compiler.kernels.cpu.grouped_gemm import GROUP, GroupedGemm
 from workbench.compiler.kernels.cpu.integer_winograd import IntegerWinograd
 from workbench.compiler.kernels.cpu.range_guard import StrassenGuard, WinogradGuard, winograd_guard_weights
 from workbench.compiler.kernels.cpu.reduction import Reduction
@@ -29,12 +29,15 @@ from workbench.compiler.layout import anchors
 from workbench.compiler.layout.anchors import CHANNELS_LAST, Product, channels_last
 from workbench.compiler.layout.steps import Anchor, Arguments, Guard
 from workbench.compiler.layout.views import Storage, View
+from workbench.compiler.passes.bfloat16 import dot_of
 from workbench.compiler.targets.cpu import Cpu
 
 
-def packed_weights(weights: View, columns: Vectors, depth_axes: int, node: Node, planner: CpuPlanner) -> View:
-    layout = planner.precision.storage, (0,)
-    return anchors.once(weights, depth_axes, planner, lambda: pack(weights, columns, depth_axes, layout, node, planner))
+def packed_weights(
+    weights: View, columns: Vectors, depth_axes: int, node: Node, planner: CpuPlanner, dtype: str = ""
+) -> View:
+    form = depth_axes, (dtype or planner.precision.storage, (0,))
+    return anchors.once(weights, form, planner, lambda: pack(weights, columns, *form, node, planner))
 
 
 def pack(
@@ -76,18 +79,37 @@ def conv_as_product(node: nodes.Conv | nodes.IntegerConv, data: View, weights: V
 
 def _in_floats(product: Product, node: Node, planner: CpuPlanner, arguments: Arguments) -> Anchor:
     columns, dims = Vectors(product.weights.shape[-1], planner.cpu.lanes), (product.batch, product.rows, product.depth)
-    arguments.add(product.data, packed_weights(product.weights, columns, product.depth_axes, node, planner))
+    # A CPU that cannot multiply bfloat16 still gains from weights of half the size, which it widens as it loads them.
+    is_widened = product.weights.storage.data is not None and not planner.cpu.bfloat16_products
+    stored = planner.precision.factors if is_widened else ""
+    arguments.add(product.data, packed_weights(product.weights, columns, product.depth_axes, node, planner, stored))
     form, dtype = (product.kind, product.data.start, *dims, columns), planner.precision.accumulator
     return Anchor(product.order, lambda operands, store: Gemm(operands, *form, store, dtype))
 
 
+def _for_pairs(node: Node, order: Sequence[int], dot: Dot, planner: CpuPlanner) -> View:
+    """Returns the node's data in the micro-kernel's type, and contiguous along the last axis of `order`."""
+    data = planner.view(node.inputs[0])
+    if data.storage.dtype == dot.weights and data.strides[order[-1]] == 1:
+        return data
+    if (key := (data, *order)) not in planner.packed:
+        planner.packed[key] = None, planner.rearranged(data, order, node, dot.weights)
+    return planner.packed[key][1]
+
+
 @family(nodes.MatMul)
 def matmul(node: nodes.MatMul, planner: CpuPlanner, arguments: Arguments) -> Anchor:
+    if dot := dot_of(node, planner.precision.factors, planner.cpu):
+        data = _for_pairs(node, range(len(node.inputs[0].shape)), dot, planner)
+        return _in_words(anchors.as_product(node, data, planner.view(node.inputs[1])), node, planner, arguments, dot)
     return _in_floats(anchors.as_product(node, *map(planner.view, node.inputs)), node, planner, arguments)
 
 
 @family(nodes.Conv)
 def conv(node: nodes.Conv, planner: CpuPlanner, arguments: Arguments) -> Anchor:
+    if dot := dot_of(node, planner.precision.factors, planner.cpu):
+        data = _for_pairs(node, CHANNELS_LAST, dot, planner)
+        return _in_words(conv_as_product(node, data, planner.view(node.inputs[1])), node, planner, arguments, dot)
     # A few channels, as in a first layer, are read where they lie.
     few = node.inputs[0].shape[1] < planner.cpu.lanes
     data = planner.view(node.inputs[0]) if few else channels_last(node, planner)
@@ -166,7 +188,7 @@ def integer_matmul(node: nodes.IntegerMatMul, planner: CpuPlanner, arguments: Ar
     left, right = map(planner.view, node.inputs)
     if _run(left.dims([len(left.shape) - 1])) % WORD:
         left = _with_room(left, None, node, planner)
-    return _in_integers(anchors.as_product(node, left, right), node, planner, arguments)
+    return _in_words(anchors.as_product(node, left, right), node, planner, arguments)
 
 
 @family(nodes.IntegerConv)
@@ -182,7 +204,7 @@ def integer_conv(node: nodes.IntegerConv, planner: CpuPlanner, arguments: Argume
     is_planar = data.shape[1] < WORD and data.strides[3] == 1 and run > 1
     if run % WORD or not (is_planar or data.strides[1] == 1):
         data = _with_room(data, None if is_planar else CHANNELS_LAST, node, planner)
-    return _in_integers(conv_as_product(wide, data, weights), node, planner, arguments, merged)
+    return _in_words(conv_as_product(wide, data, weights), node, planner, arguments, merged=merged)
 
 
 def _groups_to_merge(node: nodes.IntegerConv, cpu: Cpu) -> int:
@@ -215,22 +237,32 @@ def _with_room(data: View, order: tuple[int, ...] | None, node: Node, planner: C
     return copy
 
 
-def _in_integers(product: Product, node: Node, planner: CpuPlanner, arguments: Arguments, merged: int = 1) -> Anchor:
-    weights, terms, run = product.weights, extent(product.depth) // merged, _run(product.depth)
+def _in_words(
+    product: Product, node: Node, planner: CpuPlanner, arguments: Arguments, dot: Dot | None = None, merged: int = 1
+) -> Anchor:
+    """Multiplies a word of data at a time. Without a `dot`, they are bytes, and the weights decide the micro-kernel."""
+    weights, run, size = product.weights, _run(product.depth), dot.terms if dot else WORD
     batch, columns = weights.shape[: -product.depth_axes - 1], Vectors(weights.shape[-1], planner.cpu.lanes)
-    depth = (*(product.depth[:-1] if run > 1 else product.depth), (ceil_div(run, WORD), WORD))
-    shape, words = (*batch, extent(depth), 2, 2, columns.size), None
-    if weights.storage.data is None:
-        *outer, step, across = weights.strides
-        weights = replace(weights, shape=shape, strides=(*outer, WORD * step, 2 * step, step, across))
-    else:
+    depth = (*(product.depth[:-1] if run > 1 else product.depth), (ceil_div(run, size), size))
+    shape = (*batch, extent(depth), size // 2, 2, columns.size)
+
+    @functools.cache
+    def words() -> View:
+        if weights.storage.data is None:
+            *outer, step, across = weights.strides
+            return replace(weights, shape=shape, strides=(*outer, size * step, 2 * step, step, across))
         runs = weights.array().reshape(math.prod(batch), -1, run, columns.size)
-        words = np.pad(runs, [(0, 0), (0, 0), (0, -run % WORD), (0, 0)]).reshape(shape)
-        weights = View.of_constant(words)
-    dot = dot_for(planner.cpu, words, columns.lanes)
-    arguments.add(product.data, pack(weights, columns, 3, (dot.weights, dot.order), node, planner))
-    form = product.kind, product.data.start, product.batch, product.rows, depth, columns
-    return Anchor(product.order, lambda operands, store: IntegerGemm(operands, *form, store, "int32", dot, terms))
+        whole = np.pad(runs, [(0, 0), (0, 0), (0, -run % size), (0, 0)]) if run % size else runs
+        return View.of_constant(whole.reshape(shape))
+
+    dot = dot or integer_dot(planner.cpu, None if weights.storage.data is None else words().array(), columns.lanes)
+    layout = dot.weights, dot.order
+    packed = anchors.once(weights, (dot, run), planner, lambda: pack(words(), columns, 3, layout, node, planner))
+    arguments.add(product.data, packed)
+    form, terms = (product.kind, product.data.start, product.batch, product.rows, depth, columns), extent(product.depth)
+    return Anchor(
+        product.order, lambda operands, store: Gemm(operands, *form, store, dot.sums, dot=dot, terms=terms // merged)
+    )
 
 
 @family(nodes.GroupedMatMul)

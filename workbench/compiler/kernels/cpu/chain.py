@@ -16,7 +16,7 @@ from workbench.compiler.kernels.cpu.gemm import Gemm
 from workbench.compiler.kernels.cpu.kernel import CpuKernel
 from workbench.compiler.kernels.cpu.tiles import Tile
 from workbench.compiler.kernels.cpu.window import Window
-from workbench.compiler.kernels.expressions import evaluate
+from workbench.compiler.kernels.expressions import cast, evaluate
 from workbench.compiler.kernels.kernel import ceil_div
 from workbench.compiler.kernels.loop_writer import LoopWriter
 
@@ -69,7 +69,8 @@ class _ChainWriter(LoopWriter):
             shape = (self._groups, self._span, self._ring_width, self._group, self._lanes)
             self._ring = self.allocate("ring", shape, scope="global")
             if chain.tail:
-                self._line = self.allocate("line", (width, self._window.channels.size), scope="global")
+                dtype = chain.tail.operands[0].dtype
+                self._line = self.allocate("line", (width, self._window.channels.size), dtype, "global")
             self._pad_sides()
             with self.loop("y", tirx.min(band_rows, height - first)) as number:
                 self._row(batch, first, number)
@@ -101,14 +102,14 @@ class _ChainWriter(LoopWriter):
         head, tile, image, buffers = self._chain.head, self._chain.head_tile, self._window.image, self._operands[0]
         y, slot = padded_y - image.padding[0], tirx.truncmod(padded_y, self._span)
 
-        def data(x: Index, taps: Sequence[Index]) -> Any:
-            pixel = Access(0, head.rows, head.start).address((batch, y, x), image.shape)
+        def data(x: Index, taps: Sequence[Index], part: int) -> Any:
+            pixel = Access(0, head.rows, head.start + part).address((batch, y, x), image.shape)
             return buffers[0][pixel + sum(tap * stride for tap, (_, stride) in zip(taps, head.depth, strict=False))]
 
         with (
             self.when(tirx.all(y >= 0, y < image.shape[1])),
             self.tiles("tile", image.shape[2], tile.rows) as left,
-            head.write_tile(self, buffers[1], tile, left, first, data) as (x, vector, lane, result),
+            head.write_tile(self, buffers, tile, left, first, data) as (x, vector, lane, result),
         ):
             at = (batch, y, x, head.columns.element(vector, lane))
             value = evaluate(head.store.formula, buffers, at, (*image.shape, head.columns.size), result)
@@ -132,16 +133,21 @@ class _ChainWriter(LoopWriter):
             with self.register_tile(axes) as (x, lane):
                 at = (batch, y, left + x, window.channels.element(first + vector, lane))
                 if self._chain.tail:
-                    self.assign(self._line, at[2:], evaluate(window.store.formula, buffers, at, shape, sums[x, lane]))
+                    value = evaluate(window.store.formula, buffers, at, shape, sums[x, lane])
+                    self.assign(self._line, at[2:], cast(value, str(self._line.dtype)))
                 else:
                     self.emit(window.store.statement(buffers, at, shape, sums[x, lane]))
 
     def _tail_row(self, batch: Index, y: Index, tail: Gemm, tile: Tile) -> None:
         buffers, shape = self._operands[2], (*self._window.output, tail.columns.size)
+
+        def data(x: Index, taps: Sequence[Index], part: int) -> Any:
+            return self._line[x, taps[0] * tail.depth[0][1] + part]
+
         with (
             self.tiles("panel", tail.columns.count, tile.vectors) as first,
             self.tiles("tile", shape[2], tile.rows) as left,
-            tail.write_tile(self, buffers[1], tile, left, first, lambda x, taps: self._line[x, taps[0]]) as sums,
+            tail.write_tile(self, buffers, tile, left, first, data) as sums,
         ):
             x, vector, lane, result = sums
             self.emit(tail.store.statement(buffers, (batch, y, x, tail.columns.element(vector, lane)), shape, result))

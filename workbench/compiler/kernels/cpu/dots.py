@@ -1,16 +1,18 @@
-"""The micro-kernels of integer products. Each adds, in every lane, the products of a word of four bytes of data."""
+"""The micro-kernels for narrow types. Each adds, in every lane, the products of one word of data with its weights."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from tvm import tirx
 
+from workbench.common.precisions import BFLOAT16
 from workbench.compiler.targets.cpu import Cpu
 
 WORD = 4  # bytes
-DOT = "workbench.dot"  # on a function: the name of the micro-kernel that its weights are packed for
+DOT = "workbench.dot"  # on a function or a loop: the name of the micro-kernel that its weights are packed for
+INTEGER, PAIRED = "int8_", "bf16_"  # before the families of the kernels that multiply bytes, and pairs of bfloat16
 # Takes a vector of sums, the word in each of its lanes, and the vectors of weights for that word.
 Emit = Callable[[Any, Any, list[Any]], Any]
 
@@ -18,35 +20,23 @@ Emit = Callable[[Any, Any, list[Any]], Any]
 @dataclass(frozen=True)
 class Dot:
     name: str
+    emit: Emit | None = field(compare=False, repr=False)  # without one, LLVM makes what it can of the plain products
+    terms: int  # the values of data in a word
     weights: str  # their type
-    # How a word's weights lie in memory, outermost first: 0 is a pair of its bytes, 1 a byte of the pair, 2 the lane.
-    order: tuple[int, int, int]
+    sums: str = "int32"
+    # How a word's weights lie in memory, outermost first: 0 is a pair of its terms, 1 a term of the pair, 2 the lane.
+    order: tuple[int, int, int] = (2, 0, 1)
     spare_registers: int = 0  # beyond those of a float32 tile
 
-    def offset(self, byte: int, lane: Any, lanes: int) -> Any:
-        at, sizes, found = (byte // 2, byte % 2, lane), (2, 2, lanes), 0
+    @property
+    def prefix(self) -> str:
+        return PAIRED if self.weights == BFLOAT16 else INTEGER
+
+    def offset(self, term: int, lane: Any, lanes: int) -> Any:
+        at, sizes, found = (term // 2, term % 2, lane), (self.terms // 2, 2, lanes), 0
         for axis in self.order:
             found = found * sizes[axis] + at[axis]
         return found
-
-
-VNNI = Dot("vpdpbusd", "int8", (2, 0, 1))
-SDOT = Dot("sdot", "int8", (2, 0, 1))
-BYTE_PAIRS = Dot("vpmaddubsw", "int8", (2, 0, 1), spare_registers=2)
-SHORT_PAIRS = Dot("vpmaddwd", "int16", (1, 2, 0), spare_registers=5)
-SHORTS = Dot("shorts", "int16", (2, 0, 1), spare_registers=1)  # one vpmaddwd, for a word of two 16-bit values
-PLAIN = Dot("plain", "int16", (0, 1, 2))  # LLVM makes what it can of this: on ARM, smlal
-
-
-def dot_for(cpu: Cpu, words: np.ndarray | None, lanes: int) -> Dot:
-    """Returns the fastest exact micro-kernel. `words` holds the weights, if known, as [..., pair, byte, column]."""
-    if lanes < cpu.lanes or not cpu.integer_products:
-        return PLAIN
-    if cpu.integer_products != BYTE_PAIRS.name:
-        return VNNI if cpu.integer_products == VNNI.name else SDOT
-    # It adds each pair of products in 16 bits, with saturation.
-    is_safe = words is not None and np.abs(words.astype("int16").sum(axis=-2)).max() * 255 < 2**15
-    return BYTE_PAIRS if is_safe else SHORT_PAIRS
 
 
 def _lanes(vector: Any) -> int:
@@ -98,10 +88,42 @@ def _shorts(sums: Any, words: Any, weights: list[Any]) -> Any:
     return sums + _as("uint32", lanes, _x86("vpmaddwd", "int32", lanes, _as("int16", 2 * lanes, words), *weights))
 
 
-EMITTERS: dict[str, Emit] = {
-    VNNI.name: _vnni,
-    SDOT.name: _sdot,
-    BYTE_PAIRS.name: _byte_pairs,
-    SHORT_PAIRS.name: _short_pairs,
-    SHORTS.name: _shorts,
-}
+def _wrapped(instruction: str) -> Emit:
+    """TVM cannot pass bfloat16 to LLVM, so this calls a wrapper, which `passes/bfloat16.py` defines."""
+
+    def emit(sums: Any, words: Any, weights: list[Any]) -> Any:
+        lanes = _lanes(sums)
+        name = f"workbench_{instruction}_{lanes}"
+        return tirx.call_pure_extern(f"float32x{lanes}", name, sums, _as("int32", lanes, *weights), words)
+
+    return emit
+
+
+VNNI = Dot("vpdpbusd", _vnni, 4, "int8")
+SDOT = Dot("sdot", _sdot, 4, "int8")
+BYTE_PAIRS = Dot("vpmaddubsw", _byte_pairs, 4, "int8", spare_registers=2)
+SHORT_PAIRS = Dot("vpmaddwd", _short_pairs, 4, "int16", order=(1, 2, 0), spare_registers=5)
+SHORTS = Dot("shorts", _shorts, 2, "int16", "uint32", spare_registers=1)  # one vpmaddwd
+PLAIN = Dot("plain", None, 4, "int16", order=(0, 1, 2))  # on ARM, this becomes smlal
+VDPBF16PS = Dot("vdpbf16ps", _wrapped("vdpbf16ps"), 2, BFLOAT16, "float32")
+BFDOT = Dot("bfdot", _wrapped("bfdot"), 2, BFLOAT16, "float32")
+DOTS = {each.name: each for each in (VNNI, SDOT, BYTE_PAIRS, SHORT_PAIRS, SHORTS, PLAIN, VDPBF16PS, BFDOT)}
+
+
+def integer_dot(cpu: Cpu, words: np.ndarray | None, lanes: int) -> Dot:
+    """Returns the fastest exact micro-kernel. `words` holds the weights, if known, as [..., pair, byte, column]."""
+    if lanes < cpu.lanes or not cpu.integer_products:
+        return PLAIN
+    if cpu.integer_products != BYTE_PAIRS.name:
+        return DOTS[cpu.integer_products]
+    # It adds each pair of products in 16 bits, with saturation.
+    is_safe = words is not None and np.abs(words.astype("int16").sum(axis=-2)).max() * 255 < 2**15
+    return BYTE_PAIRS if is_safe else SHORT_PAIRS
+
+
+def bfloat16_dot(cpu: Cpu, run: int, columns: int) -> Dot | None:
+    """Returns the micro-kernel for a product with this many adjacent terms and columns, if there is one.
+
+    An odd run gets none: a zero weight for the value after it would still let a NaN there into the sum.
+    """
+    return DOTS.get(cpu.bfloat16_products) if run % 2 == 0 and min(columns, cpu.lanes) in (4, 8, 16) else None

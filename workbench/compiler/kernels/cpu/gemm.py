@@ -4,18 +4,18 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import numpy as np
 from tvm import s_tir, tirx
 
 from workbench.compiler.kernels.access import Dims, Index, extent, offset
 from workbench.compiler.kernels.blocks import Stages, Vectors
 from workbench.compiler.kernels.cpu import tiles
+from workbench.compiler.kernels.cpu.dots import DOT, Dot
 from workbench.compiler.kernels.cpu.kernel import PARALLEL_WORK, CpuKernel, choose_block, even_block
 from workbench.compiler.kernels.cpu.tiles import Tile, accumulate_in_registers, best_tile, choose_tile
-from workbench.compiler.kernels.expressions import Store, cast, widened
+from workbench.compiler.kernels.expressions import Store, add_all, cast, widened
 from workbench.compiler.kernels.forms import ProductForm
 from workbench.compiler.kernels.kernel import Sketch, as_register_tile, ceil_div, compute_in, divisors
 from workbench.compiler.kernels.loop_writer import LoopWriter
@@ -24,7 +24,8 @@ from workbench.compiler.targets.cpu import Cpu
 SHORTEST_BLOCK = 256  # of the depth: below this, adding up the blocks costs more than it saves
 BLOCK_ROWS = 128  # that share a panel of weights, which is enough to hide its way from memory
 Sharing = Literal["rows", "columns"] | None
-Data = Callable[[Index, Sequence[Index]], Any]  # from a row and the depth's indices to an element
+Word = Callable[[int], Any]  # gives each of the values of data that one step of the depth multiplies
+Data = Callable[[Index, Sequence[Index], int], Any]  # the same, for a row and the depth's indices
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Gemm(ProductForm, CpuKernel):
 
     Operand 0, the data, may have any strides: a convolution's rows are its output pixels and its depth is
     the window. Operand 1, the weights, is packed as [batch, vector, depth, lane].
+
+    With a `dot`, the depth counts words of data. Where a run of bytes ends within a word, the other weights are zero.
     """
 
     kind: str
@@ -43,14 +46,23 @@ class Gemm(ProductForm, CpuKernel):
     columns: Vectors
     store: Store
     accumulator: str
+    dot: Dot | None = field(default=None, kw_only=True)
+    terms: int = field(default=0, kw_only=True)  # in each sum, if the depth counts words
 
     @property
     def family(self) -> str:
-        return self.kind
+        return self.dot.prefix + self.kind if self.dot else self.kind
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
-        return extent(self.batch), extent(self.rows), self.columns.size, extent(self.depth)
+        return extent(self.batch), extent(self.rows), self.columns.size, self.terms or extent(self.depth)
+
+    @property
+    def executed_flops(self) -> int:
+        return 2 * self.result_size * extent(self.depth) * (self.dot.terms if self.dot else 1)
+
+    def spare_registers(self, cpu: Cpu) -> int:
+        return self.dot.spare_registers if self.dot else 0
 
     def workload(self) -> tirx.PrimFunc:
         stages, columns = Stages(self.operands), self.columns
@@ -61,7 +73,7 @@ class Gemm(ProductForm, CpuKernel):
             packed = batch * columns.count + tirx.min(vector, columns.count - 1)
             for tap, (size, stride) in zip(taps, depth, strict=True):
                 source, packed = source + tap * stride, packed * size + tap
-            return self.product(stages.buffers, source, packed, lane)
+            return self.product(lambda part: stages.buffers[0][source + part], stages.buffers, packed, lane)
 
         def finish(batch: Index, row: Index, vector: Index, lane: Index) -> Any:
             at, extents = [batch, row, columns.element(vector, lane)], [batches, rows, columns.size]
@@ -74,16 +86,21 @@ class Gemm(ProductForm, CpuKernel):
         over = {f"k{number}": size for number, (size, _) in enumerate(depth)}
         sums = stages.reduce("sums", padded, over, term, dtype=self.accumulator)
         stages.store("result", axes, finish)
-        return stages.function()
+        return stages.function().with_attr(DOT, self.dot.name) if self.dot else stages.function()
 
-    def product(self, buffers: list[Any], source: Index, packed: Index, lane: Index) -> Any:
+    def product(self, word: Word, buffers: Sequence[Any], packed: Index, lane: Index) -> Any:
         """Returns the term that one step of the depth adds. `packed` is the number of its vector of weights."""
-        value, weight = buffers[0][source], buffers[1][packed * self.columns.lanes + lane]
-        return cast(value, self.accumulator) * cast(weight, self.accumulator)
+        dot, lanes = self.dot, self.columns.lanes
+        start = packed * lanes * (dot.terms if dot else 1)
+        places = [dot.offset(part, lane, lanes) for part in range(dot.terms)] if dot else [lane]
+        return add_all(
+            cast(word(part), self.accumulator) * cast(buffers[1][start + place], self.accumulator)
+            for part, place in enumerate(places)
+        )
 
     @contextmanager
     def write_tile(
-        self, code: LoopWriter, weights: Any, tile: Tile, left: Index, first: Index, data: Data, batch: Index = 0
+        self, code: LoopWriter, buffers: Sequence[Any], tile: Tile, left: Index, first: Index, data: Data, batch: Index = 0
     ) -> Iterator[tuple[Index, Index, Index, Any]]:
         """Sums the register tile that starts at row `left` and vector `first`, for a kernel that writes its loops.
 
@@ -95,11 +112,13 @@ class Gemm(ProductForm, CpuKernel):
         steps = {f"k{number}": size for number, size in enumerate([*sizes[:-1], sizes[-1] // unrolled])}
         sums = code.allocate("sums", tuple(axes.values()))
         code.fill(sums, axes)
-        with code.loops(steps) as taps, code.register_tile({"step": unrolled} | axes) as (step, x, vector, lane):
+        marks = {DOT: self.dot.name} if self.dot else None
+        with code.loops(steps) as taps, code.register_tile({"step": unrolled} | axes, marks) as (step, x, vector, lane):
             at, packed = (*taps[:-1], taps[-1] * unrolled + step), batch * self.columns.count + first + vector
             for tap, size in zip(at, sizes, strict=True):
                 packed = packed * size + tap
-            code.accumulate(sums, (x, vector, lane), data(left + x, at) * weights[packed * self.columns.lanes + lane])
+            term = self.product(functools.partial(data, left + x, at), buffers, packed, lane)
+            code.accumulate(sums, (x, vector, lane), term)
         with code.register_tile(axes) as (x, vector, lane):
             yield left + x, first + vector, lane, sums[x, vector, lane]
 
@@ -130,7 +149,7 @@ class Gemm(ProductForm, CpuKernel):
 
     def _words(self, operand: int) -> int:
         """Returns an operand's size in units of four bytes."""
-        return self.operands[operand].size * np.dtype(self.operands[operand].dtype).itemsize // 4
+        return self.operands[operand].bytes // 4
 
     def _whole_depth(self, sch: s_tir.Schedule, cpu: Cpu, tile: Tile, sharing: Sharing) -> None:
         rows, vectors = extent(self.rows), self.columns.count

@@ -6,7 +6,7 @@ from tvm import tirx
 
 from workbench.compiler.kernels.access import Index, extent
 from workbench.compiler.kernels.cpu.gemm import Gemm
-from workbench.compiler.kernels.cpu.integer_gemm import GROUP, GroupedGemm
+from workbench.compiler.kernels.cpu.grouped_gemm import GROUP, GroupedGemm
 from workbench.compiler.kernels.cpu.kernel import CpuKernel
 from workbench.compiler.kernels.cpu.tiles import PREFETCH_STREAM, STREAM
 from workbench.compiler.kernels.expressions import add_all, cast

@@ -13,8 +13,7 @@ from typing import Any, ClassVar
 import numpy as np
 from tvm import tirx
 
-from workbench.compiler.kernels.cpu.dots import DOT, SHORTS
-from workbench.compiler.kernels.cpu.integer_gemm import INTEGER
+from workbench.compiler.kernels.cpu.dots import DOT, INTEGER, SHORTS
 from workbench.compiler.kernels.cpu.transforms import Matrices, Transform
 from workbench.compiler.kernels.cpu.winograd import Pair, Winograd
 from workbench.compiler.targets.cpu import Cpu

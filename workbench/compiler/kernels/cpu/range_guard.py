@@ -20,6 +20,7 @@ from workbench.compiler.kernels.blocks import Vectors
 from workbench.compiler.kernels.cpu.kernel import CpuKernel
 from workbench.compiler.kernels.cpu.strassen import PRODUCTS, Strassen
 from workbench.compiler.kernels.cpu.winograd import Winograd
+from workbench.compiler.kernels.expressions import cast
 from workbench.compiler.kernels.kernel import Kernel, ceil_div
 from workbench.compiler.kernels.loop_writer import LoopWriter
 
@@ -191,7 +192,7 @@ class WinogradGuard(RangeGuard):
     def element(self, buffers: Sequence[Any], row: Index, place: Index) -> Any:
         image = self.fast.image
         pixel = image.start + offset(coalesce(zip(image.shape, image.strides, strict=True)), row)
-        return buffers[0][pixel + place] * buffers[1][place]
+        return cast(buffers[0][pixel + place], "float32") * buffers[1][place]
 
     @property
     def _runs(self) -> list[int]:

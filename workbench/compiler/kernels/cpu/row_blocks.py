@@ -124,16 +124,16 @@ class _Block:
             self._store(number, row, 0, sums[0])
 
     def _product(self, number: int, part: Gemm) -> None:
-        code, (data, weights) = self._code, self._buffers[number][:2]
+        code, buffers = self._code, self._buffers[number]
         tile = best_tile(self._kernel.block, part.columns.count, self._kernel.cpu)
 
-        def element(row: Index, taps: Sequence[Index]) -> Any:
+        def element(row: Index, taps: Sequence[Index], within: int) -> Any:
             start = Access(0, (*part.batch, *part.rows), part.start).address(*self._place(row, 0, 1))
-            return data[start + taps[0] * part.depth[0][1]]
+            return buffers[0][start + taps[0] * part.depth[0][1] + within]
 
         with (
             code.tiles("panel", part.columns.count, tile.vectors) as first,
             code.tiles("tile", self._kernel.block, tile.rows) as left,
-            part.write_tile(code, weights, tile, left, first, element, self._batch) as (row, vector, lane, result),
+            part.write_tile(code, buffers, tile, left, first, element, self._batch) as (row, vector, lane, result),
         ):
             self._store(number, row, part.columns.element(vector, lane), result)

@@ -38,9 +38,12 @@ def _stays_in_cache(weight_bytes: int, tile_bytes: int, cpu: Cpu) -> bool:
 
 
 def estimated_cycles(
-    window: Sequence[int], output: Sequence[int], channels: int, filters: int, cpu: Cpu, with_caches: bool = True
+    window: Sequence[int], output: Sequence[int], channels: int, filters: int, cpu: Cpu, with_caches: bool = True, direct_step: int = 1
 ) -> dict[Pair | None, float]:
-    """Estimates the cycles for each pair of transforms. The key None stands for direct convolution."""
+    """Estimates the cycles for each pair of transforms. The key None stands for direct convolution.
+
+    That takes `direct_step` channels in each instruction.
+    """
     batch, height, width = output
     vectors = ceil_div(filters, cpu.lanes)
 
@@ -58,7 +61,7 @@ def estimated_cycles(
         return positions * (products(tiles, channels) + transforms) + spills * tiles * between * SPILL_CYCLES
 
     # Direct convolution is the more exact, so it wins a near tie.
-    direct = 0.95 * products(batch * height * width, math.prod(window) * channels)
+    direct = 0.95 * products(batch * height * width, math.prod(window) * channels // direct_step)
     pairs = itertools.product(_transforms(window[0]), _transforms(window[1]))
     return {None: direct} | {pair: cost(pair) for pair in pairs if channels >= cpu.lanes}
 

@@ -42,7 +42,7 @@ class Gemm(ProductForm, GpuKernel):
 
     @property
     def product(self) -> Product:
-        return Product(*self.sizes, is_half=self.precision.storage == "float16")
+        return Product(*self.sizes, is_half=self.precision.is_half)
 
     @property
     def family(self) -> str:
