@@ -189,6 +189,7 @@ class DepthwiseConv(Sliding):
 @dataclass(eq=False)
 class WinogradConv(Sliding):
     transforms: tuple[Transform, Transform]
+    in_pairs: bool = False  # whether it rounds the transformed tiles to bfloat16, and multiplies pairs of them
 
 
 class IntegerWinogradConv(WinogradConv):

@@ -25,8 +25,14 @@ def dot_of(node: Node, factors: str, cpu: Cpu) -> Dot | None:
         return None
     weights = node.inputs[1].shape
     if isinstance(node, nodes.Conv):
-        return bfloat16_dot(cpu, weights[1], weights[0] // node.groups)
+        return bfloat16_dot(cpu, weights[3 if pairs_pixels(node, cpu) else 1], weights[0] // node.groups)
     return bfloat16_dot(cpu, *weights[-2:])
+
+
+def pairs_pixels(node: nodes.Conv, cpu: Cpu) -> bool:
+    """Returns whether a pair is two pixels of a row, as suits a first layer, and not two channels of a pixel."""
+    channels = node.inputs[1].shape[1]
+    return channels % 2 == 1 and channels < cpu.lanes and node.window.size[1] > 1 and node.window.dilation[1] == 1
 
 
 class Need(IntEnum):
@@ -42,14 +48,16 @@ def store(graph: Graph, options: Options) -> None:
     def need(reader: Node | None) -> Need:
         if reader is None:
             return Need.WIDE
-        if dot_of(reader, options.precision.factors, cpu):
+        if dot_of(reader, options.precision.factors, cpu) or getattr(reader, "in_pairs", False):
             return Need.NARROW
         # Rounding before these is the same as rounding after them.
         if isinstance(reader, nodes.Reindexing | nodes.Assemble) or getattr(reader, "kind", "") == "max_pool":
             return needs[reader]
         is_window = isinstance(reader, nodes.WinogradConv | nodes.DepthwiseConv | nodes.Pool)
         is_sum = isinstance(reader, nodes.Reduce) and reader.kind == "sum" and len(reader.inputs) == 1
-        return Need.EITHER if is_window or is_sum or is_operator(reader, "add", "multiply") else Need.WIDE
+        # An image is too large to be worth storing twice. A transformer's residual sums keep their digits.
+        is_image = len(reader.shape) == 4 and (is_sum or is_operator(reader, "add", "multiply"))
+        return Need.EITHER if is_window or is_image else Need.WIDE
 
     for node in reversed(graph.nodes()):
         needs[node] = max(map(need, users[node]))

@@ -10,6 +10,7 @@ from workbench.compiler.kernels.cpu.gemm import Gemm
 from workbench.compiler.kernels.cpu.tiles import Tile, best_tile
 from workbench.compiler.kernels.cpu.window import Window
 from workbench.compiler.kernels.expressions import accesses
+from workbench.compiler.kernels.kernel import ceil_div
 from workbench.compiler.layout.steps import Joiner, Step, Steps, joined
 from workbench.compiler.options import Options
 from workbench.compiler.targets.cpu import Cpu
@@ -72,7 +73,7 @@ def _is_tail(first: Step, second: Step) -> bool:
     if not (isinstance(window, Window) and isinstance(tail, Gemm) and not tail.batch):
         return False
     channels, step = window.channels.size, tail.dot.terms if tail.dot else 1
-    return (tail.rows, tail.depth) == (((math.prod(window.output), channels),), ((channels // step, step),))
+    return (tail.rows, tail.depth) == (((math.prod(window.output), channels),), ((ceil_div(channels, step), step),))
 
 
 def _offers(parts: list[Step], cpu: Cpu) -> dict[str, tuple[int, Step] | None]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from workbench.common.precisions import FLOAT32
+from workbench.common.precisions import BFLOAT16, FLOAT32
 from workbench.compiler.choices import DIRECT
 from workbench.compiler.graph import nodes
 from workbench.compiler.graph.graph import node_pass
@@ -14,6 +14,9 @@ from workbench.compiler.kernels.cpu.winograd import Pair, estimated_cycles
 from workbench.compiler.options import Options
 from workbench.compiler.passes.bfloat16 import dot_of
 from workbench.compiler.targets.cpu import Cpu
+
+BFLOAT16_PRODUCTS = 4  # the most in a transform along one axis
+EXACT_BONUS = 0.8  # float32 tiles are far more exact than those, so they win unless they are clearly slower
 
 
 def _name(pair: Pair | None) -> str:
@@ -30,8 +33,7 @@ def winograd(node: Node, options: Options) -> Node | None:
     if weights.value is None or window.stride != (1, 1) or window.dilation != (1, 1) or window.size == (1, 1):
         return None
     cpu, sizes = Cpu.of(options.target), (window.size, (batch, *sides), data.shape[1], filters)
-    dot = dot_of(node, options.precision.factors, cpu)
-    if len(cycles := estimated_cycles(*sizes, cpu, direct_step=dot.terms if dot else 1)) == 1:
+    if len(cycles := estimated_cycles(*sizes, cpu)) == 1:
         return None
     ranked, shapes = sorted(cycles, key=cycles.__getitem__), describe_shapes([data.shape, weights.shape], node.shape)
     if isinstance(node, IntegerConv):
@@ -48,8 +50,17 @@ def winograd(node: Node, options: Options) -> Node | None:
     generic = Cpu(cpu.lanes, cpu.registers, cpu.threads, cpu.multiplies_by_lane)
     without_caches = estimated_cycles(*sizes, generic, with_caches=False)
     synonyms = {"ignoring caches": _name(min(without_caches, key=without_caches.__getitem__))}
-    pair = options.choices.choose("winograd", shapes, {_name(each): each for each in ranked}, node.layers, synonyms)
-    return pair and nodes.WinogradConv(node.inputs, node.shape, node.dtype, window, pair)
+    dot = dot_of(node, options.precision.factors, cpu)
+    costs = {(pair, False): cost * (EXACT_BONUS if dot else 1) for pair, cost in cycles.items()}
+    if dot:
+        # Only the smallest transforms keep enough of bfloat16's eight bits. The others still run in float32.
+        for pair, cost in estimated_cycles(*sizes, cpu, step=dot.terms).items():
+            if not pair or (max(each.size for each in pair) <= BFLOAT16_PRODUCTS and data.shape[1] % dot.terms == 0):
+                costs[pair, bool(pair)] = cost
+        shapes = f"{BFLOAT16} {shapes}"
+    offers = {_name(each[0]) + f" in {BFLOAT16}" * each[1]: each for each in sorted(costs, key=costs.__getitem__)}
+    pair, in_pairs = options.choices.choose("winograd", shapes, offers, node.layers, synonyms)
+    return pair and nodes.WinogradConv(node.inputs, node.shape, node.dtype, window, pair, in_pairs)
 
 
 # It saves an eighth of the products, and pays for each element of the data and the result. With few rows, it waits

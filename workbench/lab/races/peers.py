@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from workbench.common.errors import Cause, InputError, first_line
+from workbench.common.host import cpu_flags
+from workbench.common.precisions import BFLOAT16
 from workbench.common.statistics import MIN_ROUNDS
 from workbench.common.workers.worker import WorkerError, call_in_worker
 from workbench.compiler.backends.stock import StockBackend
@@ -36,7 +38,9 @@ MIN_PRODUCTS = 4  # in one layer of attention
 WARM_UP_RUNS = 2  # of a profile
 
 
-def peer(name: str, source: "Source", spec: DeviceSpec, scratch: Path) -> Contender | Measurement:
+def peer(
+    name: str, source: "Source", spec: DeviceSpec, scratch: Path, our_dtype: str = "float32"
+) -> Contender | Measurement:
     """Return another runtime as a contender on `source`, or the row that says why it cannot take part."""
     # Imported late, because they need PyTorch and most workers that import this module do not.
     from workbench.frontend.compiling import Settings, compile
@@ -65,9 +69,17 @@ def peer(name: str, source: "Source", spec: DeviceSpec, scratch: Path) -> Conten
         path = source.onnx_file(scratch)
     except Exception as error:
         return Measurement(name, "failed", comment=f"export to ONNX failed: {first_line(error)}")
-    opener = {"onnxruntime": _open_onnxruntime, "openvino": _open_openvino}[name]
-    plain = Contender(name, functools.partial(opener, path, spec.threads), allowances=source.example().allowances)
+    dtype = peer_dtype(name, our_dtype, spec)
+    opener = _open_onnxruntime if name == "onnxruntime" else functools.partial(_open_openvino, dtype=dtype)
+    example = source.example(dtype)
+    plain = Contender(name, functools.partial(opener, path, spec.threads), example.tolerance, allowances=example.allowances)
     return _best_onnxruntime(plain, path, source, spec, scratch) if name == "onnxruntime" else plain
+
+
+def peer_dtype(name: str, our_dtype: str, spec: DeviceSpec) -> str:
+    """Return the precision that a runtime is given. Only OpenVINO has bfloat16, which is its default where it can."""
+    has_bfloat16 = name == "openvino" and our_dtype == BFLOAT16 and spec.is_own_cpu and "avx512_bf16" in cpu_flags()
+    return BFLOAT16 if has_bfloat16 else "float32"
 
 
 def _best_onnxruntime(plain: Contender, path: Path, source: "Source", spec: DeviceSpec, scratch: Path) -> Contender:
@@ -121,12 +133,12 @@ def _open_onnxruntime(path: Path, threads: int, _: Device, exact: bool = False) 
     return Runner(lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True))))
 
 
-def _open_openvino(path: Path, threads: int, _: Device) -> Runner:
+def _open_openvino(path: Path, threads: int, _: Device, dtype: str) -> Runner:
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # OpenVINO then uses its silent stub
     import openvino
 
-    # It would choose bfloat16 on CPUs that have it.
-    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    hint = "bf16" if dtype == BFLOAT16 else "f32"
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": hint}
     settings |= {"ENABLE_CPU_PINNING": False, "ENABLE_HYPER_THREADING": True}  # its worker's CPUs are chosen already
     request = openvino.Core().compile_model(str(path), "CPU", settings).create_infer_request()
     return Runner(lambda *inputs: request.infer(list(inputs), share_inputs=True, share_outputs=True).to_tuple())

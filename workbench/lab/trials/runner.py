@@ -9,6 +9,7 @@ import numpy as np
 import tvm
 
 from workbench.common.errors import CheckError
+from workbench.common.precisions import BFLOAT16
 from workbench.compiler.graph.nodes import BYTES
 from workbench.compiler.ir import nodes_of
 from workbench.compiler.spaces.workload import Workload
@@ -34,7 +35,13 @@ INPUT_GUARD = np.resize(np.array([0xF5, 0xFF], np.uint8), GUARD.size)
 def junk(buffer: Any) -> np.ndarray:
     """Return what an output holds before the kernel runs, so that an unwritten element fails the check."""
     dtype = np.dtype(str(buffer.dtype))
-    return np.full([int(size) for size in buffer.shape], np.nan if dtype.kind == "f" else 77).astype(dtype)
+    return np.full([int(size) for size in buffer.shape], np.nan if "float" in dtype.name else 77).astype(dtype)
+
+
+def _comparable(tensor: Any) -> np.ndarray:
+    """Return a tensor's values. numpy does not take bfloat16 for a float, so that is widened."""
+    array = tensor.numpy()
+    return array.astype("float32") if array.dtype.name == BFLOAT16 else array
 
 
 def operands(
@@ -52,7 +59,7 @@ def operands(
         elif quantised_weights is not None and dtype.name in (*BYTES, "int16"):  # the last holds widened bytes
             values = random.integers(0, 256, shape, "uint8")
             arrays.append(values.view("uint8" if dtype.kind == "u" else "int8").astype(dtype))
-        elif dtype.kind == "f":  # small, so that a clipped activation does not hide the sums
+        elif "float" in dtype.name:  # small, so that a clipped activation does not hide the sums
             arrays.append(np.asarray(0.1 * random.standard_normal(shape, "float32"), dtype))
         else:  # valid as an index or a mask
             arrays.append(np.asarray(random.integers(0, 2, shape), dtype))
@@ -93,7 +100,7 @@ class Operands:
         for number, array in self._held.items():
             if self.tensors[number].numpy().tobytes() != array.tobytes():
                 raise CheckError(f"wrong output: the kernel wrote into its input {self._names[number]}")
-        return [self.tensors[number].numpy() for number in self._junk], milliseconds
+        return [_comparable(self.tensors[number]) for number in self._junk], milliseconds
 
 
 def open_function(
@@ -134,7 +141,7 @@ class KernelRunner(DeviceService):
             arrays, outputs = operands(workload.module["main"], workload.quantised_weights)
             tensors = [tvm.runtime.tensor(array) for array in arrays]
             tvm.tirx.build(workload.module, resolve_target())["main"](*tensors)
-            expected = [tensors[number].numpy() for number in outputs]
+            expected = [_comparable(tensors[number]) for number in outputs]
         require_informative(expected)
         return expected
 

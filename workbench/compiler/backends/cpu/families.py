@@ -15,7 +15,7 @@ from workbench.compiler.graph import nodes
 from workbench.compiler.graph.nodes import Node
 from workbench.compiler.kernels.access import Dims, coalesce, extent
 from workbench.compiler.kernels.blocks import Vectors
-from workbench.compiler.kernels.cpu.dots import WORD, Dot, integer_dot
+from workbench.compiler.kernels.cpu.dots import DOTS, SHORTS, WORD, Dot, integer_dot
 from workbench.compiler.kernels.cpu.gemm import Gemm
 from workbench.compiler.kernels.cpu.grouped_gemm import GROUP, GroupedGemm
 from workbench.compiler.kernels.cpu.integer_winograd import IntegerWinograd
@@ -29,7 +29,7 @@ from workbench.compiler.layout import anchors
 from workbench.compiler.layout.anchors import CHANNELS_LAST, Product, channels_last
 from workbench.compiler.layout.steps import Anchor, Arguments, Guard
 from workbench.compiler.layout.views import Storage, View
-from workbench.compiler.passes.bfloat16 import dot_of
+from workbench.compiler.passes.bfloat16 import dot_of, pairs_pixels
 from workbench.compiler.targets.cpu import Cpu
 
 
@@ -90,7 +90,8 @@ def _in_floats(product: Product, node: Node, planner: CpuPlanner, arguments: Arg
 def _for_pairs(node: Node, order: Sequence[int], dot: Dot, planner: CpuPlanner) -> View:
     """Returns the node's data in the micro-kernel's type, and contiguous along the last axis of `order`."""
     data = planner.view(node.inputs[0])
-    if data.storage.dtype == dot.weights and data.strides[order[-1]] == 1:
+    is_forward = all(stride > 0 for _, stride in data.dims())
+    if data.storage.dtype == dot.weights and data.strides[order[-1]] == 1 and is_forward:
         return data
     if (key := (data, *order)) not in planner.packed:
         planner.packed[key] = None, planner.rearranged(data, order, node, dot.weights)
@@ -108,7 +109,7 @@ def matmul(node: nodes.MatMul, planner: CpuPlanner, arguments: Arguments) -> Anc
 @family(nodes.Conv)
 def conv(node: nodes.Conv, planner: CpuPlanner, arguments: Arguments) -> Anchor:
     if dot := dot_of(node, planner.precision.factors, planner.cpu):
-        data = _for_pairs(node, CHANNELS_LAST, dot, planner)
+        data = _for_pairs(node, range(4) if pairs_pixels(node, planner.cpu) else CHANNELS_LAST, dot, planner)
         return _in_words(conv_as_product(node, data, planner.view(node.inputs[1])), node, planner, arguments, dot)
     # A few channels, as in a first layer, are read where they lie.
     few = node.inputs[0].shape[1] < planner.cpu.lanes
@@ -149,20 +150,25 @@ def _strassen(
     return Anchor(order, lambda operands, store: Strassen(operands, data.start, rows, halves, store), guard)
 
 
+def _winograd_weights(weights: np.ndarray, filters: Vectors, dot: Dot | None, node: Node, planner: CpuPlanner) -> View:
+    words = View.of_constant(weights.reshape(len(weights), -1, dot.terms if dot else 1, filters.size))
+    return pack(words, filters, 2, (dot.weights if dot else "float32", (1, 0)), node, planner)
+
+
 @family(nodes.WinogradConv)
 def winograd(node: nodes.WinogradConv, planner: CpuPlanner, arguments: Arguments) -> Anchor:
     data, transforms = channels_last(node, planner), node.transforms
-    channels, filters = (Vectors(shape[1], planner.cpu.lanes) for shape in (data.shape, node.shape))
+    dot, lanes = DOTS[planner.cpu.bfloat16_products] if node.in_pairs else None, planner.cpu.lanes
+    channels, filters = Vectors(data.shape[1], lanes * (dot.terms if dot else 1)), Vectors(node.shape[1], lanes)
     weights = np.asarray(node.inputs[1].value)
-    transformed = View.of_constant(transformed_weights(weights, transforms, channels))
-    arguments.add(data, packed_weights(transformed, filters, 1, node, planner))
+    arguments.add(data, _winograd_weights(transformed_weights(weights, transforms, channels), filters, dot, node, planner))
     direct, used = winograd_guard_weights(weights, filters), weights.any(1).reshape(filters.size, -1)
     is_masked = bool((used.any(1) != used.all(1)).any())
     guard = Guard(
         _flat(direct), lambda operands, fast: WinogradGuard(operands, planner.cpu.threads > 1, fast, is_masked)
     )
     form = anchors.image_of(data, node), anchors.pixels_of(node), channels, filters, transforms
-    return Anchor(CHANNELS_LAST, lambda operands, store: Winograd(operands, *form, store), guard)
+    return Anchor(CHANNELS_LAST, lambda operands, store: Winograd(operands, *form, store, dot=dot), guard)
 
 
 @family(nodes.Pool)
@@ -215,13 +221,12 @@ def _groups_to_merge(node: nodes.IntegerConv, cpu: Cpu) -> int:
 
 @family(nodes.IntegerWinogradConv)
 def integer_winograd(node: nodes.IntegerWinogradConv, planner: CpuPlanner, arguments: Arguments) -> Anchor:
-    data, lanes, step = channels_last(node, planner), planner.cpu.lanes, IntegerWinograd.step
+    data, lanes, step = channels_last(node, planner), planner.cpu.lanes, SHORTS.terms
     channels, filters = Vectors(data.shape[1], step * lanes), Vectors(node.shape[1], lanes)
-    weights = transformed_weights(np.asarray(node.inputs[1].value), node.transforms, channels).astype("int16")
-    pairs = View.of_constant(weights.reshape(len(weights), -1, step, filters.size))
-    arguments.add(data, pack(pairs, filters, 2, ("int16", (1, 0)), node, planner))
+    weights = transformed_weights(np.asarray(node.inputs[1].value), node.transforms, channels)
+    arguments.add(data, _winograd_weights(weights, filters, SHORTS, node, planner))
     parts = anchors.image_of(data, node), anchors.pixels_of(node), channels, filters, node.transforms
-    return Anchor(CHANNELS_LAST, lambda operands, store: IntegerWinograd(operands, *parts, store, node.zero))
+    return Anchor(CHANNELS_LAST, lambda operands, store: IntegerWinograd(operands, *parts, store, node.zero, SHORTS))
 
 
 def _run(depth: Dims) -> int:
@@ -235,6 +240,16 @@ def _with_room(data: View, order: tuple[int, ...] | None, node: Node, planner: C
     copy.storage.size += WORD
     planner.copy([(data, copy)], node)
     return copy
+
+
+def _in_whole_words(runs: np.ndarray, size: int) -> np.ndarray:
+    """Fills up each run of [..., run, column]. Two pairs of floats share a value, and each takes half its weight."""
+    if not (missing := -runs.shape[-2] % size):
+        return runs
+    if runs.dtype.kind != "f":
+        return np.pad(runs, [(0, 0), (0, 0), (0, missing), (0, 0)])
+    half = runs[..., -2:-1, :] / 2
+    return np.concatenate([runs[..., :-2, :], half, half, runs[..., -1:, :]], axis=-2)
 
 
 def _in_words(
@@ -252,8 +267,7 @@ def _in_words(
             *outer, step, across = weights.strides
             return replace(weights, shape=shape, strides=(*outer, size * step, 2 * step, step, across))
         runs = weights.array().reshape(math.prod(batch), -1, run, columns.size)
-        whole = np.pad(runs, [(0, 0), (0, 0), (0, -run % size), (0, 0)]) if run % size else runs
-        return View.of_constant(whole.reshape(shape))
+        return View.of_constant(_in_whole_words(runs, size).reshape(shape))
 
     dot = dot or integer_dot(planner.cpu, None if weights.storage.data is None else words().array(), columns.lanes)
     layout = dot.weights, dot.order

@@ -11,7 +11,7 @@ from typing import Any
 
 from tvm import tirx
 
-from workbench.compiler.kernels.access import Access, Index, extent
+from workbench.compiler.kernels.access import Access, Index
 from workbench.compiler.kernels.cpu.gemm import Gemm
 from workbench.compiler.kernels.cpu.kernel import CpuKernel
 from workbench.compiler.kernels.cpu.tiles import Tile
@@ -34,11 +34,13 @@ class Chain(CpuKernel):
     bands: int  # of each image, for the threads
     parallel: bool
 
-    family = "chain"
+    @property
+    def family(self) -> str:
+        return next((part.dot.prefix for part in (self.head, self.tail) if part and part.dot), "") + "chain"
 
     @property
     def signature(self) -> str:
-        widths = [extent(self.head.depth), self.window.channels.size, *([self.tail.columns.size] if self.tail else [])]
+        widths = [self.head.sizes[-1], self.window.channels.size, *([self.tail.columns.size] if self.tail else [])]
         return "x".join(map(str, [math.prod(self.window.output), *widths]))
 
     @property
@@ -104,7 +106,7 @@ class _ChainWriter(LoopWriter):
 
         def data(x: Index, taps: Sequence[Index], part: int) -> Any:
             pixel = Access(0, head.rows, head.start + part).address((batch, y, x), image.shape)
-            return buffers[0][pixel + sum(tap * stride for tap, (_, stride) in zip(taps, head.depth, strict=False))]
+            return buffers[0][pixel + sum(head.offsets(taps))]
 
         with (
             self.when(tirx.all(y >= 0, y < image.shape[1])),
@@ -142,7 +144,7 @@ class _ChainWriter(LoopWriter):
         buffers, shape = self._operands[2], (*self._window.output, tail.columns.size)
 
         def data(x: Index, taps: Sequence[Index], part: int) -> Any:
-            return self._line[x, taps[0] * tail.depth[0][1] + part]
+            return self._line[x, sum(tail.offsets(taps)) + part]
 
         with (
             self.tiles("panel", tail.columns.count, tile.vectors) as first,

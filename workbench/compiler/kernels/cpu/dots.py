@@ -122,8 +122,5 @@ def integer_dot(cpu: Cpu, words: np.ndarray | None, lanes: int) -> Dot:
 
 
 def bfloat16_dot(cpu: Cpu, run: int, columns: int) -> Dot | None:
-    """Returns the micro-kernel for a product with this many adjacent terms and columns, if there is one.
-
-    An odd run gets none: a zero weight for the value after it would still let a NaN there into the sum.
-    """
-    return DOTS.get(cpu.bfloat16_products) if run % 2 == 0 and min(columns, cpu.lanes) in (4, 8, 16) else None
+    """Returns the micro-kernel for a product with this many adjacent terms and columns, if there is one."""
+    return DOTS.get(cpu.bfloat16_products) if run > 1 and min(columns, cpu.lanes) in (4, 8, 16) else None

@@ -12,7 +12,7 @@ from tvm import s_tir, tirx
 from workbench.compiler.kernels.access import Dims, Index, extent, offset
 from workbench.compiler.kernels.blocks import Stages, Vectors
 from workbench.compiler.kernels.cpu import tiles
-from workbench.compiler.kernels.cpu.dots import DOT, Dot
+from workbench.compiler.kernels.cpu.dots import DOT, PAIRED, Dot
 from workbench.compiler.kernels.cpu.kernel import PARALLEL_WORK, CpuKernel, choose_block, even_block
 from workbench.compiler.kernels.cpu.tiles import Tile, accumulate_in_registers, best_tile, choose_tile
 from workbench.compiler.kernels.expressions import Store, add_all, cast, widened
@@ -36,6 +36,7 @@ class Gemm(ProductForm, CpuKernel):
     the window. Operand 1, the weights, is packed as [batch, vector, depth, lane].
 
     With a `dot`, the depth counts words of data. Where a run of bytes ends within a word, the other weights are zero.
+    A zero weight would not stop a NaN, so the last pair of an odd run of bfloat16 overlaps the one before it.
     """
 
     kind: str
@@ -71,8 +72,8 @@ class Gemm(ProductForm, CpuKernel):
         def term(batch: Index, row: Index, vector: Index, lane: Index, *taps: Index) -> Any:
             source = self.start + offset(self.batch, batch) + offset(self.rows, tirx.min(row, rows - 1))
             packed = batch * columns.count + tirx.min(vector, columns.count - 1)
-            for tap, (size, stride) in zip(taps, depth, strict=True):
-                source, packed = source + tap * stride, packed * size + tap
+            for tap, (size, _), step in zip(taps, depth, self.offsets(taps), strict=True):
+                source, packed = source + step, packed * size + tap
             return self.product(lambda part: stages.buffers[0][source + part], stages.buffers, packed, lane)
 
         def finish(batch: Index, row: Index, vector: Index, lane: Index) -> Any:
@@ -87,6 +88,13 @@ class Gemm(ProductForm, CpuKernel):
         sums = stages.reduce("sums", padded, over, term, dtype=self.accumulator)
         stages.store("result", axes, finish)
         return stages.function().with_attr(DOT, self.dot.name) if self.dot else stages.function()
+
+    def offsets(self, taps: Sequence[Index]) -> list[Index]:
+        """Returns how far each of the depth's indices moves along the data."""
+        steps = [tap * stride for tap, (_, stride) in zip(taps, self.depth or ((1, 0),), strict=True)]
+        if self.dot and self.dot.prefix == PAIRED and (run := self.terms // extent(self.depth[:-1])) % 2:
+            steps[-1] = tirx.min(steps[-1], run - 2)
+        return steps
 
     def product(self, word: Word, buffers: Sequence[Any], packed: Index, lane: Index) -> Any:
         """Returns the term that one step of the depth adds. `packed` is the number of its vector of weights."""

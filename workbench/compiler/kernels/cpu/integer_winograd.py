@@ -13,10 +13,8 @@ from typing import Any, ClassVar
 import numpy as np
 from tvm import tirx
 
-from workbench.compiler.kernels.cpu.dots import DOT, INTEGER, SHORTS
 from workbench.compiler.kernels.cpu.transforms import Matrices, Transform
 from workbench.compiler.kernels.cpu.winograd import Pair, Winograd
-from workbench.compiler.targets.cpu import Cpu
 
 LARGEST_BYTE, LARGEST_SHORT = 255, 2**15 - 1
 
@@ -72,19 +70,9 @@ def exact_transforms(transforms: Pair, weights: np.ndarray) -> Pair | None:
 class IntegerWinograd(Winograd):
     """Winograd convolution of a uint8 image. A lane of weights holds two channels."""
 
-    input_type: ClassVar[str] = "int16"
-    sum_type: ClassVar[str] = "uint32"
-    step: ClassVar[int] = 2
-
-    family = INTEGER + Winograd.family
-
-    def spare_registers(self, cpu: Cpu) -> int:
-        return SHORTS.spare_registers
+    transform_type: ClassVar[str] = "int16"
 
     def convolution(self, transformed: Any) -> Any:
         odd, twos = _multiple(self.transforms)
         without_odd = tirx.reinterpret("int32", transformed * tirx.const(pow(odd, -1, 2**32), "uint32"))
         return without_odd >> twos.bit_length() - 1
-
-    def workload(self) -> tirx.PrimFunc:
-        return super().workload().with_attr(DOT, SHORTS.name)

@@ -30,6 +30,7 @@ MAGNITUDE_BITS, DOUBLING = 2**31 - 1, 2**23
 # A tile's largest group of rows may be 2**5 times its smallest, whose outputs then have an error of about 1e-4 at most.
 # Winograd's larger transforms start from a larger error, and get one doubling less.
 MAX_DOUBLINGS, LARGE_TRANSFORM = 5, 7
+BFLOAT16_DOUBLINGS = 3  # in bfloat16, which keeps that error within its tolerance
 LARGEST_SIZE = int(np.float32(2.0**80).view("int32"))  # larger values could overflow in a transform
 LEAST_INFLUENCE = 2.0**-20  # keeps that true for a channel whose weights are zero
 
@@ -186,6 +187,7 @@ class WinogradGuard(RangeGuard):
         fast, (down, across), (height, width) = self.fast, self.fast.transforms, self._runs
         groups = {"down": ceil_div(down.size, height), "across": ceil_div(across.size, width)}
         doublings = MAX_DOUBLINGS - (max(down.size, across.size) >= LARGE_TRANSFORM)
+        doublings = BFLOAT16_DOUBLINGS if fast.dot else doublings
         pixels, tiles = math.prod(fast.image.shape), math.prod(fast.grid)
         return Survey(pixels, fast.channels, tiles, groups, {"y": height, "x": width}, doublings)
 

@@ -129,7 +129,7 @@ class _Block:
 
         def element(row: Index, taps: Sequence[Index], within: int) -> Any:
             start = Access(0, (*part.batch, *part.rows), part.start).address(*self._place(row, 0, 1))
-            return buffers[0][start + taps[0] * part.depth[0][1] + within]
+            return buffers[0][start + sum(part.offsets(taps)) + within]
 
         with (
             code.tiles("panel", part.columns.count, tile.vectors) as first,

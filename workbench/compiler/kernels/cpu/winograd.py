@@ -12,6 +12,7 @@ from tvm import s_tir, tirx
 
 from workbench.compiler.kernels.access import Image, Index
 from workbench.compiler.kernels.blocks import Stages, Vectors
+from workbench.compiler.kernels.cpu.dots import DOT, Dot
 from workbench.compiler.kernels.cpu.kernel import CpuKernel, choose_block, compute_locally, even_block
 from workbench.compiler.kernels.cpu.tiles import MAX_ROWS, MAX_VECTORS, accumulate_in_registers, best_tile, choose_tile
 from workbench.compiler.kernels.cpu.transforms import MAX_PRODUCTS, Transform, transformed_input, transformed_output
@@ -22,7 +23,7 @@ from workbench.compiler.targets.cpu import Cpu
 
 # The cost model's constants, in cycles: per vector through a transform, and per byte of weights from memory.
 TRANSFORM_CYCLES = 5.0
-MEMORY_CYCLES = 0.22
+MEMORY_CYCLES = {1: 0.22, 2: 0.14}  # by the channels in a step: the CPUs that multiply pairs have faster memory
 SPILL_CYCLES = 0.08  # per byte between the stages, where that leaves L2
 
 Pair = tuple[Transform, Transform]
@@ -38,32 +39,32 @@ def _stays_in_cache(weight_bytes: int, tile_bytes: int, cpu: Cpu) -> bool:
 
 
 def estimated_cycles(
-    window: Sequence[int], output: Sequence[int], channels: int, filters: int, cpu: Cpu, with_caches: bool = True, direct_step: int = 1
+    window: Sequence[int], output: Sequence[int], channels: int, filters: int, cpu: Cpu, with_caches: bool = True, step: int = 1
 ) -> dict[Pair | None, float]:
     """Estimates the cycles for each pair of transforms. The key None stands for direct convolution.
 
-    That takes `direct_step` channels in each instruction.
+    Each product takes `step` channels at once.
     """
     batch, height, width = output
     vectors = ceil_div(filters, cpu.lanes)
 
     def products(rows: int, depth: int) -> float:
         arithmetic = best_tile(rows, vectors, cpu).cost(rows, vectors, cpu) * depth
-        return math.hypot(arithmetic, 4 * depth * filters * MEMORY_CYCLES)  # the two overlap in part
+        return math.hypot(arithmetic, 4 * depth * filters * MEMORY_CYCLES[step])  # the two overlap in part
 
     def cost(pair: Pair) -> float:
         tiles = batch * ceil_div(height, pair[0].outputs) * ceil_div(width, pair[1].outputs)
         positions = pair[0].size * pair[1].size
         per_vector = TRANSFORM_CYCLES * (pair[0].size + pair[1].size + 4) / 16
         transforms = tiles * (ceil_div(channels, cpu.lanes) + vectors) * per_vector
-        between = 4 * positions * (channels + filters)  # the bytes of a tile between the stages
-        spills = with_caches and not _stays_in_cache(4 * positions * channels * filters, 6 * between, cpu)
-        return positions * (products(tiles, channels) + transforms) + spills * tiles * between * SPILL_CYCLES
+        between = 4 * positions * (channels // step + filters)  # the bytes of a tile between the stages
+        spills = with_caches and not _stays_in_cache(4 * positions * channels // step * filters, 6 * between, cpu)
+        return positions * (products(tiles, channels // step) + transforms) + spills * tiles * between * SPILL_CYCLES
 
     # Direct convolution is the more exact, so it wins a near tie.
-    direct = 0.95 * products(batch * height * width, math.prod(window) * channels // direct_step)
+    direct = 0.95 * products(batch * height * width, math.prod(window) * channels // step)
     pairs = itertools.product(_transforms(window[0]), _transforms(window[1]))
-    return {None: direct} | {pair: cost(pair) for pair in pairs if channels >= cpu.lanes}
+    return {None: direct} | {pair: cost(pair) for pair in pairs if channels >= step * cpu.lanes}
 
 
 def transformed_weights(weights: np.ndarray, transforms: Pair, channels: Vectors) -> np.ndarray:
@@ -87,12 +88,20 @@ class Winograd(ProductForm, CpuKernel):
     transforms: Pair
     store: Store
     zero: int = 0  # of quantised data, which is padded with it
-    # The types of the transformed input and of the sums, and the channels that a step of the sum takes.
-    input_type: ClassVar[str] = "float32"
-    sum_type: ClassVar[str] = "float32"
-    step: ClassVar[int] = 1
+    dot: Dot | None = None
+    transform_type: ClassVar[str] = "float32"
 
-    family = "winograd"
+    @property
+    def family(self) -> str:
+        return (self.dot.prefix if self.dot else "") + "winograd"
+
+    @property
+    def step(self) -> int:
+        """The channels that one step of a sum takes."""
+        return self.dot.terms if self.dot else 1
+
+    def spare_registers(self, cpu: Cpu) -> int:
+        return self.dot.spare_registers if self.dot else 0
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
@@ -119,7 +128,7 @@ class Winograd(ProductForm, CpuKernel):
         return row // grid_rows, row % grid_rows * down.outputs, tile % grid_columns * across.outputs
 
     def pixel(self, data: Any, batch: Index, y: Index, x: Index, channel: Index) -> Any:
-        return cast(self.image.pixel_or_zero(data, batch, y, x, channel, self.zero), self.input_type)
+        return cast(self.image.pixel_or_zero(data, batch, y, x, channel, self.zero), self.transform_type)
 
     def convolution(self, transformed: Any) -> Any:
         """Returns the convolution's value, given the result of the output transform."""
@@ -129,6 +138,7 @@ class Winograd(ProductForm, CpuKernel):
         stages, channels, filters = Stages(self.operands), self.channels, self.filters
         data, weights = stages.buffers[:2]
         (down, across), tiles, steps = self.transforms, math.prod(self.grid), channels.lanes // self.step
+        input_type, sum_type = (self.dot.weights, self.dot.sums) if self.dot else ("float32", "float32")
 
         def input_column(tile: Index, vector: Index, j: Index, i: Index, lane: Index) -> Any:
             batch, top, left = self.corner(tirx.min(tile, tiles - 1))
@@ -137,14 +147,15 @@ class Winograd(ProductForm, CpuKernel):
             return transformed_input(down, i, pixels)
 
         def input_tile(tile: Index, i: Index, j: Index, vector: Index, lane: Index) -> Any:
-            return transformed_input(across, j, [half_in[tile, vector, x, i, lane] for x in range(across.size)])
+            row = [half_in[tile, vector, x, i, lane] for x in range(across.size)]
+            return cast(transformed_input(across, j, row), input_type)
 
         def product(i: Index, j: Index, tile: Index, vector: Index, lane: Index, outer: Index, inner: Index) -> Any:
             panel = (i * across.size + j) * filters.count + tirx.min(vector, filters.count - 1)
             at = ((panel * channels.count + outer) * steps + inner) * filters.lanes + lane
             return add_all(
-                cast(inputs[tile, i, j, outer, inner * self.step + part], self.sum_type)
-                * cast(weights[at * self.step + part], self.sum_type)
+                cast(inputs[tile, i, j, outer, inner * self.step + part], sum_type)
+                * cast(weights[at * self.step + part], sum_type)
                 for part in range(self.step)
             )
 
@@ -164,16 +175,16 @@ class Winograd(ProductForm, CpuKernel):
         real_tiles, rows = {"tile": tiles}, {"tile": tiles + MAX_ROWS}
         position, depth = {"i": down.size, "j": across.size}, {"outer": channels.count, "inner": steps}
         half_in_axes = rows | {"vector": channels.count, "j": across.size, "i": down.size, "lane": channels.lanes}
-        half_in = stages.compute("half_in", half_in_axes, input_column, self.input_type)
-        inputs = stages.compute("inputs", rows | position | channels.axes, input_tile, self.input_type)
+        half_in = stages.compute("half_in", half_in_axes, input_column, self.transform_type)
+        inputs = stages.compute("inputs", rows | position | channels.axes, input_tile, input_type)
         sum_axes = position | rows | filters.axes | {"vector": filters.count + MAX_VECTORS}
-        sums = stages.reduce("sums", sum_axes, depth, product, dtype=self.sum_type)
-        products = stages.compute("products", real_tiles | position | filters.axes, by_tile, self.sum_type)
+        sums = stages.reduce("sums", sum_axes, depth, product, dtype=sum_type)
+        products = stages.compute("products", real_tiles | position | filters.axes, by_tile, sum_type)
         tile_axes = real_tiles | {"vector": filters.count}
         half_out_axes = tile_axes | {"j": across.size, "y": down.outputs, "lane": filters.lanes}
-        half_out = stages.compute("half_out", half_out_axes, output_column, self.sum_type)
+        half_out = stages.compute("half_out", half_out_axes, output_column, sum_type)
         stages.store("result", tile_axes | {"y": down.outputs, "x": across.outputs, "lane": filters.lanes}, finish)
-        return stages.function()
+        return stages.function().with_attr(DOT, self.dot.name) if self.dot else stages.function()
 
     def sketches(self, cpu: Cpu) -> Sequence[Sketch]:
         # Threads that take whole blocks keep their tiles in their own cache, but each reads all the weights.
