@@ -4,6 +4,7 @@ from pathlib import Path
 
 from workbench.common import host
 from workbench.common.errors import InputError
+from workbench.common.precisions import BFLOAT16
 
 BENCHMARKS = (
     "networks",
@@ -38,6 +39,7 @@ def main(words: list[str] | None = None) -> None:
     parser.add_argument("--models", help="Comma-separated, in place of a benchmark's own list")
     parser.add_argument("--minutes", type=float, default=0.5, help="Tuning time for each network and thread count")
     parser.add_argument("--threads", type=int, help="For the networks: only this count, in place of one and two")
+    parser.add_argument("--dtype", default="float32", choices=["float32", BFLOAT16], help="For the networks and graphs")
     parser.add_argument("--peers", type=lambda text: text.split(","), help="For `networks` and `arena`: only these")
     parser.add_argument(
         "--logs", type=Path, default=Path("data/spaces"), help="A folder of measured tables, for `arena`"

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 import workbench
 from benchmarks.cases import outcome_of, run_cases
 from benchmarks.common import publish
+from workbench.common.precisions import FLOAT32, PRECISIONS
 from workbench.compiler import pass_manager
 from workbench.runtime.program import Program
 
@@ -183,11 +184,20 @@ def _listed(outputs: Any) -> list[np.ndarray]:
     return [each.numpy() for each in torch.utils._pytree.tree_leaves(outputs)]
 
 
+def limit_of(exact: np.ndarray, single: np.ndarray, dtype: str) -> float:
+    """The tolerance as a share of the output, or else 20 times PyTorch's own error in float32, scaled to `dtype`."""
+    precision = PRECISIONS[dtype]
+    own_error = np.abs(single - exact).max() * precision.sum_error / FLOAT32.sum_error
+    return max(precision.tolerance * np.abs(exact).max(), 20 * own_error)
+
+
 @torch.no_grad()
-def assert_stays_local(module: nn.Module, run: Run, inputs: Sequence[Tensor], draw: random.Random) -> int:
+def assert_stays_local(
+    module: nn.Module, run: Run, inputs: Sequence[Tensor], draw: random.Random, dtype: str = "float32"
+) -> int:
     """Spoils a sample, a pixel or an element with each bad value. The outputs that do not depend on it must stay right.
 
-    The limit is 1e-4 of each output, or 20 times PyTorch's own error. Returns how many outputs were compared.
+    Returns how many outputs were compared.
     """
     wide, compared = copy.deepcopy(module).double(), 0
     clean, near = _listed(wide(*(each.double() for each in inputs))), _listed(module(*inputs))
@@ -202,7 +212,7 @@ def assert_stays_local(module: nn.Module, run: Run, inputs: Sequence[Tensor], dr
         marks, changes = (_listed(wide(*(each.double() for each in tensors))) for tensors in (marked, spoilt))
         for found, exact, single, mark, changed in zip(run(*spoilt), clean, near, marks, changes, strict=True):
             apart = (mark == exact) & (changed == exact)
-            limit = max(1e-4 * np.abs(exact).max(), 20 * np.abs(single - exact).max())
+            limit = limit_of(exact, single, dtype)
             np.testing.assert_allclose(found[apart], exact[apart], 0, limit, err_msg=f"{value} in the {part} at {at}")
             compared += int(apart.sum())
     return compared
@@ -210,24 +220,26 @@ def assert_stays_local(module: nn.Module, run: Run, inputs: Sequence[Tensor], dr
 
 class GraphSuite:
     def run(self, case: str) -> dict[str, Any]:
-        """On inputs that the compiler never saw. The limit is 1e-4 of each output, or 20 times PyTorch's own error."""
-        seed, _, without = case.partition(" without ")
+        """On inputs that the compiler never saw."""
+        graph_and_dtype, _, without = case.partition(" without ")
+        seed, dtype = graph_and_dtype.split(" in ")
         pass_manager.ALWAYS_VERIFY = True
         graph = RandomGraph(int(seed))
         inputs = [torch.randn_like(each) for each in graph.inputs]
 
         @functools.cache
         def program() -> Program:
-            return workbench.compile(graph, graph.inputs, threads=1 + int(seed) % 2, cache=False, disable=without)
+            threads = 1 + int(seed) % 2
+            return workbench.compile(graph, graph.inputs, threads=threads, dtype=dtype, cache=False, disable=without)
 
         @torch.no_grad()
         def compare(outputs: Sequence[np.ndarray]) -> None:
-            assert_stays_local(graph, program().run, inputs, random.Random(seed))
+            assert_stays_local(graph, program().run, inputs, random.Random(seed), dtype)
             single = graph(*inputs)
             for found, near, exact in zip(
                 outputs, single, graph.double()(*(each.double() for each in inputs)), strict=True
             ):
-                limit = max(1e-4 * float(exact.abs().max()), 20 * float((near - exact).abs().max()))
+                limit = limit_of(exact.numpy(), near.numpy(), dtype)
                 np.testing.assert_allclose(found, exact.float().numpy(), 0, limit, strict=True)
 
         return dict(zip(("outcome", "cause"), outcome_of(lambda: program().run(*inputs), compare), strict=True))
@@ -235,8 +247,8 @@ class GraphSuite:
 
 def main(arguments: argparse.Namespace) -> None:
     count, passes = 1 if arguments.tiny else arguments.draw or COUNT, workbench.passes()
-    seeds = [str(seed) for seed in range(count)]
-    seeds += [f"{seed} without {name}" for name in passes.name[passes.optional] for seed in range(count // 20)]
+    seeds = [f"{seed} in {arguments.dtype}" for seed in range(count)]
+    seeds += [f"{seed} without {name}" for name in passes.name[passes.optional] for seed in seeds[: count // 20]]
     rows = run_cases(GraphSuite, seeds, arguments.out / "graphs.jsonl", arguments.resume)
     print(*(f"{row.case}: {row.outcome}: {row.cause}" for row in rows.itertuples() if row.outcome != "right"), sep="\n")
     publish(arguments, "graphs", pd.DataFrame([{"graphs": len(rows), "right": (rows.outcome == "right").sum()}]))

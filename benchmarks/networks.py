@@ -1,4 +1,4 @@
-"""Each network, untuned and tuned, beside the other runtimes: float32, batch 1, one thread and two."""
+"""Each network, untuned and tuned, beside the other runtimes: batch 1, one thread and two."""
 
 import argparse
 import shutil
@@ -37,15 +37,18 @@ TINY_MODEL, TINY_MINUTES = "dense:8x16x16", 0.002
 
 
 def floor_ms(plan: Plan, limits: Limits) -> float:
-    """The modelled time of the program's multiply-adds at the FMA peak."""
-    return sum(plan.kernels[site.kernel].executed_flops for site in plan.sites) / limits.peak_gflops / 1e6
+    """The modelled time of the program's multiply-adds at the peak for their type."""
+    kernels = (plan.kernels[site.kernel] for site in plan.sites)
+    return sum(each.executed_flops / limits.peak_of(each.family) for each in kernels) / 1e6
 
 
-def measure(model: Source, threads: int, peers: Sequence[str], minutes: float, scratch: Path) -> dict[str, object]:
+def measure(
+    model: Source, dtype: str, threads: int, peers: Sequence[str], minutes: float, scratch: Path
+) -> dict[str, object]:
     target, folder = resolve_target(threads=threads), scratch / str(threads)
-    spec, settings = DeviceSpec(str(target)), Settings(target, check="later")  # the race checks the programs
-    model.example()  # runs the reference, which is no part of the time to build
-    limits, started = measure_limits(spec), time.perf_counter()
+    spec, settings = DeviceSpec(str(target)), Settings(target, dtype, check="later")  # the race checks the programs
+    model.example(dtype)  # runs the reference, which is no part of the time to build
+    limits, started = measure_limits(spec, dtype), time.perf_counter()
     plan = plan_of(model, settings)
     programs = {"untuned": compile(model, settings, plan).export(folder / "untuned")}
     row: dict[str, object] = {"network": model.name, "threads": threads, "build_s": time.perf_counter() - started}
@@ -55,12 +58,14 @@ def measure(model: Source, threads: int, peers: Sequence[str], minutes: float, s
         programs["tuned"] = result.program.export(folder / "tuned")
         row["tuning_s"] = time.perf_counter() - started
     contenders = [
-        *(exported(*entry) for entry in programs.items()),
-        *(peer(name, model, spec, scratch) for name in peers),
+        *(exported(*entry, dtype) for entry in programs.items()),
+        *(peer(name, model, spec, scratch, dtype) for name in peers),
     ]
     rows = race(contenders, model.inputs, model.expected, spec, ROUNDS)
     for name, each in rows.items():
         row[f"{name}_ms"] = np.median(each.samples_ms) if each.status == "ok" else np.nan
+        if each.dtype:
+            row[f"{name}_error"] = each.error
         if each.status != "ok":
             print(f"{model.name}, {threads} thread(s): {name} {each.status}: {each.comment}")
     rivals = [rows[name].samples_ms for name in RIVALS if name in rows and rows[name].status == "ok"]
@@ -71,12 +76,12 @@ def measure(model: Source, threads: int, peers: Sequence[str], minutes: float, s
                 key=lambda ratio: ratio.median,
             )
             row |= {f"{name}_ratio": ratio.median, f"{name}_low": ratio.low, f"{name}_high": ratio.high}
-    share = plan.flops / np.median(rows["untuned"].samples_ms or [np.nan]) / 1e6 / limits.peak_gflops
+    share = plan.flops / np.median(rows["untuned"].samples_ms or [np.nan]) / 1e6 / limits.highest
     (timeline,) = record_timelines([programs["untuned"]], rounds=3, plain=False)
     families = Profile(timeline, limits).operators.groupby("family").share.sum().nlargest(3)
     row["profile"] = ", ".join(f"{name} {part:.0%}" for name, part in families.items())
     row["floor_ms"] = floor_ms(plan, limits)
-    return row | {"peak_gflops": limits.peak_gflops, "peak_share": share, "error": rows["untuned"].error}
+    return row | {"peak_gflops": limits.highest, "peak_share": share, "error": rows["untuned"].error}
 
 
 def run(
@@ -92,6 +97,7 @@ def run(
     if arguments.tiny:
         threads, peers, minutes = threads[:1], peers[:1], min(minutes, TINY_MINUTES)
     rows: list[dict[str, object]] = []
+    title += "" if arguments.dtype == "float32" else f"_{arguments.dtype}"
     threads = [arguments.threads] if arguments.threads else threads
     for name in models(arguments, names):
         try:
@@ -100,7 +106,7 @@ def run(
             rows.append({"network": name, "threads": threads[0], "failure": str(error)})
             continue
         with tempfile.TemporaryDirectory() as scratch:
-            rows += [measure(model, count, peers, minutes, Path(scratch)) for count in threads]
+            rows += [measure(model, arguments.dtype, count, peers, minutes, Path(scratch)) for count in threads]
             for found in Path(scratch).glob(f"*/{WINNERS}"):  # for `workbench export-records`
                 shutil.copytree(found, arguments.out / "records" / f"{name}-{found.parent.name}", dirs_exist_ok=True)
         pd.DataFrame(rows).to_csv(arguments.out / f"{title}.csv", index=False)

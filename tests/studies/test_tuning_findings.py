@@ -10,8 +10,8 @@ def test_the_findings_say_when_the_peers_ran_in_another_precision(dtype, peers_d
     study = TuningStudy(open_run("tuning", **given))
     study.tune()
     assert study.compare().set_index("variant").dtype["onnxruntime"] == peers_dtype
-    said = [line for line in study.findings() if "other runtimes ran" in line]
-    assert said == ([] if dtype == peers_dtype else [f"The other runtimes ran in float32, not {dtype}."])
+    said = [line for line in study.findings() if " ran in " in line]
+    assert said == ([] if dtype == peers_dtype else [f"onnxruntime ran in float32, not {dtype}."])
 
 
 def test_a_run_without_trials_only_builds_and_can_go_on_with_a_live_plot(open_run, monkeypatch):

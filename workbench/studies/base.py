@@ -23,6 +23,7 @@ from workbench.reports.session.run import Run
 from workbench.runtime.example import Example
 from workbench.runtime.manifest import EXAMPLE
 from workbench.runtime.targets import parse_target
+from workbench.studies.results import dtype_of
 
 if TYPE_CHECKING:  # these import PyTorch's compiler, which takes seconds and which studies of kernels never need
     from workbench.frontend.compiling import Settings
@@ -119,7 +120,7 @@ class ModelStudy(Study[ModelParameters]):
 
     @functools.cached_property
     def limits(self) -> Limits:
-        return measure_limits(self.spec, self.source.is_quantised)
+        return measure_limits(self.spec, dtype_of(self.source, self.parameters.dtype))
 
     def _require_same_model(self, source: "Source") -> None:
         """Refuse to resume a run whose model now computes something else, as when its weights on a hub change."""

@@ -140,13 +140,15 @@ class NetworkStudy(Study[NetworkBenchmark]):
 
     def _timing_findings(self, timed: pd.DataFrame) -> Iterator[str]:
         fact = self.run.fact
-        our_dtype = timed.groupby("cell").dtype.transform("first")  # the other runtimes run in float32 beside each
+        our_dtype = timed.groupby("cell").dtype.transform("first")  # the other runtimes may run in another
         for (target, dtype), rows in timed.groupby([timed.target, our_dtype], sort=False):
             ours = rows[rows.variant == OURS].itertuples()
             if times := ", ".join(f"{row.workload} in {latency(row)} ms" for row in ours):
                 yield f"On {target}, in {dtype}, the workbench runs {times}."
             for name, others in rows.dropna(subset="ratio").groupby("variant", sort=False):
                 who = f"the workbench {name}" if name.startswith(WITHOUT) else name
+                is_other = name != IN_FLOAT32 and others.dtype.iloc[0] != dtype
+                who += f" in {others.dtype.iloc[0]}" if is_other else ""
                 baseline = "the full compiler" if name.startswith(WITHOUT) else "the workbench"
                 said = [f"On {row.workload}, {who} {compared(row, baseline, fact)}." for row in others.itertuples()]
                 if len(others) > 2:

@@ -155,7 +155,7 @@ class Cell:
         return contenders
 
     def _race(self, source: Source, ours: Sequence[Contender | Measurement], spec: DeviceSpec, scratch: Path) -> Rows:
-        peers = [peer(name, source, spec, scratch) for name in self._peers]
+        peers = [peer(name, source, spec, scratch, self.dtype) for name in self._peers]
         return race([*ours, *peers], source.inputs, source.expected, spec, self.given.rounds)
 
     def _without_pass(self, name: str, whole: Path) -> Contender | Measurement:

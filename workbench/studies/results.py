@@ -40,9 +40,10 @@ def dtype_of(source: "Source", dtype: str = "float32") -> str:
 def race_table(
     rows: Rows, baseline: str, source: "Source", device: str, dtype: str, flops: float, comparisons: int = 0
 ) -> pd.DataFrame:
-    """Return a race's results, with each time's ratio to the baseline's. The other runtimes ignore our `dtype`."""
+    """Return a race's results, with each time's ratio to the baseline's. `dtype` is that of our own programs."""
     table = results_table(rows.values(), source.name, device, dtype_of(source, dtype), flops)
-    table.loc[table.variant.isin(get_args(Peer)), "dtype"] = dtype_of(source)
+    for name in rows.keys() & get_args(Peer):
+        table.loc[table.variant == name, "dtype"] = rows[name].dtype or dtype_of(source)
     return table.join(ratios_to(rows.get(baseline), rows.values(), comparisons))
 
 

@@ -93,7 +93,7 @@ class TuningStudy(ModelStudy[Tuning]):
         programs = stages | {self._variant(search): folder for search, folder in result.leaders.items()}
         self.run.progress(f"Timing {', '.join([*programs, *given.peers])}")
         contenders = [exported(name, folder, given.dtype) for name, folder in programs.items()]
-        peers = [peer(name, source, self.spec, self.scratch) for name in given.peers]
+        peers = [peer(name, source, self.spec, self.scratch, given.dtype) for name in given.peers]
         rows = race([*contenders, *peers], source.inputs, source.expected, self.spec, given.rounds, given.flush_cache)
         table = shared.race_table(rows, TUNED, source, name_of(self.spec), given.dtype, result.plan.flops)
         if failed := [rows[name] for name in stages if rows[name].status != "ok"]:
@@ -195,19 +195,19 @@ class TuningStudy(ModelStudy[Tuning]):
             yield f"{replaced}. The untuned program {compared(untuned, 'the tuned one', fact)}."
         for row in gains[gains.low_ms > 0].head(1).itertuples():
             saved = Interval(row.saved_ms, row.low_ms, row.high_ms)
-            how = f": {row.change}" if row.kind == "algorithm" else ""
-            yield f"The largest gain is {saved} ms, from the {row.kind} of {row.where}{how}."
+            how = f" ({row.change})" if row.kind == "algorithm" else ""
+            yield f"The change that saves most is a new {row.kind} for {row.where}{how}. It saves {saved} ms."
         speed = f"It reaches {number(tuned.gflops)} GFLOPS"
         if not np.isnan(limits.highest):
-            name = "int8 peak, GOPS" if limits.highest > limits.peak_gflops else "FMA peak, GFLOPS"
+            name = f"{limits.narrow_type} peak, GOPS" if limits.highest > limits.peak_gflops else "FMA peak, GFLOPS"
             speed += f", and the measured peak is {number(fact(name, limits.highest))}"
         yield f"{speed}. Its relative error against the reference is {tuned.error:.1g}."
         if tuned.gflops > limits.highest and self.profile().operators.above_peak.any():
             yield "That is above the peak because GFLOPS count the multiplications that Winograd or Strassen saves."
         yield from shared.overhead_findings(self.profile(), tuned, fact)
         yield from shared.problem_findings(table)
-        for dtype in set(peers["dtype"]) - {tuned["dtype"]}:
-            yield Caveat(f"The other runtimes ran in {dtype}, not {tuned['dtype']}.")
+        for dtype, rows in peers[peers["dtype"] != tuned["dtype"]].groupby("dtype"):
+            yield Caveat(f"{' and '.join(rows.index)} ran in {dtype}, not {tuned['dtype']}.")
 
     def _search_findings(self) -> Iterator[str]:
         result, trials, search, fact = self.result, self.result.trials, self.result.search, self.run.fact

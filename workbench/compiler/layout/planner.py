@@ -77,8 +77,11 @@ class Planner(ABC):
             self._views[node] = View.of_constant(np.asarray(node.value))
         return self._views[node]
 
-    def copy(self, parts: Sequence[tuple[View, View]], node: Node) -> None:
-        """Fills parts of one storage. Constants that fill all of it are copied now, not at run time."""
+    def copy(self, parts: Sequence[tuple[View, View]], node: Node, walk: Sequence[int] = ()) -> None:
+        """Fills parts of one storage. Constants that fill all of it are copied now, not at run time.
+
+        `walk` is the order of the loops over the axes, if it is not the one in which they lie in that storage.
+        """
         output = parts[0][1]
         if not isinstance(node, nodes.Assemble) and all(source.storage.data is not None for source, _ in parts):
             output.storage.data = np.empty(output.storage.size, output.storage.dtype)
@@ -87,8 +90,8 @@ class Planner(ABC):
             return
         arguments, pieces = Arguments(), []
         for source, target in parts:
-            formula = arguments.load(source, target.order, source.storage.dtype)
-            pieces.append((store_to(target, target.order, formula), int(np.prod(target.shape))))
+            formula = arguments.load(source, walk or target.order, source.storage.dtype)
+            pieces.append((store_to(target, walk or target.order, formula), int(np.prod(target.shape))))
         shapes = describe_shapes([parts[0][0].shape], node.shape if isinstance(node, nodes.Assemble) else output.shape)
         self._steps.append(arguments.step(self.map(arguments.operands(output), pieces), output, node.layers, shapes))
 

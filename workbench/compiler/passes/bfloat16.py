@@ -10,23 +10,45 @@ from tvm import tirx
 
 from workbench.common.precisions import BFLOAT16
 from workbench.compiler.graph import nodes
-from workbench.compiler.graph.graph import Graph
+from workbench.compiler.graph.graph import Graph, node_pass
 from workbench.compiler.graph.nodes import Node, is_operator
+from workbench.compiler.graph.primitives import apply, sliced
 from workbench.compiler.ir import nodes_of, op_name
 from workbench.compiler.kernels.blocks import STORES_BFLOAT16
 from workbench.compiler.kernels.cpu.dots import Dot, bfloat16_dot
 from workbench.compiler.options import Options
 from workbench.compiler.targets.cpu import Cpu
 
+MIN_ROWS = 16
+LAST_APART = slice(-1), slice(-1, None)
+
 
 def dot_of(node: Node, factors: str, cpu: Cpu) -> Dot | None:
     """Returns the micro-kernel with which a node multiplies pairs of bfloat16, if it does."""
-    if factors != BFLOAT16 or type(node) not in (nodes.MatMul, nodes.Conv) or node.inputs[1].value is None:
+    if factors != BFLOAT16 or type(node) not in (nodes.MatMul, nodes.Conv):
         return None
     weights = node.inputs[1].shape
+    if node.inputs[1].value is None and (not _repays_packing(node) or weights[-2] % 2):
+        return None
     if isinstance(node, nodes.Conv):
         return bfloat16_dot(cpu, weights[3 if pairs_pixels(node, cpu) else 1], weights[0] // node.groups)
     return bfloat16_dot(cpu, *weights[-2:])
+
+
+def _repays_packing(node: Node) -> bool:
+    """Weights that arrive at run time, as attention's do, are packed in each call."""
+    return type(node) is nodes.MatMul and node.inputs[1].value is None and node.shape[-2] >= MIN_ROWS
+
+
+@node_pass
+def even_depth(node: Node, options: Options) -> Node | None:
+    """Takes the last term out of a product of odd depth whose weights are not constant, and adds it afterwards."""
+    if not _repays_packing(node) or node.inputs[0].shape[-1] % 2 == 0:
+        return None
+    most, last = ([sliced(*each, part) for each in zip(node.inputs, (-1, -2), strict=True)] for part in LAST_APART)
+    product = nodes.MatMul(most, node.shape, node.dtype)
+    has_dot = node.inputs[0].shape[-1] > 1 and dot_of(product, options.precision.factors, Cpu.of(options.target))
+    return apply("weighted_sum", product, *last) if has_dot else None
 
 
 def pairs_pixels(node: nodes.Conv, cpu: Cpu) -> bool:
@@ -57,7 +79,7 @@ def store(graph: Graph, options: Options) -> None:
         is_sum = isinstance(reader, nodes.Reduce) and reader.kind == "sum" and len(reader.inputs) == 1
         # An image is too large to be worth storing twice. A transformer's residual sums keep their digits.
         is_image = len(reader.shape) == 4 and (is_sum or is_operator(reader, "add", "multiply"))
-        return Need.EITHER if is_window or is_image else Need.WIDE
+        return Need.EITHER if is_window or is_image or is_operator(reader, "weighted_sum") else Need.WIDE
 
     for node in reversed(graph.nodes()):
         needs[node] = max(map(need, users[node]))

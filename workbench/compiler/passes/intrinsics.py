@@ -9,7 +9,8 @@ from numpy.polynomial import Chebyshev, Polynomial
 from tvm import tirx
 
 from workbench.compiler.ir import at_first_iteration, mapping, nodes_of, op_name
-from workbench.compiler.kernels.cpu.dots import DOT, DOTS, SDOT, WORD
+from workbench.compiler.kernels.blocks import STORES_BFLOAT16
+from workbench.compiler.kernels.cpu.dots import BFDOT, DOT, DOTS, SDOT, WORD
 from workbench.compiler.passes.prefetch import walking
 
 LN2_HIGH = 355 / 512  # few bits, so that its product with the exponent is exact
@@ -18,6 +19,13 @@ EXP_SERIES = Chebyshev.interpolate(lambda x: math.e**x, 6, domain=[-0.35, 0.35])
 # Abramowitz and Stegun, Handbook of Mathematical Functions, 7.1.26: absolute error under 1.5e-7.
 ERF_SCALE = 0.3275911
 ERF_SERIES = (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+# erf(x) / x as a polynomial in x squared: absolute error under 4e-5.
+SHORT_ERF_END = 3.0
+SHORT_ERF_SERIES = (
+    Chebyshev.interpolate(lambda squares: [math.erf(t**0.5) / t**0.5 for t in squares], 8, domain=[0, SHORT_ERF_END**2])
+    .convert(kind=Polynomial)
+    .coef
+)
 
 
 def _let(value: Any, body: Callable[[Any], Any]) -> Any:
@@ -65,12 +73,24 @@ def erf(argument: Any) -> Any:
     return _let(argument, odd)
 
 
+def short_erf(argument: Any) -> Any:
+    """Takes half the work, and is exact enough beside bfloat16. It passes one and is clamped, so its tails are exact."""
+
+    def odd(x: Any) -> Any:
+        square = tirx.Min(tirx.const(SHORT_ERF_END**2, "float32"), x * x)
+        value = x * _let(square, lambda t: _horner(SHORT_ERF_SERIES.tolist(), t))
+        return tirx.Min(tirx.const(1, "float32"), tirx.Max(tirx.const(-1, "float32"), value))
+
+    return _let(argument, odd)
+
+
 FUNCTIONS = {"exp": exp, "sigmoid": sigmoid, "tanh": tanh, "erf": erf}
 
 
-def _replaced(call: tvm.ir.Call, _: tirx.PrimFunc) -> Any:
+def _replaced(call: tvm.ir.Call, function: tirx.PrimFunc) -> Any:
     """Computes these functions in float32 by vector arithmetic. LLVM would call libm once for each lane."""
-    replacement = FUNCTIONS.get(op_name(call).rpartition(".")[2])
+    name = op_name(call).rpartition(".")[2]
+    replacement = short_erf if name == "erf" and STORES_BFLOAT16 in function.attrs else FUNCTIONS.get(name)
     return replacement(call.args[0]) if replacement and str(call.ty.dtype) == "float32" else call
 
 
@@ -95,10 +115,12 @@ def _as_instruction(loop: tirx.For, function: tirx.PrimFunc) -> Any:
     lanes, size = int(loop.extent), weights[0].source.dtype.itemsize
     sums = vector(tirx.BufferLoad(store.buffer, store.indices), lanes)
     words = tirx.Broadcast(tirx.reinterpret("int32", vector(first := _lowest(data), len(data))), lanes)
-    if dot == SDOT and (step := _step_over_words(first, lanes, function)):
+    if dot in (SDOT, BFDOT) and (step := _step_over_words(first, lanes, function)):
         # It multiplies by a lane of a register, so one load serves as many steps as there are lanes.
         start = tirx.BufferLoad(first.source, [at_first_iteration(first.indices[0], [step])])
-        words = tirx.Shuffle([tirx.reinterpret(f"int32x{lanes}", vector(start, WORD * lanes))], [step.loop_var] * lanes)
+        words = tirx.Shuffle(
+            [tirx.reinterpret(f"int32x{lanes}", vector(start, dot.terms * lanes))], [step.loop_var] * lanes
+        )
     count = WORD * lanes // size
     vectors = [vector(_lowest(weights), count, part * count) for part in range(len(weights) * lanes // count)]
     return tirx.BufferStore(store.buffer, dot.emit(sums, words, vectors), sums.indices)
@@ -109,7 +131,7 @@ def _step_over_words(load: Any, count: int, function: tirx.PrimFunc) -> tirx.For
     for loop in nodes_of(tirx.For, function.body):
         if loop.kind == tirx.ForKind.UNROLLED and int(loop.extent) == count:
             moved = load.indices[0] - at_first_iteration(load.indices[0], [loop])
-            if tvm.sym.Analyzer().can_prove_equal(moved, loop.loop_var * WORD):
+            if tvm.sym.Analyzer().can_prove_equal(moved, loop.loop_var * (WORD // load.source.dtype.itemsize)):
                 return loop
     return None
 

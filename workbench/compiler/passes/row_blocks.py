@@ -44,8 +44,8 @@ def _is_by_row(step: Step, rows: int, cpu: Cpu) -> bool:
     if isinstance(kernel, Reduction):
         fits = kernel.rows == rows and kernel.columns == 1 and kernel.depth >= cpu.lanes
     elif isinstance(kernel, Gemm):  # a dense layer has its own ways, and its weights would be read for each block
-        fits = kernel.family == "batch_matmul" and extent(kernel.batch) * extent(kernel.rows) == rows
-        fits = fits and len(kernel.depth) == 1
+        fits = kernel.kind == "batch_matmul" and extent(kernel.batch) * extent(kernel.rows) == rows
+        fits = fits and len(kernel.depth) == 1 and kernel.accumulator == "float32"
     elif isinstance(kernel, Map) and len(kernel.parts) == 1 and kernel.result_size % rows == 0:
         columns = kernel.layout(*kernel.parts[0])[1].size  # no shorter than a row, or the vectors would have to gather
         fits = columns % (kernel.result_size // rows) == 0
@@ -58,7 +58,7 @@ def _joins(step: Step, group: Sequence[Step], rows: int, cpu: Cpu) -> bool:
     kernel, result = step.kernel, step.outputs[0].storage
     if not (isinstance(kernel, RowKernel) and _is_by_row(step, rows, cpu) and kernel.store.fills(result.size)):
         return False
-    return result.dtype == "float32" and all(_reads_own_row(each, result, rows) for each in group)
+    return result.dtype in ("float32", BFLOAT16) and all(_reads_own_row(each, result, rows) for each in group)
 
 
 def _reads_own_row(step: Step, storage: Storage, rows: int) -> bool:

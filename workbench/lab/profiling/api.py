@@ -7,7 +7,7 @@ from typing import Any
 
 from workbench.common.errors import InputError
 from workbench.common.validation import validated
-from workbench.compiler.kernels.cpu.dots import INTEGER
+from workbench.compiler.kernels.cpu.dots import narrow_type
 from workbench.frontend.varying import load
 from workbench.lab.devices.finding import find_device_spec
 from workbench.lab.devices.options import Devices, TimingOptions
@@ -54,5 +54,5 @@ def profile(model: Any, inputs: Any = None, *, rounds: int = 15, **options: Any)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(model) if is_folder and not program.lender else program.export(Path(scratch, "program"))
         (timeline,) = record_timelines([folder], timing.rounds, inputs=timed, spec=spec)
-    integers = any(kernel.family.startswith(INTEGER) for kernel in timeline.manifest.kernels.values())
-    return Profile(timeline, measure_limits(spec, integers))
+    dtype = narrow_type(kernel.family for kernel in timeline.manifest.kernels.values())
+    return Profile(timeline, measure_limits(spec, dtype))

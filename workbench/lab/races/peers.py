@@ -69,17 +69,13 @@ def peer(
         path = source.onnx_file(scratch)
     except Exception as error:
         return Measurement(name, "failed", comment=f"export to ONNX failed: {first_line(error)}")
-    dtype = peer_dtype(name, our_dtype, spec)
-    opener = _open_onnxruntime if name == "onnxruntime" else functools.partial(_open_openvino, dtype=dtype)
-    example = source.example(dtype)
-    plain = Contender(name, functools.partial(opener, path, spec.threads), example.tolerance, allowances=example.allowances)
+    # Only OpenVINO has bfloat16, which is its default on a CPU with this flag.
+    if name == "openvino" and our_dtype == BFLOAT16 and "avx512_bf16" in cpu_flags():
+        opening, example = functools.partial(_open_openvino, path, spec.threads, hint="bf16"), source.example(BFLOAT16)
+        return Contender(name, opening, example.tolerance, allowances=example.allowances, dtype=BFLOAT16)
+    opener = _open_onnxruntime if name == "onnxruntime" else _open_openvino
+    plain = Contender(name, functools.partial(opener, path, spec.threads), allowances=source.example().allowances)
     return _best_onnxruntime(plain, path, source, spec, scratch) if name == "onnxruntime" else plain
-
-
-def peer_dtype(name: str, our_dtype: str, spec: DeviceSpec) -> str:
-    """Return the precision that a runtime is given. Only OpenVINO has bfloat16, which is its default where it can."""
-    has_bfloat16 = name == "openvino" and our_dtype == BFLOAT16 and spec.is_own_cpu and "avx512_bf16" in cpu_flags()
-    return BFLOAT16 if has_bfloat16 else "float32"
 
 
 def _best_onnxruntime(plain: Contender, path: Path, source: "Source", spec: DeviceSpec, scratch: Path) -> Contender:
@@ -133,11 +129,10 @@ def _open_onnxruntime(path: Path, threads: int, _: Device, exact: bool = False) 
     return Runner(lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True))))
 
 
-def _open_openvino(path: Path, threads: int, _: Device, dtype: str) -> Runner:
+def _open_openvino(path: Path, threads: int, _: Device, hint: str = "f32") -> Runner:
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # OpenVINO then uses its silent stub
     import openvino
 
-    hint = "bf16" if dtype == BFLOAT16 else "f32"
     settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": hint}
     settings |= {"ENABLE_CPU_PINNING": False, "ENABLE_HYPER_THREADING": True}  # its worker's CPUs are chosen already
     request = openvino.Core().compile_model(str(path), "CPU", settings).create_infer_request()

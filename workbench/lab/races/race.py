@@ -49,6 +49,7 @@ class Contender:
     own_source: Example | None = None
     spec: DeviceSpec | None = None  # on this machine, another device or thread count than the race's
     program: str = ""  # as in `Measurement`
+    dtype: str = ""  # as in `Measurement`
     comment: str = ""
     in_process: bool = False  # for a user's function, which may hold what cannot be sent to a worker
 
@@ -132,7 +133,9 @@ def race(
 
     def run(workers: Mapping[str, DeviceWorker[ContenderRunner]]) -> dict[str, Measurement]:
         rows = [
-            Measurement(each.name, comment=each.comment, program=each.program) if isinstance(each, Contender) else each
+            Measurement(each.name, comment=each.comment, program=each.program, dtype=each.dtype)
+            if isinstance(each, Contender)
+            else each
             for each in contenders
         ]
         results = {row.variant: row for row in rows}
@@ -150,7 +153,9 @@ def race(
             except DeviceLost:
                 raise
             except WorkerError as error:
-                results[name] = Measurement.of_failure(name, error.cause, str(error))
+                results[name] = replace(
+                    Measurement.of_failure(name, error.cause, str(error)), dtype=running[name].dtype
+                )
                 return math.nan
 
         def open_all(names: list[str]) -> float:

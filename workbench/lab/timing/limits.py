@@ -1,16 +1,17 @@
-"""Measures the machine's ceilings: fused multiply-adds, 8-bit products and memory bandwidth."""
+"""Measures the machine's ceilings: fused multiply-adds, products of narrow types, and memory bandwidth."""
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import tvm
 from tvm import tirx
 
-from workbench.compiler.kernels.blocks import Operand, Stages
-from workbench.compiler.kernels.cpu.dots import INTEGER, WORD, integer_dot
+from workbench.common.precisions import BFLOAT16, INT8
+from workbench.compiler.kernels.blocks import STORES_BFLOAT16, Operand, Stages
+from workbench.compiler.kernels.cpu.dots import WORD, Dot, bfloat16_dot, integer_dot, narrow_type
 from workbench.compiler.kernels.cpu.kernel import PIPELINE, compute_locally
 from workbench.compiler.kernels.kernel import as_register_tile
 from workbench.compiler.kernels.loop_writer import LoopWriter
@@ -33,14 +34,15 @@ class Limits:
 
     peak_gflops: float = np.nan
     bandwidth_gb_s: float = np.nan
-    integer_gops: float = np.nan  # of 8-bit products; known if the program uses them and the CPU has an instruction
+    narrow_gops: float = np.nan  # of products in `narrow_type`; known if the CPU has an instruction for them
+    narrow_type: str = ""  # int8 or bfloat16
 
     def peak_of(self, family: str) -> float:
-        return self.highest if family.startswith(INTEGER) else self.peak_gflops
+        return self.highest if narrow_type([family]) else self.peak_gflops
 
     @property
     def highest(self) -> float:
-        return float(np.fmax(self.peak_gflops, self.integer_gops))
+        return float(np.fmax(self.peak_gflops, self.narrow_gops))
 
 
 class Probe(NamedTuple):
@@ -51,13 +53,16 @@ class Probe(NamedTuple):
     work: int  # FLOPs or bytes
 
 
-def measure_limits(spec: DeviceSpec, integers: bool = False) -> Limits:
-    """Return a CPU's limits, with its 8-bit peak if `integers`. Each is measured once in a process for each device."""
+def measure_limits(spec: DeviceSpec, dtype: str = "") -> Limits:
+    """Return a CPU's limits, with its peak in a narrow `dtype`. Each is measured once in a process for each device."""
     if is_gpu(target := parse_target(spec.target)):
         return Limits()
-    has_integers = integers and Cpu.of(target).integer_products
-    integer_peak = _best_rate(spec, integer_probe, PEAK_SECONDS) if has_integers else np.nan
-    return Limits(_best_rate(spec, arithmetic_probe, PEAK_SECONDS), measure_bandwidth(spec), integer_peak)
+    cpu = Cpu.of(target)
+    dots = {INT8: integer_dot(cpu, np.ones((2, 1), "int8"), cpu.lanes), BFLOAT16: bfloat16_dot(cpu, 2, cpu.lanes)}
+    limits = Limits(_best_rate(spec, arithmetic_probe, PEAK_SECONDS), measure_bandwidth(spec))
+    if (dot := dots.get(dtype)) and dot.emit:
+        return replace(limits, narrow_gops=_best_rate(spec, _dot_probe, PEAK_SECONDS, dot), narrow_type=dtype)
+    return limits
 
 
 def measure_bandwidth(spec: DeviceSpec) -> float:
@@ -97,15 +102,16 @@ def arithmetic_probe(cpu: Cpu) -> Probe:
     return Probe(module, example, 2 * data.size * steps)
 
 
-def integer_probe(cpu: Cpu) -> Probe:
-    """Return a probe that repeats one register tile of the fastest 8-bit micro-kernel."""
-    dot, lanes, steps, jobs = integer_dot(cpu, np.ones((2, 1), "int8"), cpu.lanes), cpu.lanes, 10_000, 16 * cpu.threads
+def _dot_probe(cpu: Cpu, dot: Dot) -> Probe:
+    """Return a probe that repeats one register tile of a micro-kernel, on ones."""
+    assert dot.emit
+    lanes, steps, jobs = cpu.lanes, 10_000, 16 * cpu.threads
     rows, vectors = (6, 4) if cpu.registers > 16 else (5, 2)
-    data, size = np.full(1024, 0x01010101, "int32"), rows * vectors * lanes
-    code = LoopWriter([Operand(data.size, "int32"), Operand(jobs * size, "int32")])
+    data, size = np.ones(1024 * dot.terms, dot.weights).view("int32"), rows * vectors * lanes
+    code = LoopWriter([Operand(data.size, "int32"), Operand(jobs * size, dot.sums)])
     source, result = code.buffers
     with code.jobs("job", jobs, parallel=True) as job:
-        sums = code.allocate("sums", (size,), "int32")
+        sums = code.allocate("sums", (size,), dot.sums)
         with code.register_tile({"vector": rows * vectors, "lane": lanes}) as (vector, lane):
             code.assign(sums, [vector * lanes + lane], 0)
         with code.loop("step", steps) as step:
@@ -115,8 +121,9 @@ def integer_probe(cpu: Cpu) -> Probe:
                 code.assign(sums, [at], dot.emit(sums[at], tirx.Broadcast(word, lanes), [weights]))
         with code.loop("each", size) as at:
             code.assign(result, [job * size + at], sums[at])
-    example = Example((data,), (np.full(jobs * size, WORD * steps, "int32"),), 0)
-    return Probe(tvm.IRModule({"main": code.function()}), example, 2 * WORD * jobs * size * steps)
+    example = Example((data,), (np.full(jobs * size, dot.terms * steps, dot.sums),), 0)
+    function = code.function().with_attr(STORES_BFLOAT16, 1) if dot.weights == BFLOAT16 else code.function()
+    return Probe(tvm.IRModule({"main": function}), example, 2 * dot.terms * jobs * size * steps)
 
 
 def _memory_probe(cpu: Cpu, size: int, is_one_stream: bool) -> Probe:

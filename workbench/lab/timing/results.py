@@ -31,6 +31,7 @@ class Measurement:
     cause: Cause | None = None
     processes: int = 1  # how many processes took the samples, one after another
     program: str = ""  # equal for variants that ran the same code and weights
+    dtype: str = ""  # another runtime's precision, if that is not the model's own
 
     @classmethod
     def of_failure(cls, variant: str, cause: Cause, comment: str) -> "Measurement":

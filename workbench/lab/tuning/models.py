@@ -20,6 +20,7 @@ from workbench.common.host import core_count
 from workbench.common.operator_names import is_operator_name
 from workbench.common.statistics import MIN_ROUNDS, Samples
 from workbench.common.tables import read_table, write_table
+from workbench.compiler.kernels.cpu.dots import narrow_type
 from workbench.compiler.kernels.forms import COPY
 from workbench.compiler.plan import Plan
 from workbench.compiler.records.database import Record, fastest, write_algorithms, write_records
@@ -111,7 +112,7 @@ def tune(
         write_table(folder / ALGORITHMS_TRIED, tried)
 
     on_stage("Profiling the model, to divide the trials among its kernels")
-    limits = measure_limits(spec, source.is_quantised)
+    limits = measure_limits(spec, narrow_type(kernel.family for kernel in plan.kernels.values()))
     (timeline,) = record_timelines([start], MIN_ROUNDS, plain=False, spec=spec)
     kernels = Profile(timeline, limits).operators.set_index("kernel")
     priorities = {

@@ -8,7 +8,7 @@ from workbench.reports.plots.theme import Plot, error_bars, of_all, short
 
 def _timed(results: pd.DataFrame) -> pd.DataFrame:
     rows = results[(results.status == "ok") & (results.evidence == "measured")]
-    # The other runtimes run in float32 beside each of our dtypes, so a bar's group is named for ours.
+    # The other runtimes may run in another dtype than ours, so a bar's group is named for ours.
     dtype = rows.groupby("cell").dtype.transform("first")
     return rows.assign(group=rows.workload.map(short) + (", " + dtype if dtype.nunique() > 1 else ""))
 

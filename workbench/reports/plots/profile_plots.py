@@ -52,7 +52,11 @@ def fallbacks(table: pd.DataFrame, count: int = 12) -> Plot | None:
 
 
 def roofline(
-    operators: pd.DataFrame, peak_gflops: float, bandwidth_gb_s: float, integer_gops: float = np.nan
+    operators: pd.DataFrame,
+    peak_gflops: float,
+    bandwidth_gb_s: float,
+    narrow_gops: float = np.nan,
+    narrow_type: str = "",
 ) -> Plot | None:
     rows = operators[operators.flops > 0]
     if rows.empty or np.isnan(peak_gflops):
@@ -64,8 +68,9 @@ def roofline(
         axes.scatter(part.intensity, part.gflops, 20 + 700 * part.share, palette[family], marker=marker, alpha=0.75)
         label = f"{family}, which saves multiplications" if part.above_peak.any() else family
         axes.plot([], [], marker, color=palette[family], label=label)  # so that the legend's markers have one size
-    if np.isfinite(integer_gops):
-        add_roof(axes, rows.intensity, integer_gops, bandwidth_gb_s, f"{integer_gops:.0f} GOPS peak in int8", ls="--")
+    if np.isfinite(narrow_gops):
+        label = f"{narrow_gops:.0f} GOPS peak in {narrow_type}"
+        add_roof(axes, rows.intensity, narrow_gops, bandwidth_gb_s, label, ls="--")
     add_roof(axes, rows.intensity, peak_gflops, bandwidth_gb_s)
     axes.set_ylabel("GFLOPS of the direct algorithm")
     axes.legend(loc="lower right")

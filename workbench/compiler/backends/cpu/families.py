@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from workbench.common.precisions import BFLOAT16
 from workbench.compiler.backends.cpu.backend import CpuPlanner, family
 from workbench.compiler.graph import nodes
 from workbench.compiler.graph.nodes import Node
@@ -60,7 +61,8 @@ def pack(
         target, step = packed.slice(axis, vectors), weights.strides[-1]
         strides = (*weights.strides[:axis], columns.lanes * step, *weights.strides[axis:])
         parts.append((View(weights.storage, target.shape, strides, weights.start + first * step), target))
-    planner.copy(parts, node)
+    # Vectors along the lanes interleave two rows faster than vectors of one pair would.
+    planner.copy(parts, node, range(len(order)) if dtype == BFLOAT16 else ())
     return packed
 
 
@@ -161,7 +163,9 @@ def winograd(node: nodes.WinogradConv, planner: CpuPlanner, arguments: Arguments
     dot, lanes = DOTS[planner.cpu.bfloat16_products] if node.in_pairs else None, planner.cpu.lanes
     channels, filters = Vectors(data.shape[1], lanes * (dot.terms if dot else 1)), Vectors(node.shape[1], lanes)
     weights = np.asarray(node.inputs[1].value)
-    arguments.add(data, _winograd_weights(transformed_weights(weights, transforms, channels), filters, dot, node, planner))
+    arguments.add(
+        data, _winograd_weights(transformed_weights(weights, transforms, channels), filters, dot, node, planner)
+    )
     direct, used = winograd_guard_weights(weights, filters), weights.any(1).reshape(filters.size, -1)
     is_masked = bool((used.any(1) != used.all(1)).any())
     guard = Guard(

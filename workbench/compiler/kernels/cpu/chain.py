@@ -12,7 +12,7 @@ from typing import Any
 from tvm import tirx
 
 from workbench.compiler.kernels.access import Access, Index
-from workbench.compiler.kernels.cpu.gemm import Gemm
+from workbench.compiler.kernels.cpu.gemm import Gemm, prefix_of
 from workbench.compiler.kernels.cpu.kernel import CpuKernel
 from workbench.compiler.kernels.cpu.tiles import Tile
 from workbench.compiler.kernels.cpu.window import Window
@@ -36,7 +36,7 @@ class Chain(CpuKernel):
 
     @property
     def family(self) -> str:
-        return next((part.dot.prefix for part in (self.head, self.tail) if part and part.dot), "") + "chain"
+        return prefix_of([self.head, self.tail]) + "chain"
 
     @property
     def signature(self) -> str:

@@ -1,18 +1,19 @@
 """The micro-kernels for narrow types. Each adds, in every lane, the products of one word of data with its weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from tvm import tirx
 
-from workbench.common.precisions import BFLOAT16
+from workbench.common.precisions import BFLOAT16, INT8
 from workbench.compiler.targets.cpu import Cpu
 
 WORD = 4  # bytes
 DOT = "workbench.dot"  # on a function or a loop: the name of the micro-kernel that its weights are packed for
 INTEGER, PAIRED = "int8_", "bf16_"  # before the families of the kernels that multiply bytes, and pairs of bfloat16
+NARROW_TYPES = {INTEGER: INT8, PAIRED: BFLOAT16}
 # Takes a vector of sums, the word in each of its lanes, and the vectors of weights for that word.
 Emit = Callable[[Any, Any, list[Any]], Any]
 
@@ -108,6 +109,11 @@ PLAIN = Dot("plain", None, 4, "int16", order=(0, 1, 2))  # on ARM, this becomes 
 VDPBF16PS = Dot("vdpbf16ps", _wrapped("vdpbf16ps"), 2, BFLOAT16, "float32")
 BFDOT = Dot("bfdot", _wrapped("bfdot"), 2, BFLOAT16, "float32")
 DOTS = {each.name: each for each in (VNNI, SDOT, BYTE_PAIRS, SHORT_PAIRS, SHORTS, PLAIN, VDPBF16PS, BFDOT)}
+
+
+def narrow_type(families: Iterable[str]) -> str:
+    """Returns int8 or bfloat16 if a kernel of these families multiplies that type, and otherwise an empty string."""
+    return next((dtype for each in families for prefix, dtype in NARROW_TYPES.items() if each.startswith(prefix)), "")
 
 
 def integer_dot(cpu: Cpu, words: np.ndarray | None, lanes: int) -> Dot:

@@ -108,7 +108,14 @@ class Gemm(ProductForm, CpuKernel):
 
     @contextmanager
     def write_tile(
-        self, code: LoopWriter, buffers: Sequence[Any], tile: Tile, left: Index, first: Index, data: Data, batch: Index = 0
+        self,
+        code: LoopWriter,
+        buffers: Sequence[Any],
+        tile: Tile,
+        left: Index,
+        first: Index,
+        data: Data,
+        batch: Index = 0,
     ) -> Iterator[tuple[Index, Index, Index, Any]]:
         """Sums the register tile that starts at row `left` and vector `first`, for a kernel that writes its loops.
 
@@ -223,3 +230,8 @@ class Gemm(ProductForm, CpuKernel):
         if rows > self.columns.size:
             return even_block(row_tiles, cpu.l2_bytes // 4 // tile_bytes, cpu.threads), 1
         return even_block(row_tiles, cpu.l2_bytes // 2 // tile_bytes), 1
+
+
+def prefix_of(parts: Sequence[object]) -> str:
+    """Returns what goes before the family of a kernel that joins these, if any of them multiplies a narrow type."""
+    return next((part.dot.prefix for part in parts if isinstance(part, Gemm) and part.dot), "")

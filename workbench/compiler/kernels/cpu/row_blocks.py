@@ -11,11 +11,11 @@ from tvm import tirx
 
 from workbench.compiler.kernels.access import Access, Index
 from workbench.compiler.kernels.cpu.elementwise import Map
-from workbench.compiler.kernels.cpu.gemm import Gemm
+from workbench.compiler.kernels.cpu.gemm import Gemm, prefix_of
 from workbench.compiler.kernels.cpu.kernel import CpuKernel
 from workbench.compiler.kernels.cpu.reduction import Reduction
 from workbench.compiler.kernels.cpu.tiles import best_tile
-from workbench.compiler.kernels.expressions import Computed, evaluate
+from workbench.compiler.kernels.expressions import Computed, cast, evaluate
 from workbench.compiler.kernels.forms import REDUCERS
 from workbench.compiler.kernels.kernel import ceil_div, divisors
 from workbench.compiler.kernels.loop_writer import LoopWriter
@@ -39,7 +39,7 @@ class RowBlocks(CpuKernel):
 
     @property
     def family(self) -> str:
-        return "attention" if self.flops else "normalisation"
+        return prefix_of(self.parts) + "attention" if self.flops else "normalisation"
 
     @property
     def signature(self) -> str:
@@ -71,7 +71,10 @@ class _Block:
     def __init__(self, kernel: RowBlocks, code: LoopWriter, batch: Index, first: Index) -> None:
         self._kernel, self._code, self._batch, self._first = kernel, code, batch, first
         row, widths = batch * kernel.rows + first, [kernel.width(n) for n in range(len(kernel.parts) - 1)]
-        self._between = [code.allocate(f"rows{n}", (kernel.block * width,)) for n, width in enumerate(widths)]
+        self._between = [
+            code.allocate(f"rows{n}", (kernel.block * width,), kernel.parts[n].operands[-1].dtype)
+            for n, width in enumerate(widths)
+        ]
         known = code.buffers + [_rows_from(self._between[n], row * width) for n, width in enumerate(widths)]
         self._buffers = [[known[n] for n in numbers] + [code.buffers[-1]] for numbers in kernel.numbers]
 
@@ -89,7 +92,8 @@ class _Block:
             self._code.emit(store.statement(buffers, *self._place(row, column, width), result))
         else:
             value = evaluate(store.formula, buffers, *self._place(row, column, width), result)
-            self._code.assign(self._between[number], [row * width + column], value)
+            between = self._between[number]
+            self._code.assign(between, [row * width + column], cast(value, str(between.dtype)))
 
     def _map(self, number: int, _: Map) -> None:
         code, width = self._code, self._kernel.width(number)

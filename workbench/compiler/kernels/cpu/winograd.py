@@ -39,7 +39,13 @@ def _stays_in_cache(weight_bytes: int, tile_bytes: int, cpu: Cpu) -> bool:
 
 
 def estimated_cycles(
-    window: Sequence[int], output: Sequence[int], channels: int, filters: int, cpu: Cpu, with_caches: bool = True, step: int = 1
+    window: Sequence[int],
+    output: Sequence[int],
+    channels: int,
+    filters: int,
+    cpu: Cpu,
+    with_caches: bool = True,
+    step: int = 1,
 ) -> dict[Pair | None, float]:
     """Estimates the cycles for each pair of transforms. The key None stands for direct convolution.
 
