@@ -222,7 +222,7 @@ class GraphSuite:
     def run(self, case: str) -> dict[str, Any]:
         """On inputs that the compiler never saw."""
         graph_and_dtype, _, without = case.partition(" without ")
-        seed, dtype = graph_and_dtype.split(" in ")
+        seed, dtype, *_ = *graph_and_dtype.split(" in "), "float32"
         pass_manager.ALWAYS_VERIFY = True
         graph = RandomGraph(int(seed))
         inputs = [torch.randn_like(each) for each in graph.inputs]

@@ -81,6 +81,15 @@ def test_each_kernel_is_exact_on_small_whole_numbers(case, target, tmp_path):
     assert_exact(plan, module, inputs, tmp_path)
 
 
+@pytest.mark.parametrize("name", ["even_depth", "bfloat16_storage"])
+def test_without_a_pass_other_kernels_give_the_same(name, tmp_path):
+    module, shapes, _ = CASES["attention"]
+    inputs, settings = whole_numbers(module, *shapes), {"target": None if HAS_PAIRS else ARM, "dtype": "bfloat16"}
+    plan, usual = plan_of(module, *inputs, disable=name, **settings), plan_of(module, *inputs, **settings)
+    assert set(plan.kernels.values()) != set(usual.kernels.values())
+    assert_exact(plan, module, inputs, tmp_path)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_sums_are_exact_at_random_shapes_and_schedules(seed, tmp_path):
     draw = random.Random(seed)

@@ -21,7 +21,8 @@ from workbench.frontend.models.sources import TorchSource
 from workbench.reports import dumps
 from workbench.runtime.checking import relative_error
 
-ELSEWHERE = ("integers", "byte_tables", "dot_products", "in_place_state")  # switched off in the tests of int8 and state
+# The tests of int8, bfloat16 and state switch these off.
+ELSEWHERE = ("integers", "byte_tables", "dot_products", "even_depth", "bfloat16_storage", "in_place_state")
 OPTIONAL = [each.name for each in pipelines.CPU if each.optional and each.name not in ELSEWHERE]
 
 
@@ -100,7 +101,14 @@ def test_a_profile_shows_the_code_that_the_program_has(varied, built):
     assert not any("prefetch" in profile.code(kernel)["Assembly"] for kernel in profile.operators.kernel)
 
 
-@pytest.mark.parametrize("case", [*map(str, range(8)), *(f"{8 + n} without {name}" for n, name in enumerate(OPTIONAL))])
+@pytest.mark.parametrize(
+    "case",
+    [
+        *map(str, range(8)),
+        *(f"{seed} in bfloat16" for seed in range(3)),
+        *(f"{8 + n} without {name}" for n, name in enumerate(OPTIONAL)),
+    ],
+)
 def test_a_random_graph_matches_torch(case):
     assert graphs.GraphSuite().run(case) == {"outcome": "right", "cause": ""}
 
