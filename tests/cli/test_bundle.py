@@ -90,6 +90,13 @@ def test_int8_is_labelled_so_and_pytorch_is_held_to_the_float_model(tmp_path):
     assert json.loads((again / "bundle.json").read_text())["dtype"] == "int8"
 
 
+def test_bfloat16_runs_with_numpy_alone(with_numpy_alone, tmp_path):
+    folder = bundle("dense:8x16x32", tmp_path / "bundle", dtype="bfloat16", threads=1)
+    with_numpy_alone(folder, "--rounds", "1", "--out", tmp_path / "run")
+    ours = pd.read_csv(tmp_path / "run" / "results.csv").iloc[0]
+    assert (ours["dtype"], ours.status) == ("bfloat16", "ok") and 1e-4 < ours.error < 1e-2
+
+
 @pytest.mark.parametrize("kind", ["bert", "llama"])
 def test_a_transformer_runs_in_float16_in_pytorch(kind):
     torch.manual_seed(0)

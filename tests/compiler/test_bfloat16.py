@@ -12,13 +12,16 @@ from scipy.special import erf
 from torch import nn
 
 import workbench
+from workbench.common.precisions import PRECISIONS
 from workbench.compiler.build import build
 from workbench.compiler.kernels.assembly import busiest_loop
 from workbench.compiler.spaces.decisions import DecisionSpace
 from workbench.compiler.spaces.tasks import extract_tasks
 from workbench.compiler.targets.cpu import Cpu
 from workbench.compiler.targets.resolving import resolve_target
+from workbench.lab.devices.device import OwnCpu
 from workbench.lab.devices.emulators import arm
+from workbench.lab.trials.runner import KernelRunner
 from workbench.runtime.example import Example
 
 ZEN_4 = {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "znver4"}
@@ -150,6 +153,17 @@ def test_the_short_error_function_is_close_and_has_exact_tails():
     x = torch.stack([torch.cat([torch.arange(255) / 64, torch.tensor([2.0**70])]), torch.zeros(256)], 1)
     found, wanted = build(plan_of(module, x, dtype="bfloat16"))(x.numpy()), erf(module.scale(x).detach().numpy())
     assert np.abs(found - wanted).max() < 4e-5 and (found == wanted)[np.abs(wanted) == 1].all()
+
+
+def test_stock_tvm_agrees_with_each_kernel_that_the_tuner_checks_against_it():
+    module = clipped(nn.Conv2d(3, 32, 3), nn.Conv2d(32, 32, 3, padding=1), nn.MaxPool2d(2), nn.Conv2d(32, 16, 1))
+    algorithms = {"winograd": "winograd 2x2 in bfloat16"}
+    plan = plan_of(module, torch.randn(1, 3, 6, 6), dtype="bfloat16", algorithms=algorithms)
+    runner = KernelRunner()
+    runner.device = OwnCpu()
+    for task in (each for each in extract_tasks(plan).values() if each.kernel.flops):
+        runner.load(task.workload, runner.reference(task.workload), PRECISIONS["bfloat16"].tolerance)
+        assert runner.enter(task.default().mod) < 0.02
 
 
 def test_a_network_is_checked_tuned_exported_and_profiled(network, image, tmp_path):

@@ -11,6 +11,7 @@ from helpers import FixedTimings, dense_tasks, needs, quick_run, search
 
 import workbench
 from workbench import cli
+from workbench.common import host
 from workbench.compiler.records import record_files
 from workbench.compiler.targets.names import PRESETS
 from workbench.compiler.targets.resolving import resolve_target
@@ -151,6 +152,15 @@ def test_a_dynamic_export_is_timed_at_each_size(tmp_path, open_run):
     study.measure()
     assert (study.sweep.gflops * study.sweep.median_ms * 1e6).round().tolist() == [128, 6 * 128]
     assert network_plots.sizes(study.sweep, "batch") and "any batch" in " ".join(study.findings())
+
+
+def test_beside_bfloat16_each_runtime_is_labelled_with_the_precision_that_it_ran_in(open_run):
+    given = {"model": "dense:8x32x64", "dtype": "bfloat16", "runtimes": "workbench,onnxruntime,openvino", "threads": 1}
+    study = NetworkStudy(open_run("network_benchmark", **given))
+    results, theirs = study.measure(), "bfloat16" if "avx512_bf16" in host.cpu_flags() else "float32"
+    assert results.dtype.tolist() == ["bfloat16", "float32", theirs]
+    assert ((results.error > 1e-4) == (results.dtype == "bfloat16")).all()
+    assert "onnxruntime in float32" in " ".join(study.findings())
 
 
 def test_int8_shows_its_speed_beside_its_loss_and_the_layer_that_loses_most(tmp_path, open_run):

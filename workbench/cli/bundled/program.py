@@ -196,7 +196,9 @@ def open_program(runtime: Runtime, folder: Path, manifest: dict[str, Any], on_gp
     devices = [number for each in dict.fromkeys([device, CPU]) for number in (each, 0, POOLED_ALLOCATOR)]
     runtime.call(runtime.member(vm, "vm_initialization"), *devices)
     block = aligned_copy(np.fromfile(folder / "weights.bin", np.uint8))
-    views = [np.frombuffer(block, dtype, size, start) for start, size, dtype in manifest["weights"]]
+    # numpy alone has no bfloat16, and the kernels read only its bits.
+    layout = ((dtype.replace("bfloat16", "uint16"), size, start) for start, size, dtype in manifest["weights"])
+    views = [np.frombuffer(block, *each) for each in layout]
     weights = [runtime.tensor(each, device) if on_gpu else runtime.view(each) for each in views]
     wait = runtime.bound("runtime.Device_StreamSync", Value(DEVICE, 0, device), 0)
     extra = len(manifest.get("watched", ())) + len(manifest.get("state", ()))  # these follow the outputs

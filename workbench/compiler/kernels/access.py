@@ -7,6 +7,8 @@ from typing import Any
 
 from tvm import tirx
 
+from workbench.common.precisions import BFLOAT16
+
 Dims = tuple[tuple[int, int], ...]  # (size, stride) pairs, outermost first
 Index = Any  # an int or a TIR integer expression
 
@@ -54,6 +56,13 @@ def offset(dims: Dims, index: Index) -> Index:
     return total
 
 
+def from_bfloat16(value: Any) -> Any:
+    """Widens a number or a vector to float32, whose upper half it is."""
+    suffix = str(value.ty.dtype).removeprefix(BFLOAT16)
+    bits = tirx.Cast("uint32" + suffix, tirx.reinterpret("uint16" + suffix, value))
+    return tirx.reinterpret("float32" + suffix, bits << tirx.const(16, "uint32"))
+
+
 @dataclass(frozen=True)
 class Access:
     """A walk over one of a kernel's operands, in the order of the kernel's own iteration space."""
@@ -94,7 +103,8 @@ class Image:
         column = tirx.max(tirx.min(x - self.padding[1], self.shape[2] - 1), 0)
         # Inside the Select, TVM would drop the clamps as redundant and then read out of bounds.
         load = data[self._address(batch, row, column) + channel]
-        load = tirx.Cast("float32", load) if str(load.ty.dtype) == "bfloat16" else load
+        # Stock TVM, which builds the tuner's reference, would take a cast inside a Let for one from an integer.
+        load = from_bfloat16(load) if str(load.ty.dtype) == BFLOAT16 else load
         pixel = tirx.Var("pixel", load.ty.dtype)
         return tirx.Let(pixel, load, tirx.Select(self.inside(y, x), pixel, tirx.const(zero, load.ty.dtype)))
 

@@ -14,6 +14,7 @@ from workbench.compiler.graph.graph import Graph, node_pass
 from workbench.compiler.graph.nodes import Node, is_operator
 from workbench.compiler.graph.primitives import apply, sliced
 from workbench.compiler.ir import nodes_of, op_name
+from workbench.compiler.kernels.access import from_bfloat16
 from workbench.compiler.kernels.blocks import STORES_BFLOAT16
 from workbench.compiler.kernels.cpu.dots import Dot, bfloat16_dot
 from workbench.compiler.options import Options
@@ -127,8 +128,7 @@ def _converted(cast: tirx.Cast) -> Any:
     source, lanes = cast.value, int(cast.ty.dtype.lanes)
     suffix = f"x{lanes}" if lanes > 1 else ""
     if str(source.ty.dtype).startswith(BFLOAT16):
-        bits = tirx.Cast("uint32" + suffix, tirx.reinterpret("uint16" + suffix, source))
-        return tirx.reinterpret("float32" + suffix, bits << tirx.const(16, "uint32"))
+        return from_bfloat16(source)
     if str(cast.ty.dtype).startswith(BFLOAT16):
         bits = tirx.call_pure_extern("uint16" + suffix, f"workbench_round_{lanes}", source)
         return tirx.reinterpret(BFLOAT16 + suffix, bits)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tvm
 from numpy.polynomial import Chebyshev, Polynomial
 from tvm import tirx
@@ -22,7 +23,7 @@ ERF_SERIES = (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.06140
 # erf(x) / x as a polynomial in x squared: absolute error under 4e-5.
 SHORT_ERF_END = 3.0
 SHORT_ERF_SERIES = (
-    Chebyshev.interpolate(lambda squares: [math.erf(t**0.5) / t**0.5 for t in squares], 8, domain=[0, SHORT_ERF_END**2])
+    Chebyshev.interpolate(np.vectorize(lambda t: math.erf(t**0.5) / t**0.5), 8, domain=[0, SHORT_ERF_END**2])
     .convert(kind=Polynomial)
     .coef
 )
@@ -74,7 +75,7 @@ def erf(argument: Any) -> Any:
 
 
 def short_erf(argument: Any) -> Any:
-    """Takes half the work, and is exact enough beside bfloat16. It passes one and is clamped, so its tails are exact."""
+    """Takes half the work, and is exact enough beside bfloat16. Clamping it to one makes its tails exact."""
 
     def odd(x: Any) -> Any:
         square = tirx.Min(tirx.const(SHORT_ERF_END**2, "float32"), x * x)
