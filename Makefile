@@ -11,11 +11,13 @@ export JUPYTER_PREFER_ENV_PATH := 1
 report: $(READY)
 	$(BIN)/workbench report
 
-# A thread that spins while idle takes a core from the other worker.
+# Three workers keep two cores busy while some tests wait. A thread that spins while idle would take a core from them.
+# With its defaults, glibc keeps returning memory that LLVM then has to fault in again.
 # Reordered by their number of tests, the slow notebook files would start last.
 test: $(READY)
 	OMP_WAIT_POLICY=PASSIVE TVM_THREAD_POOL_SPIN_COUNT=0 PYTHONDONTWRITEBYTECODE= \
-		$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+		MALLOC_TOP_PAD_=67108864 MALLOC_MMAP_THRESHOLD_=33554432 \
+		$(BIN)/pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder
 
 env: $(READY)
 

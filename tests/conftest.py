@@ -4,6 +4,7 @@ import functools
 import os
 import runpy
 import signal
+import typing
 from pathlib import Path
 
 import pytest
@@ -32,10 +33,12 @@ def verified_passes():
 
 @pytest.fixture(autouse=True, scope="session")
 def operators_listed_once():
-    """PyTorch lists its built-in operators again for each namespace in each decomposition."""
+    """Each decomposition lists PyTorch's operators again, and builds the same type annotations for each of them."""
+    from torch import _ops
     from torch._export import utils
 
     utils._materialize_cpp_cia_ops = functools.cache(utils._materialize_cpp_cia_ops)
+    _ops.Callable = typing.Callable  # this one caches them
 
 
 @pytest.fixture

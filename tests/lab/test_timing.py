@@ -13,6 +13,7 @@ from helpers import calling, dense_tasks, here, onnx_text, with_statement, wrong
 from tvm import tirx
 
 from workbench.common.workers.worker import WorkerError, call_in_worker
+from workbench.lab.races import race as race_module
 from workbench.lab.races.peers import _open_openvino
 from workbench.lab.races.race import Contender, race
 from workbench.lab.timing import clock
@@ -58,7 +59,9 @@ def test_a_hopeless_candidate_is_cut_short():
     assert outcome.comment == "cut short"
 
 
-def test_race_takes_turns_and_goes_on_past_failures(tmp_path):
+def test_race_takes_turns_and_goes_on_past_failures(tmp_path, monkeypatch):
+    for name, value in race_module.USUAL.items():
+        monkeypatch.setattr(race_module, name, value)
     log = tmp_path / "calls"
 
     def contender(name, compute):
