@@ -1,5 +1,6 @@
 import pytest
 
+from workbench.lab.timing.limits import Limits
 from workbench.reports.plots import tuning_plots
 from workbench.studies.tuning import TuningStudy
 
@@ -12,6 +13,16 @@ def test_the_findings_say_when_the_peers_ran_in_another_precision(dtype, peers_d
     assert study.compare().set_index("variant").dtype["onnxruntime"] == peers_dtype
     said = [line for line in study.findings() if " ran in " in line]
     assert said == ([] if dtype == peers_dtype else [f"onnxruntime ran in float32, not {dtype}."])
+
+
+@pytest.mark.parametrize(("model", "is_explained"), [("conv2d:64x64x16x16x3", True), ("dense:8x16x16", False)])
+def test_only_a_fast_algorithm_explains_a_speed_above_the_peak(model, is_explained, open_run, monkeypatch):
+    for module in ("workbench.studies.base", "workbench.lab.tuning.models"):
+        monkeypatch.setattr(f"{module}.measure_limits", lambda *_: Limits(1e-3, 1.0))
+    study = TuningStudy(open_run("tuning", model=model, trials=0, threads=1, peers=[]))
+    study.tune()
+    study.compare()
+    assert ("That is above the peak" in " ".join(study.findings())) == is_explained
 
 
 def test_a_run_without_trials_only_builds_and_can_go_on_with_a_live_plot(open_run, monkeypatch):

@@ -49,7 +49,7 @@ CPU: list[Pass] = [
     GraphPass("winograd", "Picks Winograd convolution where it is cheaper", fast_algorithms.winograd, optional=True),
     GraphPass("strassen", "Picks Strassen's algorithm for large products", fast_algorithms.strassen, optional=True),
     GraphPass("padding", "Pads the input of direct convolutions", preparing.pad_images),
-    GraphPass("even_depth", "Lets attention of any length multiply pairs", bfloat16.even_depth, optional=True),
+    GraphPass("even_depth", "Lets attention of odd length use bfloat16", bfloat16.even_depth, optional=True),
     GraphPass("bfloat16_storage", "Stores what bfloat16 products read in 16 bits", bfloat16.store, optional=True),
     *_GRAPH_END,
     # The planner lays the graph out, and turns it into calls of kernels.
