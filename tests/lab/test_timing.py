@@ -9,13 +9,15 @@ import types
 
 import numpy as np
 import pytest
+import torch
 from helpers import calling, dense_tasks, here, onnx_text, with_statement, wrong
 from tvm import tirx
 
+import workbench
 from workbench.common.workers.worker import WorkerError, call_in_worker
 from workbench.lab.races import race as race_module
 from workbench.lab.races.peers import _open_openvino
-from workbench.lab.races.race import Contender, race
+from workbench.lab.races.race import Contender, exported, race
 from workbench.lab.timing import clock
 from workbench.lab.timing.clock import Runner, in_turns
 from workbench.lab.timing.limits import measure_limits
@@ -57,6 +59,14 @@ def test_a_hopeless_candidate_is_cut_short():
     with contextlib.closing(KernelTimer(here())) as timer:
         (outcome,) = timer.measure(task.workload, [task.module], best_ms=1e-6)
     assert outcome.comment == "cut short"
+
+
+def test_a_program_is_raced_against_the_reference_that_it_passed_only_on_the_same_inputs(tmp_path):
+    """A quantised program's reference continues from its own roundings, and so differs from the model's outputs."""
+    program = workbench.compile(torch.nn.Linear(4, 4), torch.ones(1, 4), threads=1)
+    contender, (x,), (y,) = exported("ours", program.export(tmp_path)), program.example.inputs, program.example.expected
+    statuses = [race([contender], [each], [y + 1], here(), rounds=1)["ours"].status for each in (x, 2 * x)]
+    assert statuses == ["ok", "failed"]
 
 
 def test_race_takes_turns_and_goes_on_past_failures(tmp_path, monkeypatch):

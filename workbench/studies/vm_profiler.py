@@ -188,7 +188,7 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
         contender = exported(name, folder, self._dtype(name))
         if name == "one_thread":
             return replace(contender, spec=DeviceSpec(read_manifest(folder).target))
-        return replace(contender, open=open_with_weights) if name == "unbound" else contender
+        return replace(contender, open=open_with_weights, example=None) if name == "unbound" else contender
 
     def _largest_loss(self, name: str) -> str:
         if name != ONNX_RUNTIME:

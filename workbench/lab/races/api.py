@@ -106,7 +106,7 @@ def race(
     def contender(name: str, each: Variant, folder: Path) -> Contender:
         if isinstance(each, Compiled):
             opened = exported(name, each.export(folder)) if isinstance(each, Program) else each.contender(name)
-            return replace(opened, spec=specs[name])
+            return replace(opened, spec=specs[name], example=None)  # here each must also match the first
         return Contender(name, lambda _: function_runner(each, given, fixed), in_process=True)
 
     with (

@@ -44,6 +44,8 @@ class Contender:
     with_torch: bool = False
     bytes_and_flops: tuple[int, int] = (0, 0)  # these set its timeout over RPC
     allowances: tuple[Allowance, ...] = ()
+    # What it passed when it was compiled, which may be a closer reference than the race's for the same inputs.
+    example: Example | None = None
     more_examples: tuple[Example, ...] = ()  # it is checked on these as well as on the race's inputs
     # A quantised program is checked on this. `tolerance` then limits its loss against the race's reference.
     own_source: Example | None = None
@@ -56,12 +58,14 @@ class Contender:
 
 def exported(name: str, folder: Path, dtype: str = "float32") -> Contender:
     """Return the program that was exported to `folder` as a contender."""
+    example = Example.load(folder / EXAMPLE) if (folder / EXAMPLE).exists() else None
     return Contender(
         name,
         lambda device: device.open(folder),
         PRECISIONS[dtype].tolerance,
         bytes_and_flops=bytes_and_flops(folder),
-        allowances=Example.load(folder / EXAMPLE).allowances if (folder / EXAMPLE).exists() else (),
+        allowances=example.allowances if example else (),
+        example=example,
         program=read_manifest(folder).identity,
     )
 
@@ -98,6 +102,8 @@ class ContenderRunner(DeviceService):
         for example in contender.more_examples:
             example.check(runner.run(*example.inputs))
         own = contender.own_source or Example(tuple(inputs), tuple(expected), contender.tolerance, contender.allowances)
+        if (known := contender.example) and all(map(np.array_equal, known.inputs, inputs)):
+            own = known
         # `Runner.check` also runs made-up inputs, which a user's function may refuse.
         error = own.check(runner.run(*own.inputs)) if contender.in_process else runner.check(own)
         if contender.own_source:
