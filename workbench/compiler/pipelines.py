@@ -9,6 +9,7 @@ from workbench.compiler.kernels.texture import lowering as texture
 from workbench.compiler.pass_manager import GraphPass, LoopPass, Pass, RelaxPass, StepPass, register_loop_passes
 from workbench.compiler.passes import (
     bfloat16,
+    bfloat16_lowering,
     chains,
     cpu_lowering,
     exact_arithmetic,
@@ -68,7 +69,7 @@ CPU: list[Pass] = [
     LoopPass("vector_maths", "Vectorises exp, sigmoid, tanh and erf", intrinsics.vector_maths, optional=True),
     LoopPass("stack_buffers", "Puts small local buffers on the stack", cpu_lowering.stack_buffers),
     LoopPass("vectorise", "Turns vectorised loops into vector operations", cpu_lowering.vectorise),
-    LoopPass("bfloat16", "Converts between bfloat16 and float32", bfloat16.convert),
+    LoopPass("bfloat16", "Converts between bfloat16 and float32", bfloat16_lowering.convert),
     LoopPass("wide_addresses", "Computes addresses in 64 bits", cpu_lowering.wide_addresses, optional=True),
     LoopPass("work_stealing", "Lets a finished thread help the others", cpu_lowering.work_stealing, optional=True),
     LoopPass("unroll", "Unrolls loops, and wraps each kernel for the VM", cpu_lowering.finish),

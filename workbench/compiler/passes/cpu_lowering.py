@@ -15,7 +15,7 @@ from tvm.tirx import transform as loops
 
 from workbench.compiler.ir import at_first_iteration, mapping, path_to, with_body
 from workbench.compiler.kernels.cpu.tiles import TILE
-from workbench.compiler.passes import bfloat16
+from workbench.compiler.passes import bfloat16_lowering
 from workbench.runtime.targets import triple_of
 
 MAX_STACK_ELEMENTS = 16_384
@@ -32,7 +32,7 @@ flatten = Sequential(
         blocks.StmtSimplify(),
         blocks.LowerOpaqueBlock(),
         loops.FlattenBuffer(),
-        bfloat16.widen_arithmetic,
+        bfloat16_lowering.widen_arithmetic,
         # LLVM's back end warns of this pragma.
         mapping(tirx.AttrStmt, lambda each, _: each.body if each.attr_key == "pragma_scope" else each),
     ]

@@ -90,7 +90,7 @@ def _shorts(sums: Any, words: Any, weights: list[Any]) -> Any:
 
 
 def _wrapped(instruction: str) -> Emit:
-    """TVM cannot pass bfloat16 to LLVM, so this calls a wrapper, which `passes/bfloat16.py` defines."""
+    """TVM cannot pass bfloat16 to LLVM, so this calls a wrapper, which `passes/bfloat16_lowering.py` defines."""
 
     def emit(sums: Any, words: Any, weights: list[Any]) -> Any:
         lanes = _lanes(sums)
