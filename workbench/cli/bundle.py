@@ -16,7 +16,7 @@ from workbench.common import host
 from workbench.common.errors import InputError
 from workbench.common.folders import Folder
 from workbench.common.precisions import INT8, PRECISIONS
-from workbench.compiler.kernels.cpu.dots import INTEGER
+from workbench.compiler.kernels.cpu.dots import narrow_type
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.frontend.compiling import Settings, compile
 from workbench.frontend.models.catalog import load_model
@@ -88,9 +88,9 @@ def _compiled(
 
 
 def _dtype_of(program: Program) -> str:
-    """Infer the dtype, which an export does not store: int8 from its kernels, and a float type from its tolerance."""
-    if any(kernel.family.startswith(INTEGER) for kernel in program.manifest.kernels.values()):
-        return INT8
+    """Infer the dtype, which an export does not store: from its kernels' families, or else from its tolerance."""
+    if dtype := narrow_type(kernel.family for kernel in program.manifest.kernels.values()):
+        return dtype
     tolerance = program.example and program.example.tolerance
     return next((dtype for dtype, each in PRECISIONS.items() if each.tolerance == tolerance), "float32")
 

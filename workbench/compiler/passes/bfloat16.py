@@ -28,7 +28,7 @@ def dot_of(node: Node, factors: str, cpu: Cpu) -> Dot | None:
 
 
 def _repays_packing(node: Node) -> bool:
-    """Weights that arrive at run time, as attention's do, are packed in each call."""
+    """Returns whether its weights arrive at run time, and it has enough rows to repay packing them in each call."""
     return type(node) is nodes.MatMul and node.inputs[1].value is None and node.shape[-2] >= MIN_ROWS
 
 

@@ -68,12 +68,12 @@ def _is_head(step: Step, next_step: Step) -> bool:
     )
 
 
-def _is_tail(first: Step, second: Step) -> bool:
-    window, tail = first.kernel, second.kernel
+def _is_tail(step: Step, next_step: Step) -> bool:
+    window, tail = step.kernel, next_step.kernel
     if not (isinstance(window, Window) and isinstance(tail, Gemm) and not tail.batch):
         return False
-    channels, step = window.channels.size, tail.dot.terms if tail.dot else 1
-    return (tail.rows, tail.depth) == (((math.prod(window.output), channels),), ((ceil_div(channels, step), step),))
+    channels, terms = window.channels.size, tail.dot.terms if tail.dot else 1
+    return (tail.rows, tail.depth) == (((math.prod(window.output), channels),), ((ceil_div(channels, terms), terms),))
 
 
 def _offers(parts: list[Step], cpu: Cpu) -> dict[str, tuple[int, Step] | None]:

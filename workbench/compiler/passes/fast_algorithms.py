@@ -15,12 +15,13 @@ from workbench.compiler.options import Options
 from workbench.compiler.passes.bfloat16 import dot_of
 from workbench.compiler.targets.cpu import Cpu
 
-BFLOAT16_PRODUCTS = 4  # the most in a transform along one axis
-EXACT_BONUS = 0.8  # float32 tiles are far more exact than those, so they win unless they are clearly slower
+BFLOAT16_PRODUCTS = 4  # the largest transform, along one axis, that is computed in bfloat16
+EXACT_BONUS = 0.8  # float32 tiles are far more exact, so they win unless they are clearly slower
 
 
-def _name(pair: Pair | None) -> str:
-    return f"winograd {pair[0].outputs}x{pair[1].outputs}" if pair else DIRECT
+def _name(pair: Pair | None, in_pairs: bool = False) -> str:
+    name = f"winograd {pair[0].outputs}x{pair[1].outputs}" if pair else DIRECT
+    return f"{name} in {BFLOAT16}" if in_pairs else name
 
 
 @node_pass
@@ -58,7 +59,7 @@ def winograd(node: Node, options: Options) -> Node | None:
             if not pair or (max(each.size for each in pair) <= BFLOAT16_PRODUCTS and data.shape[1] % dot.terms == 0):
                 costs[pair, bool(pair)] = cost
         shapes = f"{BFLOAT16} {shapes}"
-    offers = {_name(each[0]) + f" in {BFLOAT16}" * each[1]: each for each in sorted(costs, key=costs.__getitem__)}
+    offers = {_name(*each): each for each in sorted(costs, key=costs.__getitem__)}
     pair, in_pairs = options.choices.choose("winograd", shapes, offers, node.layers, synonyms)
     return pair and nodes.WinogradConv(node.inputs, node.shape, node.dtype, window, pair, in_pairs)
 

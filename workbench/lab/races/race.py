@@ -44,7 +44,7 @@ class Contender:
     with_torch: bool = False
     bytes_and_flops: tuple[int, int] = (0, 0)  # these set its timeout over RPC
     allowances: tuple[Allowance, ...] = ()
-    # What it passed when it was compiled, which may be a closer reference than the race's for the same inputs.
+    # The example that it passed when it was compiled. On the same inputs, this replaces the race's reference.
     example: Example | None = None
     more_examples: tuple[Example, ...] = ()  # it is checked on these as well as on the race's inputs
     # A quantised program is checked on this. `tolerance` then limits its loss against the race's reference.

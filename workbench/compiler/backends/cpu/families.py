@@ -247,7 +247,10 @@ def _with_room(data: View, order: tuple[int, ...] | None, node: Node, planner: C
 
 
 def _in_whole_words(runs: np.ndarray, size: int) -> np.ndarray:
-    """Fills up each run of [..., run, column]. Two pairs of floats share a value, and each takes half its weight."""
+    """Extends each run of weights, given as [..., run, column], to a whole number of words.
+
+    Bytes are padded with zeros. For bfloat16, the last two pairs share one value of data, so its weight is halved.
+    """
     if not (missing := -runs.shape[-2] % size):
         return runs
     if runs.dtype.kind != "f":
@@ -259,7 +262,7 @@ def _in_whole_words(runs: np.ndarray, size: int) -> np.ndarray:
 def _in_words(
     product: Product, node: Node, planner: CpuPlanner, arguments: Arguments, dot: Dot | None = None, merged: int = 1
 ) -> Anchor:
-    """Multiplies a word of data at a time. Without a `dot`, they are bytes, and the weights decide the micro-kernel."""
+    """Lays out a product that takes a word of data at a time. For bytes, the weights decide which `dot` it gets."""
     weights, run, size = product.weights, _run(product.depth), dot.terms if dot else WORD
     batch, columns = weights.shape[: -product.depth_axes - 1], Vectors(weights.shape[-1], planner.cpu.lanes)
     depth = (*(product.depth[:-1] if run > 1 else product.depth), (ceil_div(run, size), size))

@@ -30,7 +30,7 @@ MAGNITUDE_BITS, DOUBLING = 2**31 - 1, 2**23
 # A tile's largest group of rows may be 2**5 times its smallest, whose outputs then have an error of about 1e-4 at most.
 # Winograd's larger transforms start from a larger error, and get one doubling less.
 MAX_DOUBLINGS, LARGE_TRANSFORM = 5, 7
-BFLOAT16_DOUBLINGS = 3  # in bfloat16, which keeps that error within its tolerance
+BFLOAT16_DOUBLINGS = 3  # bfloat16 starts from a far larger error, and this keeps it within the tolerance
 LARGEST_SIZE = int(np.float32(2.0**80).view("int32"))  # larger values could overflow in a transform
 LEAST_INFLUENCE = 2.0**-20  # keeps that true for a channel whose weights are zero
 
