@@ -24,6 +24,7 @@ from workbench.compiler.passes import (
     preparing,
     row_blocks,
     texels,
+    whole_vectors,
 )
 
 _FOLDING = "weight_folding", "Folds batch norm and scales into the weights"
@@ -75,6 +76,20 @@ CPU: list[Pass] = [
     LoopPass("unroll", "Unrolls loops, and wraps each kernel for the VM", cpu_lowering.finish),
 ]
 register_loop_passes(PIPELINE, CPU)
+
+STOCK_SPACE_PIPELINE = "stock_space"  # exports store this name
+# For the schedules of TVM's own rules on a CPU. TVM's lowering takes over twice as long, and gives slower code.
+STOCK_SPACE: list[Pass] = [
+    LoopPass("flatten", "Turns blocks into loops over flat buffers", cpu_lowering.flatten_then_simplify),
+    LoopPass("one_thread", "Drops parallel loops if there is one thread", cpu_lowering.serial_on_one_thread),
+    LoopPass("long_fills", "Clears a large tile in the order of memory", whole_vectors.long_fills),
+    LoopPass("sums_in_registers", "Keeps a tile of sums in whole registers", whole_vectors.sums_in_registers),
+    LoopPass("masked_registers", "Cuts vectors into registers, and masks the last", whole_vectors.masked_registers),
+    LoopPass("vectorise", "Turns vectorised loops into vector operations", tirx.transform.VectorizeLoop(True)),
+    LoopPass("stack_buffers", "Puts small buffers on the stack", cpu_lowering.stack_all_buffers),
+    LoopPass("unroll", "Unrolls loops, and wraps each kernel for the VM", cpu_lowering.finish),
+]
+register_loop_passes(STOCK_SPACE_PIPELINE, STOCK_SPACE)
 
 _HIDE_ON_GPU = LoopPass(*_HIDING, exact_arithmetic.hide_on_gpu)
 _RESTORE_ON_GPU = LoopPass(*_RESTORING, exact_arithmetic.restore_on_gpu, is_last=True)

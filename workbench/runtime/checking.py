@@ -60,13 +60,23 @@ def _local_sizes(magnitudes: np.ndarray) -> np.ndarray:
     return np.broadcast_to(sizes, magnitudes.shape)
 
 
+def _scales(expected: np.ndarray) -> np.ndarray:
+    """Return what each element's error is relative to: its value, or its scale if that is larger."""
+    reference = expected.astype(np.result_type(expected, np.float32))
+    magnitudes = np.where(np.isfinite(reference), np.abs(reference), 0)
+    return np.maximum(magnitudes, _local_sizes(magnitudes))
+
+
+def safe_margins(expected: np.ndarray, tolerance: float) -> np.ndarray | None:
+    """Return for each float32 a difference within which `check` surely passes, or None for another type."""
+    return (0.99 * tolerance * _scales(expected)).astype("float32") if expected.dtype == np.float32 else None
+
+
 def _element_errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """Return each error relative to the reference value, or to its scale if larger. NaN and infinity must match."""
+    """Return each element's relative error. NaN and infinity must match."""
     values, reference = (array.reshape(-1).astype(np.result_type(expected, np.float32)) for array in (actual, expected))
     with np.errstate(all="ignore"):
-        magnitudes = np.where(np.isfinite(reference), np.abs(reference), 0)
-        scale = np.maximum(magnitudes, _local_sizes(magnitudes.reshape(expected.shape)).reshape(-1))
-        errors = np.abs(values - reference) / scale
+        errors = np.abs(values - reference) / _scales(expected).reshape(-1)
     same = (actual == expected).reshape(-1) | (np.isnan(values) & np.isnan(reference))
     # Two large integers can differ and still be the same float.
     return np.where(same, 0, np.where(np.isnan(errors), np.inf, np.maximum(errors, 1e-20)))

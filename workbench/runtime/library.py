@@ -54,14 +54,14 @@ def link(module: tvm.runtime.Module, target: tvm.target.Target) -> bytes:
         except (OSError, subprocess.CalledProcessError) as error:
             raise RunError(f"{command[0]} failed: {first_line(getattr(error, 'stderr', None) or error)}") from error
 
-    with tempfile.TemporaryDirectory() as scratch, _quiet():
+    with tempfile.TemporaryDirectory() as scratch, quiet_stderr():
         module.export_library(str(Path(scratch, LIBRARY)), fcompile=run_linker)
         return Path(scratch, LIBRARY).read_bytes()
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Silence stderr, where TVM's C++ warns about each constant that it saves inside a program."""
+def quiet_stderr() -> Iterator[None]:
+    """Silence stderr, where TVM's C++ warns about such things as each constant that it saves in a program."""
     with _SWITCHING, Path(os.devnull).open("wb") as nowhere:
         _KEPT_STDERR.append(os.dup(2))
         os.dup2(nowhere.fileno(), 2)
@@ -117,7 +117,7 @@ class Library:
             self._linked = self._linked or link(self._built, self._target)
             (folder / LIBRARY).write_bytes(self._linked)
         else:
-            with _quiet():
+            with quiet_stderr():
                 self._built.write_to_file(str(folder / BYTECODE), "")
             for kernels in code:
                 kernels.write_to_file(str(folder / KERNELS), "ll")

@@ -32,7 +32,7 @@ from workbench.lab.search.resolving import resolve_strategy
 from workbench.lab.timing.results import RATIO_COLUMNS, RESULT_COLUMNS, Measurement
 from workbench.lab.trials.timer import race_kernels
 from workbench.lab.tuning.kernels import tune_kernels
-from workbench.lab.tuning.loop import TRIALS_PER_TURN, SearchSettings
+from workbench.lab.tuning.loop import SearchSettings
 from workbench.reports.logs.json_logs import TEXTURE_STUDY
 from workbench.reports.logs.reader import read_log
 from workbench.reports.pages.certainty import Caveat
@@ -128,9 +128,8 @@ class TextureStudy(Study[TextureConv2d]):
             return
         defaults = self._race([each for each in self.variants.values() if each.schedule == "default"], rounds=1)
         names = [name for name in self.tasks if defaults[f"{name}, default"].status == "ok"]
-        turn = min(TRIALS_PER_TURN, math.ceil(given.trials / max(len(names), 1)))
         strategies = [resolve_strategy(name, given) for name in given.strategies]
-        search = SearchSettings(strategies, given.trials, given.seed, start_from_default=False, trials_per_turn=turn)
+        search = SearchSettings(strategies, given.trials, given.seed, start_from_default=False)
         self.results, self._has_searched, earlier = None, True, records_for(self.tasks, known)
         winners, _ = tune_kernels(self.tasks, search, self.spec, self.run.workspace, self.run.step, names, earlier)
         self.variants = {name: each for name, each in self.variants.items() if each.schedule != "tuned"}

@@ -151,6 +151,10 @@ class Worker(Generic[Service]):
             self._starting = False
         self._send((method, arguments))
 
+    def fileno(self) -> int:
+        """Lets `multiprocessing.connection.wait` wait for the first of several workers to answer."""
+        return self._connection.fileno()
+
     def result(self, timeout: float) -> Any:
         try:
             if not self._connection.poll(min(timeout, LONGEST_WAIT_SECONDS)):

@@ -16,27 +16,29 @@ from tvm.tirx import transform as loops
 from workbench.compiler.ir import at_first_iteration, mapping, path_to, with_body
 from workbench.compiler.kernels.cpu.tiles import TILE
 from workbench.compiler.passes import bfloat16_lowering
-from workbench.runtime.targets import triple_of
+from workbench.runtime.targets import threads_of, triple_of
 
 MAX_STACK_ELEMENTS = 16_384
 Op.get("tirx.nearbyint").set_attr("TVectorizable", True)  # or a whole loop with it in would go lane by lane
 
-flatten = Sequential(
-    [
-        blocks.CanonicalizeLoop(),
-        blocks.LowerInitBlock(),
-        blocks.PlanAndUpdateBufferAllocationLocation(),
-        blocks.ConvertBlocksToOpaque(),
-        blocks.CompactBufferAllocation(),
-        blocks.LowerMatchBuffer(),
-        blocks.StmtSimplify(),
-        blocks.LowerOpaqueBlock(),
-        loops.FlattenBuffer(),
-        bfloat16_lowering.widen_arithmetic,
-        # LLVM's back end warns of this pragma.
-        mapping(tirx.AttrStmt, lambda each, _: each.body if each.attr_key == "pragma_scope" else each),
-    ]
-)
+_SIMPLIFY = blocks.StmtSimplify()
+_FLATTENING = [
+    blocks.CanonicalizeLoop(),
+    blocks.LowerInitBlock(),
+    blocks.PlanAndUpdateBufferAllocationLocation(),
+    blocks.ConvertBlocksToOpaque(),
+    blocks.CompactBufferAllocation(),
+    blocks.LowerMatchBuffer(),
+    _SIMPLIFY,
+    blocks.LowerOpaqueBlock(),
+    loops.FlattenBuffer(),
+    bfloat16_lowering.widen_arithmetic,
+    # LLVM's back end warns of this pragma.
+    mapping(tirx.AttrStmt, lambda each, _: each.body if each.attr_key == "pragma_scope" else each),
+]
+flatten = Sequential(_FLATTENING)
+# Simplified first, the indices of loops that were fused and split again no longer add up to one flat index.
+flatten_then_simplify = Sequential([*(each for each in _FLATTENING if each is not _SIMPLIFY), _SIMPLIFY])
 vectorise = Sequential([loops.NarrowDataType(32), loops.VectorizeLoop(True)])
 finish = Sequential(
     [
@@ -75,11 +77,21 @@ def _on_stack(buffer: Any) -> tirx.AllocBuffer:
 
 def _placed(allocation: tirx.AllocBuffer, _: tirx.PrimFunc) -> tirx.AllocBuffer:
     (size,) = allocation.buffer.shape
-    small = allocation.buffer.scope() == "local" and isinstance(size, tirx.IntImm) and int(size) <= MAX_STACK_ELEMENTS
-    return _on_stack(allocation.buffer) if small else allocation
+    is_small = isinstance(size, tirx.IntImm) and int(size) <= MAX_STACK_ELEMENTS
+    return _on_stack(allocation.buffer) if is_small else allocation
 
 
-stack_buffers = mapping(tirx.AllocBuffer, _placed)
+stack_all_buffers = mapping(tirx.AllocBuffer, _placed)
+stack_buffers = mapping(tirx.AllocBuffer, lambda each, _: _placed(each, _) if each.buffer.scope() == "local" else each)
+
+
+def _serial(loop: tirx.For, function: tirx.PrimFunc) -> tirx.For:
+    if loop.kind != tirx.ForKind.PARALLEL or threads_of(function.attrs["target"]) > 1:
+        return loop
+    return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body, None, loop.annotations)
+
+
+serial_on_one_thread = mapping(tirx.For, _serial)
 
 
 def _widened(index: Any) -> Any:

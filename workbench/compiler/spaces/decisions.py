@@ -66,6 +66,16 @@ def other_decisions(trace: s_tir.schedule.Trace, instruction: s_tir.schedule.Ins
     return [option for option in _knob(instruction, decision).options if option != decision]
 
 
+def _applied(trace: s_tir.schedule.Trace, context: ms.TuneContext, seed: int = 1) -> s_tir.Schedule | None:
+    sch = s_tir.Schedule(context.mod, seed=seed, error_render_level="none")
+    try:
+        trace.apply_to_schedule(sch, remove_postproc=True)
+        sch.enter_postproc()
+        return sch if all(step.apply(sch) for step in context.space_generator.postprocs) else None
+    except (RuntimeError, ValueError):
+        return None
+
+
 class DecisionSpace:
     """The knobs of a kernel's sketches, or loop structures. The first knob picks one, and equal knobs are shared."""
 
@@ -104,13 +114,11 @@ class DecisionSpace:
         """Return a point's schedule, or None if TVM or a post-processor rejects it."""
         trace, slots = self._traces[point[0]], self._slots[point[0]]
         decisions = {instruction: self.knobs[slot].options[point[slot]] for instruction, slot in slots.items()}
-        sch = s_tir.Schedule(context.mod, seed=1, error_render_level="none")
-        try:
-            s_tir.schedule.Trace(trace.insts, decisions).apply_to_schedule(sch, remove_postproc=True)
-            sch.enter_postproc()
-            return sch if all(step.apply(sch) for step in context.space_generator.postprocs) else None
-        except (RuntimeError, ValueError):
-            return None
+        return _applied(s_tir.schedule.Trace(trace.insts, decisions), context)
+
+    def drawn(self, seed: int, context: ms.TuneContext) -> s_tir.Schedule | None:
+        """As `schedule`, with the decisions left to TVM's own sampling."""
+        return _applied(s_tir.schedule.Trace(self._traces[seed % len(self._traces)].insts, {}), context, seed)
 
     def point(self, trace: s_tir.schedule.Trace) -> Point | None:
         """Return a trace's point, or None if the trace is not from this space."""

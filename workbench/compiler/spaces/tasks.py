@@ -21,6 +21,7 @@ from workbench.compiler.plan import Plan
 from workbench.compiler.spaces.decisions import DecisionSpace, other_decisions, sampled
 from workbench.compiler.spaces.workload import Workload
 from workbench.compiler.targets.cpu import Cpu
+from workbench.runtime.library import quiet_stderr
 from workbench.runtime.targets import is_gpu, triple_of
 
 LOGGER = logging.getLogger("workbench.meta_schedule")
@@ -68,7 +69,8 @@ class Task:
     @functools.cached_property
     def design_spaces(self) -> list[s_tir.Schedule]:
         if self.kernel.stock_space:
-            return list(self.context(None, seed=1).generate_design_space())
+            with quiet_stderr():  # TVM's pooling names a rule that TVM does not have
+                return list(self.context(None, seed=1).generate_design_space())
         return self.kernel.design_spaces(self.target)
 
     @functools.cached_property

@@ -19,6 +19,7 @@ class Workload:
     model_weight_bytes: int = 0
     # A good schedule that is timed in turns with every candidate. A shared machine's speed drifts by more than
     # candidates differ, so a latency is the ratio to this one, times its latency when the search began.
+    # Without one, an earlier candidate serves.
     baseline: tvm.IRModule | None = None
     example: Example | None = None  # in place of random inputs and that reference
     quantised_weights: Mapping[int, np.ndarray] | None = None  # the model's own, by operand

@@ -74,7 +74,7 @@ class DeviceWorker(Worker[Attached]):
         # `notify` may hold a whole notebook run, which cannot be pickled.
         self.spec, self._childs_spec = spec, replace(spec, notify=print, silent=set())
         self.attached_at: float | None = None
-        self.loaded: object = None  # the caller notes here what it has loaded on the device
+        self.loaded: dict[int, object] = {}  # the caller notes here what it has loaded on the device
         self._address: Address | None = None
 
     def attach(self, seconds: float = SESSION_SECONDS, give_up: Callable[[], bool] = lambda: False) -> bool:
@@ -90,7 +90,7 @@ class DeviceWorker(Worker[Attached]):
                     return False
                 if not self._connect(ticket, seconds):
                     continue
-            self.attached_at, self.loaded = time.monotonic(), None
+            self.attached_at, self.loaded = time.monotonic(), {}
         return True
 
     def call(self, method: Callable[[Attached, *Args], Returned], *arguments: *Args, timeout: float) -> Returned:
@@ -114,7 +114,7 @@ class DeviceWorker(Worker[Attached]):
             raise DeviceLost(error.cause, f"{server} gave {error}; a slow device needs a larger rpc_timeout") from None
 
     def _end(self) -> int:
-        self.attached_at = self._address = self.loaded = None
+        self.attached_at, self._address, self.loaded = None, None, {}
         return super()._end()
 
     def _connect(self, ticket: Ticket, seconds: float) -> bool:

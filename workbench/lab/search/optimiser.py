@@ -20,7 +20,7 @@ RANDOM_POOL = 384
 MAX_SCORED = 12_000  # the most points of a listed space that are scored at once
 # Each later round scores a random sample of them, and the best of the round before, since utility changes slowly.
 DRAWN, CARRIED, SHORTLIST = 1500, 600, 32
-MIN_CLIMBS, CLIMB_STEPS, NEIGHBOURS = 4, 4, 24
+MIN_CLIMBS, CLIMB_STEPS, NEIGHBOURS, LEADERS = 4, 4, 24, 3
 # Schedules have cliffs, such as running out of registers, that hide a better point right beside the best one.
 # So this share of a batch is the best point's neighbours, scored as if the model were this many times less sure.
 LOCAL_SHARE, LOCAL_UNCERTAINTY = 0.4, 2.5
@@ -44,6 +44,7 @@ class Bayesian(Strategy):
             listed = np.array(list(itertools.product(*map(range, sizes))))
         self._listed, self.sampler = listed, Sampler(sizes, self.random, listed)
         self._knobs, self._priors = list(map(scaled, space.features())), space.priors()
+        self._guide = space.guide(self.random)
         # Where nothing is gained by a batch, each point is chosen with all earlier results known.
         self._is_batched, self._read = space.is_kernel or self._options.heap, 0
         self.observations: OrderedDict[Point, float | None] = OrderedDict()  # least recently used first
@@ -51,8 +52,8 @@ class Bayesian(Strategy):
             parts = np.array_split(listed, 1 + len(listed) // MAX_SCORED)
             self._listed_features = np.vstack([self._features_of(part) for part in parts])
             self._promising = np.zeros(0, int)  # rows of `listed`, the best first
-        self._width = width = sum(knob.shape[1] for knob in self._knobs)
-        self._surrogate = Surrogate(width, [prior.weight for prior in self._priors])
+        self._width = width = self._guide.width if self._guide else sum(knob.shape[1] for knob in self._knobs)
+        self._surrogate = Surrogate(width, [1.0] * bool(self._guide) + [prior.weight for prior in self._priors])
         self._has_history = any(prior.is_transfer for prior in self._priors)
         self._told, self._next_refit = 0, float(FIRST_DESIGN)
         self._whole = {f"x{number}": (0.0, 1.0) for number in range(width)}
@@ -87,6 +88,8 @@ class Bayesian(Strategy):
         if not pool or not self._width:
             return pool[:count]
         scores = {point: score for point, score in self.observations.items() if score is not None}
+        if self._guide:
+            return self._choose_guided(scores, count) or pool[:count]
         design = 1 if self._has_history else min(FIRST_DESIGN, self._options.log_limit)
         if not scores or len(self.observations) < design:
             return self._first_design(pool, count)
@@ -114,6 +117,22 @@ class Bayesian(Strategy):
             local_maxima |= {point: free[point] for point in _best(free, 1)}
         return list(dict.fromkeys([*chosen, *_best(local_maxima, count), *starts]))[:count]
 
+    def _choose_guided(self, scores: dict[Point, float], count: int) -> list[Point]:
+        """Choose among the points that the guide expects to be fast, and the neighbours of the best so far."""
+        leaders = _best(scores, LEADERS)
+        pool = self._guide.promising(self.sampler, leaders)
+        if not scores or not pool:
+            return self._first_design(pool, count) if pool else []
+        self._fit()
+        for leader in leaders:
+            self.observations.move_to_end(leader)
+        nearby = self._score(self.sampler.unseen(self._guide.mutated(np.repeat(leaders, 4 * NEIGHBOURS, axis=0))))
+        utility = self._score(pool)
+        if self._options.heap:
+            return _best(utility | nearby, count)
+        local = _best(nearby, self.random.binomial(count, LOCAL_SHARE))
+        return list(dict.fromkeys([*local, *_best(utility, count)]))[:count]
+
     def features(self, points: Iterable[Point]) -> np.ndarray:
         """Return a row for each point: the features of its knobs, then each prior's prediction."""
         if self._listed is not None:
@@ -122,6 +141,8 @@ class Bayesian(Strategy):
 
     def _features_of(self, indices: np.ndarray) -> np.ndarray:
         priors = [prior.predict(indices)[:, None] for prior in self._priors]
+        if self._guide:
+            return np.hstack([self._guide.features(indices), *priors])
         return np.hstack([*(knob[column] for knob, column in zip(self._knobs, indices.T, strict=True)), *priors])
 
     def _first_design(self, pool: list[Point], count: int) -> list[Point]:
@@ -135,7 +156,7 @@ class Bayesian(Strategy):
             rows = self.sampler.shuffled_rows()[:MAX_SCORED]
             rows = rows[np.argsort(-self._surrogate.expected(self._listed_features[rows]))[:RANDOM_POOL]]
             utility = expected(self.sampler.unseen(self._listed[rows]))
-        elif self._has_history:
+        elif self._has_history and not self._guide:
             self._climb(_best(utility, 2 * MIN_CLIMBS), utility, expected)
         pool, places = list(utility), self.features(utility)[:, : self._width]
         apart, chosen = np.zeros(len(pool)), list[Point]()
@@ -156,7 +177,8 @@ class Bayesian(Strategy):
 
     def _fit(self) -> None:
         features = self.features(self.observations)
-        scores = normal_scores(np.array([np.nan if score is None else score for score in self.observations.values()]))
+        scores = np.array([np.nan if score is None else score for score in self.observations.values()])
+        scores = self._guide.scores(-scores, features[:, self._width]) if self._guide else normal_scores(scores)
         self._best_score, self._span = scores.max(), np.ptp(scores) or 1.0
         if self._told >= self._next_refit:
             self._next_refit = min(self._told * REFIT_GROWTH, self._told + self._options.log_limit)

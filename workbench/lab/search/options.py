@@ -6,7 +6,7 @@ from pydantic import Field
 
 from workbench.common.validation import Amount, Count, Declarations
 
-StrategyName = Literal["evolutionary", "bayesian", "random"]
+StrategyName = Literal["evolutionary", "bayesian", "random", "droplet", "evolutionary_tvm"]
 
 
 class BayesianOptions(Declarations):

@@ -15,6 +15,8 @@ from workbench.lab.search.optimiser import Bayesian
 from workbench.lab.search.options import SearchOptions
 from workbench.lab.search.strategy import Strategy
 
+TVM_POPULATION, TVM_BATCH, TVM_WARM_UP = 512, 64, 100  # MetaSchedule's defaults
+
 
 @dataclass(frozen=True)
 class Search:
@@ -24,15 +26,23 @@ class Search:
     create: Callable[[], Any]  # returns a `Strategy` or a MetaSchedule strategy
     batch: int = 4  # candidates in a round
     uses_cost_model: bool = False  # whether it needs MetaSchedule's XGBoost model
-    threads: int = 1  # with more, the order of random draws varies, and a seed no longer reproduces a search
+    warm_up_trials: int = 2  # until which that model predicts noise
+    # Whether a task's first schedules are drawn for it. An untrained model would pick no better, and takes seconds.
+    draws_first: bool = False
+    ends_with_droplet: bool = False
+    learns_across_tasks: bool = False  # from the history and the `SpeedModel` that `for_kernel` is given
+
+    def batch_for(self, devices: int) -> int:
+        """Round the batch up, so that no device sits idle."""
+        return -(-self.batch // devices) * devices
 
     def for_knobs(self) -> Strategy:
         """Make a strategy for a space that is not a kernel's."""
-        if not isinstance(strategy := self.create(), Strategy):
+        if self.ends_with_droplet or not isinstance(strategy := self.create(), Strategy):
             raise InputError(f"strategy: {self.name} is a MetaSchedule strategy, which needs a kernel to tune")
         return strategy
 
-    def for_kernel(self, history: Sequence[Any] = ()) -> Any:
+    def for_kernel(self, history: Sequence[Any] = (), speed_model: Any = None) -> Any:
         """Make a MetaSchedule strategy for one kernel. `history` has the records of other shapes or targets."""
         from workbench.lab.search.adapter import Adapter  # `minimize` should not wait for TVM's import
 
@@ -40,7 +50,7 @@ class Search:
         if isinstance(strategy, Strategy):
             strategy = strategy.for_meta_schedule()
         if isinstance(strategy, Adapter):
-            strategy.history = history
+            strategy.history, strategy.speed_model = history, speed_model
         return strategy
 
 
@@ -86,11 +96,20 @@ def resolve_strategy(given: Any, options: SearchOptions | None = None, name: str
 
 
 def _built_in(given: str, options: SearchOptions, name: str | None) -> Search:
-    batch = max(16, options.population // 8)  # TVM measures 64 candidates a round from a population of 512
+    evolutionary = Search(
+        "",
+        lambda: Evolutionary(options.population),
+        max(16, options.population * TVM_BATCH // TVM_POPULATION),
+        uses_cost_model=True,
+        draws_first=True,
+    )
+    as_shipped = {"create": lambda: Evolutionary(TVM_POPULATION), "batch": TVM_BATCH, "warm_up_trials": TVM_WARM_UP}
     searches = {
-        "bayesian": Search("bayesian", lambda: Bayesian(options)),
-        "random": Search("random", Random, batch=16),
-        "evolutionary": Search("evolutionary", lambda: Evolutionary(options.population), batch, uses_cost_model=True),
+        "bayesian": Search("", lambda: Bayesian(options), learns_across_tasks=True),
+        "random": Search("", Random, batch=16),
+        "evolutionary": evolutionary,
+        "evolutionary_tvm": replace(evolutionary, **as_shipped),  # type: ignore[arg-type]
+        "droplet": replace(evolutionary, ends_with_droplet=True),
     }
     if (kind := given.strip().lower()) not in searches:
         raise InputError(f"strategy: unknown {given!r}; the nearest is {nearest(kind, list(searches))!r}")

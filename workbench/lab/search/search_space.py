@@ -21,6 +21,8 @@ class SearchSpace:
     priors: Callable[[], Sequence[Prior]]
     listed: np.ndarray | None = None  # the valid points, where a table lists them
     is_kernel: bool = False  # a kernel's points are built in batches, and only building shows which are valid
+    # Makes a `Guide` from a random generator, or returns None if the space is not one of TVM's tilings for a CPU.
+    guide: Callable[[np.random.Generator], Any] = lambda random: None
 
 
 class Sampler:

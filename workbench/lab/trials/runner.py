@@ -1,5 +1,6 @@
 """The worker's side of timing kernels: operands, the reference, the check and the clock."""
 
+import functools
 import itertools
 import time
 from collections.abc import Mapping, Sequence
@@ -18,15 +19,17 @@ from workbench.lab.devices.device import Device, OwnCpu
 from workbench.lab.devices.device_worker import DeviceService
 from workbench.lab.timing.clock import Runner, Timed, in_turns, median_ms
 from workbench.runtime.arrays import ALIGNMENT, aligned_bytes
-from workbench.runtime.checking import Arrays, check, require_informative
+from workbench.runtime.checking import Arrays, check, require_informative, safe_margins
 from workbench.runtime.targets import parse_target
 
 # A candidate that is CUT_SHORT_RATIO times as slow as the best is dropped. One within CAREFUL_RATIO is timed longer.
 CUT_SHORT_RATIO, CAREFUL_RATIO = 1.5, 1.1
-QUICK_SECONDS, CAREFUL_SECONDS = 0.015, 0.06
+QUICK_SECONDS, CAREFUL_SECONDS = 0.008, 0.03
+SLOW_MS = 100  # a call this long evens out its own noise
 MAX_ROUNDED_SHARE = 0.002  # of a quantised output's values
 MAX_ROUNDS = 200  # in a race of fast kernels
-MAX_RING_BYTES = 128 * 1024 * 1024
+MAX_RING_BYTES, MAX_RING_LENGTH = 128 * 1024 * 1024, 500
+MAX_HELD_BYTES = 1024 * 1024 * 1024  # of the workloads that a worker keeps, since a search goes back and forth
 GUARD = np.full(64 * 1024, 0xA5, np.uint8)  # a kernel that writes past its output spoils this, and not the heap
 # NaN in every float type, so that a stray read spoils the result. A copy of it past an output differs from GUARD.
 INPUT_GUARD = np.resize(np.array([0xF5, 0xFF], np.uint8), GUARD.size)
@@ -59,8 +62,10 @@ def operands(
         elif quantised_weights is not None and dtype.name in (*BYTES, "int16"):  # the last holds widened bytes
             values = random.integers(0, 256, shape, "uint8")
             arrays.append(values.view("uint8" if dtype.kind == "u" else "int8").astype(dtype))
-        elif "float" in dtype.name:  # small, so that a clipped activation does not hide the sums
-            arrays.append(np.asarray(0.1 * random.standard_normal(shape, "float32"), dtype))
+        elif "float" in dtype.name:
+            # Small, so that a clipped activation does not hide the sums. A divisor near zero would magnify rounding.
+            values = 0.1 * random.standard_normal(shape, "float32")
+            arrays.append(np.asarray(values + np.copysign(np.float32(0.02), values), dtype))
         else:  # valid as an index or a mask
             arrays.append(np.asarray(random.integers(0, 2, shape), dtype))
     return arrays, [number for number, buffer in enumerate(function.params) if buffer in written]
@@ -127,10 +132,77 @@ def _within_a_step(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
     return expected if apart.max() <= 1 and apart.mean() < MAX_ROUNDED_SHARE else found
 
 
+class _Loaded:
+    """One workload's operands on a device, its expected outputs, and the kernel that its candidates are timed beside."""
+
+    def __init__(self, device: Device, workload: Workload, expected: list[np.ndarray], tolerance: float) -> None:
+        self.workload, self._device, self._expected, self._tolerance = workload, device, expected, tolerance
+        buffers = list(workload.module["main"].params)
+        if example := workload.example:
+            outputs, self._tolerance = list(range(len(example.inputs), len(buffers))), example.tolerance
+            arrays = [*example.inputs, *(junk(buffers[number]) for number in outputs)]
+        else:
+            arrays, outputs = operands(workload.module["main"], workload.quantised_weights)
+        self._operands = Operands(device, buffers, arrays, outputs, guard_inputs=example is not None)
+        self._margins = [safe_margins(each, self._tolerance) for each in expected]
+        self.bytes = 4 * workload.operand_bytes
+        self._ring = itertools.cycle(self._argument_ring(arrays))  # shared, so that no call finds its weights cached
+        self.baseline: Timed | None = None
+
+    def timer(self, kernel: Any) -> Timed:
+        return self._device.timed(kernel, "main", self._ring)
+
+    def run(self, kernel: Any) -> tuple[list[np.ndarray], float]:
+        """Call a kernel once. Return its outputs and its time."""
+        call = self._device.timed(kernel, "main", itertools.repeat(self._operands.tensors))
+        outputs, milliseconds = self._operands.outputs_of(call)
+        if not self.workload.example:  # TVM's own maths may round a quantised value the other way
+            outputs = list(map(_within_a_step, outputs, self._expected))
+        return outputs, milliseconds
+
+    def error_of(self, outputs: Arrays) -> float:
+        return check(outputs, self._expected, self._tolerance)
+
+    def require_right(self, outputs: Arrays) -> None:
+        """As `error_of`, but far faster for outputs that are plainly right."""
+        with np.errstate(all="ignore"):
+            triples = zip(outputs, self._expected, self._margins, strict=True)
+            if not all(most is not None and (np.abs(found - wanted) <= most).all() for found, wanted, most in triples):
+                self.error_of(outputs)
+
+    def _argument_ring(self, arrays: Arrays) -> Sequence[Sequence[Any]]:
+        """Return argument lists with separate weights, which calls then find as cold as in the model."""
+        numbers, total = self.workload.weight_operands, min(self.workload.model_weight_bytes, MAX_RING_BYTES)
+        sizes = [-(-arrays[number].nbytes // ALIGNMENT) * ALIGNMENT for number in numbers]
+        copies = min(total // max(sum(sizes), 1), MAX_RING_LENGTH)
+        if not numbers or copies < 2 or not isinstance(self._device, OwnCpu):
+            return [self._operands.tensors]
+        # The values of floats do not change a kernel's speed, so all workloads can share them.
+        is_shared = all(arrays[number].dtype == "float32" for number in numbers)
+        memory = _any_floats(total) if is_shared else aligned_bytes(copies * sum(sizes))
+        self.bytes += 0 if is_shared else memory.size
+        ring, start = [list(self._operands.tensors) for _ in range(copies)], 0
+        for arguments, (number, size) in itertools.product(ring, zip(numbers, sizes, strict=True)):
+            array = arrays[number]
+            copy = np.frombuffer(memory, array.dtype, array.size, start).reshape(array.shape)
+            if not is_shared:
+                copy[...] = array
+            arguments[number], start = tvm.runtime.from_dlpack(copy), start + size
+        return ring
+
+
+@functools.lru_cache(maxsize=1)
+def _any_floats(size: int) -> np.ndarray:
+    memory = aligned_bytes(size // 4 * 4)
+    memory.view("float32")[:] = 0.1
+    return memory
+
+
 class KernelRunner(DeviceService):
-    """Holds one workload's operands on a device, and builds, checks and times candidates on them."""
+    """Builds, checks and times candidates, on the operands of the workload that was loaded or selected last."""
 
     def __init__(self) -> None:
+        self._held: dict[int, _Loaded] = {}  # the least recently used first
         self._candidates: list[Timed] = []  # for `race`
 
     def reference(self, workload: Workload) -> list[np.ndarray]:
@@ -145,81 +217,70 @@ class KernelRunner(DeviceService):
         require_informative(expected)
         return expected
 
-    def load(self, workload: Workload, expected: list[np.ndarray], tolerance: float) -> None:
-        self._workload, self._expected, self._tolerance = workload, expected, tolerance
-        buffers = list(workload.module["main"].params)
-        if example := workload.example:
-            outputs, self._tolerance = list(range(len(example.inputs), len(buffers))), example.tolerance
-            self._arrays = [*example.inputs, *(junk(buffers[number]) for number in outputs)]
-        else:
-            self._arrays, outputs = operands(workload.module["main"], workload.quantised_weights)
-        self._operands = Operands(self.device, buffers, self._arrays, outputs, guard_inputs=example is not None)
-        self._ring = itertools.cycle(self._argument_ring())  # shared, so that no call finds its weights cached
-        self._baseline: Timed | None = None
+    def load(self, workload: Workload, expected: list[np.ndarray], tolerance: float) -> list[int]:
+        """Load a workload, and return the identities of those that `select` can now return to."""
+        room = MAX_HELD_BYTES if isinstance(self.device, OwnCpu) else 0  # a board or a GPU may have little memory
+        while sum(each.bytes for each in self._held.values()) > room:
+            del self._held[next(iter(self._held))]
+        self._current = _Loaded(self.device, workload, expected, tolerance)
         if workload.baseline is not None:
             self.build(workload.baseline)
-            self._baseline = self._checked()[0]
+            self._current.require_right(self._current.run(self._kernel)[0])
+            self.keep_as_baseline()
+        self._held[workload.identity] = self._current
+        return list(self._held)
 
-    def build(self, module: tvm.IRModule, upload: bool = True) -> None:
-        self._built = self.device.build(module, parse_target(self._workload.target), self._workload.pipeline)
+    def select(self, identity: int) -> None:
+        self._held[identity] = self._current = self._held.pop(identity)
+
+    def build(self, module: tvm.IRModule, upload: bool = True, baseline: tvm.IRModule | None = None) -> None:
+        """Build a candidate. `baseline` is an earlier one, which replaces the kernel that it will be timed beside."""
+        if baseline is not None:
+            self.build(baseline)
+            self.keep_as_baseline()
+        workload = self._current.workload
+        self._built = self.device.build(module, parse_target(workload.target), workload.pipeline)
         if upload:
             self.upload()
 
     def upload(self) -> None:
         self._kernel = self.device.load(self._built)
 
+    def keep_as_baseline(self) -> None:
+        self._current.baseline = self._current.timer(self._kernel)
+
     def baseline_ms(self) -> float:
-        return median_ms(self._baseline, 3, 5 * CAREFUL_SECONDS) if self._baseline else 0.0
+        return median_ms(self._current.baseline, 3, 5 * CAREFUL_SECONDS) if self._current.baseline else 0.0
 
     def measure(self, best_ms: float | None, baseline_ms: float) -> tuple[float, float, str]:
         """Check and time the uploaded kernel. Return its latency, the seconds spent timing it, and a comment."""
-        call, latency, _ = self._checked()
-        started, best_ms = time.perf_counter(), best_ms or np.inf
+        outputs, first_ms = self._current.run(self._kernel)
+        self._current.require_right(outputs)
+        started, best_ms, samples = time.perf_counter(), best_ms or np.inf, list[float]()
+        # A far slower baseline would take most of the time, and so large a gain shows without it.
+        call, baseline = self._current.timer(self._kernel), self._current.baseline if baseline_ms < 3 * first_ms else None
 
-        def timed(seconds: float, calls: int) -> float:
-            if not self._baseline:
-                return median_ms(call, calls, seconds)
-            ours, theirs = np.array(in_turns([call, self._baseline], calls, seconds))
-            return float(np.median(ours / theirs)) * baseline_ms
+        def with_more(rounds: int, seconds: float) -> float:
+            times = np.array(in_turns([call, baseline] if baseline else [call], rounds, seconds))
+            samples.extend(times[0] / times[1] * baseline_ms if baseline else times[0])
+            return float(np.median(samples))
 
         # The first call is cold, so one that looks too slow gets a second unless it is slow by any measure.
-        if latency > 10 * best_ms + 5 or (latency := timed(0, 1)) > CUT_SHORT_RATIO * best_ms + 0.2:
+        latency = first_ms if first_ms > 2 * CUT_SHORT_RATIO * best_ms + 2 else with_more(1, 0)
+        if latency > CUT_SHORT_RATIO * best_ms + 0.2:
             return latency, time.perf_counter() - started, "cut short"
-        if (latency := timed(QUICK_SECONDS, 3)) < CAREFUL_RATIO * best_ms:
-            latency = timed(CAREFUL_SECONDS, 5)
+        if latency < SLOW_MS and (latency := with_more(1, QUICK_SECONDS)) < CAREFUL_RATIO * best_ms:
+            latency = with_more(3, CAREFUL_SECONDS)
+            if latency < best_ms < np.inf:  # a new best is rare, and a false one would stay
+                latency = with_more(8, 2 * CAREFUL_SECONDS)
         return latency, time.perf_counter() - started, ""
 
     def enter(self, module: tvm.IRModule) -> float:
         """Build and check a candidate for `race`, on the operands now loaded, and return its error."""
         self.build(module)
-        call, _, error = self._checked()
-        self._candidates.append(call)
+        error = self._current.error_of(self._current.run(self._kernel)[0])
+        self._candidates.append(self._current.timer(self._kernel))
         return error
 
     def race(self, rounds: int, seconds: float) -> list[list[float]]:
         return in_turns(self._candidates, rounds, seconds, MAX_ROUNDS)
-
-    def _checked(self) -> tuple[Timed, float, float]:
-        """Check the uploaded kernel. Return its timer, the time of its first call, and its error."""
-        call = self.device.timed(self._kernel, "main", self._ring)
-        outputs, first_ms = self._operands.outputs_of(call)
-        if not self._workload.example:  # TVM's own maths may round a quantised value the other way
-            outputs = list(map(_within_a_step, outputs, self._expected))
-        return call, first_ms, check(outputs, self._expected, self._tolerance)
-
-    def _argument_ring(self) -> Sequence[Sequence[Any]]:
-        """Return argument lists with separate copies of the weights, which calls then find as cold as in the model."""
-        numbers = self._workload.weight_operands
-        sizes = [-(-self._arrays[number].nbytes // ALIGNMENT) * ALIGNMENT for number in numbers]
-        copies = min(self._workload.model_weight_bytes, MAX_RING_BYTES) // max(sum(sizes), 1)
-        if not numbers or copies < 2 or not isinstance(self.device, OwnCpu):
-            return [self._operands.tensors]
-        ring, memory, start = [], aligned_bytes(min(copies, 2000) * sum(sizes)), 0
-        while start < memory.size:
-            ring.append(list(self._operands.tensors))
-            for number, size in zip(numbers, sizes, strict=True):
-                array = self._arrays[number]
-                copy = np.frombuffer(memory, array.dtype, array.size, start).reshape(array.shape)
-                copy[...] = array
-                ring[-1][number], start = tvm.runtime.from_dlpack(copy), start + size
-        return ring

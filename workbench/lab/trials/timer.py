@@ -4,9 +4,12 @@ import contextlib
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
+from multiprocessing import connection
+from typing import Any, NamedTuple
 
 import numpy as np
 import tvm
@@ -19,10 +22,11 @@ from workbench.lab.devices.device_worker import DeviceLost, DeviceWorker, on_dev
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.devices.tracker import POLL_SECONDS
 from workbench.lab.timing.results import Measurement
-from workbench.lab.trials.runner import KernelRunner, Workload
+from workbench.lab.trials.runner import CUT_SHORT_RATIO, KernelRunner, Workload
 
 MAX_WORKERS = 4
-BUILDS_PER_WORKER = 400  # LLVM's JIT keeps some memory from each build
+BUILDS_PER_WORKER = 1000  # LLVM's JIT keeps some memory from each build
+HOPELESS_SECONDS = 5  # on this CPU, a call is killed once it takes this much longer than twenty of the best
 MAX_DEVICES = 16  # as many as a task's share of trials
 # A device goes back to the queue this often, so that others get their turn and a hung kernel cannot keep it.
 LEASE_SECONDS = 60
@@ -51,12 +55,20 @@ class _Loader:
     references: dict[int, list[np.ndarray]] = field(default_factory=dict)
 
     def load(self, worker: DeviceWorker[KernelRunner], workload: Workload) -> None:
-        if worker.loaded != (key := workload.identity):
-            if key not in self.references:
-                self.references[key] = worker.call(KernelRunner.reference, workload, timeout=START_SECONDS)
-            worker.loaded, timeout = None, worker.spec.timeout_for(4 * workload.operand_bytes)
-            worker.call(KernelRunner.load, workload, self.references[key], self.tolerance, timeout=timeout)
-            worker.loaded = key
+        if (key := workload.identity) in worker.loaded:
+            return worker.call(KernelRunner.select, key, timeout=START_SECONDS)
+        if key not in self.references:
+            self.references[key] = worker.call(KernelRunner.reference, workload, timeout=START_SECONDS)
+        earlier, worker.loaded, timeout = worker.loaded, {}, worker.spec.timeout_for(4 * workload.operand_bytes)
+        held = worker.call(KernelRunner.load, workload, self.references[key], self.tolerance, timeout=timeout)
+        worker.loaded = {each: earlier.get(each) for each in held if each != key} | {key: None}
+
+
+class Baseline(NamedTuple):
+    """An earlier candidate that later ones are timed beside, for a workload that has no good schedule of its own."""
+
+    module: tvm.IRModule
+    latency_ms: float
 
 
 class KernelTimer:
@@ -70,6 +82,7 @@ class KernelTimer:
         self._workers = [DeviceWorker(spec, KernelRunner) for _ in range(self._worker_count())]
         self._builds = 0
         self.baseline_times: dict[int, float] = {}  # each workload's default latency, which scales its trials
+        self.baselines: dict[int, Baseline] = {}
 
     def warm_up(self) -> None:
         """Wait for the workers' imports, which the first of several searches would otherwise pay for."""
@@ -83,53 +96,106 @@ class KernelTimer:
     def measure(
         self, workload: Workload, candidates: Sequence[tvm.IRModule], best_ms: float | None = None
     ) -> Iterator[Outcome]:
-        for start in range(0, len(candidates), len(self._workers)):
-            pairs = list(zip(self._workers, candidates[start : start + len(self._workers)], strict=False))
-            for (worker, _), outcome in zip(pairs, self._build(workload, pairs), strict=True):
-                if not outcome.cause:
-                    with worker.awake():
-                        self._time(worker, workload, outcome, best_ms)
-                if outcome.latency_ms:
-                    best_ms = min(outcome.latency_ms, best_ms or np.inf)
-                yield outcome
+        """Yield each candidate's outcome, in order. A worker starts its next build as soon as it has timed its last."""
+        self._builds += len(candidates)
+        if self._builds > BUILDS_PER_WORKER * len(self._workers):
+            self._builds = 0
+            self.close()
+        outcomes, since = [Outcome() for _ in candidates], time.perf_counter()
+        waiting, building = deque(zip(candidates, outcomes, strict=True)), dict[Any, tuple[tvm.IRModule, Outcome]]()
+
+        def keep_busy() -> None:
+            for worker in self._workers:
+                while waiting and worker not in building:
+                    if self._start(worker, workload, *(job := waiting.popleft())):
+                        building[worker] = job
+                if worker in building:
+                    worker.resume()
+
+        try:
+            keep_busy()
+            for next_outcome in outcomes:
+                while next_outcome.latency_ms is None and not next_outcome.cause:
+                    ready = connection.wait(list(building), self._timeout)
+                    module, outcome = building.pop(worker := next(iter(ready or building)))
+                    outcome.build_s = time.perf_counter() - since
+                    if ready:
+                        self._finish(worker, workload, module, outcome, best_ms)
+                    else:
+                        worker.close()
+                        outcome.fail(WorkerError(Cause.TIMEOUT, f"it was not built within {self._timeout:g} s"))
+                    best_ms, since = min(outcome.latency_ms or np.inf, best_ms or np.inf), time.perf_counter()
+                    keep_busy()
+                yield next_outcome
+        finally:
+            for worker in building:  # its answer would be taken for the next call's
+                worker.close()
 
     def _worker_count(self) -> int:
         return min(core_count(), MAX_WORKERS)
 
-    def _build(self, workload: Workload, pairs: list[tuple[DeviceWorker[KernelRunner], tvm.IRModule]]) -> list[Outcome]:
-        started, outcomes = time.perf_counter(), [Outcome() for _ in pairs]
-        self._builds += 1
-        if self._builds % BUILDS_PER_WORKER == 0:
-            self.close()
-        for (worker, module), outcome in zip(pairs, outcomes, strict=True):
+    def _start(
+        self, worker: DeviceWorker[KernelRunner], workload: Workload, module: tvm.IRModule, outcome: Outcome
+    ) -> bool:
+        try:
+            worker.resume()
+            worker.attach()
+            self._loader.load(worker, workload)
+            worker.submit(KernelRunner.build, module, True, self._new_baseline(worker, workload))
+        except WorkerError as error:
+            outcome.fail(error, building=True)
+        return not outcome.cause
+
+    def _finish(
+        self,
+        worker: DeviceWorker[KernelRunner],
+        workload: Workload,
+        module: tvm.IRModule,
+        outcome: Outcome,
+        best_ms: float | None,
+    ) -> None:
+        for each in self._workers:
+            each.pause()
+        with worker.awake():
             try:
-                worker.resume()
-                worker.attach()
-                self._loader.load(worker, workload)
-                worker.submit(KernelRunner.build, module, True)
+                worker.result(self._timeout)
             except WorkerError as error:
-                outcome.fail(error, building=True)
-        for (worker, _), outcome in zip(pairs, outcomes, strict=True):
-            try:
-                if not outcome.cause:
-                    worker.result(self._timeout)
-            except WorkerError as error:
-                outcome.fail(error, building=True)
-        for worker in self._workers:
-            worker.pause()
-        for outcome in outcomes:
-            outcome.build_s = (time.perf_counter() - started) / len(pairs)
-        return outcomes
+                return outcome.fail(error, building=True)
+            self._time(worker, workload, module, outcome, best_ms)
+
+    def _new_baseline(self, worker: DeviceWorker[KernelRunner], workload: Workload) -> tvm.IRModule | None:
+        """Return the workload's baseline if the worker has yet to build it, and note that it will."""
+        baseline, known = self.baselines.get(workload.identity), worker.loaded[workload.identity]
+        worker.loaded[workload.identity] = baseline
+        return baseline.module if baseline and baseline is not known else None
 
     def _time(
-        self, worker: DeviceWorker[KernelRunner], workload: Workload, outcome: Outcome, best_ms: float | None
+        self,
+        worker: DeviceWorker[KernelRunner],
+        workload: Workload,
+        module: tvm.IRModule,
+        outcome: Outcome,
+        best_ms: float | None,
     ) -> None:
-        started, timeout = time.perf_counter(), self._timeout + 20 * (best_ms or 0) / 1e3
+        started, key, timeout = time.perf_counter(), workload.identity, self._timeout
+        if best_ms and np.isfinite(best_ms):
+            is_here = self._spec.is_own_cpu and not self._spec.flush_cache
+            timeout = min(timeout, HOPELESS_SECONDS + workload.operand_bytes / 1e7 if is_here else np.inf)
+            timeout += 20 * best_ms / 1e3
         try:
-            if (key := workload.identity) not in self.baseline_times:
+            if workload.baseline is not None and key not in self.baseline_times:
                 self.baseline_times[key] = worker.call(KernelRunner.baseline_ms, timeout=self._spec.timeout_for())
-            measured = worker.call(KernelRunner.measure, best_ms, self.baseline_times[key], timeout=timeout)
-            outcome.latency_ms, outcome.run_s, outcome.comment = measured
+            own = worker.loaded[key]
+            scale = own.latency_ms if isinstance(own, Baseline) else self.baseline_times.get(key, 0)
+            latency_ms, outcome.run_s, outcome.comment = worker.call(
+                KernelRunner.measure, best_ms, scale, timeout=timeout + 20 * scale / 1e3
+            )
+            # Each change of baseline adds its error to the scale, so only a far better one replaces it.
+            current = self.baselines.get(key)
+            if workload.baseline is None and (not current or CUT_SHORT_RATIO * latency_ms < current.latency_ms):
+                worker.call(KernelRunner.keep_as_baseline, timeout=timeout)
+                self.baselines[key] = worker.loaded[key] = Baseline(module, latency_ms)
+            outcome.latency_ms = latency_ms
         except DeviceLost:
             raise
         except WorkerError as error:
@@ -231,10 +297,11 @@ class FleetTimer(KernelTimer):
         outcome, started, running = Outcome(), time.perf_counter(), False
         try:
             self._loader.load(worker, workload)
-            worker.call(KernelRunner.build, job.module, False, timeout=START_SECONDS)  # uploading has its own timeout
-            worker.call(KernelRunner.upload, timeout=self._timeout)
+            baseline = self._new_baseline(worker, workload)
+            worker.call(KernelRunner.build, job.module, False, baseline, timeout=START_SECONDS)
+            worker.call(KernelRunner.upload, timeout=self._timeout)  # apart, since it has its own timeout
             outcome.build_s, running = time.perf_counter() - started, True
-            self._time(worker, workload, outcome, best_ms)
+            self._time(worker, workload, job.module, outcome, best_ms)
         except DeviceLost as error:
             self._spec.notify(f"A device was lost: {error}")
             job.losses += running

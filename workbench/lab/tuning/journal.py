@@ -81,7 +81,7 @@ class Journal:
     def add(self, trial: Trial, sch: s_tir.Schedule) -> None:
         task, seconds = self.tasks[trial.task], trial.latency_ms / 1e3 if trial.latency_ms else None
         line = record_line(self._numbers[trial.task], task, sch, seconds)
-        if task.identity not in self._stored_baselines():
+        if task.identity in self.baseline_times and task.identity not in self._stored_baselines():
             write_atomically(self._database / BASELINES, json.dumps(self.baseline_times))
         append_line(self._records, line)
         append_line(self._trials, _csv_row(trial))

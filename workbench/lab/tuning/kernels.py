@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import uuid
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from workbench.common.files import write_atomically
@@ -15,6 +16,7 @@ from workbench.lab.trials.timer import kernel_timer, race_kernels
 from workbench.lab.tuning.journal import TRIALS, Journal, RecordsByTask, by_task
 from workbench.lab.tuning.loop import OnTrial, SearchSettings, run_searches
 from workbench.lab.tuning.selection import MIN_SELECTION_ROUNDS, confirmed_winners
+from workbench.lab.tuning.shares import Claim
 
 SELECTION_SECONDS = 0.5  # fast kernels get more rounds, for up to this long
 
@@ -41,10 +43,10 @@ def tune_kernels(
         aside.mkdir()
         for each in filter(Path.exists, (folder / name for name in (ALL_TRIALS, WINNERS, TRIALS))):
             each.rename(aside / each.name)
-    journal, priorities = Journal(folder, tasks), dict.fromkeys(tasks if only is None else only, 1.0)
+    journal, claims = Journal(folder, tasks), dict.fromkeys(tasks if only is None else only, Claim())
     write_atomically(path, digest)
     with contextlib.closing(kernel_timer(spec)) as timer:
-        run_searches(journal, search, timer, priorities, earlier, on_trial)
+        run_searches(journal, replace(search, shares="equal"), timer, claims, earlier, on_trial)
 
     def time_finalists(finalists: RecordsByTask) -> dict[str, list[list[float]]]:
         candidates = {
@@ -56,6 +58,6 @@ def tune_kernels(
         return {name: [rows[f"{name} {n}"].samples_ms for n in range(1 + len(finalists[name]))] for name in finalists}
 
     found = by_task(journal.entries, earlier)
-    winners = confirmed_winners({name: found.get(name, []) for name in priorities}, time_finalists)
+    winners = confirmed_winners({name: found.get(name, []) for name in claims}, time_finalists)
     write_records(folder / WINNERS, [(tasks[name], record) for name, record in winners.items()])
     return winners, journal

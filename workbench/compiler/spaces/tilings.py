@@ -1,0 +1,179 @@
+"""What the tile sizes in TVM's space for a CPU mean to the hardware: registers, loads and cache traffic.
+
+These features mean the same for every convolution and matrix product, and need no trace to be replayed.
+"""
+
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import s_tir, tirx
+
+from workbench.compiler.ir import nodes_of
+from workbench.compiler.spaces.decisions import DecisionSpace
+from workbench.compiler.targets.cpu import Cpu
+
+STRUCTURE, ANNOTATION = "SSRSRS", "meta_schedule.tiling_structure"  # levels of spatial and reduction loops
+MAX_VECTOR, MAX_STRIDE, LINE = 64, 4, 16  # in elements: TVM's longest vector, the longest cheap stride, a cache line
+INLINED, AT_ROOT = -2, -1  # places for the stage that pads the input
+# Rough figures, which trials then correct.
+FMA_CYCLES, LOOP_CYCLES = 4, 12  # until a sum can be added to again, and to enter and leave a loop
+FROM_L2, FROM_L3 = 8, 2.5  # elements a cycle
+LLVM_UNROLLS = 16  # statements
+TILE_FEATURES = 6  # the first features, which together say which inner loop a point has
+UNROLLED = 4  # the feature that counts the statements of that loop
+
+
+class Tiling:
+    """One sketch, in which a single block has all its loops split into the levels of STRUCTURE."""
+
+    def __init__(self, space: DecisionSpace, sketch: int, block: s_tir.SBlock, cpu: Cpu) -> None:
+        self._cpu, instructions = cpu, space.sketches[sketch][0]
+        samples = [each for each in instructions if each[0].startswith("Sample")]
+
+        def knobs(kind: str) -> list[tuple[int, np.ndarray]]:
+            slots = [space.slot(sketch, number) for number, each in enumerate(samples) if each[0] == kind]
+            return [(slot, np.array(space.knobs[slot].shown)) for slot in slots]
+
+        self._tiles, self._unrolls = knobs("SamplePerfectTile"), knobs("SampleCategorical")
+        self._places = knobs("SampleComputeLocation")
+        self._sizes = np.array([int(each.dom.extent) for each in block.iter_vars])
+        self._is_sum = np.array([each.iter_type == tirx.IterVar.CommReduce for each in block.iter_vars])
+        if [(options[0].prod(), len(options[0])) for _, options in self._tiles] != [
+            (size, STRUCTURE.count("R" if is_sum else "S")) for size, is_sum in zip(self._sizes, self._is_sum, strict=True)
+        ]:
+            raise ValueError("the tiles are not those of the block's loops")
+        # Each loop's level, axis and factor, from the outermost.
+        self._loops = np.array(
+            [
+                (level, axis, STRUCTURE[:level].count(kind))
+                for level, kind in enumerate(STRUCTURE)
+                for axis in np.flatnonzero(self._is_sum == (kind == "R"))
+            ]
+        )
+        regions = [*(each for each in block.reads if not each.source.same_as(block.writes[0].source)), block.writes[0]]
+        self._accesses = [_access(each, [axis.var for axis in block.iter_vars]) for each in regions]
+        loops = [name for kind, inputs, *_ in instructions if kind == "Reorder" for name in inputs]
+        fused = [inputs[1] for kind, inputs, *_ in instructions if kind == "ReverseComputeAt" and inputs[1] in loops]
+        self._fused_level = 1 + self._loops[loops.index(fused[0]), 0] if fused else 0
+        self.products = float(self._sizes.prod())
+
+    def describe(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each point's features, and a rough count of the cycles that it takes."""
+        cpu, count, (levels, axes, _) = self._cpu, len(points), self._loops.T
+        factors = [options[points[:, slot]] for slot, options in self._tiles]
+        extents = np.column_stack([factors[axis][:, part] for _, axis, part in self._loops]).astype(float)
+        outer, middle, outer_sum, inner, inner_sum, tile = (extents[:, levels == n].prod(axis=1) for n in range(6))
+        # The extent of each axis within each loop, and how often each loop is entered.
+        spans = np.ones((count, len(axes) + 1, len(self._sizes)))
+        spans[:, np.arange(len(axes)), axes] = extents
+        spans = np.cumprod(spans[:, ::-1], axis=1)[:, ::-1]
+        entries = np.column_stack([np.ones(count), np.cumprod(extents, axis=1)])
+        shapes = [1 + (spans - 1) @ moves for moves, _ in self._accesses]
+        footprints = [each[..., :-1].prod(axis=2) * (each[..., -1] + LINE - 1) for each in shapes]
+        first = int(np.argmax(levels == 5))
+
+        vector, pieces = self._vector(spans[:, first])
+        sums, steps = tile / vector * pieces, inner_sum * np.where(inner == 1, outer_sum, 1)
+        place, copies = self._padding(points, extents, entries, shapes[0])
+        loads = self._loads(spans[:, first], vector, pieces, place == INLINED)
+        limit = self._unrolls[0][1][points[:, self._unrolls[0][0]]] if self._unrolls else np.zeros(count)
+        statements = np.cumprod(extents[:, ::-1], axis=1) * (pieces / vector)[:, None]
+        unrolled = np.where(statements <= np.maximum(limit, LLVM_UNROLLS)[:, None], statements, 1).max(axis=1)
+        in_memory = np.where(unrolled < sums, sums, np.maximum(sums + np.minimum(loads, 3) - cpu.registers, 0))
+        step = np.maximum.reduce([sums / cpu.fma_units, loads / 2, np.full(count, FMA_CYCLES)]) + loads / 8
+        arithmetic = (step + in_memory + (1.5 * sums + LOOP_CYCLES) / steps) / tile
+
+        into_l1, into_l2 = (_traffic(footprints, entries, size / 4) / self.products for size in (cpu.l1_bytes, cpu.l2_bytes))
+        memory = into_l1 / FROM_L2 + into_l2 / FROM_L3
+        jobs = np.minimum(outer * (1 if self._fused_level == 1 else middle), entries[np.arange(count), np.where(place < 0, -1, place + 1)])
+        idle = np.ceil(jobs / cpu.threads) * cpu.threads / jobs
+        cycles = (np.hypot(arithmetic, memory) + copies) * idle
+
+        rows = spans[:, first, ~self._is_sum][:, -3:-1].max(axis=1, initial=1)
+        columns = [
+            *(vector, sums, rows, steps, unrolled, np.full(count, 2**self._fused_level)),
+            *(inner_sum, inner, loads / sums, 1 + in_memory, vector / pieces / cpu.lanes, 1 + limit),
+            *(into_l1, into_l2, 1e-4 + copies, 1 + (place == INLINED), idle, np.minimum(jobs, 64 * cpu.threads)),
+            *(sum(footprints)[:, np.argmax(levels == level)] for level in (2, 3)),
+            cycles,
+        ]
+        return np.log2(np.column_stack(columns)), cycles * self.products / cpu.threads
+
+    @property
+    def traits(self) -> np.ndarray:
+        """Features of the kernel as a whole: its work, its sums' length, its rows' length, its window and its stride."""
+        last = np.flatnonzero(~self._is_sum)[-1]
+        sums, strides = self._sizes[self._is_sum], [strides[last] for _, strides in self._accesses]
+        return np.log2([self.products, sums.prod(), self._sizes[last], sums[1:].prod(), max(strides)])
+
+    def _vector(self, tile: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the lanes that TVM vectorises, and their registers. It joins two axes where no buffer has a gap."""
+        *others, last = np.flatnonzero(~self._is_sum)
+        vector = tile[:, last]
+        for axis in others[-1:]:
+            joins = np.all([strides[axis] == strides[last] * vector for _, strides in self._accesses], axis=0)
+            vector = np.where(joins & (vector * tile[:, axis] <= MAX_VECTOR), vector * tile[:, axis], vector)
+        return vector, np.ceil(vector / self._cpu.lanes)
+
+    def _loads(self, tile: np.ndarray, vector: np.ndarray, pieces: np.ndarray, is_padded: np.ndarray) -> np.ndarray:
+        """Count the loads in one step of a tile's sums. A strided or padded vector takes several."""
+        last, loads = np.flatnonzero(~self._is_sum)[-1], np.zeros(len(tile))
+        for number, (_, strides) in enumerate(self._accesses[:-1]):
+            values, stride = tile[:, strides > 0].prod(axis=1), strides[last]
+            is_tested = is_padded & (number == 0)
+            by_lane = (stride > MAX_STRIDE) | (is_tested & (stride > 1)) | (stride == 0) | (vector == 1)
+            loads += np.where(by_lane, values, values / vector * pieces * stride) * np.where(is_tested, 3, 1)
+        return loads
+
+    def _padding(
+        self, points: np.ndarray, extents: np.ndarray, entries: np.ndarray, shapes: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the loop under which the padded input is made, and the cycles that this takes for each product."""
+        everyone = np.arange(len(points))
+        if not self._places:
+            return np.full(len(points), AT_ROOT), np.zeros(len(points))
+        (slot, options), loops = self._places[0], np.arange(extents.shape[1])
+        wanted = options[points[:, slot]]
+        # TVM moves it out to a loop that has several turns, and that is no spatial loop inside a sum.
+        is_real, is_sum = extents > 1, self._is_sum[self._loops[:, 1]]
+        is_deep = np.cumsum((np.cumsum(is_real & is_sum, axis=1) > 0) & is_real & ~is_sum, axis=1) > 0
+        place = np.where(is_real & ~is_deep & (loops <= wanted[:, None]), loops, AT_ROOT).max(axis=1)
+        shape = shapes[everyone, place + 1]
+        vectors = shape[:, :-1].prod(axis=1) * np.ceil(shape[:, -1] / self._cpu.lanes)
+        copies = 3 * vectors * entries[everyone, place + 1] / self.products
+        return np.where(wanted == INLINED, INLINED, place), np.where(wanted == INLINED, 0, copies)
+
+
+def _access(region: Any, axes: list[tirx.Var]) -> tuple[np.ndarray, np.ndarray]:
+    """Return how far each axis moves each index of a buffer, and how many elements it moves in memory."""
+    moves = np.zeros((len(axes), max(len(region.region), 1)))
+    for dimension, each in enumerate(region.region):
+        terms, used = tvm.sym.detect_linear_equation(each.min, axes), nodes_of(tvm.ir.Var, each.min)
+        is_linear = len(terms) > 0 and all(isinstance(term, tirx.IntImm) for term in terms[: len(axes)])
+        steps = terms[: len(axes)] if is_linear else [any(map(axis.same_as, used)) for axis in axes]
+        moves[:, dimension] = [abs(int(step)) for step in steps]
+    sizes = [*map(int, region.source.shape[1:]), 1]
+    return moves, moves @ np.cumprod(sizes[::-1])[::-1]
+
+
+def _traffic(footprints: list[np.ndarray], entries: np.ndarray, capacity: float) -> np.ndarray:
+    """Count the elements that enter a cache. The outermost loop whose single turn fits it loads each element once."""
+    total = np.sum(footprints, axis=0)
+    loop = np.maximum(np.argmax(total <= 0.75 * capacity, axis=1) - 1, 0)[:, None]
+    return np.take_along_axis(total * entries, loop, axis=1)[:, 0]
+
+
+def tilings_of(space: DecisionSpace, design_spaces: list[s_tir.Schedule], target: tvm.target.Target) -> list[Tiling]:
+    """Return a tiling for each sketch, or none unless all the sketches are of that kind."""
+    tilings = []
+    for sketch, sch in enumerate(design_spaces):
+        blocks = [block for function in sch.mod.functions.values() for block in nodes_of(s_tir.SBlock, function.body)]
+        tiled = [block for block in blocks if block.annotations.get(ANNOTATION) == STRUCTURE]
+        if len(tiled) != 1 or target.kind.name != "llvm":
+            return []
+        try:
+            tilings.append(Tiling(space, sketch, tiled[0], Cpu.of(target)))
+        except (ValueError, TypeError):  # other rules have split the block first, or a size is not constant
+            return []
+    return tilings
