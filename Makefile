@@ -53,7 +53,7 @@ endif
 	touch $@
 
 $(READY): $(CREATED) pyproject.toml requirements.lock
-	$(BIN)/python -m pip install --quiet --constraint requirements.lock --editable ".[peers,opencl,cuda,dev]"
+	$(BIN)/python -m pip install --quiet --constraint requirements.lock --editable ".[peers,opencl,cuda,cluster,dev]"
 	$(BIN)/workbench get-emulators --arm || echo "Going on without emulators: their rows will be compiled only."
 	$(BIN)/workbench doctor
 	touch $@

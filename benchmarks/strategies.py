@@ -14,7 +14,7 @@ from scipy.stats import mannwhitneyu
 
 from benchmarks.common import models, publish
 from workbench.common.host import core_count
-from workbench.compiler.backends.stock import StockBackend
+from workbench.compiler.backends.stock import StockSpaceBackend
 from workbench.compiler.records.database import Record, fastest
 from workbench.compiler.spaces.tasks import Task, extract_tasks
 from workbench.compiler.targets.resolving import resolve_target
@@ -63,7 +63,7 @@ TINY = Size(("dense:8x16x16",), (8,), baseline_trials=3, baseline_seeds=1, trial
 
 
 def main_task(operator: str) -> Task:
-    settings = Settings(resolve_target(threads=1), backend=StockBackend() if operator.startswith(STOCK) else None)
+    settings = Settings(resolve_target(threads=1), backend=StockSpaceBackend() if operator.startswith(STOCK) else None)
     plan = plan_of(load_model(operator.removeprefix(STOCK)), settings)
     return max(extract_tasks(plan).values(), key=lambda task: task.kernel.flops)
 

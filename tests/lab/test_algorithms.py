@@ -81,7 +81,7 @@ def test_a_faster_algorithm_is_kept_stored_and_applied(open_run, monkeypatch, tm
     assert study.compare().variant.tolist() == ["untuned", "algorithms alone", "tuned"]
     changes = study.gain_table()
     assert "winograd 2x2 → direct" in changes.change.tolist() and np.isfinite(changes.saved_ms).all()
-    assert study.curves().trial.tolist() == [0, 1, 2]
+    assert study.contest().curves.trial.tolist() == [0, 1, 2]
     assert "1 of 1 algorithm" in " ".join(study.findings())
     assert tuning_plots.algorithms(tried).png() and tuning_plots.gains(changes).png()
 

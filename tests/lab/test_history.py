@@ -11,8 +11,12 @@ import workbench
 from workbench.compiler.records.database import Record
 from workbench.compiler.spaces.decisions import DecisionSpace
 from workbench.lab.search import history
+from workbench.lab.search.resolving import resolve_strategy
 from workbench.lab.trials.timer import Outcome
-from workbench.lab.tuning import loop
+from workbench.lab.tuning.journal import Journal
+from workbench.lab.tuning.loop import SearchSettings, run_searches
+from workbench.lab.tuning.shares import Claim
+from workbench.lab.tuning.task_search import TaskSearch
 
 
 def trace_of(sch):
@@ -37,7 +41,7 @@ def test_a_point_has_the_settings_that_its_record_will_have(make):
 @pytest.fixture
 def likes_five_rows(monkeypatch):
     """The time depends on the register tile's height alone."""
-    heights, real = {}, loop._TaskSearch.take
+    heights, real = {}, TaskSearch.take
 
     def take(self, count):
         for sch in (batch := real(self, count)):
@@ -50,7 +54,7 @@ def likes_five_rows(monkeypatch):
         def measure(self, workload, candidates, best_ms=None):
             return [Outcome(1.0 + abs(heights[module] - 5)) for module in candidates]
 
-    monkeypatch.setattr(loop._TaskSearch, "take", take)
+    monkeypatch.setattr(TaskSearch, "take", take)
     return Timings()
 
 
@@ -73,7 +77,11 @@ def test_another_shapes_run_guides_the_first_trials(likes_five_rows, tmp_path):
 
 def test_a_networks_tasks_learn_from_each_other(likes_five_rows, tmp_path):
     first, second = tasks = dense_tasks(40, 64, 8, ZEN_3) | dense_tasks(target=ZEN_3)
-    journal = search(tmp_path, tasks, "bayesian", 20, likes_five_rows, start_from_default=False)
+    journal, bayesian = Journal(tmp_path, tasks), resolve_strategy("bayesian")
+    for trials, name in ((16, first), (20, second)):
+        run_searches(
+            journal, SearchSettings([bayesian], trials, start_from_default=False), likes_five_rows, {name: Claim()}
+        )
     assert np.mean(first_times(journal, second)) < min(np.mean(first_times(journal, first)), 2)
 
 

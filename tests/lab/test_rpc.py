@@ -162,7 +162,7 @@ def test_a_server_that_dies_costs_no_trial_and_the_last_one_stops_the_run(tmp_pa
                 fleet.servers[kill_at.index(done)].close()
 
         with contextlib.closing(kernel_timer(spec_on(fleet.tracker))) as timer:
-            settings = SearchSettings([resolve_strategy("random")], trials=28, trials_per_turn=4)
+            settings = SearchSettings([replace(resolve_strategy("random"), batch=4)], trials=28)
             run_searches(Journal(tmp_path, tasks), settings, timer, on_trial=kill)
 
     with local_fleet(2, KEY) as fleet, pytest.raises(TrackerError, match="is gone"):

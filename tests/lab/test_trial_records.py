@@ -1,8 +1,7 @@
-"""The records that a search leaves, where they apply, and how a budget is shared."""
+"""The records that a search leaves, and where they apply."""
 
 import json
 import types
-from collections import Counter
 
 import pytest
 import torch
@@ -17,7 +16,6 @@ from workbench.compiler.spaces.tasks import extract_tasks
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.lab.tuning import loop
 from workbench.lab.tuning.journal import Journal
-from workbench.lab.tuning.models import priority
 from workbench.runtime.targets import describe
 
 
@@ -85,15 +83,6 @@ def test_a_time_limit_stops_the_search_after_the_batch_that_reaches_it(tasks, tm
     assert 10 <= len(search(tmp_path, tasks, "bayesian", 50, timer, minutes=10 / 60).entries) < 10 + 4
 
 
-def test_trials_follow_time_and_room_below_the_peak():
-    priorities = {"slow": priority(10, 60, 100), "near peak": priority(10, 90, 100), "tiny": priority(0.01, 10, 100)}
-    spent = Counter()
-    while spent.total() < 200:
-        name, count = loop.next_share(priorities, spent, loop.SearchSettings([], 200))
-        spent[name] += count
-    assert spent["slow"] > spent["near peak"] > spent["tiny"] == 0
-
-
 def test_resuming_passes_over_a_bad_record_and_names_its_line(tmp_path):
     search(tmp_path, tasks := dense_tasks(), "bayesian", 3, FixedTimings())
     lines = (records := tmp_path / "database/database_tuning_record.json").read_text().splitlines(keepends=True)
@@ -106,7 +95,7 @@ def test_resuming_passes_over_a_bad_record_and_names_its_line(tmp_path):
 
 def test_trials_of_a_kernel_that_is_no_longer_made_stay_on_disk(tmp_path):
     kept, old, new = dense_tasks(), dense_tasks(rows=25), dense_tasks(rows=26)
-    search(tmp_path, old | kept, "random", 5, FixedTimings(), trials_per_turn=3)
+    search(tmp_path, old | kept, "random", 5, FixedTimings(), shares="equal")
     before = Journal(tmp_path, old | kept).table().task.value_counts()
     assert Journal(tmp_path, new | kept).table().task.value_counts().to_dict() == {name: before[name] for name in kept}
     assert Journal(tmp_path, old | kept).table().task.value_counts().equals(before)

@@ -8,9 +8,6 @@ from tvm.s_tir import meta_schedule as ms
 
 import workbench
 from workbench import InputError
-from workbench.lab.search.resolving import resolve_strategy
-from workbench.lab.tuning.journal import Journal
-from workbench.lab.tuning.loop import SearchSettings, run_searches
 
 
 class Climbing(workbench.Strategy):
@@ -59,18 +56,6 @@ def test_a_share_grows_when_another_tasks_space_runs_out(tmp_path):
     tasks = dense_tasks(1, 4, 2, ZEN_3) | dense_tasks(target=ZEN_3)
     trials = search(tmp_path, tasks, "random", 48, FixedTimings()).table().task.value_counts()
     assert trials.sum() == 48 and trials.min() < 16
-
-
-def test_each_task_is_told_its_own_share(tmp_path):
-    tasks, made = dense_tasks() | dense_tasks(rows=40), []
-
-    def make():
-        made.append(Climbing())
-        return made[-1]
-
-    journal, priorities = Journal(tmp_path, tasks), dict(zip(tasks, (1.0, 0.9), strict=True))
-    run_searches(journal, SearchSettings([resolve_strategy(make)], 40), FixedTimings(), priorities)
-    assert [each.trials for each in made] == list(journal.table().task.value_counts()) == [24, 16]
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from workbench.common import errors
 from workbench.common.errors import InputError, NoDeviceError, RunError, first_line
+from workbench.common.files import cache_folder, slug
 from workbench.common.shipped import notebook_path
 from workbench.common.validation import validated
 from workbench.lab.devices.options import Devices
@@ -58,6 +61,17 @@ def run_notebook(name: str, values: Mapping[str, Any]) -> Path:
         mark_unfinished(folder, error)
         raise
     return folder
+
+
+def device_lock(values: Mapping[str, Any]) -> filelock.AcquireReturnProxy:
+    """Make two sweeps of this machine take turns on a device."""
+    name = slug("rpc", str(values["rpc_key"])) if values.get("rpc_key") else "host"
+    lock = filelock.FileLock(cache_folder() / "locks" / name)
+    try:
+        return lock.acquire(timeout=0)
+    except filelock.Timeout:
+        print("Waiting for another sweep on this device", flush=True)
+        return lock.acquire()
 
 
 def _run_own(source: Path, parameters: Common, path: Path) -> None:

@@ -52,6 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     sweep = add("sweep", sweeps.sweep, "Run every point of a grid, then compare them")
     sweep.add_argument("file", type=Path, help="Parameters with `notebook` and `grid`")
     sweep.add_argument("--out", type=Path, metavar="DIR", help="By default outputs/sweep-NAME, where it also resumes")
+    sweep.add_argument("--scheduler", metavar="ADDRESS", help="Run the points on this Dask scheduler's workers")
     add("report", _report, "Run every notebook with its quick parameters, and write outputs/index.html")
     publish = add("publish", _publish, "Write runs as a static site")
     publish.add_argument("runs", nargs="*", type=Path, default=[OUTPUTS], help="Run folders, or folders of them")

@@ -9,20 +9,20 @@ import math
 import re
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
-import filelock
-
-from workbench.cli.batch import find_notebook, run_notebook
+from workbench.cli.batch import device_lock, find_notebook, run_notebook
+from workbench.cli.cluster import run_on_cluster
 from workbench.common.errors import InputError, RunError
-from workbench.common.files import cache_folder, slug, write_atomically
+from workbench.common.files import slug, write_atomically
 from workbench.common.folders import Folder
 from workbench.common.validation import Values, validated
+from workbench.lab.search.options import STRATEGY_PARAMETERS
 from workbench.reports.pages.pages import refresh_index
 from workbench.reports.parameters.parameter_files import read_parameters
-from workbench.reports.runs.record import NOTEBOOK, OUTPUTS, RECORD, REPORT, run_files, stored_record
+from workbench.reports.runs.folder import check_folder
+from workbench.reports.runs.record import NOTEBOOK, OUTPUTS, RECORD, REPORT, is_complete, run_files, stored_record
 
 MAX_POINTS = 1000
 COMPARISON = "comparison"
@@ -57,7 +57,7 @@ def read_sweep(path: Path) -> tuple[str, dict[str, Values]]:
     return notebook, points
 
 
-def sweep(file: Path, out: Path | None) -> None:
+def sweep(file: Path, out: Path | None, scheduler: str | None = None) -> None:
     """Run each point that is not yet complete, and compare them. At the end, raise RunError if any failed."""
     notebook, points = read_sweep(file)
     out, failed = (out or OUTPUTS / f"sweep-{slug(file.stem)}").expanduser(), []
@@ -65,21 +65,43 @@ def sweep(file: Path, out: Path | None) -> None:
     # Only the digest identifies a point: the rest of its name changes when the grid gains a parameter.
     known = {path.name.rpartition("-")[2]: path.name for path in out.glob("*-*")}
     points = {known.get(name.rpartition("-")[2], name): values for name, values in points.items()}
+    if scheduler:
+        outcomes = run_on_cluster(scheduler, notebook, _unfinished_groups(notebook, points, out), out)
+    else:
+        outcomes = _run_here(notebook, points, out)
+    for name, error in outcomes:
+        if error:
+            print(f"workbench: {name}: {error}", file=sys.stderr)
+            failed.append(name)
+    if finished_runs := [str(out / name) for name in points if name not in failed]:
+        with device_lock(next(reversed(points.values()))):
+            _compare(finished_runs, out, file.stem)
+    if failed:
+        raise RunError(f"{len(failed)} point(s) failed: {', '.join(failed)}")
+
+
+def _run_here(notebook: str, points: Mapping[str, Values], out: Path) -> Iterator[tuple[str, str]]:
+    """Yield the name and the error of each point that fails."""
     for number, (name, values) in enumerate(points.items(), start=1):
         try:
-            with _device_lock(values):
-                finished = (record := stored_record(out / name)) and record.status == "complete"
+            with device_lock(values):
+                finished = is_complete(out / name)
                 print(f"== {number} of {len(points)}: {name}{', already finished' if finished else ''}", flush=True)
                 if not finished:
                     run_notebook(notebook, values | {"out": str(out / name)})
         except (InputError, RunError) as error:
-            print(f"workbench: {name}: {error}", file=sys.stderr)
-            failed.append(name)
-    if finished_runs := [str(out / name) for name in points if name not in failed]:
-        with _device_lock(values):
-            _compare(finished_runs, out, file.stem)
-    if failed:
-        raise RunError(f"{len(failed)} point(s) failed: {', '.join(failed)}")
+            yield name, str(error)
+
+
+def _unfinished_groups(notebook: str, points: Mapping[str, Values], out: Path) -> list[dict[str, Values]]:
+    """Group the points that differ only in their strategy. They are compared, so they must share a machine."""
+    _, study, declared = find_notebook(notebook)
+    groups: dict[str, dict[str, Values]] = {}
+    for name, values in points.items():
+        if not is_complete(out / name):
+            check_folder(out / name, study, parameters := validated(declared, values))
+            groups.setdefault(parameters.model_dump_json(exclude=STRATEGY_PARAMETERS), {})[name] = values
+    return list(groups.values())
 
 
 def _comparison(out: Path) -> Folder:
@@ -109,14 +131,3 @@ def _compare(runs: list[str], out: Path, tag: str) -> None:
         shutil.rmtree(fresh, ignore_errors=True)
     refresh_index(out / COMPARISON)
     print(f"Report: {out / COMPARISON / REPORT}")
-
-
-def _device_lock(values: Mapping[str, Any]) -> filelock.AcquireReturnProxy:
-    """Make two sweeps of this machine take turns on a device."""
-    name = slug("rpc", str(values["rpc_key"])) if values.get("rpc_key") else "host"
-    lock = filelock.FileLock(cache_folder() / "locks" / name)
-    try:
-        return lock.acquire(timeout=0)
-    except filelock.Timeout:
-        print("Waiting for another sweep on this device", flush=True)
-        return lock.acquire()

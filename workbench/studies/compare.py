@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from workbench.reports.pages.certainty import Caveat
 from workbench.reports.parameters.declarations import Compare
 from workbench.reports.runs.record import BUNDLE, OUTPUTS, RunRecord, current_record, find_runs, subject
 from workbench.reports.session.run import Run
+from workbench.studies.strategies import Contest, pooled
 
 SPEEDUP = ["speedup", "low", "high", "verdict"]
 CHANGES = ["series", "run", "baseline", "value", "unit", *SPEEDUP, "evidence", "note", "label"]
@@ -48,6 +49,15 @@ class CompareStudy:
     def folders(self) -> dict[str, Path]:
         """Each run's folder, under its name and under its label."""
         return {key: folder for name, (folder, _) in self._records.items() for key in (name, self._labels[name])}
+
+    @functools.cached_property
+    def contests(self) -> list[Contest]:
+        """The comparisons of search strategies that the tuning runs hold, joined over their seeds."""
+        return pooled(dict(self._records.values()))
+
+    def contest_table(self, table_of: Callable[[Contest], pd.DataFrame]) -> pd.DataFrame:
+        tables = [table_of(each).assign(Model=each.model).set_index("Model").reset_index() for each in self.contests]
+        return pd.concat(tables or [pd.DataFrame()], ignore_index=True)
 
     def ranking(self) -> pd.DataFrame:
         """Rank the runs of each study by the time of their main variant, or else of their fastest."""
@@ -96,6 +106,7 @@ class CompareStudy:
 
     def findings(self) -> Iterator[str]:
         self.run.require_latest()
+        yield from dict.fromkeys(line for contest in self.contests for line in contest.findings())
         yield from self._bundle_findings()
         yield from self._change_findings()
         for study, rows in self.ranking().groupby("study", sort=False):

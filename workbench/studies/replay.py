@@ -98,7 +98,9 @@ class ReplayStudy(Study[Tuning]):
         return grouped.agg(**columns, median_ms=("latency_ms", "min"), share=("share", "max")).reset_index()
 
     def strategy_table(self) -> pd.DataFrame:
-        return comparison.strategies(self.search_table(), self._trials.assign(latency_ms=self._trials.best_ms))
+        trials = self._trials.assign(elapsed_s=self._trials.groupby(comparison.SEARCH).search_s.cumsum())
+        curves = trials.assign(latency_ms=trials.best_ms, measured_ms=trials.best_ms).dropna(subset="best_ms")
+        return comparison.strategies(curves).drop(columns="minutes_to_match")
 
     def strategy_summary(self) -> pd.DataFrame:
         final = self.curves().groupby("strategy", sort=False).tail(1).sort_values("share", ascending=False)

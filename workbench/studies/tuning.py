@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from workbench.common.errors import InputError, RunError
-from workbench.common.statistics import SAME_PROGRAM, Interval, time_ratio
+from workbench.common.statistics import FASTER, MIN_ROUNDS, SAME_PROGRAM, SLOWER, Interval, time_ratio
 from workbench.common.tables import counted, number
-from workbench.compiler.backends.stock import StockBackend
+from workbench.compiler.backends.stock import StockSpaceBackend
 from workbench.compiler.choices import DLIGHT_ROUTE
 from workbench.compiler.spaces.decisions import DecisionSpace
 from workbench.lab.devices.finding import name_of
@@ -28,12 +28,14 @@ from workbench.runtime.targets import is_gpu
 from workbench.studies import results as shared
 from workbench.studies.base import ModelStudy, SetBy
 from workbench.studies.results import Rows, compared, latency
+from workbench.studies.strategies import UNTUNED, Contest
 
 if TYPE_CHECKING:
-    from workbench.lab.tuning.models import TuningResult
+    from workbench.lab.tuning.models import Checkpoint, TuningResult
 
-UNTUNED, ALGORITHMS_ALONE, TUNED = "untuned", "algorithms alone", "tuned"
-SEARCH_PARAMETERS = {"trials", "seed", "minutes", "repeats", "flush_cache", "algorithms", "rounds"}
+ALGORITHMS_ALONE, TUNED = "algorithms alone", "tuned"
+SEARCH_PARAMETERS = {"trials", "seed", "minutes", "repeats", "shares", "flush_cache", "algorithms", "rounds"}
+SEARCH_PARAMETERS |= {"checkpoints"}
 
 
 def named_strategies(given: Tuning, extra: Mapping[str, Any], reserved: list[str]) -> list[Search]:
@@ -48,10 +50,11 @@ class TuningStudy(ModelStudy[Tuning]):
     result = SetBy["TuningResult"]("tune")
     _rows = SetBy[Rows]("compare")
     _table = SetBy[pd.DataFrame]("compare")
+    _checkpoint_ms = SetBy[dict["Checkpoint", float]]("compare")
     _profiles = SetBy[dict[str, Profile]]("compare")
 
     def tune(
-        self, extra_strategies: Mapping[str, Any] | None = None, live_plot: Callable[[pd.DataFrame], Any] | None = None
+        self, extra_strategies: Mapping[str, Any] | None = None, live_plot: Callable[..., Any] | None = None
     ) -> "TuningResult":
         """Tune the model, and export the program to `library/`. Calling it again resumes from the stored trials.
 
@@ -69,14 +72,14 @@ class TuningStudy(ModelStudy[Tuning]):
         if given.space == "stock" and is_gpu(settings.target):
             settings = replace(settings, algorithms=DLIGHT_ROUTE)
         elif given.space == "stock":
-            settings = replace(settings, backend=StockBackend())
+            settings = replace(settings, backend=StockSpaceBackend())
 
         def on_trial(curves: Callable[[], pd.DataFrame], text: str, done: int, total: int) -> None:
-            self.run.step(text, done, total, (lambda: live_plot(curves())) if live_plot else None)
+            self.run.step(text, done, total, live_plot and (lambda: live_plot(source.name, curves(), {})))
 
         folder = self.run.workspace
         self.result = tune(source, settings, search, self.spec, folder, self.scratch, self.run.progress, on_trial)
-        self._rows = self._table = self._profiles = None
+        self._rows = self._table = self._profiles = self._checkpoint_ms = None
         self.result.program.export(folder / "library")
         return self.result
 
@@ -87,10 +90,11 @@ class TuningStudy(ModelStudy[Tuning]):
     def compare(self) -> pd.DataFrame:
         """Check every program and runtime against the reference, and time them in turns. Returns the results table."""
         given, result, source = self.parameters, self.result, self.source
-        stages = {UNTUNED: result.untuned, ALGORITHMS_ALONE: result.start, TUNED: self.run.folder / "library"}
-        if result.start == result.untuned:
-            del stages[ALGORITHMS_ALONE]
-        programs = stages | {self._variant(search): folder for search, folder in result.leaders.items()}
+        start = {ALGORITHMS_ALONE: result.start} if result.start and result.start != result.untuned else {}
+        stages = {UNTUNED: result.untuned, **start, TUNED: self.run.folder / "library"}
+        programs = stages | {
+            self._variant(end[:2]): result.checkpoints[end] for end in self._ends if end in result.checkpoints
+        }
         self.run.progress(f"Timing {', '.join([*programs, *given.peers])}")
         contenders = [exported(name, folder, given.dtype) for name, folder in programs.items()]
         peers = [peer(name, source, self.spec, self.scratch, given.dtype) for name in given.peers]
@@ -99,11 +103,35 @@ class TuningStudy(ModelStudy[Tuning]):
         if failed := [rows[name] for name in stages if rows[name].status != "ok"]:
             self.run.save("results", table)
             raise RunError(f"the {failed[0].variant} program failed: {failed[0].comment}")
+        self._checkpoint_ms = self._time_checkpoints(rows)
         self.run.progress("Profiling the untuned and the tuned program")
         self._rows, self._profiles = rows, shared.profiles_of(stages, given.rounds, self.spec, self.limits)
         self._table = shared.with_operator_times(table, self._profiles)
         self.run.save("results", self._table)
         return self._table
+
+    def _time_checkpoints(self, rows: Rows) -> dict["Checkpoint", float]:
+        """Time each repeat's earlier checkpoints beside the tuned program, which puts them on the scale of `rows`."""
+        given, source, tuned_ms = self.parameters, self.source, np.median(rows[TUNED].samples_ms)
+
+        def scaled(times: Rows, name: str) -> float:
+            if name not in times or times[name].status != "ok":
+                return np.nan
+            return float(tuned_ms * time_ratio(times[name].samples_ms, times[TUNED].samples_ms).median)
+
+        found = {end: scaled(rows, self._variant(end[:2])) for end in self._ends}
+        for repeat in range(given.repeats):  # one at a time, since every program holds the weights
+            earlier = {
+                mark: path for mark, path in self.result.checkpoints.items() if mark not in found and mark[1] == repeat
+            }
+            if earlier:
+                self.run.progress(f"Timing the model at {counted(len(earlier), 'earlier checkpoint')}")
+                programs = {TUNED: self.run.folder / "library"} | {str(mark): path for mark, path in earlier.items()}
+                contenders = [exported(name, folder, given.dtype) for name, folder in programs.items()]
+                rounds = min(given.rounds, 2 * MIN_ROUNDS)
+                times = race(contenders, source.inputs, source.expected, self.spec, rounds, given.flush_cache)
+                found |= {mark: scaled(times, str(mark)) for mark in earlier}
+        return found
 
     def profile(self) -> Profile:
         """Return the tuned program's profile."""
@@ -119,7 +147,9 @@ class TuningStudy(ModelStudy[Tuning]):
             if default.in_order and chosen.get(key, choice.taken) != choice.taken
         ]
         changes += [
-            ("schedule", name, TUNED, start.kernel_ms(name), tuned.kernel_ms(name)) for name in self.result.winners
+            ("schedule", name, TUNED, start.kernel_ms(name), tuned.kernel_ms(name))
+            for name in self.result.winners
+            if self.result.start
         ]
         rows = []
         for *named, before, after in changes:
@@ -129,59 +159,49 @@ class TuningStudy(ModelStudy[Tuning]):
         return pd.DataFrame(rows, columns=columns).sort_values("saved_ms", ascending=False, ignore_index=True)
 
     def task_table(self) -> pd.DataFrame:
-        before, after = self._kernels(self._start), self._kernels(TUNED)
-        table = before[["shapes", "calls"]].assign(
-            untuned_ms=before.total_ms,
+        after = self._kernels(TUNED)
+        table = after[["shapes", "calls"]].assign(
+            untuned_ms=self._kernels(self._start).total_ms if self.result.start else np.nan,
             tuned_ms=after.total_ms,
             gflops=after.gflops,
             schedule=after.schedule,
-            trials=self.result.trials.groupby("task").size().reindex(before.index, fill_value=0),
-            space=[self.result.tasks[name].space_size for name in before.index],
+            trials=self.result.trials.groupby("task").size().reindex(after.index, fill_value=0),
+            space=[self.result.tasks[name].space_size for name in after.index],
         )
         return table.rename_axis("task").reset_index()
 
-    def curves(self) -> pd.DataFrame:
-        """Return the convergence curves, scaled to the race's times and limited to the gains that were confirmed."""
-        result, flops = self.result, self.result.plan.flops
-        before, after = self._kernels(self._start), self._kernels(TUNED)
-        start_ms, from_default = self._rows[self._start].samples_ms, result.search.start_from_default
-        scale = np.median(start_ms) / before.total_ms.sum()
-        confirmed_ms = {
-            name: (after if name in result.winners else before).total_ms[name] * scale for name in before.index
-        }
-        before = before.assign(total_ms=before.total_ms * scale)
-        table = comparison.curves(result.trials, before, flops, result.baseline_ms, from_default, confirmed_ms)
-        if self._start == UNTUNED or not from_default:
-            return table
-        # Trial 0 is the untuned program, so that the curves show the algorithms' gain too.
-        untuned_ms = np.median(start_ms) * time_ratio(self._rows[UNTUNED].samples_ms, start_ms).median
-        origins = table.drop_duplicates(["strategy", "repeat"]).assign(trial=0, elapsed_s=0.0, latency_ms=untuned_ms)
-        return pd.concat([origins.assign(gflops=flops / untuned_ms / 1e6), table], ignore_index=True)
+    def contest(self) -> Contest:
+        """Return each search's curve, with the times that were measured on whole models."""
+        result, lines = self.result, self._table.set_index("variant").median_ms
+        variant = self._start if result.start else TUNED
+        kernels = self._kernels(variant)[["calls", "total_ms"]]
+        kernels["total_ms"] *= lines[variant] / kernels.total_ms.sum()  # the profile was taken at another moment
+        curves = comparison.curves(result.trials, kernels, result.baseline_ms, result.search.start_from_default)
+        marks = curves[[*comparison.SEARCH, "trial"]].itertuples(index=False, name=None)
+        curves["measured_ms"] = np.array([self._checkpoint_ms.get(mark, np.nan) for mark in marks], float)
+        return Contest(self.source.name, curves, lines[[UNTUNED, *self.parameters.peers]].dropna().to_dict())
 
     def search_table(self) -> pd.DataFrame:
-        samples = {each: self._rows[self._variant(each)].samples_ms for each in self.result.search.searches}
-        return comparison.searches(self.result.trials, samples)
-
-    def strategy_table(self) -> pd.DataFrame:
-        return comparison.strategies(self.search_table(), self.curves())
-
-    def strategy_summary(self) -> pd.DataFrame:
-        return comparison.summary(self.search_table(), self.strategy_table())
+        rows = {each: self._rows.get(self._variant(each)) for each in self.result.search.searches}
+        return comparison.searches(
+            self.result.trials, {each: row.samples_ms if row else [] for each, row in rows.items()}
+        )
 
     def failure_table(self) -> pd.DataFrame:
         failed = self.result.trials.query("status != 'ok'").groupby(["strategy", "cause"], sort=False)
         return failed.agg(trials=("trial", "size"), first=("comment", "first")).reset_index()
 
     def findings(self) -> list[str]:
-        return [*self._program_findings(), *self._search_findings()]
+        first, *others = self._program_findings()
+        return [first, *self.contest().findings(), *others, *self._search_findings()]
 
     def _program_findings(self) -> Iterator[str]:
         result, gains, fact, limits = self.result, self.gain_table(), self.run.fact, self.limits
         table = self._table.set_index("variant", drop=False)
         tuned, untuned = table.loc[TUNED], table.loc[UNTUNED]
         peers = table[table.index.isin(self.parameters.peers)].dropna(subset="ratio").sort_values("ratio")
-        rivals = [f"{name} {compared(row, 'the workbench', fact)}." for name, row in peers.iterrows()]
-        yield " ".join([f"{tuned.workload} runs in {latency(tuned)} ms.", *rivals[:1]])
+        rivals = [f"{name} {compared(row, 'the tuned program', fact)}." for name, row in peers.iterrows()]
+        yield " ".join([f"Tuned, {tuned.workload} runs in {latency(tuned)} ms.", *rivals[:1]])
         yield from shared.operator_findings(table, TUNED)
         yield from rivals[1:]
         changed, tasks = fact("schedules replaced", len(result.winners)), fact("tasks", len(result.tasks))
@@ -189,10 +209,14 @@ class TuningStudy(ModelStudy[Tuning]):
         if choices := fact("choices of algorithm", len(result.default_plan.choices)):
             switched = fact("algorithms replaced", int((gains.kind == "algorithm").sum()))
             replaced += f", and {switched} of {counted(choices, 'algorithm')}"
+        if not result.start:
+            replaced = f"TVM's own rules scheduled {changed} of {counted(tasks, 'task')}"
         if untuned.verdict == SAME_PROGRAM:
-            yield f"{replaced}, so tuned and untuned are the same program."
+            yield f"Search adds nothing to the defaults. {replaced}, so tuned and untuned are the same program."
         else:
-            yield f"{replaced}. The untuned program {compared(untuned, 'the tuned one', fact)}."
+            adds = {SLOWER: "improves on", FASTER: "adds nothing to"}.get(untuned.verdict, "adds nothing measurable to")
+            defaults = f"The untuned program, which has those defaults, {compared(untuned, 'the tuned one', fact)}"
+            yield f"Search {adds} the workbench's defaults. {defaults}. {replaced}."
         for row in gains[gains.low_ms > 0].head(1).itertuples():
             saved = Interval(row.saved_ms, row.low_ms, row.high_ms)
             how = f" ({row.change})" if row.kind == "algorithm" else ""
@@ -211,18 +235,10 @@ class TuningStudy(ModelStudy[Tuning]):
 
     def _search_findings(self) -> Iterator[str]:
         result, trials, search, fact = self.result, self.result.trials, self.result.search, self.run.fact
-        for row in self.strategy_table().query("strategy < against").itertuples():  # each pair once
-            ratio = number(row.time_ratio) if np.isnan(row.low) else Interval(row.time_ratio, row.low, row.high)
-            needed = row.trials_to_match
-            matched = f"matched at trial {needed:.0f}" if np.isfinite(needed) else "never matched"
-            yield (
-                f"When measured again, {row.strategy}'s program takes {ratio} times as long as {row.against}'s: "
-                f"{row.verdict}. By the times of the trials, {row.against}'s best was {matched}."
-            )
         yield from result.notes
-        if len(shares := result.kernels.share[~result.kernels.index.isin(trials.task)]):
+        if len(shares := self._kernels(TUNED).share.drop(trials.task.unique())):
             count, share = fact("tasks without trials", len(shares)), fact("their share of the time", shares.sum())
-            yield f"{counted(count, 'task')}, with {share:.0%} of the time, got no trials; see the table of tasks."
+            yield f"{counted(count, 'task')}, with {share:.0%} of the tuned program's time, got no trials."
         if failed := (trials.status != "ok").sum():
             yield f"{fact('failed trials', failed)} of {counted(fact('trials', len(trials)), 'trial')} failed."
         if (fewest := min(self.search_table().trials, default=0)) < search.trials:
@@ -243,11 +259,16 @@ class TuningStudy(ModelStudy[Tuning]):
         """The variant that the search for schedules started from."""
         return ALGORITHMS_ALONE if ALGORITHMS_ALONE in self._rows else UNTUNED
 
+    @property
+    def _ends(self) -> list["Checkpoint"]:
+        last = self.result.trials.groupby(comparison.SEARCH, sort=False).trial.max()
+        return [(*search, int(last[search])) for search in self.result.search.searches if search in last.index]
+
     def _kernels(self, variant: str) -> pd.DataFrame:
         return self._profiles[variant].operators.set_index("kernel")
 
     def _variant(self, search: tuple[str, int]) -> str:
         """Name a search's program in the results. A single search's program is the tuned one."""
-        if search not in self.result.leaders:
+        if len(self.result.search.searches) == 1 or not self.parameters.trials:
             return TUNED
         return "{} {}".format(*search) if self.parameters.repeats > 1 else search[0]

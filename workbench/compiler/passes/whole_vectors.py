@@ -84,9 +84,13 @@ def _with_long_rows(outer: tirx.For, cpu: Cpu) -> Any:
         else:
             runs.append([stride, extent])
     variables = [tirx.Var("fill", index.ty.dtype) for _ in runs]
-    body = tirx.BufferStore(store.buffer, store.value, [sum(map(operator.mul, variables, (run[0] for run in runs)), index)])
+    body = tirx.BufferStore(
+        store.buffer, store.value, [sum(map(operator.mul, variables, (run[0] for run in runs)), index)]
+    )
     for variable, (_, extent) in zip(variables, runs, strict=True):
-        body = tirx.For(variable, *(tirx.IntImm(index.ty.dtype, each) for each in (0, extent)), tirx.ForKind.SERIAL, body)
+        body = tirx.For(
+            variable, *(tirx.IntImm(index.ty.dtype, each) for each in (0, extent)), tirx.ForKind.SERIAL, body
+        )
     return tirx.AttrStmt(0, "pragma_auto_unroll_max_step", tirx.IntImm("int32", 0), body)
 
 
@@ -180,7 +184,9 @@ class _Register:
         if (mask := _both(mask, allowed)) is None:
             return tirx.BufferLoad(load.source, [index])
         whole = tirx.op.masked_load(f"float32x{width}", load.source, index, mask)
-        return whole if stride == 1 else tirx.Shuffle([whole], [tirx.const(n, "int32") for n in range(0, width, stride)])
+        return (
+            whole if stride == 1 else tirx.Shuffle([whole], [tirx.const(n, "int32") for n in range(0, width, stride)])
+        )
 
     def _vector(self, node: Any, allowed: Any) -> Any:
         if not _uses(node, self._variable):
@@ -196,7 +202,9 @@ class _Register:
             sides = zip(node.args[1:], (test, tirx.Not(test)), strict=True)
             return tirx.Select(test, *(self._vector(side, _both(allowed, mask)) for side, mask in sides))
         # An unused lane could divide an integer by zero.
-        if isinstance(node, _BINARY + _COMPARISONS) and not (isinstance(node, tirx.Div) and "int" in str(node.ty.dtype)):
+        if isinstance(node, _BINARY + _COMPARISONS) and not (
+            isinstance(node, tirx.Div) and "int" in str(node.ty.dtype)
+        ):
             return type(node)(self._vector(node.a, allowed), self._vector(node.b, allowed))
         raise _Unsupported
 

@@ -18,9 +18,9 @@ MAX_VECTOR, MAX_STRIDE, LINE = 64, 4, 16  # in elements: TVM's longest vector, t
 INLINED, AT_ROOT = -2, -1  # places for the stage that pads the input
 # Rough figures, which trials then correct.
 FMA_CYCLES, LOOP_CYCLES = 4, 12  # until a sum can be added to again, and to enter and leave a loop
-FROM_L2, FROM_L3 = 8, 2.5  # elements a cycle
+FROM_L2, FROM_L3 = 16, 2.5  # elements a cycle
 LLVM_UNROLLS = 16  # statements
-TILE_FEATURES = 6  # the first features, which together say which inner loop a point has
+TILE_FEATURES, LOOP_FEATURES = 3, 6  # the first features say which register tile a point has, and which inner loop
 UNROLLED = 4  # the feature that counts the statements of that loop
 
 
@@ -40,7 +40,8 @@ class Tiling:
         self._sizes = np.array([int(each.dom.extent) for each in block.iter_vars])
         self._is_sum = np.array([each.iter_type == tirx.IterVar.CommReduce for each in block.iter_vars])
         if [(options[0].prod(), len(options[0])) for _, options in self._tiles] != [
-            (size, STRUCTURE.count("R" if is_sum else "S")) for size, is_sum in zip(self._sizes, self._is_sum, strict=True)
+            (size, STRUCTURE.count("R" if is_sum else "S"))
+            for size, is_sum in zip(self._sizes, self._is_sum, strict=True)
         ]:
             raise ValueError("the tiles are not those of the block's loops")
         # Each loop's level, axis and factor, from the outermost.
@@ -52,7 +53,7 @@ class Tiling:
             ]
         )
         regions = [*(each for each in block.reads if not each.source.same_as(block.writes[0].source)), block.writes[0]]
-        self._accesses = [_access(each, [axis.var for axis in block.iter_vars]) for each in regions]
+        self._accesses = [_Access(each, [axis.var for axis in block.iter_vars]) for each in regions]
         loops = [name for kind, inputs, *_ in instructions if kind == "Reorder" for name in inputs]
         fused = [inputs[1] for kind, inputs, *_ in instructions if kind == "ReverseComputeAt" and inputs[1] in loops]
         self._fused_level = 1 + self._loops[loops.index(fused[0]), 0] if fused else 0
@@ -69,8 +70,8 @@ class Tiling:
         spans[:, np.arange(len(axes)), axes] = extents
         spans = np.cumprod(spans[:, ::-1], axis=1)[:, ::-1]
         entries = np.column_stack([np.ones(count), np.cumprod(extents, axis=1)])
-        shapes = [1 + (spans - 1) @ moves for moves, _ in self._accesses]
-        footprints = [each[..., :-1].prod(axis=2) * (each[..., -1] + LINE - 1) for each in shapes]
+        shapes = [1 + (spans - 1) @ each.moves for each in self._accesses]
+        footprints = [each.footprint(shape) for each, shape in zip(self._accesses, shapes, strict=True)]
         first = int(np.argmax(levels == 5))
 
         vector, pieces = self._vector(spans[:, first])
@@ -84,9 +85,14 @@ class Tiling:
         step = np.maximum.reduce([sums / cpu.fma_units, loads / 2, np.full(count, FMA_CYCLES)]) + loads / 8
         arithmetic = (step + in_memory + (1.5 * sums + LOOP_CYCLES) / steps) / tile
 
-        into_l1, into_l2 = (_traffic(footprints, entries, size / 4) / self.products for size in (cpu.l1_bytes, cpu.l2_bytes))
+        into_l1, into_l2 = (
+            _traffic(footprints, entries, size / 4) / self.products for size in (cpu.l1_bytes, cpu.l2_bytes)
+        )
         memory = into_l1 / FROM_L2 + into_l2 / FROM_L3
-        jobs = np.minimum(outer * (1 if self._fused_level == 1 else middle), entries[np.arange(count), np.where(place < 0, -1, place + 1)])
+        jobs = np.minimum(
+            outer * (1 if self._fused_level == 1 else middle),
+            entries[np.arange(count), np.where(place < 0, -1, place + 1)],
+        )
         idle = np.ceil(jobs / cpu.threads) * cpu.threads / jobs
         cycles = (np.hypot(arithmetic, memory) + copies) * idle
 
@@ -102,9 +108,9 @@ class Tiling:
 
     @property
     def traits(self) -> np.ndarray:
-        """Features of the kernel as a whole: its work, its sums' length, its rows' length, its window and its stride."""
+        """Features of the whole kernel: its work, the length of its sums and of its rows, its window and stride."""
         last = np.flatnonzero(~self._is_sum)[-1]
-        sums, strides = self._sizes[self._is_sum], [strides[last] for _, strides in self._accesses]
+        sums, strides = self._sizes[self._is_sum], [each.strides[last] for each in self._accesses]
         return np.log2([self.products, sums.prod(), self._sizes[last], sums[1:].prod(), max(strides)])
 
     def _vector(self, tile: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -112,14 +118,14 @@ class Tiling:
         *others, last = np.flatnonzero(~self._is_sum)
         vector = tile[:, last]
         for axis in others[-1:]:
-            joins = np.all([strides[axis] == strides[last] * vector for _, strides in self._accesses], axis=0)
+            joins = np.all([each.strides[axis] == each.strides[last] * vector for each in self._accesses], axis=0)
             vector = np.where(joins & (vector * tile[:, axis] <= MAX_VECTOR), vector * tile[:, axis], vector)
         return vector, np.ceil(vector / self._cpu.lanes)
 
     def _loads(self, tile: np.ndarray, vector: np.ndarray, pieces: np.ndarray, is_padded: np.ndarray) -> np.ndarray:
         """Count the loads in one step of a tile's sums. A strided or padded vector takes several."""
         last, loads = np.flatnonzero(~self._is_sum)[-1], np.zeros(len(tile))
-        for number, (_, strides) in enumerate(self._accesses[:-1]):
+        for number, strides in enumerate(each.strides for each in self._accesses[:-1]):
             values, stride = tile[:, strides > 0].prod(axis=1), strides[last]
             is_tested = is_padded & (number == 0)
             by_lane = (stride > MAX_STRIDE) | (is_tested & (stride > 1)) | (stride == 0) | (vector == 1)
@@ -145,16 +151,26 @@ class Tiling:
         return np.where(wanted == INLINED, INLINED, place), np.where(wanted == INLINED, 0, copies)
 
 
-def _access(region: Any, axes: list[tirx.Var]) -> tuple[np.ndarray, np.ndarray]:
-    """Return how far each axis moves each index of a buffer, and how many elements it moves in memory."""
-    moves = np.zeros((len(axes), max(len(region.region), 1)))
-    for dimension, each in enumerate(region.region):
-        terms, used = tvm.sym.detect_linear_equation(each.min, axes), nodes_of(tvm.ir.Var, each.min)
-        is_linear = len(terms) > 0 and all(isinstance(term, tirx.IntImm) for term in terms[: len(axes)])
-        steps = terms[: len(axes)] if is_linear else [any(map(axis.same_as, used)) for axis in axes]
-        moves[:, dimension] = [abs(int(step)) for step in steps]
-    sizes = [*map(int, region.source.shape[1:]), 1]
-    return moves, moves @ np.cumprod(sizes[::-1])[::-1]
+class _Access:
+    """How far each axis of a block moves each index of a buffer, and how many elements that is in memory."""
+
+    def __init__(self, region: Any, axes: list[tirx.Var]) -> None:
+        self._sizes = np.array([*map(int, region.source.shape)] or [1])
+        self.moves = np.zeros((len(axes), len(self._sizes)))
+        for dimension, each in enumerate(region.region):
+            terms, used = tvm.sym.detect_linear_equation(each.min, axes), nodes_of(tvm.ir.Var, each.min)
+            is_linear = len(terms) > 0 and all(isinstance(term, tirx.IntImm) for term in terms[: len(axes)])
+            steps = terms[: len(axes)] if is_linear else [any(map(axis.same_as, used)) for axis in axes]
+            self.moves[:, dimension] = [abs(int(step)) for step in steps]
+        self.strides = self.moves @ (self._sizes.prod() / np.cumprod(self._sizes))
+
+    def footprint(self, shape: np.ndarray) -> np.ndarray:
+        """Count the elements in the cache lines that a part of the buffer touches. The last axis has its shape."""
+        run, is_whole = np.ones(shape.shape[:-1]), True
+        for dimension in reversed(range(len(self._sizes))):
+            run = np.where(is_whole, run * shape[..., dimension], run)
+            is_whole = is_whole & (shape[..., dimension] >= self._sizes[dimension])
+        return shape.prod(axis=-1) / run * (run + LINE - 1)
 
 
 def _traffic(footprints: list[np.ndarray], entries: np.ndarray, capacity: float) -> np.ndarray:

@@ -20,7 +20,9 @@ def descend(
     task: Task, start: s_tir.Schedule, seconds_of: Callable[[s_tir.Schedule], float | None]
 ) -> Iterator[list[s_tir.Schedule]]:
     """Yield the neighbours to measure, round by round. `seconds_of` must know each round's times before the next."""
-    record, workload = (json.loads(line) for line in (record_line(0, task, start, seconds_of(start)), workload_line(task)))
+    record, workload = (
+        json.loads(line) for line in (record_line(0, task, start, seconds_of(start)), workload_line(task))
+    )
     with tempfile.TemporaryDirectory() as scratch:
         # Its target serves only its own builder, which knows no device but a CPU and CUDA, and is not used here.
         droplet = Droplet(record, workload, tvm.target.Target("llvm"), str(Path(scratch, "log")))

@@ -8,45 +8,56 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy.spatial.distance import cdist
 
 from workbench.compiler.spaces.knobs import Point
-from workbench.compiler.spaces.tilings import TILE_FEATURES, UNROLLED, Tiling
+from workbench.compiler.spaces.tilings import LOOP_FEATURES, TILE_FEATURES, UNROLLED, Tiling
 from workbench.lab.search.search_space import Sampler
 
 UNIT = 0.2  # a score of one is a time that is shorter by this much, on a logarithmic scale
 MAX_SURPRISE = 3  # in those units. A cliff would otherwise rule out all the points around it
 SHORT_CODE, LONG_CODE_COST = 32, 0.03  # in statements, and as a share of the time for each doubling beyond them
 MIN_TRIALS, REFIT_GROWTH = 8, 1.06
-TREES, TREE_SETTINGS = 60, {"max_depth": 4, "eta": 0.15, "min_child_weight": 2, "nthread": 1, "max_bin": 64}
+TREES, TREE_SETTINGS = 60, {"max_depth": 4, "eta": 0.1, "min_child_weight": 2, "lambda": 5, "base_score": 0.0}
+TREE_SETTINGS |= {"subsample": 0.8, "colsample_bytree": 0.4, "max_bin": 64, "nthread": 1}
 # The promising points are bred from the model's predictions alone, which costs microseconds each.
-POPULATION, OFFSPRING, FIRST_GENERATIONS, GENERATIONS, NEAREST = 96, 384, 12, 2, 8
+POPULATION, OFFSPRING, FIRST_GENERATIONS, GENERATIONS, NEAREST = 96, 256, 12, 2, 8
+LOOPS_PER_TILE = 4  # so that the population holds many register tiles
 
 
 class SpeedModel:
-    """Predicts the logarithm of a tiling's time. It outlasts the searches of single kernels."""
+    """Predicts the logarithm of a tiling's time, but for a constant. It outlasts the searches of single kernels."""
 
     def __init__(self) -> None:
-        self._trials: dict[tuple[bytes, Point], tuple[np.ndarray, float]] = {}
+        # By kernel and point: its features, and the logarithm of its time over its count of cycles.
+        self._trials: dict[object, dict[Point, tuple[np.ndarray, float]]] = {}
         self._trees: Any = None
         self._fitted_to = 0
 
-    def tell(self, kernel: bytes, point: Point, features: np.ndarray, cycles: float, milliseconds: float) -> None:
-        self._trials[kernel, point] = features, np.log(milliseconds / cycles)
+    def tell(self, kernel: object, point: Point, features: np.ndarray, cycles: float, milliseconds: float) -> None:
+        self._trials.setdefault(kernel, {})[point] = features, np.log(milliseconds / cycles)
 
     def predict(self, features: np.ndarray, cycles: np.ndarray) -> np.ndarray:
-        if len(self._trials) >= max(MIN_TRIALS, self._fitted_to * REFIT_GROWTH):
+        if sum(map(len, self._trials.values())) >= max(MIN_TRIALS, self._fitted_to * REFIT_GROWTH):
             self._fit()
         # Long code is slow to build and seldom faster, so it must promise more.
         doublings = np.maximum(features[:, UNROLLED] - np.log2(SHORT_CODE), 0)
-        return np.log(cycles) + LONG_CODE_COST * doublings + (self._trees.inplace_predict(features) if self._trees else 0)
+        return (
+            np.log(cycles) + LONG_CODE_COST * doublings + (self._trees.inplace_predict(features) if self._trees else 0)
+        )
 
     def _fit(self) -> None:
         import xgboost  # it takes a second, which other searches need not wait for
 
-        features, errors = map(np.array, zip(*self._trials.values(), strict=True))
-        settings = TREE_SETTINGS | {"base_score": float(np.median(errors))}
-        self._trees = xgboost.train(settings, xgboost.DMatrix(features, errors, nthread=1), TREES)
+        kernels = [list(zip(*trials.values(), strict=True)) for trials in self._trials.values()]
+        # Only differences within a kernel count, since each kernel's times are on a scale of their own.
+        errors = np.concatenate([np.subtract(errors, np.median(errors)) for _, errors in kernels])
+        errors, features = (
+            errors.clip(-MAX_SURPRISE * UNIT, MAX_SURPRISE * UNIT),
+            np.vstack([rows for rows, _ in kernels]),
+        )
+        self._trees = xgboost.train(TREE_SETTINGS, xgboost.DMatrix(features, errors, nthread=1), TREES)
         self._fitted_to = len(errors)
 
 
@@ -59,7 +70,8 @@ class Guide:
         self._tilings, self._knobs, self._model, self._random = tilings, knobs, model, random
         self._sizes, self._traits = np.array(list(map(len, knobs))), tilings[0].traits
         self._population = self._drawn(4 * OFFSPRING)
-        features, _ = self._described(self._population)
+        features, cycles = self._described(self._population)
+        self._fewest_cycles = cycles.min()
         span = np.ptp(features, axis=0)
         self._varies, self._low, self._span = span > 0, features.min(axis=0), span
         self.width, self._generations = int(self._varies.sum()), FIRST_GENERATIONS
@@ -69,11 +81,11 @@ class Guide:
         features, cycles = self._described(points)
         # Rounded, so that points which differ only a little count as the same.
         places = (np.round(4 * features) / 4 - self._low)[:, self._varies] / self._span[self._varies]
-        return np.column_stack([places.clip(0, 1), -self._model.predict(features, cycles) / UNIT])
+        return np.column_stack([places.clip(0, 1), -self._model.predict(features, cycles / self._fewest_cycles) / UNIT])
 
     def tell(self, point: Point, milliseconds: float) -> None:
         (features,), (cycles,) = self._described(np.array([point]))
-        self._model.tell(self._traits.tobytes(), point, features, cycles, milliseconds)
+        self._model.tell(self, point, features, cycles, milliseconds)
 
     @staticmethod
     def scores(milliseconds: np.ndarray, predicted: np.ndarray) -> np.ndarray:
@@ -91,10 +103,14 @@ class Guide:
                 return []
             features, cycles = self._described(points)
             order = np.argsort(self._model.predict(features, cycles), kind="stable")
-            _, firsts = np.unique(features[order, :TILE_FEATURES], axis=0, return_index=True)
-            self._population = points[order[np.sort(firsts)[:POPULATION]]]
+            order = order[_ranks(features[order, :LOOP_FEATURES]) == 0]
+            self._population = points[order[_ranks(features[order, :TILE_FEATURES]) < LOOPS_PER_TILE][:POPULATION]]
         self._generations = GENERATIONS
         return sampler.unseen(self._population)
+
+    def tiles(self, points: Sequence[Point]) -> list[bytes]:
+        """Return a key for each point's register tile."""
+        return [row.tobytes() for row in self._described(np.array(points))[0][:, :TILE_FEATURES]]
 
     def mutated(self, points: np.ndarray) -> np.ndarray:
         """Change one knob of each point, or two. Most changes move one factor of a loop to another level."""
@@ -125,3 +141,10 @@ class Guide:
         order = np.argsort(np.concatenate(rows))
         features, cycles = (np.concatenate(each)[order] for each in zip(*parts, strict=True))
         return np.hstack([features, np.tile(self._traits, (len(points), 1))]), cycles
+
+
+def _ranks(rows: np.ndarray) -> np.ndarray:
+    """Count for each row the equal rows before it."""
+    return (
+        pd.Series(keys := np.unique(rows, axis=0, return_inverse=True)[1].ravel()).groupby(keys).cumcount().to_numpy()
+    )

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -28,6 +28,7 @@ LOCAL_SHARE, LOCAL_UNCERTAINTY = 0.4, 2.5
 EXPLORING_SHARE = 0.25
 # Length scales are refitted whenever the observations have grown by this factor, on at most MAX_TO_FIT of them.
 REFIT_GROWTH, MAX_TO_FIT = 1.3, 100
+SAME_TILE = 0.5  # in the guide's units of score
 OUTSIDE = -1e6  # a utility below that of any point inside the reduced domain
 
 
@@ -130,8 +131,16 @@ class Bayesian(Strategy):
         utility = self._score(pool)
         if self._options.heap:
             return _best(utility | nearby, count)
-        local = _best(nearby, self.random.binomial(count, LOCAL_SHARE))
-        return list(dict.fromkeys([*local, *_best(utility, count)]))[:count]
+        chosen = _best(nearby, self.random.binomial(count, LOCAL_SHARE))
+        tile_of = dict(zip(pool, self._guide.tiles(pool), strict=True))
+        tried = Counter(self._guide.tiles([*self.observations, *chosen]))
+        while len(chosen) < count and (free := [point for point in pool if point not in chosen]):
+            # The model takes similar tiles to be equally fast, so each trial of a tile makes the others more worth one.
+            chosen.append(
+                max(free, key=lambda point: utility[point] - SAME_TILE * math.log1p(tried[tile_of[point]]) / self._span)
+            )
+            tried[tile_of[chosen[-1]]] += 1
+        return chosen
 
     def features(self, points: Iterable[Point]) -> np.ndarray:
         """Return a row for each point: the features of its knobs, then each prior's prediction."""

@@ -22,3 +22,7 @@ class BayesianOptions(Declarations):
 
 class SearchOptions(BayesianOptions):
     population: Annotated[Count, Field(ge=8, le=8192)] = 64  # of `evolutionary`; TVM's own default is 512
+
+
+# The parameters that say how a search goes about its work. Runs that differ only in these are compared.
+STRATEGY_PARAMETERS = {"strategies", "shares", *SearchOptions.model_fields}

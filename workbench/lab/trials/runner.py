@@ -133,7 +133,7 @@ def _within_a_step(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
 
 
 class _Loaded:
-    """One workload's operands on a device, its expected outputs, and the kernel that its candidates are timed beside."""
+    """One workload's operands on a device, its expected outputs, and the kernel that candidates are timed beside."""
 
     def __init__(self, device: Device, workload: Workload, expected: list[np.ndarray], tolerance: float) -> None:
         self.workload, self._device, self._expected, self._tolerance = workload, device, expected, tolerance
@@ -258,7 +258,10 @@ class KernelRunner(DeviceService):
         self._current.require_right(outputs)
         started, best_ms, samples = time.perf_counter(), best_ms or np.inf, list[float]()
         # A far slower baseline would take most of the time, and so large a gain shows without it.
-        call, baseline = self._current.timer(self._kernel), self._current.baseline if baseline_ms < 3 * first_ms else None
+        call, baseline = (
+            self._current.timer(self._kernel),
+            self._current.baseline if baseline_ms < 3 * first_ms else None,
+        )
 
         def with_more(rounds: int, seconds: float) -> float:
             times = np.array(in_turns([call, baseline] if baseline else [call], rounds, seconds))

@@ -142,7 +142,7 @@ def _search(
         return search
 
     with _interrupt_postponed():  # the shared models must know every task's stored trials
-        searches = {name: new_search(name) for name in by_task(done)}
+        searches = {name: new_search(name) for name in by_task(done) if name in claims}
     idle_since = time.perf_counter()
     started = idle_since - (done[-1][0].elapsed_s if done else 0)
     seconds = 60 * (settings.minutes or np.inf)

@@ -13,7 +13,7 @@ FIRST_TRIALS, MAX_FIRST_TRIALS = 2, 8  # a task gets more than the former only w
 class Claim:
     """What a task means to the model. Its times are those of all its calls."""
 
-    calls: int = 1
+    calls: float = 1
     default_ms: float = math.nan  # with its default schedule, if that was timed
     least_ms: float = math.nan  # at the device's peak, if that is known
 

@@ -32,7 +32,8 @@ from workbench.lab.search.options import SearchOptions, StrategyName
 MAX_CELLS = 10_000  # in any grid
 PATHS = ("model", "records", "calibration", "text", "history", "runs", "logs")  # these may name files to read
 # These may change when a run is resumed, because they leave earlier trials valid.
-RESUMABLE = {"trials", "minutes", "rounds", "peers", "max_loss", "out", "rpc_host", "rpc_port", "rpc_timeout"}
+RESUMABLE = {"trials", "minutes", "rounds", "checkpoints", "peers", "max_loss", "out"}
+RESUMABLE |= {"rpc_host", "rpc_port", "rpc_timeout"}
 
 Peer = Literal["pytorch", "onnxruntime", "openvino", "torch_compile", "stock_tvm"]
 Runtime = Literal["workbench", "onnxruntime", "openvino", "pytorch", "torch_compile", "stock_tvm"]
@@ -128,6 +129,8 @@ class Tuning(SearchOptions, OneModel):
     algorithms: bool = True
     space: Literal["workbench", "stock"] = "workbench"
     start: Literal["default", "random"] = "default"
+    shares: Literal["gain", "equal"] = "gain"
+    checkpoints: Annotated[Count, Field(le=6)] = 2
     history: Several[Name] = []
     peers: Several[Peer] = ["pytorch", "onnxruntime"]
     flush_cache: bool = False

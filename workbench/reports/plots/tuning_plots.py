@@ -1,16 +1,30 @@
 """Plots for the tuning notebook."""
 
 import itertools
+from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
 
 from workbench.common.tables import number
 from workbench.reports.plots import charts
-from workbench.reports.plots.theme import LIMIT, OTHERS, OURS, Plot, colours, error_bars, new_plot, of_all, series
+from workbench.reports.plots.theme import (
+    LIMIT,
+    OTHERS,
+    OURS,
+    Plot,
+    colours,
+    error_bars,
+    new_plot,
+    of_all,
+    plain_log_axis,
+    series,
+    short,
+)
 
 PHASES = ["search", "build", "check", "run"]
 MAX_ROWS = 14
+REFERENCE, REFERENCE_DASHES = "#444c55", ("-", "--", ":", "-.", (0, (8, 2)))  # for programs that no search made
 
 
 def _variants(
@@ -73,23 +87,28 @@ def _input_shapes(choice: str) -> str:
     return choice.partition(" -> ")[0]
 
 
-def convergence(curves: pd.DataFrame) -> Plot | None:
-    """Plot each strategy's median over its repeats, in a band from the worst repeat to the best."""
-    if curves.empty:
+def convergence(model: str, curves: pd.DataFrame, lines: Mapping[str, float]) -> Plot | None:
+    """Plot each strategy's median over its seeds, in a band from the worst seed to the best."""
+    if (curves := curves.assign(minutes=curves.elapsed_s / 60)).empty:
         return None
-    plot, panels = new_plot("Best so far, from the kernels' trials", curves, evidence="modelled", ncols=2, sharey=True)
-    value, unit = ("gflops", "GFLOPS of the model") if curves.gflops.max() > 0 else ("latency_ms", "milliseconds")
-    for strategy, rows, colour, _ in series(curves, "strategy"):
-        for axes, progress in zip(panels, ("trial", "elapsed_s"), strict=True):
-            repeats = rows.pivot_table(value, progress, "repeat").ffill().dropna()
-            line = repeats.index, repeats.median(axis=1), repeats.min(axis=1), repeats.max(axis=1)
-            charts.line_in_band(axes, *line, steps=True, color=colour, label=strategy)
-    panels[0].set(xlabel="trials", ylabel=unit)
-    panels[1].set(xlabel="wall time, seconds")
-    high = curves[value].max()
-    if high < 1.1 * curves[value].min():  # otherwise noise would fill the plot
-        panels[0].set_ylim(0.85 * high, 1.03 * high)
-    panels[0].legend()
+    evidence = "lines modelled from its kernels" + ", dots measured" * bool(curves.measured_ms.count())
+    plot, panels = new_plot(f"Latency of {short(model, 24)}", curves, 4, evidence, ncols=2, sharey=True)
+    for axes, progress in zip(panels, ("trial", "minutes"), strict=True):
+        for strategy, rows, colour, marker in series(curves, "strategy"):
+            seeds = rows.pivot_table("latency_ms", progress, "repeat").ffill().dropna()
+            line = seeds.index, seeds.median(axis=1), seeds.min(axis=1), seeds.max(axis=1)
+            charts.line_in_band(axes, *line, steps=True, color=colour, label=short(strategy, 30))
+            axes.scatter(
+                rows[progress], rows.measured_ms, 22, colour, marker=marker, edgecolors="white", lw=0.5, zorder=3
+            )
+        for (name, time), dashes in zip(lines.items(), itertools.cycle(REFERENCE_DASHES)):
+            axes.axhline(time, color=REFERENCE, ls=dashes, lw=1, label=f"{name}, {number(time)} ms")
+        axes.set(xlabel="trials" if progress == "trial" else "minutes of search", yscale="log", xlim=(0, None))
+    low, high = panels[0].get_ylim()
+    panels[0].set(ylabel="milliseconds (less is better)", ylim=(low, max(high, 1.15 * low)))  # or noise would fill it
+    plain_log_axis(panels[0].yaxis)
+    handles, labels = panels[0].get_legend_handles_labels()
+    plot.add_legend(handles=handles, labels=labels)
     return plot
 
 

@@ -59,6 +59,10 @@ def stored_record(folder: Path) -> RunRecord | None:
     return read_record(folder) if (folder / RECORD).exists() else None
 
 
+def is_complete(folder: Path) -> bool:
+    return (record := stored_record(folder)) is not None and record.status == "complete"
+
+
 def write_record(folder: Path, record: RunRecord) -> None:
     write_atomically(folder / RECORD, record.model_dump_json(indent=2) + "\n")
 

@@ -1,0 +1,11 @@
+# Does Bayesian search find faster models than evolutionary search, in fewer trials?
+# Each point runs every strategy on one machine. The same command resumes, and --scheduler spreads the points out.
+notebook: tuning
+grid:
+  seed: [0, 1, 2]
+  model: [mobilenetv2, bert]
+space: stock
+threads: 1
+trials: 1000
+strategies: [bayesian, evolutionary, droplet, random]
+peers: [onnxruntime]
