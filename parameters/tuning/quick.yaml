@@ -1,5 +1,8 @@
-# ResNet-50 in a few minutes on two cores.
-model: resnet50
-trials: 48
+# Two strategies search TVM's own space, where there is much to find. It takes about three minutes on two cores.
+model: resnet18
+space: stock
+threads: 1
+trials: 100
 strategies: [evolutionary, bayesian]
-peers: [pytorch, onnxruntime]
+checkpoints: 2
+peers: [onnxruntime]

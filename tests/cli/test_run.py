@@ -65,11 +65,12 @@ def test_a_tuning_run_leaves_its_folder(outputs):
     )
     assert json.loads(record.target)["kind"] == "llvm"
     results, trials = pd.read_csv(folder / "results.csv"), pd.read_csv(folder / "trials.csv")
-    assert results.variant.tolist() == ["untuned", "tuned", "evolutionary", "bayesian", "pytorch", "onnxruntime"]
+    assert results.variant.tolist() == ["untuned", "tuned", "evolutionary", "bayesian", "onnxruntime"]
     assert set(zip(results.status, results.evidence, results.error < 1e-4, strict=True)) == {("ok", "measured", True)}
-    shares = trials.groupby(["task", "strategy"]).size().unstack()
-    assert shares.bayesian.tolist() == shares.evolutionary.tolist()
-    assert shares.bayesian.sum() == pd.read_csv(folder / "tasks.csv").trials.sum() / 2 == 20
+    assert trials.strategy.value_counts().tolist() == [20, 20] and pd.read_csv(folder / "tasks.csv").trials.min() > 0
+    timed = pd.read_csv(folder / "curves.csv").dropna(subset="measured_ms").set_index(["strategy", "trial"])
+    assert timed.index.tolist() == [(name, trial) for name in ("evolutionary", "bayesian") for trial in (6, 20)]
+    assert (folder / "strategy_summary.tex").read_text().splitlines()[2].startswith("Strategy & Trials & Minutes")
     assert "Picked top" in (folder / "logs" / "meta_schedule.log").read_text()
     assert (
         {path.stem for path in folder.glob("figures/*.png")}

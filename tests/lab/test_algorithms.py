@@ -15,7 +15,7 @@ from workbench.compiler.choices import APART, DIRECT
 from workbench.compiler.records.database import Record, write_records
 from workbench.compiler.records.record_files import export_records
 from workbench.compiler.spaces.tasks import extract_tasks
-from workbench.lab.tuning import models, selection
+from workbench.lab.tuning import builder, selection
 from workbench.reports.plots import tuning_plots
 from workbench.studies.tuning import TuningStudy
 
@@ -62,14 +62,14 @@ def test_the_first_releases_records_keep_their_layers_algorithms(tmp_path):
 
 def test_a_faster_algorithm_is_kept_stored_and_applied(open_run, monkeypatch, tmp_path):
     """The clock is rigged, since no test may depend on speed: direct convolution takes a tenth of the time."""
-    real = models.record_timelines
+    real = builder.record_timelines
 
     def rigged(*arguments, **options):
         for timeline in (timelines := real(*arguments, **options)):
             timeline.duration_ms[:] = 1 if any(name.startswith("winograd") for name in timeline.kernels) else 0.1
         return timelines
 
-    monkeypatch.setattr(models, "record_timelines", rigged)
+    monkeypatch.setattr(builder, "record_timelines", rigged)
     monkeypatch.setattr("workbench.compiler.choices.MOST_TRIED", 99)
     monkeypatch.setattr("workbench.compiler.kernels.cpu.winograd.MAX_PRODUCTS", 4)
     given = {"model": MODEL, "threads": 1, "trials": 2, "strategies": "random", "peers": [], "rounds": 6}

@@ -46,7 +46,7 @@ def planted(tmp_path_factory):
         return batch
 
     class Timings:
-        width = 1
+        width, warm_up = 1, staticmethod(lambda: None)
 
         def measure(self, workload, candidates, best_ms=None):
             return [Outcome(10.0 - 2 * heights[tvm_ffi.structural_hash(module)]) for module in candidates]
@@ -95,7 +95,7 @@ def test_a_lucky_estimate_does_not_match_what_its_measured_model_does_not(plante
 def test_too_few_seeds_or_a_flat_curve_cannot_tell(planted):
     curves = measured(comparison.curves(planted, KERNELS, {}, from_default=False), 1)
     (line, _) = Contest("m", curves[curves["repeat"] == 0], {}).findings()
-    assert "a verdict needs three seeds" in line and "cannot tell how typical" in line
+    assert "a verdict needs three seeds" in line and "more seeds must show" in line
     flat = measured(comparison.curves(planted.assign(latency_ms=1.0), KERNELS, {}, from_default=False), 1)
     assert comparison.strategies(flat).trials_to_match.isna().all()
     assert "cannot tell when it matches" in next(Contest("m", flat, {}).findings())

@@ -33,9 +33,11 @@ def test_every_task_first_gets_a_schedule_and_then_trials_follow_what_is_left_of
     assert order.count("was heavy") == 2 and abs(order.count("stays heavy") - order.count("called often")) <= 4
 
 
-def test_a_task_that_keeps_improving_gets_more_than_one_that_has_stalled_at_the_same_time():
-    order = spend(dict.fromkeys("ab", Claim()), 120, lambda name, count: 0.99**count if name == "b" else 1.0)
-    assert order.count("b") > order.count("a")
+def test_of_two_tasks_that_take_the_same_time_the_one_that_has_just_improved_goes_on():
+    shares = Shares(dict.fromkeys("ab", Claim()), 100, is_equal=False, from_default=False)
+    for name, time in [("a", 1.0)] * 8 + [("b", 2.0)] * 7 + [("b", 1.0)]:
+        shares.add(name, time)
+    assert shares.next_turn(4) == ("b", 4)
 
 
 def test_a_task_that_always_fails_does_not_eat_the_budget():

@@ -67,18 +67,16 @@ def test_the_guide_starts_from_whole_registers_and_the_lowering_leaves_no_odd_ve
 
 
 def test_what_one_kernel_shows_guides_the_first_trials_of_another():
-    """In truth, it is a vector of two that is fast."""
+    """In truth, the first sketch is faster than its count of cycles says."""
 
-    def first_vector(model):
-        guide, sampler, _, tilings = guide_of(convolution(8, 28), model)
-        point = guide.promising(sampler, [])[0]
-        return round(2 ** tilings[point[0]].describe(np.array([point]))[0][0, 0])
+    def first_sketches(model):
+        guide, sampler, *_ = guide_of(convolution(8, 28), model)
+        return {point[0] for point in guide.promising(sampler, [])[:8]}
 
     guide, sampler, _, tilings = guide_of(convolution(16, 14), taught := SpeedModel())
     for point in sampler.sample(60):
-        (features,), (cycles,) = tilings[point[0]].describe(np.array([point]))
-        guide.tell(point, cycles * (1e-3 if features[0] == 1 else 1))
-    assert (first_vector(SpeedModel()) > 4, first_vector(taught)) == (True, 2)
+        guide.tell(point, tilings[point[0]].describe(np.array([point]))[1][0] * (1 if point[0] else 0.6))
+    assert first_sketches(taught) == {0} != first_sketches(SpeedModel())
 
 
 def test_bayesian_shares_one_model_among_the_tasks_of_a_search(tmp_path, monkeypatch):

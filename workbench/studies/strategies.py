@@ -98,7 +98,7 @@ def _matching(row: Any) -> str:
         return f"The study cannot tell when it matches {row.against}, whose curve hardly falls."
     if np.isinf(row.trials_to_match):
         return f"It does not reach {row.against}'s final time{' with most seeds' * bool(np.isfinite(row.trials_low))}."
-    doubt = "; so few seeds cannot tell how typical that is" * bool(np.isnan(row.trials_low))
+    doubt = ", but more seeds must show how typical that is" * bool(np.isnan(row.trials_low))
     return f"It reaches {row.against}'s final time after {_needed(row)} trials{doubt}."
 
 

@@ -173,10 +173,13 @@ class TuningStudy(ModelStudy[Tuning]):
     def contest(self) -> Contest:
         """Return each search's curve, with the times that were measured on whole models."""
         result, lines = self.result, self._table.set_index("variant").median_ms
-        variant = self._start if result.start else TUNED
+        # One profile says what each kernel's trials mean in the model: the default schedules', or else the winners'.
+        variant, alone_ms = self._start, result.baseline_ms
+        if not result.start:
+            variant, alone_ms = TUNED, {name: 1e3 * (each.seconds or 0) for name, each in result.winners.items()}
         kernels = self._kernels(variant)[["calls", "total_ms"]]
         kernels["total_ms"] *= lines[variant] / kernels.total_ms.sum()  # the profile was taken at another moment
-        curves = comparison.curves(result.trials, kernels, result.baseline_ms, result.search.start_from_default)
+        curves = comparison.curves(result.trials, kernels, alone_ms, result.search.start_from_default)
         marks = curves[[*comparison.SEARCH, "trial"]].itertuples(index=False, name=None)
         curves["measured_ms"] = np.array([self._checkpoint_ms.get(mark, np.nan) for mark in marks], float)
         return Contest(self.source.name, curves, lines[[UNTUNED, *self.parameters.peers]].dropna().to_dict())
@@ -201,7 +204,8 @@ class TuningStudy(ModelStudy[Tuning]):
         tuned, untuned = table.loc[TUNED], table.loc[UNTUNED]
         peers = table[table.index.isin(self.parameters.peers)].dropna(subset="ratio").sort_values("ratio")
         rivals = [f"{name} {compared(row, 'the tuned program', fact)}." for name, row in peers.iterrows()]
-        yield " ".join([f"Tuned, {tuned.workload} runs in {latency(tuned)} ms.", *rivals[:1]])
+        how = "Tuned" if result.start else "Tuned in TVM's own space"
+        yield " ".join([f"{how}, {tuned.workload} runs in {latency(tuned)} ms.", *rivals[:1]])
         yield from shared.operator_findings(table, TUNED)
         yield from rivals[1:]
         changed, tasks = fact("schedules replaced", len(result.winners)), fact("tasks", len(result.tasks))
@@ -215,7 +219,7 @@ class TuningStudy(ModelStudy[Tuning]):
             yield f"Search adds nothing to the defaults. {replaced}, so tuned and untuned are the same program."
         else:
             adds = {SLOWER: "improves on", FASTER: "adds nothing to"}.get(untuned.verdict, "adds nothing measurable to")
-            defaults = f"The untuned program, which has those defaults, {compared(untuned, 'the tuned one', fact)}"
+            defaults = f"The program that has them, “{UNTUNED}”, {compared(untuned, 'the tuned one', fact)}"
             yield f"Search {adds} the workbench's defaults. {defaults}. {replaced}."
         for row in gains[gains.low_ms > 0].head(1).itertuples():
             saved = Interval(row.saved_ms, row.low_ms, row.high_ms)

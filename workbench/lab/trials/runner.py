@@ -145,7 +145,7 @@ class _Loaded:
             arrays, outputs = operands(workload.module["main"], workload.quantised_weights)
         self._operands = Operands(device, buffers, arrays, outputs, guard_inputs=example is not None)
         self._margins = [safe_margins(each, self._tolerance) for each in expected]
-        self.bytes = 4 * workload.operand_bytes
+        self.bytes = 2 * workload.operand_bytes
         self._ring = itertools.cycle(self._argument_ring(arrays))  # shared, so that no call finds its weights cached
         self.baseline: Timed | None = None
 

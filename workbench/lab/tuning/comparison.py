@@ -26,8 +26,8 @@ def curves(
     A search's curve starts once each of its tasks has a schedule, which is at trial 0 if they start `from_default`.
 
     Args:
-        kernels: By task, its `calls`, and their `total_ms` in the model without any trial, which may be unknown.
-        baseline_ms: The time of a task's default schedule alone. A trial's ratio to it scales the task's `total_ms`.
+        kernels: By task, its `calls`, and their `total_ms` in the model with some schedule, if that is known.
+        baseline_ms: That schedule's time alone. A trial's ratio to it scales the task's `total_ms`.
     """
     parts = []
     for (strategy, repeat), search in trials.groupby(SEARCH, sort=False):
