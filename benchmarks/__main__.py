@@ -23,7 +23,7 @@ BENCHMARKS = (
     "pretrained",
     "verdicts",
     "profiler",
-    "strategies",
+    "across_tasks",
     "throughput",
     "arena",
     "history",

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.common import models, publish
-from benchmarks.strategies import MARGIN, STOCK, TINY, Size, main_task, measure_afresh, timer_for
+from benchmarks.searching import STOCK, main_task, measure_afresh, timer_for
 from workbench.compiler.records.database import Record, fastest
 from workbench.compiler.spaces.tasks import Task
 from workbench.lab.search.resolving import resolve_strategy
@@ -19,7 +19,7 @@ from workbench.lab.tuning.loop import SearchSettings, run_searches
 
 SHAPES = ("matmul:64x256x128", "matmul:192x96x256", "matmul:128x128x128")  # the last is searched
 TINY_SHAPES = ("matmul:4x8x8", "matmul:8x8x8")
-TRIALS, SEEDS = 64, 6
+TRIALS, SEEDS, MARGIN = 64, 6, 1.02
 
 
 def search(task: Task, timer: KernelTimer, trials: int, seed: int, history: Sequence[Record] = ()) -> list[Record]:
@@ -31,7 +31,7 @@ def search(task: Task, timer: KernelTimer, trials: int, seed: int, history: Sequ
 
 
 def main(arguments: argparse.Namespace) -> None:
-    shapes, trials, seeds, size = (TINY_SHAPES, 2, 1, TINY) if arguments.tiny else (SHAPES, TRIALS, SEEDS, Size())
+    shapes, trials, seeds, size = (TINY_SHAPES, 2, 1, (1, 3)) if arguments.tiny else (SHAPES, TRIALS, SEEDS, (3, 50))
     *others, task = (main_task(STOCK + name) for name in models(arguments, shapes))
     rows = []
     with timer_for(task) as timer:
@@ -43,7 +43,7 @@ def main(arguments: argparse.Namespace) -> None:
                     rows += [(start, seed, count, leader) for leader in fastest(records[:count], 1)]
     table = pd.DataFrame(rows, columns=["start", "seed", "trials", "record"])
     leaders = table.pop("record")
-    fresh_ms = measure_afresh(task, leaders, size).median(axis=1)[[each.trace for each in leaders]]
+    fresh_ms = measure_afresh(task, leaders, *size).median(axis=1)[[each.trace for each in leaders]]
     table["gflops"] = task.kernel.flops / fresh_ms.to_numpy() / 1e6
     table.to_csv(arguments.out / "history_leaders.csv", index=False)
     goal = table.query(f"start == 'cold' and trials == {trials}").gflops.median() / MARGIN

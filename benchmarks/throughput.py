@@ -11,7 +11,7 @@ import pandas as pd
 import psutil
 
 from benchmarks.common import publish
-from benchmarks.strategies import STOCK, main_task, timer_for
+from benchmarks.searching import STOCK, main_task, timer_for
 from workbench.lab.search.resolving import resolve_strategy
 from workbench.lab.tuning.journal import Journal
 from workbench.lab.tuning.loop import SearchSettings, run_searches

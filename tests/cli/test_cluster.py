@@ -24,6 +24,7 @@ with log.open("a") as file:
 if strategies == "b" and not log.with_name("killed").exists():
     log.with_name("holding").touch()
     time.sleep(60)
+assert "MALLOC_TRIM_THRESHOLD_" not in os.environ
 assert (seed, strategies) != (2, "b"), "unlucky"
 """
 
@@ -52,7 +53,7 @@ def test_a_lost_worker_costs_a_retry_and_compared_strategies_stay_together(tmp_p
         workers = {}
         for name in ("one", "two"):
             flags = "--host=127.0.0.1", "--no-nanny", "--nthreads=2", "--dashboard-address=127.0.0.1:0"
-            own = {"MACHINE": name, "XDG_CACHE_HOME": str(tmp_path / name)}
+            own = {"MACHINE": name, "XDG_CACHE_HOME": str(tmp_path / name), "MALLOC_TRIM_THRESHOLD_": "65536"}
             workers[name] = stack.enter_context(dask("worker", address, *flags, cwd=tmp_path, **own))
         with distributed.Client(address, timeout=60, set_as_default=False) as client:
             client.wait_for_workers(2, timeout=60)

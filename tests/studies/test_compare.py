@@ -2,11 +2,12 @@
 
 import json
 
+import pandas as pd
 import pytest
 
 import workbench
 from workbench.lab.timing.results import Measurement, results_table
-from workbench.reports.plots import compare_plots
+from workbench.reports.plots import compare_plots, tuning_plots
 from workbench.studies.compare import CompareStudy
 
 
@@ -18,6 +19,10 @@ def compared(tmp_path, open_run):
             rows = [Measurement(name, samples_ms=[time] * 9) for name, time in times.items()]
             target = f"llvm znver3 x{run.parameters.threads}"
             run.save("results", results_table(rows, run.parameters.model, target, "float32", 1))
+            if searches := [name for name in run.parameters.strategies if name in times]:  # each falls to a third
+                points = [(name, 0, n, n, (4 - n) * times[name]) for name in searches for n in (1, 2, 3)]
+                curves = pd.DataFrame(points, columns=["strategy", "repeat", "trial", "elapsed_s", "latency_ms"])
+                run.save("curves", curves.assign(measured_ms=curves.latency_ms.where(curves.trial == 3)))
             run.finish([])
         folders = [str(tmp_path / "runs" / str(number)) for number in range(len(runs))]
         return CompareStudy(workbench.Run("compare", {"runs": folders, "out": str(tmp_path / "compare")}))
@@ -32,6 +37,21 @@ def test_every_regression_is_named(compared):
     assert named == ["tuning: resnet50, e", "tuning: resnet50, b"]
     assert any(text.endswith("it takes 2 (2 to 2) times as long.") for text in study.findings())
     assert compare_plots.over_time(study.history) is not None
+
+
+def test_a_sweeps_strategies_are_paired_by_seed_whatever_the_machines_speed_at_the_time(compared):
+    runs = [
+        ({"seed": seed, "strategies": name}, {"untuned": slowness, name: slowness * time * (1 + seed)})
+        for seed in range(3)
+        for name, time, slowness in (("bayesian", 2.0, 1.0 + 3 * seed), ("evolutionary", 5.0, 1.5))
+    ]
+    study = compared(*runs, ({"model": "bert", "strategies": "random"}, {"untuned": 1.0, "random": 1.0}))
+    (contest,) = study.contests
+    ours, _ = contest.pairs.itertuples()
+    assert (ours.seeds, ours.time_ratio, ours.verdict, ours.trials_to_match) == (3, pytest.approx(0.4), "faster", 2)
+    assert next(study.findings()).startswith("On resnet50, bayesian's program takes 0.400 (0.400 to 0.400) times")
+    assert study.contest_table(lambda each: each.summary()).Model.tolist() == ["resnet50"] * 2
+    assert tuning_plots.convergence(*contest).png()
 
 
 def test_a_sweep_of_threads_shares_an_axis_and_is_no_trend(compared):

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import os
 import shutil
 import socket
 import tarfile
@@ -18,7 +19,7 @@ from workbench.common.errors import InputError, RunError, first_line
 from workbench.common.files import cache_folder, write_atomically
 from workbench.reports.runs.record import is_complete
 
-CONNECT_SECONDS, POLL_SECONDS, MAX_LOSSES = 10, 0.2, 3
+CONNECT_SECONDS, TRANSFER_SECONDS, POLL_SECONDS, MAX_LOSSES = 10, 1800, 0.2, 3
 Points = Mapping[str, Mapping[str, Any]]  # parameters, by the name of their folder
 
 
@@ -99,7 +100,7 @@ def _results(future: Any, host: str) -> dict[str, _Result] | None:
     import distributed
 
     try:
-        return future.result(timeout=CONNECT_SECONDS)
+        return future.result(timeout=TRANSFER_SECONDS)
     except (TimeoutError, distributed.KilledWorker):
         return None
     except Exception as error:  # such as a worker without the workbench, where every other point would fail too
@@ -125,6 +126,12 @@ class _Work:
         self._notebook, self._source, self._points, self._store = notebook, source, points, store
 
     def run(self) -> dict[str, _Result]:
+        import dask
+
+        # Dask starts its workers with settings for malloc and for threads that would change what is timed.
+        for name, value in dask.config.get("distributed.nanny.pre-spawn-environ").items():
+            if os.environ.get(name) == str(value):
+                del os.environ[name]
         notebook, results = self._notebook, {}
         with tempfile.TemporaryDirectory() as scratch:
             if self._source is not None:

@@ -137,7 +137,7 @@ class ReplayStudy(Study[Tuning]):
             yield Caveat(f"Of the log's {total} workloads, only that with the most configurations was replayed.")
         sure = "Intervals are 95% intervals over seeds" if given.repeats >= 3 else "Intervals need three `repeats`"
         yield Caveat(f"The times come from the table, and nothing ran on a device. {sure}.")
-        if "evolutionary" in given.strategies:
+        if any(name.startswith("evolutionary") for name in given.strategies):
             yield Caveat("MetaSchedule's search needs TensorIR, so evolutionary here is our version of it on knobs.")
         if ignored := [name for name in given.model_dump(exclude_defaults=True) if name not in USED_PARAMETERS]:
             yield Caveat(f"A replay ignores these parameters: {', '.join(ignored)}.")

@@ -124,7 +124,9 @@ def _joined(runs: Mapping[Path, RunRecord]) -> Contest:
     for number_, (folder, record) in enumerate(runs.items()):
         curves, scale = read_table(folder / "curves.csv"), untuned / results[folder][UNTUNED]
         curves[["latency_ms", "measured_ms"]] *= scale
-        curves["strategy"] += "".join(f", {name} {value}" for name, value in options.loc[folder].items())
+        curves["strategy"] = curves.strategy.astype(str) + "".join(
+            f", {name} {value}" for name, value in options.loc[folder].items()
+        )
         seed = f"{record.parameters['seed']} on {record.machine.get('cpu')}, {record.target}"
         parts.append(curves.assign(run=number_, seed=seed))
         lines.append(scale * results[folder].reindex([UNTUNED, *record.parameters["peers"]]))
