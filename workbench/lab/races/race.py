@@ -86,7 +86,6 @@ class ContenderRunner(DeviceService):
     def __init__(self) -> None:
         self._runners: dict[str, Runner] = {}
         self._timers: dict[str, Timed] = {}
-        self._last_ms: dict[str, float] = {}
 
     def open(self, contender: Contender) -> None:
         if contender.name not in self._runners:
@@ -96,27 +95,27 @@ class ContenderRunner(DeviceService):
         self.open(contender)
         return self._runners[contender.name].run(*inputs)
 
-    def check(self, contender: Contender, inputs: Arrays, expected: Arrays) -> float:
+    def check(self, contender: Contender, inputs: Arrays, expected: Arrays, has_passed: bool) -> float:
+        """Return the contender's error. If it `has_passed` in an earlier process, it is checked on one example."""
         self.open(contender)
         runner = self._runners[contender.name]
-        for example in contender.more_examples:
+        for example in () if has_passed else contender.more_examples:
             example.check(runner.run(*example.inputs))
         own = contender.own_source or Example(tuple(inputs), tuple(expected), contender.tolerance, contender.allowances)
         if (known := contender.example) and all(map(np.array_equal, known.inputs, inputs)):
             own = known
         # `Runner.check` also runs made-up inputs, which a user's function may refuse.
-        error = own.check(runner.run(*own.inputs)) if contender.in_process else runner.check(own)
-        if contender.own_source:
+        error = own.check(runner.run(*own.inputs)) if contender.in_process or has_passed else runner.check(own)
+        if contender.own_source and not has_passed:
             _require_same_model(runner.run(*inputs), expected, contender.tolerance)
         self._timers[contender.name] = runner.timer(inputs, self.device.flush_cache)
         return error
 
-    def turn(self, name: str, cpu: int) -> float:
+    def turn(self, name: str, cpu: int, warm_up: bool) -> float:
         move_to(cpu)
-        if self._last_ms.get(name, 0) < SELF_WARMING_MS:
+        if warm_up:
             self._timers[name]()
-        self._last_ms[name] = median_ms(self._timers[name], 1, TURN_SECONDS)
-        return self._last_ms[name]
+        return median_ms(self._timers[name], 1, TURN_SECONDS)
 
 
 def race(
@@ -164,11 +163,17 @@ def race(
                 )
                 return math.nan
 
-        def open_all(names: list[str]) -> float:
+        last_ms = dict.fromkeys(running, 0.0)
+
+        def turn(name: str, cpu: int) -> float:
+            last_ms[name] = ask(name, ContenderRunner.turn, name, cpu, last_ms[name] < SELF_WARMING_MS)
+            return last_ms[name]
+
+        def open_all(names: list[str], have_passed: bool = False) -> float:
             """Load and check these contenders, and return the seconds that it took."""
             started = time.perf_counter()
             for name in random.sample(names, len(names)):
-                error = ask(name, ContenderRunner.check, running[name], inputs, expected)
+                error = ask(name, ContenderRunner.check, running[name], inputs, expected, have_passed)
                 if results[name].status == "ok":
                     results[name].error = error
             return time.perf_counter() - started
@@ -183,9 +188,9 @@ def race(
             if number:
                 for name in renewed:
                     workers[name].close()
-                open_all(renewed)
+                open_all(renewed, have_passed=True)
             cpu = random.choice(physical_cpus())  # a process stays where it is, and one core may be the busier
-            turns = [functools.partial(ask, name, ContenderRunner.turn, name, cpu) for name in running]
+            turns = [functools.partial(turn, name, cpu) for name in running]
             for _ in share:
                 for name, sample in zip(running, _round(turns), strict=True):
                     if results[name].status == "ok":
