@@ -44,7 +44,8 @@ def guide_of(task, model):
 @pytest.mark.parametrize(("seed", "threads"), [(0, 1), (1, 2), (2, 1)])
 def test_any_schedules_of_odd_strided_and_padded_layers_compute_the_model(seed, threads):
     torch.manual_seed(seed)
-    layers = nn.Conv2d(2, 6, 3, 2, 1), nn.ReLU(), nn.Conv2d(6, 6, 3, 1, 1, groups=6), nn.Linear(21, 7), nn.Softmax(-1)
+    activation = [nn.ReLU(), nn.SiLU(), nn.GELU()][seed]
+    layers = nn.Conv2d(2, 6, 3, 2, 1), activation, nn.Conv2d(6, 6, 3, 1, 1, groups=6), nn.Linear(21, 7), nn.Softmax(-1)
     plan = plan_of(model := nn.Sequential(*layers), x := torch.randn(1, 2, 9, 41), threads=threads, **STOCK)
     schedules = {}
     for name, task in extract_tasks(plan).items():

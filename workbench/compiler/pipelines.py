@@ -31,6 +31,7 @@ _FOLDING = "weight_folding", "Folds batch norm and scales into the weights"
 _HIDING = "hide_arithmetic", "Protects float arithmetic from TVM's simplifier"
 _RESTORING = "restore_arithmetic", "Restores the protected arithmetic, so that NaN propagates"
 _LEGALISING = "legalise", "Turns the remaining Relax operators into TensorIR"
+_VECTOR_MATHS = "vector_maths", "Vectorises exp, sigmoid, tanh and erf"
 
 _GRAPH_START: list[Pass] = [
     GraphPass(*_FOLDING, preparing.fold_weights, optional=True),
@@ -67,7 +68,7 @@ CPU: list[Pass] = [
     LoopPass("result_prefetch", "Prefetches the memory that a tile will write", prefetch.results_ahead, optional=True),
     LoopPass("edge_tiles", "Moves bounds tests out of register tiles", cpu_lowering.edge_tiles, optional=True),
     LoopPass("dot_products", "Uses instructions for bytes and bfloat16", intrinsics.dot_products, optional=True),
-    LoopPass("vector_maths", "Vectorises exp, sigmoid, tanh and erf", intrinsics.vector_maths, optional=True),
+    LoopPass(*_VECTOR_MATHS, intrinsics.vector_maths, optional=True),
     LoopPass("stack_buffers", "Puts small local buffers on the stack", cpu_lowering.stack_buffers),
     LoopPass("vectorise", "Turns vectorised loops into vector operations", cpu_lowering.vectorise),
     LoopPass("bfloat16", "Converts between bfloat16 and float32", bfloat16_lowering.convert),
@@ -85,6 +86,7 @@ STOCK_SPACE: list[Pass] = [
     LoopPass("long_fills", "Clears a large tile in the order of memory", whole_vectors.long_fills),
     LoopPass("sums_in_registers", "Keeps a tile of sums in whole registers", whole_vectors.sums_in_registers),
     LoopPass("masked_registers", "Cuts vectors into registers, and masks the last", whole_vectors.masked_registers),
+    LoopPass(*_VECTOR_MATHS, intrinsics.vector_maths),
     LoopPass("vectorise", "Turns vectorised loops into vector operations", tirx.transform.VectorizeLoop(True)),
     LoopPass("stack_buffers", "Puts small buffers on the stack", cpu_lowering.stack_all_buffers),
     LoopPass("unroll", "Unrolls loops, and wraps each kernel for the VM", cpu_lowering.finish),
