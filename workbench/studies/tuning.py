@@ -64,7 +64,8 @@ class TuningStudy(ModelStudy[Tuning]):
         strategies = named_strategies(given, extra_strategies or {}, [*given.peers, UNTUNED, ALGORITHMS_ALONE, TUNED])
         if given.trials and not strategies:
             raise InputError("strategies: name at least one, or set trials to 0")
-        options = given.model_dump(include=SEARCH_PARAMETERS) | {"start_from_default": given.start == "default"}
+        options = given.model_dump(include=SEARCH_PARAMETERS)
+        options["start_from_default"] = given.start == "default"
         search = SearchSettings(strategies, history=read_history(given.history), **options)
         source, settings = self.source, self.settings
         from workbench.lab.tuning.models import tune  # slow to import, so a bad parameter shows first

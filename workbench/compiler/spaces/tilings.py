@@ -101,7 +101,7 @@ class Tiling:
             *(vector, sums, rows, steps, unrolled, np.full(count, 2**self._fused_level)),
             *(inner_sum, inner, loads / sums, 1 + in_memory, vector / pieces / cpu.lanes, 1 + limit),
             *(into_l1, into_l2, 1e-4 + copies, 1 + (place == INLINED), idle, np.minimum(jobs, 64 * cpu.threads)),
-            *(sum(footprints)[:, np.argmax(levels == level)] for level in (2, 3)),
+            *(np.sum(footprints, axis=0)[:, np.argmax(levels == level)] for level in (2, 3)),
             cycles,
         ]
         return np.log2(np.column_stack(columns)), cycles * self.products / cpu.threads

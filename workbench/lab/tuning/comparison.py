@@ -111,4 +111,4 @@ def _ratio_over_seeds(ratios: pd.Series, comparisons: int) -> Interval:
     if len(logs) < MIN_REPEATS:
         return Interval(math.exp(logs.mean()), np.nan, np.nan)
     margin = stats.t.ppf(1 - ERROR_RATE / comparisons / 2, len(logs) - 1) * logs.sem()
-    return Interval(*(math.exp(logs.mean() + each) for each in (0, -margin, margin)))
+    return Interval(math.exp(logs.mean()), math.exp(logs.mean() - margin), math.exp(logs.mean() + margin))
