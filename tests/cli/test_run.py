@@ -108,11 +108,9 @@ def test_every_figure_in_the_findings_stands_in_a_table(outputs):
         assert "too few for intervals" in "".join(read_record(folder).caveats)
         assert "95%" not in BeautifulSoup((folder / "report.html").read_text(), "html.parser").get_text()
     assert figures_in_no_table(["It takes 987.6 ms."], (tuning / "report.html").read_text())
-    results = pd.read_csv(tuning / "results.csv").set_index("variant")
-    assert pd.read_csv(tuning / "figures" / "convergence.csv").gflops.min() == pytest.approx(
-        results.gflops["untuned"], 0.01
-    )
-    assert pd.read_csv(tuning / "strategy_summary.csv").strategy.sort_values().tolist() == ["bayesian", "evolutionary"]
+    drawn = pd.read_csv(tuning / "figures" / "convergence.csv").groupby("strategy").measured_ms.last()
+    summary = pd.read_csv(tuning / "strategy_summary.csv", index_col="Strategy")
+    assert summary["Latency, ms"].to_dict() == pytest.approx(drawn.to_dict()) and len(drawn) == 2
     books, results = (pd.read_csv(profiler / f"{name}.csv", index_col="variant") for name in ("books", "results"))
     assert (books.kernel_sum_ms + books.vm_overhead_ms).tolist() == pytest.approx(
         results.median_ms[books.index].tolist()

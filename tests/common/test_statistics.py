@@ -1,6 +1,7 @@
 """Intervals and verdicts."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.stats
 
@@ -57,12 +58,9 @@ def test_equal_programs_on_a_noisy_machine_are_called_different_well_under_one_t
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_ratio_over_seeds_has_welchs_interval_also_where_every_seed_agrees():
+def test_a_ratio_over_seeds_has_the_paired_interval_also_where_every_seed_agrees():
     ours, other = np.random.default_rng(0).lognormal(size=(2, 6))
-    welch = scipy.stats.ttest_ind(np.log(ours), np.log(other[:4]), equal_var=False).confidence_interval(0.975)
-    found = _ratio_over_seeds(ours, other[:4], 2)
-    assert (found.low, found.high) == pytest.approx(tuple(np.exp(welch)))
-    constant = _ratio_over_seeds(np.full(5, 0.6), other, 1)
-    alone = scipy.stats.ttest_1samp(np.log(0.6 / other), 0).confidence_interval()
-    assert (constant.low, constant.high) == pytest.approx(tuple(np.exp(alone)))
-    assert _ratio_over_seeds(np.full(4, 1.0), np.full(4, 2.0), 1).high == pytest.approx(0.5)
+    paired = scipy.stats.ttest_rel(np.log(ours), np.log(other)).confidence_interval(0.975)
+    found = _ratio_over_seeds(pd.Series(ours / other), 2)
+    assert (found.low, found.high) == pytest.approx(tuple(np.exp(paired)))
+    assert _ratio_over_seeds(pd.Series([0.5] * 4), 1).high == pytest.approx(0.5)
