@@ -2,8 +2,8 @@
 # Each point runs every strategy on one machine. The same command resumes, and --scheduler spreads the points out.
 notebook: tuning
 grid:
-  seed: [0, 1, 2]
   model: [mobilenetv2, bert]
+  seed: [0, 1, 2]
 space: stock
 threads: 1
 trials: 1000
