@@ -226,7 +226,7 @@ class TuningStudy(ModelStudy[Tuning]):
             saved = Interval(row.saved_ms, row.low_ms, row.high_ms)
             how = f" ({row.change})" if row.kind == "algorithm" else ""
             yield f"The change that saves most is a new {row.kind} for {row.where}{how}. It saves {saved} ms."
-        speed = f"It reaches {number(tuned.gflops)} GFLOPS"
+        speed = f"The tuned program reaches {number(tuned.gflops)} GFLOPS"
         if not np.isnan(limits.highest):
             name = f"{limits.narrow_type} peak, GOPS" if limits.highest > limits.peak_gflops else "FMA peak, GFLOPS"
             speed += f", and the measured peak is {number(fact(name, limits.highest))}"
