@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tvm
 from tvm import s_tir, tirx
+from tvm.s_tir import meta_schedule as ms
 
 from workbench.compiler.ir import nodes_of
 from workbench.compiler.spaces.decisions import DecisionSpace
@@ -15,10 +16,12 @@ from workbench.compiler.targets.cpu import Cpu
 
 STRUCTURE, ANNOTATION = "SSRSRS", "meta_schedule.tiling_structure"  # levels of spatial and reduction loops
 MAX_VECTOR, MAX_STRIDE, LINE = 64, 4, 16  # in elements: TVM's longest vector, the longest cheap stride, a cache line
+WAY = 1024  # elements, after which addresses fall into the same sets of a cache again
 INLINED, AT_ROOT = -2, -1  # places for the stage that pads the input
 # Rough figures, which trials then correct.
-FMA_CYCLES, LOOP_CYCLES = 4, 12  # until a sum can be added to again, and to enter and leave a loop
-FROM_L2, FROM_L3 = 16, 2.5  # elements a cycle
+FMA_CYCLES, LOOP_CYCLES = 4, 2  # until a sum can be added to again, and to enter and leave a loop
+SHUFFLE_CYCLES, ODD_STORE_CYCLES = 1.5, 10  # to gather a register from two, and to store 3, 5, 6... of its lanes
+FROM_L2, FROM_L3 = 12, 2.5  # elements a cycle
 LLVM_UNROLLS = 16  # statements
 TILE_FEATURES, LOOP_FEATURES = 3, 6  # the first features say which register tile a point has, and which inner loop
 UNROLLED = 4  # the feature that counts the statements of that loop
@@ -71,22 +74,27 @@ class Tiling:
         spans = np.cumprod(spans[:, ::-1], axis=1)[:, ::-1]
         entries = np.column_stack([np.ones(count), np.cumprod(extents, axis=1)])
         shapes = [1 + (spans - 1) @ each.moves for each in self._accesses]
-        footprints = [each.footprint(shape) for each, shape in zip(self._accesses, shapes, strict=True)]
+        footprints, claims = np.swapaxes(list(map(_Access.footprint, self._accesses, shapes)), 0, 1)
         first = int(np.argmax(levels == 5))
 
         vector, pieces = self._vector(spans[:, first])
         sums, steps = tile / vector * pieces, inner_sum * np.where(inner == 1, outer_sum, 1)
         place, copies = self._padding(points, extents, entries, shapes[0])
-        loads = self._loads(spans[:, first], vector, pieces, place == INLINED)
         limit = self._unrolls[0][1][points[:, self._unrolls[0][0]]] if self._unrolls else np.zeros(count)
         statements = np.cumprod(extents[:, ::-1], axis=1) * (pieces / vector)[:, None]
         unrolled = np.where(statements <= np.maximum(limit, LLVM_UNROLLS)[:, None], statements, 1).max(axis=1)
+        reuse = np.where(unrolled >= sums * inner_sum, self._reuse(extents), 1)
+        loads, shuffles = self._loads(spans[:, first], vector, pieces, place == INLINED, reuse)
         in_memory = np.where(unrolled < sums, sums, np.maximum(sums + np.minimum(loads, 3) - cpu.registers, 0))
         step = np.maximum.reduce([sums / cpu.fma_units, loads / 2, np.full(count, FMA_CYCLES)]) + loads / 8
-        arithmetic = (step + in_memory + (1.5 * sums + LOOP_CYCLES) / steps) / tile
+        stores = sums + ODD_STORE_CYCLES * tile / vector * (np.bitwise_count(vector.astype(int) % cpu.lanes) > 1)
+        arithmetic = (step + SHUFFLE_CYCLES * shuffles + in_memory + (stores + LOOP_CYCLES) / steps) / tile
 
+        claims[:-1][reuse > 1] = 0  # what LLVM keeps lies close together, on the stack
+        claimed = claims.max(axis=0)
         into_l1, into_l2 = (
-            _traffic(footprints, entries, size / 4) / self.products for size in (cpu.l1_bytes, cpu.l2_bytes)
+            _traffic(footprints.sum(axis=0), claimed, entries, size / 4) / self.products
+            for size in (cpu.l1_bytes, cpu.l2_bytes)
         )
         memory = into_l1 / FROM_L2 + into_l2 / FROM_L3
         jobs = np.minimum(
@@ -101,8 +109,9 @@ class Tiling:
             *(vector, sums, rows, steps, unrolled, np.full(count, 2**self._fused_level)),
             *(inner_sum, inner, loads / sums, 1 + in_memory, vector / pieces / cpu.lanes, 1 + limit),
             *(into_l1, into_l2, 1e-4 + copies, 1 + (place == INLINED), idle, np.minimum(jobs, 64 * cpu.threads)),
-            *(np.sum(footprints, axis=0)[:, np.argmax(levels == level)] for level in (2, 3)),
-            cycles,
+            *(footprints.sum(axis=0)[:, np.argmax(levels == level)] for level in (2, 3)),
+            1 + claimed[:, np.argmax(levels == 4)],
+            *(reuse.max(axis=0), 1 + shuffles, cycles),
         ]
         return np.log2(np.column_stack(columns)), cycles * self.products / cpu.threads
 
@@ -122,15 +131,30 @@ class Tiling:
             vector = np.where(joins & (vector * tile[:, axis] <= MAX_VECTOR), vector * tile[:, axis], vector)
         return vector, np.ceil(vector / self._cpu.lanes)
 
-    def _loads(self, tile: np.ndarray, vector: np.ndarray, pieces: np.ndarray, is_padded: np.ndarray) -> np.ndarray:
-        """Count the loads in one step of a tile's sums. A strided or padded vector takes several."""
-        last, loads = np.flatnonzero(~self._is_sum)[-1], np.zeros(len(tile))
+    def _reuse(self, extents: np.ndarray) -> np.ndarray:
+        """Count for each input the turns, of the loops just around the inner sum, that read the same part of it."""
+        levels, axes, _ = self._loops.T
+        around, axes = extents[:, levels == 3][:, ::-1], axes[levels == 3][::-1]
+        moved = [np.cumsum((around > 1) & (each.strides[axes] > 0), axis=1) > 0 for each in self._accesses[:-1]]
+        return np.where(moved, 1, around).prod(axis=2)
+
+    def _loads(
+        self, tile: np.ndarray, vector: np.ndarray, pieces: np.ndarray, is_padded: np.ndarray, reuse: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Count the loads and shuffles in one step of a tile's sums. A strided or padded vector takes several.
+
+        Where the inner sum is unrolled, LLVM makes each such vector once, and keeps it for the `reuse` turns around.
+        """
+        last, loads, shuffles = np.flatnonzero(~self._is_sum)[-1], np.zeros(len(tile)), np.zeros(len(tile))
         for number, strides in enumerate(each.strides for each in self._accesses[:-1]):
             values, stride = tile[:, strides > 0].prod(axis=1), strides[last]
             is_tested = is_padded & (number == 0)
             by_lane = (stride > MAX_STRIDE) | (is_tested & (stride > 1)) | (stride == 0) | (vector == 1)
-            loads += np.where(by_lane, values, values / vector * pieces * stride) * np.where(is_tested, 3, 1)
-        return loads
+            whole = values / vector * pieces if stride else values
+            extra = np.where(by_lane, values, whole * stride) * np.where(is_tested, 3, 1) - whole
+            loads += whole + (extra + whole * (extra > 0) * (reuse[number] > 1)) / reuse[number]
+            shuffles += np.where(by_lane, 0, whole * (stride - 1)) / reuse[number]
+        return loads, shuffles
 
     def _padding(
         self, points: np.ndarray, extents: np.ndarray, entries: np.ndarray, shapes: np.ndarray
@@ -164,32 +188,44 @@ class _Access:
             self.moves[:, dimension] = [abs(int(step)) for step in steps]
         self.strides = self.moves @ (self._sizes.prod() / np.cumprod(self._sizes))
 
-    def footprint(self, shape: np.ndarray) -> np.ndarray:
-        """Count the elements in the cache lines that a part of the buffer touches. The last axis has its shape."""
-        run, is_whole = np.ones(shape.shape[:-1]), True
+    def footprint(self, shape: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Count the elements in the cache lines that a part of the buffer touches, and the room that they claim.
+
+        The last axis has the part's shape. Rows a multiple of a power of two apart crowd into a few of a cache's sets.
+        """
+        run, apart, is_whole = np.ones(shape.shape[:-1]), np.full(shape.shape[:-1], WAY), np.True_
         for dimension in reversed(range(len(self._sizes))):
-            run = np.where(is_whole, run * shape[..., dimension], run)
-            is_whole = is_whole & (shape[..., dimension] >= self._sizes[dimension])
-        return shape.prod(axis=-1) / run * (run + LINE - 1)
+            extent, stride = shape[..., dimension], self._sizes[dimension + 1 :].prod()
+            run = np.where(is_whole, run * extent, run)
+            apart = np.where(is_whole | (extent == 1), apart, np.gcd(apart, stride))
+            is_whole = is_whole & (extent >= self._sizes[dimension])
+        rows = shape.prod(axis=-1) / run
+        return rows * (run + LINE - 1), rows * np.maximum(run, apart)
 
 
-def _traffic(footprints: list[np.ndarray], entries: np.ndarray, capacity: float) -> np.ndarray:
+def _traffic(total: np.ndarray, claimed: np.ndarray, entries: np.ndarray, capacity: float) -> np.ndarray:
     """Count the elements that enter a cache. The outermost loop whose single turn fits it loads each element once."""
-    total = np.sum(footprints, axis=0)
-    loop = np.maximum(np.argmax(total <= 0.75 * capacity, axis=1) - 1, 0)[:, None]
+    fits = (total <= 0.75 * capacity) & (claimed <= capacity)
+    loop = np.maximum(np.argmax(fits, axis=1) - 1, 0)[:, None]
     return np.take_along_axis(total * entries, loop, axis=1)[:, 0]
 
 
-def tilings_of(space: DecisionSpace, design_spaces: list[s_tir.Schedule], target: tvm.target.Target) -> list[Tiling]:
+def _blocks(module: tvm.IRModule) -> dict[str, s_tir.SBlock]:
+    return {
+        each.name_hint: each for function in module.functions.values() for each in nodes_of(s_tir.SBlock, function.body)
+    }
+
+
+def tilings_of(space: DecisionSpace, design_spaces: list[s_tir.Schedule], context: ms.TuneContext) -> list[Tiling]:
     """Return a tiling for each sketch, or none unless all the sketches are of that kind."""
-    tilings = []
+    # A sketch may happen to have its padding inlined, and its block then reads another buffer than most points do.
+    unscheduled, tilings = _blocks(context.mod), []
     for sketch, sch in enumerate(design_spaces):
-        blocks = [block for function in sch.mod.functions.values() for block in nodes_of(s_tir.SBlock, function.body)]
-        tiled = [block for block in blocks if block.annotations.get(ANNOTATION) == STRUCTURE]
-        if len(tiled) != 1 or target.kind.name != "llvm":
+        tiled = [name for name, block in _blocks(sch.mod).items() if block.annotations.get(ANNOTATION) == STRUCTURE]
+        if len(tiled) != 1 or tiled[0] not in unscheduled or context.target.kind.name != "llvm":
             return []
         try:
-            tilings.append(Tiling(space, sketch, tiled[0], Cpu.of(target)))
+            tilings.append(Tiling(space, sketch, unscheduled[tiled[0]], Cpu.of(context.target)))
         except (ValueError, TypeError):  # other rules have split the block first, or a size is not constant
             return []
     return tilings

@@ -55,7 +55,7 @@ class Adapter(ms.search_strategy.PySearchStrategy):
         knobs = [knob.shown for knob in decisions.knobs]
 
         def guide(random: np.random.Generator) -> Guide | None:
-            if decisions.size > 1 and (tilings := tilings_of(decisions, design_spaces, context.target)):
+            if decisions.size > 1 and (tilings := tilings_of(decisions, design_spaces, context)):
                 self._guide = Guide(tilings, decisions.features(), self.speed_model or SpeedModel(), random)
             return self._guide
 

@@ -112,6 +112,11 @@ class Guide:
         """Return a key for each point's register tile."""
         return [row.tobytes() for row in self._described(np.array(points))[0][:, :TILE_FEATURES]]
 
+    def loops(self, points: Sequence[Point]) -> list[bytes]:
+        """Return a key for each point's tile and inner loop. Loops of about the same length share one."""
+        rows = self._described(np.array(points))[0][:, : UNROLLED + 1]
+        return [row.tobytes() for row in np.hstack([rows[:, :TILE_FEATURES], rows[:, TILE_FEATURES:].round()])]
+
     def mutated(self, points: np.ndarray) -> np.ndarray:
         """Change one knob of each point, or two. Most changes move one factor of a loop to another level."""
         points, chances = points.copy(), np.log(self._sizes) / np.log(self._sizes).sum()

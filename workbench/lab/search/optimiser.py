@@ -28,7 +28,10 @@ LOCAL_SHARE, LOCAL_UNCERTAINTY = 0.4, 2.5
 EXPLORING_SHARE = 0.25
 # Length scales are refitted whenever the observations have grown by this factor, on at most MAX_TO_FIT of them.
 REFIT_GROWTH, MAX_TO_FIT = 1.3, 100
-SAME_TILE = 0.5  # in the guide's units of score
+# A guide can be wrong about a whole kind of loop. So after some trials, this share of the points that are not local
+# tries an inner loop that is new, even if it is expected to be slower.
+TRUSTED_TRIALS, DOUBTING_SHARE = 16, 0.55
+DOUBT, SAME_LOOP, SAME_TILE = 0.5, 3.0, 0.5  # in the guide's units: the noise in a guess, and what repeats cost
 OUTSIDE = -1e6  # a utility below that of any point inside the reduced domain
 
 
@@ -127,20 +130,42 @@ class Bayesian(Strategy):
         self._fit()
         for leader in leaders:
             self.observations.move_to_end(leader)
-        nearby = self._score(self.sampler.unseen(self._guide.mutated(np.repeat(leaders, 4 * NEIGHBOURS, axis=0))))
-        utility = self._score(pool)
+        moved = self._guide.mutated(np.repeat(leaders, 4 * NEIGHBOURS, axis=0))
+        nearby, utility = self._score(self.sampler.unseen(moved)), self._score(pool)
         if self._options.heap:
             return _best(utility | nearby, count)
         chosen = _best(nearby, self.random.binomial(count, LOCAL_SHARE))
-        tile_of = dict(zip(pool, self._guide.tiles(pool), strict=True))
-        tried = Counter(self._guide.tiles([*self.observations, *chosen]))
-        while len(chosen) < count and (free := [point for point in pool if point not in chosen]):
-            # The model takes similar tiles to be equally fast, so each trial of a tile makes the others more worth one.
-            chosen.append(
-                max(free, key=lambda point: utility[point] - SAME_TILE * math.log1p(tried[tile_of[point]]) / self._span)
+        doubts = (
+            self.random.binomial(count - len(chosen), DOUBTING_SHARE) if len(self.measured) >= TRUSTED_TRIALS else 0
+        )
+        if doubts and (further := self.sampler.unseen(np.vstack([moved, self._guide.mutated(moved)]))):
+            guesses = self.random.normal(self._surrogate.mean(self.features(further)), DOUBT) / self._span
+            chosen += self._varied(
+                dict(zip(further, guesses, strict=True)), chosen, doubts, self._guide.loops, SAME_LOOP
             )
-            tried[tile_of[chosen[-1]]] += 1
-        return chosen
+        return chosen + self._varied(utility, chosen, count - len(chosen), self._guide.tiles, SAME_TILE)
+
+    def _varied(
+        self,
+        utility: dict[Point, float],
+        chosen: list[Point],
+        count: int,
+        kinds: Callable[[list[Point]], list[bytes]],
+        cost: float,
+    ) -> list[Point]:
+        """Choose further points by their utility, less a cost for the trials of their kind, which count as alike."""
+        free = [point for point in utility if point not in chosen]
+        if not free:
+            return []
+        kind_of, tried = dict(zip(free, kinds(free), strict=True)), Counter(kinds([*self.measured, *chosen]))
+        picks = []
+        for _ in range(min(count, len(free))):
+            pick = max(
+                kind_of, key=lambda point: utility[point] - cost * math.log1p(tried[kind_of[point]]) / self._span
+            )
+            tried[kind_of.pop(pick)] += 1
+            picks.append(pick)
+        return picks
 
     def features(self, points: Iterable[Point]) -> np.ndarray:
         """Return a row for each point: the features of its knobs, then each prior's prediction."""
