@@ -14,7 +14,8 @@ from workbench.compiler.targets.resolving import resolve_target
 from workbench.frontend.compiling import Settings, plan_of
 from workbench.frontend.models.catalog import load_model
 from workbench.lab.devices.spec import DeviceSpec
-from workbench.lab.trials.timer import KernelTimer, race_kernels
+from workbench.lab.trials.races import race_kernels
+from workbench.lab.trials.timer import KernelTimer
 
 STOCK = "stock/"
 

@@ -22,7 +22,7 @@ from workbench.compiler.spaces.decisions import DecisionSpace
 from workbench.compiler.spaces.tasks import Task
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.lab.devices.spec import DeviceSpec
-from workbench.lab.trials.timer import race_kernels
+from workbench.lab.trials.races import race_kernels
 from workbench.reports.published import HIERARCHIES
 
 pytestmark = pytest.mark.usefixtures("opencl_driver")

@@ -18,25 +18,29 @@ from workbench.compiler.backends.stock import StockSpaceBackend
 from workbench.compiler.ir import before_packing, nodes_of
 from workbench.compiler.spaces.decisions import DecisionSpace
 from workbench.compiler.spaces.tasks import extract_tasks
-from workbench.compiler.spaces.tilings import tilings_of
+from workbench.compiler.spaces.tilings import LOOP_FEATURES, TILE_FEATURES, UNROLLED, tilings_of
 from workbench.lab.search import resolving
 from workbench.lab.search.guide import Guide, SpeedModel
-from workbench.lab.search.search_space import Sampler
-from workbench.lab.trials.timer import KernelTimer
+from workbench.lab.search.optimiser import Bayesian
+from workbench.lab.search.options import BayesianOptions
+from workbench.lab.search.search_space import Sampler, SearchSpace
+from workbench.lab.trials import timer as timer_module
+from workbench.lab.trials.timer import Baseline, KernelTimer
 from workbench.lab.tuning import task_search
 
 STOCK = {"backend": StockSpaceBackend()}
 
 
 @functools.cache
-def convolution(channels, size):
-    plan = plan_of(nn.Conv2d(channels, 32, 3, padding=1), torch.ones(1, channels, size, size), target=ZEN_3, **STOCK)
+def convolution(channels, size, window=3, stride=1):
+    layer = nn.Conv2d(channels, 32, window, stride, window // 2)
+    plan = plan_of(layer, torch.ones(1, channels, size, size), target=ZEN_3, threads=1, **STOCK)
     return max(extract_tasks(plan).values(), key=lambda task: task.kernel.flops)
 
 
 def guide_of(task, model):
     space = DecisionSpace(task.design_spaces)
-    tilings = tilings_of(space, task.design_spaces, task.target)
+    tilings = tilings_of(space, task.design_spaces, task.context(None, 1))
     sampler = Sampler([len(knob.options) for knob in space.knobs], random := np.random.default_rng(0))
     return Guide(tilings, space.features(), model, random), sampler, space, tilings
 
@@ -65,6 +69,28 @@ def test_the_guide_starts_from_whole_registers_and_the_lowering_leaves_no_odd_ve
     assert round(vector) in (7, 14) and 8 <= round(sums) <= 16
     lowered = before_packing(space.schedule(point, task.context(None, 1)).mod, task.target, task.kernel.pipeline)
     assert {int(each.lanes) for each in nodes_of(tirx.Ramp, lowered["main"].body)} == {8}
+
+
+def test_the_guide_unrolls_a_strided_sum_so_that_its_vectors_are_gathered_once():
+    guide, sampler, _, tilings = guide_of(convolution(64, 48, window=1, stride=2), SpeedModel())
+    point = guide.promising(sampler, [])[0]
+    features = 2 ** tilings[point[0]].describe(np.array([point]))[0][0]
+    assert features[UNROLLED] >= 0.99 * features[1] * features[LOOP_FEATURES] and features[-3] >= 4
+
+
+def test_bayesian_finds_a_kind_of_loop_that_its_count_of_cycles_rules_out():
+    """In truth, a tile that is stored after every eight steps takes 40% less time than its count of cycles says."""
+    guide, _, space, tilings = guide_of(convolution(64, 24, window=1), SpeedModel())
+    strategy = Bayesian(BayesianOptions())
+    knobs = [knob.shown for knob in space.knobs]
+    strategy.begin_search(SearchSpace(knobs, space.features, list, is_kernel=True, guide=lambda _: guide), 80, 1)
+    steps = {}
+    for _ in range(16):
+        for point in strategy.propose(4):
+            (features,), (cycles,) = tilings[point[0]].describe(np.array([point]))
+            steps[point] = round(2 ** features[TILE_FEATURES])
+            strategy.measured[point] = cycles * (0.6 if steps[point] == 8 else 1)
+    assert steps[min(steps, key=strategy.measured.get)] == 8 and 8 not in list(steps.values())[:16]
 
 
 def test_what_one_kernel_shows_guides_the_first_trials_of_another():
@@ -128,3 +154,11 @@ def test_a_task_without_a_default_is_timed_on_the_scale_of_an_earlier_trial():
         assert timer.baselines[key].latency_ms == first.latency_ms
         timer.baselines[key] = timer.baselines[key]._replace(latency_ms=1e-9)
         assert all(each.latency_ms < 1e-6 for each in timer.measure(task.workload, [task.module] * 3))
+
+
+def test_a_trial_that_was_built_before_the_first_was_timed_is_on_its_scale_too(monkeypatch):
+    monkeypatch.setattr(timer_module, "Baseline", lambda module, _: Baseline(module, 1e-9))
+    (task,) = stock_tasks(8, 32).values()
+    with contextlib.closing(KernelTimer(here())) as timer:
+        times = sorted(each.latency_ms for each in timer.measure(task.workload, [task.module] * 2))
+    assert times[0] < 1e-6 < times[1]

@@ -22,7 +22,8 @@ from workbench.lab.timing import clock
 from workbench.lab.timing.clock import Runner, in_turns
 from workbench.lab.timing.limits import measure_limits
 from workbench.lab.timing.results import Measurement, results_table
-from workbench.lab.trials.timer import KernelTimer, race_kernels
+from workbench.lab.trials.races import race_heats, race_kernels
+from workbench.lab.trials.timer import KernelTimer
 
 
 def test_a_bad_kernel_costs_one_trial():
@@ -44,6 +45,14 @@ def test_a_race_of_kernels_goes_on_past_a_wrong_one_and_a_crash():
     rows = race_kernels(here(), {name: (task.workload, module) for name, module in modules.items()}, rounds=3)
     found = [(name, row.cause, len(row.samples_ms)) for name, row in rows.items()]
     assert found == [("first", None, 3), ("wrong", "wrong", 0), ("crash", "crash", 0), ("last", None, 3)]
+
+
+def test_a_crash_in_one_heat_leaves_the_others_their_own_times():
+    (task,) = dense_tasks().values()
+    good = task.workload, task.default().mod
+    heats = [{"a": good}, {"a": (task.workload, calling(good[1], "abort")), "b": good}, {"b": good, "c": good}]
+    found = [{name: len(row.samples_ms) for name, row in rows.items()} for rows in race_heats(here(), heats, 3)]
+    assert found == [{"a": 3}, {"a": 0, "b": 3}, {"b": 3, "c": 3}]
 
 
 def test_a_call_in_a_worker_returns_its_result_or_names_its_failure():

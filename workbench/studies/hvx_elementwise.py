@@ -26,7 +26,7 @@ from workbench.lab.devices.finding import find_device_spec, name_of
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.own_kernels.checked import CheckedKernel
 from workbench.lab.timing.results import RESULT_COLUMNS
-from workbench.lab.trials.timer import race_kernels
+from workbench.lab.trials.races import race_kernels
 from workbench.reports.pages.certainty import Caveat
 from workbench.reports.parameters.declarations import HvxElementwise
 from workbench.reports.session.run import Run

@@ -30,7 +30,7 @@ from workbench.lab.own_kernels.generated_code import generate, source
 from workbench.lab.own_kernels.running import tried_in_fork
 from workbench.lab.search.resolving import resolve_strategy
 from workbench.lab.timing.results import RATIO_COLUMNS, RESULT_COLUMNS, Measurement
-from workbench.lab.trials.timer import race_kernels
+from workbench.lab.trials.races import race_kernels
 from workbench.lab.tuning.kernels import tune_kernels
 from workbench.lab.tuning.loop import SearchSettings
 from workbench.reports.logs.json_logs import TEXTURE_STUDY

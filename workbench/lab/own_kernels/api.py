@@ -28,7 +28,7 @@ from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.own_kernels.checked import CheckedKernel
 from workbench.lab.own_kernels.spaces import ScheduleFunction, UserKernel
 from workbench.lab.timing.limits import arithmetic_probe, measure_bandwidth
-from workbench.lab.trials.timer import race_kernels
+from workbench.lab.trials.races import race_kernels
 from workbench.lab.tuning.journal import COLUMNS, search_folder
 from workbench.lab.tuning.kernels import tune_kernels
 from workbench.lab.tuning.loop import TuningArguments

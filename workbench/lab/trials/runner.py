@@ -233,15 +233,14 @@ class KernelRunner(DeviceService):
     def select(self, identity: int) -> None:
         self._held[identity] = self._current = self._held.pop(identity)
 
-    def build(self, module: tvm.IRModule, upload: bool = True, baseline: tvm.IRModule | None = None) -> None:
-        """Build a candidate. `baseline` is an earlier one, which replaces the kernel that it will be timed beside."""
-        if baseline is not None:
-            self.build(baseline)
-            self.keep_as_baseline()
-        workload = self._current.workload
-        self._built = self.device.build(module, parse_target(workload.target), workload.pipeline)
+    def build(self, module: tvm.IRModule, upload: bool = True) -> None:
+        self._built = self._compiled(module)
         if upload:
             self.upload()
+
+    def build_baseline(self, module: tvm.IRModule) -> None:
+        """Replace the kernel that candidates are timed beside."""
+        self._current.baseline = self._current.timer(self.device.load(self._compiled(module)))
 
     def upload(self) -> None:
         self._kernel = self.device.load(self._built)
@@ -286,4 +285,10 @@ class KernelRunner(DeviceService):
         return error
 
     def race(self, rounds: int, seconds: float) -> list[list[float]]:
-        return in_turns(self._candidates, rounds, seconds, MAX_ROUNDS)
+        """Time the candidates that were entered since the last race."""
+        entered, self._candidates = self._candidates, []
+        return in_turns(entered, rounds, seconds, MAX_ROUNDS)
+
+    def _compiled(self, module: tvm.IRModule) -> Any:
+        workload = self._current.workload
+        return self.device.build(module, parse_target(workload.target), workload.pipeline)

@@ -5,7 +5,7 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 from multiprocessing import connection
@@ -16,12 +16,11 @@ import tvm
 
 from workbench.common.errors import Cause
 from workbench.common.host import core_count
-from workbench.common.precisions import FLOAT32, PRECISIONS
+from workbench.common.precisions import PRECISIONS
 from workbench.common.workers.worker import START_SECONDS, WorkerError
-from workbench.lab.devices.device_worker import DeviceLost, DeviceWorker, on_device
+from workbench.lab.devices.device_worker import DeviceLost, DeviceWorker
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.devices.tracker import POLL_SECONDS
-from workbench.lab.timing.results import Measurement
 from workbench.lab.trials.runner import CUT_SHORT_RATIO, KernelRunner, Workload
 
 MAX_WORKERS = 4
@@ -48,7 +47,7 @@ class Outcome:
 
 
 @dataclass
-class _Loader:
+class Loader:
     """Loads workloads into workers. Each workload's reference outputs are computed once."""
 
     tolerance: float
@@ -78,7 +77,7 @@ class KernelTimer:
 
     def __init__(self, spec: DeviceSpec, dtype: str = "float32", timeout: float = 30) -> None:
         self._spec, self._timeout = spec, timeout
-        self._loader = _Loader(PRECISIONS[dtype].tolerance)
+        self._loader = Loader(PRECISIONS[dtype].tolerance)
         self._workers = [DeviceWorker(spec, KernelRunner) for _ in range(self._worker_count())]
         self._builds = 0
         self.baseline_times: dict[int, float] = {}  # each workload's default latency, which scales its trials
@@ -141,7 +140,7 @@ class KernelTimer:
             worker.resume()
             worker.attach()
             self._loader.load(worker, workload)
-            worker.submit(KernelRunner.build, module, True, self._new_baseline(worker, workload))
+            worker.submit(KernelRunner.build, module)
         except WorkerError as error:
             outcome.fail(error, building=True)
         return not outcome.cause
@@ -163,12 +162,6 @@ class KernelTimer:
                 return outcome.fail(error, building=True)
             self._time(worker, workload, module, outcome, best_ms)
 
-    def _new_baseline(self, worker: DeviceWorker[KernelRunner], workload: Workload) -> tvm.IRModule | None:
-        """Return the workload's baseline if the worker has yet to build it, and note that it will."""
-        baseline, known = self.baselines.get(workload.identity), worker.loaded[workload.identity]
-        worker.loaded[workload.identity] = baseline
-        return baseline.module if baseline and baseline is not known else None
-
     def _time(
         self,
         worker: DeviceWorker[KernelRunner],
@@ -185,8 +178,10 @@ class KernelTimer:
         try:
             if workload.baseline is not None and key not in self.baseline_times:
                 self.baseline_times[key] = worker.call(KernelRunner.baseline_ms, timeout=self._spec.timeout_for())
-            own = worker.loaded[key]
-            scale = own.latency_ms if isinstance(own, Baseline) else self.baseline_times.get(key, 0)
+            if (current := self.baselines.get(key)) and current is not worker.loaded[key]:  # another worker found it
+                worker.call(KernelRunner.build_baseline, current.module, timeout=START_SECONDS)
+                worker.loaded[key] = current
+            scale = current.latency_ms if current else self.baseline_times.get(key, 0)
             latency_ms, outcome.run_s, outcome.comment = worker.call(
                 KernelRunner.measure, best_ms, scale, timeout=timeout + 20 * scale / 1e3
             )
@@ -297,8 +292,7 @@ class FleetTimer(KernelTimer):
         outcome, started, running = Outcome(), time.perf_counter(), False
         try:
             self._loader.load(worker, workload)
-            baseline = self._new_baseline(worker, workload)
-            worker.call(KernelRunner.build, job.module, False, baseline, timeout=START_SECONDS)
+            worker.call(KernelRunner.build, job.module, False, timeout=START_SECONDS)
             worker.call(KernelRunner.upload, timeout=self._timeout)  # apart, since it has its own timeout
             outcome.build_s, running = time.perf_counter() - started, True
             self._time(worker, workload, job.module, outcome, best_ms)
@@ -316,43 +310,3 @@ class FleetTimer(KernelTimer):
 def kernel_timer(spec: DeviceSpec, dtype: str = "float32", flush_cache: bool = False) -> KernelTimer:
     spec = replace(spec, flush_cache=flush_cache)
     return FleetTimer(spec, dtype, spec.timeout_for()) if spec.tracker else KernelTimer(spec, dtype)
-
-
-def race_kernels(
-    spec: DeviceSpec, candidates: Mapping[str, tuple[Workload, tvm.IRModule]], rounds: int, seconds: float = 0
-) -> dict[str, Measurement]:
-    """Check scheduled kernels, then time them in turns on one device. One that fails gets a row with the cause.
-
-    Fast kernels get more than `rounds`, for up to `seconds`.
-    """
-    rows: dict[str, Measurement] = {}
-    loader = _Loader(FLOAT32.tolerance)
-
-    def job(worker: DeviceWorker[KernelRunner]) -> bool:
-        """Return False after a wrong kernel or a crash, since the race needs a worker that saw neither."""
-        entered = []
-        # Those not yet checked come first. Schedules of one workload follow each other, and share its operands.
-        for name in sorted(candidates, key=lambda name: (name in rows, candidates[name][0].identity)):
-            if name in rows and rows[name].status != "ok":
-                continue
-            workload, module = candidates[name]
-            try:
-                loader.load(worker, replace(workload, baseline=None))
-                error = worker.call(KernelRunner.enter, module, timeout=spec.timeout_for(4 * workload.operand_bytes))
-                rows[name] = Measurement(name, error=error)
-                entered.append(rows[name])
-            except DeviceLost:
-                raise
-            except WorkerError as failure:
-                rows[name] = Measurement.of_failure(name, failure.cause, str(failure))
-                if not worker.pid or failure.cause == Cause.WRONG:
-                    return False
-        if entered:
-            times = worker.call(KernelRunner.race, rounds, seconds, timeout=spec.timeout_for() * len(entered) * rounds)
-            for row, samples in zip(entered, times, strict=True):
-                row.samples_ms = samples
-        return True
-
-    while not on_device(spec, KernelRunner, job):
-        continue
-    return {name: rows[name] for name in candidates}

@@ -12,7 +12,8 @@ from workbench.compiler.records.database import Record, write_records
 from workbench.compiler.records.file_names import ALL_TRIALS, WINNERS
 from workbench.compiler.spaces.tasks import Task
 from workbench.lab.devices.spec import DeviceSpec
-from workbench.lab.trials.timer import kernel_timer, race_kernels
+from workbench.lab.trials.races import race_kernels
+from workbench.lab.trials.timer import kernel_timer
 from workbench.lab.tuning.journal import TRIALS, Journal, RecordsByTask, by_task
 from workbench.lab.tuning.loop import OnTrial, SearchSettings, run_searches
 from workbench.lab.tuning.selection import MIN_SELECTION_ROUNDS, confirmed_winners

@@ -15,12 +15,12 @@ from tvm.s_tir import meta_schedule as ms
 from workbench.common.errors import InputError
 from workbench.common.files import write_atomically
 from workbench.common.operator_names import is_operator_name
-from workbench.common.statistics import MIN_ROUNDS
+from workbench.common.statistics import MIN_ROUNDS, Samples
 from workbench.common.tables import counted, read_table, write_table
 from workbench.compiler.kernels.cpu.dots import narrow_type
 from workbench.compiler.kernels.forms import COPY
 from workbench.compiler.plan import Plan
-from workbench.compiler.records.database import Record, fastest, write_algorithms, write_records
+from workbench.compiler.records.database import Record, write_algorithms, write_records
 from workbench.compiler.records.file_names import ALL_TRIALS, RECORDS, WINNERS
 from workbench.compiler.records.record_files import choose_records
 from workbench.compiler.spaces.tasks import LOGGER, Task, extract_tasks
@@ -30,6 +30,7 @@ from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.profiling.profile import Profile
 from workbench.lab.profiling.timelines import record_timelines
 from workbench.lab.timing.limits import Limits, measure_limits
+from workbench.lab.trials.races import race_heats
 from workbench.lab.trials.timer import kernel_timer
 from workbench.lab.tuning import comparison, selection
 from workbench.lab.tuning.builder import Builder
@@ -133,23 +134,37 @@ def tune(
         run_searches(journal, search, timer, claims, earlier, functools.partial(on_trial, curves))
     trials, found = journal.table_with_gflops(), by_task(journal.entries, earlier)
 
-    if has_defaults:
-        on_stage("Measuring the best schedules again, inside the model")
-        winners = selection.confirmed_winners(found, functools.partial(builder.time_finalists, plan, start))
-    else:
-        winners = _best(found)
-    on_stage("Compiling the tuned program")
-    program = builder.compile(plan, winners.values())
-    write_records(folder / WINNERS, [(tasks[name], record) for name, record in winners.items()])
-    write_algorithms(folder / WINNERS, plan)
     marks = [
         (strategy, repeat, count)
         for (strategy, repeat), curve in curves().groupby(comparison.SEARCH, sort=False)
         for count in comparison.checkpoints(curve, search.checkpoints)[len(search.searches) == 1 :]
     ]
+    until_marks = [by_task(journal.of(strategy, repeat)[:count]) for strategy, repeat, count in marks]
+
+    def race(finalists: RecordsByTask) -> dict[str, list[Samples]]:
+        heats = [
+            {each.trace: (tasks[name].workload, each.schedule(tasks[name]).mod) for each in best}
+            for name, best in finalists.items()
+        ]
+        rows = race_heats(replace(spec, flush_cache=search.flush_cache), heats, search.rounds, dtype=settings.dtype)
+        return {
+            name: [heat[each.trace].samples_ms for each in best]
+            for (name, best), heat in zip(finalists.items(), rows, strict=True)
+        }
+
+    on_stage("Measuring the best schedules again")
+    if has_defaults:
+        winners = selection.confirmed_winners(found, functools.partial(builder.time_finalists, plan, start))
+        leaders = selection.retimed_leaders(until_marks, race)
+    else:
+        winners, *leaders = selection.retimed_leaders([found, *until_marks], race)
+    on_stage("Compiling the tuned program")
+    program = builder.compile(plan, winners.values())
+    write_records(folder / WINNERS, [(tasks[name], record) for name, record in winners.items()])
+    write_algorithms(folder / WINNERS, plan)
     if marks:
         on_stage(f"Compiling the model at {counted(len(marks), 'checkpoint')}")
-    candidates = ((plan, _best(by_task(journal.of(*mark[:2])[: mark[2]])).values()) for mark in marks)
+    candidates = ((plan, each.values()) for each in leaders)
     checkpoints = dict(zip(marks, builder.export_all(candidates, scratch / "checkpoints"), strict=True))
     return TuningResult(
         program=program,
@@ -181,10 +196,6 @@ def _by_work(plan: Plan) -> pd.DataFrame:
     work = {name: each.flops + sum(operand.bytes for operand in each.operands) for name, each in plan.kernels.items()}
     names = sorted(calls, key=lambda name: -calls[name] * work[name])
     return pd.DataFrame({"calls": [calls[name] for name in names], "total_ms": np.nan}, index=names)
-
-
-def _best(records: RecordsByTask) -> dict[str, Record]:
-    return {name: record for name, found in records.items() for record in fastest(found, 1)}
 
 
 @contextlib.contextmanager

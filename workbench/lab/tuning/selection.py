@@ -17,10 +17,11 @@ from workbench.lab.profiling.timelines import Timeline
 from workbench.lab.tuning.journal import RecordsByTask
 
 FINALISTS, MIN_SELECTION_ROUNDS, MIN_ALGORITHM_ROUNDS = 3, 9, 15
+TRIALS_A_LEADER, MAX_LEADERS = 16, 8
 COLUMNS = ["choice", "algorithm", "against", "against_ms", "ms", "ratio", "low", "high", "kept"]
 SMALLEST_GAIN = 0.01  # that an algorithm must bring
 Variants = Sequence[Mapping[str, str]]  # each has the algorithms that it changes, by their choices' keys
-# Times the finalists in a new process. For each task it returns the default's samples and then each finalist's.
+# Times the finalists in a new process. For each task it returns any default's samples, and then each finalist's.
 TimeFinalists = Callable[[RecordsByTask], Mapping[str, Sequence[Samples]]]
 
 
@@ -31,6 +32,29 @@ def confirmed_winners(records: RecordsByTask, time_finalists: TimeFinalists) -> 
         times = time_finalists(finalists) if finalists else {}
         finalists = {name: winner for name, found in finalists.items() if (winner := _winner(found, *times[name]))}
     return {name: record for name, (record,) in finalists.items()}
+
+
+def retimed_leaders(searches: Sequence[RecordsByTask], race: TimeFinalists) -> list[dict[str, Record]]:
+    """Choose each search's schedules by new times, where there is no default to beat.
+
+    The more trials a task had, the more of its best time is luck, so the more of them are timed again.
+    """
+    finalists = [
+        {name: fastest(found, min(1 + len(found) // TRIALS_A_LEADER, MAX_LEADERS)) for name, found in search.items()}
+        for search in searches
+    ]
+    entered: dict[str, dict[Record, None]] = {}
+    for name, best in (each for search in finalists for each in search.items() if len(each[1]) > 1):
+        entered.setdefault(name, {}).update(dict.fromkeys(best))
+    shares = {}
+    for name, times in race({name: list(best) for name, best in entered.items()}).items():
+        timed = {record: samples for record, samples in zip(entered[name], times, strict=True) if len(samples)}
+        for record, samples in timed.items():  # each round is divided by its own median, which cancels drift
+            shares[record] = np.median(samples / np.median(list(timed.values()), axis=0))
+    return [
+        {name: min(best, key=lambda record: shares.get(record, np.inf)) for name, best in search.items() if best}
+        for search in finalists
+    ]
 
 
 def _winner(finalists: Sequence[Record], default: Samples, *rivals: Samples) -> list[Record]:
