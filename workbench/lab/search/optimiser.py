@@ -153,7 +153,7 @@ class Bayesian(Strategy):
         kinds: Callable[[list[Point]], list[bytes]],
         cost: float,
     ) -> list[Point]:
-        """Choose further points by their utility, less a cost for the trials of their kind, which count as alike."""
+        """Choose further points by their utility. A point loses some of it for each earlier trial of its kind."""
         free = [point for point in utility if point not in chosen]
         if not free:
             return []

@@ -35,7 +35,7 @@ def confirmed_winners(records: RecordsByTask, time_finalists: TimeFinalists) -> 
 
 
 def retimed_leaders(searches: Sequence[RecordsByTask], race: TimeFinalists) -> list[dict[str, Record]]:
-    """Choose each search's schedules by new times, where there is no default to beat.
+    """Time each search's best schedules again, and choose the fastest. None has to beat a default.
 
     The more trials a task had, the more of its best time is luck, so the more of them are timed again.
     """
