@@ -82,8 +82,14 @@ def test_the_trials_to_match_and_the_verdict_are_those_that_were_planted(planted
     assert (worse.verdict, worse.trials_to_match) == ("slower", np.inf)
     contest = Contest("m", curves, {})
     said = "On m, every 2's program takes 0.448 (0.448 to 0.448) times as long as every 4's: it is faster."
-    assert next(contest.findings()) == f"{said} It reaches every 4's final time after 11 (11 to 11) trials."
-    assert contest.summary().shape == (2, 7) and not any("_" in name for name in contest.summary())
+    assert next(contest.findings()) == f"{said} It reaches every 4's final time after 11 trials."
+    assert contest.summary().shape == (2, 7)
+    assert not any("_" in name for name in [*contest.summary(), *contest.checkpoints()])
+
+
+def test_a_match_at_the_start_of_the_curve_is_put_down_to_that(planted):
+    curves = measured(comparison.curves(planted, KERNELS, {}, from_default=False), [0.5, 1] * 3)
+    assert next(Contest("m", curves, {}).findings()).endswith("after 3 trials, as soon as every kernel has a schedule.")
 
 
 def test_a_lucky_estimate_does_not_match_what_its_measured_model_does_not(planted):

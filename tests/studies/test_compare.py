@@ -54,6 +54,23 @@ def test_a_sweeps_strategies_are_paired_by_seed_whatever_the_machines_speed_at_t
     assert tuning_plots.convergence(*contest).png()
 
 
+def test_seeds_of_a_contest_are_counted_as_wins_and_not_named_as_changes(compared):
+    def search(seed, time):
+        both = {"seed": seed, "strategies": "bayesian,evolutionary"}
+        return both, {"untuned": 1.0, "bayesian": time, "evolutionary": 10.0}
+
+    runs = [search(0, 5.0), search(1, 8.0), search(2, 11.0)]
+    first, *others = compared(*runs).findings()
+    assert "a verdict needs more seeds. It ended ahead with 2 of the 3 seeds." in first
+    assert not any("slower" in text for text in others)
+
+
+def test_a_seed_that_is_run_again_can_still_regress(compared):
+    both = {"strategies": "bayesian,evolutionary"}
+    study = compared(*((both, {"untuned": 1.0, "bayesian": time, "evolutionary": 10.0}) for time in (5.0, 9.0)))
+    assert any(text.startswith("tuning: resnet50, bayesian is slower") for text in study.findings())
+
+
 def test_a_sweep_of_threads_shares_an_axis_and_is_no_trend(compared):
     study = compared(({"threads": 1}, {"tuned": 20}), ({"threads": 2, "peers": ["openvino"]}, {"tuned": 11}))
     assert study.run_table().label.tolist() == ["threads=1", "threads=2"]

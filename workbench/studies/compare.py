@@ -135,7 +135,12 @@ class CompareStudy:
                 yield f"{name}: {' '.join(record.findings)}"
 
     def _change_findings(self) -> Iterator[str]:
-        if (changes := self.changes).empty:
+        changes = self.changes
+        if self.contests:  # a search with another seed is a repeat, which the contest has counted, and no change
+            seeds = {name: record.parameters.get("seed") for name, (_, record) in self._records.items()}
+            is_search = changes.series.str.startswith("tuning: ")
+            changes = changes[~is_search | (changes.run.map(seeds) == changes.baseline.map(seeds))]
+        if changes.empty:
             return
         fact, counts = self.run.fact, changes.verdict.value_counts()
         total = counted(fact("results compared", len(changes)), "result")

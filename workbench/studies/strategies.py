@@ -20,7 +20,7 @@ VERDICTS = {
     FASTER: "it is faster",
     SLOWER: "it is slower",
     NO_DIFFERENCE: "there is no clear difference",
-    TOO_NOISY: "the seeds differ too much to tell",
+    TOO_NOISY: "a verdict needs more seeds",
     comparison.TOO_FEW_SEEDS: "a verdict needs three seeds",
 }
 
@@ -59,16 +59,25 @@ class Contest(NamedTuple):
 
     def checkpoints(self) -> pd.DataFrame:
         """Return each time that was measured on a whole model, beside the estimate from its kernels."""
-        rows = self.curves.dropna(subset="measured_ms").rename(columns={"latency_ms": "estimated_ms"})
-        columns = [*comparison.SEARCH, "trial", "estimated_ms", "measured_ms"]
-        return rows[columns].assign(estimated_over_measured=rows.estimated_ms / rows.measured_ms)
+        rows = self.curves.dropna(subset="measured_ms")
+        table = {
+            "Strategy": rows.strategy,
+            "Repeat": rows["repeat"],
+            "Trials": rows.trial,
+            "Estimated, ms": rows.latency_ms,
+            "Measured, ms": rows.measured_ms,
+            "Estimated over measured": rows.latency_ms / rows.measured_ms,
+        }
+        return pd.DataFrame(table)
 
     def findings(self) -> Iterator[str]:
         pairs, other = self.pairs[self.pairs.against == self.baseline], self.baseline
+        starts = self.curves.groupby("strategy").trial.min()
         for row in pairs.sort_values("time_ratio").itertuples():
             ended = f"On {self.model}, {row.strategy}'s program takes {_ratio(row)} times as long as {other}'s"
-            yield f"{ended}: {VERDICTS[row.verdict]}. {_matching(row)}"
-        if len(errors := self.checkpoints().estimated_over_measured):
+            won = f" It ended ahead with {row.seeds_won} of the {row.seeds} seeds." * (row.verdict == TOO_NOISY)
+            yield f"{ended}: {VERDICTS[row.verdict]}.{won} {_matching(row, starts[row.strategy])}"
+        if len(errors := (self.curves.latency_ms / self.curves.measured_ms).dropna()):
             span = " to ".join(dict.fromkeys(map(number, (errors.min(), errors.max()))))
             yield Caveat(
                 f"The curves of {self.model} are estimated from its kernels. "
@@ -88,18 +97,20 @@ def _needed(row: Any) -> str:
 
     if np.isnan(row.trials_to_match):
         return "cannot tell"
-    if np.isnan(row.trials_low) or np.isinf(row.trials_low):
+    if not row.trials_low < row.trials_high:  # there are too few seeds, or they all agree
         return text(row.trials_to_match)
     return f"{text(row.trials_to_match)} ({text(row.trials_low)} to {text(row.trials_high)})"
 
 
-def _matching(row: Any) -> str:
+def _matching(row: Any, start: int) -> str:
+    """Say when a strategy matched another. Its curve begins at trial `start`, so it cannot match any sooner."""
     if np.isnan(row.trials_to_match):
         return f"The study cannot tell when it matches {row.against}, whose curve hardly falls."
     if np.isinf(row.trials_to_match):
         return f"It does not reach {row.against}'s final time{' with most seeds' * bool(np.isfinite(row.trials_low))}."
     doubt = ", but more seeds must show how typical that is" * bool(np.isnan(row.trials_low))
-    return f"It reaches {row.against}'s final time after {_needed(row)} trials{doubt}."
+    at_once = ", as soon as every kernel has a schedule" * bool(0 < start == row.trials_to_match)
+    return f"It reaches {row.against}'s final time after {_needed(row)} trials{at_once}{doubt}."
 
 
 def pooled(runs: Mapping[Path, RunRecord]) -> list[Contest]:

@@ -14,7 +14,7 @@ SEARCH = ["strategy", "repeat"]
 SECONDS = ["search_s", "build_s", "check_s", "run_s"]
 STATISTICS = ["mean", "median", "max", "min", "std"]
 MIN_REPEATS, TOO_FEW_SEEDS = 3, "too few seeds"
-PAIR_COLUMNS = ["strategy", "against", "seeds", "time_ratio", "low", "high", "verdict"]
+PAIR_COLUMNS = ["strategy", "against", "seeds", "seeds_won", "time_ratio", "low", "high", "verdict"]
 PAIR_COLUMNS += ["trials_to_match", "trials_low", "trials_high", "minutes_to_match"]
 
 
@@ -91,8 +91,8 @@ def strategies(curves: pd.DataFrame) -> pd.DataFrame:
         )
         needed = Interval(np.nan, np.nan, np.nan) if np.isnan(counts).any() else Interval.of(counts)
         spread = (needed.low, needed.high) if len(pairs) >= MIN_REPEATS else (np.nan, np.nan)
-        times = ratio.median, ratio.low, ratio.high
-        rows.append((ours, other, len(pairs), *times, outcome, needed.median, *spread, np.median(seconds) / 60))
+        seeds, times = (len(pairs), (pairs[ours] < pairs[other]).sum()), (ratio.median, ratio.low, ratio.high)
+        rows.append((ours, other, *seeds, *times, outcome, needed.median, *spread, np.median(seconds) / 60))
     return pd.DataFrame(rows, columns=PAIR_COLUMNS)
 
 

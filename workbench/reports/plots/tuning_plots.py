@@ -105,6 +105,8 @@ def convergence(model: str, curves: pd.DataFrame, lines: Mapping[str, float]) ->
             axes.axhline(time, color=REFERENCE, ls=dashes, lw=1, label=f"{name}, {number(time)} ms")
         axes.set(xlabel="trials" if progress == "trial" else "minutes of search", yscale="log", xlim=(0, None))
     low, high = panels[0].get_ylim()
+    if curves.measured_ms.count():  # the first trials can be so slow that they would flatten the rest
+        high = min(high, 2 * max([curves.measured_ms.max(), *lines.values()]))
     panels[0].set(ylabel="milliseconds (less is better)", ylim=(low, max(high, 1.15 * low)))  # or noise would fill it
     plain_log_axis(panels[0].yaxis)
     handles, labels = panels[0].get_legend_handles_labels()
