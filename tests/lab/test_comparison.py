@@ -89,7 +89,9 @@ def test_the_trials_to_match_and_the_verdict_are_those_that_were_planted(planted
 
 def test_a_match_at_the_start_of_the_curve_is_put_down_to_that(planted):
     curves = measured(comparison.curves(planted, KERNELS, {}, from_default=False), [0.5, 1] * 3)
-    assert next(Contest("m", curves, {}).findings()).endswith("after 3 trials, as soon as every kernel has a schedule.")
+    assert next(Contest("m", curves, {}).findings()).endswith(
+        "3 trials. That is as soon as every kernel has a schedule."
+    )
 
 
 def test_a_lucky_estimate_does_not_match_what_its_measured_model_does_not(planted):
@@ -101,7 +103,7 @@ def test_a_lucky_estimate_does_not_match_what_its_measured_model_does_not(plante
 def test_too_few_seeds_or_a_flat_curve_cannot_tell(planted):
     curves = measured(comparison.curves(planted, KERNELS, {}, from_default=False), 1)
     (line, _) = Contest("m", curves[curves["repeat"] == 0], {}).findings()
-    assert "a verdict needs three seeds" in line and "more seeds must show" in line
+    assert "a verdict needs three seeds" in line and "More seeds must show" in line
     flat = measured(comparison.curves(planted.assign(latency_ms=1.0), KERNELS, {}, from_default=False), 1)
     assert comparison.strategies(flat).trials_to_match.isna().all()
     assert "cannot tell when it matches" in next(Contest("m", flat, {}).findings())

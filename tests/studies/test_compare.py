@@ -61,7 +61,7 @@ def test_seeds_of_a_contest_are_counted_as_wins_and_not_named_as_changes(compare
 
     runs = [search(0, 5.0), search(1, 8.0), search(2, 11.0)]
     first, *others = compared(*runs).findings()
-    assert "a verdict needs more seeds. It ended ahead with 2 of the 3 seeds." in first
+    assert "a verdict needs more seeds. It was the faster one with 2 of the 3 seeds." in first
     assert not any("slower" in text for text in others)
 
 

@@ -136,7 +136,7 @@ class CompareStudy:
 
     def _change_findings(self) -> Iterator[str]:
         changes = self.changes
-        if self.contests:  # a search with another seed is a repeat, which the contest has counted, and no change
+        if self.contests:  # searches with different seeds are repeats of one experiment
             seeds = {name: record.parameters.get("seed") for name, (_, record) in self._records.items()}
             is_search = changes.series.str.startswith("tuning: ")
             changes = changes[~is_search | (changes.run.map(seeds) == changes.baseline.map(seeds))]

@@ -75,9 +75,9 @@ class Contest(NamedTuple):
         starts = self.curves.groupby("strategy").trial.min()
         for row in pairs.sort_values("time_ratio").itertuples():
             ended = f"On {self.model}, {row.strategy}'s program takes {_ratio(row)} times as long as {other}'s"
-            won = f" It ended ahead with {row.seeds_won} of the {row.seeds} seeds." * (row.verdict == TOO_NOISY)
+            won = f" It was the faster one with {row.seeds_won} of the {row.seeds} seeds." * (row.verdict == TOO_NOISY)
             yield f"{ended}: {VERDICTS[row.verdict]}.{won} {_matching(row, starts[row.strategy])}"
-        if len(errors := (self.curves.latency_ms / self.curves.measured_ms).dropna()):
+        if len(errors := self.checkpoints()["Estimated over measured"]):
             span = " to ".join(dict.fromkeys(map(number, (errors.min(), errors.max()))))
             yield Caveat(
                 f"The curves of {self.model} are estimated from its kernels. "
@@ -108,9 +108,9 @@ def _matching(row: Any, start: int) -> str:
         return f"The study cannot tell when it matches {row.against}, whose curve hardly falls."
     if np.isinf(row.trials_to_match):
         return f"It does not reach {row.against}'s final time{' with most seeds' * bool(np.isfinite(row.trials_low))}."
-    doubt = ", but more seeds must show how typical that is" * bool(np.isnan(row.trials_low))
-    at_once = ", as soon as every kernel has a schedule" * bool(0 < start == row.trials_to_match)
-    return f"It reaches {row.against}'s final time after {_needed(row)} trials{at_once}{doubt}."
+    doubt = " More seeds must show how typical that is." * bool(np.isnan(row.trials_low))
+    at_once = " That is as soon as every kernel has a schedule." * bool(0 < start == row.trials_to_match)
+    return f"It reaches {row.against}'s final time after {_needed(row)} trials.{at_once}{doubt}"
 
 
 def pooled(runs: Mapping[Path, RunRecord]) -> list[Contest]:
