@@ -5,19 +5,23 @@
             ...
             step(f"{done} of 100 trials", done, 100)
 
-JupyterLab and terminals get one line that is redrawn. A batch run gets a plain line now and then.
+JupyterLab and terminals get one line that is redrawn, and wiped at the end unless it has a bar.
+A batch run gets a plain line now and then.
 """
 
 import contextlib
+import io
 import sys
 import threading
 from collections.abc import Iterator
+from html import escape
 from typing import Any, Protocol
 
 from tqdm import tqdm
 
 QUIET_SECONDS = 2  # JupyterLab does not show a step that is shorter
 REDRAW_SECONDS, LINE_SECONDS, BATCH_SECONDS = 0.5, 5, 30
+PROGRESS_TYPE = "application/vnd.workbench.progress"  # marks an output that a report leaves out
 
 
 class Step(Protocol):
@@ -44,14 +48,33 @@ class _Lines(tqdm):
             print(self, file=self.fp, flush=True)
 
 
+class _Output(tqdm):
+    """Redraws an output of the cell. A carriage return could not reach a line that other outputs have followed."""
+
+    _handle: Any = None
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        from IPython.display import display
+
+        text = str(self) if msg is None else msg
+        data = {"text/html": f"<pre>{escape(text)}</pre>" if text else "<span></span>", PROGRESS_TYPE: text}
+        if self._handle:
+            self._handle.update(data, raw=True)
+        elif text:
+            self._handle = display(data, raw=True, display_id=True)
+
+
 class Progress:
     """Shows the current step and its seconds until it is closed. A thread keeps the seconds running."""
 
     current: "Progress | None" = None
 
     def __init__(self, text: str = "Working") -> None:
-        self._file = sys.stdout if _kernel() else sys.stderr
+        self._file: Any = sys.stdout if _kernel() else sys.stderr
         self._is_live = is_interactive() if _kernel() else self._file.isatty()
+        self._kind: Any = tqdm if self._is_live else _Lines
+        if is_interactive():
+            self._file, self._kind = io.StringIO(), _Output
         self._lock, self._closed = threading.RLock(), threading.Event()
         self._bar = tqdm(disable=True)
         self.begin(text)
@@ -65,13 +88,12 @@ class Progress:
             options |= {"bar_format": "{desc}: {elapsed} so far"}
             options |= {"delay": QUIET_SECONDS if self._is_live else BATCH_SECONDS}
         elif self._is_live:
-            options |= {"bar_format": "{desc} |{bar:25}| {elapsed} so far, {remaining} left", "leave": True}
+            options |= {"bar_format": "{desc} |{bar:25}| {elapsed} so far, {remaining} left", "leave": True, "ascii": False}
         else:
             options |= {"bar_format": "{desc}: {elapsed} so far, {remaining} left", "mininterval": LINE_SECONDS}
-        kind = tqdm if self._is_live else _Lines
         with self._lock:
             self._bar.close()
-            self._bar = kind(desc=text, initial=done, total=total, ncols=200 if _kernel() else None, **options)
+            self._bar = self._kind(desc=text, initial=done, total=total, ncols=200 if _kernel() else None, **options)
 
     def step(self, text: str, done: int = 0, total: int | None = None) -> None:
         with self._lock:

@@ -4,8 +4,8 @@ import functools
 import itertools
 import time
 import uuid
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,9 @@ from workbench.common.workers.worker import WorkerError
 from workbench.lab.devices.device import Device, OwnCpu
 from workbench.lab.devices.device_worker import DeviceService, on_device
 from workbench.lab.devices.spec import DeviceSpec
-from workbench.lab.races.race import bytes_and_flops
+from workbench.lab.races.race import Contender, bytes_and_flops, example_of
 from workbench.lab.timing.clock import Runner, clocked, in_turns
+from workbench.lab.timing.results import Measurement
 from workbench.lab.trials.runner import operands
 from workbench.runtime.checking import Arrays
 from workbench.runtime.manifest import Manifest, read_manifest
@@ -69,6 +70,34 @@ def record_timelines(
         return on_device(spec, _Profiler, lambda worker: worker.call(_Profiler.record, *arguments, timeout=seconds))
     except WorkerError as error:
         raise (CheckError if error.cause == Cause.WRONG else RunError)(str(error)) from error
+
+
+def profiled(contender: Contender, folder: Path) -> Contender:
+    """Return a contender for the program in `folder` whose kernels are timed too, in each of its turns."""
+
+    def open_with_probe(device: Device) -> Runner:
+        program, runner = _opened(device, folder)
+        probe = _probe(device, program, runner, example_of(program).inputs)
+        return replace(runner, observe=lambda: (probe.turn(False, False)[0], probe.calls_and_memory))
+
+    return replace(contender, open=open_with_probe)
+
+
+def raced_timelines(rows: Mapping[str, Measurement], folders: Mapping[str, Path]) -> dict[str, Timeline]:
+    """Return the timeline of each `profiled` contender that finished a race. Its rounds are those of the race."""
+    timelines, recording = {}, uuid.uuid4()
+    for name, row in rows.items():
+        if row.status == "ok" and any(row.observations):
+            starts, durations = [], []
+            for sample, turns in zip(row.samples_ms, row.observations, strict=True):
+                # A race divides the machine's drift out of each turn. Its kernels get the same correction.
+                stamps = np.array([(each - each[:1, :1]) * sample / time_ms for time_ms, (each, _) in turns])
+                starts.append(np.median(stamps[:, :, 0], axis=0))
+                durations.append(np.median(stamps[:, :, 1] - stamps[:, :, 0], axis=0))
+            _, (_, calls) = row.observations[0][0]
+            times = np.array(starts), np.array(durations), np.array(row.samples_ms)
+            timelines[name] = Timeline(read_manifest(folders[name]), *times, row.error or 0.0, recording, **calls)
+    return timelines
 
 
 class Probe:
@@ -141,16 +170,23 @@ class _DeviceProbe:
         return np.stack([ends[:-1], ends[1:]], axis=1), self._whole() if plain else np.nan
 
 
+def _opened(device: Device, folder: Path) -> tuple[Program, Runner]:
+    program = Program.load(folder)
+    return program, Runner(program.run_afresh) if isinstance(device, OwnCpu) else device.open(folder)
+
+
+def _probe(device: Device, program: Program, runner: Runner, inputs: Arrays) -> Probe | _DeviceProbe:
+    return _DeviceProbe(device, program, runner, inputs) if runner.timed else Probe(program, inputs)
+
+
 class _Profiler(DeviceService):
     def record(self, folders: Sequence[Path], inputs: Arrays | None, rounds: int, plain: bool) -> list[Timeline]:
         """Load and check each program, then time them in turns on `inputs` or else on their examples."""
         opened, turns = [], []
         for folder in folders:
-            program = Program.load(folder)
-            assert program.example
-            runner = Runner(program.run_afresh) if isinstance(self.device, OwnCpu) else self.device.open(folder)
-            error, timed = runner.check(program.example), inputs or program.example.inputs
-            probe = _DeviceProbe(self.device, program, runner, timed) if runner.timed else Probe(program, timed)
+            program, runner = _opened(self.device, folder)
+            example = example_of(program)
+            error, probe = runner.check(example), _probe(self.device, program, runner, inputs or example.inputs)
             opened.append((program.manifest, error, probe))
             # Each program pushes the others' weights out of the cache, so those that fit it get a warm-up.
             warm_up = len(folders) > 1 and program.manifest.weight_bytes < CACHED_BYTES

@@ -53,6 +53,7 @@ class Contender:
     program: str = ""  # as in `Measurement`
     dtype: str = ""  # as in `Measurement`
     comment: str = ""
+    on_own_inputs: bool = False  # it is timed on its example, whatever the race's inputs are
     in_process: bool = False  # for a user's function, which may hold what cannot be sent to a worker
 
 
@@ -99,6 +100,8 @@ class ContenderRunner(DeviceService):
         """Return the contender's error. If it `has_passed` in an earlier process, it is checked on one example."""
         self.open(contender)
         runner = self._runners[contender.name]
+        if contender.on_own_inputs and contender.example:
+            inputs = contender.example.inputs
         for example in () if has_passed else contender.more_examples:
             example.check(runner.run(*example.inputs))
         own = contender.own_source or Example(tuple(inputs), tuple(expected), contender.tolerance, contender.allowances)
@@ -111,11 +114,13 @@ class ContenderRunner(DeviceService):
         self._timers[contender.name] = runner.timer(inputs, self.device.flush_cache)
         return error
 
-    def turn(self, name: str, cpu: int, warm_up: bool) -> float:
+    def turn(self, name: str, cpu: int, warm_up: bool) -> tuple[float, Any]:
+        """Return the contender's time, and what its runner then observes."""
         move_to(cpu)
         if warm_up:
             self._timers[name]()
-        return median_ms(self._timers[name], 1, TURN_SECONDS)
+        time_ms, observe = median_ms(self._timers[name], 1, TURN_SECONDS), self._runners[name].observe
+        return time_ms, observe() if observe else None
 
 
 def race(
@@ -145,9 +150,10 @@ def race(
         ]
         results = {row.variant: row for row in rows}
 
-        def ask(name: str, method: Callable[..., Any], *arguments: object) -> float:
+        def ask(name: str, method: Callable[..., Any], *arguments: object) -> Any:
+            """Return the method's result, or None if the contender has failed."""
             if results[name].status != "ok":
-                return math.nan
+                return None
             try:
                 if name not in workers:
                     return _in_process(lambda: method(here, *arguments))
@@ -161,12 +167,15 @@ def race(
                 results[name] = replace(
                     Measurement.of_failure(name, error.cause, str(error)), dtype=running[name].dtype
                 )
-                return math.nan
+                return None
 
         last_ms = dict.fromkeys(running, 0.0)
 
         def turn(name: str, cpu: int) -> float:
-            last_ms[name] = ask(name, ContenderRunner.turn, name, cpu, last_ms[name] < SELF_WARMING_MS)
+            answer = ask(name, ContenderRunner.turn, name, cpu, last_ms[name] < SELF_WARMING_MS)
+            last_ms[name], observed = answer or (math.nan, None)
+            if observed is not None:
+                results[name].observations[-1].append(answer)
             return last_ms[name]
 
         def open_all(names: list[str], have_passed: bool = False) -> float:
@@ -192,6 +201,8 @@ def race(
             cpu = random.choice(physical_cpus())  # a process stays where it is, and one core may be the busier
             turns = [functools.partial(turn, name, cpu) for name in running]
             for _ in share:
+                for name in running:
+                    results[name].observations.append([])
                 for name, sample in zip(running, _round(turns), strict=True):
                     if results[name].status == "ok":
                         results[name].samples_ms.append(sample)
@@ -234,7 +245,7 @@ def _round(turns: Sequence[Timed]) -> list[float]:
     return np.median(times * (np.median(slowness) / slowness), axis=1).tolist()
 
 
-def _in_process(work: Callable[[], float]) -> float:
+def _in_process(work: Callable[[], Any]) -> Any:
     """Do the work here. This process cannot be stopped for the others' turns, so it then waits until it is idle."""
     try:
         return work()

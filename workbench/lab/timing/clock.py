@@ -48,6 +48,7 @@ class Runner:
     run: Callable[..., Arrays]
     timed: Callable[[Arrays], Timed] | None = None  # times the inputs of the last run, without copying them
     kernel_ms: Callable[[], list[float]] | None = None  # runs it, and returns the time of each kernel call
+    observe: Callable[[], Any] | None = None  # a race calls it after each turn, and keeps what it returns
 
     def check(self, example: Example) -> float:
         """Return the error on an example. A run on other inputs first leaves junk in every buffer that is reused."""

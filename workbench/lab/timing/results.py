@@ -32,6 +32,8 @@ class Measurement:
     processes: int = 1  # how many processes took the samples, one after another
     program: str = ""  # equal for variants that ran the same code and weights
     dtype: str = ""  # another runtime's precision, if that is not the model's own
+    # For each round and turn, the turn's time with what `Runner.observe` returned.
+    observations: list[list[tuple[float, Any]]] = field(default_factory=list, repr=False)
 
     @classmethod
     def of_failure(cls, variant: str, cause: Cause, comment: str) -> "Measurement":

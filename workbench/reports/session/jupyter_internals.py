@@ -65,6 +65,17 @@ def watch_displays(shell: Any, on_display: Callable[[dict[str, Any]], None]) -> 
     return lambda: shell.display_pub.unregister_hook(hook)
 
 
+def shorten_tracebacks(shell: Any, line_for: Callable[[BaseException], str | None]) -> Callable[[], None]:
+    """Show a line in place of the traceback of each error that has one. Returns a function that stops this."""
+    usual = shell._showtraceback
+
+    def show(kind: type, error: BaseException, lines: list[str]) -> None:
+        usual(kind, error, [line] if (line := line_for(error)) else lines)
+
+    shell._showtraceback = show
+    return lambda: delattr(shell, "_showtraceback")
+
+
 def load_ipython_extension(shell: Any) -> None:
     """Remove two races from ipykernel's last steps, and needless garbage collections."""
     kernel = shell.kernel

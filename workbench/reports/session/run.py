@@ -64,10 +64,14 @@ class Run:
         self._live_plot: Any = None
         self._transcript = Transcript()
         if self._in_kernel:
-            self._transcript.start(get_ipython(), _source(notebook, namespace), self._after_cell)
+            self._transcript.start(get_ipython(), _source(notebook, namespace), names, self._after_cell)
         if earlier and earlier._folder.record.notebook == notebook and is_interactive():
             self._transcript.follow(earlier._transcript)
         Run._latest = self
+
+    def __repr__(self) -> str:
+        record = self._folder.finished or self._folder.record
+        return f"<Run of {record.notebook} in {self.folder}: {record.status}>"
 
     @property
     def folder(self) -> Path:
@@ -171,14 +175,13 @@ class Run:
     def finish(self, findings: Sequence[str]) -> None:
         """Show the findings. The report is written, and the run marked complete, when this cell ends.
 
-        It raises RunError if some cells' results are older than a change above them.
+        It raises RunError if a result was computed from something that has changed since.
         """
         import pandas as pd
 
         self.require_latest()
         self._transcript.current.has_findings = True
-        if stale := self._transcript.stale_cells():
-            raise RunError(f"these cells are older than one above them; run them again first: {'; '.join(stale)}")
+        self._transcript.require_fresh()
         found = [*findings, *caveats(self.saved("results"), self.fact)]
         if machines := self._folder.record.earlier_machines:
             began = f"This run began on another machine ({machines[-1].get('cpu')}), which timed any earlier trials."

@@ -6,21 +6,25 @@ notebook and report from JupyterLab, from plain papermill and from the command l
 
 import base64
 import contextlib
+import re
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from workbench.common.errors import first_line
-from workbench.common.progress import Progress, is_interactive
+from workbench.common.errors import RunError, first_line
+from workbench.common.progress import PROGRESS_TYPE, Progress, is_interactive
 from workbench.reports.parameters.notebooks import read_notebook
 from workbench.reports.session import jupyter_internals
+from workbench.reports.session.dataflow import Usage, differences, state_of
 
 KEPT_TYPES = ("text/html", "image/png", "text/plain")
 KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
 WIDGET = "application/vnd.jupyter.widget-view+json"
 STUDIED = {"schedule", "operators"}  # the tags of cells that define what is studied
+INTERRUPTED = "Interrupted. What was measured is kept; run this cell again to go on."
 
 
 @dataclass(eq=False)
@@ -28,16 +32,18 @@ class Cell:
     """One execution of a code cell."""
 
     source: str = ""
+    key: str = ""  # the same for each execution of one cell
     tags: list[str] = field(default_factory=list)
     outputs: list[dict[str, Any]] = field(default_factory=list)
-    key: str = ""  # the same for each execution of one cell
     position: float = 0  # in the source notebook
+    usage: Usage = field(default_factory=Usage)
+    sets: set[str] = field(default_factory=set)  # the variables that it assigned or changed
     has_results: bool = False
     has_new_results: bool = False
     has_findings: bool = False
     has_failed: bool = False
     was_interrupted: bool = False
-    is_stale: bool = False  # an earlier cell has changed since this one ran
+    is_stale: bool = False  # something that it read has changed since
 
     def node(self) -> dict[str, Any]:
         content = {"source": self.source, "outputs": self.outputs, "execution_count": None}
@@ -48,23 +54,28 @@ class Transcript:
     """The cells of one run. A cell that runs again replaces its earlier execution. It is empty until `start`."""
 
     def __init__(self) -> None:
-        self.current = Cell()
+        self.current = self._opening = Cell()  # the one that opens the run
         self.in_any_order = is_interactive()  # a batch run goes through its cells once
         self._source: dict[str, Any] = {"cells": [], "metadata": {}}
         self._set_up: list[Cell] = []
         self._cells: list[Cell] = []
-        self._owed: list[Cell] = []
         self._position, self._hooks = 0.0, contextlib.ExitStack()
 
-    def start(self, shell: Any, source: Path, after_cell: Callable[[BaseException | None], None]) -> None:
-        """Record the cells of this kernel. Each gets the Markdown cells that stand before it in `source`."""
+    def start(
+        self, shell: Any, source: Path, parameters: Iterable[str], after_cell: Callable[[BaseException | None], None]
+    ) -> None:
+        """Record the cells of this kernel, from the one that is running, which reads the variables in `parameters`.
+
+        Each cell gets the Markdown cells that stand before it in `source`.
+        """
         self._shell, self._after_cell, self._source = shell, after_cell, read_notebook(source)
-        self._set_up = [Cell(text, ["set-up"]) for text in dict.fromkeys(shell.user_ns["In"][1:-1])]
-        self._progress = Progress()
+        self._set_up = [Cell(text, tags=["set-up"]) for text in dict.fromkeys(shell.user_ns["In"][1:-1])]
+        self._progress, self._state, self._parameters = Progress(), state_of(shell.user_ns), set(parameters)
         for event, handler in (("pre_run_cell", self._on_cell_start), ("post_run_cell", self._on_cell_end)):
             shell.events.register(event, handler)
             self._hooks.callback(shell.events.unregister, event, handler)
         self._hooks.callback(jupyter_internals.watch_displays(shell, self._on_display))
+        self._hooks.callback(jupyter_internals.shorten_tracebacks(shell, self._in_one_line))
         self._hooks.callback(lambda: self._progress.close())
         shell.extension_manager.load_extension(jupyter_internals.__name__)
 
@@ -72,16 +83,20 @@ class Transcript:
         self._hooks.close()
 
     def follow(self, earlier: "Transcript") -> None:
-        """Note that the kernel's variables hold an earlier run's results, until their cells have run again."""
-        cells = [*earlier._owed, *(cell for cell in earlier._cells if cell.has_results and not cell.has_findings)]
-        self._owed = [cell for cell in cells if self._find(cell) is not None]  # not those deleted since
+        """Take over an earlier run's cells, whose variables the kernel still holds. Those with results are stale."""
+        below = (cell for cell in earlier._cells if cell.position > earlier._opening.position)
+        self._cells = [cell for cell in below if self._find(cell) is not None]  # not those deleted since
+        for cell in self._cells:
+            cell.is_stale |= cell.has_results
 
-    def stale_cells(self) -> list[str]:
-        """Return the first line of each cell whose results are older than a change above it."""
-        done = {mark for cell in self._cells for mark in (cell.key, self._find(cell))}
-        owed = [cell for cell in self._owed if not done & {cell.key, self._find(cell)}]
-        stale = [cell for cell in self._cells if cell.is_stale and cell.has_results and not cell.has_findings]
-        return list(dict.fromkeys(_first_line(cell.source) for cell in (*owed, *stale)))
+    def require_fresh(self) -> None:
+        """Raise RunError if a cell above the running one was computed from something that has changed since."""
+        above = [cell for cell in self._in_order() if cell.position < self.current.position or cell.has_results]
+        stale = [cell for cell in above if cell.is_stale and not cell.has_findings and self._is_needed(cell)]
+        if self._opening.is_stale:
+            raise RunError("the parameters have changed since this run began; run all cells from `workbench.Run` on")
+        if places := ", ".join(dict.fromkeys(map(self._place, stale))):
+            raise RunError(f"some results are out of date. First run these cells again, from the top down: {places}")
 
     def notebook(self, with_errors: bool) -> dict[str, Any]:
         """Return the cells that ran as a notebook. It is built by hand, as nbformat takes over a second to import."""
@@ -92,27 +107,49 @@ class Transcript:
                 waiting.append(node)
             else:
                 prose[position], waiting = waiting, []
-        ordered = sorted(self._cells, key=lambda cell: cell.position) if self.in_any_order else self._cells
-        kept = [cell for cell in ordered if with_errors or not cell.has_failed]
-        opening = [position for position in prose if kept and position < self._cells[0].position]
+        kept = [cell for cell in self._in_order() if with_errors or not (cell.has_failed or cell.is_stale)]
+        opening = [position for position in prose if kept and position < self._opening.position]
         nodes = [node for position in opening for node in prose.pop(position)] + [cell.node() for cell in self._set_up]
         nodes += [node for cell in kept for node in (*prose.pop(cell.position, []), cell.node())]
         cells = [node | {"id": f"cell-{number}"} for number, node in enumerate(nodes)]
         metadata = {"kernelspec": KERNEL | self._source["metadata"].get("kernelspec", {})}
         return {"cells": cells, "metadata": metadata, "nbformat": 4, "nbformat_minor": 5}
 
-    def _on_cell_start(self, _: Any) -> None:
+    def _in_order(self) -> list[Cell]:
+        return sorted(self._cells, key=lambda cell: cell.position) if self.in_any_order else self._cells
+
+    def _is_needed(self, cell: Cell) -> bool:
+        """A cell that the user only tried out may be gone by now, so it is left out of the report instead."""
+        is_read = any(cell.sets & later.usage.reads for later in self._cells if later.position > cell.position)
+        return cell.has_results or is_read or (bool(cell.outputs) and self._find(cell) is not None)
+
+    def _place(self, cell: Cell) -> str:
+        """Name a cell by the heading above it, or else by its first line."""
+        before = self._source["cells"][: int(cell.position) + 1]
+        prose = "\n".join(node["source"] for node in before if node["cell_type"] == "markdown")
+        headings = re.findall(r"^##+ +(.*)", prose, re.MULTILINE)
+        return f"those under “{headings[-1]}”" if headings else f"`{_first_line(cell.source)}`"
+
+    def _on_cell_start(self, info: Any) -> None:
         def interrupt(*_: Any) -> None:
             self.current.was_interrupted = True  # TVM turns KeyboardInterrupt inside a callback into RuntimeError
             raise KeyboardInterrupt
 
         self._progress.close()
+        self._outdate(self._changes(), -1)  # the form sets variables between cells
         self.current, self._progress = Cell(), Progress()
+        self._identify(self.current, info)
         signal.signal(signal.SIGINT, interrupt)  # the kernel puts its own handler back after each cell
 
+    def _in_one_line(self, error: BaseException) -> str | None:
+        if self.current.was_interrupted or isinstance(error, KeyboardInterrupt):
+            return INTERRUPTED
+        return f"RunError: {error}" if isinstance(error, RunError) else None
+
     def _on_display(self, data: dict[str, Any]) -> None:
-        self._progress.begin()  # wipes the line of progress, which could not be reached behind this output
-        self._keep(data)
+        if PROGRESS_TYPE not in data:
+            self._progress.begin()  # the step has ended
+            self._keep(data)
 
     def _keep(self, data: dict[str, Any]) -> None:
         if WIDGET not in data:  # widgets do not work on a static page, so notebooks also show a static form of each
@@ -126,7 +163,10 @@ class Transcript:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         self._progress.close()
         cell, error = self.current, result.error_before_exec or result.error_in_exec
-        cell.source, cell.key, cell.has_failed = result.info.raw_cell, result.info.cell_id, error is not None
+        if cell is self._opening:  # it began before this transcript did
+            self._identify(cell, result.info)
+            cell.usage.reads |= self._parameters
+        cell.has_failed = error is not None
         cell.was_interrupted |= isinstance(error, KeyboardInterrupt)
         if result.result is not None:
             self._keep(self._shell.display_formatter.format(result.result)[0])
@@ -137,21 +177,50 @@ class Transcript:
         self._after_cell(error)
         self.current = Cell()  # what a widget does between two cells belongs to neither
 
-    def _add(self, cell: Cell) -> None:
+    def _identify(self, cell: Cell, info: Any) -> None:
+        cell.source, cell.key = info.raw_cell, info.cell_id
+        cell.usage = Usage(self._shell.transform_cell(cell.source), self._shell.user_ns)
         position = self._find(cell)
         if position is not None:
             cell.tags = sorted(STUDIED.intersection(self._source["cells"][position]["metadata"].get("tags", [])))
         cell.key = cell.key or (str(position) if cell.tags else cell.source)
         cell.position = self._position + 1e-6 if position is None else position
-        if earlier := next((each for each in self._cells if self.in_any_order and each.key == cell.key), None):
-            self._cells[self._cells.index(earlier)] = cell
+        if earlier := self._earlier(cell):
             cell.position = earlier.position
-            if cell.has_new_results or (cell.tags and cell.source != earlier.source):
-                for later in self._cells:
-                    later.is_stale |= later.position > cell.position
+
+    def _earlier(self, cell: Cell) -> Cell | None:
+        return next((each for each in self._cells if self.in_any_order and each.key == cell.key), None)
+
+    def _add(self, cell: Cell) -> None:
+        changed, earlier = self._changes() | cell.usage.stores_into, self._earlier(cell)
+        if cell.has_new_results:  # a study keeps its results inside it
+            values = {name: self._shell.user_ns.get(name) for name in cell.usage.calls_methods_of}
+            objects = {name for name, each in values.items() if not isinstance(each, ModuleType)}
+            changed |= objects - self._opening.sets
+        cell.sets = changed | cell.usage.assigns
+        if earlier:
+            self._cells[self._cells.index(earlier)] = cell
+            cell.sets |= earlier.sets
         else:
             self._cells.append(cell)
+        if cell.has_failed and self.in_any_order:  # its variables may still hold what an earlier version computed
+            cell.has_results |= bool(earlier and earlier.has_results)
+            cell.is_stale, changed = True, cell.sets
+        self._outdate(changed, cell.position)
         self._position = cell.position
+
+    def _changes(self) -> set[str]:
+        """Return the variables that have changed since the last call."""
+        before, self._state = self._state, state_of(self._shell.user_ns)
+        return differences(before, self._state)
+
+    def _outdate(self, changed: set[str], position: float) -> None:
+        """Mark the cells below a position that read these variables, and in turn the cells that read theirs."""
+        for cell in self._in_order() if self.in_any_order else ():
+            if cell.position > position and changed & cell.usage.reads:
+                cell.is_stale, changed = True, changed | cell.sets
+            elif cell.position > position:
+                changed = changed - cell.usage.assigns
 
     def _find(self, cell: Cell) -> int | None:
         """Return a cell's position in the source. An edited cell is known by its id, or else by its first line."""
