@@ -15,14 +15,21 @@ from typing import Any
 import filelock
 
 from workbench.common import errors
-from workbench.common.errors import InputError, NoDeviceError, RunError, first_line
+from workbench.common.errors import InputError, NoDeviceError, RunError, UndecidedError, first_line
 from workbench.common.files import cache_folder, slug
 from workbench.common.shipped import notebook_path
 from workbench.common.validation import validated
 from workbench.lab.devices.options import Devices
 from workbench.lab.devices.tracker import Tracker
 from workbench.reports.parameters.declarations import Common
-from workbench.reports.parameters.notebooks import OWN, declarations_of, own_declarations, own_defaults, read_notebook
+from workbench.reports.parameters.notebooks import (
+    OWN,
+    command_for,
+    declarations_of,
+    own_declarations,
+    own_defaults,
+    read_notebook,
+)
 from workbench.reports.runs.folder import RunFolder, check_folder, folder_for, mark_unfinished
 from workbench.reports.runs.record import NOTEBOOK, REPORT, read_record
 from workbench.reports.session.jupyter_internals import kernel_arguments, signal_kernels
@@ -79,6 +86,7 @@ def _run_own(source: Path, parameters: Common, path: Path) -> None:
     given = parameters.model_dump(exclude_unset=True) | {"out": str(path)}
     with contextlib.closing(RunFolder(OWN, parameters, path)) as folder, tempfile.TemporaryDirectory() as scratch:
         executed = Path(scratch, NOTEBOOK)
+        folder.update({"command": command_for(source, parameters)})
         try:
             notebook = _execute(source, {name: given[name] for name in given if name in own_defaults(source)}, executed)
         finally:
@@ -122,6 +130,8 @@ def _execute(source: Path, parameters: dict[str, Any], output: Path | None = Non
             kind = getattr(errors, error.ename, None)
             if kind in (InputError, NoDeviceError):
                 raise InputError(error.evalue) from None
+            if kind is UndecidedError:
+                raise UndecidedError(error.evalue) from None
             raise RunError(error.evalue if kind else f"{error.ename}: {error.evalue}") from None
         except RuntimeError as error:
             raise RunError(f"the notebook's kernel stopped: {first_line(error)}") from error

@@ -10,7 +10,7 @@ from typing import Any
 
 from workbench.cli import batch, runners, sweeps
 from workbench.common import shipped
-from workbench.common.errors import InputError, RunError
+from workbench.common.errors import InputError, RunError, UndecidedError
 from workbench.common.files import write_atomically
 from workbench.common.validation import validated
 from workbench.lab.devices.options import Devices
@@ -20,7 +20,7 @@ from workbench.reports.parameters.notebooks import NOTEBOOKS
 from workbench.reports.parameters.parameter_files import read_parameters
 from workbench.reports.runs.record import OUTPUTS
 
-COMPLETE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+COMPLETE, FAILED, BAD_INPUT, UNDECIDED, INTERRUPTED = 0, 1, 2, 3, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,7 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return INTERRUPTED
     except (InputError, RunError, OSError) as error:
         print(f"workbench: {error}", file=sys.stderr)
-        return BAD_INPUT if isinstance(error, InputError) else FAILED
+        return (
+            BAD_INPUT if isinstance(error, InputError) else UNDECIDED if isinstance(error, UndecidedError) else FAILED
+        )
 
 
 def _parser() -> argparse.ArgumentParser:

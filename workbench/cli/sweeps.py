@@ -117,12 +117,12 @@ def _comparison(out: Path) -> Folder:
 
 
 def _compare(runs: list[str], out: Path, tag: str) -> None:
-    """Replace the sweep's comparison. It measures nothing, so there is nothing in it to resume."""
+    """Replace the sweep's comparison, whose baseline is its first point."""
     fresh = out / f".{COMPARISON}.tmp"  # beside the old one, so that its links to the points hold there too
     shutil.rmtree(fresh, ignore_errors=True)
     try:
         with contextlib.redirect_stdout(io.StringIO()):  # it would name a report that is about to move
-            run_notebook("compare", {"runs": runs, "out": str(fresh), "tag": tag})
+            run_notebook("compare", {"runs": runs, "baseline": runs[0], "out": str(fresh), "tag": tag})
         with _comparison(out).replacing() as draft:
             files = run_files(fresh)
             for name in filter(files.owns, files.listed):

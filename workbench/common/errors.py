@@ -33,6 +33,10 @@ class TrackerError(RunError):
     """An RPC tracker, or every device with the run's key, is gone. The run stops, and can be resumed."""
 
 
+class UndecidedError(RunError):
+    """A comparison that can neither show a regression nor rule one out. The command line exits with 3."""
+
+
 class LimitError(RuntimeError):
     """A program asks for more than its device has. Its row is `skipped`."""
 

@@ -88,7 +88,11 @@ class Progress:
             options |= {"bar_format": "{desc}: {elapsed} so far"}
             options |= {"delay": QUIET_SECONDS if self._is_live else BATCH_SECONDS}
         elif self._is_live:
-            options |= {"bar_format": "{desc} |{bar:25}| {elapsed} so far, {remaining} left", "leave": True, "ascii": False}
+            options |= {
+                "bar_format": "{desc} |{bar:25}| {elapsed} so far, {remaining} left",
+                "leave": True,
+                "ascii": False,
+            }
         else:
             options |= {"bar_format": "{desc}: {elapsed} so far, {remaining} left", "mininterval": LINE_SECONDS}
         with self._lock:

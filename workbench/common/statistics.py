@@ -68,6 +68,10 @@ class Interval:
             ends = [compare(parts[0].low, parts[1].high), compare(parts[0].high, parts[1].low)]
         return cls(float(middle), float(min(ends)), float(max(ends)), any(each.is_range for each in parts))
 
+    @property
+    def inverse(self) -> "Interval":
+        return Interval(1 / self.median, 1 / self.high, 1 / self.low, self.is_range)
+
     def __str__(self) -> str:
         return f"{number(self.median)} ({number(self.low)} to {number(self.high)})"
 

@@ -55,14 +55,14 @@ class VaryingProgram(LoadedProgram):
                 del self._open[next(iter(self._open))]
         return program
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Path, in_parts: bool = False) -> None:
         shutil.copyfile(self._folder / GRAPH, folder / GRAPH)
         (folder / RANGES).write_text(self.ranges.model_dump_json())
         with self._specialising, zipfile.ZipFile(folder / SIZES, "w") as archive:
             for size in filter(self._holds_only_the_example, sorted(self._folder.glob("sizes/[!.]*"))):
                 for path in sorted(size.iterdir()):
                     archive.write(path, path.relative_to(self._folder))
-        super().write(folder)
+        super().write(folder, in_parts)
 
     def _example_like(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Resize the example to these shapes. Other sizes are built on it, so that none holds a caller's data."""

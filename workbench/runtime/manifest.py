@@ -13,6 +13,7 @@ from workbench.common.errors import InputError, as_input_error
 from workbench.common.folders import Folder
 
 MANIFEST, WEIGHTS, EXAMPLE = "program.json", "weights.bin", "example.npz"
+PARTS = "weights"  # the folder that takes the place of weights.bin in format 3
 # Beside those, where shapes may vary: their ranges, the model to specialise, and the sizes that have been met.
 RANGES, GRAPH, SIZES = "ranges.json", "graph.pt2", "sizes.zip"
 CALLS, CONSTANTS = "calls.json", "constants.npz"  # for OpenCL
@@ -66,7 +67,7 @@ class KernelInfo(pydantic.BaseModel):
 class Manifest(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(ser_json_inf_nan="constants")
 
-    format_version: Literal[1, 2] = 2  # format 1 has no `fixed`, `watched` or `state`, and no user kernels
+    format_version: Literal[1, 2, 3] = 2  # format 1 has no `fixed`, `watched` or `state`, and no user kernels
     target: str
     pipeline: str
     inputs: list[TensorSpec | None]
@@ -81,6 +82,7 @@ class Manifest(pydantic.BaseModel):
     borrowed: dict[int, int] = {}  # the weights that are another program's, each with its number there
     disabled: list[str] = []  # the passes that were switched off
     checksums: dict[str, int] = {}  # CRC-32 of the folder's other files
+    parts: list[str] = []  # in format 3, the files that make up weights.bin, in order
 
     @property
     def threads(self) -> int:
@@ -111,6 +113,11 @@ class Manifest(pydantic.BaseModel):
         return sum(self.kernels[kernel].flops for kernel, _, _ in self.sites)
 
     @property
+    def executed_flops(self) -> int:
+        """The FLOPs that are left after Winograd's and Strassen's algorithms have saved some."""
+        return sum(self.kernels[kernel].executed_flops for kernel, _, _ in self.sites)
+
+    @property
     def weight_bytes(self) -> int:
         return sum(size * np.dtype(dtype).itemsize for _, size, dtype in self.weights)
 
@@ -129,6 +136,6 @@ class Calls(pydantic.BaseModel):
 
 
 def read_manifest(folder: Path) -> Manifest:
-    with as_input_error(f"{folder} is not an exported program of format 1 or 2", OSError, ValueError):
+    with as_input_error(f"{folder} is not an exported program of format 1, 2 or 3", OSError, ValueError):
         Folder(folder, "export").finish_replacing()
         return Manifest.model_validate_json((folder / MANIFEST).read_bytes())

@@ -17,10 +17,12 @@ from workbench.runtime.arrays import aligned_bytes, as_array, pack_weights, writ
 from workbench.runtime.caller import Caller, is_journal, open_vm, undo
 from workbench.runtime.example import Example
 from workbench.runtime.library import Library, generated_code
-from workbench.runtime.manifest import EXAMPLE, MANIFEST, WEIGHTS, IndexRange, Manifest, read_manifest
+from workbench.runtime.manifest import EXAMPLE, MANIFEST, PARTS, WEIGHTS, IndexRange, Manifest, read_manifest
 from workbench.runtime.runnable import require_runnable
 from workbench.runtime.targets import describe, is_gpu, parse_target
 from workbench.runtime.threads import fork_safe_lock, use_threads
+
+PART_BYTES = 64 * 1024  # a smaller weight stays in a file with its neighbours
 
 
 class Program:
@@ -185,25 +187,38 @@ class Program:
             arrays.append(np.asarray(array, order="C"))
         return arrays
 
-    def export(self, folder: str | Path) -> Path:
-        """Write the program with its weights, for `workbench.load`. Other files in an earlier export stay."""
+    def export(self, folder: str | Path, *, in_parts: bool = False) -> Path:
+        """Write the program with its weights, for `workbench.load`. Other files in an earlier export stay.
+
+        With `in_parts`, each large weight gets its own file, which similar programs can then share on disk.
+        """
         whole, files = self.borrowing(()) if self.lender else self, Folder(Path(folder), "export")
         try:
             files.require_ours_or_empty("an exported program")
             with files.replacing() as draft:
-                whole.write(draft)
+                whole.write(draft, in_parts)
         except OSError as error:
             raise InputError(f"cannot export to {folder}: {error.strerror or error}") from error
         return Path(folder)
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Path, in_parts: bool = False) -> None:
         """Write the program's files into an empty folder."""
         self.library.write(folder)
         if self.example:
             self.example.save(folder / EXAMPLE)
-        checksums = {path.name: checksum(path) for path in folder.iterdir()}
-        (folder / WEIGHTS).write_bytes(self._weights.data)
-        update = {"checksums": checksums | {WEIGHTS: zlib.crc32(self._weights.data)}}
+        checksums = {path.name: checksum(path) for path in folder.iterdir()} | {WEIGHTS: zlib.crc32(self._weights.data)}
+        parts = {WEIGHTS: self._weights}
+        names = []
+        if in_parts:
+            spans = [(start, start + size * np.dtype(dtype).itemsize) for start, size, dtype in self.manifest.weights]
+            cuts = sorted({end for span in spans if span[1] - span[0] >= PART_BYTES for end in span})
+            pieces = [each for each in np.split(self._weights, cuts) if each.size]
+            names = [f"{PARTS}/{hashlib.sha256(each.data).hexdigest()[:24]}.bin" for each in pieces]
+            parts = dict(zip(names, pieces, strict=True)) or parts
+        for name, part in parts.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(part.data)
+        update = {"checksums": checksums, "parts": names, "format_version": 3 if names else 2}
         (folder / MANIFEST).write_text(self.manifest.model_copy(update=update).model_dump_json())
 
     @classmethod
@@ -212,14 +227,17 @@ class Program:
         folder = Path(folder)
         manifest = read_manifest(folder)
         with as_input_error(f"{folder} is not a whole exported program", OSError, ValueError, RuntimeError):
-            weights = aligned_bytes((folder / WEIGHTS).stat().st_size)
-            with (folder / WEIGHTS).open("rb") as file:
-                file.readinto(weights.data)
+            paths = [folder / name for name in manifest.parts or [WEIGHTS]]
+            weights, filled = aligned_bytes(sum(path.stat().st_size for path in paths)), 0
+            for path in paths:
+                with path.open("rb") as file:
+                    filled += file.readinto(weights[filled:].data)
+            label = f"{PARTS}/" if manifest.parts else WEIGHTS
             if any(start + size * np.dtype(dtype).itemsize > weights.size for start, size, dtype in manifest.weights):
-                raise ValueError(f"{WEIGHTS} is cut short")
+                raise ValueError(f"{label} is cut short")
             for name, wanted in manifest.checksums.items():
                 if (zlib.crc32(weights.data) if name == WEIGHTS else checksum(folder / name)) != wanted:
-                    raise ValueError(f"{name} is damaged: it is not as it was written")
+                    raise ValueError(f"{label if name == WEIGHTS else name} is damaged: it is not as it was written")
             library = Library.read(folder, parse_target(manifest.target))
             example = Example.load(folder / EXAMPLE) if (folder / EXAMPLE).exists() else None
             return cls(library, manifest, weights, example)

@@ -1,4 +1,4 @@
-"""The compare study: finished runs side by side, and tuning logs. It measures nothing, and imports no TVM."""
+"""The compare study: finished runs side by side, and tuning logs."""
 
 import functools
 from collections import Counter
@@ -9,21 +9,34 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from workbench.common.errors import InputError, RunError
-from workbench.common.statistics import FASTER, SLOWER, Interval, verdict
+from workbench.common.errors import InputError, RunError, UndecidedError
+from workbench.common.statistics import FASTER, MIN_ROUNDS, NO_DIFFERENCE, SAME_PROGRAM, SLOWER, Interval
 from workbench.common.tables import as_text, counted, number, read_table
-from workbench.lab.timing.results import RESULT_COLUMNS
-from workbench.reports.logs.reader import read_log
+from workbench.lab.timing.results import RATIO_COLUMNS, RESULT_COLUMNS
 from workbench.reports.pages.certainty import Caveat
 from workbench.reports.parameters.declarations import Compare
 from workbench.reports.runs.record import BUNDLE, OUTPUTS, RunRecord, current_record, find_runs, subject
 from workbench.reports.session.run import Run
+from workbench.studies import changes as methods
+from workbench.studies import log_summary
+from workbench.studies.changes import CANNOT_TELL, MAIN, PEERS, Judge, Result
 from workbench.studies.strategies import Contest, pooled
+from workbench.studies.wording import in_times, listing, named
 
 SPEEDUP = ["speedup", "low", "high", "verdict"]
-CHANGES = ["series", "run", "baseline", "value", "unit", *SPEEDUP, "evidence", "note", "label"]
-OURS = ("tuned", "workbench", "end_to_end", "default")  # what each study calls its main variant
-MAX_NAMED = 8
+CHANGES = ["series", "run", "baseline", "value", "unit", *SPEEDUP, "evidence", "note", "label", "baseline_value"]
+CHANGES += ["method", "gated", "decided"]
+# These say how a program is measured, or beside what. They cannot be why it got slower.
+MEASURING = {"tag", "rounds", "peers", "runtimes", "against", "top", "per_layer", "checkpoints", "without"}
+MEASURING |= {"rpc_host", "rpc_port", "rpc_timeout"}
+MAX_NAMED, MAX_RACED = 8, 12
+HOW_SURE = {
+    methods.RACED: "Where both runs hold their programs, those were timed again now, in turns.",
+    methods.BY_MAIN: "The other variants are compared across time, each by its ratio to the program that was raced.",
+    methods.BY_PEERS: "Some results are compared across time, with the runtimes that both runs timed as a yardstick.",
+    methods.ON_DEVICE: "Results from a remote device are compared across time, so its temperature may have differed.",
+    methods.UNCHECKED: "Some results are compared across time with no yardstick, so load can look like a change.",
+}
 
 
 class CompareStudy:
@@ -33,10 +46,11 @@ class CompareStudy:
 
     @functools.cached_property
     def logs(self) -> pd.DataFrame:
-        paths = self.parameters.logs
-        logs = [read_log(path).assign(log=name) for path, name in zip(paths, _names(paths), strict=True)]
-        logs = [each.assign(number=pd.factorize(each.workload)[0] + 1) for each in logs]
-        return pd.concat(logs, ignore_index=True) if logs else pd.DataFrame()
+        return log_summary.read_logs(dict(zip(_names(self.parameters.logs), self.parameters.logs, strict=True)))
+
+    def log_table(self) -> pd.DataFrame:
+        """Return the best record of each workload and target in each log, with its line and its schedule."""
+        return log_summary.best_records(self.logs)
 
     def run_table(self) -> pd.DataFrame:
         rows = [
@@ -50,10 +64,15 @@ class CompareStudy:
         """Each run's folder, under its name and under its label."""
         return {key: folder for name, (folder, _) in self._records.items() for key in (name, self._labels[name])}
 
-    @functools.cached_property
+    @property
     def contests(self) -> list[Contest]:
         """The comparisons of search strategies that the tuning runs hold, joined over their seeds."""
-        return pooled(dict(self._records.values()))
+        return [contest for contest, _ in self._pooled]
+
+    @property
+    def is_sweep(self) -> bool:
+        """Whether several runs' searches are joined, and nothing got slower. The report then opens with them."""
+        return any(len(folders) > 1 for _, folders in self._pooled) and self.changes.verdict.ne(SLOWER).all()
 
     def contest_table(self, table_of: Callable[[Contest], pd.DataFrame]) -> pd.DataFrame:
         tables = [table_of(each).assign(Model=each.model).set_index("Model").reset_index() for each in self.contests]
@@ -63,7 +82,7 @@ class CompareStudy:
         """Rank the runs of each study by the time of their main variant, or else of their fastest."""
         rows = self.history[self.history.unit == "ms"]
         rows = rows[rows.groupby("notebook").run.transform("nunique") > 1]
-        rows = rows.assign(is_other=~rows.variant.isin(OURS)).sort_values(["is_other", "value"])
+        rows = rows.assign(is_other=~rows.variant.isin(MAIN)).sort_values(["is_other", "value"])
         rows = rows.drop_duplicates(["run", "workload"])
         rows = rows.sort_values(["notebook", "value"]).rename(columns={"notebook": "study"})
         rows = rows.assign(rank=rows.groupby("study").cumcount() + 1)
@@ -74,7 +93,8 @@ class CompareStudy:
         """Return every run's rows, followed by the best record of each workload in each log."""
         best = self.log_table().rename(columns={"log": "variant", "best_ms": "median_ms", "best_gflops": "gflops"})
         best = best.assign(status=np.where(best.median_ms.notna(), "ok", "failed"), comment="the best record")
-        return pd.concat([self._rows, best.reindex(columns=self._rows.columns)], ignore_index=True)
+        columns = [*RESULT_COLUMNS, "spread", "packets", "run", "notebook", "started"]
+        return pd.concat([each.reindex(columns=columns) for each in (self._rows, best)], ignore_index=True)
 
     def differences(self) -> pd.DataFrame:
         """List each parameter, machine fact and version in which a run differs from its study's first run."""
@@ -89,146 +109,6 @@ class CompareStudy:
             ]
         return pd.DataFrame(rows, columns=["run", "what", "first_run", "this_run"])
 
-    def log_table(self) -> pd.DataFrame:
-        """Return the best record of each workload in each log, with its line and its schedule."""
-        of_best = ["best_ms", "best_gflops", "line", "config"]
-        columns = ["log", "number", *of_best, "records", "failed", "workload", "target", "evidence"]
-        if self.logs.empty:
-            return pd.DataFrame(columns=columns)
-        keys, logs = ["log", "workload"], self.logs.assign(failed=self.logs.status == "failed")
-        counts = logs.groupby(keys, sort=False).agg(
-            records=("status", "size"), failed=("failed", "sum"), best_gflops=("gflops", "max")
-        )
-        best = logs.dropna(subset="latency_ms").sort_values("latency_ms", kind="stable").drop_duplicates(keys)
-        best = best.set_index(keys)[["latency_ms", "line", "config"]].rename(columns={"latency_ms": "best_ms"})
-        table = counts.join(logs.groupby(keys)[["number", "target", "evidence"]].first()).join(best)
-        return table.astype({"line": "Int64"}).reset_index()[columns]
-
-    def findings(self) -> Iterator[str]:
-        self.run.require_latest()
-        yield from dict.fromkeys(line for contest in self.contests for line in contest.findings())
-        yield from self._bundle_findings()
-        yield from self._change_findings()
-        for study, rows in self.ranking().groupby("study", sort=False):
-            if rows.workload.nunique() > 1 and rows.workload.is_unique:  # otherwise the changes say more
-                first, last = (f"{row.label} at {number(row.median_ms)} ms" for row in rows.iloc[[0, -1]].itertuples())
-                yield f"Of the {study} runs, the fastest is {first}, and the slowest {last}."
-        if self._records and self.changes.empty and self.ranking().empty:
-            yield "No study has two finished runs here. Run one again, and they are compared."
-        for row in self._new_failures().itertuples():
-            yield f"{row.workload}, {row.variant} worked before, and failed in {row.run}: {row.comment}"
-        yield from self._log_findings()
-        if unfinished := [name for name, (_, record) in self._records.items() if record.status != "complete"]:
-            yield Caveat(f"Left out, because they did not finish: {', '.join(unfinished)}.")
-        if len(self.changes) or len(self.ranking()):
-            yield Caveat("The runs were timed at different moments, so a busy machine can look like a change.")
-        if not self._records and self.logs.empty:
-            yield "There is nothing to compare yet. Name some `runs` or `logs`."
-
-    def _bundle_findings(self) -> Iterator[str]:
-        """Repeat the findings of a bundle's runs, which have no report of their own."""
-        for name, (folder, record) in self._records.items():
-            if record.notebook == BUNDLE:
-                ratios = read_table(folder / "results.csv").set_index("variant").filter(like="speedup").dropna()
-                for (variant, column), value in ratios.stack().items():
-                    self.run.fact(f"{column} over {variant} in {name}", value)
-                yield f"{name}: {' '.join(record.findings)}"
-
-    def _change_findings(self) -> Iterator[str]:
-        changes = self.changes
-        if self.contests:  # searches with different seeds are repeats of one experiment
-            seeds = {name: record.parameters.get("seed") for name, (_, record) in self._records.items()}
-            is_search = changes.series.str.startswith("tuning: ")
-            changes = changes[~is_search | (changes.run.map(seeds) == changes.baseline.map(seeds))]
-        if changes.empty:
-            return
-        fact, counts = self.run.fact, changes.verdict.value_counts()
-        total = counted(fact("results compared", len(changes)), "result")
-        told = ", ".join(f"{fact(str(word), count)} {word}" for word, count in counts.items())
-        yield f"{total} can be compared with an earlier run: {told}."
-        for word in (SLOWER, FASTER):
-            rows = changes[changes.verdict == word].sort_values("speedup", ascending=word == SLOWER)
-            for row in rows.head(MAX_NAMED).itertuples():
-                how = f"is {Interval(row.speedup, row.low, row.high)} times as fast"
-                if word == SLOWER:
-                    ends = [fact(f"slow-down: 1 / {number(end)}", 1 / end) for end in (row.speedup, row.high, row.low)]
-                    how = f"takes {Interval(*ends)} times as long"
-                change = f"{row.series} is {word} in {row.label} than in {self._labels[row.baseline]}: it {how}."
-                yield f"{change} {row.note}".strip()
-            if len(rows) > MAX_NAMED:
-                yield f"The table of changes names the other {word} results."
-
-    def _log_findings(self) -> Iterator[str]:
-        for log, rows in self.log_table().groupby("log", sort=False):
-            records = counted(self.run.fact(f"records in {log}", rows.records.sum()), "record")
-            workloads = counted(self.run.fact(f"workloads in {log}", len(rows)), "workload")
-            failed = self.run.fact(f"failures in {log}", rows.failed.sum())
-            yield f"{log} has {records} of {workloads}; {failed} failed."
-            for row in rows.dropna(subset="best_ms").nlargest(3, "best_ms").itertuples():
-                which = "Its" if len(rows) == 1 else f"Workload {row.number} is among the slowest. Its"
-                schedule = f": {row.config}" if isinstance(row.config, str) and len(row.config) < 300 else "."
-                yield f"{which} best record takes {number(row.best_ms)} ms, on line {row.line}{schedule}"
-
-    def check_for_regression(self) -> None:
-        if not self.parameters.fail_on_regression:
-            return
-        if problems := [*self.changes[self.changes.verdict == SLOWER].series, *self._new_failures().workload]:
-            raise RunError(f"regression: {len(problems)} result(s) got slower or failed, the first being {problems[0]}")
-        if self.changes.empty or any(record.status != "complete" for _, record in self._records.values()):
-            raise RunError("fail_on_regression: it needs complete runs that share a result")
-
-    @functools.cached_property
-    def _rows(self) -> pd.DataFrame:
-        tables = [
-            read_table(folder / "results.csv").assign(run=name, notebook=record.notebook, started=record.started)
-            for name, (folder, record) in self._records.items()
-            if record.status == "complete"
-        ]
-        columns = [*RESULT_COLUMNS, "spread", "packets", "run", "notebook", "started"]
-        return pd.concat([table.reindex(columns=columns) for table in tables or [pd.DataFrame()]], ignore_index=True)
-
-    @functools.cached_property
-    def _records(self) -> dict[str, tuple[Path, RunRecord]]:
-        """Each run's folder and record, in the order given, and by age within a folder of runs."""
-        given = self.parameters
-        found: dict[Path, RunRecord] = {}
-        for source in map(Path, given.runs or ([] if given.logs else [str(OUTPUTS)])):
-            folders = [folder.resolve() for folder in find_runs(source.expanduser())]
-            if given.runs and not folders:
-                raise InputError(f"runs: there is no run in {source}")
-            records = [(folder, current_record(folder)) for folder in folders if folder != self.run.folder]
-            records.sort(key=lambda each: each[1].started)
-            found |= {folder: record for folder, record in records if record.notebook != "compare"}
-        self.run.note(inputs=list(map(str, found)))
-        return dict(zip(_names(list(found)), found.items(), strict=True))
-
-    @functools.cached_property
-    def _settings(self) -> dict[str, str]:
-        """For each run, the fewest parameters that tell it from its study's other runs, such as `threads=2`."""
-        settings: dict[str, str] = {}
-        for study in {record.notebook for _, record in self._records.values()}:
-            runs = {
-                name: record.parameters | ({"threads": record.threads} if record.threads else {})
-                for name, (_, record) in self._records.items()
-                if record.notebook == study
-            }
-            values = pd.DataFrame(runs, dtype=object).drop("tag", errors="ignore").dropna(how="all").T.map(as_text)
-            values = values[[key for key in values if all(key in each for each in runs.values())]]
-            keys: list[str] = []
-            for key in sorted(values, key=lambda key: values[key].str.len().max()):
-                if len(values[[*keys, key]].drop_duplicates()) > (len(values[keys].drop_duplicates()) if keys else 1):
-                    keys.append(key)
-            settings |= {name: ", ".join(f"{key}={values[key][name]}" for key in keys) for name in runs}
-        return settings
-
-    @functools.cached_property
-    def _labels(self) -> dict[str, str]:
-        """Each run's settings if they are unique and short, and otherwise the name of its folder."""
-        counts = Counter(self._settings.values())
-        return {
-            name: each if counts[each] == 1 and 0 < len(each) <= 100 else name for name, each in self._settings.items()
-        }
-
     @functools.cached_property
     def history(self) -> pd.DataFrame:
         """All measured times and counted packets. `series` names a result, and is the same in every run."""
@@ -240,38 +120,229 @@ class CompareStudy:
         }
         rows = rows.assign(**values, unit=np.where(emulated, "packets", "ms")).dropna(subset="value")
         series = rows.notebook.astype(str) + ": " + rows.workload.astype(str) + ", " + rows.variant.astype(str)
-        for column in ("dtype", "target"):  # part of the name only where one run has several
+        for column in ("dtype", "target", "step", "context"):  # part of the name only where one run has several
             several = rows.groupby([series, rows.run])[column].transform("nunique").groupby(series).transform("max") > 1
             series = series.mask(several, series + ", " + rows[column].astype(str))
         return rows.assign(
-            series=series, label=rows.run.map(self._labels), settings=rows.run.map(self._settings)
+            series=series,
+            is_range=~emulated & (rows.rounds < MIN_ROUNDS),
+            label=rows.run.map(self._labels),
+            settings=rows.run.map(self._settings),
         ).drop_duplicates(["series", "run", "unit"])
 
     @functools.cached_property
     def changes(self) -> pd.DataFrame:
-        """Compare each result with the first run that has it."""
-        rows = []
-        for (series, unit), same in self.history.groupby(["series", "unit"], sort=False):
-            first, *later = same.itertuples()
-            for each in later:
-                # The runs were not timed in turns, so the interval spans the far ends of both of theirs.
-                time = Interval(each.value / first.value, each.low / first.high, each.high / first.low)
-                speedup = 1 / time.median, 1 / time.high, 1 / time.low, verdict(time, self.parameters.tolerance)
-                note = self._note_on(first, each)
-                rows.append((series, each.run, first.run, each.value, unit, *speedup, each.evidence, note, each.label))
-        return pd.DataFrame(rows, columns=CHANGES).astype({"speedup": float})
+        """Compare each of our results with its baseline. `gated` marks those that `fail_on_regression` looks at."""
+        given, rows, pairs = self.parameters, [], list(self._pairs())
+        judge, gated = Judge(self.history, self._records, given.tolerance, given.rounds), self._gated()
+        recent = [name for name in self._records if any(after.run == name for _, after in pairs)][-MAX_RACED:]
+        self.run.progress("Comparing the runs")
+        for before, after in pairs:
+            is_gated = after.Index in gated
+            change = judge.change(before, after, after.run in recent or (is_gated and given.fail_on_regression))
+            speedup, (old, new) = change.ratio.inverse, change.values
+            outcome = new, after.unit, speedup.median, speedup.low, speedup.high, change.verdict, after.evidence
+            gate = is_gated, change.verdict == NO_DIFFERENCE or change.is_decided(given.tolerance)
+            about = self._note_on(before.run, after.run), after.label, old, change.method
+            rows.append((after.series, after.run, before.run, *outcome, *about, *gate))
+        return pd.DataFrame(rows, columns=CHANGES).astype({"speedup": float, "gated": bool, "decided": bool})
 
-    def _note_on(self, first: Any, later: Any) -> str:
-        """Say if two results differ in their target, dtype or CPU."""
-        cpus = [self._records[row.run][1].machine.get("cpu", "") for row in (first, later)]
-        pairs = {"target": [first.target, later.target], "dtype": [first.dtype, later.dtype], "CPU": cpus}
-        others = [f"{name} ({before} to {now})" for name, (before, now) in pairs.items() if before != now]
-        return f"They differ in {' and '.join(others)}." if others else ""
+    def check_for_regression(self) -> None:
+        """Raise RunError if the newest results are slower or failed, and UndecidedError if that cannot be told."""
+        if not self.parameters.fail_on_regression:
+            return
+        gated, failures = self.changes[self.changes.gated], self._new_failures()
+        failures = failures[failures.index.isin(self._newest().index)]
+        if problems := [*gated[gated.verdict == SLOWER].series, *failures.workload]:
+            raise RunError(
+                f"regression: {counted(len(problems), 'result')} got slower or failed. The first is {problems[0]}"
+            )
+        last = {(record.notebook, subject(record.parameters)): name for name, (_, record) in self._records.items()}
+        if unfinished := [name for name in last.values() if self._records[name][1].status != "complete"]:
+            raise RunError(f"regression: the run {unfinished[0]} did not finish")
+        if gated.empty:
+            raise UndecidedError("cannot tell: the newest runs share no result with a baseline")
+        for row in gated[~gated.decided].itertuples():
+            raise UndecidedError(f"cannot tell whether {row.series} got slower: {row.verdict} ({row.method})")
+
+    def findings(self) -> Iterator[str]:
+        self.run.require_latest()
+        fact = self.run.fact
+        contests = [line for contest in self.contests for line in contest.findings(fact)]
+        parts = [contests, self._change_findings()] if self.is_sweep else [self._change_findings(), contests]
+        yield from dict.fromkeys(line for part in parts for line in part)
+        yield from self._bundle_findings()
+        for study, rows in self.ranking().groupby("study", sort=False):
+            if rows.workload.nunique() > 1 and rows.workload.is_unique:  # otherwise the changes say more
+                first, last = (f"{row.label}, at {number(row.median_ms)} ms" for row in rows.iloc[[0, -1]].itertuples())
+                yield f"The fastest run of {study} is {first}. The slowest is {last}."
+                yield Caveat(
+                    "The runs were timed at different moments, so those that are close may be in either order."
+                )
+        for row in self._new_failures().itertuples():
+            yield f"On {row.workload}, {named(row.variant)} worked before, and failed in {row.run}: {row.comment}"
+        yield from log_summary.findings(self.log_table(), fact)
+        if self._records and self.changes.empty and self.ranking().empty:
+            yield "No study has two finished runs here. Run one again, and they are compared."
+        if unfinished := [name for name, (_, record) in self._records.items() if record.status != "complete"]:
+            yield Caveat(f"These runs did not finish, and are left out: {listing(unfinished)}.")
+        if not self._records and self.logs.empty:
+            yield "There is nothing to compare yet. Name some runs or logs in the parameters."
+
+    def _bundle_findings(self) -> Iterator[str]:
+        """Repeat the findings of a bundle's runs, which have no report of their own."""
+        for name, (folder, record) in self._records.items():
+            if record.notebook == BUNDLE:
+                ratios = read_table(folder / "results.csv").set_index("variant").filter(like="speedup").dropna()
+                for (variant, column), value in ratios.stack().items():
+                    self.run.fact(f"{column} over {variant} in {name}", value)
+                yield f"{name}: {' '.join(record.findings)}"
+
+    def _change_findings(self) -> Iterator[str]:
+        """The answer counts the verdicts, and names the worst change among the newest results."""
+        if (changes := self.changes).empty:
+            return
+        fact, words = self.run.fact, {SLOWER: "slower", FASTER: "faster"}
+        words |= dict.fromkeys((NO_DIFFERENCE, SAME_PROGRAM), "unchanged")
+        counts = changes.verdict.map(words).fillna("in doubt").value_counts()
+        told = listing(f"{fact(f'results {word}', n)} {'is' if n == 1 else 'are'} {word}" for word, n in counts.items())
+        total = counted(fact("results compared", len(changes)), "result")
+        rows = changes[changes.verdict.isin([*words][:2]) | ~changes.decided]
+        rows = rows.assign(older=~rows.gated, kind=rows.verdict.map({SLOWER: 0, FASTER: 2}).fillna(1))
+        rows = rows.assign(size=-np.log(rows.speedup).abs()).sort_values(["older", "kind", "size"])
+        said = [self._worded(row) for row in rows.head(MAX_NAMED).itertuples()]
+        yield from (" ".join([f"Of the {total} that can be compared with a baseline, {told}.", *said[:1]]), *said[1:])
+        if len(rows) > MAX_NAMED:
+            yield "The table of changes has the rest."
+        yield from (Caveat(text) for method, text in HOW_SURE.items() if method in set(changes.method))
+
+    def _worded(self, row: Any) -> str:
+        result = self.history[self.history.series == row.series].iloc[0]
+        what = result.workload if result.variant in MAIN else f"{result.workload} as {named(result.variant)}"
+        what += row.series.partition(f"{result.workload}, {result.variant}")[2].replace(",", " in", 1)
+        ratio, doubt = Interval(row.speedup, row.low, row.high).inverse, "the machine's load may explain that"
+        ours, other = f"In the run “{row.label}”, {what}", f"in the run “{self._labels[row.baseline]}”"
+        said = in_times(ours, ratio, row.verdict, other, self.run.fact, doubt if row.verdict == CANNOT_TELL else "")
+        return f"{said} {row.note}".strip()
+
+    def _pairs(self) -> Iterator[tuple[Result, Result]]:
+        """Yield each result after its baseline: the one in the run that `baseline` names, or else the previous."""
+        named_runs, ours = self._baselines, self.history[~self.history.variant.isin(PEERS)]
+        # Searches with different seeds are repeats of one experiment, and not changes.
+        searches = {folder for _, folders in self._pooled for folder in folders}
+        seeds = {name: each.parameters["seed"] for name, (path, each) in self._records.items() if path in searches}
+        for _, same in ours.groupby(["series", "unit"], sort=False):
+            results = list(same.itertuples())
+            for place, after in enumerate(results):
+                earlier = [each for each in results if each.run in named_runs] if named_runs else results[:place]
+                earlier = [each for each in earlier if len({seeds.get(each.run), seeds.get(after.run)} - {None}) < 2]
+                alike = [each for each in earlier if named_runs and each.settings == after.settings]
+                if earlier and after.run not in named_runs:
+                    yield (alike or earlier)[-1], after
+
+    def _newest(self) -> pd.DataFrame:
+        """Return the rows of each workload's newest run in its study; with a `baseline`, those of all other runs."""
+        rows = self._rows[~self._rows.run.isin(self._baselines)]
+        return (
+            rows if self._baselines else rows[rows.run == rows.groupby(["notebook", "workload"]).run.transform("last")]
+        )
+
+    def _gated(self) -> set[int]:
+        """Return the newest results that stand for their runs: the main variants, or else the counts, or else all."""
+        rows = self.history[self.history.index.isin(self._newest().index)]
+        rank = pd.Series(np.where(rows.unit == "packets", 0, np.where(rows.variant.isin(MAIN), 1, 2)), rows.index)
+        return set(rows.index[rank == rank.groupby(rows.run).transform("min")])
+
+    @functools.cached_property
+    def _pooled(self) -> list[tuple[Contest, list[Path]]]:
+        return pooled(dict(self._records.values()))
+
+    @functools.cached_property
+    def _rows(self) -> pd.DataFrame:
+        tables = [
+            _with_races(read_table(folder / "results.csv"), name).assign(
+                notebook=record.notebook, started=record.started
+            )
+            for name, (folder, record) in self._records.items()
+            if record.status == "complete"
+        ]
+        columns = [*RESULT_COLUMNS, *RATIO_COLUMNS[:3], "spread", "packets", "step", "context"]
+        columns += ["run", "race", "notebook", "started"]
+        return pd.concat([table.reindex(columns=columns) for table in tables or [pd.DataFrame()]], ignore_index=True)
+
+    @functools.cached_property
+    def _records(self) -> dict[str, tuple[Path, RunRecord]]:
+        """Each run's folder and record: any baseline's, then in the order given, and by age within a folder of runs."""
+        given = self.parameters
+        found = self._runs_in(given.baseline, "baseline") if given.baseline else {}
+        for source in given.runs or ([] if given.logs and not given.baseline else [str(OUTPUTS)]):
+            found |= self._runs_in(source, "runs" if given.runs else "")
+        self.run.note(inputs=list(map(str, found)))
+        return dict(zip(_names(list(found)), found.items(), strict=True))
+
+    def _runs_in(self, source: str, parameter: str) -> dict[Path, RunRecord]:
+        folders = [folder.resolve() for folder in find_runs(Path(source).expanduser())]
+        if parameter and not folders:
+            raise InputError(f"{parameter}: there is no run in {source}")
+        records = [(folder, current_record(folder)) for folder in folders if folder != self.run.folder]
+        records.sort(key=lambda each: each[1].started)
+        return {folder: record for folder, record in records if record.notebook != "compare"}
+
+    @functools.cached_property
+    def _baselines(self) -> list[str]:
+        folders = self._runs_in(self.parameters.baseline, "baseline") if self.parameters.baseline else {}
+        return [name for name, (folder, _) in self._records.items() if folder in folders]
+
+    @functools.cached_property
+    def _settings(self) -> dict[str, str]:
+        """For each run, the parameters that can set its speed apart from its study's other runs, as in `threads=2`."""
+        settings = {}
+        for name, (_, record) in self._records.items():
+            others = [other for other, (_, each) in self._records.items() if each.notebook == record.notebook]
+            keys = {key for other in others for key in self._causes(name, other)}
+            settings[name] = ", ".join(f"{key}={value}" for key, value in _values(record).items() if key in keys)
+        return settings
+
+    @functools.cached_property
+    def _labels(self) -> dict[str, str]:
+        """Each run's settings if they are unique and short, and otherwise the name of its folder."""
+        counts = Counter(self._settings.values())
+        return {
+            name: each if counts[each] == 1 and 0 < len(each) <= 60 else name for name, each in self._settings.items()
+        }
+
+    def _causes(self, before: str, after: str) -> list[str]:
+        """Return the parameters in which two runs differ."""
+        old, new = (_values(self._records[name][1]) for name in (before, after))
+        return [key for key, value in new.items() if old.get(key, value) != value]
+
+    def _note_on(self, before: str, after: str) -> str:
+        (_, old), (_, new), causes = self._records[before], self._records[after], self._causes(before, after)
+        told = [*causes, *(["the model's file"] if old.model_files != new.model_files else [])]
+        told += ["the CPU"] if old.machine.get("cpu") != new.machine.get("cpu") else []
+        told += [
+            f"the version of {name}" for name, each in new.versions.items() if old.versions.get(name, each) != each
+        ]
+        return f"The two runs differ in {listing(told)}." if told else ""
 
     def _new_failures(self) -> pd.DataFrame:
         """Return the results that failed after an earlier run had them working."""
         keys = [self._rows[name] for name in ("notebook", "workload", "variant", "dtype", "target")]
         return self._rows[(self._rows.status == "failed") & ((self._rows.status == "ok").groupby(keys).cumsum() > 0)]
+
+
+def _values(record: RunRecord) -> dict[str, str]:
+    values = record.parameters | ({"threads": record.threads} if record.threads else {})
+    return {name: as_text(value) for name, value in values.items() if name not in MEASURING}
+
+
+def _with_races(results: pd.DataFrame, run: str) -> pd.DataFrame:
+    """Add `run`, and `race`, which rows that took turns share. `ratio` becomes each time over the main variant's."""
+    if "speedup" in results:  # the network benchmark's name for it, which its own row lacks
+        results = results.rename(columns=lambda name: name.replace("speedup", "ratio"))
+        results.loc[results.variant.isin(MAIN), RATIO_COLUMNS[:3]] = 1.0
+    keys = results.filter(["workload", "cell", "step", "context", *(["dtype"] if "step" in results else [])])
+    return results.assign(run=run, race=[f"{run} {row}" for row in keys.to_numpy().tolist()])
 
 
 def _names(paths: list[Any]) -> list[str]:

@@ -13,7 +13,7 @@ import transformers
 
 from workbench.common.errors import CheckError, InputError, RunError, as_input_error, first_line
 from workbench.common.files import decoded
-from workbench.common.tables import number
+from workbench.common.tables import counted, number
 from workbench.compiler.targets.cpu import Cpu
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.frontend.decoding import causal_model
@@ -28,7 +28,8 @@ from workbench.reports.pages.certainty import Caveat
 from workbench.reports.parameters.declarations import Decoding
 from workbench.runtime.targets import describe, threads_of
 from workbench.studies.base import Study
-from workbench.studies.results import compared, latency, problem_findings
+from workbench.studies.results import problem_findings
+from workbench.studies.wording import against, latency, listing, named
 
 OURS, AVX2_LANES = "workbench", 8
 PARTS = {
@@ -104,21 +105,29 @@ class DecodingStudy(Study[Decoding]):
         return table.assign(over_float32=table.perplexity / found.get("float32", np.nan), evidence="measured")
 
     def findings(self) -> Iterator[str]:
-        timed = self.results[self.results.status == "ok"]
-        shown = timed[(timed.step == "prompt") | (timed.context == min(self.parameters.contexts))]
-        shown = shown.sort_values("step", ascending=False, kind="stable")
-        for (step, dtype), rows in shown.groupby(["step", "dtype"], sort=False):
-            first, *others = rows.sort_values("variant", key=lambda names: names != OURS).itertuples()
-            said = f"a token in {latency(first)} ms, or {number(first.tokens_per_s)} a second"
-            said = said if step == "token" else f"the first token after {first.context:,} others in {latency(first)} ms"
-            rated = (row for row in others if pd.notna(row.ratio))
-            rivals = (f" {row.variant} {compared(row, 'the workbench', self.run.fact)}." for row in rated)
-            yield f"In {dtype}, {first.variant} gives {said}.{''.join(rivals)}"
-        for row in self.bandwidth.drop_duplicates("dtype").itertuples():
-            share = f"{row.bandwidth_share:.0%} of the memory's bandwidth"
-            yield f"In {row.dtype}, a token reads {number(row.read_mb)} MB, at {share}."
+        """The answer gives the rate at the shortest context, the fastest other runtime, and the limit on a token."""
+        fact, timed = self.run.fact, self.results[self.results.status == "ok"]
+        prompts = timed[timed.step == "prompt"]
+        tokens = timed[(timed.step == "token") & (timed.context == min(self.parameters.contexts))]
+        who = OURS if OURS in set(timed.variant) else timed.variant.iloc[0]
+
+        def rivals(rows: pd.DataFrame, task: str) -> list[str]:
+            others = rows[rows.variant != OURS].dropna(subset="ratio").sort_values("ratio").itertuples()
+            return [against(row, f"{task} in {row.dtype}, it", named(row.variant), fact) for row in others]
+
+        ours = tokens[tokens.variant == who].itertuples()
+        rates = listing(f"{number(row.tokens_per_s)} tokens a second in {row.dtype}" for row in ours)
+        beside, limits = rivals(tokens, "Generating"), list(self._bandwidth_findings())
+        yield " ".join([f"After a short prompt, {named(who)} generates {rates}.", *beside[:1], *limits[:1]])
+        yield from (each.replace(", it ", ", the workbench ", 1) for each in beside[1:])
+        yield from limits[1:]
+        times = listing(f"{latency(row)} in {row.dtype}" for row in prompts[prompts.variant == who].itertuples())
+        length = counted(self.parameters.sequence_length, "token")
+        yield " ".join([f"For a prompt of {length}, {named(who)} takes {times}.", *rivals(prompts, "On that prompt")])
         for row in self.perplexity.query("dtype != 'float32'").dropna().itertuples():
-            yield f"In {row.dtype}, perplexity on {row.text} is {row.over_float32:.3f} times float32's."
+            change = fact(f"change of perplexity in {row.dtype}", abs(row.over_float32 - 1))
+            word = "worse" if row.over_float32 > 1 else "better"
+            yield f"In {row.dtype}, the perplexity on {row.text} is {change:.2%} {word} than in float32."
         yield from problem_findings(self.results)
         if "llama_cpp" in set(timed.variant):
             flags = llama_cpp.built_with(self.scratch)
@@ -128,6 +137,13 @@ class DecodingStudy(Study[Decoding]):
             yield Caveat(f"{said}, {advice}.") if is_weak else f"{said}."
         if self.parameters.model == causal_model.MINIATURE:
             yield Caveat("This model is tiny and random, so its speed and perplexity say nothing of a real one.")
+
+    def _bandwidth_findings(self) -> Iterator[str]:
+        for row in self.bandwidth.sort_values("context", kind="stable").drop_duplicates("dtype").itertuples():
+            speed = f"which uses {row.bandwidth_share:.0%} of the memory's bandwidth"
+            if row.bandwidth_share > 1:
+                speed = "faster than memory can send them, so they come from the cache"
+            yield f"In {row.dtype}, each token reads {number(row.read_mb)} MB, {speed}."
 
     @functools.cached_property
     def _target(self) -> Any:

@@ -38,7 +38,7 @@ def _check(notebook: str, name: str, value: Any) -> None:
             from workbench.compiler import pass_manager, pipelines
 
             pass_manager.optional_names(each, pipelines.CPU, name)
-        elif name in ("records", "history", "runs", "logs") and not (
+        elif name in ("records", "history", "runs", "baseline", "logs") and not (
             Path(each).expanduser().exists() or (records_folder() / f"{each}.json").exists()
         ):
             raise InputError(f"{name}: there is no {each}")

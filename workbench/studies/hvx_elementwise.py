@@ -186,31 +186,39 @@ class HvxStudy(Study[HvxElementwise]):
     def findings(self) -> Iterator[str]:
         rows, counts = self.headline().dropna(subset="packets"), self.results.evidence.value_counts()
         fact, total = self.run.fact, counted(self.run.fact("configurations", len(self.configurations)), "configuration")
+        failed = self.results[self.results.status == "failed"]
+        # A wrong schedule has no packets to be compared, but it is the first thing that a reader must know.
+        answer = [
+            f"{counted(fact('failed', len(failed)), 'configuration')} failed. The first is “{row.name}”: {row.comment}."
+            for row in failed.head(1).itertuples()
+        ]
         if len(rows):
             best, worst = (rows.loc[at] for at in (rows.packets.idxmin(), rows.packets.idxmax()))
-            yield (
-                f"The best {best['dtype']} {best.operator} of {best.vectors:g} vectors takes "
-                f"{number(best.packets_per_vector)} packets a vector ({best.variant}; emulated). "
-                f"The lower bound is {best.bound:g}."
+            answer.append(
+                f"Under the emulator, the best schedule for {best['dtype']} {best.operator} is “{best.variant}”. "
+                f"It takes {number(best.packets_per_vector)} packets for each vector, "
+                f"and the fewest possible is {best.bound:g}."
             )
             if worst.packets > best.packets:
-                code = "uses HVX" if worst.hvx_instructions else "is scalar code"
+                code = "" if worst.hvx_instructions else " does not use HVX at all, and"
                 times = number(fact("the worst's packets over the best's", worst.packets / best.packets))
-                yield f"The worst ({worst.variant}) {code}, and takes {times} times as many packets."
-            for words, has_it in (("64-byte alignment", rows.alignment == 64), ("aliasing allowed", rows.may_alias)):
-                with_it, without = rows.packets[has_it], rows.packets[~has_it]
-                if len(with_it) and len(without):
-                    times = number(fact(f"packets with {words}, over those without", with_it.min() / without.min()))
-                    yield f"With {words}, the best schedule takes {times} times as many packets."
+                answer.append(f"The worst, “{worst.variant}”,{code} takes {times} times as many packets.")
+        yield from filter(None, [" ".join(answer[:2]), *answer[2:]])
+        causes = {"64-byte alignment": rows.alignment == 64, "tensors that may overlap": rows.may_alias.astype(bool)}
+        for words, has_it in causes.items():
+            with_it, without = rows.packets[has_it], rows.packets[~has_it]
+            if len(with_it) and len(without):
+                times = number(fact(f"packets with {words}, over those without", with_it.min() / without.min()))
+                yield f"If the compiler must allow for {words}, the best schedule takes {times} times as many packets."
         ran, compiled = counts.get("emulated", 0), self.results[self.results.evidence == "compiled"]
         if ran:
             yield f"{fact('emulated', ran)} of {total} ran under QEMU and matched numpy bit for bit."
         for comment, same in compiled.groupby("comment"):
             count = counted(fact(f"compiled only: {comment}", len(same)), "configuration")
             yield f"For {count}, only the inner loops were counted, from the assembly: {comment}."
-        for status, same in self.results[self.results.status != "ok"].groupby("status"):
-            count = counted(fact(str(status), len(same)), "row")
-            yield f"{count} {status}. The first, {same.name.iloc[0]}: {same.comment.iloc[0]}"
+        if len(skipped := self.results[self.results.status == "skipped"]):
+            count = counted(fact("skipped", len(skipped)), "configuration")
+            yield f"{count} could not run. The first is “{skipped.name.iloc[0]}”: {skipped.comment.iloc[0]}."
         yield Caveat("The emulator has no stalls or caches, so packet counts show no gain from VTCM or prefetching.")
 
     @functools.cached_property
@@ -292,7 +300,7 @@ def product_table(kernels: Mapping[tuple[str, str], CheckedKernel]) -> pd.DataFr
 def product_findings(table: pd.DataFrame) -> Iterator[str]:
     for workload, rows in table.dropna(subset="packets").groupby("workload", sort=False):
         best = rows.loc[rows.over_bound.idxmin()]
-        yield f"The best {workload} ({best.variant}) takes {number(best.over_bound)} times the fewest possible packets."
+        yield f"For the {workload}, “{best.variant}” takes {number(best.over_bound)} times the fewest possible packets."
 
 
 def _table(rows: list[dict[str, Any]]) -> pd.DataFrame:

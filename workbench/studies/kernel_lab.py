@@ -5,11 +5,13 @@ from dataclasses import asdict
 
 import pandas as pd
 
-from workbench.common.statistics import Interval
 from workbench.common.tables import number
 from workbench.compiler.kernels.assembly import InnerLoop
 from workbench.lab.own_kernels.checked import CheckedKernel
-from workbench.studies.results import Fact, compared, latency
+from workbench.lab.own_kernels.roofline import rooflines
+from workbench.studies.wording import Fact, against, compared, latency, named
+
+__all__ = ["findings", "inner_loops", "rooflines"]
 
 LOOP_COLUMNS = [name for name in InnerLoop.__annotations__ if name != "text"]
 
@@ -19,19 +21,21 @@ def inner_loops(kernels: Mapping[str, CheckedKernel]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["variant", *LOOP_COLUMNS]).assign(evidence="compiled")
 
 
-def findings(
-    results: pd.DataFrame, roofline: pd.DataFrame, sweep: pd.DataFrame, network: pd.DataFrame, fact: Fact
-) -> Iterator[str]:
-    """Word the notebook's tables. `fact` is `run.fact`."""
-    first, last = results.iloc[0], results.iloc[-1]
-    yield (
-        f"From “{first.variant}” to “{last.variant}”, the product goes from {latency(first)} ms to {latency(last)} ms, "
-        f"or from {number(first.gflops)} to {number(last.gflops)} GFLOPS."
+def findings(results: pd.DataFrame, sweep: pd.DataFrame, network: pd.DataFrame, fact: Fact) -> Iterator[str]:
+    """Word the notebook's tables. `results` is from `rooflines`, and `fact` is `run.fact`."""
+    first, best = results.iloc[0], results.loc[results.median_ms.idxmin()]
+    gain = (
+        compared(best, f"the fastest schedule, {named(best.variant)},", named(first.variant), fact) if best.name else ""
     )
-    for row in roofline.itertuples():
-        share = Interval(row.peak_share, row.peak_share_low, row.peak_share_high)
-        yield f"“{row.kernel}” reaches {share} of the CPU's peak rate of multiply-adds."
+    share = f"{best.peak_share:.0%} of the CPU's peak" if best.peak_share < 1 else "as fast as the CPU's measured peak"
+    speed = f"{'It' if gain else named(best.variant)} reaches {number(best.gflops)} GFLOPS, which is {share}."
+    ours = "With the tuned kernel, the network"
+    in_network = [compared(row, ours, "with the compiler's own", fact) for row in network.iloc[1:].itertuples()]
+    yield " ".join([gain, speed, *in_network]).strip()
+    yield f"The first schedule takes {latency(first)}, and the fastest takes {latency(best)}."
+    if (steps := results.median_ms.shift() / results.median_ms).max() > 1:
+        step, times = steps.idxmax(), number(fact("speed-up of the largest step", steps.max()))
+        before, after = map(named, results.variant[[step - 1, step]])
+        yield f"The step that gains most is from {before} to {after}. It makes the kernel {times} times as fast."
     for row in sweep[sweep.verdict != "baseline"].itertuples():
-        yield f"At size {row.size}, {row.variant} {compared(row, sweep.variant.iloc[0], fact)}."
-    for row in network.iloc[1:].itertuples():
-        yield f"The network with “{row.variant}” {compared(row, 'with the default kernel', fact)}."
+        yield against(row, f"At size {row.size}, the {sweep.variant.iloc[0]} schedule", named(row.variant), fact)

@@ -5,7 +5,6 @@ import itertools
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import geometric_mean
 
 import pandas as pd
 import tvm
@@ -13,7 +12,7 @@ import tvm
 from workbench.common.errors import InputError, NoDeviceError, RunError, TrackerError, first_line
 from workbench.common.migrations import with_verdicts
 from workbench.common.precisions import INT8
-from workbench.common.tables import as_text, counted, number
+from workbench.common.tables import as_text
 from workbench.compiler.backends.base import backend_for
 from workbench.compiler.pass_manager import optional_names
 from workbench.compiler.planning import require_precision
@@ -28,9 +27,10 @@ from workbench.reports.pages.certainty import Caveat
 from workbench.reports.parameters.declarations import NetworkBenchmark
 from workbench.reports.session.run import Run
 from workbench.runtime.targets import describe, parse_target, threads_of, triple_of
+from workbench.studies import network_findings
 from workbench.studies.base import Study, is_opencl_on_cpu, load_source
 from workbench.studies.network_cell import IN_FLOAT32, OURS, OUTPUT, PROGRAM, SPEEDUP, WITHOUT, Cell, Destination
-from workbench.studies.results import compared, dtype_of, latency, operator_findings, problem_findings
+from workbench.studies.results import dtype_of
 
 # The study's attribute for each table that is saved cell by cell.
 TABLES = {"kernels": "kernels", "losses": "losses", "layers": "layers", "sizes": "sweep", "results": "results"}
@@ -112,89 +112,22 @@ class NetworkStudy(Study[NetworkBenchmark]):
 
     def findings(self) -> Iterator[str]:
         self.run.require_latest()
-        ok = self._with_ratios()[self.results.status == "ok"]
-        yield from problem_findings(ok)
-        yield from self._timing_findings(ok[ok.evidence == "measured"])
-        yield from operator_findings(ok, OURS)
+        tables = self.ablation(), self.int8_table(), self.kernels, self.sweep
+        yield from network_findings.findings(self._with_ratios(), *tables, self.parameters.vary, self.run.fact)
         if any(is_opencl_on_cpu(each.spec) for each in self._destinations):
             yield Caveat(
                 "OpenCL kernels ran on a CPU driver. That checks them, but says nothing about a phone's speed."
             )
-        for row in ok[ok.evidence == "emulated"].itertuples():
-            yield f"{row.workload} for {row.target} was emulated, not timed. Its error is {row.error:.1g}."
-        if targets := ", ".join(ok.target[ok.evidence == "compiled"].unique()):
-            yield f"The programs for {targets} were built and exported, but not run."
-        if len(self.kernels):
-            yield from self._cuda_findings()
-        for row in self.int8_table().itertuples():
-            yield (
-                f"In int8, {row.workload}'s output differs from float32's by {row.loss:.1%}. "
-                f"The layer that loses most by itself is {row.worst_layer}, with {row.own_loss:.1%}."
-            )
-        if len(self.sweep):
-            yield from self._size_findings()
-        used = self.results.records.dropna().unique() if "records" in self.results else []
-        yield f"Tuning records applied: {'; '.join(used)}." if len(used) else "No tuning records applied."
-        for row in self.results[self.results.status == "failed"].itertuples():
-            yield f"Failed: {row.workload}, {row.variant} on {row.target}: {row.comment}"
-
-    def _timing_findings(self, timed: pd.DataFrame) -> Iterator[str]:
-        fact = self.run.fact
-        our_dtype = timed.groupby("cell").dtype.transform("first")  # the other runtimes may run in another
-        for (target, dtype), rows in timed.groupby([timed.target, our_dtype], sort=False):
-            ours = rows[rows.variant == OURS].itertuples()
-            if times := ", ".join(f"{row.workload} in {latency(row)} ms" for row in ours):
-                yield f"On {target}, in {dtype}, the workbench runs {times}."
-            for name, others in rows.dropna(subset="ratio").groupby("variant", sort=False):
-                who = f"the workbench {name}" if name.startswith(WITHOUT) else name
-                is_other = name != IN_FLOAT32 and others.dtype.iloc[0] != dtype
-                who += f" in {others.dtype.iloc[0]}" if is_other else ""
-                baseline = "the full compiler" if name.startswith(WITHOUT) else "the workbench"
-                said = [f"On {row.workload}, {who} {compared(row, baseline, fact)}." for row in others.itertuples()]
-                if len(others) > 2:
-                    mean = fact(f"geometric mean: {name}, {target}, {dtype}", geometric_mean(others.ratio))
-                    said.append(f"In the geometric mean, it takes {number(mean)} times as long.")
-                yield " ".join(said)
-        passes = self.ablation()
-        skipped = passes[(passes.status == "skipped") & passes.target.isin(timed.target)]
-        for row in skipped.drop_duplicates(["workload", "without", "comment"]).itertuples():
-            yield f"{row.workload} is not timed without {row.without}: {row.comment}."
-
-    def _cuda_findings(self) -> Iterator[str]:
-        fact = self.run.fact
-        for (workload, target, dtype), rows in self.kernels.groupby(PROGRAM, sort=False):
-            which = f"{workload} for {target} in {dtype}"
-            count, spilling = fact(f"CUDA kernels: {which}", len(rows)), rows[rows.spill_bytes > 0]
-            spills = f"{fact(f'spilling: {which}', len(spilling))} spilling registers" if len(spilling) else "no spills"
-            said = f"NVRTC compiles {which} to {counted(int(count), 'kernel')}, with {spills}."
-            share = rows.flops_share[rows.tensor_cores.astype(bool)].sum()
-            if share or dtype != "float32":
-                fact(f"share of FLOPs on tensor cores: {which}", share)
-                said += f" {share:.0%} of its FLOPs are in kernels that use tensor cores."
-            if rows.modelled_occupancy.notna().all() and rows.flops_share.any():
-                mean = fact(f"modelled occupancy: {which}", (rows.modelled_occupancy * rows.flops_share).sum())
-                said += f" Weighted by FLOPs, the modelled occupancy is {mean:.0%}."
-            yield said
-            for row in rows[rows.modelled_occupancy == 0].itertuples():
-                yield f"{row.function} of {which} cannot launch: a block takes more {row.limited_by} than the GPU has."
-        yield Caveat("Occupancy is modelled from an architecture's limits. It does not measure speed.")
-
-    def _size_findings(self) -> Iterator[str]:
-        ours = self.sweep[(self.sweep.variant == OURS) & (self.sweep.status == "ok")]
-        for (workload, dtype), rows in ours.groupby(["workload", "dtype"], sort=False):
-            ends = rows.iloc[[0, -1]].drop_duplicates().itertuples()
-            times = " and ".join(f"{latency(row)} ms at size {row.size}" for row in ends)
-            yield f"Compiled once for any {self.parameters.vary}, {workload} in {dtype} takes {times}."
 
     def _with_ratios(self) -> pd.DataFrame:
         return self.results.rename(columns=dict(zip(SPEEDUP, RATIO_COLUMNS, strict=True)))
 
     def _measure_cell(self, source: Source, where: Destination, dtype: str) -> dict[str, pd.DataFrame]:
-        given, libraries = self.parameters, self.run.workspace / "libraries"
+        given, folder = self.parameters, self.run.workspace
         require_precision(dtype, where.target)
         source = with_dtype(source, dtype, given.calibration, given.max_loss, for_study=True, seed=given.seed)
         with tempfile.TemporaryDirectory(prefix="workbench-") as scratch:
-            cell = Cell(source, dtype_of(source, dtype), where, given, self._without, Path(scratch), libraries)
+            cell = Cell(source, dtype_of(source, dtype), where, given, self._without, Path(scratch), folder)
             return cell.measure(self._comparisons)
 
     def _store(self, cell: int, tables: dict[str, pd.DataFrame]) -> None:

@@ -11,7 +11,6 @@ import torch
 import tvm
 
 from workbench.common.errors import Cause, CheckError, InputError, first_line
-from workbench.common.files import slug
 from workbench.common.operator_names import is_operator_name
 from workbench.common.workers.worker import WorkerError
 from workbench.compiler.backends.base import backend_for
@@ -25,18 +24,20 @@ from workbench.lab.devices.cuda import RESOURCES, check_cuda, program_resources
 from workbench.lab.devices.emulators import arm
 from workbench.lab.devices.finding import name_of
 from workbench.lab.devices.spec import DeviceSpec
+from workbench.lab.profiling.timelines import profiled
 from workbench.lab.races.peers import peer
 from workbench.lab.races.race import Contender, exported, race
 from workbench.lab.timing.limits import Limits
 from workbench.lab.timing.results import RATIO_COLUMNS, Measurement
 from workbench.reports.parameters.declarations import NetworkBenchmark
+from workbench.reports.runs.record import library_of
 from workbench.runtime import nvrtc
 from workbench.runtime.checking import Allowance
 from workbench.runtime.library import NDK, linker
 from workbench.runtime.manifest import read_manifest
 from workbench.runtime.program import Program
 from workbench.runtime.runnable import reason_not_runnable
-from workbench.runtime.targets import describe, is_native, triple_of
+from workbench.runtime.targets import describe, triple_of
 from workbench.studies.base import records_for
 from workbench.studies.results import Rows, profiles_of, race_table, with_operator_times
 
@@ -70,7 +71,7 @@ class Cell:
     given: NetworkBenchmark
     without: tuple[str, ...]  # the passes to switch off, one at a time
     scratch: Path
-    libraries: Path  # where a program for another machine is kept, since the user will want to deploy it
+    folder: Path  # the run's. It keeps the program, to be deployed, or raced against a later run's
     _records: dict[str, str] = field(default_factory=dict)  # for each variant, the tuning records that it took
 
     def measure(self, comparisons: int) -> dict[str, pd.DataFrame]:
@@ -86,12 +87,13 @@ class Cell:
             tables["losses"] = self._losses(program, source.original).assign(**labels, evidence="measured")
         if spec and given.run_networks:
             folders = self._export(program) if program else {}
-            rows = self._race(source, self._contenders(folders), spec, self.scratch)
-            passed = {name: folder for name, folder in folders.items() if rows[name].status == "ok"}
-            by_layer, is_operator = given.per_layer or BUFFERS in folders, is_operator_name(source.name)
-            if passed and (by_layer or is_operator):
-                profiles = profiles_of(passed, given.rounds, spec, Limits(), plain=is_operator)
-            if passed and by_layer:
+            by_layer, contenders = given.per_layer or BUFFERS in folders, self._contenders(folders)
+            if by_layer or is_operator_name(source.name):
+                contenders[: len(folders)] = [
+                    profiled(exported(*each, self.dtype), each[1]) for each in folders.items()
+                ]
+            rows = self._race(source, contenders, spec, self.scratch)
+            if (profiles := profiles_of(rows, folders, Limits())) and by_layer:
                 calls = pd.concat(each.calls.assign(variant=name, **labels) for name, each in profiles.items())
                 tables["layers"] = calls[LAYER_COLUMNS].assign(evidence="measured")
         else:
@@ -114,7 +116,7 @@ class Cell:
 
     @property
     def _library(self) -> Path:
-        return self.libraries / slug(self.source.name, describe(self.where.target), self.dtype)
+        return self.folder / library_of(self.source.name, describe(self.where.target), self.dtype)
 
     def _settings(self, target: tvm.target.Target | None = None) -> compiling.Settings:
         target = target or self.where.target
@@ -136,7 +138,7 @@ class Cell:
     def _export(self, program: Program) -> dict[str, Path]:
         """Export the program. On a target with textures, also export one that uses only buffers."""
         target = self.where.target
-        folders = {OURS: program.export(self.scratch / OURS if is_native(target) else self._library)}
+        folders = {OURS: program.export(self._library, in_parts=True)}
         if "texture" in target.keys:
             keys = [str(key) for key in target.keys if key != "texture"]
             plain = resolve_target(json.loads(str(target)) | {"keys": keys})
@@ -203,7 +205,7 @@ class Cell:
         target, notes = program.target, [reason]
         if self.given.rpc_key and not self.where.spec:
             return Measurement(OURS, "failed", comment=reason)
-        program.export(self._library)
+        program.export(self._library, in_parts=True)
         if target.kind.name == "cuda":
             notes.append(check_cuda(program.source(), target.attrs["arch"]))
         if "android" in triple_of(target) and "ld.lld" in (linker(target) or [""])[0]:

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 
 from workbench.common.errors import InputError
-from workbench.common.statistics import Interval
 from workbench.common.tables import counted, number
 from workbench.lab.search.minimizing import Recording, history_tables, mean_with_interval, workloads
 from workbench.lab.search.options import SearchOptions
@@ -124,9 +123,14 @@ class ReplayStudy(Study[Tuning]):
 
     def findings(self) -> Iterator[str]:
         given, fact, recording = self.parameters, self.run.fact, self.recording
+        reached = []
         for row in self.strategy_summary().itertuples():
-            share = number(row.share) if np.isnan(row.low) else Interval(row.share, row.low, row.high)
-            yield f"After {counted(int(row.trials), 'trial')}, {row.strategy} reaches {share} of the optimum's speed."
+            ends = "" if np.isnan(row.low) else f" ({row.low:.1%} to {row.high:.1%})"
+            trials = counted(int(row.trials), "trial")
+            reached.append(
+                f"After {trials}, {row.strategy} search reaches {row.share:.1%} of the optimum's speed{ends}."
+            )
+        yield from (" ".join(reached[:3]), *reached[3:])
         count = counted(fact("configurations", recording.space.size), "configuration")
         yield f"The table holds {count}, and the optimum takes {number(fact('optimum, ms', recording.optimum_ms))} ms."
         for row in self.strategy_table().query("verdict == 'faster'").itertuples():
@@ -135,7 +139,7 @@ class ReplayStudy(Study[Tuning]):
         if len(self._workloads) > 1:
             total = fact("workloads in the log", len(self._workloads))
             yield Caveat(f"Of the log's {total} workloads, only that with the most configurations was replayed.")
-        sure = "Intervals are 95% intervals over seeds" if given.repeats >= 3 else "Intervals need three `repeats`"
+        sure = "Intervals are 95% intervals over seeds" if given.repeats >= 3 else "Intervals need three repeats"
         yield Caveat(f"The times come from the table, and nothing ran on a device. {sure}.")
         if any(name.startswith("evolutionary") for name in given.strategies):
             yield Caveat("MetaSchedule's search needs TensorIR, so evolutionary here is our version of it on knobs.")

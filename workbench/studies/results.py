@@ -1,35 +1,29 @@
 """The table of a race, and the findings that several studies draw from it. Each figure in them stands in a table."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
+import numpy as np
 import pandas as pd
 
 from workbench.common.operator_names import is_operator_name
 from workbench.common.precisions import INT8
-from workbench.common.statistics import FASTER, NO_DIFFERENCE, SAME_PROGRAM, TOO_FEW, TOO_NOISY, Interval
 from workbench.common.tables import number
-from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.profiling.profile import Profile
-from workbench.lab.profiling.timelines import record_timelines
+from workbench.lab.profiling.timelines import raced_timelines
 from workbench.lab.races.peers import EXACT_PRODUCTS
 from workbench.lab.timing.limits import Limits
 from workbench.lab.timing.results import Measurement, ratios_to, results_table
 from workbench.reports.pages.certainty import Caveat
 from workbench.reports.parameters.declarations import Peer
+from workbench.studies.wording import Fact, compared, device, latency, listing, named, sentence
 
 if TYPE_CHECKING:
     from workbench.frontend.models.sources import Source
 
-Fact = Callable[[str, float], float]  # `Run.fact`
 Rows = dict[str, Measurement]
 LARGE_OVERHEAD = 0.1
-DOUBTS = {
-    NO_DIFFERENCE: ", which is no clear difference",
-    TOO_NOISY: ", but the timings are too noisy to tell them apart",
-    TOO_FEW: ", but there were too few rounds to tell them apart",
-}
 
 
 def dtype_of(source: "Source", dtype: str = "float32") -> str:
@@ -47,11 +41,9 @@ def race_table(
     return table.join(ratios_to(rows.get(baseline), rows.values(), comparisons))
 
 
-def profiles_of(
-    folders: Mapping[str, Path], rounds: int, spec: DeviceSpec, limits: Limits, plain: bool = True
-) -> dict[str, Profile]:
-    timelines = record_timelines(list(folders.values()), rounds, plain, spec=spec)
-    return {name: Profile(timeline, limits) for name, timeline in zip(folders, timelines, strict=True)}
+def profiles_of(rows: Rows, folders: Mapping[str, Path], limits: Limits) -> dict[str, Profile]:
+    """Return the profiles of a race's `profiled` contenders."""
+    return {name: Profile(timeline, limits) for name, timeline in raced_timelines(rows, folders).items()}
 
 
 def with_operator_times(results: pd.DataFrame, profiles: Mapping[str, Profile]) -> pd.DataFrame:
@@ -64,27 +56,16 @@ def with_operator_times(results: pd.DataFrame, profiles: Mapping[str, Profile]) 
     return results.assign(operator_ms=time * own, operator_gflops=results.gflops / own, copies_ms=time * copies)
 
 
-def latency(row: Any) -> str:
-    return str(Interval(row.median_ms, row.low_ms, row.high_ms))
-
-
-def compared(row: Any, baseline: str, fact: Fact) -> str:
-    """Word a row's ratio to its baseline, as in "is 2.10 (2.05 to 2.20) times as fast as the workbench"."""
-    if row.verdict == SAME_PROGRAM:
-        return f"is the same program as {baseline}"
-    if row.verdict == FASTER:
-        ratios = row.ratio, row.ratio_high, row.ratio_low
-        median, low, high = (fact(f"speed-up of {row.variant}: 1 / {number(each)}", 1 / each) for each in ratios)
-        return f"is {Interval(median, low, high)} times as fast as {baseline}"
-    ratio = Interval(row.ratio, row.ratio_low, row.ratio_high)
-    return f"takes {ratio} times as long as {baseline}{DOUBTS.get(row.verdict, '')}"
-
-
 def race_findings(results: pd.DataFrame, fact: Fact) -> Iterator[str]:
-    """Word a table that `workbench.race` returned. `fact` is `run.fact`."""
+    """Word a table that `workbench.race` returned. `fact` is `run.fact`.
+
+    The answer names the variant after the baseline, and then the one that differs most from it.
+    """
     first, *others = results.dropna(subset="ratio").itertuples()
-    yield f"The baseline, “{first.variant}”, takes {latency(first)} ms on {first.target}."
-    yield from (f"“{row.variant}” {compared(row, 'the baseline', fact)}." for row in others)
+    others[1:] = sorted(others[1:], key=lambda row: -abs(np.log(row.ratio)))
+    said = [compared(row, f"the variant {named(row.variant)}", named(first.variant), fact) for row in others]
+    time = f"On {device(first.target, fact)}, the variant {named(first.variant)} takes {latency(first)}."
+    yield from (" ".join([time, *said[:2]]), *said[2:])
 
 
 def operator_findings(results: pd.DataFrame, variant: str) -> Iterator[str]:
@@ -100,18 +81,25 @@ def overhead_findings(profile: Profile, row: Any, fact: Fact) -> Iterator[str]:
     """Say when much of a program's time is spent outside its kernels, as it is for a tiny program."""
     share = 1 - profile.summary["kernel_share"]
     if profile.timeline.in_place and share > LARGE_OVERHEAD:
-        overhead = fact("overhead of a call, ms", share * row.median_ms)
-        alone = fact("GFLOPS of the kernels alone", row.gflops / max(1 - share, 1e-9))
+        overhead = fact("overhead of a call, ms", profile.summary["vm_overhead_ms"])
         yield (
-            f"{number(overhead)} ms of its time is the overhead of a call: checking and copying arrays, and the VM. "
-            f"Without that, its kernels reach {number(alone)} GFLOPS."
+            f"Of the {number(row.median_ms)} ms that a call takes, {number(overhead)} ms are spent outside the "
+            "kernels: in checking and copying arrays, and in the VM."
         )
 
 
 def problem_findings(results: pd.DataFrame) -> Iterator[str]:
     """Name the variants that failed or were skipped, and say where ONNX Runtime needed a slower mode."""
     for row in results[results.status != "ok"].drop_duplicates("variant").itertuples():
-        yield f"{row.variant} {row.status}: {row.comment}"
+        outcome = "failed" if row.status == "failed" else "was not timed"
+        yield sentence(f"{named(row.variant)} {outcome}: {str(row.comment).rstrip('.')}.")
     is_exact = results.comment.astype(str).str.startswith(EXACT_PRODUCTS)  # a remark on noise may follow
-    if workloads := ", ".join(results.workload[is_exact].unique()):
+    if workloads := listing(results.workload[is_exact].unique()):
         yield Caveat(f"On {workloads}, ONNX Runtime ran {EXACT_PRODUCTS}. The exact ones are slower.")
+
+
+def precision_findings(rows: pd.DataFrame, dtype: str) -> Iterator[Caveat]:
+    """Say which other runtimes did not run in our programs' `dtype`."""
+    peers = rows[rows.variant.isin(get_args(Peer)) & rows.median_ms.notna() & (rows["dtype"] != dtype)]
+    for theirs, some in peers.groupby("dtype"):
+        yield Caveat(f"{listing(map(named, some.variant.unique()))} ran in {theirs}, and the workbench in {dtype}.")

@@ -7,22 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from workbench.common.statistics import FASTER, MIN_ROUNDS, NO_DIFFERENCE, SLOWER, TOO_NOISY, Interval
+from workbench.common.statistics import MIN_ROUNDS, TOO_NOISY, Interval
 from workbench.common.tables import as_text, number, read_table
 from workbench.lab.search.options import STRATEGY_PARAMETERS
 from workbench.lab.tuning import comparison
 from workbench.reports.pages.certainty import Caveat
 from workbench.reports.runs.record import RunRecord
+from workbench.studies.wording import Fact, in_times
 
 UNTUNED, BASELINE = "untuned", "evolutionary"
 _OTHERS_THAT_MAY_DIFFER = {"seed", "repeats", "checkpoints", "peers", "rounds", "tag"}
-VERDICTS = {
-    FASTER: "it is faster",
-    SLOWER: "it is slower",
-    NO_DIFFERENCE: "there is no clear difference",
-    TOO_NOISY: "a verdict needs more seeds",
-    comparison.TOO_FEW_SEEDS: "a verdict needs three seeds",
-}
+DOUBTS = {TOO_NOISY: "it takes more seeds to be sure", comparison.TOO_FEW_SEEDS: "it takes three seeds to be sure"}
 
 
 class Contest(NamedTuple):
@@ -70,21 +65,28 @@ class Contest(NamedTuple):
         }
         return pd.DataFrame(table)
 
-    def findings(self) -> Iterator[str]:
-        pairs, other = self.pairs[self.pairs.against == self.baseline], self.baseline
+    def findings(self, fact: Fact) -> Iterator[str]:
+        """Yield two findings for each strategy: how its program compares with the baseline's, and how soon."""
+        pairs, other = self.pairs[self.pairs.against == self.baseline], f"the one from {self.baseline} search"
         starts = self.curves.groupby("strategy").trial.min()
         for row in pairs.sort_values("time_ratio").itertuples():
-            ended = f"On {self.model}, {row.strategy}'s program takes {_ratio(row)} times as long as {other}'s"
-            won = f" It was the faster one with {row.seeds_won} of the {row.seeds} seeds." * (row.verdict == TOO_NOISY)
-            yield f"{ended}: {VERDICTS[row.verdict]}.{won} {_matching(row, starts[row.strategy])}"
+            ours, ratio = (
+                f"the {self.model} program from {row.strategy} search",
+                Interval(row.time_ratio, row.low, row.high),
+            )
+            said = in_times(ours, ratio, row.verdict, other, fact, DOUBTS.get(row.verdict, ""))
+            if row.verdict == TOO_NOISY:
+                said += f" It won with {fact('seeds won', row.seeds_won)} of the {fact('seeds', row.seeds)} seeds."
+            yield said
+            yield _matching(row, self.model, starts[row.strategy], fact)
         if len(errors := self.checkpoints()["Estimated over measured"]):
-            span = " to ".join(dict.fromkeys(map(number, (errors.min(), errors.max()))))
+            worst = fact(f"largest error of the curves of {self.model}", (errors - 1).abs().max())
             yield Caveat(
                 f"The curves of {self.model} are estimated from its kernels. "
-                f"Where the whole model was timed, the estimate is {span} times the measurement."
+                f"Where the whole model was timed, they are off by at most {worst:.1%}."
             )
         if pairs.seeds.between(comparison.MIN_REPEATS, MIN_ROUNDS - 1).any():
-            yield Caveat("With so few seeds, the brackets after a number of trials give its extremes over the seeds.")
+            yield Caveat("There are few seeds, so the brackets after a number of trials give the least and the most.")
 
 
 def _ratio(row: Any) -> str:
@@ -102,27 +104,32 @@ def _needed(row: Any) -> str:
     return f"{text(row.trials_to_match)} ({text(row.trials_low)} to {text(row.trials_high)})"
 
 
-def _matching(row: Any, start: int) -> str:
+def _matching(row: Any, model: str, start: int, fact: Fact) -> str:
     """Say when a strategy matched another. Its curve begins at trial `start`, so it cannot match any sooner."""
+    ours, goal = f"On {model}, {row.strategy} search", f"the time at which {row.against} search ends"
     if np.isnan(row.trials_to_match):
-        return f"The study cannot tell when it matches {row.against}, whose curve hardly falls."
+        return f"On {model}, {row.against} search gains too little to ask how soon {row.strategy} search matches it."
     if np.isinf(row.trials_to_match):
-        return f"It does not reach {row.against}'s final time{' with most seeds' * bool(np.isfinite(row.trials_low))}."
-    doubt = " More seeds must show how typical that is." * bool(np.isnan(row.trials_low))
+        return f"{ours} does not reach {goal}{', with most seeds' * bool(np.isfinite(row.trials_low))}."
+    count, _, ends = _needed(row).partition(" ")
+    fact(
+        f"trials that {row.strategy} needs on {model}",
+        Interval(*np.round([row.trials_to_match, row.trials_low, row.trials_high])),
+    )
     at_once = " That is as soon as every kernel has a schedule." * bool(0 < start == row.trials_to_match)
-    return f"It reaches {row.against}'s final time after {_needed(row)} trials.{at_once}{doubt}"
+    return f"{ours} needs {f'{count} trials {ends}'.strip()} to reach {goal}.{at_once}"
 
 
-def pooled(runs: Mapping[Path, RunRecord]) -> list[Contest]:
-    """Join the tuning runs that differ only in their seeds and strategies, where they have several searches."""
+def pooled(runs: Mapping[Path, RunRecord]) -> list[tuple[Contest, list[Path]]]:
+    """Join the tuning runs that differ only in their seeds and strategies. Returns each contest with its runs."""
     groups: dict[str, dict[Path, RunRecord]] = {}
     for folder, record in runs.items():
         if (record.notebook, record.status) == ("tuning", "complete") and len(read_table(folder / "curves.csv")):
             ignored = STRATEGY_PARAMETERS | _OTHERS_THAT_MAY_DIFFER
             subject = {name: value for name, value in record.parameters.items() if name not in ignored}
             groups.setdefault(as_text(subject), {})[folder] = record
-    contests = [_joined(group) for group in groups.values()]
-    return [each for each in contests if len(each.pairs)]
+    contests = [(_joined(group), list(group)) for group in groups.values()]
+    return [each for each in contests if len(each[0].pairs)]
 
 
 def _joined(runs: Mapping[Path, RunRecord]) -> Contest:

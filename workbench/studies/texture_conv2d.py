@@ -13,6 +13,7 @@ import tvm
 from tvm import s_tir
 
 from workbench.common.errors import InputError, RunError
+from workbench.common.statistics import FASTER, SLOWER, Interval
 from workbench.common.tables import counted, number
 from workbench.compiler.kernels.gpu.opencl import Lowered, lower
 from workbench.compiler.kernels.gpu.traffic import count_traffic
@@ -35,16 +36,17 @@ from workbench.lab.tuning.kernels import tune_kernels
 from workbench.lab.tuning.loop import SearchSettings
 from workbench.reports.logs.json_logs import TEXTURE_STUDY
 from workbench.reports.logs.reader import read_log
-from workbench.reports.pages.certainty import Caveat
 from workbench.reports.parameters.declarations import TextureConv2d
 from workbench.reports.runs.record import RECORD
 from workbench.reports.session.run import Run
 from workbench.runtime.targets import describe
 from workbench.studies.base import SetBy, Study, is_opencl_on_cpu
+from workbench.studies.wording import in_times, named
 
 COLUMNS = [*RESULT_COLUMNS, "spread", "hierarchy", "schedule", "shape", *RATIO_COLUMNS]
-LOG_COLUMNS = ["log", "workload", "status", "gflops", "latency_ms", "config", "evidence", "layer"]
+LOG_COLUMNS = ["log", "workload", "target", "status", "gflops", "latency_ms", "config", "evidence", "layer"]
 MEMORIES = ("global", "texture", "local")
+BUFFERS = "shared_local"  # the hierarchy without textures
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ class Variant:
 
 class TextureStudy(Study[TextureConv2d]):
     results = SetBy[pd.DataFrame]("measure")
+    _timed = SetBy[dict[str, Measurement]]("measure")
 
     def __init__(self, run: Run, schedule: ScheduleFunction) -> None:
         super().__init__(run)
@@ -140,6 +143,7 @@ class TextureStudy(Study[TextureConv2d]):
         """Check and time every variant, and compare each with the default schedule of its own kernel."""
         self.run.progress(f"Checking and timing {len(self.variants)} kernels on {self.device_name}")
         timed, rows = self._race(list(self.variants.values()), self.parameters.rounds), []
+        self._timed = timed
         comparisons = sum(each.schedule != "default" for each in self.variants.values()) or 1
         for name, variant in self.variants.items():
             kernel, schedule = variant.kernel, variant.schedule
@@ -170,20 +174,35 @@ class TextureStudy(Study[TextureConv2d]):
             rows.append(labels | moved | per_item | {"flops_per_byte": intensity, "evidence": "compiled"})
         return pd.DataFrame(rows)
 
+    def _texture_findings(self) -> Iterator[str]:
+        """The answer says whether textures won, by how much on the first layer, and what the device tells."""
+        fact, said, verdicts = self.run.fact, [], []
+        timed = self.results.assign(name=list(self.variants)).dropna(subset="median_ms")
+        layers = timed.groupby(["workload", "dtype"], sort=False)
+        for (workload, dtype), unsorted in layers:
+            rows = unsorted.sort_values("median_ms")
+            textures, buffers = (list(rows[rows.hierarchy.eq(BUFFERS) == each].itertuples()) for each in (False, True))
+            where = f"On {workload} in {dtype}"
+            if textures and buffers:
+                *ratio, outcome = self._timed[textures[0].name].ratio_to(self._timed[buffers[0].name], len(layers))
+                ours = f"{where}, the best kernel that reads textures"
+                said.append(in_times(ours, Interval(*ratio), outcome, "the best that reads buffers", fact))
+                verdicts.append(outcome)
+            else:
+                said.append(f"{where}, {named(rows.hierarchy.iloc[0])} reaches {number(rows.gflops.iloc[0])} GFLOPS.")
+        outcomes = {(SLOWER,): "Textures lose on this device.", (FASTER,): "Textures win on this device."}
+        answer = outcomes.get(tuple(set(verdicts)), "Neither textures nor buffers clearly win on every layer here.")
+        warning = ["This is a CPU driver with no texture cache, so it says nothing about a phone."]
+        if said:
+            yield " ".join([*[answer][: len(verdicts)], said[0], *(warning if is_opencl_on_cpu(self.spec) else [])])
+        yield from said[1:]
+
     def findings(self) -> Iterator[str]:
         self.run.require_latest()
         if self._no_driver:
             yield f"The kernels were compiled and their traffic counted, but none ran: {self._no_driver}."
+        yield from self._texture_findings()
         ok, fact = self.results[self.results.evidence == "measured"], self.run.fact
-        for (workload, dtype), rows in ok.groupby(["workload", "dtype"], sort=False):
-            best = rows.loc[rows.groupby("hierarchy").gflops.idxmax()].sort_values("gflops", ascending=False)
-            fastest, *others = best.itertuples()
-            yield f"For {workload} in {dtype}, the fastest is {fastest.hierarchy}, at {number(fastest.gflops)} GFLOPS."
-            for row in others:
-                times = fact(f"slowdown of {workload}, {dtype}, {row.hierarchy}", fastest.gflops / row.gflops)
-                yield f"For {workload} in {dtype}, {row.hierarchy} takes {number(times)} times as long."
-        if not self._no_driver and is_opencl_on_cpu(self.spec):
-            yield Caveat("This is a CPU driver, which has no texture cache, so these times do not predict a phone's.")
         if self._has_searched:
             ratios = ok.query("schedule == 'tuned' and verdict == 'faster'").ratio
             ran = counted(fact("kernels that ran", int((ok.schedule == "default").sum())), "kernel")
@@ -191,9 +210,10 @@ class TextureStudy(Study[TextureConv2d]):
             if len(ratios):
                 gain = fact("the largest speed-up from tuning", 1 / ratios.min())
                 yield f"The kernel that gained most is {number(gain)} times as fast as with its default schedule."
-        for log, rows in self.logs[self.logs.status == "ok"].groupby("log", sort=False):
+        for (log, target), rows in self.logs[self.logs.status == "ok"].groupby(["log", "target"], sort=False):
             best, count = fact(f"best GFLOPS in {log}", rows.gflops.max()), fact(f"trials in {log}", len(rows))
-            yield f"The best of {counted(count, 'trial')} in {log} reached {best:.1f} GFLOPS on that log's own device."
+            where = fact(f"target in {log}", target)
+            yield f"The best of {counted(count, 'trial')} in {log} reached {best:.1f} GFLOPS, on {where}."
         for (status, comment), rows in self.results[self.results.status != "ok"].groupby(["status", "comment"]):
             yield f"{counted(fact(f'{status}: {comment}', len(rows)), 'kernel')} {status}: {comment}."
 

@@ -8,13 +8,14 @@ import numpy as np
 import pandas as pd
 
 from workbench.common.errors import InputError, RunError
-from workbench.common.statistics import FASTER, MIN_ROUNDS, SAME_PROGRAM, SLOWER, Interval, time_ratio
+from workbench.common.statistics import MIN_ROUNDS, SAME_PROGRAM, SMALLEST_DIFFERENCE, Interval, time_ratio
 from workbench.common.tables import counted, number
 from workbench.compiler.backends.stock import StockSpaceBackend
 from workbench.compiler.choices import DLIGHT_ROUTE
 from workbench.compiler.spaces.decisions import DecisionSpace
 from workbench.lab.devices.finding import name_of
 from workbench.lab.profiling.profile import Profile
+from workbench.lab.profiling.timelines import profiled
 from workbench.lab.races.peers import peer
 from workbench.lab.races.race import exported, race
 from workbench.lab.search.history import read_history, related
@@ -24,11 +25,13 @@ from workbench.lab.tuning.loop import SearchSettings
 from workbench.lab.tuning.selection import layer_times
 from workbench.reports.pages.certainty import Caveat
 from workbench.reports.parameters.declarations import Tuning
+from workbench.runtime.manifest import read_manifest
 from workbench.runtime.targets import is_gpu
 from workbench.studies import results as shared
 from workbench.studies.base import ModelStudy, SetBy
-from workbench.studies.results import Rows, compared, latency
+from workbench.studies.results import Rows
 from workbench.studies.strategies import UNTUNED, Contest
+from workbench.studies.wording import against, device, latency, named
 
 if TYPE_CHECKING:
     from workbench.lab.tuning.models import Checkpoint, TuningResult
@@ -81,7 +84,7 @@ class TuningStudy(ModelStudy[Tuning]):
         folder = self.run.workspace
         self.result = tune(source, settings, search, self.spec, folder, self.scratch, self.run.progress, on_trial)
         self._rows = self._table = self._profiles = self._checkpoint_ms = None
-        self.result.program.export(folder / "library")
+        self.result.program.export(folder / "library", in_parts=True)
         return self.result
 
     def schedule_text(self, task: str) -> str:
@@ -98,6 +101,7 @@ class TuningStudy(ModelStudy[Tuning]):
         }
         self.run.progress(f"Timing {', '.join([*programs, *given.peers])}")
         contenders = [exported(name, folder, given.dtype) for name, folder in programs.items()]
+        contenders = [profiled(each, stages[each.name]) if each.name in stages else each for each in contenders]
         peers = [peer(name, source, self.spec, self.scratch, given.dtype) for name in given.peers]
         rows = race([*contenders, *peers], source.inputs, source.expected, self.spec, given.rounds, given.flush_cache)
         table = shared.race_table(rows, TUNED, source, name_of(self.spec), given.dtype, result.plan.flops)
@@ -105,8 +109,9 @@ class TuningStudy(ModelStudy[Tuning]):
             self.run.save("results", table)
             raise RunError(f"the {failed[0].variant} program failed: {failed[0].comment}")
         self._checkpoint_ms = self._time_checkpoints(rows)
-        self.run.progress("Profiling the untuned and the tuned program")
-        self._rows, self._profiles = rows, shared.profiles_of(stages, given.rounds, self.spec, self.limits)
+        self._rows, self._profiles = rows, shared.profiles_of(rows, stages, self.limits)
+        executed = table.variant.map({name: read_manifest(path).executed_flops for name, path in programs.items()})
+        table = table.assign(executed_gflops=executed / table.median_ms / 1e6)
         self._table = shared.with_operator_times(table, self._profiles)
         self.run.save("results", self._table)
         return self._table
@@ -118,6 +123,8 @@ class TuningStudy(ModelStudy[Tuning]):
         def scaled(times: Rows, name: str) -> float:
             if name not in times or times[name].status != "ok":
                 return np.nan
+            if times is rows:
+                return float(np.median(rows[name].samples_ms))
             return float(tuned_ms * time_ratio(times[name].samples_ms, times[TUNED].samples_ms).median)
 
         found = {end: scaled(rows, self._variant(end[:2])) for end in self._ends}
@@ -153,10 +160,10 @@ class TuningStudy(ModelStudy[Tuning]):
             if self.result.start
         ]
         rows = []
-        for *named, before, after in changes:
+        for *labels, before, after in changes:
             saved = Interval.of(before - after)
-            rows.append((*named, np.median(before), np.median(after), saved.median, saved.low, saved.high))
-        columns = ["kind", "where", "change", "before_ms", "after_ms", "saved_ms", "low_ms", "high_ms"]
+            rows.append((*labels, np.median(before), np.median(after), saved.median, saved.low, saved.high, len(after)))
+        columns = ["kind", "where", "change", "before_ms", "after_ms", "saved_ms", "low_ms", "high_ms", "rounds"]
         return pd.DataFrame(rows, columns=columns).sort_values("saved_ms", ascending=False, ignore_index=True)
 
     def task_table(self) -> pd.DataFrame:
@@ -179,7 +186,7 @@ class TuningStudy(ModelStudy[Tuning]):
         if not result.start:
             variant, alone_ms = TUNED, {name: 1e3 * (each.seconds or 0) for name, each in result.winners.items()}
         kernels = self._kernels(variant)[["calls", "total_ms"]]
-        kernels["total_ms"] *= lines[variant] / kernels.total_ms.sum()  # the profile was taken at another moment
+        kernels["total_ms"] *= lines[variant] / kernels.total_ms.sum()  # a call's overhead is spread over them
         curves = comparison.curves(result.trials, kernels, alone_ms, result.search.start_from_default)
         marks = curves[[*comparison.SEARCH, "trial"]].itertuples(index=False, name=None)
         curves["measured_ms"] = np.array([self._checkpoint_ms.get(mark, np.nan) for mark in marks], float)
@@ -196,61 +203,72 @@ class TuningStudy(ModelStudy[Tuning]):
         return failed.agg(trials=("trial", "size"), first=("comment", "first")).reset_index()
 
     def findings(self) -> list[str]:
-        first, *others = self._program_findings()
-        return [first, *self.contest().findings(), *others, *self._search_findings()]
-
-    def _program_findings(self) -> Iterator[str]:
-        result, gains, fact, limits = self.result, self.gain_table(), self.run.fact, self.limits
-        table = self._table.set_index("variant", drop=False)
+        """The answer gives the time, what search added, and the best strategy or else the fastest other runtime."""
+        fact, table = self.run.fact, self._table.set_index("variant", drop=False)
         tuned, untuned = table.loc[TUNED], table.loc[UNTUNED]
+        how = "After tuning" if self.result.start else "After tuning in TVM's own search space"
+        time = f"{how}, {tuned.workload} takes {latency(tuned)} on {device(tuned.target, fact)}."
+        gain = against(untuned, "that", "the workbench's untuned program", fact).replace("that", "That", 1)
+        if untuned.verdict == SAME_PROGRAM:
+            gain = "The search found nothing better than the workbench's defaults."
         peers = table[table.index.isin(self.parameters.peers)].dropna(subset="ratio").sort_values("ratio")
-        rivals = [f"{name} {compared(row, 'the tuned program', fact)}." for name, row in peers.iterrows()]
-        how = "Tuned" if result.start else "Tuned in TVM's own space"
-        yield " ".join([f"{how}, {tuned.workload} runs in {latency(tuned)} ms.", *rivals[:1]])
+        rivals = [against(row, "the tuned program", named(name), fact) for name, row in peers.iterrows()]
+        others = [*self.contest().findings(fact), *rivals]
+        third = next((each for each in others if not isinstance(each, Caveat)), "")
+        others = [each for each in others if each != third]
+        return [f"{time} {gain} {third}".strip(), *others, *self._program_findings(table), *self._search_findings()]
+
+    def _program_findings(self, table: pd.DataFrame) -> Iterator[str]:
+        result, gains, fact, tuned = self.result, self.gain_table(), self.run.fact, table.loc[TUNED]
         yield from shared.operator_findings(table, TUNED)
-        yield from rivals[1:]
-        changed, tasks = fact("schedules replaced", len(result.winners)), fact("tasks", len(result.tasks))
-        replaced = f"Tuning replaced {changed} of {counted(tasks, 'schedule')}"
+        if len(result.search.searches) > 1 and self.parameters.trials:
+            yield "The tuned program takes each kernel from the search that did best on it, so it can beat them all."
+        changed, tasks = fact("schedules replaced", len(result.winners)), fact("kernels", len(result.tasks))
+        replaced = f"Tuning gave {changed} of the {counted(tasks, 'kernel')} a new schedule"
         if choices := fact("choices of algorithm", len(result.default_plan.choices)):
             switched = fact("algorithms replaced", int((gains.kind == "algorithm").sum()))
-            replaced += f", and {switched} of {counted(choices, 'algorithm')}"
-        if not result.start:
-            replaced = f"TVM's own rules scheduled {changed} of {counted(tasks, 'task')}"
-        if untuned.verdict == SAME_PROGRAM:
-            yield f"Search adds nothing to the defaults. {replaced}, so tuned and untuned are the same program."
-        else:
-            adds = {SLOWER: "improves on", FASTER: "adds nothing to"}.get(untuned.verdict, "adds nothing measurable to")
-            defaults = f"The program that has them, “{UNTUNED}”, {compared(untuned, 'the tuned one', fact)}"
-            yield f"Search {adds} the workbench's defaults. {defaults}. {replaced}."
+            replaced += f", and changed {switched} of the {counted(choices, 'choice')} of algorithm"
+        if result.start:
+            yield f"{replaced}."
         for row in gains[gains.low_ms > 0].head(1).itertuples():
-            saved = Interval(row.saved_ms, row.low_ms, row.high_ms)
+            saved = f"{number(row.saved_ms)} ms ({number(row.low_ms)} to {number(row.high_ms)})"
             how = f" ({row.change})" if row.kind == "algorithm" else ""
-            yield f"The change that saves most is a new {row.kind} for {row.where}{how}. It saves {saved} ms."
-        speed = f"The tuned program reaches {number(tuned.gflops)} GFLOPS"
-        if not np.isnan(limits.highest):
-            name = f"{limits.narrow_type} peak, GOPS" if limits.highest > limits.peak_gflops else "FMA peak, GFLOPS"
-            speed += f", and the measured peak is {number(fact(name, limits.highest))}"
-        yield f"{speed}. Its relative error against the reference is {tuned.error:.1g}."
-        if tuned.gflops > limits.highest and self.profile().operators.above_peak.any():
-            yield "That is above the peak because GFLOPS count the multiplications that Winograd or Strassen saves."
+            yield f"The change that helps most saves {saved}. It is a new {row.kind} for {row.where}{how}."
+        yield self._speed_finding(tuned)
+        yield f"Its output differs from the reference by {tuned.error:.1g} of the output's size."
         yield from shared.overhead_findings(self.profile(), tuned, fact)
         yield from shared.problem_findings(table)
-        for dtype, rows in peers[peers["dtype"] != tuned["dtype"]].groupby("dtype"):
-            yield Caveat(f"{' and '.join(rows.index)} ran in {dtype}, not {tuned['dtype']}.")
+        yield from shared.precision_findings(table, tuned["dtype"])
+
+    def _speed_finding(self, tuned: pd.Series) -> str:
+        """Only the multiplications that the CPU really does are set against its peak."""
+        fact, limits, said = self.run.fact, self.limits, f"The tuned program reaches {number(tuned.gflops)} GFLOPS."
+        if (saved := 1 - tuned.executed_gflops / (tuned.gflops or np.nan)) > SMALLEST_DIFFERENCE:
+            said += (
+                f" Winograd's and Strassen's algorithms skip {fact('share of multiplications skipped', saved):.0%} of "
+                f"the multiplications in that count, so the CPU really does {number(tuned.executed_gflops)} GFLOPS."
+            )
+        if np.isnan(limits.highest):
+            return said
+        kind = f" in {limits.narrow_type}" if limits.highest > limits.peak_gflops else ""
+        peak = f"the CPU's peak{kind} of {number(fact(f'peak{kind}, GFLOPS', limits.highest))} GFLOPS"
+        if (share := tuned.executed_gflops / limits.highest) > 1:
+            return f"{said} That is above {peak}, so the machine was slower while the peak was measured."
+        return f"{said} That is {fact('share of the peak', share):.0%} of {peak}."
 
     def _search_findings(self) -> Iterator[str]:
         result, trials, search, fact = self.result, self.result.trials, self.result.search, self.run.fact
         yield from result.notes
         if len(shares := self._kernels(TUNED).share.drop(trials.task.unique())):
-            count, share = fact("tasks without trials", len(shares)), fact("their share of the time", shares.sum())
-            yield f"{counted(count, 'task')}, with {share:.0%} of the tuned program's time, got no trials."
+            count, share = fact("kernels without trials", len(shares)), fact("their share of the time", shares.sum())
+            yield f"The search tried nothing for {counted(count, 'kernel')}, with {share:.0%} of the program's time."
         if failed := (trials.status != "ok").sum():
             yield f"{fact('failed trials', failed)} of {counted(fact('trials', len(trials)), 'trial')} failed."
         if (fewest := min(self.search_table().trials, default=0)) < search.trials:
             timed_out = search.minutes and trials.elapsed_s.max() >= search.minutes * 60 * 0.9
-            reason = "its time ran out" if timed_out else "the space was exhausted: the strategy had no new program"
+            reason = "its time ran out" if timed_out else "the strategy had no new program to try"
             asked = fact("trials asked for", search.trials)
-            yield f"A search ended early, after {fewest} of {asked} trials, because {reason}."
+            yield f"A search ended early, after {fact('trials made', fewest)} of {asked} trials, because {reason}."
         if earlier := sum(map(len, result.earlier.values())):
             yield f"The search was seeded with {counted(fact('earlier records', earlier), 'earlier record')}."
         if self.parameters.history:

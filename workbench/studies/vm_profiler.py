@@ -16,31 +16,33 @@ from workbench.common.tables import counted, number
 from workbench.common.workers.worker import WorkerError
 from workbench.compiler.records.record_files import RecordSet
 from workbench.compiler.targets.resolving import resolve_target
-from workbench.lab.devices.device import Device
 from workbench.lab.devices.finding import name_of
 from workbench.lab.devices.spec import DeviceSpec
-from workbench.lab.profiling.profile import LayerTimes, Profile, layer_difference
+from workbench.lab.profiling.profile import Profile, layer_difference
+from workbench.lab.profiling.timelines import profiled
 from workbench.lab.races.peers import EXACT_PRODUCTS, onnx_layer_times, peer
 from workbench.lab.races.race import Contender, exported, race
-from workbench.lab.timing.clock import Runner
+from workbench.lab.timing.limits import IN_CACHE
 from workbench.lab.timing.results import Measurement
 from workbench.reports.pages.certainty import Caveat
 from workbench.reports.parameters.declarations import VmProfiler
-from workbench.runtime.arrays import aligned_copy
-from workbench.runtime.example import Example
-from workbench.runtime.manifest import EXAMPLE, read_manifest
+from workbench.runtime.manifest import read_manifest
 from workbench.runtime.targets import describe
 from workbench.studies import results as shared
 from workbench.studies.base import ModelStudy, records_for
-from workbench.studies.results import compared, dtype_of, latency
+from workbench.studies.results import dtype_of
+from workbench.studies.wording import against, device, latency, listing, named
 
 PROFILED, ONNX_RUNTIME = "end_to_end", "onnxruntime"
-MEANINGS = {"unbound": "The variant unbound, whose weights arrive with each call,"}
-LARGE_DRIFT = 0.15
+VARIANTS = {name: f"it is in {name}" for name in PRECISIONS} | {
+    "unbound": "it is when the weights arrive with each call",
+    "untuned": "it is without tuning records",
+    "one_thread": "it is on one thread",
+}
 
 
 class ProfilerStudy(ModelStudy[VmProfiler]):
-    """One race times the whole programs. A separate profile says how each one's time divides among its kernels."""
+    """One race times the whole programs and, in the same turns, each of their kernels."""
 
     @property
     def profile(self) -> Profile:
@@ -57,16 +59,14 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
         return found
 
     def totals(self) -> pd.DataFrame:
-        """Divide each variant's time in the race between its kernels and a call's overhead, as its profile does."""
+        """Divide each variant's time between its kernels and a call's overhead."""
         summaries = [
             {"variant": name, "calls": len(each.timeline.kernels)} | each.summary
             for name, each in self._profiles.items()
         ]
-        table, times = pd.DataFrame(summaries), ["kernel_sum_ms", "vm_overhead_ms", "end_to_end_ms"]
-        raced_ms = [np.median(self._rows[name].samples_ms or [np.nan]) for name in table.variant]
-        table[times] = table[times].mul(raced_ms / table.end_to_end_ms, axis=0)
-        others = ["kernel_share", "named_share", "peak_activation_mb", "packed_weights_mb"]
-        return table[["variant", "calls", *times, *others]].assign(evidence="measured")
+        times = ["kernel_sum_ms", "vm_overhead_ms", "end_to_end_ms"]
+        others = ["named_share", "peak_activation_mb", "packed_weights_mb"]
+        return pd.DataFrame(summaries)[["variant", "calls", *times, *others]].assign(evidence="measured")
 
     def results(self) -> pd.DataFrame:
         source, flops = self.source, self.profile.summary["flops"]
@@ -78,41 +78,47 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
 
     def findings(self) -> Iterator[str]:
         summary, operators, results, fact = self.profile.summary, self.profile.operators, self.results(), self.run.fact
-        (ours, *others), top = results[results.status == "ok"].itertuples(), operators.iloc[0]
+        ours, *others = results[results.status == "ok"].itertuples()
         families = operators.groupby("family").share.sum().nlargest(2)
-        shares = [f"{fact(f'share of {name}', share):.0%} goes to {name}" for name, share in families.items()]
-        yield f"{self.source.name} takes {latency(ours)} ms. Of its kernels' time, {' and '.join(shares)}."
-        yield from shared.operator_findings(results, PROFILED)
-        for row in others:
-            name = MEANINGS.get(row.variant, row.variant)
-            yield f"{name} {compared(row, 'the profiled program', fact)}.{self._largest_loss(row.variant)}"
-        roof = "" if np.isnan(top.roofline_share) else f" It runs at {top.roofline_share:.0%} of its roofline."
-        yield (
-            f"The slowest kernel, {top.kernel}, takes {top.share:.0%} of the time in {counted(top.calls, 'call')}. "
-            f"Its first layer is {top.layer.partition(', ')[0]}.{roof}"
+        shares = listing(
+            f"{fact(f'share of {name}', share):.0%} goes to {name} kernels" for name, share in families.items()
         )
+        rivals = [
+            against(row, "the program", VARIANTS.get(row.variant) or named(row.variant), fact)
+            for row in sorted(others, key=lambda row: row.variant != ONNX_RUNTIME)
+        ]
+        time = f"On {device(ours.target, fact)}, {self.source.name} takes {latency(ours)}."
+        yield from (" ".join([time, f"Of its kernels' time, {shares}.", *rivals[:1]]), *rivals[1:])
+        yield from shared.operator_findings(results, PROFILED)
+        yield from self._loss_findings()
+        yield self._slowest_finding(operators.iloc[0])
         yield from shared.problem_findings(results)
         yield from shared.overhead_findings(self.profile, ours, fact)
         if len(slow := self.profile.fallbacks):
             count, share = fact("layers on the fallback", len(slow)), fact("their share", summary["fallback_share"])
             yield (
-                f"{counted(count, 'layer')} ran on the fallback schedule, for {share:.1%} of the time. "
-                f"The slowest is {slow.layer[0]}."
+                f"{counted(count, 'layer')} ran on the general fallback schedule, for {share:.1%} of the time. "
+                f"The slowest is the one named “{slow.layer[0]}”."
             )
         if tuned := (operators.schedule == "tuned").sum():
             kernels = counted(fact("tuned kernels", tuned), "kernel")
             yield f"{kernels} took a schedule from {self.settings.records.name}."
+        yield from shared.precision_findings(results, ours.dtype)
         if not self.profile.timeline.in_place:
             yield Caveat(
                 "On this device each kernel is timed alone, with warm caches, so the sum need not match the whole."
             )
-        drift = summary["end_to_end_ms"] / ours.median_ms
-        if abs(drift - 1) > LARGE_DRIFT:
-            times = number(fact("time in the profile over that in the race", drift))
-            yield Caveat(
-                f"While it was profiled, a call took {times} times as long as in the race. "
-                "Trust the kernels' shares more than their milliseconds."
-            )
+
+    def _slowest_finding(self, top: pd.Series) -> str:
+        layer = self.run.fact("first layer of the slowest kernel", top.layer.partition(", ")[0])
+        said = f"The slowest kernel is {top.kernel}, which computes the layer named “{layer}”"
+        said += f"{' and others' if top.calls > 1 else ''}. It takes {top.share:.0%} of the time."
+        if not 0 < top.roofline_share <= 1:  # above 1, the machine was slower while its peak was measured
+            return said
+        if top.bound_by == "memory":
+            return f"{said} It uses {top.roofline_share:.0%} of the memory's bandwidth."
+        cached = " Its operands come from the cache, faster than memory could send them." * (top.bound_by == IN_CACHE)
+        return f"{said} It reaches {top.roofline_share:.0%} of the CPU's peak.{cached}"
 
     @functools.cached_property
     def _folders(self) -> dict[str, Path]:
@@ -136,7 +142,7 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
         self.run.progress(f"Compiling {variant}")
         program = compile(source, settings)
         if variant == PROFILED:
-            program.export(self.run.workspace / "library")
+            program.export(self.run.workspace / "library", in_parts=True)
         return program.export(self.scratch / variant)
 
     def _dtype(self, variant: str) -> str:
@@ -158,9 +164,7 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
 
     @functools.cached_property
     def _profiles(self) -> dict[str, Profile]:
-        folders = self._folders
-        self.run.progress("Profiling")
-        return shared.profiles_of(folders, self.parameters.rounds, self.spec, self.limits)
+        return shared.profiles_of(self._rows, self._folders, self.limits)
 
     @functools.cached_property
     def _rows(self) -> dict[str, Measurement]:
@@ -177,41 +181,28 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
             return peer(name, self.source, self.spec, self.scratch)
         if name not in self._folders:
             return Measurement(name, "skipped", comment=self._reason_to_skip(name))
-        folder, inputs = self._folders[name], len(self.source.inputs)
+        folder = self._folders[name]
+        contender = profiled(exported(name, folder, self._dtype(name)), folder)
+        spec = DeviceSpec(read_manifest(folder).target) if name == "one_thread" else None
+        return replace(contender, spec=spec, on_own_inputs=name == "unbound")
 
-        # A closure reaches the worker by value. A function of this module would make the worker import PyTorch.
-        def open_with_weights(device: Device) -> Runner:
-            run = device.open(folder).run
-            weights = [aligned_copy(array) for array in Example.load(folder / EXAMPLE).inputs[inputs:]]
-            return Runner(lambda *arrays: run(*arrays, *weights))
-
-        contender = exported(name, folder, self._dtype(name))
-        if name == "one_thread":
-            return replace(contender, spec=DeviceSpec(read_manifest(folder).target))
-        return replace(contender, open=open_with_weights, example=None) if name == "unbound" else contender
-
-    def _largest_loss(self, name: str) -> str:
-        if name != ONNX_RUNTIME:
-            return ""
-        if name not in self.differences:
-            return " Its profiler failed, so its layers are not compared."
-        worst = self.differences[name].dropna(subset="difference_ms").nlargest(1, "difference_ms")
-        for row in worst[worst.verdict == SLOWER].itertuples():
-            return f" The workbench loses most to it at {row.layer}, by an estimated {number(row.difference_ms)} ms."
-        return ""
+    def _loss_findings(self) -> Iterator[str]:
+        if ONNX_RUNTIME in self.differences:
+            worst = self.differences[ONNX_RUNTIME].dropna(subset="difference_ms").nlargest(1, "difference_ms")
+            for row in worst[worst.verdict == SLOWER].itertuples():
+                loss = f"about {number(row.difference_ms)} ms"
+                yield f"The workbench loses most to ONNX Runtime in the layer named “{row.layer}”, by {loss}."
+        elif ONNX_RUNTIME in self._rows and self._rows[ONNX_RUNTIME].samples_ms:
+            yield "ONNX Runtime's profiler failed, so its layers are not compared."
 
     def _difference_from_onnx_runtime(self) -> pd.DataFrame:
-        """Its profiler cannot take turns with ours, so each side's layers are scaled to its time in the race."""
+        """Its profiler cannot take turns with ours, so its layers are scaled to its time in the race."""
         from workbench.frontend.models.sources import TorchSource
 
         self.run.progress("Profiling ONNX Runtime")
         path, rounds = self.source.onnx_file(self.scratch), len(self.profile.timeline.duration_ms)
         by_module, exact = isinstance(self.source, TorchSource), EXACT_PRODUCTS in self._rows[ONNX_RUNTIME].comment
         theirs = onnx_layer_times(path, self.source.example(), self.spec.threads, rounds, by_module, exact)
-
-        def scaled(name: str, side: LayerTimes) -> LayerTimes:
-            scale = np.median(self._rows[name].samples_ms) / sum(np.median(times) for _, times in side)
-            return [(layers, times * scale) for layers, times in side]
-
-        ours = scaled(PROFILED, self.profile.layer_times())
-        return layer_difference(ours, scaled(ONNX_RUNTIME, theirs), ONNX_RUNTIME).assign(evidence="modelled")
+        scale = np.median(self._rows[ONNX_RUNTIME].samples_ms) / sum(np.median(times) for _, times in theirs)
+        theirs = [(layers, times * scale) for layers, times in theirs]
+        return layer_difference(self.profile.layer_times(), theirs, ONNX_RUNTIME).assign(evidence="modelled")

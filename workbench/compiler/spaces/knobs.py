@@ -133,8 +133,7 @@ def status_of(word: str) -> str | None:
 
 
 def _settings(config: Any) -> dict[str, Any]:
-    found = json.loads(config) if isinstance(config, str) and config.startswith(("{", "[")) else {}
-    return found if isinstance(found, dict) else {f"decision_{place}": value for place, value in found}
+    return json.loads(config) if isinstance(config, str) and config.startswith("{") else {}
 
 
 @dataclass(frozen=True)

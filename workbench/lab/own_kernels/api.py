@@ -12,29 +12,25 @@ import tvm
 from pydantic import Field
 
 from workbench.common import host
-from workbench.common.errors import InputError, NoDeviceError, RunError
+from workbench.common.errors import InputError, NoDeviceError
 from workbench.common.progress import progress
-from workbench.common.statistics import Interval, time_ratio
 from workbench.common.validation import Amount, validated
 from workbench.compiler.kernels import hvx
-from workbench.compiler.kernels.cpu.kernel import PIPELINE
-from workbench.compiler.spaces.workload import Workload
-from workbench.compiler.targets.cpu import Cpu
 from workbench.compiler.targets.resolving import TargetLike, resolve_target
 from workbench.lab.devices.emulators import arm
-from workbench.lab.devices.finding import find_device_spec, name_of
+from workbench.lab.devices.finding import find_device_spec
 from workbench.lab.devices.options import Devices
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.own_kernels.checked import CheckedKernel
+from workbench.lab.own_kernels.roofline import COLUMNS as ROOFLINE_COLUMNS
+from workbench.lab.own_kernels.roofline import rooflines
 from workbench.lab.own_kernels.spaces import ScheduleFunction, UserKernel
-from workbench.lab.timing.limits import arithmetic_probe, measure_bandwidth
-from workbench.lab.trials.races import race_kernels
 from workbench.lab.tuning.journal import COLUMNS, search_folder
 from workbench.lab.tuning.kernels import tune_kernels
 from workbench.lab.tuning.loop import TuningArguments
-from workbench.runtime.targets import is_gpu, is_hexagon
+from workbench.runtime.targets import is_hexagon
 
-ROOFLINE_ROUNDS, ROOFLINE_SECONDS = 9, 1.0
+ROOFLINE_ROUNDS = 9
 
 
 class _Settings(Devices):
@@ -51,36 +47,7 @@ class Kernel(CheckedKernel):
 
     def roofline(self) -> pd.DataFrame:
         """Return one row with the kernel's time, GFLOPS and FLOPs per byte, and its share of the CPU's limits."""
-        if is_gpu(self.target) or self.spec.emulated:
-            raise InputError(f"the ceilings of {name_of(self.spec)} are not known: a roofline needs a real CPU")
-        probe = arithmetic_probe(Cpu.of(self.target))
-        peak = Workload(0, probe.module, self.spec.target, PIPELINE, example=probe.example)
-        pair = {"kernel": (self.task.workload, self.sch.mod), "peak": (peak, probe.module)}
-        with progress(f"Timing {self.name} beside the FMA peak"):  # in turns, because the machine's speed drifts
-            ours, ceiling = race_kernels(self.spec, pair, ROOFLINE_ROUNDS, ROOFLINE_SECONDS).values()
-            bandwidth = measure_bandwidth(self.spec)
-        if failed := [row for row in (ours, ceiling) if row.status != "ok"]:
-            raise RunError(f"{self.name} could not be timed: {failed[0].comment}")
-        time, ratio = Interval.of(ours.samples_ms), time_ratio(ceiling.samples_ms, ours.samples_ms)
-        share, low, high = (each * self.flops / probe.work for each in (ratio.median, ratio.low, ratio.high))
-        memory_share = self.bytes / time.median / 1e6 / bandwidth
-        row = {
-            "kernel": self.name,
-            "median_ms": time.median,
-            "flops": self.flops,
-            "bytes": self.bytes,
-            "intensity": self.flops / self.bytes,
-            "gflops": self.flops / time.median / 1e6,
-            "peak_gflops": probe.work / Interval.of(ceiling.samples_ms).median / 1e6,
-            "bandwidth_gb_s": bandwidth,
-            "peak_share": share,
-            "peak_share_low": low,
-            "peak_share_high": high,
-            "bound_by": "arithmetic" if share >= memory_share else "memory",
-            "roofline_share": max(share, memory_share),
-            "evidence": "measured",
-        }
-        return pd.DataFrame([row])
+        return rooflines({self.name: self}, ROOFLINE_ROUNDS)[ROOFLINE_COLUMNS]
 
     def tune(
         self,

@@ -15,25 +15,35 @@ import tvm
 
 from workbench.common.files import write_atomically
 from workbench.common.statistics import Interval, spread, verdict
+from workbench.common.tables import counted, number
 from workbench.compiler.graph.nodes import describe_shapes
 from workbench.compiler.kernels.assembly import readable
 from workbench.compiler.kernels.forms import COPY
 from workbench.lab.profiling.timelines import Timeline
-from workbench.lab.timing.limits import Limits
+from workbench.lab.timing.limits import Limits, roofline_share
 from workbench.runtime.targets import parse_target
 
 # For each kernel call: the layers that it computes, and its milliseconds in each round.
 LayerTimes = Sequence[tuple[Sequence[str], np.ndarray]]
 DIFFERENCES = ["layer", "ours_ms", "other_ms", "difference_ms", "ratio", "variant"]
 INTERVALS = ["difference_low_ms", "difference_high_ms", "ratio_low", "ratio_high", "verdict"]
+SHOWN_KERNELS = 5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Profile:
     """Where a program's time goes. `workbench.profile` returns one."""
 
     timeline: Timeline
     limits: Limits
+
+    def __repr__(self) -> str:
+        operators, time = self.operators, number(self.summary["end_to_end_ms"])
+        lines = [f"<Profile: {time} ms in {counted(len(self.timeline.kernels), 'kernel call')}. The slowest kernels:"]
+        for row in operators.head(SHOWN_KERNELS).itertuples():
+            layer = row.layer.partition(", ")[0]
+            lines.append(f"{row.share:6.1%}  {number(row.total_ms)} ms  {row.kernel}, first in layer {layer!r}")
+        return "\n".join([*lines, "`.operators` has them all>"])
 
     @property
     def calls(self) -> pd.DataFrame:
@@ -57,8 +67,8 @@ class Profile:
         for name, calls in self.calls.groupby("kernel", sort=False):
             info, samples = self.timeline.manifest.kernels[name], self.timeline.kernel_ms(name)
             time, flops, moved = Interval.of(samples), info.flops * len(calls), info.bytes * len(calls)
-            peak = self.limits.peak_of(info.family)
-            least_ms = max(info.executed_flops / peak, info.bytes / self.limits.bandwidth_gb_s) * len(calls) / 1e6
+            peak, executed = self.limits.peak_of(info.family), info.executed_flops * len(calls) / time.median / 1e6
+            share, bound = roofline_share(executed / peak, moved / time.median / 1e6 / self.limits.bandwidth_gb_s)
             rows.append(
                 {
                     "kernel": name,
@@ -73,8 +83,9 @@ class Profile:
                     "flops": flops,
                     "bytes": moved,
                     "gflops": flops / time.median / 1e6,
-                    "executed_gflops": info.executed_flops * len(calls) / time.median / 1e6,
-                    "roofline_share": least_ms / time.median if info.bytes else np.nan,
+                    "executed_gflops": executed,
+                    "roofline_share": share if info.bytes else np.nan,
+                    "bound_by": bound if info.bytes else "",
                     "above_peak": info.flops > info.executed_flops and flops / time.median / 1e6 > peak,
                     "schedule": info.schedule,
                     "evidence": "measured",
@@ -105,12 +116,12 @@ class Profile:
     @property
     def summary(self) -> dict[str, float]:
         timeline = self.timeline
-        kernels, whole = timeline.duration_ms.sum(axis=1), timeline.end_to_end_ms
+        kernels, end_to_end = timeline.duration_ms.sum(axis=1), float(np.median(timeline.end_to_end_ms))
         named = [
             bool(layers) and not all(re.fullmatch(r"[lg]v\d*", layer) for layer in layers)
             for layers, _ in self._sites()
         ]
-        share, end_to_end = float(np.median(kernels / whole)), float(np.median(whole))  # paired, against drift
+        share = float(np.median(kernels / timeline.end_to_end_ms))  # paired, against drift
         return {
             "kernel_sum_ms": min(share, 1) * end_to_end,
             "vm_overhead_ms": max(1 - share, 0) * end_to_end,

@@ -19,13 +19,16 @@ from workbench.common.statistics import NOISY_SPREAD
 from workbench.common.workers.worker import WorkerError
 from workbench.lab.devices.device import Device, OwnCpu
 from workbench.lab.devices.device_worker import DeviceLost, DeviceService, DeviceWorker, on_device
+from workbench.lab.devices.options import Devices
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.timing.clock import TURN_SECONDS, Runner, Timed, in_turns, median_ms, wait_until_idle
 from workbench.lab.timing.results import Measurement
+from workbench.runtime.arrays import aligned_copy
 from workbench.runtime.checking import Allowance, Arrays
 from workbench.runtime.example import Example
 from workbench.runtime.manifest import EXAMPLE, read_manifest
 from workbench.runtime.program import Program
+from workbench.runtime.targets import parse_target
 
 TURNS_PER_ROUND, ROUND_SECONDS = 4, 0.2  # fast contenders take several short turns in a round
 # A call this long refills the caches many times over, so a warm-up before each turn would change nothing.
@@ -71,6 +74,16 @@ def exported(name: str, folder: Path, dtype: str = "float32") -> Contender:
     )
 
 
+def stored(name: str, folder: Path) -> Contender:
+    """Return an export as a contender with its own inputs and device. If it cannot run here, raise InputError."""
+    from workbench.lab.devices.finding import find_device_spec  # a race's workers have no need of it
+
+    contender, target = exported(name, folder), parse_target(read_manifest(folder).target)
+    if contender.example is None:
+        raise InputError(f"{folder} has no example to be checked on")
+    return replace(contender, spec=find_device_spec(target, Devices(), fixed_threads=True), on_own_inputs=True)
+
+
 def example_of(program: Program) -> Example:
     if program.example is None:
         raise InputError("inputs: a program is checked before it is timed; compile it with example inputs")
@@ -78,7 +91,7 @@ def example_of(program: Program) -> Example:
 
 
 def bytes_and_flops(folder: Path) -> tuple[int, int]:
-    return sum(path.stat().st_size for path in folder.iterdir()), 4 * read_manifest(folder).flops
+    return sum(path.stat().st_size for path in folder.rglob("*")), 4 * read_manifest(folder).flops
 
 
 class ContenderRunner(DeviceService):
@@ -101,7 +114,7 @@ class ContenderRunner(DeviceService):
         self.open(contender)
         runner = self._runners[contender.name]
         if contender.on_own_inputs and contender.example:
-            inputs = contender.example.inputs
+            inputs = tuple(map(aligned_copy, contender.example.inputs))
         for example in () if has_passed else contender.more_examples:
             example.check(runner.run(*example.inputs))
         own = contender.own_source or Example(tuple(inputs), tuple(expected), contender.tolerance, contender.allowances)

@@ -26,6 +26,7 @@ from workbench.runtime.targets import is_gpu, parse_target
 STREAM_BYTES = 512 * 1024 * 1024
 REMOTE_STREAM_BYTES = 64 * 1024 * 1024  # it has to be sent, and boards have small caches
 PEAK_SECONDS, STREAM_SECONDS = 1.5, 0.2
+IN_CACHE = "arithmetic, from the cache"
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,16 @@ class Limits:
     @property
     def highest(self) -> float:
         return float(np.fmax(self.peak_gflops, self.narrow_gops))
+
+
+def roofline_share(of_peak: float, of_bandwidth: float) -> tuple[float, str]:
+    """Return a kernel's share of the limit that it is nearer to, and that limit's name.
+
+    A kernel that reads faster than memory can has its operands in a cache, so only arithmetic limits it.
+    """
+    if of_bandwidth > 1:
+        return of_peak, IN_CACHE
+    return (of_bandwidth, "memory") if of_bandwidth > of_peak else (of_peak, "" if np.isnan(of_peak) else "arithmetic")
 
 
 class Probe(NamedTuple):

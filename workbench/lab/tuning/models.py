@@ -65,6 +65,9 @@ class TuningResult:
     search: SearchSettings
     notes: tuple[str, ...]  # about stored trials that were skipped
 
+    def __repr__(self) -> str:
+        return f"<TuningResult: {len(self.trials)} trials replaced {len(self.winners)} of {len(self.tasks)} schedules>"
+
 
 def tune(
     source: Source,

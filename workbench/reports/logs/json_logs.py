@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.common.errors import InputError, first_line
-from workbench.common.files import decoded
+from workbench.reports.logs import meta_schedule
 from workbench.reports.logs.cells import Row, compact, with_given
 
 FAILED_SECONDS = 1e9  # all three store a failure as at least this
@@ -23,18 +23,20 @@ _FIRST_KEYS = "device_name|kernel_name|problem_size|tune_params|tune_params_keys
 
 
 def read_json_log(path: Path, lines: Iterable[tuple[int, str]]) -> list[Row]:
-    hashes, rows = _workload_hashes(path), []
+    rows: list[Row] = []
     for number, line in lines:
         try:
             record = _parse(line)
-            row = _meta_schedule(record, hashes) if isinstance(record, list) else _autotvm_or_ansor(record)
+            is_list = isinstance(record, list)
+            row = meta_schedule.described(record) | _timing(record[1][1]) if is_list else _autotvm_or_ansor(record)
             rows.append(row | {"line": number})
-        except (ValueError, TypeError, LookupError, RecursionError, OverflowError) as error:
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError) as error:
             if rows and isinstance(error, json.JSONDecodeError) and not line.endswith("\n"):
                 warnings.warn(f"{path}, line {number}, is cut short and was left out.", stacklevel=3)
                 break
             cause = first_line(getattr(error, "msg", None) or repr(error))
             raise InputError(f"{path}, line {number}: not a MetaSchedule, AutoTVM or Ansor record: {cause}") from error
+    meta_schedule.name_workloads(path, [row for row in rows if row["format"] == "meta_schedule"])
     return rows
 
 
@@ -45,30 +47,11 @@ def _parse(line: str) -> Any:
         return json.loads(re.sub(r"(?<=[\[,])\s*-?(inf|nan)\b", "Infinity", line))
 
 
-def _workload_hashes(path: Path) -> list[str]:
-    """Read the hashes from the workload file beside a MetaSchedule database, if it is there."""
-    beside = path.with_name(path.name.replace("tuning_record", "workload"))
-    text = decoded(beside.read_bytes()) if beside != path and beside.exists() else ""
-    return re.findall(r'^\s*\[\s*"?(-?\d+)', text, re.MULTILINE)
-
-
 def _timing(costs: Any, error_code: int = 0) -> Row:
     seconds = statistics.fmean(map(float, costs)) if costs and not error_code else math.nan
     if seconds > 0 and all(0 <= float(each) < FAILED_SECONDS for each in costs):
         return {"status": "ok", "latency_ms": seconds * 1e3}
     return {"status": "failed", "comment": f"error {error_code}" if error_code else "no valid time"}
-
-
-def _meta_schedule(record: list[Any], hashes: list[str]) -> Row:
-    number, (trace, costs, target, *rest) = record
-    shapes = ", ".join("x".join(map(str, argument[2])) or "scalar" for argument in (rest and rest[0]) or [])
-    if isinstance(target, dict):
-        target = " ".join(str(target[key]) for key in ("kind", "mcpu", "arch") if key in target)
-    workload = f"workload {int(number)}: {shapes}" if shapes else f"workload {int(number)}"
-    row = {"workload": workload, "target": target, "format": "meta_schedule"}
-    if 0 <= number < len(hashes):
-        row["workload_hash"] = hashes[number]
-    return row | {"config": compact(trace[1])} | _timing(costs)
 
 
 def _autotvm_or_ansor(record: dict[str, Any]) -> Row:

@@ -24,8 +24,8 @@ def caveats(results: "pd.DataFrame", fact: Callable[[str, int], int]) -> Iterato
     if (rounds := int(timed.rounds.min())) < MIN_ROUNDS or TOO_FEW in verdicts:
         which = "times and ratios" if rounds < MIN_ROUNDS else "so many ratios"
         yield Caveat(
-            f"{rounds} rounds are too few for intervals on {which}: "
-            "brackets and error bars give only the extremes. Raise `rounds`."
+            f"{fact('rounds', rounds)} rounds are too few for intervals on {which}, "
+            "so their brackets and error bars give the least and the greatest value. More rounds would give intervals."
         )
     else:
         yield Caveat(USUAL_CAVEAT + (CORRECTED if verdicts else ""))
@@ -34,4 +34,4 @@ def caveats(results: "pd.DataFrame", fact: Callable[[str, int], int]) -> Iterato
         yield Caveat(f"The machine was noisy during {share}. Their rows are marked.")
     if unsure := verdicts.count(TOO_NOISY):
         undecided = counted(fact("undecided comparisons", unsure), "comparison")
-        yield Caveat(f"It was too noisy to decide {undecided}. Use more rounds, or a quieter machine.")
+        yield Caveat(f"It was too noisy to decide {undecided}, which would need more rounds or a quieter machine.")

@@ -4,6 +4,7 @@ import base64
 import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,9 @@ from workbench.reports.runs.record import RunRecord, figure_files, find_runs, ou
 
 INDEX = "index.html"
 DATA_SUFFIXES = (".csv", ".tsv", ".json", ".ipynb", ".tex", ".md", ".pdf")
-FINDINGS_CLASS = "workbench-findings"
+FINDINGS_CLASS, FACTS_CLASS = "workbench-findings", "workbench-facts"
+LAB_ONLY = "lab-only"  # the tag of a Markdown cell that makes no sense outside JupyterLab
+AT_THE_TOP = '<p class="facts">This section\'s plot is <a href="#answer">at the top of the page</a>.</p>'
 TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True)
 MARKDOWN = mistune.create_markdown(escape=False, plugins=["table", "strikethrough", "url", "task_lists", "def_list"])
 TEMPLATES.globals |= {"subject": subject, "counted": counted, "markdown": lambda text: Markup(MARKDOWN(text))}
@@ -40,11 +43,20 @@ def image_source(png: bytes) -> str:
     return "data:image/png;base64," + base64.b64encode(png).decode()
 
 
-def image_html(png: bytes, description: str, narrow: bytes | None = None) -> str:
+def image_html(png: bytes, description: str, narrow: bytes | None = None, name: str = "") -> str:
     """A phone shows the `narrow` form, which is laid out for a column's width."""
     other = f'<source media="(max-width:640px)" srcset="{image_source(narrow)}">' if narrow else ""
     image = f'<img src="{image_source(png)}" alt="{escape(description)}" style="width:100%;max-width:860px">'
-    return f"<picture>{other}{image}</picture>"
+    return f"{_picture_tag(name)}{other}{image}</picture>"
+
+
+def _picture_tag(name: str) -> str:
+    return f'<picture data-figure="{escape(name)}">'
+
+
+def facts_html(table: str) -> str:
+    summary = "The numbers in the findings that no other table holds"
+    return f'<details class="{FACTS_CLASS}"><summary>{summary}</summary>{table}</details>'
 
 
 def findings_html(findings: Sequence[str]) -> str:
@@ -57,50 +69,83 @@ def data_files(names: Iterable[str]) -> list[str]:
     return sorted(found, key=lambda name: ("/" in name, name.rpartition(".")))
 
 
-def report_html(files: Iterable[str], record: RunRecord, notebook: Mapping[str, Any] | None, **extras: Any) -> str:
-    """Return a run's report. It opens with the title and the findings, and ends with the parameters."""
-    cells = [cell for cell in (notebook or {}).get("cells", []) if "set-up" not in cell["metadata"].get("tags", [])]
+@dataclass
+class Section:
+    """A heading of the notebook with the cells below it. Its code is folded away, unless it is what is studied."""
+
+    title: str = ""
+    cells: list[dict[str, Any]] = field(default_factory=list)
+    code: list[str] = field(default_factory=list)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it has no cells, or its code could have shown a table or a plot but showed nothing in this run."""
+        could_show = any(re.search(r"run\.(plot|show)", source) for source in self.code)
+        has_shown = any(cell.get("outputs") or cell.get("is_studied") for cell in self.cells)
+        return not has_shown and (could_show or not any(cell["cell_type"] == "markdown" for cell in self.cells))
+
+
+def report_html(
+    files: Iterable[str],
+    record: RunRecord,
+    notebook: Mapping[str, Any] | None,
+    index: str,
+    needs: Sequence[str] | None = None,
+) -> str:
+    """Return a run's report. It opens with the question, the answer, how sure that is, and the main figure.
+
+    `index` is the address of the index of runs, if there is one. A published page also says what its command `needs`.
+    """
+    cells = [dict(cell) for cell in (notebook or {}).get("cells", []) if _is_for_readers(cell)]
     lead = cells.pop(0)["source"] if cells and cells[0]["cell_type"] == "markdown" else f"# {record.notebook}"
-    cells = _without_empty_sections([_without_findings(cell) for cell in cells])
+    _take_output(cells, f'"{FINDINGS_CLASS}"')
+    main = _take_output(cells, _picture_tag(record.figures[0]), AT_THE_TOP) if record.figures else ""
+    parts = {"lead": lead, "main": main, "facts": _take_output(cells, f'"{FACTS_CLASS}"'), "sections": _sections(cells)}
     by_stem = itertools.groupby(data_files(files), lambda name: name.rpartition(".")[0])
     links = {stem: list(names) for stem, names in by_stem}
-    return TEMPLATES.get_template("report.html").render(record=record, lead=lead, cells=cells, files=links, **extras)
+    return TEMPLATES.get_template("report.html").render(record=record, files=links, index=index, needs=needs, **parts)
 
 
-def _without_findings(cell: dict[str, Any]) -> dict[str, Any]:
-    mark, outputs = f'"{FINDINGS_CLASS}"', cell.get("outputs", [])
-    return {**cell, "outputs": [each for each in outputs if mark not in each.get("data", {}).get("text/html", "")]}
+def _is_for_readers(cell: Mapping[str, Any]) -> bool:
+    return not ({"set-up", LAB_ONLY} & set(cell["metadata"].get("tags", [])) or cell["source"].startswith("widgets."))
 
 
-def _without_empty_sections(cells: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Drop each section whose code could have shown a table or a plot, but showed nothing in this run."""
-    sections: list[list[dict[str, Any]]] = [[]]
+def _take_output(cells: list[dict[str, Any]], mark: str, instead: str = "") -> str:
+    """Take the outputs whose HTML holds this mark out of their cells, and return the last."""
+    taken, left = "", [{"output_type": "display_data", "data": {"text/html": instead}}] if instead else []
     for cell in cells:
-        if cell["cell_type"] == "markdown" and cell["source"].startswith("## "):
-            sections.append([])
-        sections[-1].append(cell)
+        outputs: list[Any] = []
+        for each in cell.get("outputs", []):
+            is_marked = mark in (markup := each.get("data", {}).get("text/html", ""))
+            outputs, taken = (outputs + left, markup) if is_marked else ([*outputs, each], taken)
+        cell["outputs"] = outputs
+    return taken
 
-    def closes(cell: dict[str, Any]) -> bool:
-        return "run.finish(" in cell["source"]  # what it shows is about the whole run
 
-    def is_empty(section: list[dict[str, Any]]) -> bool:
-        code = [cell for cell in section if cell["cell_type"] == "code" and not closes(cell)]
-        could_show = any(re.search(r"run\.(plot|show)|^widgets\.", cell["source"]) for cell in code)
-        return could_show and all(not cell["outputs"] or cell["source"].startswith("widgets.") for cell in code)
-
-    return [cell for section in sections for cell in section if closes(cell) or not is_empty(section)]
+def _sections(cells: list[dict[str, Any]]) -> list[Section]:
+    sections = [Section()]
+    for cell in cells:
+        if cell["cell_type"] == "markdown" and (heading := re.match(r"## +(.*)", cell["source"])):
+            sections.append(Section(heading[1]))
+            cell["source"] = cell["source"][heading.end() :]
+        elif cell["cell_type"] == "code":
+            cell["is_studied"] = "schedule" in cell["metadata"].get("tags", [])
+            sections[-1].code += [] if cell["is_studied"] else [cell["source"]]
+        sections[-1].cells.append(cell)
+    return [section for section in sections if not section.is_empty]
 
 
 def index_html(root: Path, runs: Mapping[Path, RunRecord]) -> str:
     """Return the index of the runs under `root`: a card for each study's newest complete run, and a table of all."""
     rows = sorted(runs.items(), key=lambda run: run[1].started, reverse=True)
     newest = {record.notebook: folder for folder, record in reversed(rows) if record.status == "complete"}
-    cards = {newest[name]: _first_picture(newest[name], runs[newest[name]]) for name in NOTEBOOKS if name in newest}
+    cards = {newest[name]: _main_picture(newest[name], runs[newest[name]]) for name in NOTEBOOKS if name in newest}
     return TEMPLATES.get_template("index.html").render(usual=USUAL_CAVEAT, root=root, runs=dict(rows), cards=cards)
 
 
-def _first_picture(folder: Path, record: RunRecord) -> str | None:
-    paths = (folder / file for wide, *_, narrow in map(figure_files, record.figures) for file in (narrow, wide))
+def _main_picture(folder: Path, record: RunRecord) -> str | None:
+    """Return the figure that the report opens with, in its narrow form if it has one."""
+    paths = (folder / file for wide, *_, narrow in map(figure_files, record.figures[:1]) for file in (narrow, wide))
     return next((image_source(path.read_bytes()) for path in paths if path.exists()), None)
 
 

@@ -22,6 +22,8 @@ from workbench.reports.parameters.parameter_files import parameters_text
 from workbench.reports.runs import record as records
 from workbench.reports.runs.record import BUNDLE, NOTEBOOK, RECORD, REPORT, RunRecord
 
+INDEX = f"../{pages.INDEX}"  # as a run's page reaches it
+
 
 def publish(sources: Sequence[Path], site: Path) -> Path:
     """Write the runs in these folders to `site`, without private names. Returns the site's index."""
@@ -98,21 +100,24 @@ class _Run:
         """Write the run's files, and return its redacted record. `names` maps each run to its folder on the site."""
         files, withheld = self._redacted_files(redactor)
         parameters, needs = _to_reproduce(self.record, names)
-        record = RunRecord.model_validate(redactor.data(self.record.model_dump()))
+        study = self.record.notebook
+        command = f"workbench run {study if study in NOTEBOOKS else NOTEBOOK} -f parameters.yaml"
+        if study == BUNDLE:
+            command = "python run.py"
+            needs = ["It runs in the folder that `workbench bundle` wrote, which is not here."]
+        record = RunRecord.model_validate(redactor.data(self.record.model_dump() | {"command": command}))
         files[RECORD] = record.model_dump_json(indent=2)
         if notebook := self._redacted_notebook(names, redactor, withheld):
             files[NOTEBOOK] = nbformat.writes(notebook)
-        command = f"workbench run {record.notebook if record.notebook in NOTEBOOKS else NOTEBOOK} -f parameters.yaml"
-        if record.notebook == BUNDLE:
-            command = "python run.py"
-            needs = ["It runs in the folder that `workbench bundle` wrote, which is not here."]
         # A run that was started again and then killed still holds the notebook of its earlier attempt.
         has_ended = record.status == "complete" or record.error
         if has_ended and self._report and not notebook and not withheld:  # its notebook was edited; its report was not
-            files[REPORT] = redactor.text(self._relinked(_linking_only_to(files, self._report), names), is_data=True)
+            report = re.sub(r'(?<=<a class="index" href=")[^"]*', INDEX, self._report)
+            report = re.sub(r'(?<=<pre class="command">)[^<]*', command, report)
+            files[REPORT] = redactor.text(self._relinked(_linking_only_to(files, report), names), is_data=True)
         else:
             shown = notebook if has_ended else None
-            files[REPORT] = pages.report_html(files, record, shown, command=command, needs=redactor.data(needs))
+            files[REPORT] = pages.report_html(files, record, shown, INDEX, redactor.data(needs))
         files["parameters.yaml"] = parameters_text(redactor.data(parameters))
         for name, content in files.items():
             write_atomically(site / names[self.folder] / name, content)
@@ -169,6 +174,13 @@ def _to_reproduce(record: RunRecord, names: Mapping[Path, str]) -> tuple[dict[st
     if record.inputs:
         chosen["runs"] = [f"../{names[path]}" if path in names else str(path) for path in map(Path, record.inputs)]
         files = [*chosen.get("logs", []), *(path for path in record.inputs if Path(path) not in names)]
+        if baseline := chosen.get("baseline"):
+            alike = (
+                run
+                for path, run in zip(record.inputs, chosen["runs"], strict=True)
+                if Path(path).name == Path(baseline).name
+            )
+            chosen["baseline"] = next(alike, baseline)
         needs += ["It reads other runs from the folders beside this one, so copy the whole site."]
     elif record.notebook == "compare" and not files:
         needs += ["It compares the runs under outputs/, and this report does not say which those were."]

@@ -30,7 +30,7 @@ from workbench.lab.devices.options import Devices
 from workbench.lab.search.options import SearchOptions, StrategyName
 
 MAX_CELLS = 10_000  # in any grid
-PATHS = ("model", "records", "calibration", "text", "history", "runs", "logs")  # these may name files to read
+PATHS = ("model", "records", "calibration", "text", "history", "runs", "baseline", "logs")  # may name files to read
 # These may change when a run is resumed, because they leave earlier trials valid.
 RESUMABLE = {"trials", "minutes", "rounds", "checkpoints", "peers", "max_loss", "out"}
 RESUMABLE |= {"rpc_host", "rpc_port", "rpc_timeout"}
@@ -218,6 +218,8 @@ class HvxElementwise(Measuring):
 
 class Compare(Common):
     runs: Several[Name] = []
+    baseline: Maybe[Text] = None
     logs: Several[Name] = []
+    rounds: Rounds = 15
     tolerance: Annotated[Amount, Field(lt=1)] = 0.05
     fail_on_regression: bool = False

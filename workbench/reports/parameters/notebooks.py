@@ -1,8 +1,10 @@
 """Reads a notebook's parameters cell, and lists the notebooks with the declarations of their parameters."""
 
 import ast
+import contextlib
 import json
 import re
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +13,7 @@ import pydantic
 
 from workbench.common.errors import InputError, as_input_error
 from workbench.common.shipped import notebook_path
+from workbench.common.tables import as_text
 from workbench.common.validation import AsList, Several, Text, nearest
 from workbench.reports.parameters import declarations
 from workbench.reports.parameters.declarations import Common, NetworkBenchmark, OneModel, Tuning
@@ -99,6 +102,28 @@ NOTEBOOKS: dict[str, type[Common]] = {
     "kernel_lab": declared_by("kernel_lab", Tuning),
     "compare": declarations.Compare,
 }
+
+
+def command_for(source: Path, parameters: Common) -> str:
+    """Return the command that runs a notebook with these parameters. It sets those that its cell has otherwise."""
+    cell = type(parameters).model_construct().model_dump()
+    with contextlib.suppress(InputError):  # a cell that is not plain Python
+        cell |= own_defaults(source)
+    is_shipped = source.stem in NOTEBOOKS and source.read_bytes() == notebook_path(source.stem).read_bytes()
+    words = ["workbench", "run", source.stem if is_shipped else str(source)]
+    for name, value in parameters.model_dump(exclude={"out"}).items():
+        if value != cell.get(name):
+            has_commas = isinstance(value, list) and any("," in as_text(each) for each in value)
+            words += [
+                "-p",
+                name,
+                repr(value)
+                if has_commas
+                else as_text(value).replace(", ", ",")
+                if isinstance(value, list)
+                else as_text(value),
+            ]
+    return shlex.join(words)
 
 
 def declarations_of(notebook: str) -> type[Common]:

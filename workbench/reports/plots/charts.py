@@ -10,12 +10,26 @@ import pandas as pd
 
 from workbench.common.statistics import FASTER, SLOWER
 from workbench.common.tables import number
-from workbench.reports.plots.theme import LIMIT, OTHERS, OURS, Plot, colours, new_plot, plain_log_axis, series, short
+from workbench.reports.plots.theme import (
+    LIMIT,
+    OTHERS,
+    OURS,
+    Plot,
+    colours,
+    new_plot,
+    plain_log_axis,
+    series,
+    short,
+    with_error_bars,
+)
 
 Ends = tuple[str, str]  # the columns that hold an interval's low and high end
 MILLISECONDS: Ends = ("low_ms", "high_ms")
 LOW_HIGH: Ends = ("low", "high")
 RATIOS: Ends = ("ratio_low", "ratio_high")
+SPEEDUPS: Ends = ("speedup_low", "speedup_high")
+DIFFERENCES: Ends = ("difference_low_ms", "difference_high_ms")
+ON_WHITE = {"padding": 4, "bbox": {"color": "white", "pad": 1}}  # a bar's label, which no line may cross
 DASHES = ("-", ":", "--", "-.")
 
 
@@ -32,6 +46,10 @@ def verdict_colour(verdict: str) -> str:
 def errors(rows: pd.DataFrame, value: str, ends: Ends | None) -> np.ndarray | None:
     """Return the lengths of the error bars, as matplotlib takes them."""
     return np.abs(rows[list(ends)].to_numpy(float).T - rows[value].to_numpy(float)) if ends else None
+
+
+def _titled(title: str, rows: pd.DataFrame, ends: Ends | None) -> str:
+    return with_error_bars(title, rows, ends in (RATIOS, SPEEDUPS, DIFFERENCES)) if ends else title
 
 
 def named_rows(title: str, data: pd.DataFrame, names: Iterable[str], unit: str, evidence: str = "") -> tuple[Plot, Any]:
@@ -57,10 +75,10 @@ def bars(
     mark: float | None = None,
 ) -> Plot:
     """Draw a bar for each row, with its label at its end, and a vertical line at `mark`."""
-    plot, axes = named_rows(title, rows, names, unit)
+    plot, axes = named_rows(_titled(title, rows, ends), rows, names, unit)
     drawn = axes.barh(range(len(rows)), rows[value], xerr=errors(rows, value, ends), color=colour, error_kw={"lw": 1})
     if labels := list(labels):
-        axes.bar_label(drawn, labels, padding=4, fontsize=9, bbox={"color": "white", "pad": 1})
+        axes.bar_label(drawn, labels, fontsize=9, **ON_WHITE)
         axes.margins(x=0.05 + 0.017 * max(map(len, labels)))
     if mark is not None:
         axes.axvline(mark, color="black", lw=0.8)
@@ -102,13 +120,13 @@ def grouped_bars(
     parts = list(table.groupby(panel, sort=False)) if panel else [("", table)]
     heights = [0.7 + 0.2 * (len(rows) + 0.7 * rows[group].nunique()) for _, rows in parts]
     layout = {"nrows": len(parts), "squeeze": False, "height_ratios": heights}
-    plot, panels = new_plot(title, table, 0.65 + sum(heights), evidence, **layout)
+    plot, panels = new_plot(_titled(title, table, ends), table, 0.65 + sum(heights), evidence, **layout)
     for axes, (name, rows) in zip(panels.flat, parts, strict=True):
         clusters = pd.factorize(rows[group])[0]
         rows, clusters = rows.iloc[np.argsort(clusters, kind="stable")], np.sort(clusters)
         at, colour = pd.Series(np.arange(len(rows)) + 0.7 * clusters), rows[kind].map(palette)
         drawn = axes.barh(at, rows[value], 0.9, xerr=errors(rows, value, ends), color=colour, error_kw={"lw": 1})
-        axes.bar_label(drawn, rows[value].map(number), padding=4, fontsize=8)
+        axes.bar_label(drawn, rows[value].map(number), fontsize=8, **ON_WHITE)
         axes.set_yticks(at.groupby(clusters).mean(), rows[group].unique())
         axes.set_title(textwrap.fill(short(str(name), 110), 60), loc="left", fontsize=9)
         axes.set(xlabel=unit, ylim=(at.max() + 0.8, -0.8), xmargin=0.1)
@@ -135,6 +153,7 @@ def curves(title: str, table: pd.DataFrame, x: str, y: str, ends: Ends, panel: s
         return None
     parts, dashes = list(table.groupby(panel, sort=False)), dict(zip(table.case.unique(), itertools.cycle(DASHES)))
     styles: Any = {name: {"color": colour, "marker": marker} for name, _, colour, marker in series(table, "variant")}
+    title = _titled(title, table, ends if "rounds" in table else None)
     plot, panels = new_plot(title, table, 0.6 + 3 * len(parts), nrows=len(parts), squeeze=False)
     for axes, (name, rows) in zip(panels.flat, parts, strict=True):
         for (variant, case), line in rows.sort_values(x, kind="stable").groupby(["variant", "case"], sort=False):

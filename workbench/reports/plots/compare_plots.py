@@ -7,10 +7,10 @@ import matplotlib.dates
 import pandas as pd
 
 from workbench.common.tables import number
-from workbench.reports.plots.charts import LOW_HIGH, MILLISECONDS, bars, errors, grouped_bars, verdict_colour
-from workbench.reports.plots.theme import Plot, error_bars, new_plot, of_all, plain_log_axis, series, short
+from workbench.reports.plots.charts import LOW_HIGH, MILLISECONDS, SPEEDUPS, bars, errors, grouped_bars, verdict_colour
+from workbench.reports.plots.theme import Plot, new_plot, of_all, plain_log_axis, series, short
 
-MAX_ROWS, MAX_LINES = 24, 8
+MAX_ROWS, MAX_LINES, MAX_CHANGES = 24, 8, 8
 
 
 def speedups(changes: pd.DataFrame) -> Plot | None:
@@ -18,12 +18,13 @@ def speedups(changes: pd.DataFrame) -> Plot | None:
     if changes.empty:
         return None
     size = changes.speedup.where(changes.speedup > 1, 1 / changes.speedup)
-    rows = changes.loc[size.nlargest(MAX_ROWS).index].sort_values("speedup", ascending=False)
+    rows = changes.loc[size.nlargest(MAX_CHANGES).index].sort_values("speedup", ascending=False)
     title = of_all("Speed-up over the baseline", len(rows), len(changes), "changes, the largest")
     names = [f"{short(row.series, 50)}\n{short(row.label, 50)}" for row in rows.itertuples()]
-    labels = [f"{row.speedup:.2f}, {row.verdict}" for row in rows.itertuples()]
+    labels = [f"{number(row.speedup)}, {row.verdict}" for row in rows.itertuples()]
+    rows, colour = rows.assign(speedup_low=rows.low, speedup_high=rows.high), rows.verdict.map(verdict_colour)
     unit = "the baseline's time over this run's (above 1 is faster)"
-    return bars(title, rows, names, "speedup", unit, LOW_HIGH, rows.verdict.map(verdict_colour), labels, mark=1)
+    return bars(title, rows, names, "speedup", unit, SPEEDUPS, colour, labels, mark=1)
 
 
 def _panels(study: pd.Series, target: pd.Series) -> pd.Series:
@@ -38,7 +39,7 @@ def ranking(table: pd.DataFrame) -> Plot | None:
     names = names.map(lambda text: textwrap.shorten(text, 44, placeholder="…")).astype(str)
     names = names.mask(names.duplicated(keep=False), rows["rank"].astype(str) + ". " + names)
     rows = rows.assign(name=names, panel=_panels(rows.study, rows.target))
-    title = of_all(f"Runs by latency, with {error_bars(rows)}", len(rows), len(table), "runs, the fastest")
+    title = of_all("Runs by latency", len(rows), len(table), "runs, the fastest")
     return grouped_bars(title, rows, "name", "variant", "median_ms", "milliseconds", MILLISECONDS, "panel")
 
 
@@ -52,7 +53,7 @@ def side_by_side(history: pd.DataFrame) -> Plot | None:
     rows = times[times.run.isin(times.run.unique()[-MAX_LINES:])].groupby("run", sort=False).head(MAX_LINES)
     names = (rows.workload.astype(str) + ", " + rows.variant.astype(str)).map(short)
     rows = rows.assign(name=names, panel=_panels(rows.notebook, rows.target))
-    title = of_all("Latency", len(rows), len(times), f"results, up to {MAX_LINES} a run")
+    title = of_all("Latency as each run timed it", len(rows), len(times), f"results, up to {MAX_LINES} a run")
     return grouped_bars(title, rows, "name", "label", "value", "milliseconds", LOW_HIGH, "panel")
 
 
@@ -85,7 +86,10 @@ def log_progress(logs: pd.DataFrame) -> Plot | None:
     if logs.empty or logs.latency_ms.isna().all():
         return None
     rows = logs.dropna(subset="latency_ms")
-    rows = rows.assign(workload=rows.number.astype(str) + ". " + rows.workload.map(_brief))  # numbered as in the table
+    names = rows.number.astype(str) + ". " + rows.workload.astype(str).map(_brief)  # numbered as in the table
+    if "target" in rows and rows.groupby("log").target.nunique().max() > 1:
+        names += " on " + rows.target.astype(str).map(lambda target: textwrap.shorten(target, 28, placeholder=" …"))
+    rows = rows.assign(workload=names)
     workloads = rows.groupby(["log", "workload"], sort=False)
     longest = sorted(workloads, key=lambda group: -len(group[1]))[:MAX_LINES]
     if len(longest[0][1]) < 3:

@@ -5,12 +5,12 @@ import pandas as pd
 from workbench.common.errors import InputError
 from workbench.common.tables import number
 from workbench.reports.plots import charts, profile_plots
-from workbench.reports.plots.theme import Plot, error_bars, new_plot, series, short
+from workbench.reports.plots.theme import Plot, new_plot, series, short, with_error_bars
 
 
 def ratios(table: pd.DataFrame) -> Plot:
     rows = table.dropna(subset="ratio")
-    title = f"Time over that of {short(table.variant.iloc[0])}, with {error_bars(rows)}"
+    title = f"Each variant's time over that of “{short(table.variant.iloc[0], 24)}”"
     labels = [f"{number(row.median_ms)} ms, {row.verdict.removesuffix(' to tell')}" for row in rows.itertuples()]
     unit, colour = "ratio of times (less is better)", rows.verdict.map(charts.verdict_colour)
     return charts.bars(title, rows, rows.variant.map(short), "ratio", unit, charts.RATIOS, colour, labels, mark=1)
@@ -20,7 +20,7 @@ def steps(results: pd.DataFrame, peak_gflops: float | None = None) -> Plot:
     """Plot a race of schedules in the order that they were written, each with its gain over the one before."""
     rows = charts.with_gflops_interval(results.dropna(subset="gflops"))
     rows = rows.assign(gain=rows.gflops / rows.gflops.shift())
-    title = f"Each schedule, and its speed over the one before, with {error_bars(rows)}"
+    title = "Each schedule's speed, and its gain over the one before"
     labels = rows.gflops.map(number) + rows.gain.map(lambda gain: "" if pd.isna(gain) else f" ({number(gain)}x)")
     plot = charts.bars(title, rows, rows.variant.map(short), "gflops", "GFLOPS", charts.LOW_HIGH, labels=labels)
     if peak_gflops:
@@ -46,7 +46,7 @@ def sizes(table: pd.DataFrame) -> Plot:
     rows, value, ends, unit = table.dropna(subset="median_ms"), "median_ms", charts.MILLISECONDS, "milliseconds"
     if rows.gflops.max() > 0:
         rows, value, ends, unit = charts.with_gflops_interval(rows), "gflops", charts.LOW_HIGH, "GFLOPS"
-    plot, axes = new_plot(f"By size, with {error_bars(rows)}", rows)
+    plot, axes = new_plot(with_error_bars("Speed by size", rows), rows)
     places = {size: at for at, size in enumerate(table["size"].unique())}
     for variant, line, colour, marker in series(rows, "variant"):
         spread = charts.errors(line, value, ends)
@@ -62,7 +62,7 @@ def roofline(rows: pd.DataFrame) -> Plot:
     counted = rows[rows.flops > 0]
     for kernel, points, colour, marker in series(counted, "kernel"):
         for row in points.itertuples():
-            label = f"{short(kernel)}: {row.roofline_share:.0%} of the roof, bound by {row.bound_by}"
+            label = f"{short(kernel)}: {min(row.roofline_share, 1):.0%} of the limit of {row.bound_by}"
             axes.plot(row.intensity, row.gflops, marker, color=colour, markersize=8, label=label)
     charts.add_roof(axes, counted.intensity, rows.peak_gflops.median(), rows.bandwidth_gb_s.median())
     axes.set_ylabel("GFLOPS")

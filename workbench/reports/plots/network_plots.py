@@ -2,8 +2,16 @@
 
 import pandas as pd
 
-from workbench.reports.plots.charts import LOW_HIGH, MILLISECONDS, RATIOS, curves, grouped_bars, with_gflops_interval
-from workbench.reports.plots.theme import Plot, error_bars, of_all, short
+from workbench.reports.plots.charts import (
+    LOW_HIGH,
+    MILLISECONDS,
+    RATIOS,
+    SPEEDUPS,
+    curves,
+    grouped_bars,
+    with_gflops_interval,
+)
+from workbench.reports.plots.theme import Plot, of_all, short
 
 
 def _timed(results: pd.DataFrame) -> pd.DataFrame:
@@ -14,7 +22,7 @@ def _timed(results: pd.DataFrame) -> pd.DataFrame:
 
 
 def latency(results: pd.DataFrame) -> Plot | None:
-    title, unit = f"Latency, with {error_bars(results[['rounds']])}", "milliseconds (less is better)"
+    title, unit = "Latency", "milliseconds (less is better)"
     return grouped_bars(title, _timed(results), "group", "variant", "median_ms", unit, MILLISECONDS, "target")
 
 
@@ -27,13 +35,13 @@ def throughput(results: pd.DataFrame) -> Plot | None:
 def speedup(results: pd.DataFrame) -> Plot | None:
     rows, unit = _timed(results), "its time over the workbench's (above 1, the workbench is faster)"
     rows = rows.assign(speedup=rows.speedup.mask(rows.variant.str.startswith("without ")))  # each keeps its colour
-    title, interval = f"Speed-up over each runtime, with {error_bars(rows)}", ("speedup_low", "speedup_high")
+    title, interval = "Speed-up over each runtime", SPEEDUPS
     return grouped_bars(title, rows, "group", "variant", "speedup", unit, interval, "target", mark=1)
 
 
 def ablation(table: pd.DataFrame) -> Plot | None:
     rows = table.assign(group=table.workload.map(short) + (", " + table.dtype if table.dtype.nunique() > 1 else ""))
-    title, unit = f"What each pass is worth, with {error_bars(rows)}", "time without it, over the time with it"
+    title, unit = "What each pass is worth", "time without it, over the time with it"
     return grouped_bars(title, rows, "group", "without", "ratio", unit, RATIOS, "target", mark=1)
 
 

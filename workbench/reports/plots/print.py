@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from workbench.reports.plots.theme import PALETTE, Plot
+from workbench.reports.plots.theme import PALETTE, Plot, thin_out_ticks
 
 COLUMN_INCHES, SMALL, NORMAL = 3.33, 6.5, 7.5
 _COLOURS = [to_hex(colour) for colour in PALETTE]
@@ -26,6 +26,7 @@ def for_print(plot: Plot) -> tuple[bytes, bytes]:
     figure, pdf, png = _in_a_column(copy.deepcopy(plot.figure)), io.BytesIO(), io.BytesIO()
     # Publishers refuse matplotlib's default fonts, Type 3.
     with matplotlib.rc_context({"pdf.fonttype": 42, "hatch.linewidth": 0.5}):
+        thin_out_ticks(figure)
         figure.savefig(png, format="png", dpi=220)
         figure.set_layout_engine("none")
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None, "Title": plot.title})

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 
 from workbench.reports.plots import theme
-from workbench.reports.plots.charts import add_roof, bars, named_rows
-from workbench.reports.plots.theme import LIMIT, OTHERS, OURS, Plot, error_bars, new_plot, of_all, series, short
+from workbench.reports.plots.charts import DIFFERENCES, add_roof, bars, named_rows
+from workbench.reports.plots.theme import LIMIT, OTHERS, OURS, Plot, new_plot, of_all, series, short
 
 MAX_FAMILIES = 10
 
@@ -27,8 +27,8 @@ def _with_others(table: pd.DataFrame, time: str) -> pd.DataFrame:
 def top_kernels(operators: pd.DataFrame, count: int = 12) -> Plot:
     rows, palette = operators.nlargest(count, "total_ms"), _family_colours(operators, "total_ms")
     names = [f"{row.kernel} ({row.calls}x)" for row in rows.itertuples()]
-    layers = [short(layer.partition(", ")[0], 30) for layer in rows.layer]
-    unit = "milliseconds over all calls, with the first layer served"
+    layers = [f"layer {short(layer.partition(', ')[0], 24)}" if layer else "" for layer in rows.layer]
+    unit = "milliseconds over all of a kernel's calls; its first layer is named"
     plot = bars("The slowest kernels", rows, names, "total_ms", unit, colour=rows.family.map(palette), labels=layers)
     plot.add_colour_legend({family: colour for family, colour in palette.items() if family in set(rows.family)})
     return plot
@@ -61,19 +61,24 @@ def roofline(
     rows = operators[operators.flops > 0]
     if rows.empty or np.isnan(peak_gflops):
         return None
-    rows = rows.assign(intensity=rows.flops / rows.bytes, peak_gflops=peak_gflops, bandwidth_gb_s=bandwidth_gb_s)
+    rows = rows.assign(
+        intensity=rows.executed_gflops * rows.total_ms * 1e6 / rows.bytes,
+        peak_gflops=peak_gflops,
+        bandwidth_gb_s=bandwidth_gb_s,
+    )
     plot, axes = new_plot("Roofline; a point's area is its share of the time", rows, 4.4)
     palette = _family_colours(operators, "total_ms")
     for family, part, _, marker in series(rows, "family"):
-        axes.scatter(part.intensity, part.gflops, 20 + 700 * part.share, palette[family], marker=marker, alpha=0.75)
-        label = f"{family}, which saves multiplications" if part.above_peak.any() else family
-        axes.plot([], [], marker, color=palette[family], label=label)  # so that the legend's markers have one size
+        axes.scatter(
+            part.intensity, part.executed_gflops, 20 + 700 * part.share, palette[family], marker=marker, alpha=0.75
+        )
+        axes.plot([], [], marker, color=palette[family], label=family)  # so that the legend's markers have one size
     if np.isfinite(narrow_gops):
         label = f"{narrow_gops:.0f} GOPS peak in {narrow_type}"
         add_roof(axes, rows.intensity, narrow_gops, bandwidth_gb_s, label, ls="--")
     add_roof(axes, rows.intensity, peak_gflops, bandwidth_gb_s)
-    axes.set_ylabel("GFLOPS of the direct algorithm")
-    axes.legend(loc="lower right")
+    axes.set_ylabel("GFLOPS that the CPU really does")
+    plot.add_legend(3)
     return plot
 
 
@@ -94,8 +99,8 @@ def difference(table: pd.DataFrame, count: int = 10) -> Plot | None:
         return None
     rows = layers if len(layers) <= count else pd.concat([layers.head(count // 2), layers.tail(count // 2)])
     other = rows.variant.iloc[0]
-    title = of_all(f"Against {other}, with {error_bars(rows)}", len(rows), len(layers), "layers")
+    title = of_all(f"Against {other}", len(rows), len(layers), "layers")
     unit = f"milliseconds more than {other} (left of zero is faster)"
-    ends = ("difference_low_ms", "difference_high_ms") if "verdict" in rows else None
+    ends = DIFFERENCES if "verdict" in rows else None
     colour = [LIMIT if value > 0 else OURS for value in rows.difference_ms]
     return bars(title, rows, rows.layer.map(short), "difference_ms", unit, ends, colour, mark=0)

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from workbench.reports.plots.charts import LOW_HIGH, MILLISECONDS, grouped_bars, named_rows, with_gflops_interval
-from workbench.reports.plots.theme import OURS, Plot, error_bars, short
+from workbench.reports.plots.theme import OURS, Plot, short
 
 
 def _timed(results: pd.DataFrame) -> pd.DataFrame:
@@ -13,12 +13,15 @@ def _timed(results: pd.DataFrame) -> pd.DataFrame:
 
 
 def throughput(results: pd.DataFrame) -> Plot | None:
-    title, rows = "Throughput on this device", with_gflops_interval(_timed(results))
-    return grouped_bars(title, rows, "hierarchy", "kind", "gflops", "GFLOPS", LOW_HIGH, "workload")
+    rows = with_gflops_interval(results.dropna(subset="gflops"))
+    rows = rows.assign(layer=rows.workload + "\n" + rows.dtype)
+    rows = rows.loc[rows.groupby(["layer", "hierarchy"], sort=False).gflops.idxmax()]
+    title, unit = "The best kernel of each memory hierarchy", "GFLOPS on this device (more is better)"
+    return grouped_bars(title, rows, "layer", "hierarchy", "gflops", unit, LOW_HIGH)
 
 
 def latency(results: pd.DataFrame) -> Plot | None:
-    title, rows = f"Latency on this device, with {error_bars(results)}", _timed(results)
+    title, rows = "Latency on this device", _timed(results)
     return grouped_bars(title, rows, "hierarchy", "kind", "median_ms", "milliseconds", MILLISECONDS, "workload")
 
 

@@ -19,6 +19,7 @@ from workbench.common.statistics import MIN_ROUNDS, TOO_FEW
 PALETTE = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#000000"]
 MARKERS = "os^DvPX*"
 OURS, OTHERS, LIMIT = PALETTE[0], "#9aa3ad", PALETTE[5]
+TICK_GAP_INCHES = 0.05
 STYLE = {
     "axes.prop_cycle": rcsetup.cycler(color=PALETTE),
     "axes.titlesize": "medium",
@@ -31,7 +32,7 @@ STYLE = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Plot:
     """A matplotlib figure, with its title and the table that it shows."""
 
@@ -41,10 +42,14 @@ class Plot:
 
     def png(self) -> bytes:
         image = io.BytesIO()
+        thin_out_ticks(self.figure)
         self.figure.savefig(image, format="png")
         return image.getvalue()
 
     _repr_png_ = png  # for Jupyter
+
+    def __repr__(self) -> str:
+        return f"<Plot: {self.title}>"
 
     def add_legend(self, columns: int = 4, **options: Any) -> None:
         """Add a legend below the axes, and make the figure taller to hold it."""
@@ -78,10 +83,26 @@ def of_all(title: str, shown: int, total: int, which: str) -> str:
     return title if shown >= total else f"{title}: {shown} of {total} {which}"
 
 
-def error_bars(rows: pd.DataFrame) -> str:
-    """Say, for a title, what the error bars of these rows show."""
-    too_few = ("rounds" in rows and (rows.rounds < MIN_ROUNDS).any()) or TOO_FEW in list(rows.get("verdict", []))
-    return "the extremes of too few rounds" if too_few else "95% intervals"
+def with_error_bars(title: str, rows: pd.DataFrame, of_ratios: bool = False) -> str:
+    """Extend a title by what the error bars of these rows show. Many ratios need more rounds than a time."""
+    too_few = "rounds" in rows and (rows.rounds < MIN_ROUNDS).any()
+    too_few = too_few or (of_ratios and TOO_FEW in list(rows.get("verdict", [])))
+    return f"{title}, with {'the range of too few rounds' if too_few else '95% intervals'}"
+
+
+def thin_out_ticks(figure: Figure) -> None:
+    """Drop labels from each horizontal axis until those that are left stand apart."""
+    figure.draw_without_rendering()
+    for axis in (axes.xaxis for axes in figure.axes):
+        low, high = sorted(axis.get_view_interval())
+        labels = [each for each in axis.get_ticklabels() if each.get_text() and low <= each.get_position()[0] <= high]
+        boxes = [each.get_window_extent().padded(TICK_GAP_INCHES / 2 * figure.dpi) for each in labels]
+        steps = range(1, len(boxes) + 1)
+        step = next((n for n in steps if not any(a.overlaps(b) for a, b in itertools.pairwise(boxes[::n]))), 1)
+        if step > 1:
+            axis.set_ticks(
+                [each.get_position()[0] for each in labels[::step]], [each.get_text() for each in labels[::step]]
+            )
 
 
 def short(text: str, width: int = 44) -> str:

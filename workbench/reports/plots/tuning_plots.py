@@ -12,9 +12,9 @@ from workbench.reports.plots.theme import (
     LIMIT,
     OTHERS,
     OURS,
+    PALETTE,
     Plot,
     colours,
-    error_bars,
     new_plot,
     of_all,
     plain_log_axis,
@@ -24,7 +24,8 @@ from workbench.reports.plots.theme import (
 
 PHASES = ["search", "build", "check", "run"]
 MAX_ROWS = 14
-REFERENCE, REFERENCE_DASHES = "#444c55", ("-", "--", ":", "-.", (0, (8, 2)))  # for programs that no search made
+# For the programs that no search made. In print the searches get other dashes than these.
+REFERENCE, REFERENCE_DASHES = "#444c55", ((0, (1, 2)), (0, (9, 3)), (0, (9, 2, 1, 2, 1, 2)), (0, (1, 5)), (0, (3, 6)))
 
 
 def _variants(
@@ -36,16 +37,19 @@ def _variants(
 
 def latency(results: pd.DataFrame, peers: list[str]) -> Plot:
     rows = results[results.status == "ok"].sort_values("median_ms")
-    title = f"Latency, with {error_bars(rows[['rounds']])}"
+    title = "Latency"
     return _variants(title, rows, peers, "median_ms", "milliseconds (less is better)", charts.MILLISECONDS)
 
 
 def throughput(results: pd.DataFrame, peers: list[str], peak_gflops: float) -> Plot:
+    """Plot GFLOPS of the direct algorithm. The part that a faster algorithm skips is drawn apart."""
     rows = results[results.status == "ok"].sort_values("gflops", ascending=False).assign(peak_gflops=peak_gflops)
-    unit = "GFLOPS of the direct algorithm (Winograd and Strassen can pass the peak)"
-    plot = _variants("Throughput", rows, peers, "gflops", unit)
+    plot = _variants("Throughput", rows, peers, "gflops", "GFLOPS, counted for the direct algorithm")
+    if (skipped := (rows.gflops - rows.executed_gflops).fillna(0)).max() > 0.01 * rows.gflops.max():
+        label = "multiplications that Winograd and Strassen skip"
+        plot.figure.axes[0].barh(range(len(rows)), skipped, left=rows.gflops - skipped, color=PALETTE[4], label=label)
     if np.isfinite(peak_gflops):
-        charts.add_limit(plot, peak_gflops, f"Peak, {peak_gflops:.0f} GFLOPS")
+        charts.add_limit(plot, peak_gflops, f"the CPU's peak, {number(peak_gflops)} GFLOPS")
     return plot
 
 
@@ -77,7 +81,7 @@ def gains(changes: pd.DataFrame) -> Plot | None:
     rows = changes.head(MAX_ROWS)
     title = of_all("Where the gain came from", len(rows), len(changes), "changes")
     names = [f"{_input_shapes(row.where)}: {row.change}" for row in rows.itertuples()]
-    unit, palette = "milliseconds saved, with 95% intervals", colours(rows.kind)
+    unit, palette = "milliseconds saved", colours(rows.kind)
     plot = charts.bars(title, rows, names, "saved_ms", unit, charts.MILLISECONDS, rows.kind.map(palette))
     plot.add_colour_legend(palette)
     return plot
@@ -92,12 +96,14 @@ def convergence(model: str, curves: pd.DataFrame, lines: Mapping[str, float]) ->
     if (curves := curves.assign(minutes=curves.elapsed_s / 60)).empty:
         return None
     evidence = "lines modelled from its kernels" + ", dots measured" * bool(curves.measured_ms.count())
-    plot, panels = new_plot(f"Latency of {short(model, 24)}", curves, 4, evidence, ncols=2, sharey=True)
+    plot, panels = new_plot(
+        f"Latency of {short(model, 24)} as the searches go on", curves, 4, evidence, ncols=2, sharey=True
+    )
     for axes, progress in zip(panels, ("trial", "minutes"), strict=True):
-        for strategy, rows, colour, marker in series(curves, "strategy"):
+        for strategy, rows, colour, marker in series(curves.sort_values("strategy", kind="stable"), "strategy"):
             seeds = rows.pivot_table("latency_ms", progress, "repeat").ffill().dropna()
             line = seeds.index, seeds.median(axis=1), seeds.min(axis=1), seeds.max(axis=1)
-            charts.line_in_band(axes, *line, steps=True, color=colour, label=short(strategy, 30))
+            charts.line_in_band(axes, *line, steps=True, color=colour, lw=2, label=short(strategy, 30))
             axes.scatter(
                 rows[progress], rows.measured_ms, 22, colour, marker=marker, edgecolors="white", lw=0.5, zorder=3
             )

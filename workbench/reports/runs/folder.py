@@ -4,8 +4,10 @@ import contextlib
 import datetime
 import filecmp
 import json
+import os
 import shutil
 import uuid
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,7 +26,6 @@ from workbench.reports.runs.record import LOCK, NARROW, NOTEBOOK, OUTPUTS, RECOR
 from workbench.reports.session.jupyter_internals import is_papermill_output
 
 LOCK_WAIT_SECONDS = 4  # the kernel of a killed run takes a moment to notice and exit
-WEIGHTS, MIN_SHARED_BYTES = "weights.bin", 64 * 1024
 
 
 def folder_for(notebook: str, parameters: Common) -> Path:
@@ -178,7 +179,7 @@ class RunFolder:
             shutil.copytree(self.path, path, ignore=not_results, dirs_exist_ok=True)
             _share_weights(path)
             copy.files.open()  # reads the listing, which was copied too
-        copy.update(self.record.model_dump(include={"target", "threads", "inputs", "earlier_machines"}))
+        copy.update(self.record.model_dump(include={"command", "target", "threads", "inputs", "earlier_machines"}))
         print(f"The finished run in {self.path} stays as it is. New results go to {path}.")
         return copy
 
@@ -192,23 +193,30 @@ def mark_unfinished(folder: Path, error: BaseException) -> None:
 
 
 def _write_report_and_record(files: Folder, record: RunRecord, notebook: Mapping[str, Any] | None) -> None:
-    files.write({REPORT: pages.report_html(filter(files.owns, pages.data_files(files.listed)), record, notebook)})
+    outputs = records.outputs_of(files.path)
+    index = os.path.relpath(outputs / pages.INDEX, files.path) if outputs else ""
+    files.write(
+        {REPORT: pages.report_html(filter(files.owns, pages.data_files(files.listed)), record, notebook, index)}
+    )
     records.write_record(files.path, record)  # last, so that `complete` means that all else is on disk
     pages.refresh_index(files.path)
 
 
 def _share_weights(folder: Path) -> None:
-    """Hard-link a run's packed weights to identical ones of a run beside it, or elsewhere in its outputs/."""
+    """Hard-link each file of a run's packed weights to an identical one of a run beside it, or in its outputs/."""
 
-    def exported(run: Path) -> list[Path]:
+    def parts(run: Path) -> list[Path]:
         """Only our own files are shared, because another tool may write into its own in place."""
-        found = (*run.glob(f"library/{WEIGHTS}"), *run.glob(f"libraries/*/{WEIGHTS}"))
-        return [path for path in found if WEIGHTS in Folder(path.parent, "export").listed and not path.is_symlink()]
+        exports = (Folder(path, "export") for path in (run / "library", *run.glob("libraries/*")))
+        paths = (each.path / name for each in exports for name in each.listed if name.startswith("weights/"))
+        return [path for path in paths if not path.is_symlink()]
 
-    outputs = records.outputs_of(folder)
-    runs = records.find_runs(outputs) if outputs else list(folder.parent.glob("*"))
-    for ours in (path for path in exported(folder) if path.stat().st_size >= MIN_SHARED_BYTES):
-        for other in (path for run in runs for path in exported(run)):
+    outputs, alike = records.outputs_of(folder), defaultdict(list)
+    for run in records.find_runs(outputs) if outputs else folder.parent.glob("*"):
+        for path in parts(run):
+            alike[path.name].append(path)  # a part is named for its content
+    for ours in parts(folder):
+        for other in alike[ours.name]:
             with contextlib.suppress(OSError):  # the file system may have no links, or the other run may go
                 if not ours.samefile(other) and filecmp.cmp(ours, other, shallow=False):
                     link = ours.with_name(".link.tmp")

@@ -11,7 +11,7 @@ import filelock
 import pydantic
 
 from workbench.common.errors import InputError, as_input_error
-from workbench.common.files import write_atomically
+from workbench.common.files import slug, write_atomically
 from workbench.common.folders import Folder, listing_name
 from workbench.reports.parameters.declarations import listed
 
@@ -34,8 +34,9 @@ class RunRecord(pydantic.BaseModel):
     model_files: list[str] = []  # the SHA-256 of each file that the models came from
     target: str | None = None
     threads: int | None = None
-    findings: list[str] = []
-    figures: list[str] = []  # in the order shown
+    command: str = ""  # that makes such a run
+    findings: list[str] = []  # the first is the answer to the notebook's question
+    figures: list[str] = []  # the main one, and then the others in the order shown
     error: str | None = None
     caveats: list[str] = []  # those of the findings that say how sure the others are
     earlier_machines: list[dict[str, Any]] = []  # where it ran before it was resumed
@@ -124,6 +125,11 @@ def _external_weights(path: Path) -> list[Path]:
 def figure_files(name: str) -> tuple[str, str, str, str]:
     """Return the names of a figure's picture, its data, its PDF for print and its picture for phones."""
     return f"figures/{name}.png", f"figures/{name}.csv", f"figures/{name}.pdf", f"{NARROW}{name}.png"
+
+
+def library_of(workload: str, target: str, dtype: str) -> str:
+    """Return the folder in which a run of several programs keeps one of them."""
+    return f"libraries/{slug(workload, target.partition(' on ')[0], dtype)}"
 
 
 def run_files(folder: Path) -> Folder:

@@ -14,13 +14,14 @@ from IPython.display import HTML, display
 from workbench.common.errors import RunError, first_line
 from workbench.common.progress import Progress, is_interactive
 from workbench.common.shipped import notebook_path
+from workbench.common.statistics import Interval
 from workbench.common.tables import csv_text, read_table
 from workbench.common.validation import validated
 from workbench.reports.pages import pages
 from workbench.reports.pages.certainty import Caveat, caveats
 from workbench.reports.pages.redacting import Redactor
 from workbench.reports.pages.tables import table_html, table_latex, table_markdown
-from workbench.reports.parameters.notebooks import declarations_of
+from workbench.reports.parameters.notebooks import command_for, declarations_of
 from workbench.reports.runs.folder import RunFolder, unfinished_run
 from workbench.reports.runs.record import REPORT, figure_files
 from workbench.reports.session.jupyter_internals import injected_names, session_name
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
     from workbench.reports.plots.theme import Plot
 
 PLOT_SECONDS = 4  # between two drawings of a live plot
-Number = TypeVar("Number", bound=float)
+Value = TypeVar("Value")
 
 
 class Run:
@@ -58,13 +59,14 @@ class Run:
         reruns_cells = self._in_kernel and (is_interactive() or earlier is not None)
         self._folder = RunFolder(notebook, self.parameters, resumed, keep_finished=reruns_cells)
         self.has_moved = self._folder.has_moved  # whether it began on another machine
-        self._figures: list[str] = []
-        self._facts: dict[str, float] = {}
+        self._figures: dict[str, bool] = {}  # whether each is the main one
+        self._facts: list[tuple[Any, ...]] = []
         self._findings: list[str] | None = None
         self._live_plot: Any = None
-        self._transcript = Transcript()
+        self._transcript, source = Transcript(), _source(notebook, namespace)
+        self.note(command=command_for(source, self.parameters))
         if self._in_kernel:
-            self._transcript.start(get_ipython(), _source(notebook, namespace), names, self._after_cell)
+            self._transcript.start(get_ipython(), source, names, self._after_cell)
         if earlier and earlier._folder.record.notebook == notebook and is_interactive():
             self._transcript.follow(earlier._transcript)
         Run._latest = self
@@ -148,8 +150,11 @@ class Run:
     def show_code(self, title: str, code: str, folded: bool = True) -> None:
         display(HTML(pages.code_html(title, code, folded)))
 
-    def plot(self, name: str, plot: "Plot | None") -> None:
-        """Show a figure, and save it with its data and a PDF for print. For None, nothing happens."""
+    def plot(self, name: str, plot: "Plot | None", main: bool = False) -> None:
+        """Show a figure, and save it with its data and a PDF for print. For None, nothing happens.
+
+        The report and the index open with the first `main` figure, or else with the first of all.
+        """
         if plot is None:
             return
         from workbench.reports.plots.print import for_print  # a bad parameter should not wait for matplotlib
@@ -159,21 +164,21 @@ class Run:
         redactor.figure(plot.figure)
         plot = dataclasses.replace(plot, title=redactor.text(plot.title))
         image, (pdf, narrow), data = plot.png(), for_print(plot), redactor.table(csv_text(plot.data))
-        if name not in self._figures:
-            self._figures.append(name)
+        self._figures[name] = main
         image_file, data_file, pdf_file, narrow_file = figure_files(name)
         if self._write({image_file: image, data_file: data.encode()}, is_result=False):
             self._folder.files.write({pdf_file: pdf, narrow_file: narrow})
-        display(HTML(pages.image_html(image, plot.title, narrow)))
+        display(HTML(pages.image_html(image, plot.title, narrow, name)))
 
-    def fact(self, name: str, value: Number) -> Number:
+    def fact(self, name: str, value: Value) -> Value:
         """Return `value`, and add it to the table `summary`. Use it for a finding's number that no table holds."""
         self.require_latest()
-        self._facts[name] = value
+        row = (name, value.median, value.low, value.high) if isinstance(value, Interval) else (name, value, None, None)
+        self._facts += [] if row in self._facts else [row]
         return value
 
     def finish(self, findings: Sequence[str]) -> None:
-        """Show the findings. The report is written, and the run marked complete, when this cell ends.
+        """Show the findings, of which the first is the answer. The run completes when this cell ends.
 
         It raises RunError if a result was computed from something that has changed since.
         """
@@ -188,9 +193,11 @@ class Run:
             found.append(Caveat(f"{began} Its results were all measured on this one."))
         display(HTML(pages.findings_html(found)))
         if self._facts:
-            display(HTML(pages.remark_html("Other figures in the findings:")))
-            self.show(pd.DataFrame(self._facts.items(), columns=["what", "value"], dtype=object), save_as="summary")
-        self._findings, self._facts = found, {}
+            self.save(
+                "summary", facts := pd.DataFrame(self._facts, columns=["what", "value", "low", "high"], dtype=object)
+            )
+            display(HTML(pages.facts_html(table_html(facts))))
+        self._findings, self._facts = found, []
         if not self._in_kernel:
             self._after_cell(None)
 
@@ -226,8 +233,11 @@ class Run:
             self._folder.write_outcome(self._transcript.notebook(with_errors=True), status, error=first_line(error))
         elif error is None and findings is not None:
             if not finished or finished.findings != findings:
-                self._folder = self._folder.writable()
-                self._folder.complete(self._transcript.notebook(with_errors=False), findings, self._figures)
+                self._folder, figures = (
+                    self._folder.writable(),
+                    sorted(self._figures, key=lambda name: not self._figures[name]),
+                )
+                self._folder.complete(self._transcript.notebook(with_errors=False), findings, figures)
             self._folder.close()
             self._transcript.in_any_order = True
             print(f"Report: {self.folder / REPORT}")
