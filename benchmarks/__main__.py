@@ -22,6 +22,7 @@ BENCHMARKS = (
     "shapes",
     "pretrained",
     "verdicts",
+    "gate",
     "profiler",
     "across_tasks",
     "throughput",
