@@ -1,2 +1,2 @@
-model: resnet50
+model: resnet18
 against: [unbound, onnxruntime]

@@ -300,7 +300,9 @@ class CompareStudy:
         for name, (_, record) in self._records.items():
             others = [other for other, (_, each) in self._records.items() if each.notebook == record.notebook]
             keys = {key for other in others for key in self._causes(name, other)}
-            settings[name] = ", ".join(f"{key}={value}" for key, value in _values(record).items() if key in keys)
+            settings[name] = ", ".join(
+                f"{key}={as_text(value)}" for key, value in _values(record).items() if key in keys
+            )
         return settings
 
     @functools.cached_property
@@ -314,7 +316,7 @@ class CompareStudy:
     def _causes(self, before: str, after: str) -> list[str]:
         """Return the parameters in which two runs differ."""
         old, new = (_values(self._records[name][1]) for name in (before, after))
-        return [key for key, value in new.items() if old.get(key, value) != value]
+        return [key for key, value in new.items() if _differ(key, old.get(key, value), value)]
 
     def _note_on(self, before: str, after: str) -> str:
         (_, old), (_, new), causes = self._records[before], self._records[after], self._causes(before, after)
@@ -331,9 +333,16 @@ class CompareStudy:
         return self._rows[(self._rows.status == "failed") & ((self._rows.status == "ok").groupby(keys).cumsum() > 0)]
 
 
-def _values(record: RunRecord) -> dict[str, str]:
+def _values(record: RunRecord) -> dict[str, Any]:
     values = record.parameters | ({"threads": record.threads} if record.threads else {})
-    return {name: as_text(value) for name, value in values.items() if name not in MEASURING}
+    return {name: value for name, value in values.items() if name not in MEASURING}
+
+
+def _differ(parameter: str, old: Any, new: Any) -> bool:
+    """A grid that only gains or loses some cells still has the others as they were."""
+    if parameter in ("model", "target", "dtype") and isinstance(old, list) and isinstance(new, list):
+        return not any(each in new for each in old)
+    return old != new
 
 
 def _with_races(results: pd.DataFrame, run: str) -> pd.DataFrame:

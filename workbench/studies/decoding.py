@@ -111,19 +111,18 @@ class DecodingStudy(Study[Decoding]):
         tokens = timed[(timed.step == "token") & (timed.context == min(self.parameters.contexts))]
         who = OURS if OURS in set(timed.variant) else timed.variant.iloc[0]
 
-        def rivals(rows: pd.DataFrame, task: str) -> list[str]:
+        def rivals(rows: pd.DataFrame, subject: str) -> list[str]:
             others = rows[rows.variant != OURS].dropna(subset="ratio").sort_values("ratio").itertuples()
-            return [against(row, f"{task} in {row.dtype}, it", named(row.variant), fact) for row in others]
+            return [against(row, f"In {row.dtype}, {subject}", named(row.variant), fact) for row in others]
 
         ours = tokens[tokens.variant == who].itertuples()
         rates = listing(f"{number(row.tokens_per_s)} tokens a second in {row.dtype}" for row in ours)
-        beside, limits = rivals(tokens, "Generating"), list(self._bandwidth_findings())
+        beside, limits = rivals(tokens, "the workbench"), list(self._bandwidth_findings())
         yield " ".join([f"After a short prompt, {named(who)} generates {rates}.", *beside[:1], *limits[:1]])
-        yield from (each.replace(", it ", ", the workbench ", 1) for each in beside[1:])
-        yield from limits[1:]
+        yield from (*beside[1:], *limits[1:])
         times = listing(f"{latency(row)} in {row.dtype}" for row in prompts[prompts.variant == who].itertuples())
         length = counted(self.parameters.sequence_length, "token")
-        yield " ".join([f"For a prompt of {length}, {named(who)} takes {times}.", *rivals(prompts, "On that prompt")])
+        yield " ".join([f"For a prompt of {length}, {named(who)} takes {times}.", *rivals(prompts, "that")])
         for row in self.perplexity.query("dtype != 'float32'").dropna().itertuples():
             change = fact(f"change of perplexity in {row.dtype}", abs(row.over_float32 - 1))
             word = "worse" if row.over_float32 > 1 else "better"
@@ -142,7 +141,7 @@ class DecodingStudy(Study[Decoding]):
         for row in self.bandwidth.sort_values("context", kind="stable").drop_duplicates("dtype").itertuples():
             speed = f"which uses {row.bandwidth_share:.0%} of the memory's bandwidth"
             if row.bandwidth_share > 1:
-                speed = "faster than memory can send them, so they come from the cache"
+                speed = "faster than memory could send them, so the weights must fit in the cache"
             yield f"In {row.dtype}, each token reads {number(row.read_mb)} MB, {speed}."
 
     @functools.cached_property

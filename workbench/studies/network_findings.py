@@ -73,16 +73,17 @@ def _timing_findings(rows: pd.DataFrame, where: str, fact: Fact) -> Iterator[str
     said = [f"{where}, {'the workbench' if ours is not fastest else 'the fastest runtime'} runs {listing(times)}."]
     rated = rows.dropna(subset="ratio")
     rivals = rated[rated.variant.isin(get_args(Peer))].sort_values("ratio").drop_duplicates("workload")
-    if len(rivals) > 1:
-        won, lost = (
-            fact(f"networks where the others are {word}", int((rivals.verdict == word).sum()))
-            for word in (SLOWER, FASTER)
-        )
-        beats = f"It beats every other runtime on {won} of the {fact('networks compared', len(rivals))} networks"
-        said.append(f"{beats}{f', and loses on {lost}' if lost else ''}.")
-    for row in rivals.head(1).itertuples():
-        subject = f"It does worst on {row.workload}, where it" if len(rivals) > 1 else "it"
-        said.append(against(row, subject, named(row.variant), fact))
+    won, lost = (int((rivals.verdict == word).sum()) for word in (SLOWER, FASTER))
+    subject = "it"
+    if won == len(rivals) > 1:
+        said.append("It is the fastest runtime on every network.")
+        subject = f"Its lead is smallest on {rivals.workload.iloc[0]}, where it"
+    elif len(rivals) > 1:
+        count = f"{fact('networks won', won)} of the {fact('networks compared', len(rivals))} networks"
+        losses = f", and loses on {fact('networks lost', lost)}" if lost else ""
+        said.append(f"It is clearly the fastest runtime on {count}{losses}.")
+        subject = f"It does worst on {rivals.workload.iloc[0]}, where it"
+    said += [against(row, subject, named(row.variant), fact) for row in rivals.head(1).itertuples()]
     yield " ".join(said)
     for name, others in rated.groupby("variant", sort=False):
         if name.startswith(WITHOUT):

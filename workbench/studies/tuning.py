@@ -208,7 +208,7 @@ class TuningStudy(ModelStudy[Tuning]):
         tuned, untuned = table.loc[TUNED], table.loc[UNTUNED]
         how = "After tuning" if self.result.start else "After tuning in TVM's own search space"
         time = f"{how}, {tuned.workload} takes {latency(tuned)} on {device(tuned.target, fact)}."
-        gain = against(untuned, "that", "the workbench's untuned program", fact).replace("that", "That", 1)
+        gain = against(untuned, "That", "the workbench's untuned program", fact)
         if untuned.verdict == SAME_PROGRAM:
             gain = "The search found nothing better than the workbench's defaults."
         peers = table[table.index.isin(self.parameters.peers)].dropna(subset="ratio").sort_values("ratio")
@@ -235,7 +235,7 @@ class TuningStudy(ModelStudy[Tuning]):
             how = f" ({row.change})" if row.kind == "algorithm" else ""
             yield f"The change that helps most saves {saved}. It is a new {row.kind} for {row.where}{how}."
         yield self._speed_finding(tuned)
-        yield f"Its output differs from the reference by {tuned.error:.1g} of the output's size."
+        yield f"Its output matches the reference, with a relative error of {tuned.error:.1g}."
         yield from shared.overhead_findings(self.profile(), tuned, fact)
         yield from shared.problem_findings(table)
         yield from shared.precision_findings(table, tuned["dtype"])

@@ -81,7 +81,7 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
         ours, *others = results[results.status == "ok"].itertuples()
         families = operators.groupby("family").share.sum().nlargest(2)
         shares = listing(
-            f"{fact(f'share of {name}', share):.0%} goes to {name} kernels" for name, share in families.items()
+            f"{fact(f'share of {name}', share):.1%} goes to {name} kernels" for name, share in families.items()
         )
         rivals = [
             against(row, "the program", VARIANTS.get(row.variant) or named(row.variant), fact)
@@ -112,7 +112,7 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
     def _slowest_finding(self, top: pd.Series) -> str:
         layer = self.run.fact("first layer of the slowest kernel", top.layer.partition(", ")[0])
         said = f"The slowest kernel is {top.kernel}, which computes the layer named “{layer}”"
-        said += f"{' and others' if top.calls > 1 else ''}. It takes {top.share:.0%} of the time."
+        said += f"{' and others' if top.calls > 1 else ''}. It takes {top.share:.1%} of the time."
         if not 0 < top.roofline_share <= 1:  # above 1, the machine was slower while its peak was measured
             return said
         if top.bound_by == "memory":

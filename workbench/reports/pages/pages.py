@@ -24,7 +24,7 @@ INDEX = "index.html"
 DATA_SUFFIXES = (".csv", ".tsv", ".json", ".ipynb", ".tex", ".md", ".pdf")
 FINDINGS_CLASS, FACTS_CLASS = "workbench-findings", "workbench-facts"
 LAB_ONLY = "lab-only"  # the tag of a Markdown cell that makes no sense outside JupyterLab
-AT_THE_TOP = '<p class="facts">This section\'s plot is <a href="#answer">at the top of the page</a>.</p>'
+AT_THE_TOP = '<p class="facts">The <a href="#answer">plot at the top of the page</a> belongs here.</p>'
 TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True)
 MARKDOWN = mistune.create_markdown(escape=False, plugins=["table", "strikethrough", "url", "task_lists", "def_list"])
 TEMPLATES.globals |= {"subject": subject, "counted": counted, "markdown": lambda text: Markup(MARKDOWN(text))}

@@ -30,6 +30,7 @@ RATIOS: Ends = ("ratio_low", "ratio_high")
 SPEEDUPS: Ends = ("speedup_low", "speedup_high")
 DIFFERENCES: Ends = ("difference_low_ms", "difference_high_ms")
 ON_WHITE = {"padding": 4, "bbox": {"color": "white", "pad": 1}}  # a bar's label, which no line may cross
+LETTER_SHARE = 0.025  # of a narrow plot's axis, that one letter of a label takes
 DASHES = ("-", ":", "--", "-.")
 
 
@@ -81,13 +82,23 @@ def bars(
         axes.bar_label(drawn, labels, fontsize=9, **ON_WHITE)
         axes.margins(x=0.05 + 0.017 * max(map(len, labels)))
     if mark is not None:
-        axes.axvline(mark, color="black", lw=0.8)
+        _add_line(axes, mark, color="black", lw=0.8)
     return plot
+
+
+def _add_line(axes: Any, at: float, **style: Any) -> None:
+    """Draw a vertical line. The labels of the bars that end just before it move behind it."""
+    axes.axvline(at, **style)
+    for label in axes.texts:
+        end, row = label.xy
+        reach = LETTER_SHARE * (len(label.get_text()) + 2) * axes.get_xlim()[1]
+        if axes.get_xscale() == "linear" and end < at < end + reach:
+            label.xy = at, row
 
 
 def add_limit(plot: Plot, value: float, label: str) -> None:
     """Mark a limit of the hardware, such as its peak, with a dashed vertical line."""
-    plot.figure.axes[0].axvline(value, color=LIMIT, linestyle="--", label=label)
+    _add_line(plot.figure.axes[0], value, color=LIMIT, linestyle="--", label=label)
     plot.add_legend()
 
 
@@ -132,7 +143,7 @@ def grouped_bars(
         axes.set(xlabel=unit, ylim=(at.max() + 0.8, -0.8), xmargin=0.1)
         axes.grid(axis="y", visible=False)
         if mark is not None:
-            axes.axvline(mark, color="black", lw=0.8)
+            _add_line(axes, mark, color="black", lw=0.8)
     plot.add_colour_legend({name: palette[name] for name in table[kind].unique()})
     return plot
 

@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 
 from workbench.common.tables import number
-from workbench.reports.plots.charts import LOW_HIGH, bars, curves, stacked_bars
+from workbench.reports.plots.charts import LOW_HIGH, add_limit, bars, curves, stacked_bars
 from workbench.reports.plots.theme import OTHERS, OURS, Plot, of_all, plain_log_axis
 
-VECTOR_BYTES, MAX_PANELS, MAX_BARS = 128, 6, 16
+VECTOR_BYTES, MAX_PANELS, MAX_BARS, MAX_CASES = 128, 6, 16, 8
 MIX = {"hvx_loads": "HVX loads", "hvx_stores": "HVX stores", "hvx_other": "HVX arithmetic", "scalar": "scalar"}
 
 
@@ -27,6 +27,24 @@ def _against_size(title: str, rows: pd.DataFrame, value: str, unit: str) -> Plot
 
 def packets(results: pd.DataFrame) -> Plot | None:
     return _against_size("Packets a vector", results, "packets_per_vector", "packets a vector")
+
+
+def schedules(headline: pd.DataFrame) -> Plot | None:
+    """Plot each schedule's best and worst case among these rows, which share their operator, dtype and size."""
+    rows = headline.dropna(subset="packets").sort_values("packets", kind="stable")
+    if rows.empty:
+        return None
+    by_schedule = rows.groupby("schedule")
+    ends = {*by_schedule.packets.idxmin(), *by_schedule.packets.idxmax()}
+    rows, first = rows[rows.index.isin(ends)], rows.iloc[0]
+    rows = rows if len(rows) <= MAX_CASES else pd.concat([rows.head(MAX_CASES - 1), rows.tail(1)])
+    title, unit = f"Each schedule at its best and worst: {first['dtype']} {first.workload}", "packets for each vector"
+    labels = rows.packets_per_vector.map(number)
+    plot = bars(title, rows, rows.variant, "packets_per_vector", f"{unit} (less is better)", labels=labels)
+    plot.figure.axes[0].set(xscale="log", xlim=(first.bound / 2, 2 * rows.packets_per_vector.max()))
+    plain_log_axis(plot.figure.axes[0].xaxis)
+    add_limit(plot, first.bound, f"the fewest possible, {first.bound:g}")
+    return plot
 
 
 def modelled_latency(table: pd.DataFrame, clock_ghz: float) -> Plot | None:

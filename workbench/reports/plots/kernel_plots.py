@@ -50,7 +50,8 @@ def sizes(table: pd.DataFrame) -> Plot:
     places = {size: at for at, size in enumerate(table["size"].unique())}
     for variant, line, colour, marker in series(rows, "variant"):
         spread = charts.errors(line, value, ends)
-        axes.errorbar(line["size"].map(places), line[value], spread, color=colour, marker=marker, label=short(variant))
+        axes.errorbar(line["size"].map(places), line[value], spread, color=colour, fmt="none")
+        axes.plot(line["size"].map(places), line[value], color=colour, marker=marker, label=short(variant))
     axes.set_xticks(list(places.values()), [short(str(size), 20) for size in places])
     axes.set(xlabel="size", ylabel=unit, ylim=(0, None))
     axes.legend()
@@ -62,7 +63,8 @@ def roofline(rows: pd.DataFrame) -> Plot:
     counted = rows[rows.flops > 0]
     for kernel, points, colour, marker in series(counted, "kernel"):
         for row in points.itertuples():
-            label = f"{short(kernel)}: {min(row.roofline_share, 1):.0%} of the limit of {row.bound_by}"
+            limit = "memory's bandwidth" if row.bound_by == "memory" else "peak"
+            label = f"{short(kernel)}: {row.roofline_share:.0%} of the {limit}"
             axes.plot(row.intensity, row.gflops, marker, color=colour, markersize=8, label=label)
     charts.add_roof(axes, counted.intensity, rows.peak_gflops.median(), rows.bandwidth_gb_s.median())
     axes.set_ylabel("GFLOPS")

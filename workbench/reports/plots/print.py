@@ -60,8 +60,8 @@ def _shrink(axes: Axes) -> None:
         axes.set_yticks(
             axes.get_yticks(), ["\n".join(textwrap.fill(line, 24) for line in each.splitlines()) for each in labels]
         )
-    axes.tick_params(which="both", labelsize=SMALL, pad=0)
-    axes.set_xlabel(textwrap.fill(axes.get_xlabel(), 46 - min(widest, 22)), fontsize=SMALL + 0.5)
+    axes.tick_params(which="both", labelsize=SMALL, pad=1.5)
+    axes.set_xlabel(textwrap.fill(axes.get_xlabel(), 50 - min(widest, 22)), fontsize=SMALL + 0.5)
     axes.set_ylabel(textwrap.fill(axes.get_ylabel(), 32), fontsize=SMALL + 0.5)
     for side in ("left", "center"):
         axes.set_title(textwrap.fill(axes.get_title(side), 52 - min(widest, 22)), loc=side, fontsize=SMALL + 0.5)  # type: ignore[arg-type]

@@ -7,7 +7,7 @@ from workbench.reports.plots import theme
 from workbench.reports.plots.charts import DIFFERENCES, add_roof, bars, named_rows
 from workbench.reports.plots.theme import LIMIT, OTHERS, OURS, Plot, new_plot, of_all, series, short
 
-MAX_FAMILIES = 10
+MAX_FAMILIES, MAX_LETTERS = 10, 24
 
 
 def _family_colours(table: pd.DataFrame, time: str) -> dict[str, str]:
@@ -26,11 +26,16 @@ def _with_others(table: pd.DataFrame, time: str) -> pd.DataFrame:
 
 def top_kernels(operators: pd.DataFrame, count: int = 12) -> Plot:
     rows, palette = operators.nlargest(count, "total_ms"), _family_colours(operators, "total_ms")
-    names = [f"{row.kernel} ({row.calls}x)" for row in rows.itertuples()]
-    layers = [f"layer {short(layer.partition(', ')[0], 24)}" if layer else "" for layer in rows.layer]
+    names = [
+        f"{row.kernel[:MAX_LETTERS]}{'…' * (len(row.kernel) > MAX_LETTERS)} ({row.calls}x)" for row in rows.itertuples()
+    ]
+    layers = [f"“{short(layer.partition(', ')[0], 22)}”" if layer else "" for layer in rows.layer]
     unit = "milliseconds over all of a kernel's calls; its first layer is named"
-    plot = bars("The slowest kernels", rows, names, "total_ms", unit, colour=rows.family.map(palette), labels=layers)
-    plot.add_colour_legend({family: colour for family, colour in palette.items() if family in set(rows.family)})
+    has_families = rows.family.duplicated().any()  # in TVM's own space, each kernel is a family
+    colour = rows.family.map(palette) if has_families else OURS
+    plot = bars("The slowest kernels", rows, names, "total_ms", unit, colour=colour, labels=layers)
+    if has_families:
+        plot.add_colour_legend({family: colour for family, colour in palette.items() if family in set(rows.family)})
     return plot
 
 

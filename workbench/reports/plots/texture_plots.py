@@ -14,7 +14,7 @@ def _timed(results: pd.DataFrame) -> pd.DataFrame:
 
 def throughput(results: pd.DataFrame) -> Plot | None:
     rows = with_gflops_interval(results.dropna(subset="gflops"))
-    rows = rows.assign(layer=rows.workload + "\n" + rows.dtype)
+    rows = rows.assign(layer=rows.workload + ", " + rows.dtype)
     rows = rows.loc[rows.groupby(["layer", "hierarchy"], sort=False).gflops.idxmax()]
     title, unit = "The best kernel of each memory hierarchy", "GFLOPS on this device (more is better)"
     return grouped_bars(title, rows, "layer", "hierarchy", "gflops", unit, LOW_HIGH)

@@ -110,6 +110,7 @@ def convergence(model: str, curves: pd.DataFrame, lines: Mapping[str, float]) ->
         for (name, time), dashes in zip(lines.items(), itertools.cycle(REFERENCE_DASHES)):
             axes.axhline(time, color=REFERENCE, ls=dashes, lw=1, label=f"{name}, {number(time)} ms")
         axes.set(xlabel="trials" if progress == "trial" else "minutes of search", yscale="log", xlim=(0, None))
+    plot.figure.set_layout_engine("constrained", wspace=0.06)  # keeps the two panels' ticks apart
     low, high = panels[0].get_ylim()
     if curves.measured_ms.count():  # the first trials can be so slow that they would flatten the rest
         high = min(high, 2 * max([curves.measured_ms.max(), *lines.values()]))

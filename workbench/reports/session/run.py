@@ -244,7 +244,7 @@ class Run:
 
     def _close(self) -> None:
         try:
-            if not self._folder.finished and self._folder.record.status == "running":
+            if not self._folder.finished and self._folder.record.status == "running" and self.folder.exists():
                 self._folder.write_outcome(self._transcript.notebook(with_errors=True), "interrupted")
         finally:
             self._transcript.stop()
