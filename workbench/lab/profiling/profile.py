@@ -1,6 +1,7 @@
 """A timeline as tables, by call and by kernel, and the difference between two profiles."""
 
 import dataclasses
+import functools
 import json
 import re
 from collections import defaultdict
@@ -42,7 +43,7 @@ class Profile:
         lines = [f"<Profile: {time} ms in {counted(len(self.timeline.kernels), 'kernel call')}. The slowest kernels:"]
         for row in operators.head(SHOWN_KERNELS).itertuples():
             layer = row.layer.partition(", ")[0]
-            lines.append(f"{row.share:6.1%}  {number(row.total_ms)} ms  {row.kernel}, first in layer {layer!r}")
+            lines.append(f"{row.share:6.1%}  {number(row.total_ms)} ms  {row.kernel}, in the layer {layer!r}")
         return "\n".join([*lines, "`.operators` has them all>"])
 
     @property
@@ -56,7 +57,7 @@ class Profile:
                 "layer": [", ".join(layers) for layers, _ in sites],
                 "shapes": [shapes for _, shapes in sites],
                 "start_ms": np.median(timeline.start_ms, axis=0),
-                "median_ms": np.median(timeline.duration_ms, axis=0),
+                "median_ms": np.median(timeline.duration_ms, axis=0) * self._scale,
             }
         )
 
@@ -65,7 +66,7 @@ class Profile:
         """One row for each kernel, the slowest first."""
         rows, sites = [], self._sites()
         for name, calls in self.calls.groupby("kernel", sort=False):
-            info, samples = self.timeline.manifest.kernels[name], self.timeline.kernel_ms(name)
+            info, samples = self.timeline.manifest.kernels[name], self.timeline.kernel_ms(name) * self._scale
             time, flops, moved = Interval.of(samples), info.flops * len(calls), info.bytes * len(calls)
             peak, executed = self.limits.peak_of(info.family), info.executed_flops * len(calls) / time.median / 1e6
             share, bound = roofline_share(executed / peak, moved / time.median / 1e6 / self.limits.bandwidth_gb_s)
@@ -121,7 +122,7 @@ class Profile:
             bool(layers) and not all(re.fullmatch(r"[lg]v\d*", layer) for layer in layers)
             for layers, _ in self._sites()
         ]
-        share = float(np.median(kernels / timeline.end_to_end_ms))  # paired, against drift
+        share = self._kernel_share
         return {
             "kernel_sum_ms": min(share, 1) * end_to_end,
             "vm_overhead_ms": max(1 - share, 0) * end_to_end,
@@ -137,7 +138,8 @@ class Profile:
         } | dataclasses.asdict(self.limits)
 
     def layer_times(self) -> LayerTimes:
-        return [(layers, times) for (layers, _), times in zip(self._sites(), self.timeline.duration_ms.T, strict=True)]
+        durations = self.timeline.duration_ms.T * self._scale
+        return [(layers, times) for (layers, _), times in zip(self._sites(), durations, strict=True)]
 
     def difference(self, other: "Profile", name: str = "other") -> pd.DataFrame:
         """Compare this profile with another, layer by layer. `name` goes in the column `variant`."""
@@ -181,6 +183,22 @@ class Profile:
             details = {"kernel": call.kernel, "shapes": call.shapes}
             events.append({"ph": "X", "pid": 1, "tid": 1, "ts": start, "dur": duration, "args": details} | labels)
         write_atomically(Path(path), json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
+
+    @property
+    def _kernel_share(self) -> float:
+        """The share of a whole call that its kernels take. The two are paired by round, which cancels drift."""
+        return float(np.median(self.timeline.duration_ms.sum(axis=1) / self.timeline.end_to_end_ms))
+
+    @functools.cached_property
+    def _scale(self) -> float:
+        """A delay hits another kernel in each round, so their medians add up to less than the kernels take together.
+
+        This factor spreads the difference over them.
+        """
+        timeline = self.timeline
+        medians = sum(np.median(timeline.kernel_ms(name)) for name in set(timeline.kernels))
+        together = min(self._kernel_share, 1) * np.median(timeline.end_to_end_ms)
+        return float(together / medians) if timeline.in_place and medians and np.isfinite(together) else 1.0
 
     def _sites(self) -> list[tuple[tuple[str, ...], str]]:
         """Return each call's layers and shapes. Under control flow, those are all the layers that use its kernel."""

@@ -88,14 +88,13 @@ def raced_timelines(rows: Mapping[str, Measurement], folders: Mapping[str, Path]
     timelines, recording = {}, uuid.uuid4()
     for name, row in rows.items():
         if row.status == "ok" and any(row.observations):
-            starts, durations = [], []
+            typical = []
             for sample, turns in zip(row.samples_ms, row.observations, strict=True):
                 # A race divides the machine's drift out of each turn. Its kernels get the same correction.
-                stamps = np.array([(each - each[:1, :1]) * sample / time_ms for time_ms, (each, _) in turns])
-                starts.append(np.median(stamps[:, :, 0], axis=0))
-                durations.append(np.median(stamps[:, :, 1] - stamps[:, :, 0], axis=0))
-            _, (_, calls) = row.observations[0][0]
-            times = np.array(starts), np.array(durations), np.array(row.samples_ms)
+                scaled = [(stamps - stamps[:1, :1]) * sample / time_ms for time_ms, (stamps, _) in turns]
+                typical.append(sorted(scaled, key=lambda stamps: np.diff(stamps).sum())[(len(scaled) - 1) // 2])
+            (starts, ends), (_, (_, calls)) = np.moveaxis(np.array(typical), 2, 0), row.observations[0][0]
+            times = starts, ends - starts, np.array(row.samples_ms)
             timelines[name] = Timeline(read_manifest(folders[name]), *times, row.error or 0.0, recording, **calls)
     return timelines
 
