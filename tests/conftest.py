@@ -51,6 +51,16 @@ def open_run(tmp_path):
         Run._latest._close()
 
 
+@pytest.fixture(scope="session")
+def quick(tmp_path_factory, worker_id):
+    """Takes a notebook's name, and returns the folder and the results of its quick run."""
+    from quick_runs import quick_run
+
+    base = tmp_path_factory.getbasetemp()
+    (home := (base if worker_id == "master" else base.parent) / "quick").mkdir(exist_ok=True)
+    return functools.partial(quick_run, home=home)
+
+
 @pytest.fixture
 def network():
     import torch

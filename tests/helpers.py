@@ -127,19 +127,10 @@ def workbench(*arguments, cwd):
 
 
 def papermill(notebook, *arguments, cwd):
-    command = [Path(sys.executable).with_name("papermill"), ROOT / "notebooks" / f"{notebook}.ipynb", "out.ipynb"]
+    source = notebook if isinstance(notebook, Path) else ROOT / "notebooks" / f"{notebook}.ipynb"
+    command = [Path(sys.executable).with_name("papermill"), source, f"{source.stem}.out.ipynb"]
     environment = os.environ | {"JUPYTER_PREFER_ENV_PATH": "1"}
     return subprocess.run([*map(str, (*command, *arguments))], cwd=cwd, env=environment, capture_output=True, text=True)
-
-
-def quick_run(notebook, *arguments, cwd):
-    """A notebook through plain papermill on its quick parameters. Returns its folder and its results."""
-    quick = ROOT / "parameters" / notebook / "quick.yaml"
-    done = papermill(notebook, "-f", quick, "-p", "out", "run", *arguments, cwd=cwd)
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert_report_holds(cwd / "run")
-    assert not re.search("Scope Saving|KeyboardInterrupt|Warning", done.stderr + done.stdout), done.stderr[-3000:]
-    return cwd / "run", pd.read_csv(cwd / "run" / "results.csv")
 
 
 def figures_in_no_table(findings, report):

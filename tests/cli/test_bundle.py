@@ -76,7 +76,7 @@ def test_its_runs_with_and_without_pytorch_open_in_compare(bundled, with_numpy_a
     assert peer.speedup_low <= peer.speedup <= peer.speedup_high
     study = CompareStudy(open_run("compare", runs=[str(tmp_path / "runs")]))
     assert study.changes.series.tolist() == ["bundle: dense:8x16x32, workbench"]
-    assert "pytorch takes" in " ".join(study.findings())
+    assert "as PyTorch" in " ".join(study.findings())
 
 
 def test_int8_is_labelled_so_and_pytorch_is_held_to_the_float_model(tmp_path):

@@ -4,31 +4,18 @@ import json
 import signal
 import subprocess
 import time
-from pathlib import Path
 
 import nbformat
 import pandas as pd
 import psutil
 import pytest
-from bs4 import BeautifulSoup
-from helpers import ROOT, WORKBENCH, assert_report_holds, chromium, figures_in_no_table, papermill
+from helpers import WORKBENCH, papermill
+from quick_runs import HOSTILE_TAG, run_cells
 
 from workbench import RunError, cli
 from workbench.reports.runs.record import read_record
 
-HOSTILE_TAG = "<script>document.title='ran'</script> {x} $a_$"
 SMALL = ["-p", "model", "dense:24x32x16", "-p", "threads", "1", "-p", "rounds", "3", "-p", "peers", ""]
-
-
-def run_cells(values, strategies=""):
-    """Run the tuning notebook's cells in this process, with its cell for the user's own strategies filled in."""
-    names = {}
-    for cell in nbformat.read(ROOT / "notebooks" / "tuning.ipynb", as_version=4).cells:
-        if cell.cell_type == "code":
-            exec(strategies if strategies and "extra_strategies = {}" in cell.source else cell.source, names)
-        if "parameters" in cell.metadata.get("tags", []):
-            names |= values
-    return Path(values["out"])
 
 
 @pytest.fixture
@@ -38,24 +25,8 @@ def without_kernel(monkeypatch, tmp_path):
     monkeypatch.setattr("workbench.cli.batch._execute", lambda _, values: run_cells(values))
 
 
-@pytest.fixture(scope="module")
-def outputs(tmp_path_factory):
-    """Every notebook, through plain papermill, on its quick parameters with a small model."""
-    folder = tmp_path_factory.mktemp("home")
-    overrides = {
-        "tuning": ["-p", "trials", 20],
-        "vm_profiler": ["-p", "against", "unbound,onnxruntime,float16_acc32,one_thread,untuned"],
-    }
-    for notebook, extra in overrides.items():
-        common = ["-p", "model", "multilayer_perceptron", "-p", "threads", 2, "-p", "rounds", 5]
-        common += ["-r", "tag", HOSTILE_TAG]
-        done = papermill(notebook, "-f", ROOT / "parameters" / notebook / "quick.yaml", *common, *extra, cwd=folder)
-        assert done.returncode == 0, done.stderr[-3000:]
-    return folder / "outputs"
-
-
-def test_a_tuning_run_leaves_its_folder(outputs):
-    (folder,) = outputs.glob("*-tuning-*")
+def test_a_tuning_run_leaves_its_folder(quick):
+    folder, _ = quick("tuning")
     record = read_record(folder)
     assert (record.status, record.format_version, record.threads, record.parameters["tag"]) == (
         "complete",
@@ -82,11 +53,11 @@ def test_a_tuning_run_leaves_its_folder(outputs):
     assert len(pd.read_csv(folder / "operators.csv")) == 3
 
 
-def test_a_profiler_run_leaves_its_folder(outputs):
-    (folder,) = outputs.glob("*-vm_profiler-*")
+def test_a_profiler_run_leaves_its_folder(quick):
+    folder, _ = quick("vm_profiler")
     results = pd.read_csv(folder / "results.csv").set_index("variant")
     assert results.status.to_dict() == dict.fromkeys(
-        ["end_to_end", "unbound", "float16_acc32", "one_thread", "onnxruntime"], "ok"
+        ["end_to_end", "unbound", "float32", "one_thread", "onnxruntime"], "ok"
     ) | {"untuned": "skipped"}
     books = pd.read_csv(folder / "books.csv").set_index("variant")
     assert books.calls["unbound"] > books.calls["end_to_end"] == 3
@@ -101,13 +72,8 @@ def test_a_profiler_run_leaves_its_folder(outputs):
         ]
 
 
-def test_every_figure_in_the_findings_stands_in_a_table(outputs):
-    tuning, profiler = sorted(outputs.glob("2*"), key=lambda folder: read_record(folder).notebook)
-    for folder in (tuning, profiler):
-        assert_report_holds(folder)
-        assert "too few for intervals" in "".join(read_record(folder).caveats)
-        assert "95%" not in BeautifulSoup((folder / "report.html").read_text(), "html.parser").get_text()
-    assert figures_in_no_table(["It takes 987.6 ms."], (tuning / "report.html").read_text())
+def test_a_time_is_the_same_in_every_table_and_plot(quick):
+    (tuning, _), (profiler, _) = quick("tuning"), quick("vm_profiler")
     drawn = pd.read_csv(tuning / "figures" / "convergence.csv").groupby("strategy").measured_ms.last()
     summary = pd.read_csv(tuning / "strategy_summary.csv", index_col="Strategy")
     assert summary["Latency, ms"].to_dict() == pytest.approx(drawn.to_dict()) and len(drawn) == 2
@@ -116,32 +82,6 @@ def test_every_figure_in_the_findings_stands_in_a_table(outputs):
         results.median_ms[books.index].tolist()
     )
     assert books.vm_overhead_ms.min() >= 0
-
-
-def test_reports_render_offline_and_text_stays_text(outputs):
-    with chromium() as browser:
-        page, requests = browser.new_context(offline=True).new_page(), []
-        page.on("request", lambda request: requests.append(request.url))
-        for number in range(2):
-            page.goto((outputs / "index.html").as_uri())
-            assert HOSTILE_TAG in page.inner_text("table")
-            page.locator("table a").nth(number).click()
-            page.wait_for_load_state()
-            assert HOSTILE_TAG in page.inner_text(".facts")
-            assert page.locator("h2").first.inner_text() == "Findings"
-            assert page.locator("script").count() == page.locator("details.source[open]").count() == 0
-            widths = page.eval_on_selector_all("img", "images => images.map(image => image.naturalWidth)")
-            assert len(widths) >= 4
-            assert min(widths) > 0
-        page.set_viewport_size({"width": 390, "height": 800})
-        for path in (outputs / "index.html", *outputs.glob("*/report.html")):
-            page.goto(path.as_uri())
-            assert page.evaluate("document.documentElement.scrollWidth") <= 390
-            for right, shrink in page.eval_on_selector_all(
-                "img", "all => all.map(each => [each.getBoundingClientRect().right, each.naturalWidth / each.width])"
-            ):
-                assert right <= 390 and shrink < 2.5  # the column's layout, not the wide one made small
-        assert all(url.startswith(("file:", "data:")) for url in requests)
 
 
 def test_plain_papermill_refuses_a_misspelled_parameter(tmp_path):

@@ -15,7 +15,7 @@ from pathlib import Path
 import pandas as pd
 import psutil
 import pytest
-from helpers import ROOT, SHOW, STUDY, WORKBENCH, chromium, quick_run, write_study
+from helpers import ROOT, STUDY, WORKBENCH, chromium, write_study
 
 from workbench import cli
 from workbench.cli.sweeps import read_sweep
@@ -130,23 +130,20 @@ def test_a_site_is_the_same_when_published_twice_and_works_under_a_sub_path(swep
     shutil.rmtree(site)
 
 
-def test_a_regression_exits_1_and_still_leaves_its_report(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for out, trials in (("before", 100), ("after", 120)):
-        exec("\n".join([STUDY, SHOW, "run.finish([])"]), {"trials": trials, "out": out})
-    done = workbench(
-        "run", "compare", "-p", "runs", "before,after", "-p", "fail_on_regression", "yes", "--out", "c", cwd=tmp_path
-    )
-    assert (done.returncode, "regression" in done.stderr, read_record(tmp_path / "c").status) == (1, True, "complete")
-    assert "<em>No logs were given.</em>" in (tmp_path / "c" / "report.html").read_text()
-    (tmp_path / "x.log").write_text(
-        '{"i": [["[1]", "llvm"], []], "r": [[0.002], 0]}\n{"i": [["[1]", "llvm"], []], "r": [[1], 3]}\n'
-    )
-    folder, results = quick_run("compare", "-p", "runs", "after,before", "-p", "logs", "x.log", cwd=tmp_path)
-    (change,) = pd.read_csv(folder / "changes.csv").itertuples()
-    assert (change.verdict, change.speedup, change.low < 1.2 < change.high) == ("faster", pytest.approx(1.2), True)
-    assert results[["evidence", "median_ms"]].values.tolist() == [["measured", 120], ["measured", 100], ["recorded", 2]]
-    assert pd.read_csv(folder / "logs.csv")[["records", "failed"]].values.tolist() == [[2, 1]]
+@pytest.mark.parametrize(("device", "status", "message"), [("board", 1, "regression: "), (None, 3, "cannot tell")])
+def test_the_gate_has_an_exit_status_for_each_outcome_and_still_leaves_its_report(device, status, message, tmp_path):
+    """Without programs or peers, stored times can be trusted only from a device that nobody shares."""
+    with contextlib.chdir(tmp_path):
+        for out, trials in (("before", 100), ("after", 120)):
+            exec(
+                "\n".join([STUDY, "run.save('results', results); run.finish([])"]),
+                {"trials": trials, "out": out, "rpc_key": device},
+            )
+    gate = ["-p", "runs", "after", "-p", "baseline", "before", "-p", "fail_on_regression", "yes"]
+    done = workbench("run", "compare", *gate, "--out", "c", cwd=tmp_path)
+    assert (done.returncode, message in done.stderr, read_record(tmp_path / "c").status) == (status, True, "complete")
+    (change,) = pd.read_csv(tmp_path / "c" / "changes.csv").itertuples()
+    assert change.low < change.speedup == pytest.approx(1 / 1.2) and "across time" in change.method
 
 
 @pytest.mark.parametrize(

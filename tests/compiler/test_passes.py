@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 import tvm
-from helpers import Function, assert_like_torch, families, plan_of, quick_run
+from helpers import Function, assert_like_torch, families, plan_of
 from torch import nn
 from tvm import relax
 from tvm.relax import transform
@@ -175,11 +175,8 @@ def test_a_dump_has_a_file_for_each_step_in_order(target, code, network, image, 
         assert steps["graph"].count("multiply(") == steps["weight_folding"].count("multiply(") + 1
 
 
-def test_the_notebook_races_its_own_pass_and_shows_what_it_changed(tmp_path):
-    module = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.MaxPool2d(2)).eval()
-    torch.export.save(torch.export.export(module, (torch.randn(1, 3, 12, 12),)), tmp_path / "m.pt2")
-    options = ["-p", "model", "m.pt2", "-p", "without", "fusion", "-p", "rounds", 3]
-    folder, results = quick_run("compiler_passes", *options, cwd=tmp_path)
+def test_the_notebook_races_its_own_pass_and_shows_what_it_changed(quick):
+    folder, results = quick("compiler_passes")
     assert results.variant[results.ratio > 0].tolist() == ["default", "own pass", "without fusion"]
     (rewritten,) = (path.read_text() for path in folder.glob("steps/*relu_after_pooling*"))
     assert rewritten.index("max_pool2d") < rewritten.index("nn.relu")

@@ -82,7 +82,7 @@ def test_a_faster_algorithm_is_kept_stored_and_applied(open_run, monkeypatch, tm
     changes = study.gain_table()
     assert "winograd 2x2 → direct" in changes.change.tolist() and np.isfinite(changes.saved_ms).all()
     assert study.contest().curves.trial.tolist() == [0, 1, 2]
-    assert "1 of 1 algorithm" in " ".join(study.findings())
+    assert "1 of the 1 choice of algorithm" in " ".join(study.findings())
     assert tuning_plots.algorithms(tried).png() and tuning_plots.gains(changes).png()
 
     export_records([run.folder], file := tmp_path / "records.json")

@@ -59,6 +59,10 @@ def planted(tmp_path_factory):
     return journal.table()
 
 
+def said(curves):
+    return list(Contest("m", curves, {}).findings(lambda _, value: value))
+
+
 def measured(curves, factors):
     """Time each search's last model, at a factor of its estimate."""
     ends = curves.groupby(comparison.SEARCH).tail(1)
@@ -81,17 +85,17 @@ def test_the_trials_to_match_and_the_verdict_are_those_that_were_planted(planted
     assert (better.verdict, better.trials_to_match, better.trials_low, better.trials_high) == ("faster", 11, 11, 11)
     assert (worse.verdict, worse.trials_to_match) == ("slower", np.inf)
     contest = Contest("m", curves, {})
-    said = "On m, every 2's program takes 0.448 (0.448 to 0.448) times as long as every 4's: it is faster."
-    assert next(contest.findings()) == f"{said} It reaches every 4's final time after 11 trials."
+    assert said(curves)[:2] == [
+        "The m program from every 2 search is 2.23 times as fast as the one from every 4 search.",
+        "On m, every 2 search needs 11 trials to reach the time at which every 4 search ends.",
+    ]
     assert contest.summary().shape == (2, 7)
     assert not any("_" in name for name in [*contest.summary(), *contest.checkpoints()])
 
 
 def test_a_match_at_the_start_of_the_curve_is_put_down_to_that(planted):
     curves = measured(comparison.curves(planted, KERNELS, {}, from_default=False), [0.5, 1] * 3)
-    assert next(Contest("m", curves, {}).findings()).endswith(
-        "3 trials. That is as soon as every kernel has a schedule."
-    )
+    assert "needs 3 trials" in said(curves)[1] and said(curves)[1].endswith("as soon as every kernel has a schedule.")
 
 
 def test_a_lucky_estimate_does_not_match_what_its_measured_model_does_not(planted):
@@ -102,11 +106,10 @@ def test_a_lucky_estimate_does_not_match_what_its_measured_model_does_not(plante
 
 def test_too_few_seeds_or_a_flat_curve_cannot_tell(planted):
     curves = measured(comparison.curves(planted, KERNELS, {}, from_default=False), 1)
-    (line, _) = Contest("m", curves[curves["repeat"] == 0], {}).findings()
-    assert "a verdict needs three seeds" in line and "More seeds must show" in line
+    assert said(curves[curves["repeat"] == 0])[0].endswith("but it takes three seeds to be sure.")
     flat = measured(comparison.curves(planted.assign(latency_ms=1.0), KERNELS, {}, from_default=False), 1)
     assert comparison.strategies(flat).trials_to_match.isna().all()
-    assert "cannot tell when it matches" in next(Contest("m", flat, {}).findings())
+    assert "gains too little to ask how soon" in said(flat)[1]
 
 
 def test_from_the_defaults_a_trial_scales_its_tasks_time_in_the_model():

@@ -13,7 +13,8 @@ from workbench.compiler.build import build
 from workbench.compiler.planning import make_plan
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.frontend.models.sources import TorchSource
-from workbench.lab.profiling.profile import layer_difference
+from workbench.lab.profiling.profile import Profile, layer_difference
+from workbench.lab.timing.limits import Limits
 from workbench.reports.widgets import code_picker
 from workbench.runtime.example import Example
 
@@ -167,3 +168,10 @@ def test_a_difference_has_intervals_that_tell_noise_from_a_change(paired):
 def test_a_profile_does_not_differ_from_itself(profile):
     table = profile.difference(profile)
     assert set(zip(table.ratio_low, table.ratio_high, table.verdict, strict=True)) == {(1, 1, "no difference")}
+
+
+def test_operands_from_the_cache_are_not_held_to_the_memorys_bandwidth():
+    timeline = workbench.profile("dense:1x64x64", threads=1).timeline
+    for bandwidth, bound in ((1e-6, "arithmetic, from the cache"), (1e3, "memory"), (1e9, "arithmetic")):
+        (row,) = Profile(timeline, Limits(1e5, bandwidth)).operators.query("flops > 0").itertuples()
+        assert (row.bound_by, 0 < row.roofline_share <= 1) == (bound, True)

@@ -19,6 +19,7 @@ from workbench.common.errors import InputError
 from workbench.reports.parameters.declarations import Tuning
 from workbench.reports.runs.folder import RunFolder
 from workbench.reports.runs.record import REPORT, read_record
+from workbench.runtime.manifest import read_manifest
 from workbench.studies.tuning import TuningStudy
 
 
@@ -84,20 +85,30 @@ def test_a_full_disk_leaves_earlier_results_readable(tmp_path, monkeypatch):
     assert not list((tmp_path / "run").rglob("*.tmp"))
 
 
-def test_identical_weights_are_stored_once_and_a_copy_loads_alone(open_run, tmp_path):
-    image = torch.randn(1, 256)
-    programs = [compile(nn.Linear(256, 256), image, threads=1) for _ in range(2)]
-    for name, program in zip("abc", [programs[0], *programs], strict=True):
+def test_runs_share_the_weights_that_they_have_in_common_and_a_copy_loads_alone(open_run, tmp_path):
+    image, shared = torch.randn(1, 256), [nn.Linear(256, 256) for _ in range(4)]
+    programs = [compile(nn.Sequential(*shared[:2], nn.Linear(256, 256), *shared[2:]), image, threads=1) for _ in "ab"]
+    for name, program in zip("ab", programs, strict=True):
         run = open_run("tuning", out=str(tmp_path / "outputs" / name))
-        program.export(run.workspace / "library")
+        program.export(run.workspace / "library", in_parts=True)
         run.finish([])
-    a, b, c = (tmp_path / "outputs" / name / "library" / "weights.bin" for name in "abc")
-    assert a.samefile(b) and not a.samefile(c)
-    assert c.samefile(run.workspace / "library" / "weights.bin") and run.folder != c.parents[1]  # a copy of the run
-    shutil.copytree(b.parent, tmp_path / "elsewhere")
-    programs[1].export(a.parent)  # must not reach the other run's file
-    for folder in (b.parent, tmp_path / "elsewhere"):
-        assert (load(folder)(image.numpy()) == programs[0](image.numpy())).all()
+    sizes = {path.stat().st_ino: path.stat().st_size for path in tmp_path.glob("outputs/*/library/weights/*")}
+    assert sum(sizes.values()) == pytest.approx(programs[0].manifest.weight_bytes * 6 / 5, rel=0.01)
+    a, b = (tmp_path / "outputs" / name / "library" for name in "ab")
+    assert all(path.stat().st_nlink > 1 for path in run.workspace.glob("library/weights/*"))  # a copy of the run
+    assert read_manifest(a).identity == read_manifest(programs[0].export(tmp_path / "whole")).identity
+    shutil.copytree(b, tmp_path / "elsewhere")
+    compile(shared[0], image, threads=1).export(a)  # must not reach the other run's files
+    for folder in (b, tmp_path / "elsewhere"):
+        assert (load(folder)(image.numpy()) == programs[1](image.numpy())).all()
+    (part := max(tmp_path.glob("elsewhere/weights/*"))).write_bytes(part.read_bytes()[::-1])
+    with pytest.raises(InputError, match="weights/ is damaged"):
+        load(tmp_path / "elsewhere")
+
+
+def test_a_new_run_starts_after_an_unfinished_ones_folder_was_deleted(open_run, tmp_path):
+    shutil.rmtree(open_run("tuning").folder)
+    assert repr(open_run("tuning", out=str(tmp_path / "next"))) == f"<Run of tuning in {tmp_path / 'next'}: running>"
 
 
 def test_a_resumed_run_says_that_it_moved_to_another_machine(open_run, monkeypatch):

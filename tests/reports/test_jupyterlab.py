@@ -1,4 +1,4 @@
-"""A notebook in JupyterLab, driven through a browser."""
+"""Notebooks in JupyterLab, driven through a browser."""
 
 import json
 import os
@@ -10,14 +10,55 @@ import sys
 import time
 from pathlib import Path
 
-from helpers import chromium, free_port, workbench
+import pandas as pd
+import pytest
+from helpers import chromium, free_port, workbench, write_notebook
 from playwright.sync_api import expect
 
+from workbench.reports.parameters.notebooks import NOTEBOOKS
 from workbench.reports.runs.record import read_record
 
+expect.set_options(timeout=90_000)
+NOTEBOOK = "window.jupyterapp.shell.currentWidget"
 
-def test_jupyterlab_runs_a_notebook_from_its_form_and_redraws_from_a_widget(tmp_path):
-    workbench("init", ".", cwd=tmp_path)
+
+class Lab:
+    def __init__(self, page, folder, address):
+        self.page, self.folder, self._address = page, folder, address
+
+    def open(self, name):
+        self.page.goto(self._address.format(name))
+        self.page.get_by_text("| Idle").wait_for()
+
+    def execute(self, command):
+        self.page.evaluate(f"void window.jupyterapp.commands.execute('notebook:{command}')")
+
+    def sources(self):
+        return self.page.evaluate(f"{NOTEBOOK}.content.widgets.map(cell => cell.model.sharedModel.getSource())")
+
+    def place(self, words):
+        return next(place for place, source in enumerate(self.sources()) if words in source)
+
+    def edit(self, old, new):
+        place = self.place(old)
+        script = f"([at, text]) => {NOTEBOOK}.content.widgets[at].model.sharedModel.setSource(text)"
+        self.page.evaluate(script, [place, self.sources()[place].replace(old, new)])
+        return place
+
+    def run(self, *places, wait=True):
+        """Runs these cells, and returns the last one's output."""
+        for place in places:
+            self.page.evaluate(f"{NOTEBOOK}.content.activeCellIndex = {place}")
+            self.page.evaluate(f"{'' if wait else 'void '}window.jupyterapp.commands.execute('notebook:run-cell')")
+        return self.page.locator(".jp-Notebook:visible .jp-Cell").nth(places[-1]).locator(".jp-OutputArea")
+
+    def field(self, name):
+        return self.page.locator(f".parameter-{name} input")
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    workbench("init", ".", cwd=(tmp_path := tmp_path_factory.mktemp("lab")))
     port, token = free_port(), secrets.token_hex()
     private = {
         f"JUPYTER{name}_DIR": str(tmp_path / ".jupyter")
@@ -41,50 +82,93 @@ def test_jupyterlab_runs_a_notebook_from_its_form_and_redraws_from_a_widget(tmp_
         with chromium() as browser:
             page = browser.new_page(viewport={"width": 1300, "height": 700})
             page.set_default_timeout(90_000)
-            page.goto(f"http://127.0.0.1:{port}/lab/tree/notebooks/hvx_elementwise.ipynb?token={token}")
-            page.get_by_text("| Idle").wait_for()
-
-            def execute(name):
-                page.evaluate(f"void window.jupyterapp.commands.execute('notebook:{name}')")
-
-            for _ in range(3):  # the title, the parameters and the form
-                execute("run-cell-and-select-next")
-            page.locator(".parameter-vectors input").fill("0")
-            expect(page.locator(".remark-vectors")).to_contain_text("must be greater than 0")
-            page.locator(".parameter-target input").fill("rasp3c")
-            expect(page.locator(".remark-target")).to_contain_text("rasp3b", timeout=60_000)
-
-            def rerun_form():
-                old = page.locator(".parameter-vectors input").element_handle()
-                page.evaluate("window.jupyterapp.shell.currentWidget.content.activeCellIndex = 2")
-                execute("run-cell")
-                old.wait_for_element_state("hidden")
-
-            rerun_form()
-            expect(page.locator(".parameter-vectors input")).to_have_value("0")
-            page.get_by_role("button", name="Reset").click()
-            expect(page.locator(".parameter-vectors input")).to_have_value("1, 16, 64, 512, 2048")
-            expect(page.locator(".parameter-target input")).to_have_value("host")
-            page.locator(".parameter-vectors input").fill("4, 32")
-            page.locator(".jupyter-widget-Collapse-header", has_text="The run").click()
-            page.locator(".parameter-out input").fill("outputs/mine")
-            page.locator(".form-file input").fill("mine.json")
-            page.get_by_role("button", name="Save parameters").click()
-            page.get_by_text("Saved /").wait_for()
-            saved = json.loads((tmp_path / "notebooks" / "mine.json").read_text())
-            assert saved == {"vectors": [4, 32], "out": str(tmp_path / "outputs" / "mine")}
-            page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
-            execute("run-all-cells")
-            page.get_by_text("Report: /").wait_for()
-            expect(page.get_by_text(re.compile(r"12 of 12 configurations \|█+\|"))).to_be_visible()
-            expect(page.get_by_text("The form overrides the cell above: vectors = 4, 32")).to_be_visible()
-            results = tmp_path / "outputs" / "mine" / "results.csv"
-            picture, written = page.locator(".explorer-panel img"), results.stat().st_mtime_ns
-            before = picture.get_attribute("src")
-            page.locator(".explorer-schedule select").select_option("unrolled")
-            expect(picture).not_to_have_attribute("src", before, timeout=60_000)
-            assert results.stat().st_mtime_ns == written
-            assert read_record(results.parent).status == "complete"
+            yield Lab(page, tmp_path, f"http://127.0.0.1:{port}/lab/tree/notebooks/{{}}.ipynb?token={token}&reset")
     finally:
         server.send_signal(signal.SIGTERM)
         server.wait(30)
+
+
+def test_the_form_marks_bad_values_saves_what_it_shows_and_outlives_a_restart(lab):
+    lab.open("network_benchmark")
+    parameters, form = lab.edit("rounds = 15", "rounds = 30"), lab.place("workbench.form(")
+    lab.run(parameters, form)
+    # The file is valid alone, and is refused once `dtype` falls back to its default.
+    for name, text in {"calibration": "inputs.npy", "threads": "0", "target": "rasp3c"}.items():
+        lab.field(name).fill(text)
+    expect(lab.page.locator(".remark-target")).to_contain_text("rasp3b")
+    lab.page.evaluate(f"{NOTEBOOK}.sessionContext.restartKernel()")
+    lab.run(parameters, form)
+    expect(lab.page.locator(".remark-threads")).to_contain_text("must be greater than or equal to 1")
+    expect(lab.page.locator(".remark-target")).to_contain_text("rasp3b")
+    lab.page.get_by_role("button", name="Reset").click()
+    expect(lab.field("target")).to_have_value("host")
+
+    lab.page.locator(".jupyter-widget-Collapse-header", has_text="Measuring").click()
+    lab.field("rounds").fill(str(NOTEBOOKS["network_benchmark"]().rounds))
+    lab.page.locator(".form-file input").fill("mine.json")
+    lab.page.get_by_role("button", name="Save parameters").click()
+    expect(lab.page.get_by_text("Saved /")).to_be_in_viewport()
+    assert json.loads((lab.folder / "notebooks" / "mine.json").read_text()) == {"rounds": 15}
+
+    lab.run(lab.edit("threads = None", "threads = 1"))  # without running the form's cell again
+    expect(lab.field("threads")).to_have_value("1")
+    lab.run(lab.place("workbench.Run("))
+    used = read_record(*lab.folder.glob("outputs/*-network_benchmark-*")).parameters
+    assert [lab.field(name).input_value() for name in ("threads", "rounds")] == ["1", "15"]
+    assert (used["threads"], used["rounds"]) == (1, 15)
+
+
+def test_a_schedule_that_is_made_wrong_reaches_the_report(lab):
+    lab.open("hvx_elementwise")
+    smaller = 'vectors, alignments, target, out = [4, 32], [128], None, "outputs/mine"\nseed = 0'
+    lab.edit("seed = 0", smaller)
+    lab.execute("run-all-cells")
+    lab.page.get_by_text("Report: /").wait_for()
+    expect(lab.page.get_by_text(re.compile(r"6 of 6 configurations \|█+\|"))).to_be_visible()
+    first = lab.folder / "outputs" / "mine" / "results.csv"
+    picture, written = lab.page.locator(".explorer-panel img"), first.stat().st_mtime_ns
+    before = picture.get_attribute("src")
+    lab.page.locator(".explorer-schedule select").select_option("unrolled")
+    expect(picture).not_to_have_attribute("src", before)
+
+    backwards = 'sch.transform_layout("result", ("write", 0), lambda i: sch.get(loop).extent - 1 - i)'
+    schedule = lab.edit("def unrolled(sch, loop, lanes):", f"def unrolled(sch, loop, lanes):\n    {backwards}")
+    finish = lab.place("run.finish(")
+    refusal = lab.run(schedule, finish).inner_text()
+    headings = re.findall("“(.*?)”", refusal)
+    assert headings == ["Packets", "Inner loops", "Time"] and len(refusal.strip().splitlines()) == 1
+    lab.run(*range(lab.place(f"## {headings[0]}"), lab.place("## Beyond element-wise")))
+    report = re.search("Report: (.*)", lab.run(finish).inner_text())[1]
+    assert first.stat().st_mtime_ns == written and set(pd.read_csv(first).status) == {"ok"}
+    lab.page.goto(Path(report).as_uri())
+    assert re.match(r"2 configurations failed. The first is .*unrolled.*wrong output", lab.page.inner_text(".answer"))
+    assert "transform_layout" in lab.page.inner_text("body")
+    assert lab.page.locator("td", has_text=re.compile("^failed$")).count() >= 2
+
+
+CELLS = [
+    """import time, workbench, workbench.common.progress as settings
+settings.QUIET_SECONDS = settings.REDRAW_SECONDS = 0.05
+run = workbench.Run("tuning", globals())
+run""",
+    "time.sleep(0.5); print('a line'); time.sleep(0.5); 'a result'",
+    "print('waiting', flush=True); time.sleep(600)",
+    "program = workbench.compile('multilayer_perceptron', threads=1); program",
+    "workbench.profile(program)",
+    "from tvm import te; x = te.placeholder((8,)); workbench.kernel([x, te.compute((8,), lambda i: x[i] * 2)])",
+]
+
+
+def test_a_cell_leaves_a_short_view_and_an_interrupt_leaves_one_line(lab):
+    write_notebook(lab.folder / "notebooks" / "views.ipynb", "tag = 'views'", *CELLS)
+    lab.open("views")
+    opening, slow, endless, *others = range(2, 2 + len(CELLS))
+    views = [lab.run(1, opening).inner_text()]
+    assert lab.run(slow).inner_text().split() == ["a", "line", "[3]:", "'a", "result'"]
+    output = lab.run(endless, wait=False)
+    expect(output).to_contain_text("Working")
+    lab.execute("interrupt-kernel")
+    expect(output).to_have_text(re.compile(r"^\s*waiting\s*Interrupted\. [^\n]*\s*$"), use_inner_text=True)
+    views += [lab.run(place).inner_text() for place in others]
+    for view, start in zip(views, ["<Run of tuning", "<Program for", "The slowest kernels", "<Kernel "], strict=True):
+        assert start in view and len(view) < 600

@@ -9,10 +9,10 @@ import re
 import nbformat
 import pandas as pd
 import pytest
-from bs4 import BeautifulSoup
-from helpers import ROOT, assert_report_holds, write_notebook
+from helpers import assert_report_holds, write_notebook
 from jupyter_client.manager import start_new_kernel
 
+from workbench.common.progress import PROGRESS_TYPE
 from workbench.reports.runs.record import read_record
 
 CELLS = {
@@ -45,7 +45,7 @@ class Lab:
         )
         environment = os.environ | {"JUPYTER_PREFER_ENV_PATH": "1", "JPY_SESSION_NAME": str(notebook)}
         self.manager, self.client = start_new_kernel(cwd=folder, env=environment)
-        self.finished, self.pictures = {}, []
+        self.finished, self.pictures, self.progress = {}, [], []
 
     def run(self, *cells, allow_stdin=True):
         """Returns what they printed, or the first error."""
@@ -57,6 +57,8 @@ class Lab:
             while True:
                 message = self.client.get_iopub_msg(timeout=300)
                 printed.append(message["content"].get("text", ""))
+                if PROGRESS_TYPE in message["content"].get("data", {}):
+                    self.progress.append(message["content"]["data"][PROGRESS_TYPE])
                 if "<img" in str(state := message["content"].get("data", {}).get("state", {})):
                     self.pictures.append(state["value"])
                 is_ours = message["parent_header"].get("msg_id") == request["msg_id"]
@@ -124,7 +126,7 @@ def test_an_interrupted_run_is_resumed_and_stale_findings_are_refused(lab, tmp_p
     assert list(kernel.finished.values()) == [folder]
     assert read_record(folder).error is None and 'class="problem"' not in (folder / "report.html").read_text()
     *_, measure, plot, finish = kernel.cells
-    assert 'run them again first: run.plot("latency"' in kernel.run(measure, finish)
+    assert 'from the top down: `run.plot("latency"' in kernel.run(measure, finish)
     assert "Report:" in kernel.run(plot, finish)
     assert len(kernel.finished) == 2
 
@@ -143,9 +145,8 @@ for done in (1, 2):
 
 def test_progress_is_shown_live_and_in_a_batch_run_but_not_in_the_report(lab):
     kernel, (slow, steps) = lab(), map(nbformat.v4.new_code_cell, (SLOW, STEPS))
-    live = kernel.run(*kernel.cells[:3], slow, steps)
-    assert re.search(r"\rCompiling: \d\d:\d\d so far", live)
-    assert re.search(r"\r2 of 2 trials \|█+\| .* left\n$", live)
+    kernel.run(*kernel.cells[:3], slow, steps)
+    assert re.search(r"Compiling: \d\d:\d\d so far\n\n(.*\n)*2 of 2 trials \|█+\| .* left", "\n".join(kernel.progress))
     assert len(set(kernel.pictures)) == 2
     batch = kernel.run(steps, allow_stdin=False)
     assert re.search(r"\nCompiling: \d\d:\d\d so far\n(.*\n)*2 of 2 trials: .* left\n", batch)
@@ -155,20 +156,33 @@ def test_progress_is_shown_live_and_in_a_batch_run_but_not_in_the_report(lab):
     assert "so far" not in (folder / "report.html").read_text()
 
 
-def test_an_edited_schedule_makes_a_new_run_with_its_own_code(lab):
-    kernel = lab(ROOT / "notebooks" / "hvx_elementwise.ipynb")
-    kernel.cells[0].source += '\nschedules, vectors, alignments, target = ["vectorised"], [64], [128], None'
-    assert "Report:" in kernel.run(*kernel.cells)
-    (first,) = kernel.finished.values()
-    at = next(at for at, cell in enumerate(kernel.cells) if "schedule" in cell.metadata.get("tags", []))
-    kernel.cells[at].source = kernel.cells[at].source.replace("sch.vectorize(lane)", "sch.unroll(lane)")
-    assert "run them again first" in kernel.run(kernel.cells[at], kernel.cells[-1])
-    assert "stays as it is" in kernel.run(*kernel.cells[at:])
-    (second,) = set(kernel.finished.values()) - {first}
-    for folder, is_edited in ((first, False), (second, True)):
-        report = BeautifulSoup((folder / "report.html").read_text(), "html.parser").get_text()
-        assert ("sch.unroll(lane)" in report, "sch.vectorize(lane)\n    return vectors" in report) == (
-            is_edited,
-            not is_edited,
-        )
-        assert (pd.read_csv(folder / "results.csv").hvx_instructions[0] == 0) == is_edited
+# Each cell with the cells that are computed from it.
+FLOW = {
+    "size = 3": {1, 2, 4, 5, 6},
+    "def doubled():\n    return 2 * size": {2, 4, 5, 6},
+    "times = {'a': doubled()}": {4, 5, 6},
+    "other = 5\nrun.save('other', pd.DataFrame({'other': [other]}))": {4, 5, 6},
+    "times['b'] = other": {5, 6},
+    "size = 7\ntotal = size + sum(times.values())": {6},
+    "run.save('total', pd.DataFrame({'total': [total]}))": set(),
+}
+
+
+def test_a_change_outdates_exactly_the_cells_that_were_computed_from_it(lab, tmp_path):
+    v4, opening = nbformat.v4, "import pandas as pd, workbench\nrun = workbench.Run('tuning', globals())"
+    cells = [v4.new_code_cell("trials = 1", metadata={"tags": ["parameters"]}), v4.new_code_cell(opening)]
+    for number, source in enumerate(FLOW):
+        cells += [v4.new_markdown_cell(f"## Step {number}"), v4.new_code_cell(source)]
+    nbformat.write(v4.new_notebook(cells=[*cells, v4.new_code_cell("run.finish([])")]), tmp_path / "flow.ipynb")
+    kernel = lab(tmp_path / "flow.ipynb")
+    parameters, _, *steps, finish = kernel.cells
+    for number, (step, outdated) in enumerate(zip(steps, FLOW.values(), strict=True)):
+        assert "Report:" in kernel.run(*kernel.cells)
+        step.source = re.sub(r"\d|other$|doubled\(\)}", lambda old: f"11 + {old[0]}", step.source, count=1)
+        named = [int(each) for each in re.findall(r"Step (\d)", kernel.run(step, finish))]
+        assert named == sorted(outdated), number
+        assert "RunError" not in kernel.run(*(steps[each] for each in named), finish)
+    steps[2].source = "times = 1 / 0"  # the variable keeps its old value
+    assert "ZeroDivisionError" in kernel.run(steps[2]) and "“Step 2”" in kernel.run(finish)
+    parameters.source = "trials = 2"
+    assert "the parameters have changed" in kernel.run(parameters, finish)

@@ -58,12 +58,28 @@ def test_a_latency_is_the_mean_of_a_records_costs_and_failures_have_none(record,
     assert (table.workload.nunique(), set(table.evidence)) == (1, {"recorded"})
 
 
+def test_a_database_names_workloads_by_operator_and_shape_and_schedules_by_their_tiles(tmp_path):
+    trace = [
+        ["GetBlock", [], ["pad", "main"], ["b0"]],
+        ["GetBlock", [], ["T_matmul", "main"], ["b1"]],
+        ["GetLoops", ["b1"], [], ["l2", "l3"]],
+        ["SamplePerfectTile", ["l2"], [2, 64], ["v4", "v5"]],
+        ["SampleCategorical", [], [[0, 16, 64], [0.4, 0.3, 0.3]], ["v6"]],
+        ["Annotate", ["b1", "v6"], ["meta_schedule.unroll_explicit"], []],
+    ]
+    records = ([number, [[trace, [[3, [2, 2]], [4, 2]]], [1], {"kind": "llvm"}, ARGUMENTS]] for number in (0, 1, 0))
+    (path := tmp_path / "database_tuning_record.json").write_text("\n".join(map(json.dumps, records)))
+    table = workbench.read_log(path)
+    assert table.workload.tolist() == ["matmul: 4x8", "matmul: 4x8 (workload 1)", "matmul: 4x8"]
+    assert json.loads(table.config[0]) == {"tile_1": [2, 2], "unroll_explicit_1": 64}
+
+
 def test_a_database_is_read_with_or_without_its_workloads_and_without_tvm(tmp_path):
     unmeasured = [0, [[[], []], None, None, None]]
     (tmp_path / "database_tuning_record.json").write_text(
         f"{json.dumps(meta_schedule([0.5], False))}\n{json.dumps(unmeasured)}\n"
     )
-    assert workbench.read_log(tmp_path).workload[0] == "workload 0: 4x8"
+    assert workbench.read_log(tmp_path).workload[0] == "workload: 4x8"
     (tmp_path / "database_workload.json").write_text('["123", "bm90IHJlYWQ="]\n')
     assert workbench.read_log(tmp_path / "database_workload.json").workload_hash[0] == "123"
     script = "import sys, workbench; print(*workbench.read_log('.').status, 'tvm' in sys.modules)"

@@ -45,19 +45,15 @@ def collisions(figure):
     return found + ["the axes are crushed" for axes in figure.axes if axes.get_position().width < 0.3]
 
 
-def checking_figures(module):
-    usual = module.Figure.savefig
+def checking_figures(theme):
+    usual = theme.png_of
 
-    def savefig(figure, *arguments, format=None, dpi=None, **options):
-        usual(figure, *arguments, format=format, dpi=dpi, **options)
-        if format == "png":  # the PDF has the layout of the narrow one
-            module.refuse(figure)
-
-    def refuse(figure):
-        figure.draw_without_rendering()
+    def png_of(figure):
+        image = usual(figure)
         assert not (found := collisions(figure)), f"{figure.get_suptitle()}: {found}"
+        return image
 
-    module.Figure.savefig, module.refuse, module.collisions = savefig, refuse, collisions
+    theme.png_of = png_of
 
 
 class Patching:
@@ -65,7 +61,7 @@ class Patching:
 
     @staticmethod
     def find_spec(name, path, target=None):
-        if name not in SHORTER and name != "matplotlib.figure":
+        if name not in SHORTER and name != "workbench.reports.plots.theme":
             return None
         spec = PathFinder.find_spec(name, path)
         usual = spec.loader.exec_module

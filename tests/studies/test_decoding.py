@@ -1,11 +1,9 @@
 import pandas as pd
 import pytest
-from helpers import quick_run
 
 
-def test_the_notebook_accounts_for_a_token(tmp_path):
-    small = {"dtype": "int8", "runtimes": "workbench", "sequence_length": 1, "contexts": 1, "rounds": 3, "threads": 1}
-    folder, results = quick_run("decoding", *(part for pair in small.items() for part in ("-p", *pair)), cwd=tmp_path)
+def test_the_notebook_accounts_for_a_token(quick):
+    folder, results = quick("decoding")
     assert results[["step", "status"]].values.tolist() == [["prompt", "ok"], ["token", "ok"]]
     assert pd.read_csv(folder / "breakdown.csv").set_index("part").calls[["dense layers", "attention"]].tolist() == [
         15,

@@ -7,7 +7,7 @@ import subprocess
 import pandas as pd
 import pytest
 import tvm
-from helpers import needs, notebook_names, quick_run
+from helpers import needs, notebook_names
 from tvm import tirx
 
 import workbench
@@ -37,9 +37,8 @@ def study_of(open_run):
     return make
 
 
-def test_the_notebook_reaches_the_bound_and_writes_the_original_table(tmp_path):
-    fewer = ["-p", "vectors", 2048, "-p", "auto_vectorise", False, "-p", "schedules", "default,vectorised"]
-    folder, results = quick_run("hvx_elementwise", *fewer, "-p", "rounds", 3, cwd=tmp_path)
+def test_the_notebook_reaches_the_bound_and_writes_the_original_table(quick):
+    folder, results = quick("hvx_elementwise")
     counted = results[results.evidence == "emulated"].set_index(["dtype", "schedule", "alignment"]).packets_per_vector
     assert 2 < counted["int8", "vectorised", 128] <= 2.05 < counted["int8", "vectorised", 64]
     assert counted["int8", "default", 128] > 200

@@ -1,13 +1,14 @@
 """The network benchmark: its grid, other targets, and pre-tuned records."""
 
 import json
+import re
 import struct
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import FixedTimings, dense_tasks, needs, quick_run, search
+from helpers import FixedTimings, dense_tasks, needs, search
 
 import workbench
 from workbench import cli
@@ -26,9 +27,8 @@ from workbench.studies.network_benchmark import NetworkStudy
 ARM, AARCH64, X86 = 40, 183, 62  # ELF's numbers for them
 
 
-def test_the_notebook_runs_a_grid_and_goes_on_past_a_failing_cell(tmp_path):
-    grid = ["-p", "model", "multilayer_perceptron,no_such_network", "-p", "without", "winograd,fusion"]
-    folder, results = quick_run("network_benchmark", *grid, "-p", "rounds", 3, cwd=tmp_path)
+def test_the_notebook_runs_a_grid_and_goes_on_past_a_failing_cell(quick):
+    folder, results = quick("network_benchmark")
     ours = results[results.variant == "workbench"]
     assert ours.status.tolist() == ["ok", "ok", "failed", "failed"]
     assert (ours.evidence.tolist()[:2], ours.median_ms.notna().tolist()[:2]) == (
@@ -91,14 +91,14 @@ def test_exported_records_apply_by_hand_and_shipped_ones_by_themselves(tmp_path,
     values = {"model": "dense:24x32x16", "threads": 1, "runtimes": "workbench", "out": str(tmp_path / "study")}
     study = NetworkStudy(open_run("network_benchmark", **values))
     study.measure()
-    assert "Tuning records applied: the shipped records mine, to 1 of" in " ".join(study.findings())
+    assert "Tuning records were applied: the shipped records mine, to 1 of" in " ".join(study.findings())
 
 
 def test_a_files_algorithms_count_as_applied_only_where_they_change_one(tmp_path, open_run):
     model, target = "conv2d:32x16x16x32x3", resolve_target(threads=1)
     (key, choice), *_ = compiling.plan_of(open_source(model), compiling.Settings(target)).choices.items()
     for number, (name, applied) in enumerate(
-        [("another layer", "No tuning records applied."), (key, "'s algorithms.")]
+        [("another layer", "No tuning records were applied."), (key, "'s algorithms.")]
     ):
         record = {"target": describe(target), "choice": name, "algorithm": choice.algorithms[1]}
         (file := tmp_path / "mine.json").write_text(
@@ -160,7 +160,9 @@ def test_beside_bfloat16_each_runtime_is_labelled_with_the_precision_that_it_ran
     results, theirs = study.measure(), "bfloat16" if "avx512_bf16" in host.cpu_flags() else "float32"
     assert results.dtype.tolist() == ["bfloat16", "float32", theirs]
     assert ((results.error > 1e-4) == (results.dtype == "bfloat16")).all()
-    assert "onnxruntime in float32" in " ".join(study.findings())
+    assert any(
+        re.match("ONNX Runtime.* ran in float32, and the workbench in bfloat16", each) for each in study.findings()
+    )
 
 
 def test_int8_shows_its_speed_beside_its_loss_and_the_layer_that_loses_most(tmp_path, open_run):

@@ -4,9 +4,8 @@ import json
 
 import pandas as pd
 import pytest
-from helpers import notebook_names, quick_run
+from helpers import notebook_names
 
-from workbench.lab.devices.opencl.drivers import device_facts
 from workbench.reports.plots import texture_plots
 from workbench.reports.published import HIERARCHIES
 from workbench.studies.texture_conv2d import TextureStudy
@@ -15,14 +14,12 @@ pytestmark = pytest.mark.usefixtures("opencl_driver")
 SCHEDULE = notebook_names("texture_conv2d", "schedule")["schedule"]
 
 
-def test_the_notebook_tunes_and_measures_all_hierarchies(tmp_path):
-    small = ["-p", "model", "vgg16_3x3", "-p", "shrink", 8, "-p", "trials", 3, "-p", "rounds", 3]
-    folder, results = quick_run("texture_conv2d", *small, cwd=tmp_path)
+def test_the_notebook_tunes_and_measures_all_hierarchies(quick):
+    folder, results = quick("texture_conv2d")
     defaults = results[results.schedule == "default"]
     assert (defaults.variant.tolist(), set(results.workload)) == (list(HIERARCHIES), {"vgg16_3x3 reduced 8x"})
     assert set(zip(results.status, results.evidence, results.error < 1e-4, strict=True)) == {("ok", "measured", True)}
     assert pd.read_csv(folder / "trials.csv").task.nunique() == 3
-    assert ("do not predict a phone" in (folder / "report.html").read_text()) == device_facts("").is_cpu
 
 
 def test_an_autotvm_log_replays_its_best_configuration(tmp_path, open_run):

@@ -191,11 +191,14 @@ class CompareStudy:
 
     def _bundle_findings(self) -> Iterator[str]:
         """Repeat the findings of a bundle's runs, which have no report of their own."""
-        for name, (folder, record) in self._records.items():
+        peers = self._rows[self._rows.variant.isin(PEERS)].dropna(subset="ratio")
+        for name, (_, record) in self._records.items():
             if record.notebook == BUNDLE:
-                ratios = read_table(folder / "results.csv").set_index("variant").filter(like="speedup").dropna()
-                for (variant, column), value in ratios.stack().items():
-                    self.run.fact(f"{column} over {variant} in {name}", value)
+                for row in peers[peers.run == name].itertuples():
+                    ratio = Interval(row.ratio, row.ratio_low, row.ratio_high)
+                    self.run.fact(
+                        f"the workbench against {row.variant} in {name}", ratio if row.ratio > 1 else ratio.inverse
+                    )
                 yield f"{name}: {' '.join(record.findings)}"
 
     def _change_findings(self) -> Iterator[str]:

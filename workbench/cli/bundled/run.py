@@ -13,6 +13,7 @@ import os
 import sys
 import zlib
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from workbench.cli.bundled.program import RUNTIME, Runtime, open_gpu, open_program
@@ -22,6 +23,7 @@ from workbench.common.statistics import Interval
 from workbench.lab.timing.clock import TURN_SECONDS, Runner, Timed, in_turns, median_ms, wait_until_idle
 from workbench.lab.timing.results import RESULT_COLUMNS, Measurement
 from workbench.runtime.example import Example
+from workbench.studies.wording import in_times, latency, named
 
 FOLDER = Path(__file__).resolve().parent
 MODEL = "model.pt2"
@@ -128,14 +130,14 @@ def turn(timer: Timed) -> float:
 
 def findings(rows: list[Row]) -> list[str]:
     ours, *peers = rows
-    took = Interval(ours["median_ms"], ours["low_ms"], ours["high_ms"])
-    found = [f"On {ours['target']}, in {ours['dtype']}, the workbench runs {ours['workload']} in {took} ms."]
+    took = latency(SimpleNamespace(**ours))
+    found = [f"On {ours['target']}, in {ours['dtype']}, the workbench runs {ours['workload']} in {took}."]
     for row in peers:
         if row["status"] == "ok":
-            ratio = Interval(row["speedup"], row["speedup_low"], row["speedup_high"])
-            found.append(f"{row['variant']} takes {ratio} times as long: {row['verdict']}.")
+            ratio = Interval(row["speedup"], row["speedup_low"], row["speedup_high"]).inverse
+            found.append(in_times("it", ratio, row["verdict"], named(row["variant"]), lambda _, value: value))
         else:
-            found.append(f"{row['variant']} is not timed: {row['comment']}.")
+            found.append(f"{named(row['variant'])} was not timed: {row['comment']}.")
     return found
 
 

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from workbench.reports.plots.theme import PALETTE, Plot, thin_out_ticks
+from workbench.reports.plots.theme import PALETTE, Plot, png_of
 
 COLUMN_INCHES, SMALL, NORMAL = 3.33, 6.5, 7.5
 _COLOURS = [to_hex(colour) for colour in PALETTE]
@@ -23,14 +23,14 @@ DASHES: dict[str, Any] = dict(zip(_COLOURS[:-1], itertools.cycle(["-", "--", ":"
 
 def for_print(plot: Plot) -> tuple[bytes, bytes]:
     """Return the plot at the width of a column, as a vector PDF and as a PNG."""
-    figure, pdf, png = _in_a_column(copy.deepcopy(plot.figure)), io.BytesIO(), io.BytesIO()
+    figure, pdf = _in_a_column(copy.deepcopy(plot.figure)), io.BytesIO()
+    figure.set_dpi(220)
     # Publishers refuse matplotlib's default fonts, Type 3.
     with matplotlib.rc_context({"pdf.fonttype": 42, "hatch.linewidth": 0.5}):
-        thin_out_ticks(figure)
-        figure.savefig(png, format="png", dpi=220)
+        png = png_of(figure)
         figure.set_layout_engine("none")
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None, "Title": plot.title})
-    return pdf.getvalue(), png.getvalue()
+    return pdf.getvalue(), png
 
 
 def _in_a_column(figure: Figure) -> Figure:

@@ -41,10 +41,7 @@ class Plot:
     data: pd.DataFrame
 
     def png(self) -> bytes:
-        image = io.BytesIO()
-        thin_out_ticks(self.figure)
-        self.figure.savefig(image, format="png")
-        return image.getvalue()
+        return png_of(self.figure)
 
     _repr_png_ = png  # for Jupyter
 
@@ -90,19 +87,24 @@ def with_error_bars(title: str, rows: pd.DataFrame, of_ratios: bool = False) -> 
     return f"{title}, with {'the range of too few rounds' if too_few else '95% intervals'}"
 
 
-def thin_out_ticks(figure: Figure) -> None:
-    """Drop labels from each horizontal axis until those that are left stand apart."""
-    figure.draw_without_rendering()
-    for axis in (axes.xaxis for axes in figure.axes):
-        low, high = sorted(axis.get_view_interval())
-        labels = [each for each in axis.get_ticklabels() if each.get_text() and low <= each.get_position()[0] <= high]
-        boxes = [each.get_window_extent().padded(TICK_GAP_INCHES / 2 * figure.dpi) for each in labels]
-        steps = range(1, len(boxes) + 1)
-        step = next((n for n in steps if not any(a.overlaps(b) for a, b in itertools.pairwise(boxes[::n]))), 1)
-        if step > 1:
-            axis.set_ticks(
-                [each.get_position()[0] for each in labels[::step]], [each.get_text() for each in labels[::step]]
-            )
+def png_of(figure: Figure) -> bytes:
+    """Draw a figure. If the labels of a horizontal axis crowd each other, draw it again with fewer."""
+    figure.savefig(image := io.BytesIO(), format="png", dpi=figure.dpi)
+    if [axes for axes in figure.axes if _thin_out(axes.xaxis)]:
+        figure.savefig(image := io.BytesIO(), format="png", dpi=figure.dpi)
+    return image.getvalue()
+
+
+def _thin_out(axis: Any) -> bool:
+    """Drop labels until those that are left stand apart. Returns whether any was dropped."""
+    low, high = sorted(axis.get_view_interval())
+    labels = [each for each in axis.get_ticklabels() if each.get_text() and low <= each.get_position()[0] <= high]
+    boxes = [each.get_window_extent().padded(TICK_GAP_INCHES / 2 * axis.figure.dpi) for each in labels]
+    steps = range(1, len(boxes) + 1)
+    step = next((n for n in steps if not any(a.overlaps(b) for a, b in itertools.pairwise(boxes[::n]))), 1)
+    if step > 1:
+        axis.set_ticks(*zip(*((each.get_position()[0], each.get_text()) for each in labels[::step]), strict=True))
+    return step > 1
 
 
 def short(text: str, width: int = 44) -> str:
