@@ -1,7 +1,6 @@
 """The compare study: finished runs side by side, and tuning logs."""
 
 import functools
-from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,26 +8,24 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from workbench.common.errors import InputError, RunError, UndecidedError
-from workbench.common.statistics import FASTER, MIN_ROUNDS, NO_DIFFERENCE, SAME_PROGRAM, SLOWER, Interval
-from workbench.common.tables import as_text, counted, number, read_table
-from workbench.lab.timing.results import RATIO_COLUMNS, RESULT_COLUMNS
+from workbench.common.errors import RunError, UndecidedError
+from workbench.common.statistics import FASTER, NO_DIFFERENCE, SAME_PROGRAM, SLOWER, Interval
+from workbench.common.tables import counted, number
+from workbench.lab.timing.results import RESULT_COLUMNS
 from workbench.reports.pages.certainty import Caveat
 from workbench.reports.parameters.declarations import Compare
-from workbench.reports.runs.record import BUNDLE, OUTPUTS, RunRecord, current_record, find_runs, subject
+from workbench.reports.runs.record import BUNDLE, subject
 from workbench.reports.session.run import Run
 from workbench.studies import changes as methods
 from workbench.studies import log_summary
 from workbench.studies.changes import CANNOT_TELL, MAIN, PEERS, Judge, Result
+from workbench.studies.stored_runs import StoredRuns, short_names
 from workbench.studies.strategies import Contest, pooled
 from workbench.studies.wording import in_times, listing, named
 
 SPEEDUP = ["speedup", "low", "high", "verdict"]
 CHANGES = ["series", "run", "baseline", "value", "unit", *SPEEDUP, "evidence", "note", "label", "baseline_value"]
 CHANGES += ["method", "gated", "decided"]
-# These say how a program is measured, or beside what. They cannot be why it got slower.
-MEASURING = {"tag", "rounds", "peers", "runtimes", "against", "top", "per_layer", "checkpoints", "without"}
-MEASURING |= {"rpc_host", "rpc_port", "rpc_timeout"}
 MAX_NAMED, MAX_RACED = 8, 12
 HOW_SURE = {
     methods.RACED: "Where both runs hold their programs, those were timed again now, in turns.",
@@ -43,10 +40,18 @@ class CompareStudy:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.parameters: Compare = run.parameters
+        self.runs = StoredRuns(run)
+
+    @property
+    def history(self) -> pd.DataFrame:
+        return self.runs.history
+
+    def differences(self) -> pd.DataFrame:
+        return self.runs.differences()
 
     @functools.cached_property
     def logs(self) -> pd.DataFrame:
-        return log_summary.read_logs(dict(zip(_names(self.parameters.logs), self.parameters.logs, strict=True)))
+        return log_summary.read_logs(dict(zip(short_names(self.parameters.logs), self.parameters.logs, strict=True)))
 
     def log_table(self) -> pd.DataFrame:
         """Return the best record of each workload and target in each log, with its line and its schedule."""
@@ -54,15 +59,17 @@ class CompareStudy:
 
     def run_table(self) -> pd.DataFrame:
         rows = [
-            (name, self._labels[name], record.notebook, subject(record.parameters), record.status, record.started)
-            for name, (_, record) in self._records.items()
+            (name, self.runs.labels[name], record.notebook, subject(record.parameters), record.status, record.started)
+            for name, (_, record) in self.runs.records.items()
         ]
         return pd.DataFrame(rows, columns=["run", "label", "study", "subject", "status", "started"])
 
     @property
     def folders(self) -> dict[str, Path]:
         """Each run's folder, under its name and under its label."""
-        return {key: folder for name, (folder, _) in self._records.items() for key in (name, self._labels[name])}
+        return {
+            key: folder for name, (folder, _) in self.runs.records.items() for key in (name, self.runs.labels[name])
+        }
 
     @property
     def contests(self) -> list[Contest]:
@@ -94,48 +101,14 @@ class CompareStudy:
         best = self.log_table().rename(columns={"log": "variant", "best_ms": "median_ms", "best_gflops": "gflops"})
         best = best.assign(status=np.where(best.median_ms.notna(), "ok", "failed"), comment="the best record")
         columns = [*RESULT_COLUMNS, "spread", "packets", "run", "notebook", "started"]
-        return pd.concat([each.reindex(columns=columns) for each in (self._rows, best)], ignore_index=True)
-
-    def differences(self) -> pd.DataFrame:
-        """List each parameter, machine fact and version in which a run differs from its study's first run."""
-        rows, firsts = [], dict[str, dict[str, Any]]()
-        for name, (_, record) in self._records.items():
-            facts = record.parameters | record.machine | record.versions | {"resolved target": record.target}
-            first = firsts.setdefault(record.notebook, facts)
-            rows += [
-                (name, key, as_text(first.get(key)), as_text(facts.get(key)))
-                for key in {**first, **facts}
-                if first.get(key) != facts.get(key) and key != "tag"
-            ]
-        return pd.DataFrame(rows, columns=["run", "what", "first_run", "this_run"])
-
-    @functools.cached_property
-    def history(self) -> pd.DataFrame:
-        """All measured times and counted packets. `series` names a result, and is the same in every run."""
-        rows = self._rows[(self._rows.status == "ok") & self._rows.evidence.isin(["measured", "emulated"])]
-        emulated = rows.evidence == "emulated"
-        values = {
-            name: rows[f"{source}_ms"].mask(emulated, rows.packets)
-            for name, source in (("value", "median"), ("low", "low"), ("high", "high"))
-        }
-        rows = rows.assign(**values, unit=np.where(emulated, "packets", "ms")).dropna(subset="value")
-        series = rows.notebook.astype(str) + ": " + rows.workload.astype(str) + ", " + rows.variant.astype(str)
-        for column in ("dtype", "target", "step", "context"):  # part of the name only where one run has several
-            several = rows.groupby([series, rows.run])[column].transform("nunique").groupby(series).transform("max") > 1
-            series = series.mask(several, series + ", " + rows[column].astype(str))
-        return rows.assign(
-            series=series,
-            is_range=~emulated & (rows.rounds < MIN_ROUNDS),
-            label=rows.run.map(self._labels),
-            settings=rows.run.map(self._settings),
-        ).drop_duplicates(["series", "run", "unit"])
+        return pd.concat([each.reindex(columns=columns) for each in (self.runs.rows, best)], ignore_index=True)
 
     @functools.cached_property
     def changes(self) -> pd.DataFrame:
         """Compare each of our results with its baseline. `gated` marks those that `fail_on_regression` looks at."""
         given, rows, pairs = self.parameters, [], list(self._pairs())
-        judge, gated = Judge(self.history, self._records, given.tolerance, given.rounds), self._gated()
-        recent = [name for name in self._records if any(after.run == name for _, after in pairs)][-MAX_RACED:]
+        judge, gated = Judge(self.history, self.runs.records, given.tolerance, given.rounds), self._gated()
+        recent = [name for name in self.runs.records if any(after.run == name for _, after in pairs)][-MAX_RACED:]
         self.run.progress("Comparing the runs")
         for before, after in pairs:
             is_gated = after.Index in gated
@@ -143,7 +116,7 @@ class CompareStudy:
             speedup, (old, new) = change.ratio.inverse, change.values
             outcome = new, after.unit, speedup.median, speedup.low, speedup.high, change.verdict, after.evidence
             gate = is_gated, change.verdict == NO_DIFFERENCE or change.is_decided(given.tolerance)
-            about = self._note_on(before.run, after.run), after.label, old, change.method
+            about = self.runs.note_on(before.run, after.run), after.label, old, change.method
             rows.append((after.series, after.run, before.run, *outcome, *about, *gate))
         return pd.DataFrame(rows, columns=CHANGES).astype({"speedup": float, "gated": bool, "decided": bool})
 
@@ -151,14 +124,14 @@ class CompareStudy:
         """Raise RunError if the newest results are slower or failed, and UndecidedError if that cannot be told."""
         if not self.parameters.fail_on_regression:
             return
-        gated, failures = self.changes[self.changes.gated], self._new_failures()
+        gated, failures = self.changes[self.changes.gated], self.runs.new_failures()
         failures = failures[failures.index.isin(self._newest().index)]
         if problems := [*gated[gated.verdict == SLOWER].series, *failures.workload]:
             raise RunError(
                 f"regression: {counted(len(problems), 'result')} got slower or failed. The first is {problems[0]}"
             )
-        last = {(record.notebook, subject(record.parameters)): name for name, (_, record) in self._records.items()}
-        if unfinished := [name for name in last.values() if self._records[name][1].status != "complete"]:
+        last = {(record.notebook, subject(record.parameters)): name for name, (_, record) in self.runs.records.items()}
+        if unfinished := [name for name in last.values() if self.runs.records[name][1].status != "complete"]:
             raise RunError(f"regression: the run {unfinished[0]} did not finish")
         if gated.empty:
             raise UndecidedError("cannot tell: the newest runs share no result with a baseline")
@@ -179,20 +152,20 @@ class CompareStudy:
                 yield Caveat(
                     "The runs were timed at different moments, so those that are close may be in either order."
                 )
-        for row in self._new_failures().itertuples():
+        for row in self.runs.new_failures().itertuples():
             yield f"On {row.workload}, {named(row.variant)} worked before, and failed in {row.run}: {row.comment}"
         yield from log_summary.findings(self.log_table(), fact)
-        if self._records and self.changes.empty and self.ranking().empty:
+        if self.runs.records and self.changes.empty and self.ranking().empty:
             yield "No study has two finished runs here. Run one again, and they are compared."
-        if unfinished := [name for name, (_, record) in self._records.items() if record.status != "complete"]:
+        if unfinished := [name for name, (_, record) in self.runs.records.items() if record.status != "complete"]:
             yield Caveat(f"These runs did not finish, and are left out: {listing(unfinished)}.")
-        if not self._records and self.logs.empty:
+        if not self.runs.records and self.logs.empty:
             yield "There is nothing to compare yet. Name some runs or logs in the parameters."
 
     def _bundle_findings(self) -> Iterator[str]:
         """Repeat the findings of a bundle's runs, which have no report of their own."""
-        peers = self._rows[self._rows.variant.isin(PEERS)].dropna(subset="ratio")
-        for name, (_, record) in self._records.items():
+        peers = self.runs.rows[self.runs.rows.variant.isin(PEERS)].dropna(subset="ratio")
+        for name, (_, record) in self.runs.records.items():
             if record.notebook == BUNDLE:
                 for row in peers[peers.run == name].itertuples():
                     ratio = Interval(row.ratio, row.ratio_low, row.ratio_high)
@@ -224,16 +197,16 @@ class CompareStudy:
         what = result.workload if result.variant in MAIN else f"{result.workload} as {named(result.variant)}"
         what += row.series.partition(f"{result.workload}, {result.variant}")[2].replace(",", " in", 1)
         ratio, doubt = Interval(row.speedup, row.low, row.high).inverse, "the machine's load may explain that"
-        ours, other = f"In the run “{row.label}”, {what}", f"in the run “{self._labels[row.baseline]}”"
+        ours, other = f"In the run “{row.label}”, {what}", f"in the run “{self.runs.labels[row.baseline]}”"
         said = in_times(ours, ratio, row.verdict, other, self.run.fact, doubt if row.verdict == CANNOT_TELL else "")
         return f"{said} {row.note}".strip()
 
     def _pairs(self) -> Iterator[tuple[Result, Result]]:
         """Yield each result after its baseline: the one in the run that `baseline` names, or else the previous."""
-        named_runs, ours = self._baselines, self.history[~self.history.variant.isin(PEERS)]
+        named_runs, ours = self.runs.baselines, self.history[~self.history.variant.isin(PEERS)]
         # Searches with different seeds are repeats of one experiment, and not changes.
         searches = {folder for _, folders in self._pooled for folder in folders}
-        seeds = {name: each.parameters["seed"] for name, (path, each) in self._records.items() if path in searches}
+        seeds = {name: each.parameters["seed"] for name, (path, each) in self.runs.records.items() if path in searches}
         for _, same in ours.groupby(["series", "unit"], sort=False):
             results = list(same.itertuples())
             for place, after in enumerate(results):
@@ -245,9 +218,11 @@ class CompareStudy:
 
     def _newest(self) -> pd.DataFrame:
         """Return the rows of each workload's newest run in its study; with a `baseline`, those of all other runs."""
-        rows = self._rows[~self._rows.run.isin(self._baselines)]
+        rows = self.runs.rows[~self.runs.rows.run.isin(self.runs.baselines)]
         return (
-            rows if self._baselines else rows[rows.run == rows.groupby(["notebook", "workload"]).run.transform("last")]
+            rows
+            if self.runs.baselines
+            else rows[rows.run == rows.groupby(["notebook", "workload"]).run.transform("last")]
         )
 
     def _gated(self) -> set[int]:
@@ -258,110 +233,4 @@ class CompareStudy:
 
     @functools.cached_property
     def _pooled(self) -> list[tuple[Contest, list[Path]]]:
-        return pooled(dict(self._records.values()))
-
-    @functools.cached_property
-    def _rows(self) -> pd.DataFrame:
-        tables = [
-            _with_races(read_table(folder / "results.csv"), name).assign(
-                notebook=record.notebook, started=record.started
-            )
-            for name, (folder, record) in self._records.items()
-            if record.status == "complete"
-        ]
-        columns = [*RESULT_COLUMNS, *RATIO_COLUMNS[:3], "spread", "packets", "step", "context"]
-        columns += ["run", "race", "notebook", "started"]
-        return pd.concat([table.reindex(columns=columns) for table in tables or [pd.DataFrame()]], ignore_index=True)
-
-    @functools.cached_property
-    def _records(self) -> dict[str, tuple[Path, RunRecord]]:
-        """Each run's folder and record: any baseline's, then in the order given, and by age within a folder of runs."""
-        given = self.parameters
-        found = self._runs_in(given.baseline, "baseline") if given.baseline else {}
-        for source in given.runs or ([] if given.logs and not given.baseline else [str(OUTPUTS)]):
-            found |= self._runs_in(source, "runs" if given.runs else "")
-        self.run.note(inputs=list(map(str, found)))
-        return dict(zip(_names(list(found)), found.items(), strict=True))
-
-    def _runs_in(self, source: str, parameter: str) -> dict[Path, RunRecord]:
-        folders = [folder.resolve() for folder in find_runs(Path(source).expanduser())]
-        if parameter and not folders:
-            raise InputError(f"{parameter}: there is no run in {source}")
-        records = [(folder, current_record(folder)) for folder in folders if folder != self.run.folder]
-        records.sort(key=lambda each: each[1].started)
-        return {folder: record for folder, record in records if record.notebook != "compare"}
-
-    @functools.cached_property
-    def _baselines(self) -> list[str]:
-        folders = self._runs_in(self.parameters.baseline, "baseline") if self.parameters.baseline else {}
-        return [name for name, (folder, _) in self._records.items() if folder in folders]
-
-    @functools.cached_property
-    def _settings(self) -> dict[str, str]:
-        """For each run, the parameters that can set its speed apart from its study's other runs, as in `threads=2`."""
-        settings = {}
-        for name, (_, record) in self._records.items():
-            others = [other for other, (_, each) in self._records.items() if each.notebook == record.notebook]
-            keys = {key for other in others for key in self._causes(name, other)}
-            settings[name] = ", ".join(
-                f"{key}={as_text(value)}" for key, value in _values(record).items() if key in keys
-            )
-        return settings
-
-    @functools.cached_property
-    def _labels(self) -> dict[str, str]:
-        """Each run's settings if they are unique and short, and otherwise the name of its folder."""
-        counts = Counter(self._settings.values())
-        return {
-            name: each if counts[each] == 1 and 0 < len(each) <= 60 else name for name, each in self._settings.items()
-        }
-
-    def _causes(self, before: str, after: str) -> list[str]:
-        """Return the parameters in which two runs differ."""
-        old, new = (_values(self._records[name][1]) for name in (before, after))
-        return [key for key, value in new.items() if _differ(key, old.get(key, value), value)]
-
-    def _note_on(self, before: str, after: str) -> str:
-        (_, old), (_, new), causes = self._records[before], self._records[after], self._causes(before, after)
-        told = [*causes, *(["the model's file"] if old.model_files != new.model_files else [])]
-        told += ["the CPU"] if old.machine.get("cpu") != new.machine.get("cpu") else []
-        told += [
-            f"the version of {name}" for name, each in new.versions.items() if old.versions.get(name, each) != each
-        ]
-        return f"The two runs differ in {listing(told)}." if told else ""
-
-    def _new_failures(self) -> pd.DataFrame:
-        """Return the results that failed after an earlier run had them working."""
-        keys = [self._rows[name] for name in ("notebook", "workload", "variant", "dtype", "target")]
-        return self._rows[(self._rows.status == "failed") & ((self._rows.status == "ok").groupby(keys).cumsum() > 0)]
-
-
-def _values(record: RunRecord) -> dict[str, Any]:
-    values = record.parameters | ({"threads": record.threads} if record.threads else {})
-    return {name: value for name, value in values.items() if name not in MEASURING}
-
-
-def _differ(parameter: str, old: Any, new: Any) -> bool:
-    """A grid that only gains or loses some cells still has the others as they were."""
-    if parameter in ("model", "target", "dtype") and isinstance(old, list) and isinstance(new, list):
-        return not any(each in new for each in old)
-    return old != new
-
-
-def _with_races(results: pd.DataFrame, run: str) -> pd.DataFrame:
-    """Add `run`, and `race`, which rows that took turns share. `ratio` becomes each time over the main variant's."""
-    if "speedup" in results:  # the network benchmark's name for it, which its own row lacks
-        results = results.rename(columns=lambda name: name.replace("speedup", "ratio"))
-        results.loc[results.variant.isin(MAIN), RATIO_COLUMNS[:3]] = 1.0
-    keys = results.filter(["workload", "cell", "step", "context", *(["dtype"] if "step" in results else [])])
-    return results.assign(run=run, race=[f"{run} {row}" for row in keys.to_numpy().tolist()])
-
-
-def _names(paths: list[Any]) -> list[str]:
-    """Name each path by the shortest ending that tells it from the others."""
-    parts = [Path(path).absolute().parts for path in paths]
-    for count in range(1, max(map(len, parts), default=0)):
-        names = ["/".join(each[-count:]) for each in parts]
-        if len(set(names)) == len(names):
-            return names
-    return [str(path) for path in paths]
+        return pooled(dict(self.runs.records.values()))
