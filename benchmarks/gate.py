@@ -19,7 +19,7 @@ from workbench.studies.compare import CompareStudy
 from workbench.studies.network_benchmark import NetworkStudy
 
 TRIES, LAYERS = 20, 20
-PLANTED = {"unchanged": 0, "10% slower": LAYERS // 10}  # the layers that are added
+PLANTED = {"unchanged": 0, "a tenth more layers": LAYERS // 10}  # the layers that are added
 
 
 def benchmark_run(folder: Path, layers: int, side: int, threads: int) -> str:

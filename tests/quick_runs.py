@@ -10,6 +10,8 @@ import torch
 from helpers import ROOT, papermill
 from torch import nn
 
+from workbench.reports.runs.record import is_complete
+
 HOSTILE_TAG = "<script>document.title='ran'</script> {x} $a_$"
 MLP = {"model": "multilayer_perceptron", "threads": 2}
 SMALLER = {
@@ -68,7 +70,7 @@ def quick_run(notebook, home):
     """Returns the run's folder and its results."""
     folder = home / "outputs" / notebook
     with filelock.FileLock(home / f"{notebook}.lock"):
-        if not (folder / "report.html").exists():
+        if not is_complete(folder):
             INPUTS.get(notebook, str)(home)
             arguments = [part for pair in SMALLER[notebook].items() for part in ("-p", *pair)]
             arguments += ["-f", ROOT / "parameters" / notebook / "quick.yaml", "-r", "tag", HOSTILE_TAG]

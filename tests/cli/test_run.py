@@ -60,8 +60,8 @@ def test_a_profiler_run_leaves_its_folder(quick):
         ["end_to_end", "unbound", "float32", "one_thread", "onnxruntime"], "ok"
     ) | {"untuned": "skipped"}
     books = pd.read_csv(folder / "books.csv").set_index("variant")
-    assert books.calls["unbound"] > books.calls["end_to_end"] == 3
-    assert len(json.loads((folder / "trace.json").read_text())["traceEvents"]) == 3
+    assert books.calls["unbound"] > books.calls["end_to_end"] == 4  # three layers, and a copy of the output
+    assert len(json.loads((folder / "trace.json").read_text())["traceEvents"]) == 4
     for name in ("unbound", "onnxruntime"):
         assert pd.read_csv(
             folder / f"difference_{name}.csv", dtype={"layer": str}

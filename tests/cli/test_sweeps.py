@@ -94,7 +94,7 @@ def test_the_published_site_works_offline_and_tells_nothing_private(swept):
             assert page.evaluate("document.documentElement.scrollWidth") <= 390
             assert all(page.eval_on_selector_all("img", "images => images.map(image => image.naturalWidth)"))
             for link in page.eval_on_selector_all("a", "links => links.map(a => a.getAttribute('href'))"):
-                assert (path.parent / link).exists()
+                assert page.locator(link).count() if link.startswith("#") else (path.parent / link).exists()
             if page.locator(".status.complete").count():
                 assert page.locator("img").count() and page.locator("td").count()
         (first,) = (folder / "site").glob("seed_1-*")

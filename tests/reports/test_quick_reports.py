@@ -69,7 +69,8 @@ def test_a_report_opens_like_an_abstract(notebook, read):
     assert page.locator("script, details.source[open]").count() == 0
 
     page.set_viewport_size({"width": 390, "height": 800})
-    page.wait_for_function("[...document.images].every(each => each.complete && each.naturalWidth < 900)")
+    page.reload()
+    assert all(0 < each < 900 for each in page.eval_on_selector_all("img", "all => all.map(i => i.naturalWidth)"))
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
     main = page.eval_on_selector("#answer img", "image => image.currentSrc")
     page.get_by_role("link", name="All runs").click()

@@ -12,7 +12,7 @@ TRANSCRIPT = """
 import pathlib
 from workbench.reports.session.transcript import Transcript
 
-Transcript().start(get_ipython(), pathlib.Path("in.ipynb"), lambda error: None)
+Transcript().start(get_ipython(), pathlib.Path("in.ipynb"), [], lambda error: None)
 """
 
 # Both pauses are where a busy machine may take the core away.

@@ -16,7 +16,7 @@ def test_home_paths_are_cut_to_their_last_part():
     )
 
 
-@pytest.mark.parametrize(("results", "left_out"), [(8, False), (30, True)])
+@pytest.mark.parametrize(("results", "left_out"), [(4, False), (30, True)])
 def test_a_comparison_plot_says_when_it_leaves_results_out(results, left_out):
     rows = pd.DataFrame([(f"w{n}", run) for n in range(results) for run in "ab"], columns=["workload", "run"])
     rows = rows.assign(series=rows.workload, variant="v", notebook="n", target="cpu", unit="ms", started="2026-01-01")

@@ -39,8 +39,12 @@ def findings(
         yield f"The programs for {listing(targets)} were built and exported, but not run."
     for row in ok[ok.evidence == "emulated"].itertuples():
         yield f"For {device(row.target, fact)}, {row.workload} gave the right output in an emulator, but was not timed."
-    for row in results[results.status == "failed"].itertuples():
-        yield f"On {device(row.target, fact)}, {named(row.variant)} failed to run {row.workload}: {row.comment}"
+    failed = results[results.status == "failed"]
+    for (variant, workload, comment), rows in failed.groupby(["variant", "workload", "comment"], sort=False):
+        where = listing(device(each, fact) for each in rows.target.unique())
+        yield f"On {where}, {named(variant)} failed to run {workload}: {comment}"
+    if len(failed):
+        yield Caveat(f"Some programs failed on {listing(failed.workload.unique())}, and are left out of the times.")
     yield from operator_findings(ok, OURS)
     skipped = ablation[(ablation.status == "skipped") & ablation.target.isin(timed.target)]
     for row in skipped.drop_duplicates(["workload", "without", "comment"]).itertuples():

@@ -61,6 +61,7 @@ def _shrink(axes: Axes) -> None:
             axes.get_yticks(), ["\n".join(textwrap.fill(line, 24) for line in each.splitlines()) for each in labels]
         )
     axes.tick_params(which="both", labelsize=SMALL, pad=1.5)
+    axes.tick_params(axis="x", pad=3.5)
     axes.set_xlabel(textwrap.fill(axes.get_xlabel(), 50 - min(widest, 22)), fontsize=SMALL + 0.5)
     axes.set_ylabel(textwrap.fill(axes.get_ylabel(), 32), fontsize=SMALL + 0.5)
     for side in ("left", "center"):

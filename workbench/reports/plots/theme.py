@@ -3,6 +3,7 @@
 import io
 import itertools
 import math
+import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +20,7 @@ from workbench.common.statistics import MIN_ROUNDS, TOO_FEW
 PALETTE = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#000000"]
 MARKERS = "os^DvPX*"
 OURS, OTHERS, LIMIT = PALETTE[0], "#9aa3ad", PALETTE[5]
-TICK_GAP_INCHES = 0.05
+TICK_GAP_INCHES, TITLE_LETTERS = 0.05, 100
 STYLE = {
     "axes.prop_cycle": rcsetup.cycler(color=PALETTE),
     "axes.titlesize": "medium",
@@ -27,6 +28,7 @@ STYLE = {
     "grid.color": "#e4e8ec",
     "legend.fontsize": 9.9,
     "xtick.labelsize": 9.9,
+    "xtick.major.pad": 5.5,  # clear of the lowest label of the other axis
     "ytick.labelsize": 9.9,
     "text.parse_math": False,  # a layer or a tag may hold a dollar sign
 }
@@ -71,7 +73,7 @@ def new_plot(
         evidence = " and ".join(data.evidence.dropna().unique()) if "evidence" in data else ""
     title = f"{title} ({evidence or 'measured'})"
     figure = Figure(figsize=(8.6, height), dpi=130, layout="constrained")
-    figure.suptitle(title, x=0.01, ha="left", fontweight="bold", fontsize=11)
+    figure.suptitle(textwrap.fill(title, TITLE_LETTERS), x=0.01, ha="left", fontweight="bold", fontsize=11)
     return Plot(title, figure, data), figure.subplots(**layout)
 
 

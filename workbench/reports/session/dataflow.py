@@ -43,6 +43,8 @@ class Usage:
             tree = ast.parse("")
         if "get_ipython" in self.reads:  # a magic such as %time passes its code on as text
             self.reads |= set(re.findall(r"\w+", source))
+        imports = (node for node in ast.walk(tree) if isinstance(node, ast.alias))
+        self.imports = {(each.asname or each.name).partition(".")[0] for each in imports}
         parts = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute | ast.Subscript)]
         self.stores_into = {name for node in parts if not isinstance(node.ctx, ast.Load) for name in _root(node)}
         calls = (node.func for node in ast.walk(tree) if isinstance(node, ast.Call))

@@ -37,7 +37,7 @@ class Cell:
     outputs: list[dict[str, Any]] = field(default_factory=list)
     position: float = 0  # in the source notebook
     usage: Usage = field(default_factory=Usage)
-    sets: set[str] = field(default_factory=set)  # the variables that it assigned or changed
+    sets: set[str] = field(default_factory=set)  # the variables that it computed or changed
     has_results: bool = False
     has_new_results: bool = False
     has_findings: bool = False
@@ -197,7 +197,7 @@ class Transcript:
             values = {name: self._shell.user_ns.get(name) for name in cell.usage.calls_methods_of}
             objects = {name for name, each in values.items() if not isinstance(each, ModuleType)}
             changed |= objects - self._opening.sets
-        cell.sets = changed | cell.usage.assigns
+        cell.sets = (changed | cell.usage.assigns) - cell.usage.imports
         if earlier:
             self._cells[self._cells.index(earlier)] = cell
             cell.sets |= earlier.sets
