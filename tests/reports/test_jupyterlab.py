@@ -131,8 +131,8 @@ def test_a_schedule_that_is_made_wrong_reaches_the_report(lab):
     lab.page.locator(".explorer-schedule select").select_option("unrolled")
     expect(picture).not_to_have_attribute("src", before)
 
-    backwards = 'sch.transform_layout("result", ("write", 0), lambda i: sch.get(loop).extent - 1 - i)'
-    schedule = lab.edit("def unrolled(sch, loop, lanes):", f"def unrolled(sch, loop, lanes):\n    {backwards}")
+    shuffle = 'sch.transform_layout("result", ("write", 0), lambda i: i % 2 * (sch.get(loop).extent // 2) + i // 2)'
+    schedule = lab.edit("def unrolled(sch, loop, lanes):", f"def unrolled(sch, loop, lanes):\n    {shuffle}")
     finish = lab.place("run.finish(")
     refusal = lab.run(schedule, finish).inner_text()
     headings = re.findall("“(.*?)”", refusal)

@@ -107,7 +107,8 @@ def report_html(
 
 
 def _is_for_readers(cell: Mapping[str, Any]) -> bool:
-    return not ({"set-up", LAB_ONLY} & set(cell["metadata"].get("tags", [])) or cell["source"].startswith("widgets."))
+    is_widget = cell["cell_type"] == "code" and not cell["outputs"] and re.search(r"(?m)^widgets\.", cell["source"])
+    return not (is_widget or {"set-up", LAB_ONLY} & set(cell["metadata"].get("tags", [])))
 
 
 def _take_output(cells: list[dict[str, Any]], mark: str, instead: str = "") -> str:
