@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from helpers import released
@@ -145,3 +146,10 @@ def test_a_dump_replaces_only_an_earlier_dump(has_listing, tmp_path):
         (tmp_path / ".workbench-dump").unlink()
     dump("imported", "generated")
     assert contents(tmp_path) == mine | {"00_imported.relax.py": "imported", "01_generated.code.txt": "generated"}
+
+
+def test_files_that_threads_write_at_once_are_all_listed(tmp_path):
+    names = [f"{number}.txt" for number in range(400)]
+    with Folder(tmp_path, "run"), ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda name: write_atomically(tmp_path / name, "ours"), names))
+    assert sorted(Folder(tmp_path, "run").listed) == sorted(names)

@@ -56,6 +56,12 @@ class Lab:
         return self.page.locator(f".parameter-{name} input")
 
 
+def text_with(output, words):
+    """A cell's output is drawn a moment after the cell has ended."""
+    expect(output).to_contain_text(words)
+    return output.inner_text()
+
+
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
     workbench("init", ".", cwd=(tmp_path := tmp_path_factory.mktemp("lab")))
@@ -134,11 +140,11 @@ def test_a_schedule_that_is_made_wrong_reaches_the_report(lab):
     shuffle = 'sch.transform_layout("result", ("write", 0), lambda i: i % 2 * (sch.get(loop).extent // 2) + i // 2)'
     schedule = lab.edit("def unrolled(sch, loop, lanes):", f"def unrolled(sch, loop, lanes):\n    {shuffle}")
     finish = lab.place("run.finish(")
-    refusal = lab.run(schedule, finish).inner_text()
+    refusal = text_with(lab.run(schedule, finish), "out of date")
     headings = re.findall("“(.*?)”", refusal)
     assert headings == ["Packets", "Inner loops", "Time"] and len(refusal.strip().splitlines()) == 1
     lab.run(*range(lab.place(f"## {headings[0]}"), lab.place("## Beyond element-wise")))
-    report = re.search("Report: (.*)", lab.run(finish).inner_text())[1]
+    report = re.search("Report: (.*)", text_with(lab.run(finish), "Report: /"))[1]
     assert first.stat().st_mtime_ns == written and set(pd.read_csv(first).status) == {"ok"}
     lab.page.goto(Path(report).as_uri())
     assert re.match(r"2 configurations failed. The first is .*unrolled.*wrong output", lab.page.inner_text(".answer"))
@@ -163,12 +169,12 @@ def test_a_cell_leaves_a_short_view_and_an_interrupt_leaves_one_line(lab):
     write_notebook(lab.folder / "notebooks" / "views.ipynb", "tag = 'views'", *CELLS)
     lab.open("views")
     opening, slow, endless, *others = range(2, 2 + len(CELLS))
-    views = [lab.run(1, opening).inner_text()]
-    assert lab.run(slow).inner_text().split() == ["a", "line", "[3]:", "'a", "result'"]
+    views = [text_with(lab.run(1, opening), "<Run of tuning")]
+    assert text_with(lab.run(slow), "a result").split() == ["a", "line", "[3]:", "'a", "result'"]
     output = lab.run(endless, wait=False)
     expect(output).to_contain_text("Working")
     lab.execute("interrupt-kernel")
     expect(output).to_have_text(re.compile(r"^\s*waiting\s*Interrupted\. [^\n]*\s*$"), use_inner_text=True)
-    views += [lab.run(place).inner_text() for place in others]
-    for view, start in zip(views, ["<Run of tuning", "<Program for", "The slowest kernels", "<Kernel "], strict=True):
-        assert start in view and len(view) < 600
+    starts = ["<Program for", "The slowest kernels", "<Kernel "]
+    views += [text_with(lab.run(place), start) for place, start in zip(others, starts, strict=True)]
+    assert max(map(len, views)) < 600

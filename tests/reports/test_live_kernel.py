@@ -126,7 +126,7 @@ def test_an_interrupted_run_is_resumed_and_stale_findings_are_refused(lab, tmp_p
     assert list(kernel.finished.values()) == [folder]
     assert read_record(folder).error is None and 'class="problem"' not in (folder / "report.html").read_text()
     *_, measure, plot, finish = kernel.cells
-    assert 'from the top down: `run.plot("latency"' in kernel.run(measure, finish)
+    assert 'sections again: `run.plot("latency"' in kernel.run(measure, finish)
     assert "Report:" in kernel.run(plot, finish)
     assert len(kernel.finished) == 2
 

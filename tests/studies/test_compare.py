@@ -157,6 +157,6 @@ def test_a_log_gives_each_workloads_best_schedule_and_its_line(tmp_path):
     (tmp_path / "a.log").write_text("\n".join(lines))
     study = CompareStudy(run := workbench.Run("compare", {"logs": str(tmp_path / "a.log"), "out": str(tmp_path / "c")}))
     assert study.log_table().line.tolist() == [2, 5]
-    assert any("on line 5, with tile_x -1x4" in text for text in study.findings())
+    assert any("is on line 5, with tile_x -1x4" in text for text in study.findings())
     assert compare_plots.log_progress(study.logs).data.name.nunique() == 2
     run.finish([])

@@ -10,6 +10,7 @@ import functools
 import json
 import os
 import shutil
+import threading
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -19,6 +20,7 @@ from workbench.common.files import DRAFT, OPEN_FOLDERS, append_line, draft_name,
 from workbench.common.migrations import infer_listing
 
 Listing = dict[str, list[int]]
+_LISTING_LOCK = threading.Lock()  # a study may write its files from several threads
 
 
 def checksum(path: Path) -> int:
@@ -190,12 +192,13 @@ class Folder:
         return "\0" not in name and self.path in path.parents and os.path.realpath(path) == str(path)
 
     def _list(self, name: str, checksums: list[int]) -> None:
-        was_saved, self._is_saved = self._is_saved, False  # a write that fails may leave half a line
-        if was_saved:
-            append_line(self._listing, json.dumps([name, checksums]))
-        else:
-            replace_file(self._listing, _text(self.listed | {name: checksums}))
-        self.listed[name], self._is_saved = checksums, True
+        with _LISTING_LOCK:
+            was_saved, self._is_saved = self._is_saved, False  # a write that fails may leave half a line
+            if was_saved:
+                append_line(self._listing, json.dumps([name, checksums]))
+            else:
+                replace_file(self._listing, _text(self.listed | {name: checksums}))
+            self.listed[name], self._is_saved = checksums, True
 
     def _refresh(self) -> None:
         self.__dict__.pop("listed", None)

@@ -189,8 +189,8 @@ class HvxStudy(Study[HvxElementwise]):
         failed = self.results[self.results.status == "failed"]
         # A wrong schedule has no packets to be compared, but it is the first thing that a reader must know.
         answer = [
-            f"{counted(fact('failed', len(failed)), 'configuration')} failed. The first is “{row.name}”: {row.comment}."
-            for row in failed.head(1).itertuples()
+            f"{counted(fact('failed', len(failed)), 'configuration')} failed. The first is “{row.name}”: {cause}."
+            for row, cause in zip(failed.head(1).itertuples(), failed.comment.astype(str).str.rstrip("."), strict=False)
         ]
         if len(rows):
             best, worst = (rows.loc[at] for at in (rows.packets.idxmin(), rows.packets.idxmax()))

@@ -12,7 +12,7 @@ from workbench.studies.wording import Fact
 
 COLUMNS = ["log", "number", "workload", "target", "best_ms", "best_gflops", "schedule", "line", "records", "failed"]
 COLUMNS += ["config", "evidence"]
-MAX_NAMED, MAX_LETTERS = 3, 300
+MAX_NAMED, MAX_LETTERS = 3, 80
 
 
 def read_logs(paths: Mapping[str, str]) -> pd.DataFrame:
@@ -49,13 +49,16 @@ def findings(best: pd.DataFrame, fact: Fact) -> Iterator[str]:
         said = (
             f"The log {log} has {records} of {workloads}, and {fact(f'failures in {log}', rows.failed.sum())} failed."
         )
-        slowest = rows.dropna(subset="best_ms").nlargest(MAX_NAMED, "best_ms")
-        for row in slowest.itertuples():
-            which = f" of {row.workload}" if rows.workload.nunique() > 1 else ""
-            where = f" on {row.target}" if rows.target.nunique() > 1 else ""
-            how = f", with {row.schedule}" if 0 < len(row.schedule) < MAX_LETTERS else ""
-            record = f"The best record{which}{where} takes {number(row.best_ms)} ms. It is on line {row.line}{how}."
-            yield f"{said} {record}".strip()
-            said = ""
-        if said:
-            yield said
+        slowest = list(rows.dropna(subset="best_ms").nlargest(MAX_NAMED, "best_ms").itertuples())
+        best = [_best_record(row, rows.workload.nunique() > 1, rows.target.nunique() > 1) for row in slowest]
+        yield from (" ".join([said, *best[:1]]), *best[1:])
+
+
+def _best_record(row: Any, names_workload: bool, names_target: bool) -> str:
+    said = "The best record"
+    if names_workload:  # AutoTVM and Ansor name a workload by a list of arguments, which only a table can hold
+        name = f"number {row.number}" if "[" in str(row.workload) else f"“{row.workload}”"
+        said = f"One of its slowest workloads is {name}. Its best record"
+    said += f" for the target “{row.target}”" * names_target
+    how = f", with {row.schedule}" if 0 < len(row.schedule) < MAX_LETTERS else ""
+    return f"{said} takes {number(row.best_ms)} ms, and is on line {row.line}{how}."

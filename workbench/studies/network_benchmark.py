@@ -114,7 +114,7 @@ class NetworkStudy(Study[NetworkBenchmark]):
         self.run.require_latest()
         tables = self.ablation(), self.int8_table(), self.kernels, self.sweep
         yield from network_findings.findings(self._with_ratios(), *tables, self.parameters.vary, self.run.fact)
-        if any(is_opencl_on_cpu(each.spec) for each in self._destinations):
+        if self.parameters.run_networks and any(is_opencl_on_cpu(each.spec) for each in self._destinations):
             yield Caveat(
                 "OpenCL kernels ran on a CPU driver. That checks them, but says nothing about a phone's speed."
             )

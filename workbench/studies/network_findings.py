@@ -100,7 +100,7 @@ def _timing_findings(rows: pd.DataFrame, where: str, fact: Fact) -> Iterator[str
                 if mean >= 1
                 else f"{number(fact('its inverse', 1 / mean))} times as slow"
             )
-            yield f"Over all the networks, the workbench is {times_as} as {named(name)}, as a geometric mean."
+            yield f"{where}, the workbench is {times_as} as {named(name)}, as a geometric mean over the networks."
         elif len(rated) > 1 or rivals.empty:
             yield " ".join(
                 against(row, f"On {row.workload}, the workbench", named(name), fact) for row in others.itertuples()

@@ -232,8 +232,11 @@ class TuningStudy(ModelStudy[Tuning]):
             yield f"{replaced}."
         for row in gains[gains.low_ms > 0].head(1).itertuples():
             saved = f"{number(row.saved_ms)} ms ({number(row.low_ms)} to {number(row.high_ms)})"
-            how = f" ({row.change})" if row.kind == "algorithm" else ""
-            yield f"The change that helps most saves {saved}. It is a new {row.kind} for {row.where}{how}."
+            what = f"schedule for the kernel {row.where}"
+            if row.kind == "algorithm":
+                shapes = row.where.partition(" ")[2].partition(" -> ")[0]
+                what = f"algorithm ({row.change}) for the layers whose inputs are {shapes}"
+            yield f"The change that helps most saves {saved}. It is a new {what}."
         yield self._speed_finding(tuned)
         yield f"Its output matches the reference, with a relative error of {tuned.error:.1g}."
         yield from shared.overhead_findings(self.profile(), tuned, fact)

@@ -10,8 +10,8 @@ from workbench.common.tables import counted, number
 Fact = Callable[[str, Any], Any]  # `Run.fact`
 RUNTIMES = {
     "workbench": "the workbench",
-    "workbench_buffers": "the workbench with buffers alone",
-    "workbench_float32": "the workbench in float32",
+    "workbench_buffers": "its own program without textures",
+    "workbench_float32": "its own float32 program",
     "onnxruntime": "ONNX Runtime",
     "openvino": "OpenVINO",
     "pytorch": "PyTorch",

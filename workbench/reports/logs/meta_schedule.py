@@ -30,7 +30,9 @@ def name_workloads(path: Path, rows: list[Row]) -> None:
     for row in rows:
         number, operator, shapes = row["workload"]
         if number not in names:
-            name = f"{tasks.get(row['line']) or operator or 'workload'}: {shapes}".removesuffix(": ")
+            task = tasks.get(row["line"])
+            shapes = "" if task and "x" not in shapes else shapes  # our kernels take flat buffers, and name their sizes
+            name = f"{task or operator or 'workload'}: {shapes}".removesuffix(": ")
             names[number] = f"{name} (workload {number})" if name in names.values() else name
         row["workload"] = names[number]
         if 0 <= number < len(hashes):

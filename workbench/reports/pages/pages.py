@@ -76,11 +76,12 @@ class Section:
     title: str = ""
     cells: list[dict[str, Any]] = field(default_factory=list)
     code: list[str] = field(default_factory=list)
+    had_widget: bool = False
 
     @property
     def is_empty(self) -> bool:
-        """Whether it has no cells, or its code could have shown a table or a plot but showed nothing in this run."""
-        could_show = any(re.search(r"run\.(plot|show)", source) for source in self.code)
+        """Whether it showed nothing in this run, though it could have, or though it has no text either."""
+        could_show = self.had_widget or any(re.search(r"run\.(plot|show)", source) for source in self.code)
         has_shown = any(cell.get("outputs") or cell.get("is_studied") for cell in self.cells)
         return not has_shown and (could_show or not any(cell["cell_type"] == "markdown" for cell in self.cells))
 
@@ -96,7 +97,8 @@ def report_html(
 
     `index` is the address of the index of runs, if there is one. A published page also says what its command `needs`.
     """
-    cells = [dict(cell) for cell in (notebook or {}).get("cells", []) if _is_for_readers(cell)]
+    cells = (notebook or {}).get("cells", [])
+    cells = [dict(cell) for cell in cells if not {"set-up", LAB_ONLY} & set(cell["metadata"].get("tags", []))]
     lead = cells.pop(0)["source"] if cells and cells[0]["cell_type"] == "markdown" else f"# {record.notebook}"
     _take_output(cells, f'"{FINDINGS_CLASS}"')
     main = _take_output(cells, _picture_tag(record.figures[0]), AT_THE_TOP) if record.figures else ""
@@ -104,11 +106,6 @@ def report_html(
     by_stem = itertools.groupby(data_files(files), lambda name: name.rpartition(".")[0])
     links = {stem: list(names) for stem, names in by_stem}
     return TEMPLATES.get_template("report.html").render(record=record, files=links, index=index, needs=needs, **parts)
-
-
-def _is_for_readers(cell: Mapping[str, Any]) -> bool:
-    is_widget = cell["cell_type"] == "code" and not cell["outputs"] and re.search(r"(?m)^widgets\.", cell["source"])
-    return not (is_widget or {"set-up", LAB_ONLY} & set(cell["metadata"].get("tags", [])))
 
 
 def _take_output(cells: list[dict[str, Any]], mark: str, instead: str = "") -> str:
@@ -129,6 +126,8 @@ def _sections(cells: list[dict[str, Any]]) -> list[Section]:
         if cell["cell_type"] == "markdown" and (heading := re.match(r"## +(.*)", cell["source"])):
             sections.append(Section(heading[1]))
             cell["source"] = cell["source"][heading.end() :]
+        elif cell["cell_type"] == "code" and not cell["outputs"] and re.search(r"(?m)^widgets\.", cell["source"]):
+            sections[-1].had_widget = True
         elif cell["cell_type"] == "code":
             cell["is_studied"] = "schedule" in cell["metadata"].get("tags", [])
             sections[-1].code += [] if cell["is_studied"] else [cell["source"]]

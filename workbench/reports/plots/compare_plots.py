@@ -68,9 +68,14 @@ def over_time(history: pd.DataFrame) -> Plot | None:
     plot, axes = new_plot(of_all("History", MAX_LINES, len(names), "results, the first"), rows, 4)
     for name, line, colour, marker in series(rows, "series"):
         dates, spread = pd.to_datetime(line.started), errors(line, "value", LOW_HIGH)
-        axes.errorbar(dates, line.value, spread, marker=marker, ms=4, color=colour, label=short(name, 50))
-    axes.xaxis.set_major_formatter(matplotlib.dates.ConciseDateFormatter(axes.xaxis.get_major_locator()))
-    axes.set(xlabel="start of the run (UTC)", ylabel="milliseconds", ylim=(0, None))
+        axes.errorbar(dates, line.value, spread, fmt="none", color=colour)
+        axes.plot(dates, line.value, marker=marker, ms=5, color=colour, label=short(name, 50))
+    axes.xaxis.set_major_formatter(
+        matplotlib.dates.ConciseDateFormatter(axes.xaxis.get_major_locator(), show_offset=False)
+    )
+    axes.set(
+        xlabel=f"start of the run, from {rows.started.iloc[0][:10]} on (UTC)", ylabel="milliseconds", ylim=(0, None)
+    )
     plot.add_legend(2)
     return plot
 
@@ -91,8 +96,8 @@ def log_progress(logs: pd.DataFrame) -> Plot | None:
         names += " on " + rows.target.astype(str).map(lambda target: textwrap.shorten(target, 28, placeholder=" …"))
     rows = rows.assign(workload=names)
     workloads = rows.groupby(["log", "workload"], sort=False)
-    longest = sorted(workloads, key=lambda group: -len(group[1]))[:MAX_LINES]
-    if len(longest[0][1]) < 3:
+    longest = sorted((each for each in workloads if len(each[1]) > 2), key=lambda each: -len(each[1]))[:MAX_LINES]
+    if not longest:  # too few records make no curve
         best = workloads.latency_ms.min().nlargest(MAX_ROWS).reset_index()
         title = of_all("Best times", len(best), len(workloads), "workloads, the slowest")
         return grouped_bars(title, best, "workload", "log", "latency_ms", "milliseconds", evidence="recorded")

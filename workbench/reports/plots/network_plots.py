@@ -52,7 +52,8 @@ def layers(table: pd.DataFrame, count: int = 10) -> Plot | None:
     rows = table.groupby(["cell", "workload", "dtype", "variant", "layer"], sort=False).median_ms.sum().reset_index()
     slowest = rows.groupby(["cell", "layer"]).median_ms.transform("max")
     rows = rows[slowest.groupby(rows.cell).rank(method="dense", ascending=False) <= count]
-    rows = rows.assign(panel=rows.workload + ", " + rows.dtype, layer=rows.layer.astype(str).map(short))
+    names = rows.layer.astype(str).str.partition(", ")[0]  # a kernel goes by the first of its layers
+    rows = rows.assign(panel=rows.workload + ", " + rows.dtype, layer=names.map(short))
     return grouped_bars("The slowest layers", rows, "layer", "variant", "median_ms", "milliseconds", panel="panel")
 
 

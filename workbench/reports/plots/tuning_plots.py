@@ -60,14 +60,14 @@ def algorithms(tried: pd.DataFrame) -> Plot | None:
     shown = list(tried.groupby("choice").against_ms.median().nlargest(MAX_ROWS).index)
     rows = tried[tried.choice.isin(shown)].sort_values("ratio")
     title = of_all("Other algorithms, in the model", len(shown), tried.choice.nunique(), "layer shapes")
-    unit = "time over the default's, with 95% intervals; the fastest is named"
-    plot, axes = charts.named_rows(title, rows, map(_input_shapes, shown), unit)
+    fastest = rows.drop_duplicates("choice").set_index("choice").algorithm
+    names = [f"{_input_shapes(choice)}\nfastest: {fastest[choice]}" for choice in shown]
+    plot, axes = charts.named_rows(title, rows, names, "time over the default's, with 95% intervals")
     for kept, some in rows.groupby("kept"):
         colour, marker, label = (OURS, "D", "kept") if kept else (OTHERS, "o", "not kept")
         places, spread = some.choice.map(shown.index), charts.errors(some, "ratio", charts.LOW_HIGH)
-        axes.errorbar(some.ratio, places, xerr=spread, fmt=marker, color=colour, lw=1, label=label)
-    fastest = rows.drop_duplicates("choice").set_index("choice").algorithm[shown]
-    axes.secondary_yaxis("right").set_yticks(range(len(shown)), list(fastest))
+        axes.errorbar(some.ratio, places, xerr=spread, fmt="none", color=colour, lw=1)
+        axes.plot(some.ratio, places, marker, color=colour, label=label)
     axes.axvline(1, color=LIMIT, linestyle="--")
     axes.grid(axis="y", visible=True)
     axes.set_xlim(right=min(axes.get_xlim()[1], 1.5))

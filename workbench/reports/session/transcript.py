@@ -96,7 +96,7 @@ class Transcript:
         if self._opening.is_stale:
             raise RunError("the parameters have changed since this run began; run all cells from `workbench.Run` on")
         if places := ", ".join(dict.fromkeys(map(self._place, stale))):
-            raise RunError(f"some results are out of date. First run these cells again, from the top down: {places}")
+            raise RunError(f"some results are out of date. First run the cells of these sections again: {places}")
 
     def notebook(self, with_errors: bool) -> dict[str, Any]:
         """Return the cells that ran as a notebook. It is built by hand, as nbformat takes over a second to import."""
@@ -128,7 +128,7 @@ class Transcript:
         before = self._source["cells"][: int(cell.position) + 1]
         prose = "\n".join(node["source"] for node in before if node["cell_type"] == "markdown")
         headings = re.findall(r"^##+ +(.*)", prose, re.MULTILINE)
-        return f"those under “{headings[-1]}”" if headings else f"`{_first_line(cell.source)}`"
+        return f"“{headings[-1]}”" if headings else f"`{_first_line(cell.source)}`"
 
     def _on_cell_start(self, info: Any) -> None:
         def interrupt(*_: Any) -> None:
