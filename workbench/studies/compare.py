@@ -183,7 +183,7 @@ class CompareStudy:
         counts = changes.verdict.map(words).fillna("in doubt").value_counts()
         told = listing(f"{fact(f'results {word}', n)} {'is' if n == 1 else 'are'} {word}" for word, n in counts.items())
         total = counted(fact("results compared", len(changes)), "result")
-        rows = changes[changes.verdict.isin([*words][:2]) | ~changes.decided]
+        rows = changes[changes.verdict.map(words) != "unchanged"]
         rows = rows.assign(older=~rows.gated, kind=rows.verdict.map({SLOWER: 0, FASTER: 2}).fillna(1))
         rows = rows.assign(size=-np.log(rows.speedup).abs()).sort_values(["older", "kind", "size"])
         said = [self._worded(row) for row in rows.head(MAX_NAMED).itertuples()]

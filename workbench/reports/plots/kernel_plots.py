@@ -38,7 +38,7 @@ def trials(table: pd.DataFrame) -> Plot:
         axes.step(rows.trial, best, where="post", color=colour, label=strategy)
     axes.set(xlabel="trial", ylabel=unit, ylim=(0, None))
     axes.xaxis.get_major_locator().set_params(integer=True)
-    axes.legend()
+    plot.add_legend()
     return plot
 
 
@@ -54,7 +54,7 @@ def sizes(table: pd.DataFrame) -> Plot:
         axes.plot(line["size"].map(places), line[value], color=colour, marker=marker, label=short(variant))
     axes.set_xticks(list(places.values()), [short(str(size), 20) for size in places])
     axes.set(xlabel="size", ylabel=unit, ylim=(0, None))
-    axes.legend()
+    plot.add_legend()
     return plot
 
 
