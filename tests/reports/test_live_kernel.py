@@ -158,13 +158,14 @@ def test_progress_is_shown_live_and_in_a_batch_run_but_not_in_the_report(lab):
 
 # Each cell with the cells that are computed from it.
 FLOW = {
-    "size = 3": {1, 2, 4, 5, 6},
-    "def doubled():\n    return 2 * size": {2, 4, 5, 6},
-    "times = {'a': doubled()}": {4, 5, 6},
-    "other = 5\nrun.save('other', pd.DataFrame({'other': [other]}))": {4, 5, 6},
-    "times['b'] = other": {5, 6},
-    "size = 7\ntotal = size + sum(times.values())": {6},
-    "run.save('total', pd.DataFrame({'total': [total]}))": set(),
+    "size = 3": {1, 2, 4, 5, 6, 7},
+    "def doubled():\n    return 2 * size": {2, 4, 5, 6, 7},
+    "times = {'a': doubled()}": {4, 5, 6, 7},
+    "other = 5\nrun.save('other', pd.DataFrame({'other': [other]}))": {4, 5, 6, 7},
+    "times['b'] = other": {5, 6, 7},
+    "size = 7\ntotal = size + sum(times.values())": {6, 7},
+    "run.save('total', pd.DataFrame({'total': [total * 1]}))": {7},
+    "(run.folder / 'total.csv').read_text()[:99]": set(),
 }
 
 

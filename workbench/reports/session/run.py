@@ -25,7 +25,7 @@ from workbench.reports.parameters.notebooks import command_for, declarations_of
 from workbench.reports.runs.folder import RunFolder, unfinished_run
 from workbench.reports.runs.record import REPORT, figure_files
 from workbench.reports.session.jupyter_internals import injected_names, session_name
-from workbench.reports.session.transcript import Transcript
+from workbench.reports.session.transcript import FILES, Transcript
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -73,11 +73,12 @@ class Run:
 
     def __repr__(self) -> str:
         record = self._folder.finished or self._folder.record
-        return f"<Run of {record.notebook} in {self.folder}: {record.status}>"
+        return f"<Run of {record.notebook} in {self._folder.path}: {record.status}>"
 
     @property
     def folder(self) -> Path:
         """The run folder, for reading."""
+        self._transcript.current.usage.reads.add(FILES)
         return self._folder.path
 
     @property
@@ -142,7 +143,7 @@ class Run:
             self.save(save_as, table)
         if not table.empty:
             reports = {text: path / REPORT for text, path in (links or {}).items() if (path / REPORT).exists()}
-            addresses = {text: quote(os.path.relpath(path, self.folder)) for text, path in reports.items()}
+            addresses = {text: quote(os.path.relpath(path, self._folder.path)) for text, path in reports.items()}
             display(HTML(table_html(table, rows, addresses)))
         elif if_empty:
             display(HTML(pages.remark_html(if_empty)))
@@ -216,7 +217,9 @@ class Run:
         """Write these files, unless a finished run has them already. Returns whether they were written."""
         self.require_latest()
         self._transcript.current.has_results = True
-        present = {name: (self.folder / name).read_bytes() for name in files if (self.folder / name).exists()}
+        present = {
+            name: (self._folder.path / name).read_bytes() for name in files if (self._folder.path / name).exists()
+        }
         if present == files and self._folder.finished:
             return False
         if present or not self._folder.is_closed:  # a file with a new name does no harm to a finished run
@@ -240,11 +243,11 @@ class Run:
                 self._folder.complete(self._transcript.notebook(with_errors=False), findings, figures)
             self._folder.close()
             self._transcript.in_any_order = True
-            print(f"Report: {self.folder / REPORT}")
+            print(f"Report: {self._folder.path / REPORT}")
 
     def _close(self) -> None:
         try:
-            if not self._folder.finished and self._folder.record.status == "running" and self.folder.exists():
+            if not self._folder.finished and self._folder.record.status == "running" and self._folder.path.exists():
                 self._folder.write_outcome(self._transcript.notebook(with_errors=True), "interrupted")
         finally:
             self._transcript.stop()

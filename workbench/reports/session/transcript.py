@@ -24,6 +24,7 @@ KEPT_TYPES = ("text/html", "image/png", "text/plain")
 KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
 WIDGET = "application/vnd.jupyter.widget-view+json"
 STUDIED = {"schedule", "operators"}  # the tags of cells that define what is studied
+FILES = "the run's folder"  # cells read and change it as they do a variable
 INTERRUPTED = "Interrupted. What was measured is kept; run this cell again to go on."
 
 
@@ -193,10 +194,10 @@ class Transcript:
 
     def _add(self, cell: Cell) -> None:
         changed, earlier = self._changes() | cell.usage.stores_into, self._earlier(cell)
-        if cell.has_new_results:  # a study keeps its results inside it
+        if cell.has_new_results:  # they are in the run's folder, and a study also keeps them inside it
             values = {name: self._shell.user_ns.get(name) for name in cell.usage.calls_methods_of}
             objects = {name for name, each in values.items() if not isinstance(each, ModuleType)}
-            changed |= objects - self._opening.sets
+            changed |= {FILES} | objects - self._opening.sets
         cell.sets = (changed | cell.usage.assigns) - cell.usage.imports
         if earlier:
             self._cells[self._cells.index(earlier)] = cell
