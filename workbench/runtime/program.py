@@ -207,19 +207,19 @@ class Program:
         if self.example:
             self.example.save(folder / EXAMPLE)
         checksums = {path.name: checksum(path) for path in folder.iterdir()} | {WEIGHTS: zlib.crc32(self._weights.data)}
-        parts = {WEIGHTS: self._weights}
-        names = []
-        if in_parts:
-            spans = [(start, start + size * np.dtype(dtype).itemsize) for start, size, dtype in self.manifest.weights]
-            cuts = sorted({end for span in spans if span[1] - span[0] >= PART_BYTES for end in span})
-            pieces = [each for each in np.split(self._weights, cuts) if each.size]
-            names = [f"{PARTS}/{hashlib.sha256(each.data).hexdigest()[:24]}.bin" for each in pieces]
-            parts = dict(zip(names, pieces, strict=True)) or parts
-        for name, part in parts.items():
+        parts = self._weight_parts() if in_parts else []
+        for name, part in parts or [(WEIGHTS, self._weights)]:
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(part.data)
-        update = {"checksums": checksums, "parts": names, "format_version": 3 if names else 2}
+        update = {"checksums": checksums, "parts": [name for name, _ in parts], "format_version": 3 if parts else 2}
         (folder / MANIFEST).write_text(self.manifest.model_copy(update=update).model_dump_json())
+
+    def _weight_parts(self) -> list[tuple[str, np.ndarray]]:
+        """Cut the block before and after each large weight, and name each part for its content."""
+        spans = [(start, start + size * np.dtype(dtype).itemsize) for start, size, dtype in self.manifest.weights]
+        cuts = sorted({edge for start, end in spans if end - start >= PART_BYTES for edge in (start, end)})
+        parts = [each for each in np.split(self._weights, cuts) if each.size]
+        return [(f"{PARTS}/{hashlib.sha256(each.data).hexdigest()[:24]}.bin", each) for each in parts]
 
     @classmethod
     def load(cls, folder: str | Path) -> "Program":

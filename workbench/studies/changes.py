@@ -1,4 +1,4 @@
-"""Compares a result with its baseline in another run. A shared machine's speed drifts, so stored times do not do."""
+"""Compares a result with its baseline in another run. It allows for drift in the machine's speed."""
 
 import functools
 import math

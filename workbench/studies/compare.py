@@ -32,7 +32,7 @@ HOW_SURE = {
     methods.BY_MAIN: "The other variants are compared across time, each by its ratio to the program that was raced.",
     methods.BY_PEERS: "Some results are compared across time, with the runtimes that both runs timed as a yardstick.",
     methods.ON_DEVICE: "Results from a remote device are compared across time, so its temperature may have differed.",
-    methods.UNCHECKED: "Some results are compared across time with no yardstick, so load can look like a change.",
+    methods.UNCHECKED: "Some results are compared across time with no yardstick. A busy machine can skew them.",
 }
 
 

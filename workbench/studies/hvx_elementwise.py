@@ -187,11 +187,10 @@ class HvxStudy(Study[HvxElementwise]):
         rows, counts = self.headline().dropna(subset="packets"), self.results.evidence.value_counts()
         fact, total = self.run.fact, counted(self.run.fact("configurations", len(self.configurations)), "configuration")
         failed = self.results[self.results.status == "failed"]
-        # A wrong schedule has no packets to be compared, but it is the first thing that a reader must know.
-        answer = [
-            f"{counted(fact('failed', len(failed)), 'configuration')} failed. The first is “{row.name}”: {cause}."
-            for row, cause in zip(failed.head(1).itertuples(), failed.comment.astype(str).str.rstrip("."), strict=False)
-        ]
+        answer = []
+        if len(failed):  # a wrong schedule has no packets to compare, but a reader must learn of it first
+            count, first = counted(fact("failed", len(failed)), "configuration"), failed.iloc[0]
+            answer.append(f"{count} failed. The first is “{first['name']}”: {first.comment.rstrip('.')}.")
         if len(rows):
             best, worst = (rows.loc[at] for at in (rows.packets.idxmin(), rows.packets.idxmax()))
             answer.append(

@@ -56,11 +56,8 @@ def findings(
             f"In int8, the output of {row.workload} differs from float32's by {row.loss:.1%}. "
             f"The layer that loses most by itself is “{row.worst_layer}”, with {row.own_loss:.1%}."
         )
-    ours = sweep[(sweep.variant == OURS) & (sweep.status == "ok")] if len(sweep) else sweep
-    for (workload, dtype), rows in ours.groupby(["workload", "dtype"], sort=False) if len(ours) else ():
-        ends = rows.iloc[[0, -1]].drop_duplicates().itertuples()
-        times = listing(f"{latency(row)} at size {row.size}" for row in ends)
-        yield f"Compiled once for any {vary.replace('_', ' ')}, {workload} in {dtype} takes {times}."
+    if len(sweep):
+        yield from _size_findings(sweep, vary)
     used = results.records.dropna().unique() if "records" in results else []
     yield f"Tuning records were applied: {'; '.join(used)}." if len(used) else "No tuning records were applied."
     yield from problem_findings(ok)
@@ -94,17 +91,23 @@ def _timing_findings(rows: pd.DataFrame, where: str, fact: Fact) -> Iterator[str
             subjects = [f"Without the pass {name.removeprefix(WITHOUT)}, {each}" for each in others.workload]
             yield " ".join(compared(*pair, "with it", fact) for pair in zip(others.itertuples(), subjects, strict=True))
         elif len(others) > MAX_IN_ANSWER:
-            mean = fact(f"geometric mean of {name}'s time over ours, {where}", geometric_mean(others.ratio))
-            times_as = (
-                f"{number(mean)} times as fast"
-                if mean >= 1
-                else f"{number(fact('its inverse', 1 / mean))} times as slow"
-            )
-            yield f"{where}, the workbench is {times_as} as {named(name)}, as a geometric mean over the networks."
+            mean = geometric_mean(others.ratio)
+            word, factor = ("fast", mean) if mean >= 1 else ("slow", 1 / mean)
+            fact(f"{where}, the workbench against {named(name)}: mean times as {word}", factor)
+            how = f"{number(factor)} times as {word} as {named(name)}"
+            yield f"{where}, the workbench is {how}, as a geometric mean over the networks."
         elif len(rated) > 1 or rivals.empty:
             yield " ".join(
                 against(row, f"On {row.workload}, the workbench", named(name), fact) for row in others.itertuples()
             )
+
+
+def _size_findings(sweep: pd.DataFrame, vary: str) -> Iterator[str]:
+    ours = sweep[(sweep.variant == OURS) & (sweep.status == "ok")]
+    for (workload, dtype), rows in ours.groupby(["workload", "dtype"], sort=False):
+        ends = rows.iloc[[0, -1]].drop_duplicates().itertuples()
+        times = listing(f"{latency(row)} at size {row.size}" for row in ends)
+        yield f"Compiled once for any {vary.replace('_', ' ')}, {workload} in {dtype} takes {times}."
 
 
 def _cuda_findings(kernels: pd.DataFrame, fact: Fact) -> Iterator[str]:

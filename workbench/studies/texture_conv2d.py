@@ -190,12 +190,13 @@ class TextureStudy(Study[TextureConv2d]):
                 verdicts.append(outcome)
             else:
                 said.append(f"{where}, {named(rows.hierarchy.iloc[0])} reaches {number(rows.gflops.iloc[0])} GFLOPS.")
-        outcomes = {(SLOWER,): "Textures lose on this device.", (FASTER,): "Textures win on this device."}
-        answer = outcomes.get(tuple(set(verdicts)), "Neither textures nor buffers clearly win on every layer here.")
-        warning = ["This is a CPU driver with no texture cache, so it says nothing about a phone."]
-        if said:
-            yield " ".join([*[answer][: len(verdicts)], said[0], *(warning if is_opencl_on_cpu(self.spec) else [])])
-        yield from said[1:]
+        if verdicts:
+            outcomes = {(SLOWER,): "Textures lose", (FASTER,): "Textures win"}
+            outcome = outcomes.get(tuple(set(verdicts)), "Neither textures nor buffers are a clear winner")
+            said[0] = f"{outcome} on this device. {said[0]}"
+        if said and is_opencl_on_cpu(self.spec):
+            said[0] += " This is a CPU driver with no texture cache, so it says nothing about a phone."
+        yield from said
 
     def findings(self) -> Iterator[str]:
         self.run.require_latest()

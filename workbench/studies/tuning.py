@@ -121,13 +121,12 @@ class TuningStudy(ModelStudy[Tuning]):
         given, source, tuned_ms = self.parameters, self.source, np.median(rows[TUNED].samples_ms)
 
         def scaled(times: Rows, name: str) -> float:
-            if name not in times or times[name].status != "ok":
+            if times[name].status != "ok":
                 return np.nan
-            if times is rows:
-                return float(np.median(rows[name].samples_ms))
             return float(tuned_ms * time_ratio(times[name].samples_ms, times[TUNED].samples_ms).median)
 
-        found = {end: scaled(rows, self._variant(end[:2])) for end in self._ends}
+        medians = {name: float(np.median(row.samples_ms)) for name, row in rows.items() if row.status == "ok"}
+        found = {end: medians.get(self._variant(end[:2]), np.nan) for end in self._ends}  # as in the results
         for repeat in range(given.repeats):  # one at a time, since every program holds the weights
             earlier = {
                 mark: path for mark, path in self.result.checkpoints.items() if mark not in found and mark[1] == repeat

@@ -191,9 +191,9 @@ class Profile:
 
     @functools.cached_property
     def _scale(self) -> float:
-        """A delay hits another kernel in each round, so their medians add up to less than the kernels take together.
+        """The factor that makes the kernels' medians add up to their measured total.
 
-        This factor spreads the difference over them.
+        Each round delays a few kernels, and their medians leave those delays out.
         """
         timeline = self.timeline
         medians = sum(np.median(timeline.kernel_ms(name)) for name in set(timeline.kernels))

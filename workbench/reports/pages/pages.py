@@ -80,7 +80,7 @@ class Section:
 
     @property
     def is_empty(self) -> bool:
-        """Whether it showed nothing in this run, though it could have, or though it has no text either."""
+        """Whether it showed nothing in this run. Its prose does not count if it introduces missing results."""
         could_show = self.had_widget or any(re.search(r"run\.(plot|show)", source) for source in self.code)
         has_shown = any(cell.get("outputs") or cell.get("is_studied") for cell in self.cells)
         return not has_shown and (could_show or not any(cell["cell_type"] == "markdown" for cell in self.cells))

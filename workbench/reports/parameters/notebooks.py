@@ -105,7 +105,7 @@ NOTEBOOKS: dict[str, type[Common]] = {
 
 
 def command_for(source: Path, parameters: Common) -> str:
-    """Return the command that runs a notebook with these parameters. It sets those that its cell has otherwise."""
+    """Return the command that runs a notebook with these parameters. It names only those that differ from its cell."""
     cell = type(parameters).model_construct().model_dump()
     with contextlib.suppress(InputError):  # a cell that is not plain Python
         cell |= own_defaults(source)
@@ -113,17 +113,15 @@ def command_for(source: Path, parameters: Common) -> str:
     words = ["workbench", "run", source.stem if is_shipped else str(source)]
     for name, value in parameters.model_dump(exclude={"out"}).items():
         if value != cell.get(name):
-            has_commas = isinstance(value, list) and any("," in as_text(each) for each in value)
-            words += [
-                "-p",
-                name,
-                repr(value)
-                if has_commas
-                else as_text(value).replace(", ", ",")
-                if isinstance(value, list)
-                else as_text(value),
-            ]
+            words += ["-p", name, _argument(value)]
     return shlex.join(words)
+
+
+def _argument(value: Any) -> str:
+    if not isinstance(value, list):
+        return as_text(value)
+    items = list(map(as_text, value))
+    return repr(value) if any("," in each for each in items) else ",".join(items)
 
 
 def declarations_of(notebook: str) -> type[Common]:
