@@ -13,7 +13,7 @@ _HOMES = {
     "tune": "lab.tuning.api",
     "decoder": "frontend.decoding.api",
     "passes": "compiler.planning",
-    "load": "frontend.varying",
+    "load": "frontend.loading",
     "profile": "lab.profiling.api",
     "race": "lab.races.api",
     "race_sizes": "lab.races.api",

@@ -7,9 +7,11 @@ import numpy as np
 import tvm
 from tvm import relax, s_tir
 
+from workbench.runtime.ranges import MAX_ELEMENTS
+from workbench.compiler.passes.allocation import reusable_blocks
+from workbench.compiler.symbolic import is_fixed, most, usual
 from workbench.common.errors import as_input_error
 from workbench.compiler.backends.opencl_calls import launch_files
-from workbench.compiler.choices import DIRECT, WINOGRAD, layer_key
 from workbench.compiler.ir import generic_pipeline, sizes_of
 from workbench.compiler.kernels.kernel import Kernel
 from workbench.compiler.options import CODE, RELAX
@@ -28,12 +30,13 @@ def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None) -> Prog
         function = (tuned[name] if name in tuned else kernel.default(plan.target)).mod["main"]
         module[name] = function.without_attr("global_symbol")
         sizes = [operand.bytes for operand in kernel.operands]
+        # The bytes are unknown where a shape depends on data.
+        work = {"flops": kernel.flops, "executed_flops": kernel.executed_flops, "bytes": sum(sizes) * all(sizes)}
         kernels[name] = KernelInfo(
             family=kernel.family,
             schedule="tuned" if name in tuned else _origin(kernel),
-            flops=kernel.flops,
-            executed_flops=kernel.executed_flops,
-            bytes=sum(sizes) if all(sizes) else 0,  # unknown where a shape depends on data
+            **{key: usual(each) for key, each in work.items()},
+            formulas={key: repr(each) for key, each in work.items() if not is_fixed(each)},
             function=tvm.ir.save_json(function),
         )
     if dump := plan.options.dump:
@@ -42,6 +45,7 @@ def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None) -> Prog
     passes = generic.dataflow_lower_passes(plan.target) + generic.finalize_passes(plan.target)
     if not plan.in_order:  # TVM would reuse a block that only a branch not taken has allocated, and crash
         passes = [each for each in passes if each.info.name != "StaticPlanBlockMemory"]
+    passes.insert([each.info.name for each in passes].index("LowerAllocTensor") + 1, reusable_blocks)
     pipeline = next((kernel.pipeline for kernel in plan.kernels.values()), "default")
     with (
         as_input_error("model: TVM cannot generate code for it", RuntimeError, ValueError, TypeError),
@@ -62,18 +66,19 @@ def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None) -> Prog
         fixed={number: array.tolist() for number, array in network.fixed.items()},
         state=list(network.state),
         watched=list(network.watched),
-        packings={
-            layer_key(each.kind, layer): each.taken
-            for each in plan.choices.values()
-            for layer in sorted(each.layers)
-            if each.kind == WINOGRAD and each.taken != DIRECT
-        },
+        ranges=network.ranges and network.ranges.model_copy(update={"largest": _largest_sizes(plan)}),
         disabled=list(plan.options.disabled),
     )
     library = Library(plan.target, built.mod, launch_files(plan.module["main"], plan.target))
     if dump:
         dump.write("generated", CODE, library.source())
     return Program(library, manifest, weights)
+
+
+def _largest_sizes(plan: Plan) -> list[str]:
+    """Returns the formulas for the tensors that some call could make too large for a kernel's addresses."""
+    sizes = {each.size for kernel in plan.kernels.values() for each in kernel.operands if most(each.size) > MAX_ELEMENTS}
+    return sorted(repr(size) for size in sizes if not any(other != size and other % size == 0 for other in sizes))
 
 
 def _origin(kernel: Kernel) -> Literal["own", "fallback", "default"]:

@@ -12,11 +12,6 @@ MOST_TRIED = 5
 DLIGHT_ROUTE: Mapping[str, str] = {"route dlight": "dlight"}
 
 
-def layer_key(kind: str, layer: str) -> str:
-    """Returns the key that sets the algorithm of one layer, whatever its shapes are."""
-    return f"{kind} of {layer}"
-
-
 @dataclass
 class Choice:
     """The algorithm that a pass took for all the layers of one shape."""
@@ -32,7 +27,7 @@ class Choices:
     """The algorithms that the caller asks for, and the choices that the passes have made so far.
 
     For example, `{"winograd": "direct"}` asks for direct convolution everywhere. A key can also be that of one
-    choice, which is the kind followed by the shapes, or a `layer_key`.
+    choice, which is the kind followed by the shapes.
     """
 
     given: Mapping[str, str] = field(default_factory=dict)
@@ -51,7 +46,7 @@ class Choices:
         `offers` lists the most promising first. `synonyms` maps further names to the names of offers.
         """
         key, layers = f"{kind} {shapes}", list(layers)
-        given = [self.given.get(each, "") for each in (key, *(layer_key(kind, layer) for layer in layers), kind)]
+        given = [self.given.get(each, "") for each in (key, kind)]
         wanted = [(synonyms or {}).get(name, name) for name in given]
         taken = next(each for each in (*wanted, *offers) if each in offers)
         self.made.setdefault(key, Choice(kind, tuple(offers)[:MOST_TRIED], taken)).layers.update(layers)

@@ -1,11 +1,12 @@
 """Small helpers for reading and rewriting Relax and TensorIR."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import relax, tirx
+from tvm.ir import is_prim_expr
 
 from workbench.runtime.targets import is_gpu
 
@@ -39,6 +40,11 @@ def sizes_of(kind: Any) -> list[Any] | None:
     """Returns the sizes of a tensor type, with None for each that varies, or None if it has no known shape."""
     sizes = getattr(getattr(kind, "shape", None), "values", None)
     return None if sizes is None else [constant_size(size) for size in sizes]
+
+
+def size_variables(within: Any, names: Container[str]) -> dict[str, Any]:
+    """Returns the variables of sizes that have one of these names."""
+    return {each.name: each for each in nodes_of(tvm.ir.Var, within) if each.name in names and is_prim_expr(each)}
 
 
 def substituted(node: Any, values: dict[Any, Any]) -> Any:

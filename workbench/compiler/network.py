@@ -10,6 +10,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from workbench.runtime.ranges import Ranges
 from workbench.common.errors import InputError
 from workbench.compiler.ir import sizes_of
 from workbench.runtime.arrays import as_array
@@ -41,6 +42,9 @@ class Network:
     intermediates: Sequence[Intermediate] = ()
     # By layer, the int8 steps and float16 scales that a decoder's dense weights were rounded to.
     grouped_weights: Mapping[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    # Where the inputs' shapes vary: their ranges, and what each variable in `main`'s shapes stands for, by its name.
+    ranges: Ranges | None = None
+    sizes: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def inputs(self) -> list[Any]:

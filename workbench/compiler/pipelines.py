@@ -24,6 +24,7 @@ from workbench.compiler.passes import (
     preparing,
     row_blocks,
     texels,
+    varying_loops,
     whole_vectors,
 )
 
@@ -61,13 +62,17 @@ CPU: list[Pass] = [
     RelaxPass(*_LEGALISING, legalising.run),
     RelaxPass("in_place_state", "Updates a buffer's rows without copying it", in_place_state.run, optional=True),
     # Each kernel is scheduled.
+    LoopPass("mark_rows", "Notes where the register tiles lie among rows that vary", varying_loops.mark_rows),
     LoopPass(*_HIDING, exact_arithmetic.hide),
     LoopPass("flatten", "Turns blocks into loops over flat buffers", cpu_lowering.flatten),
     LoopPass(*_RESTORING, exact_arithmetic.restore),
+    LoopPass("count_tiles", "Ends the register tiles where rows that vary end", varying_loops.count_tiles),
     LoopPass("weight_prefetch", "Prefetches weights before they are used", prefetch.weights_ahead, optional=True),
     LoopPass("result_prefetch", "Prefetches the memory that a tile will write", prefetch.results_ahead, optional=True),
     LoopPass("edge_tiles", "Moves bounds tests out of register tiles", cpu_lowering.edge_tiles, optional=True),
     LoopPass("dot_products", "Uses instructions for bytes and bfloat16", intrinsics.dot_products, optional=True),
+    LoopPass("tail_tiles", "Adds shorter tiles for the last of the rows that vary", varying_loops.tail_tiles),
+    LoopPass("short_vectors", "Handles an axis that may be shorter than a vector", varying_loops.short_vectors),
     LoopPass(*_VECTOR_MATHS, intrinsics.vector_maths, optional=True),
     LoopPass("stack_buffers", "Puts small local buffers on the stack", cpu_lowering.stack_buffers),
     LoopPass("vectorise", "Turns vectorised loops into vector operations", cpu_lowering.vectorise),

@@ -7,6 +7,7 @@ import numpy as np
 import tvm
 from tvm import relax, tirx
 
+from workbench.compiler.symbolic import usual
 from workbench.compiler.choices import Choice
 from workbench.compiler.graph.nodes import describe_shapes
 from workbench.compiler.ir import bindings_in, expressions_in, op_name
@@ -73,4 +74,4 @@ class Plan:
 
     @property
     def flops(self) -> int:
-        return sum(self.kernels[site.kernel].flops for site in self.sites)
+        return usual(sum(self.kernels[site.kernel].flops for site in self.sites))

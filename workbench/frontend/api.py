@@ -13,7 +13,7 @@ from workbench.compiler.planning import UserPass
 from workbench.compiler.targets.resolving import TargetLike
 from workbench.frontend import compiling
 from workbench.frontend.compiling import Settings
-from workbench.frontend.dynamic_shapes import varying_program
+from workbench.frontend.dynamic_shapes import at_any_size
 from workbench.frontend.importers.own_kernels import OwnKernel, OwnKernels
 from workbench.frontend.opening import open_source, require_int8_options, with_dtype
 from workbench.runtime.program import Program
@@ -59,7 +59,7 @@ def compile(
         calibration: For `dtype="int8"`: the inputs of typical calls, or a .npy or .npz file of them.
         max_loss: For `dtype="int8"`: the model is refused if quantising moves its outputs by more than this share.
         dynamic_shapes: The sizes of a torch module's inputs that may vary, as `torch.export.export` takes them.
-            False fixes a dynamic export at its example's shapes.
+            An export or an ONNX file brings its own, which False fixes at the example's shapes.
 
     Returns:
         A program that takes numpy arrays shaped like `example_inputs`, or within `dynamic_shapes`.
@@ -86,9 +86,9 @@ def compile(
     require_int8_options(dtype, calibration, max_loss)
     with progress("Compiling"):
         source = open_source(model, example_inputs, params=params, kernels=own_kernels)
-        if varying := varying_program(source, settings, dynamic_shapes, pretuned):
-            return varying
-        return compiling.compile(with_dtype(source, dtype, calibration, max_loss), settings)
+        return at_any_size(
+            source, dynamic_shapes, lambda each: compiling.compile(with_dtype(each, dtype, calibration, max_loss), settings)
+        )
 
 
 def own_kernels_for(kernels: Any, target: tvm.target.Target) -> OwnKernels:

@@ -137,4 +137,4 @@ def _cache_key(source: Source, settings: Settings, part: Network | None) -> list
     backend = settings.backend and (type(settings.backend), vars(settings.backend))
     key = vars(settings) | {"target": str(settings.target), "backend": backend, "check": None}
     outputs = part and [each.name for each in relax.analysis.free_vars(part.module["main"].body.body)]
-    return [repr((key, outputs)), *source.identity(), *source.kernels.identity()]
+    return [repr((key, outputs, source.ranges)), *source.identity(), *source.kernels.identity()]

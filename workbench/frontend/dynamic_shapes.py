@@ -1,69 +1,99 @@
-"""Compiles a model whose shapes vary, for its example. `specialising` compiles the other sizes later."""
+"""Decides which axes of a model's inputs vary: by `dynamic_shapes`, an export's ranges or an ONNX file's names."""
 
 import copy
-from dataclasses import replace
+import inspect
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
-from workbench.common.errors import InputError, as_input_error
-from workbench.common.files import PrivateFolder
-from workbench.common.precisions import INT8
-from workbench.compiler.choices import STRASSEN
+import numpy as np
+import torch
+
+from workbench.common.errors import CheckError, InputError, first_line
+from workbench.compiler.records.record_files import choose_records
 from workbench.frontend import compiling
 from workbench.frontend.compiling import Settings
-from workbench.frontend.models.files import FlatCall, save_without_paths
+from workbench.frontend.models.files import FlatCall, read_pt2
 from workbench.frontend.models.importing import export
-from workbench.frontend.models.size_guards import guards_of, input_sizes
+from workbench.frontend.models.size_guards import guards_of, input_sizes, with_empty_axes
 from workbench.frontend.models.sources import Source, TorchSource
-from workbench.frontend.torch_internals import set_call_signature, tree_structure
-from workbench.frontend.varying import VaryingProgram
-from workbench.runtime.manifest import GRAPH
-from workbench.runtime.ranges import Ranges
-from workbench.runtime.runnable import reason_not_runnable
-from workbench.runtime.targets import is_gpu
+from workbench.runtime.arrays import resized
+from workbench.runtime.checking import Arrays
+from workbench.runtime.program import Program
+from workbench.runtime.ranges import Ranges, Size
 
 
-def varying_program(source: Source, settings: Settings, dynamic_shapes: Any, pretuned: bool) -> VaryingProgram | None:
-    """Return None if the shapes are fixed. `dynamic_shapes=False` fixes those of a dynamic export too."""
-    if dynamic_shapes is False:
-        return None
+def at_any_size(source: Source, dynamic_shapes: Any, make: Callable[[Source], Program]) -> Program:
+    """Make the source's program for all the sizes that it declares. `dynamic_shapes=False` fixes them at the example's.
+
+    An ONNX file's names are only an offer. If its program cannot take other sizes, it is made for the example's.
+    """
+    varying = with_ranges(source, dynamic_shapes)
+    if varying is source or isinstance(source, TorchSource):
+        return make(varying)
+    try:
+        return make(varying)
+    except (InputError, CheckError) as error:
+        program, why = make(source), first_line(error)
+    warnings.warn(f"The program takes only the example's shapes. With the file's axes varying: {why}", stacklevel=3)
+    return program
+
+
+def with_ranges(source: Source, dynamic_shapes: Any = None) -> Source:
+    """Return a source whose `ranges` say which axes vary, or this one if none does."""
     module = source.module if isinstance(source, TorchSource) else None
+    if dynamic_shapes is False:
+        return source
     if dynamic_shapes is not None and (module is None or isinstance(module, FlatCall)):
-        raise InputError(
-            "dynamic_shapes: applies to a torch module; an export brings its own, and other models have none"
-        )
-    if dynamic_shapes is None and not (isinstance(module, FlatCall) and input_sizes(module.exported())):
-        return None
-    assert module is not None
-    obstacles = {
-        "on another device than this machine's CPU": is_gpu(settings.target) or reason_not_runnable(settings.target),
-        "in int8": settings.dtype == INT8,
-        "with kernels or passes of your own": source.kernels.kernels or settings.passes,
-    }
-    if obstacle := next(filter(obstacles.get, obstacles), None):
-        raise InputError(
-            f"dynamic_shapes: shapes cannot vary {obstacle}. "
-            "Pass dynamic_shapes=False for a program that takes only the example's shapes"
-        )
-    exported = module.exported() if isinstance(module, FlatCall) else export(module, source.inputs, dynamic_shapes)
-    if not (sizes := input_sizes(exported)):
-        return None
-    ranges = Ranges(inputs=sizes, dtype=settings.dtype, check=settings.check, pretuned=pretuned)
-    ranges.require(tuple(each.shape for each in source.inputs))
-    symbolic, folder = TorchSource(module, source.inputs, exported), PrivateFolder()
-    # Strassen's algorithm suits only long inputs, so short ones would need a second copy of the weights.
-    example = compiling.compile(symbolic, replace(settings, disabled=(*settings.disabled, STRASSEN)))
-    ranges.guards = guards_of(symbolic, sizes, has_module=not isinstance(module, FlatCall))
-    _save_graph(symbolic, folder.path / GRAPH)
-    return VaryingProgram(example, ranges, folder)
+        raise InputError("dynamic_shapes: applies to a torch module; an export or an ONNX file brings its own")
+    if isinstance(module, FlatCall):
+        return _of_export(source, module, module.exported())
+    if module is not None and dynamic_shapes is not None:
+        return _of_export(source, module, export(module, _long_enough(module, source.inputs, dynamic_shapes), dynamic_shapes))
+    return _of_names(source)
 
 
-def _save_graph(source: TorchSource, path: Path) -> None:
-    """Save the graph with plain tuples as inputs and outputs, so that reading it needs none of the model's classes."""
-    program = copy.copy(source.decomposed)
-    whole, *_ = program.module_call_graph
-    count = len(program.graph_signature.user_outputs)
-    takes, gives = tree_structure((tuple(range(len(source.inputs))), {})), tree_structure(tuple(range(count)))
-    set_call_signature(program, replace(whole.signature, in_spec=takes, out_spec=gives, forward_arg_names=None))
-    with as_input_error("model: PyTorch cannot save its graph, as varying shapes need", Exception):
-        save_without_paths(program, path)
+def _long_enough(module: torch.nn.Module, inputs: Arrays, dynamic_shapes: Any) -> Arrays:
+    """Lengthen the axes that are to vary and have fewer than two elements, since PyTorch would take them to be fixed."""
+    if isinstance(dynamic_shapes, Mapping):
+        dynamic_shapes = [dynamic_shapes.get(name) for name in inspect.signature(module.forward).parameters]
+    if not isinstance(dynamic_shapes, Sequence):
+        return inputs
+    shapes = [list(each.shape) for each in inputs]
+    for shape, marks in zip(shapes, dynamic_shapes, strict=False):
+        for axis, mark in marks.items() if isinstance(marks, Mapping) else enumerate(marks if isinstance(marks, Sequence) else ()):
+            is_varying = isinstance(mark, torch.export.Dim) or mark == torch.export.Dim.DYNAMIC
+            if is_varying and axis in range(-len(shape), len(shape)) and shape[axis] < 2:
+                shape[axis] += 2
+    return list(map(resized, inputs, shapes))
+
+
+def _of_export(source: Source, module: torch.nn.Module, exported: torch.export.ExportedProgram) -> Source:
+    if not (declared := input_sizes(exported)):
+        return source
+    varying = TorchSource(module, source.inputs, exported, source.name)
+    varying.path, varying.kernels = source.path, source.kernels
+    varying.ranges = Ranges(inputs=declared, guards=guards_of(varying, declared, not isinstance(module, FlatCall))).renamed()
+    varying.ranges = with_empty_axes(varying, varying.ranges)
+    varying.ranges.numbers(tuple(each.shape for each in source.inputs))
+    return varying
+
+
+def _of_names(source: Source) -> Source:
+    names: dict[Any, str] = {}
+
+    def size(declared: int | str, place: tuple[int, int], length: int) -> int | Size:
+        """Axes vary together if they have the same name, and the same length in the example."""
+        if isinstance(declared, int):
+            return declared
+        name = names.setdefault((declared if declared != "?" else place, length), f"s{len(names)}")
+        return Size(name=name, low=0, high=None)
+
+    shapes = enumerate(zip(source.declared_shapes, source.inputs, strict=True))
+    sizes = [[size(each, (n, axis), x.shape[axis]) for axis, each in enumerate(shape)] for n, (shape, x) in shapes]
+    if not names:
+        return source
+    varying = copy.copy(source)
+    varying.ranges = with_empty_axes(source, Ranges(inputs=sizes))
+    return varying

@@ -6,6 +6,7 @@ you raise that bound. It imports nothing of ours, so that a bundle can carry it 
 
 from typing import Any
 
+import sympy
 import torch
 from torch._decomp import decomposition_table
 from torch._ops import HigherOrderOperator as HigherOrderOperator
@@ -17,6 +18,7 @@ from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils._pytree import tree_structure as tree_structure
 from torch.utils._pytree import tree_unflatten as tree_unflatten
+from torch.utils._sympy.printers import PythonPrinter
 
 PROMOTION = torch._prims_common.ELEMENTWISE_TYPE_PROMOTION_KIND
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")  # the dicts in which a module keeps some of its attributes
@@ -49,6 +51,20 @@ def formula_of(size: Any) -> Any:
     return size.node._expr
 
 
+def with_example(symbol: Any, value: int) -> None:
+    """Have PyTorch answer a question about this symbol from its example, and note the answer as an assertion."""
+    symbol.node.shape_env.real_tensor_prop_unbacked_vals[formula_of(symbol)] = sympy.Integer(value)
+
+
+def assertions_in(environment: Any) -> list[Any]:
+    """Return all that has been assumed of a ShapeEnv's symbols, as SymPy formulas."""
+    return [each.expr for some in environment.deferred_runtime_asserts.values() for each in some]
+
+
+def as_python(formula: Any) -> str:
+    return PythonPrinter().doprint(formula)
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """Return a count that rises with each write into the tensor."""
     return tensor._version
@@ -67,11 +83,6 @@ def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
 def guards_code(program: torch.export.ExportedProgram) -> list[str]:
     """Return the conditions on the inputs under which an export is valid, as Python expressions."""
     return program._guards_code
-
-
-def set_call_signature(program: torch.export.ExportedProgram, signature: torch.export.ModuleCallSignature) -> None:
-    """Change how an export is called. Its example inputs no longer fit, so they are dropped."""
-    program._module_call_graph, program._example_inputs = [torch.export.ModuleCallEntry("", signature)], None
 
 
 def inductor_config() -> Any:

@@ -33,6 +33,8 @@ def writable_view(inputs: Sequence[Any], number: int) -> np.ndarray:
 
 def resized(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     """Crop or repeat the array along each axis, to give it this shape."""
+    if not array.size:
+        return np.zeros(shape, array.dtype)
     for axis, size in enumerate(shape):
         array = array.take(np.arange(size), axis, mode="wrap")
     return array

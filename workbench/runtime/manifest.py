@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,13 +10,12 @@ import numpy as np
 import pydantic
 import tvm
 
+from workbench.runtime.ranges import Ranges, Shapes, value_of
 from workbench.common.errors import InputError, as_input_error
 from workbench.common.folders import Folder
 
 MANIFEST, WEIGHTS, EXAMPLE = "program.json", "weights.bin", "example.npz"
 PARTS = "weights"  # the folder that takes the place of weights.bin in format 3
-# Beside those, where shapes may vary: their ranges, the model to specialise, and the sizes that have been met.
-RANGES, GRAPH, SIZES = "ranges.json", "graph.pt2", "sizes.zip"
 CALLS, CONSTANTS = "calls.json", "constants.npz"  # for OpenCL
 
 
@@ -55,7 +55,11 @@ class KernelInfo(pydantic.BaseModel):
     flops: int
     executed_flops: int
     bytes: int
+    formulas: dict[str, str] = {}  # for those of the three that vary. The numbers are then the example's
     function: str  # the scheduled TensorIR, in TVM's JSON
+
+    def at(self, numbers: Mapping[str, int]) -> "KernelInfo":
+        return self.model_copy(update={key: value_of(formula, numbers) for key, formula in self.formulas.items()})
 
     @pydantic.field_validator("function")
     @classmethod
@@ -67,7 +71,7 @@ class KernelInfo(pydantic.BaseModel):
 class Manifest(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(ser_json_inf_nan="constants")
 
-    format_version: Literal[1, 2, 3] = 2  # format 1 has no `fixed`, `watched` or `state`, and no user kernels
+    format_version: Literal[1, 2, 3, 4] = 2  # 2 added `fixed`, `watched` and `state`, 3 `parts`, and 4 `ranges`
     target: str
     pipeline: str
     inputs: list[TensorSpec | None]
@@ -78,11 +82,11 @@ class Manifest(pydantic.BaseModel):
     fixed: dict[int, Any] = {}  # the values that these inputs must have
     watched: list[IndexRange | WrittenInput] = []  # one for each of the tensors that follow the outputs
     state: list[str] = []  # the buffers that each call updates; the first weights are their starting values
-    packings: dict[str, str] = {}  # the layers whose weights Winograd transformed, with their algorithms
+    ranges: Ranges | None = None  # where the inputs' shapes vary
     borrowed: dict[int, int] = {}  # the weights that are another program's, each with its number there
     disabled: list[str] = []  # the passes that were switched off
     checksums: dict[str, int] = {}  # CRC-32 of the folder's other files
-    parts: list[str] = []  # in format 3, the files that make up weights.bin, in order
+    parts: list[str] = []  # the files that make up weights.bin, in order
 
     @property
     def threads(self) -> int:
@@ -98,6 +102,15 @@ class Manifest(pydantic.BaseModel):
         """Equal for exports of the same code and weights for the same target, whose times can differ only by noise."""
         files = sorted(item for item in self.checksums.items() if item[0] != EXAMPLE)
         return f"{self.target} {files}" if files else ""
+
+    def at(self, shapes: Shapes) -> "Manifest":
+        """Return the manifest with the work and the shapes of a call whose inputs have these shapes."""
+        if not self.ranges:
+            return self
+        numbers = self.ranges.numbers(shapes)
+        kernels = {name: kernel.at(numbers) for name, kernel in self.kernels.items()}
+        sites = [(*site, re.sub("{(.*?)}", lambda m: str(value_of(m[1], numbers)), text)) for *site, text in self.sites]
+        return self.model_copy(update={"kernels": kernels, "sites": sites})
 
     def lowering(self) -> tvm.transform.PassContext:
         """Return the context in which `pipeline` builds a kernel exactly as the program has it."""
@@ -136,6 +149,6 @@ class Calls(pydantic.BaseModel):
 
 
 def read_manifest(folder: Path) -> Manifest:
-    with as_input_error(f"{folder} is not an exported program of format 1, 2 or 3", OSError, ValueError):
+    with as_input_error(f"{folder} is not an exported program of formats 1 to 4", OSError, ValueError):
         Folder(folder, "export").finish_replacing()
         return Manifest.model_validate_json((folder / MANIFEST).read_bytes())

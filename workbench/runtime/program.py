@@ -99,22 +99,18 @@ class Program:
     def run(self, *inputs: Any) -> tuple[np.ndarray, ...]:
         """Like calling the program, but always returns a tuple. A call that raises changes no state and no input."""
         if not self.manifest.state:
-            return self.for_inputs(*inputs)._call(inputs, [], self._written)
+            return self._call(inputs, [], self._written)
         with self._updating:
             self._state = self._state or self._first_state()
-            return self.for_inputs(*inputs)._call(inputs, self._state, self._written)
+            return self._call(inputs, self._state, self._written)
 
     def run_afresh(self, *inputs: Any) -> tuple[np.ndarray, ...]:
         """Like `run`, from the state that the program was compiled with. It changes no state and no input."""
-        return self.for_inputs(*inputs)._call(inputs, self._first_state() if self.manifest.state else [])
+        return self._call(inputs, self._first_state() if self.manifest.state else [])
 
     def reset(self) -> None:
         """Put the buffers that calls update back to their values at compiling."""
         self._state = []
-
-    def for_inputs(self, *inputs: Any) -> "Program":
-        """Return the program of fixed shapes that runs these inputs."""
-        return self
 
     def _first_state(self) -> list[Any]:
         """Copy the starting values of the state, since kernels update them in place."""
@@ -168,9 +164,11 @@ class Program:
             return list(inputs)  # the usual case, in a tenth of the time
         if len(inputs) != len(specs):
             raise InputError(f"the program takes {len(specs)} input(s), got {len(inputs)}")
-        arrays = []
+        arrays = list(map(as_array, inputs))
+        if self.manifest.ranges:
+            self.manifest.ranges.numbers(tuple(each.shape for each in arrays))
         for number, (value, spec) in enumerate(zip(inputs, specs, strict=True)):
-            array = as_array(value)
+            array = arrays[number]
             if spec and type(value) in (bool, int, float) and np.result_type(value, spec.dtype) == spec.dtype:
                 array = array.astype(spec.dtype)
             if spec and not (spec.fits(array) and array.dtype == spec.dtype):
@@ -184,7 +182,7 @@ class Program:
                     f"input {number} decides a shape or a setting, so it is fixed at its example's value, {fixed}; "
                     f"got {array.tolist()}. Compile again for another value"
                 )
-            arrays.append(np.asarray(array, order="C"))
+            arrays[number] = np.asarray(array, order="C")
         return arrays
 
     def export(self, folder: str | Path, *, in_parts: bool = False) -> Path:
@@ -211,7 +209,8 @@ class Program:
         for name, part in parts or [(WEIGHTS, self._weights)]:
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(part.data)
-        update = {"checksums": checksums, "parts": [name for name, _ in parts], "format_version": 3 if parts else 2}
+        version = 4 if self.manifest.ranges else 3 if parts else 2  # the oldest that can hold it
+        update = {"checksums": checksums, "parts": [name for name, _ in parts], "format_version": version}
         (folder / MANIFEST).write_text(self.manifest.model_copy(update=update).model_dump_json())
 
     def _weight_parts(self) -> list[tuple[str, np.ndarray]]:
@@ -223,7 +222,7 @@ class Program:
 
     @classmethod
     def load(cls, folder: str | Path) -> "Program":
-        """Open an export, for its example's shapes only. A damaged folder, or any other, raises InputError."""
+        """Open an export. A damaged folder, or any other, raises InputError."""
         folder = Path(folder)
         manifest = read_manifest(folder)
         with as_input_error(f"{folder} is not a whole exported program", OSError, ValueError, RuntimeError):

@@ -16,7 +16,7 @@ from workbench.common.workers.worker import WorkerError
 from workbench.compiler.backends.base import backend_for
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.frontend import compiling
-from workbench.frontend.dynamic_shapes import varying_program
+from workbench.frontend.dynamic_shapes import with_ranges
 from workbench.frontend.models.files import FlatCall
 from workbench.frontend.models.quantisation_loss import layer_losses, loss
 from workbench.frontend.models.sources import Source, TorchSource

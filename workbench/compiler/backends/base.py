@@ -87,9 +87,11 @@ class LaidOutBackend(Backend):
         kernels = {}
         for name in dict.fromkeys(site.kernel for site in sites):
             kernel = segments.kernels.get(name) or FunctionKernel.of(name.rstrip(string.digits), module[name])
-            is_plain = isinstance(kernel, FunctionKernel)
-            kernels[name] = self.function_kernel.of(kernel.family, kernel.workload()) if is_plain else kernel
+            kernels[name] = self._served(kernel) if isinstance(kernel, FunctionKernel) else kernel
         return Plan(module, options, self.passes, kernels, sites, segments.weights)
+
+    def _served(self, kernel: FunctionKernel) -> FunctionKernel:
+        return self.function_kernel(kernel.operands, kernel.name, kernel.identity, kernel.function)
 
 
 class WholeModuleBackend(Backend):

@@ -1,4 +1,4 @@
-"""A static dataflow graph: walking it, rewriting it, and printing it."""
+"""A dataflow graph: walking it, rewriting it, and printing it."""
 
 import dataclasses
 from collections import defaultdict
@@ -74,7 +74,7 @@ def label(node: Node, layers: tuple[str, ...]) -> None:
     """Gives `layers` to a node that was just made, and to those made with it."""
     stack = [node]
     while stack and layers:
-        if (node := stack.pop()).inputs and not node.layers:
+        if (node := stack.pop()).is_computed and not node.layers:
             node.layers = layers
             stack.extend(node.inputs)
 

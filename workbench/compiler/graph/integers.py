@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from workbench.compiler.symbolic import is_fixed
 from workbench.compiler.graph import primitives
 from workbench.compiler.graph.nodes import (
     Assemble,
@@ -63,7 +64,7 @@ def matmul_terms(left: Bytes, right: Bytes, shape: Shape, activations: str) -> T
     """Returns terms that add up to the product, or None if no kernel can compute it."""
     depth = left.values.shape[-1]
     by_row_and_column = left.zero.shape[-1:] in ((), (1,)) and right.zero.shape[-2:-1] in ((), (1,))
-    if depth > MAX_DEPTH or not by_row_and_column or (right.values.value is None and depth % WORD):
+    if not is_fixed(depth) or depth > MAX_DEPTH or not by_row_and_column or (right.values.value is None and depth % WORD):
         return None
     left, right = left.as_type(activations), right.as_type("int8")
     terms: Terms = [(IntegerMatMul([left.values, right.values], shape, "int32"), constant(1, "int32"))]
@@ -77,7 +78,7 @@ def matmul_terms(left: Bytes, right: Bytes, shape: Shape, activations: str) -> T
 def conv_terms(image: Bytes, steps: np.ndarray, like: Conv, activations: str) -> Terms | None:
     """Returns terms that add up to the convolution `like` with these weights, or None if no kernel can compute it."""
     image, weights = image.as_type(activations), Bytes.of_weights(steps, (1, 2, 3))
-    if weights is None or steps[0].size > MAX_DEPTH or image.zero.value is None or image.zero.size > 1:
+    if weights is None or steps[0].size > MAX_DEPTH or image.zero.value is None or image.zero.size != 1:
         return None
     zero, by_filter = int(image.zero.value.item()), (1, -1, 1, 1)
     sums = IntegerConv([image.values, weights.values], like.shape, "int32", like.window, like.groups, zero=zero)

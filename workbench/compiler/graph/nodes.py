@@ -16,7 +16,7 @@ BYTES = ("uint8", "int8")
 
 @dataclass(eq=False)
 class Node:
-    """A tensor of static shape, and how it is computed."""
+    """A tensor, and how it is computed. Its sizes are numbers, or `Symbolic` where they follow from the inputs'."""
 
     inputs: list["Node"]
     shape: Shape
@@ -33,6 +33,10 @@ class Node:
     def value(self) -> np.ndarray | None:
         """The data of a constant, and None for any other node."""
         return None
+
+    @property
+    def is_computed(self) -> bool:
+        return not isinstance(self, Input | Constant)
 
     def equals(self, scalar: float) -> bool:
         return self.value is not None and bool(np.all(self.value == scalar))
@@ -57,6 +61,14 @@ class QuantisedConstant(Constant):
 
     steps: np.ndarray
     scale: np.ndarray
+
+
+@dataclass(eq=False)
+class Count(Node):
+    """The whole numbers from `start` on, where that or their number varies."""
+
+    start: int
+    step: int
 
 
 @dataclass(eq=False)
@@ -89,7 +101,8 @@ class Reshape(Reindexing):
 
 
 class Broadcast(Reindexing):
-    pass
+    def equals(self, scalar: float) -> bool:
+        return self.inputs[0].equals(scalar)
 
 
 @dataclass(eq=False)
@@ -100,7 +113,8 @@ class Permute(Reindexing):
 @dataclass(eq=False)
 class Slice(Reindexing):
     axis: int
-    kept: range
+    start: int
+    step: int
 
 
 @dataclass(eq=False)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from workbench.compiler.symbolic import broadcast_shapes, is_fixed, most
 from workbench.compiler.graph import nodes
 from workbench.compiler.graph.nodes import Node, Shape
 from workbench.compiler.kernels.expressions import OPERATORS
@@ -17,6 +18,17 @@ LONGEST_SUM, STAGE = 4096, 256
 def constant(value: Any, dtype: str | None = None) -> Node:
     array = np.asarray(value, dtype)
     return nodes.Constant([], array.shape, str(array.dtype), array)
+
+
+def counted(start: int, count: int, step: int, dtype: str) -> Node:
+    """The `count` whole numbers from `start` on."""
+    if is_fixed(start, count, step):
+        return constant(start + step * np.arange(count), dtype)
+    return nodes.Count([], (count,), dtype, start, step)
+
+
+def scalar(size: int, dtype: str) -> Node:
+    return reshape(counted(size, 1, 1, dtype), ())
 
 
 def _moved(source: Node, move: Callable[[np.ndarray], np.ndarray]) -> Node:
@@ -35,7 +47,7 @@ def apply(op: str, *arguments: Node | float, dtype: str | None = None) -> Node:
     if all(source.value is not None for source in inputs):
         with np.errstate(all="ignore"):
             return constant(np.asarray(OPERATORS[op].numpy(*(source.value for source in inputs))).astype(dtype))
-    shape = np.broadcast_shapes(*(source.shape for source in inputs))
+    shape = broadcast_shapes(*(source.shape for source in inputs))
     if op == "astype" and dtype == like:
         return inputs[0]
     return nodes.Elementwise(inputs, shape, dtype, op)
@@ -43,7 +55,7 @@ def apply(op: str, *arguments: Node | float, dtype: str | None = None) -> Node:
 
 def reshape(source: Node, shape: Iterable[int]) -> Node:
     shape = tuple(shape)
-    if source.value is not None:
+    if source.value is not None and is_fixed(*shape):
         return _moved(source, lambda array: array.reshape(shape))
     source = source.inputs[0] if isinstance(source, nodes.Reshape) else source
     return source if shape == source.shape else nodes.Reshape([source], shape, source.dtype)
@@ -57,19 +69,19 @@ def permute(source: Node, axes: Sequence[int]) -> Node:
 
 def broadcast(source: Node, shape: Iterable[int]) -> Node:
     shape = tuple(shape)
-    if source.value is not None:
+    if source.value is not None and is_fixed(*shape):
         return _moved(source, lambda array: np.broadcast_to(array, shape))
     return reshape(source, shape) if math.prod(shape) == source.size else nodes.Broadcast([source], shape, source.dtype)
 
 
-def sliced(source: Node, axis: int, part: slice) -> Node:
+def sliced(source: Node, axis: int, start: int, count: int, step: int = 1) -> Node:
+    """The `count` elements from `start` on, along an axis."""
     axis %= len(source.shape)
-    if source.value is not None:
-        return _moved(source, lambda array: array[(slice(None),) * axis + (part,)])
-    kept = range(source.shape[axis])[part]
-    if kept == range(source.shape[axis]):
+    if source.value is not None and is_fixed(start, count):
+        return _moved(source, lambda array: array.swapaxes(0, axis)[start::step][:count].swapaxes(0, axis))
+    if (start, count, step) == (0, source.shape[axis], 1):
         return source
-    return nodes.Slice([source], resized(source.shape, axis, len(kept)), source.dtype, axis, kept)
+    return nodes.Slice([source], resized(source.shape, axis, count), source.dtype, axis, start, step)
 
 
 def concat(sources: Sequence[Node], axis: int) -> Node:
@@ -105,14 +117,14 @@ def pad(source: Node, before: Sequence[int], after: Sequence[int], fill: float =
 def take(source: Node, indices: Node, axis: int, wraps: bool = True) -> Node:
     """Indices are clamped to the axis. With `wraps`, negative ones first count from its end."""
     axis %= len(source.shape)
-    if indices.value is not None:
-        size, exact = source.shape[axis], indices.value.astype("int64")
+    is_known = indices.value is not None and is_fixed(source.shape[axis])
+    if is_known:
+        size, exact = source.shape[axis], np.asarray(indices.value, "int64")
         indices, wraps = constant((exact + size * (wraps & (exact < 0))).clip(0, size - 1), "int32"), True
     if source.value is not None and indices.value is not None:
         return constant(np.take(source.value, indices.value, axis))
-    if indices.value is not None and indices.shape == ():
-        position = int(indices.value)
-        row = sliced(source, axis, slice(position, position + 1))
+    if is_known and indices.shape == ():
+        row = sliced(source, axis, int(np.asarray(indices.value)), 1)
         return reshape(row, source.shape[:axis] + source.shape[axis + 1 :])
     shape = source.shape[:axis] + indices.shape + source.shape[axis + 1 :]
     return nodes.Take([source, indices], shape, source.dtype, axis, wraps)
@@ -132,18 +144,21 @@ def reduce(kind: Literal["sum", "max"], source: Node, axes: Iterable[int], centr
 def total(source: Node, axes: Iterable[int], centre: Node | None = None, longest: int = LONGEST_SUM) -> Node:
     """Sums in stages, so that no stage has more than `longest` terms."""
     axes = sorted(axis % len(source.shape) for axis in axes)
-    if math.prod(source.shape[axis] for axis in axes) <= longest:
+    if most(math.prod(source.shape[axis] for axis in axes)) <= longest:
         return reduce("sum", source, axes, centre)
-    *others, axis = (axis for axis in axes if source.shape[axis] > 1)
+    *others, axis = (axis for axis in axes if source.shape[axis] != 1)
     if others:
         return total(total(source, [axis], centre, longest), others, None, longest)
-    (count, rest), before, after = divmod(source.shape[axis], STAGE), source.shape[:axis], source.shape[axis + 1 :]
-    stages = reshape(sliced(source, axis, slice(count * STAGE)), (*before, count, STAGE, *after))
+    size, before, after = source.shape[axis], source.shape[:axis], source.shape[axis + 1 :]
+    # An axis without a bound would call for many levels of stages, all of them empty in most calls. It gets two.
+    stage, most_stages = (STAGE, longest) if is_fixed(size) else (longest, most(size))
+    count, rest = divmod(size, stage)
+    stages = reshape(sliced(source, axis, 0, count * stage), (*before, count, stage, *after))
     spread = centre and reshape(centre, (*centre.shape[:axis], 1, *centre.shape[axis:]))
-    result = reshape(total(reduce("sum", stages, [axis + 1], spread), [axis], None, longest), (*before, 1, *after))
+    result = reshape(total(reduce("sum", stages, [axis + 1], spread), [axis], None, most_stages), (*before, 1, *after))
     if not rest:
         return result
-    return apply("add", result, reduce("sum", sliced(source, axis, slice(-rest, None)), [axis], centre))
+    return apply("add", result, reduce("sum", sliced(source, axis, count * stage, rest), [axis], centre))
 
 
 def resized(shape: Shape, axis: int, size: int) -> Shape:

@@ -1,7 +1,10 @@
 """States what a valid graph is. Tests and dumps check it after every pass."""
 
+import operator
+
 import numpy as np
 
+from workbench.compiler.symbolic import broadcast_shapes, is_fixed, most, usual
 from workbench.compiler.graph import nodes
 from workbench.compiler.graph.graph import Graph
 from workbench.compiler.graph.nodes import BYTES, Node, Shape, is_operator
@@ -15,10 +18,10 @@ def verify_graph(graph: Graph) -> None:
     for node in graph.nodes():
         try:
             _require(not isinstance(node, nodes.Input) or node in inputs, "it is not among the graph's inputs")
-            _require(not node.inputs or bool(node.layers), "it has no layer")
+            _require(not node.is_computed or bool(node.layers), "it has no layer")
             reads_call = any(isinstance(each, nodes.KernelCall) for each in node.inputs)
             _require(isinstance(node, nodes.Item) or not reads_call, "only an Item may read a KernelCall")
-            _require(all(size > 0 for size in node.shape), "it is empty")
+            _require(all(most(size) > 0 for size in node.shape), "it is empty")
             _require(node.shape == (shape := _shape(node)), f"its inputs give the shape {list(shape)}")
             _require(all(each.dtype == node.dtype for each in _same_type(node)), "its inputs have another type")
         except (ValueError, IndexError) as error:
@@ -50,27 +53,30 @@ def _shape(node: Node) -> Shape:
             return shapes[0]
         case nodes.Elementwise():
             _require(node.operator in OPERATORS, f"there is no operator {node.operator!r}")
-            return np.broadcast_shapes(*shapes)
+            return broadcast_shapes(*shapes)
         case nodes.Reshape():
-            _require(node.size == node.inputs[0].size, "it changes the number of elements")
+            _require(usual(node.size) == usual(node.inputs[0].size), "it changes the number of elements")
         case nodes.Broadcast():
-            return np.broadcast_shapes(shapes[0], node.shape)
+            return broadcast_shapes(shapes[0], node.shape)
         case nodes.Permute():
             _require(sorted(node.axes) == list(range(len(shapes[0]))), "its axes are no permutation")
             return tuple(shapes[0][axis] for axis in node.axes)
         case nodes.Slice():
-            _require(0 <= min(node.kept) <= max(node.kept) < shapes[0][node.axis], "it reaches outside its input")
-            return resized(shapes[0], node.axis, len(node.kept))
+            count, size = node.shape[node.axis], usual(shapes[0][node.axis])
+            ends = usual(node.start), usual(node.start + (count - 1) * node.step)
+            _require(not usual(count) or 0 <= min(ends) <= max(ends) < size, "it reaches outside its input")
+            return resized(shapes[0], node.axis, count)
         case nodes.Assemble():
             _require(sum(source.size for source in node.inputs) == node.size, "its parts do not fill it once")
-            return tuple(np.add(node.corners, shapes).max(axis=0).tolist())
+            ends = (map(operator.add, *box) for box in zip(node.corners, shapes, strict=True))
+            return tuple(max(reversed(sizes), key=usual) for sizes in zip(*ends, strict=True))
         case nodes.Take():
             return shapes[0][: node.axis] + shapes[1] + shapes[0][node.axis + 1 :]
         case nodes.Reduce():
             return tuple(1 if axis in node.axes else size for axis, size in enumerate(shapes[0]))
         case nodes.MatMul() | nodes.IntegerMatMul():
             _require(shapes[0][-1] == shapes[1][-2], "its inputs differ in depth")
-            return (*np.broadcast_shapes(shapes[0][:-2], shapes[1][:-2]), shapes[0][-2], shapes[1][-1])
+            return (*broadcast_shapes(shapes[0][:-2], shapes[1][:-2]), shapes[0][-2], shapes[1][-1])
         case nodes.Sliding():
             return _image_shape(node)
         case nodes.Item(inputs=[nodes.KernelCall() as call]):
@@ -81,11 +87,13 @@ def _shape(node: Node) -> Shape:
 def _image_shape(node: nodes.Sliding) -> Shape:
     (batch, channels, *sides), window = node.inputs[0].shape, node.window
     span = (np.array(window.size) - 1) * window.dilation + 1
-    steps = (np.sum([sides, window.before, window.after], axis=0) - span) / window.stride
+    steps = (np.sum([[*map(usual, sides)], window.before, window.after], axis=0) - span) / window.stride
+    outputs = [*map(usual, node.shape[2:])]
     if isinstance(node, nodes.Pool):  # it may round up
-        _require(bool((abs(steps + 1 - node.shape[2:]) < 1).all()), "its window does not give its sides")
+        _require(bool((abs(steps + 1 - outputs) < 1).all()), "its window does not give its sides")
         return (batch, channels, *node.shape[2:])
     filters, depth, *size = node.inputs[1].shape
     groups = channels if isinstance(node, nodes.DepthwiseConv) else getattr(node, "groups", 1)
     _require((depth * groups, *size) == (channels, *window.size), "its weights do not fit")
-    return (batch, filters, *(int(step) + 1 for step in steps))
+    _require([int(step) + 1 for step in steps] == outputs, "its window does not give its sides")
+    return (batch, filters, *node.shape[2:])

@@ -7,6 +7,7 @@ from typing import Any
 
 from tvm import tirx
 
+from workbench.compiler.symbolic import as_tir, is_fixed, magnitude
 from workbench.common.precisions import BFLOAT16
 
 Dims = tuple[tuple[int, int], ...]  # (size, stride) pairs, outermost first
@@ -35,16 +36,18 @@ def regroup(dims: Dims, extents: Sequence[int]) -> list[Dims] | None:
     remaining, groups = list(dims), []
     for wanted in reversed(extents):
         group: Dims = ()
-        while wanted > 1:
+        while wanted != 1:
+            if not remaining:
+                return None
             size, stride = remaining.pop()
-            taken = min(size, wanted)
+            taken = min(size, wanted, key=magnitude)
             if size % taken or wanted % taken:
                 return None
-            if taken < size:
+            if taken != size:
                 remaining.append((size // taken, stride * taken))
             group, wanted = ((taken, stride), *group), wanted // taken
         groups.append(group)
-    return groups[::-1]
+    return None if remaining and not is_fixed(*extents, extent(dims)) else groups[::-1]
 
 
 def offset(dims: Dims, index: Index) -> Index:
@@ -73,11 +76,11 @@ class Access:
 
     def address(self, indices: Sequence[Index], extents: Sequence[int]) -> Index:
         if (groups := regroup(self.dims, extents)) is not None:
-            return self.start + sum(offset(*pair) for pair in zip(groups, indices, strict=True))
+            return as_tir(self.start + sum(offset(*pair) for pair in zip(groups, indices, strict=True)))
         flat = 0
         for index, size in zip(indices, extents, strict=True):
             flat = flat * size + index
-        return self.start + offset(self.dims, flat)
+        return as_tir(self.start + offset(self.dims, flat))
 
 
 @dataclass(frozen=True)

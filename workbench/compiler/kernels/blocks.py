@@ -7,6 +7,9 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
+from workbench.compiler.ir import nodes_of, substituted
+from workbench.runtime.ranges import SIZES
+from workbench.compiler.symbolic import SIZE_OF_VARIABLE, as_tir, is_fixed, least
 from workbench.common.precisions import BFLOAT16
 from workbench.compiler.kernels.access import Index
 
@@ -26,25 +29,44 @@ class Operand:
 
 @dataclass(frozen=True)
 class Vectors:
-    """An axis cut into whole vectors. The last overlaps its neighbour, so no kernel needs a scalar tail."""
+    """An axis cut into whole vectors. The last overlaps its neighbour, so no kernel needs a scalar tail.
+
+    An axis that varies may turn out shorter than one vector. Its lanes then each have a test, which the pass
+    `short_vectors` takes out of the calls where they all pass.
+    """
 
     size: int
     width: int
 
     @property
     def lanes(self) -> int:
-        return min(self.size, self.width)
+        return min(self.size, self.width) if is_fixed(self.size) else self.width
 
     @property
     def count(self) -> int:
-        return -(-self.size // self.lanes)
+        return (self.size + self.lanes - 1) // self.lanes
 
     @property
     def axes(self) -> dict[str, int]:
         return {"vector": self.count, "lane": self.lanes}
 
     def element(self, vector: Index, lane: Index) -> Index:
-        return tirx.min(vector * self.lanes, self.size - self.lanes) + lane
+        if not is_fixed(self.size) and self.size % self.lanes == 0:
+            return vector * self.lanes + lane
+        first = tirx.min(vector * self.lanes, as_tir(self.size - self.lanes))
+        return (tirx.max(first, 0) if self.may_be_short else first) + lane
+
+    @property
+    def may_be_short(self) -> bool:
+        return least(self.size) < self.lanes and self.size % self.lanes != 0
+
+    def if_present(self, lane: Index, statement: Any) -> Any:
+        return tirx.IfThenElse(lane < as_tir(self.size), statement, None) if self.may_be_short else statement
+
+    def value_or(self, lane: Index, value: Any, absent: float) -> Any:
+        if not self.may_be_short:
+            return value
+        return tirx.if_then_else(lane < as_tir(self.size), value, tirx.const(absent, str(value.ty.dtype)))
 
 
 class Stages:
@@ -54,7 +76,7 @@ class Stages:
         """Each operand is a flat `Operand`, or a buffer that is already declared."""
         names = [*(f"input{number}" for number in range(len(operands) - 1)), "output"]
         self.buffers = [
-            tirx.decl_buffer((operand.size,), operand.dtype, name) if isinstance(operand, Operand) else operand
+            tirx.decl_buffer((as_tir(operand.size),), operand.dtype, name) if isinstance(operand, Operand) else operand
             for operand, name in zip(operands, names, strict=True)
         ]
         self._temporaries: list[Any] = []
@@ -91,13 +113,20 @@ class Stages:
         self._nests.append(block_in_loops(name, axes, {}, statement))
 
     def function(self) -> tirx.PrimFunc:
-        function = _completed(tirx.PrimFunc(self.buffers, tirx.stmt_seq(*self._nests)), self._temporaries)
+        """Returns the workload. It takes the sizes that vary as numbers, between its inputs and its output."""
+        body, (*inputs, output) = tirx.stmt_seq(*self._nests), self.buffers
+        shapes = [each.shape for each in (*self.buffers, *self._temporaries)]
+        sizes = [each for each in dict.fromkeys(nodes_of(tvm.ir.Var, [shapes, body])) if each in SIZE_OF_VARIABLE]
+        function = _completed(tirx.PrimFunc([*inputs, *sizes, output], body), self._temporaries)
+        if sizes:
+            function = substituted(function, {each: tirx.Var(f"size{n}", "int32") for n, each in enumerate(sizes)})
+            function = function.with_attr(SIZES, [repr(SIZE_OF_VARIABLE[each]) for each in sizes])
         if any(str(each.dtype) == BFLOAT16 for each in self.buffers):
             function = function.with_attr(STORES_BFLOAT16, 1)
         return function.with_attrs({"global_symbol": "main", "tirx.noalias": True})
 
     def _temporary(self, name: str, axes: dict[str, int], dtype: str) -> Any:
-        self._temporaries.append(tirx.decl_buffer(tuple(axes.values()), dtype, name))
+        self._temporaries.append(tirx.decl_buffer(tuple(map(as_tir, axes.values())), dtype, name))
         return self._temporaries[-1]
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tvm import tirx
 
+from workbench.compiler.symbolic import as_tir
 from workbench.compiler.kernels.access import Access, Index, coalesce
 
 
@@ -106,6 +107,14 @@ class Load:
 
 
 @dataclass(frozen=True)
+class Position:
+    """The address that an access has reached, as a number. Nothing is read."""
+
+    access: Access
+    dtype: str
+
+
+@dataclass(frozen=True)
 class Gather:
     """A load that is also offset by `index` along an axis of `size` elements, `stride` apart."""
 
@@ -124,7 +133,7 @@ class Apply:
     dtype: str
 
 
-Formula = Result | Scalar | Load | Gather | Apply
+Formula = Result | Scalar | Load | Position | Gather | Apply
 
 
 def accesses(formula: Formula) -> list[Access]:
@@ -179,12 +188,14 @@ def evaluate(
                 return tirx.const(value, dtype)
             case Load(access, dtype):
                 return cast(buffers[access.operand][access.address(indices, extents)], dtype)
+            case Position(access, dtype):
+                return cast(tirx.const(0, "int32") + access.address(indices, extents), dtype)
             case Gather(access, dtype, index, size, stride, wraps):
                 # Clamped, so that a bad token id cannot read outside the table, and only then narrowed.
                 row = visit(index)
                 row = row if str(row.ty.dtype) == "int32" else cast(row, "int64")
                 row = tirx.Select(row < 0, row + size, row) if wraps else row
-                row = cast(tirx.max(tirx.min(row, size - 1), 0), "int32")
+                row = cast(tirx.max(tirx.min(row, as_tir(size - 1)), 0), "int32")
                 return cast(buffers[access.operand][access.address(indices, extents) + row * stride], dtype)
             case Apply(name, arguments, dtype):
                 return cast(OPERATORS[name].tir(*map(visit, arguments)), dtype)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from tvm import tirx
 
+from workbench.compiler.symbolic import usual
 from workbench.compiler.kernels.access import Access, Image, Index
 from workbench.compiler.kernels.blocks import Stages, Vectors
 from workbench.compiler.kernels.expressions import Apply, Formula, Store, accesses, cast, widened
@@ -93,7 +94,7 @@ class ProductForm(Kernel):
 
     @property
     def signature(self) -> str:
-        return "x".join(map(str, self.sizes if self.sizes[0] > 1 else self.sizes[1:]))
+        return "x".join(map(str, self.sizes if self.sizes[0] != 1 else self.sizes[1:]))
 
     @property
     def flops(self) -> int:

@@ -1,7 +1,7 @@
 """Any TensorIR function as a kernel."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -9,6 +9,7 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
+from workbench.compiler.symbolic import usual
 from workbench.compiler.ir import constant_size, nodes_of
 from workbench.compiler.kernels.blocks import Operand
 from workbench.compiler.kernels.kernel import Kernel
@@ -30,9 +31,10 @@ class FunctionKernel(Kernel):
     stock_space = True
 
     @classmethod
-    def of(cls, name: str, function: tirx.PrimFunc) -> Self:
+    def of(cls, name: str, function: tirx.PrimFunc, buffers: Iterable[tuple[Sequence[int], str]] = ()) -> Self:
+        """`buffers` gives each operand's shape and type, where the function's own shapes have variables."""
         function = function.with_attr("global_symbol", "main")
-        buffers = signature(filter(tirx.is_buffer_var, function.params))
+        buffers = buffers or signature(filter(tirx.is_buffer_var, function.params))
         operands = tuple(Operand(math.prod(shape), dtype) for shape, dtype in buffers)
         return cls(operands, name, tvm_ffi.structural_hash(function), function)
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import tvm
 from tvm import s_tir, tirx
 
+from workbench.compiler.symbolic import is_fixed
 from workbench.compiler.kernels.blocks import Operand
 from workbench.runtime.example import Example
 
@@ -44,6 +45,11 @@ class Kernel(ABC):
     def is_own(self) -> bool:
         """Whether a user supplied it."""
         return False
+
+    @property
+    def varies(self) -> bool:
+        """Whether a size of its operands follows from the call."""
+        return not is_fixed(*(each.size for each in self.operands))
 
     @property
     def executed_flops(self) -> int:
@@ -115,11 +121,12 @@ def choose(sch: s_tir.Schedule, candidates: Iterable[int], default: int) -> Any:
 
 
 def ceil_div(size: int, step: int) -> int:
-    return -(-size // step)
+    return (size + step - 1) // step
 
 
 def divisors(size: int, most: int) -> list[int]:
-    return [factor for factor in range(1, min(size, most) + 1) if size % factor == 0]
+    """Returns the factors up to `most`. Of a size that varies, they are those that always divide it."""
+    return [factor for factor in range(1, (min(size, most) if is_fixed(size) else most) + 1) if size % factor == 0]
 
 
 def as_register_tile(sch: s_tir.Schedule, loops: Sequence[Any]) -> None:

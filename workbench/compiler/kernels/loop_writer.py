@@ -1,14 +1,16 @@
 """Writes loops that are scheduled as they stand, for structures that TVM's primitives cannot reach."""
 
+import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from tvm import s_tir, tirx
 
+from workbench.compiler.symbolic import as_tir, is_fixed, least
 from workbench.compiler.kernels.access import Index
-from workbench.compiler.kernels.blocks import Stages
+from workbench.compiler.kernels.blocks import Stages, Vectors
 from workbench.compiler.kernels.kernel import ceil_div
 
 Combine = Callable[[Any, Any], Any]
@@ -32,7 +34,7 @@ class LoopWriter(Stages):
 
     def allocate(self, name: str, shape: tuple[int, ...], dtype: str = "float32", scope: str = "local") -> Any:
         """Returns a buffer that lasts until the end of the current block."""
-        buffer = tirx.decl_buffer(shape, dtype, name, scope=scope)
+        buffer = tirx.decl_buffer(tuple(map(as_tir, shape)), dtype, name, scope=scope)
         self.emit(tirx.AllocBuffer(buffer))
         return buffer
 
@@ -61,7 +63,7 @@ class LoopWriter(Stages):
             yield 0
             return
         index = tirx.Var(name, "int32")
-        with self._block(lambda body: tirx.For(index, 0, extent, kind, body, annotations=notes)):
+        with self._block(lambda body: tirx.For(index, 0, as_tir(extent), kind, body, annotations=notes)):
             yield index
 
     @contextmanager
@@ -85,9 +87,24 @@ class LoopWriter(Stages):
 
     @contextmanager
     def tiles(self, name: str, extent: int, size: int) -> Iterator[Index]:
-        """Loops over the starts of tiles. The last overlaps its neighbour, so it needs no test."""
+        """Loops over the starts of tiles. The last overlaps its neighbour, so it needs no test, if there can be one."""
         with self.loop(name, ceil_div(extent, size)) as tile:
-            yield tirx.min(tile * size, extent - size) if extent % size else tile * size
+            overlaps = extent % size and (is_fixed(extent) or least(extent) >= size)
+            yield tirx.min(tile * size, as_tir(extent - size)) if overlaps else tile * size
+
+    @contextmanager
+    def vectors(self, columns: Vectors) -> Iterator[Index]:
+        """Loops over the elements of an axis, a vector at a time."""
+        if is_fixed(columns.size):
+            with self.tiles("vector", columns.size, columns.lanes) as left, self.lanes(columns.lanes) as lane:
+                yield left + lane
+            return
+        with self.loop("vector", columns.count) as vector, self.lanes(columns.lanes) as lane:
+            with self.if_present(columns, lane):
+                yield columns.element(vector, lane)
+
+    def if_present(self, columns: Vectors, lane: Index) -> AbstractContextManager[None]:
+        return self._block(functools.partial(columns.if_present, lane)) if columns.may_be_short else nullcontext()
 
     def when(self, condition: Any) -> AbstractContextManager[None]:
         return self._block(lambda body: tirx.IfThenElse(condition, body, None))

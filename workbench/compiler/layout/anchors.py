@@ -28,9 +28,9 @@ def once(weights: View, form: Hashable, planner: Planner, pack: Callable[[], Vie
     def key(data: Any) -> tuple[Any, ...]:
         return data.ctypes.data, data.shape, data.strides, weights.shape, weights.strides, weights.start, form
 
-    if (data := weights.storage.data) is None:
+    if not weights.is_constant:
         return pack()
-    if key(data) not in planner.packed:
+    if key(data := weights.storage.data) not in planner.packed:
         packed = pack()
         for each in (data, weights.storage.data):  # packing flattens it. Holding each keeps its address its own
             planner.packed[key(each)] = each, packed

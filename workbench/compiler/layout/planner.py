@@ -1,5 +1,6 @@
 """Turns the graph into a list of kernel calls over flat storage, with element-wise operators fused into them."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from workbench.compiler.kernels.access import Access, coalesce
+from workbench.compiler.symbolic import is_fixed, usual
 from workbench.common.precisions import BFLOAT16
 from workbench.compiler.graph import nodes
 from workbench.compiler.graph.graph import Graph
 from workbench.compiler.graph.nodes import Node, describe_shapes
 from workbench.compiler.kernels.blocks import Operand
-from workbench.compiler.kernels.expressions import Apply, Formula, Gather, Load, Result, Store
+from workbench.compiler.kernels.expressions import Apply, Formula, Gather, Load, Position, Result, Store
 from workbench.compiler.kernels.kernel import Kernel
 from workbench.compiler.layout.steps import Anchor, Arguments, Step, Steps, store_to
 from workbench.compiler.layout.views import View
@@ -64,7 +67,7 @@ class Planner(ABC):
                 self._call(node)
             elif isinstance(node, nodes.Item):
                 self._views[node] = self._call_results[node.inputs[0]][node.index]
-            elif node.inputs:
+            elif node.is_computed:
                 if node not in self._groups:
                     self._start_group(node)
                 if node is next(reversed(self._groups[node].members)):
@@ -83,7 +86,7 @@ class Planner(ABC):
         `walk` is the order of the loops over the axes, if it is not the one in which they lie in that storage.
         """
         output = parts[0][1]
-        if not isinstance(node, nodes.Assemble) and all(source.storage.data is not None for source, _ in parts):
+        if not isinstance(node, nodes.Assemble) and all(source.is_constant for source, _ in parts):
             output.storage.data = np.empty(output.storage.size, output.storage.dtype)
             for source, target in parts:
                 target.array()[...] = source.array()
@@ -91,7 +94,7 @@ class Planner(ABC):
         arguments, pieces = Arguments(), []
         for source, target in parts:
             formula = arguments.load(source, walk or target.order, source.storage.dtype)
-            pieces.append((store_to(target, walk or target.order, formula), int(np.prod(target.shape))))
+            pieces.append((store_to(target, walk or target.order, formula), math.prod(target.shape)))
         shapes = describe_shapes([parts[0][0].shape], node.shape if isinstance(node, nodes.Assemble) else output.shape)
         self._steps.append(arguments.step(self.map(arguments.operands(output), pieces), output, node.layers, shapes))
 
@@ -111,7 +114,7 @@ class Planner(ABC):
         if isinstance(node, nodes.Permute):
             return source.permute(node.axes)
         if isinstance(node, nodes.Slice):
-            return source.slice(node.axis, node.kept)
+            return source.slice(node.axis, node.start, node.shape[node.axis], node.step)
         if isinstance(node, nodes.Broadcast):
             return source.broadcast(node.shape)
         return source.reshape(node.shape) or self._reshaped_copy(source, node)
@@ -149,7 +152,7 @@ class Planner(ABC):
     def _assemble(self, node: nodes.Assemble) -> None:
         sources = [self.view(source) for source in node.inputs]
         if node not in self._assemblies:
-            largest = max(sources, key=lambda view: (view.storage.data is None, np.prod(view.shape)))
+            largest = max(sources, key=lambda view: (view.storage.data is None, usual(math.prod(view.shape))))
             self._assemblies[node] = self._destination(node, largest.order, node.dtype)
         self._views[node] = whole = self._assemblies[node]
         targets = [whole.region(corner, view.shape) for corner, view in zip(node.corners, sources, strict=True)]
@@ -186,7 +189,9 @@ class Planner(ABC):
     def _inherited_order(self, seed: Node) -> list[int]:
         if isinstance(seed, nodes.Take):
             return self.view(seed.inputs[0]).order if len(seed.inputs[1].shape) == 1 else list(range(len(seed.shape)))
-        largest = max((source for source in seed.inputs if source.value is None), key=lambda source: source.size)
+        if isinstance(seed, nodes.Count):
+            return [0]
+        largest = max((source for source in seed.inputs if source.value is None), key=lambda each: usual(each.size, 2))
         return self.view(largest).broadcast(seed.shape).order
 
     def _finish_group(self, group: Group) -> None:
@@ -197,6 +202,8 @@ class Planner(ABC):
                 formulas[node] = Result()
             elif isinstance(node, nodes.Take):
                 formulas[node] = self._gather(node, view.order, arguments)
+            elif isinstance(node, nodes.Count):
+                formulas[node] = Position(Access(0, coalesce([(node.size, node.step)]), node.start), node.dtype)
             elif isinstance(node, nodes.Reindexing):
                 formulas[node] = formulas[node.inputs[0]]
             else:
@@ -242,7 +249,8 @@ class Planner(ABC):
         if source.value is None:
             view = self.view(source).broadcast(within.shape)
         else:  # laid out in the order in which the kernel walks it
-            view = View.of_constant(np.broadcast_to(source.value, within.shape), within.order)
+            spread = np.broadcast_to(source.value, [size if is_fixed(size) else 1 for size in within.shape])
+            view = View.of_constant(spread, within.order).broadcast(within.shape)
         if not literals:
             return Load(arguments.access(view, within.order), source.dtype)
         return arguments.load(view, within.order, source.dtype)

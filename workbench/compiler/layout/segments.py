@@ -1,21 +1,27 @@
-"""Rewrites a Relax module so that each stretch of static operators calls the planner's kernels.
+"""Rewrites a Relax module so that each stretch of operators whose shapes are known calls the planner's kernels.
 
 Branches, loops and operators on shapes that depend on data stay as they are, between those stretches.
 """
 
+import functools
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax
+import tvm_ffi
+from tvm import relax, tirx
 
+from workbench.compiler.kernels.expressions import cast
+from workbench.compiler.symbolic import is_fixed
+from workbench.runtime.ranges import SIZES, value_of
 from workbench.compiler.graph import primitives
 from workbench.compiler.graph.graph import Graph
 from workbench.compiler.graph.nodes import BYTES, Node
 from workbench.compiler.graph.reader import Reader, bindings_of, nodes_in
-from workbench.compiler.ir import substituted
+from workbench.compiler.ir import size_variables, substituted
 from workbench.compiler.kernels.kernel import Kernel
 from workbench.compiler.layout.steps import Step, Steps
 from workbench.compiler.layout.views import Storage, View
@@ -33,10 +39,12 @@ class Segments:
         self._network, self._plan, self._target = network, plan, target
         self._module = relax.transform.ToNonDataflow()(network.module)
         self._builder = relax.BlockBuilder(self._module)
-        self._functions: dict[Kernel, Any] = {}
+        self._functions: dict[Kernel, Any] = {}  # their names in the module
+        self._callees: dict[Kernel, tirx.PrimFunc] = {}
         self._name_counts: Counter[str] = Counter()
         self._weight_variables: list[Any] = []
         self._in_main = False
+        self._sizes: dict[str, Any] = {}  # the function's variables for the sizes that vary
         self.kernels: dict[str, Kernel] = {}
         self.weights: list[np.ndarray] = []
         self.sites: dict[str, Site] = {}  # by the name of the variable that takes the call's result
@@ -53,6 +61,7 @@ class Segments:
         values = self._network.params if self._in_main else {}
         constants = {each: primitives.constant(values[each.name]) for each in function.params if each.name in values}
         inputs = [each for each in function.params if each not in constants]
+        self._sizes = size_variables(function, self._network.sizes)
         self._builder.begin_scope(inputs)
         body = self._sequence(function.body, constants, {})
         self._builder.end_scope()
@@ -63,7 +72,7 @@ class Segments:
 
     def _sequence(self, sequence: relax.SeqExpr, constants: dict[Any, Any], renamed: dict[Any, Any]) -> relax.SeqExpr:
         builder, bindings = self._builder, bindings_of(sequence, self._network.layers)
-        reader, renamed = Reader(self._module, constants, self._target), dict(renamed)
+        reader, renamed = Reader(self._module, constants, self._target, self._network.sizes), dict(renamed)
         uses = [relax.analysis.free_vars(each) for each in (*(pair[0].value for pair in bindings), sequence.body)]
         last_use = {variable: number for number, variables in enumerate(uses) for variable in variables}
 
@@ -127,13 +136,20 @@ class Segments:
         def shaped(view: View) -> Any:
             if view.storage not in values:
                 values[view.storage] = self._weight(np.asarray(view.storage.data))
-            value = values[view.storage]
-            same = tuple(int(size) for size in value.ty.shape.values) == view.shape
-            return value if same else builder.emit(relax.op.reshape(value, view.shape))
+            value, shape = values[view.storage], self._shape(view)
+            same = tvm_ffi.structural_equal(value.ty.shape, shape)
+            return value if same else builder.emit(relax.op.reshape(value, shape))
+
+        @functools.cache
+        def size(formula: str, dtype: str) -> Any:
+            return builder.emit(cast(self._in_relax(formula), dtype))
 
         for step in steps.calls:
             function, arguments = self._function_of(step.kernel), [shaped(view) for view in step.inputs]
-            types = [relax.TensorType(view.shape, view.storage.dtype) for view in step.outputs]
+            callee = self._callees[step.kernel]
+            sizes = zip(callee.attrs.get(SIZES, ()), callee.params[len(arguments) :], strict=False)
+            arguments += [size(str(formula), str(each.ty.dtype)) for formula, each in sizes]
+            types = [relax.TensorType(self._shape(view), view.storage.dtype) for view in step.outputs]
             if step.outputs[0].storage in values:  # another kernel has filled a part of it
                 filled = shaped(step.outputs[0])
                 call = relax.op.call_tir_inplace(function, [*arguments, filled], len(arguments), types[0])
@@ -145,12 +161,19 @@ class Segments:
             self.sites[result.name] = _site(function.name_hint, step)
         return [shaped(view) for view in steps.outputs]
 
+    def _in_relax(self, formula: str) -> Any:
+        return value_of(formula, self._sizes, tirx.min, tirx.max)
+
+    def _shape(self, view: View) -> relax.ShapeExpr:
+        return relax.ShapeExpr([size if is_fixed(size) else self._in_relax(repr(size)) for size in view.shape])
+
     def _function_of(self, kernel: Kernel) -> Any:
         if kernel not in self._functions:
-            name = f"{kernel.family}_{kernel.signature}"
+            name = re.sub(r"{.*?}", "N", f"{kernel.family}_{kernel.signature}")
             self._name_counts[name] += 1
             name += f"_{self._name_counts[name]}" if self._name_counts[name] > 1 else ""
-            self._functions[kernel] = self._builder.add_func(kernel.workload().without_attr("global_symbol"), name)
+            self._callees[kernel] = function = kernel.workload().without_attr("global_symbol")
+            self._functions[kernel] = self._builder.add_func(function, name)
             self.kernels[self._functions[kernel].name_hint] = kernel
         return self._functions[kernel]
 

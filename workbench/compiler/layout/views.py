@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from workbench.compiler.symbolic import is_fixed, magnitude
 from workbench.compiler.graph.nodes import Shape
 from workbench.compiler.graph.primitives import resized
 from workbench.compiler.kernels.access import Dims, coalesce, regroup
@@ -45,8 +46,13 @@ class View:
     @property
     def order(self) -> list[int]:
         """The axes from outermost to innermost in memory. Axes without extent come first."""
-        steps = [stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
-        return sorted(range(len(steps)), key=lambda axis: -steps[axis] or -math.inf)
+        steps = [stride if size != 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
+        return sorted(range(len(steps)), key=lambda axis: (not steps[axis], magnitude(steps[axis])), reverse=True)
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether its contents are known now, which a part of a constant is not if its size or place varies."""
+        return self.storage.data is not None and is_fixed(*self.shape, self.start)
 
     @property
     def is_whole(self) -> bool:
@@ -68,13 +74,13 @@ class View:
         return replace(self, shape=shape, strides=strides)
 
     def broadcast(self, shape: Shape) -> "View":
-        strides = [stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
+        strides = [stride if size != 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
         return replace(self, shape=shape, strides=(*(0,) * (len(shape) - len(strides)), *strides))
 
-    def slice(self, axis: int, kept: range) -> "View":
+    def slice(self, axis: int, start: int, count: int, step: int = 1) -> "View":
         stride = self.strides[axis]
-        shape, strides = resized(self.shape, axis, len(kept)), resized(self.strides, axis, stride * kept.step)
-        return View(self.storage, shape, strides, self.start + kept.start * stride)
+        shape, strides = resized(self.shape, axis, count), resized(self.strides, axis, stride * step)
+        return View(self.storage, shape, strides, self.start + start * stride)
 
     def region(self, corner: Shape, shape: Shape) -> "View":
         start = self.start + sum(at * stride for at, stride in zip(corner, self.strides, strict=True))

@@ -2,6 +2,7 @@
 
 from enum import IntEnum
 
+from workbench.compiler.symbolic import is_fixed, most
 from workbench.common.precisions import BFLOAT16
 from workbench.compiler.graph import nodes
 from workbench.compiler.graph.graph import Graph, node_pass
@@ -12,7 +13,6 @@ from workbench.compiler.options import Options
 from workbench.compiler.targets.cpu import Cpu
 
 MIN_ROWS = 16
-LAST_APART = slice(-1), slice(-1, None)
 
 
 def dot_of(node: Node, factors: str, cpu: Cpu) -> Dot | None:
@@ -20,7 +20,7 @@ def dot_of(node: Node, factors: str, cpu: Cpu) -> Dot | None:
     if factors != BFLOAT16 or type(node) not in (nodes.MatMul, nodes.Conv):
         return None
     weights = node.inputs[1].shape
-    if node.inputs[1].value is None and (not _repays_packing(node) or weights[-2] % 2):
+    if node.inputs[1].value is None and (not is_fixed(*weights[-2:]) or not _repays_packing(node) or weights[-2] % 2):
         return None
     if isinstance(node, nodes.Conv):
         return bfloat16_dot(cpu, weights[3 if pairs_pixels(node, cpu) else 1], weights[0] // node.groups)
@@ -29,17 +29,18 @@ def dot_of(node: Node, factors: str, cpu: Cpu) -> Dot | None:
 
 def _repays_packing(node: Node) -> bool:
     """Returns whether its weights arrive at run time, and it has enough rows to repay packing them in each call."""
-    return type(node) is nodes.MatMul and node.inputs[1].value is None and node.shape[-2] >= MIN_ROWS
+    return type(node) is nodes.MatMul and node.inputs[1].value is None and most(node.shape[-2]) >= MIN_ROWS
 
 
 @node_pass
 def even_depth(node: Node, options: Options) -> Node | None:
     """Takes the last term out of a product of odd depth whose weights are not constant, and adds it afterwards."""
-    if not _repays_packing(node) or node.inputs[0].shape[-1] % 2 == 0:
+    if not _repays_packing(node) or (depth := node.inputs[0].shape[-1]) % 2 != 1:
         return None
-    most, last = ([sliced(*each, part) for each in zip(node.inputs, (-1, -2), strict=True)] for part in LAST_APART)
-    product = nodes.MatMul(most, node.shape, node.dtype)
-    has_dot = node.inputs[0].shape[-1] > 1 and dot_of(product, options.precision.factors, Cpu.of(options.target))
+    parts = (0, depth - 1), (depth - 1, 1)
+    even, last = ([sliced(*each, *part) for each in zip(node.inputs, (-1, -2), strict=True)] for part in parts)
+    product = nodes.MatMul(even, node.shape, node.dtype)
+    has_dot = depth != 1 and dot_of(product, options.precision.factors, Cpu.of(options.target))
     return apply("weighted_sum", product, *last) if has_dot else None
 
 

@@ -2,6 +2,7 @@
 
 import math
 
+from workbench.compiler.symbolic import is_fixed, least, typical, usual
 from workbench.common.precisions import BFLOAT16
 from workbench.compiler.choices import APART
 from workbench.compiler.kernels.access import coalesce, extent, regroup
@@ -56,21 +57,21 @@ def _successors(steps: Steps) -> dict[Step, Step]:
 
 def _is_head(step: Step, next_step: Step) -> bool:
     head, window = step.kernel, next_step.kernel
-    if not (isinstance(head, Gemm) and isinstance(window, Window) and not head.batch):
+    if not (isinstance(head, Gemm) and isinstance(window, Window) and not head.batch and is_fixed(*head.sizes[2:])):
         return False
     image, channels = window.image, window.channels
     return (
         head.columns == channels
         and coalesce(zip(image.shape, image.strides, strict=True)) == ((extent(head.rows), channels.size),)
         and regroup(head.rows, image.shape) is not None
-        and window.output[2] >= MIN_WIDTH
+        and least(window.output[2]) >= MIN_WIDTH
         and max(window.size) <= MAX_WINDOW
     )
 
 
 def _is_tail(step: Step, next_step: Step) -> bool:
     window, tail = step.kernel, next_step.kernel
-    if not (isinstance(window, Window) and isinstance(tail, Gemm) and not tail.batch):
+    if not (isinstance(window, Window) and isinstance(tail, Gemm) and not tail.batch and is_fixed(*tail.sizes[2:])):
         return False
     channels, terms = window.channels.size, tail.dot.terms if tail.dot else 1
     return (tail.rows, tail.depth) == (((math.prod(window.output), channels),), ((ceil_div(channels, terms), terms),))
@@ -80,14 +81,14 @@ def _offers(parts: list[Step], cpu: Cpu) -> dict[str, tuple[int, Step] | None]:
     """Returns the possible chains by name, best first, each with the number of parts that it joins."""
     head, window = parts[0].kernel, parts[1].kernel
     assert isinstance(head, Gemm) and isinstance(window, Window)
-    wide_bytes = 4 * head.operands[-1].size
-    weight_bytes = [part.kernel.operands[1].bytes for part in parts[::2]]
+    wide_bytes = 4 * usual(head.operands[-1].size)
+    weight_bytes = [usual(part.kernel.operands[1].bytes) for part in parts[::2]]
     # A chain does not fetch its weights ahead, and reads them for each row.
     if wide_bytes < cpu.l1_bytes or weight_bytes[0] > cpu.l2_bytes // 2:
         return {}
     counts = [3, 2] if len(parts) == 3 and weight_bytes[1] <= cpu.l2_bytes // 4 else [2]
     tiles = [_tile(width, window, cpu) for width in range(1, min(window.channels.count, 4) + 1)]
-    tiles.sort(key=lambda tile: tile.cost(window.image.shape[2], window.channels.count, cpu))
+    tiles.sort(key=lambda tile: tile.cost(usual(window.image.shape[2]), window.channels.count, cpu))
     chains = {
         f"{'all three' if count == 3 else 'first two'}, {tile.vectors} vectors": (
             count,
@@ -105,15 +106,15 @@ def _offers(parts: list[Step], cpu: Cpu) -> dict[str, tuple[int, Step] | None]:
 def _tile(width: int, window: Window, cpu: Cpu) -> Tile:
     pixels = window.image.shape[2]
     most = 3 * cpu.registers // 4 // (width + cpu.multiplies_by_lane)
-    tiles = [Tile(rows, width) for rows in range(1, min(most, pixels, 14) + 1)]
-    return min(tiles, key=lambda tile: tile.cost(pixels, width, cpu))
+    tiles = [Tile(rows, width) for rows in range(1, min(most, least(pixels), 14) + 1)]
+    return min(tiles, key=lambda tile: tile.cost(usual(pixels), width, cpu))
 
 
 def _joined(parts: list[Step], tile: Tile, cpu: Cpu) -> Step:
     head, window, tail = (*(part.kernel for part in parts), None)[:3]
     assert isinstance(head, Gemm) and isinstance(window, Window) and isinstance(tail, Gemm | None)
     batch, height, pixels = window.output
-    tail_tile = best_tile(pixels, tail.columns.count, cpu) if tail else None
-    bands = min(cpu.threads // math.gcd(cpu.threads, batch), height)
+    tail_tile = best_tile(least(pixels), tail.columns.count, cpu) if tail else None
+    bands = min(cpu.threads // math.gcd(cpu.threads, batch if is_fixed(batch) else 1), usual(height))
     sizes = tile, tail_tile, bands, cpu.threads > 1
     return joined(parts, lambda operands, numbers: Chain(operands, head, window, tail, numbers, *sizes))

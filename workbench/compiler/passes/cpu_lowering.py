@@ -7,19 +7,56 @@ from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import tirx
+from tvm import s_tir, tirx
 from tvm.ir import Op
 from tvm.ir.transform import Sequential
 from tvm.s_tir import transform as blocks
 from tvm.tirx import transform as loops
 
-from workbench.compiler.ir import at_first_iteration, mapping, module_pass, path_to, with_body
+from workbench.runtime.ranges import SIZES
+from workbench.compiler.kernels.kernel import ceil_div
+from workbench.compiler.ir import at_first_iteration, constant_size, mapping, module_pass, nodes_of, path_to, with_body
 from workbench.compiler.kernels.cpu.tiles import TILE
-from workbench.compiler.passes import bfloat16_lowering
+from workbench.compiler.passes import bfloat16_lowering, exact_arithmetic
 from workbench.runtime.targets import threads_of, triple_of
 
 MAX_STACK_ELEMENTS = 16_384
 Op.get("tirx.nearbyint").set_attr("TVectorizable", True)  # or a whole loop with it in would go lane by lane
+
+
+
+def _with_hidden_edge(block: s_tir.SBlockRealize, function: tirx.PrimFunc) -> s_tir.SBlockRealize:
+    """A test for an edge that varies would give a buffer another size in each turn of its loop."""
+    if SIZES not in function.attrs or set(function.params).isdisjoint(nodes_of(tvm.ir.Var, block.predicate)):
+        return block
+    hidden = tvm_ffi.structural_map(block.predicate, (tirx.LT, exact_arithmetic.opaque))
+    return s_tir.SBlockRealize(block.iter_values, hidden, block.block)
+
+
+_hide_edges = mapping(s_tir.SBlockRealize, _with_hidden_edge)
+
+
+@module_pass
+def _compact(module: tvm.IRModule) -> tvm.IRModule:
+    """Shrinks each stage's buffer to what one turn of its loop uses.
+
+    Where TVM cannot bound a size that varies, it takes the largest integer. Hand-written loops, on which it would, need
+    no shrinking.
+    """
+
+    def stages(function: Any) -> list[Any]:
+        return [buffer for block in nodes_of(s_tir.SBlock, function.body) for buffer in block.alloc_buffers]
+
+    functions = dict(module.functions_items())
+    written = {name: each for name, each in functions.items() if SIZES in each.attrs and not stages(each)}
+    others = tvm.IRModule({name: each for name, each in functions.items() if name not in written}, module.attrs)
+    module = blocks.CompactBufferAllocation()(_hide_edges(others))
+    for function in module.functions.values():
+        if any(constant_size(size) == 2**31 - 1 for buffer in stages(function) for size in buffer.shape):
+            raise ValueError("a stage's buffer has no bound")
+    module.update(tvm.IRModule(written))
+    return module
+
 
 _SIMPLIFY = blocks.StmtSimplify()
 _FLATTENING = [
@@ -27,7 +64,7 @@ _FLATTENING = [
     blocks.LowerInitBlock(),
     blocks.PlanAndUpdateBufferAllocationLocation(),
     blocks.ConvertBlocksToOpaque(),
-    blocks.CompactBufferAllocation(),
+    _compact,
     blocks.LowerMatchBuffer(),
     _SIMPLIFY,
     blocks.LowerOpaqueBlock(),
@@ -141,13 +178,13 @@ def _with_stealing(loop: tirx.For, function: tirx.PrimFunc) -> Any:
 
     With TVM's fixed shares, a kernel waits for its slowest core: a busy one, a hyperthread or an efficiency core.
     """
-    if loop.kind != tirx.ForKind.PARALLEL or not isinstance(loop.extent, tirx.IntImm):
+    threads, dtype = int(function.attrs["target"].attrs.get("num-cores", 1)), str(loop.loop_var.ty.dtype)
+    is_short = isinstance(loop.extent, tirx.IntImm) and int(loop.extent) <= threads
+    if loop.kind != tirx.ForKind.PARALLEL or threads == 1 or is_short:
         return loop
-    if not 1 < (threads := int(function.attrs["target"].attrs.get("num-cores", 1))) < int(loop.extent):
-        return loop
-    extent, dtype = int(loop.extent), str(loop.loop_var.ty.dtype)
-    grain = -(-extent // (threads * CHUNKS_PER_THREAD))
-    chunks = -(-extent // grain)
+    extent = loop.extent.astype("int32")
+    grain = tirx.max(ceil_div(extent, threads * CHUNKS_PER_THREAD), 1)
+    chunks = (extent + grain - 1) // grain
     counters = tirx.decl_buffer((threads * COUNTER_STRIDE,), "int32", "counters")
     cursor = tirx.decl_buffer((1,), "int32", "cursor")
     thread, turn, step = (tirx.Var(name, "int32") for name in ("thread", "turn", "step"))
@@ -160,10 +197,7 @@ def _with_stealing(loop: tirx.For, function: tirx.PrimFunc) -> Any:
     chunk = tirx.For(step, 0, tirx.min(grain, extent - cursor[0] * grain), tirx.ForKind.SERIAL, body)
     drain = tirx.While(cursor[0] < (owner + 1) * chunks // threads, tirx.SeqStmt([chunk, take]))
     turns = tirx.For(turn, 0, threads, tirx.ForKind.SERIAL, tirx.SeqStmt([take, drain]))
-    starts = [
-        tirx.BufferStore(counters, tirx.const(n * chunks // threads, "int32"), [n * COUNTER_STRIDE])
-        for n in range(threads)
-    ]
+    starts = [tirx.BufferStore(counters, n * chunks // threads, [n * COUNTER_STRIDE]) for n in range(threads)]
     launch = tirx.For(thread, 0, threads, tirx.ForKind.PARALLEL, tirx.SeqStmt([_on_stack(cursor), turns]))
     whole = tirx.SeqStmt([_on_stack(counters), *starts, launch])
     return tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(_TAKE_SOURCE), whole)

@@ -49,13 +49,18 @@ for _name in (*_RESTORED, "isnan"):
     tvm.ir.register_op_attr(_PREFIX + _name, "TScriptPrinterName", f"exact_{_name}")
 
 
+def opaque(node: Any) -> Any:
+    """Hides one operation, until a pass from `restoring` runs."""
+    return tirx.call_intrin(str(node.ty.dtype), _PREFIX + type(node).__name__, node.a, node.b)
+
+
 def _hidden(node: Any, _: tirx.PrimFunc) -> Any:
     if isinstance(node, tvm.ir.Call):
         is_test = op_name(node).endswith(".isnan")
         return tirx.call_intrin(str(node.ty.dtype), f"{_PREFIX}isnan", *node.args) if is_test else node
     if not is_float(node.a) or (isinstance(node, tirx.Mul) and not (is_zero(node.a) or is_zero(node.b))):
         return node
-    return tirx.call_intrin(str(node.ty.dtype), _PREFIX + type(node).__name__, node.a, node.b)
+    return opaque(node)
 
 
 def hiding(names: Iterable[str]) -> Any:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from workbench.compiler.symbolic import smallest, usual
 from workbench.common.precisions import BFLOAT16, FLOAT32
 from workbench.compiler.choices import DIRECT
 from workbench.compiler.graph import nodes
@@ -33,7 +34,7 @@ def winograd(node: Node, options: Options) -> Node | None:
     # The weights are transformed at compile time.
     if weights.value is None or window.stride != (1, 1) or window.dilation != (1, 1) or window.size == (1, 1):
         return None
-    cpu, sizes = Cpu.of(options.target), (window.size, (batch, *sides), data.shape[1], filters)
+    cpu, sizes = Cpu.of(options.target), (window.size, tuple(map(usual, (batch, *sides))), data.shape[1], filters)
     if len(cycles := estimated_cycles(*sizes, cpu)) == 1:
         return None
     ranked, shapes = sorted(cycles, key=cycles.__getitem__), describe_shapes([data.shape, weights.shape], node.shape)
@@ -85,7 +86,7 @@ def strassen(node: Node, options: Options) -> Node | None:
         return None
     (depth, columns), cpu = weights.shape, Cpu.of(options.target)
     rows = node.size // columns
-    promise = min(rows / MIN_ROWS, depth * columns / (depth + columns) / MIN_SIZE)
+    promise = min(smallest(rows) / MIN_ROWS, depth * columns / (depth + columns) / MIN_SIZE)
     is_aligned = depth % (2 * cpu.lanes) == columns % (2 * cpu.lanes) == 0
     if promise < 0.5 or not is_aligned or not Halves.of(rows, depth, columns, cpu).are_alike(weights):
         return None

@@ -13,7 +13,7 @@ from workbench.compiler.graph import nodes
 from workbench.compiler.graph.graph import Graph, label
 from workbench.compiler.graph.integers import SIGN, Bytes, Linear, Terms, conv_terms, flipped, matmul_terms, requantised
 from workbench.compiler.graph.nodes import BYTES, Elementwise, Lookup, Node, is_operator
-from workbench.compiler.graph.primitives import apply, constant
+from workbench.compiler.graph.primitives import apply, broadcast, constant
 from workbench.compiler.options import Options
 from workbench.compiler.targets.cpu import Cpu
 
@@ -95,7 +95,7 @@ def _folded(node: Elementwise) -> Node | None:
 
 def _per_tensor(node: Node) -> tuple[Bytes, float] | None:
     """The steps and the scale of a tensor that is dequantised with one whole zero point and one positive scale."""
-    if not is_operator(node, "dequantise") or node.inputs[1].size > 1 or node.inputs[2].size > 1:
+    if not is_operator(node, "dequantise") or node.inputs[1].size != 1 or node.inputs[2].size != 1:
         return None
     values, (zero, scale) = node.inputs[0], (float(np.asarray(each.value).item()) for each in node.inputs[1:])
     is_plain = zero.is_integer() and np.iinfo(values.dtype).min <= zero <= np.iinfo(values.dtype).max and scale > 0
@@ -112,7 +112,7 @@ def _on_bytes(node: Node) -> Node | None:
     (steps, scale), others = found, node.inputs[1:]
     if not all(each.equals(0) for each in others):  # as in padding
         return None
-    fills = [constant(np.broadcast_to(np.asarray(steps.zero.value, steps.values.dtype), each.shape)) for each in others]
+    fills = [broadcast(constant(steps.zero.value, steps.values.dtype), each.shape) for each in others]
     return _dequantise(replace(node, inputs=[steps.values, *fills], dtype=steps.values.dtype), steps.zero.value, scale)
 
 

@@ -8,7 +8,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from workbench.compiler.ir import at_first_iteration, mapping, nodes_of, path_to, substituted, with_body
+from workbench.compiler.ir import at_first_iteration, constant_size, mapping, nodes_of, path_to, substituted, with_body
 from workbench.compiler.kernels.cpu import tiles as marks
 from workbench.compiler.kernels.cpu.dots import DOT, DOTS
 
@@ -57,12 +57,12 @@ class TileLoop:
         self.serial = [each for each in self.loops if each.kind == tirx.ForKind.SERIAL]
 
     @staticmethod
-    def count(loops: Sequence[tirx.For]) -> tuple[Any, int]:
+    def count(loops: Sequence[tirx.For]) -> tuple[Any, Any]:
         """The number of the current iteration of these nested loops, and how many there are."""
-        step = 0
-        for each in loops:
-            step = step * int(each.extent) + each.loop_var
-        return step, math.prod(int(each.extent) for each in loops)
+        step, extents = 0, [constant_size(each.extent) or each.extent for each in loops]
+        for each, extent in zip(loops, extents, strict=True):
+            step = step * extent + each.loop_var
+        return step, math.prod(extents)
 
     def with_first(self, inner: tirx.For, statements: Sequence[Any]) -> tirx.For:
         """The loop, with these statements at the start of the body of `inner`."""
@@ -79,9 +79,17 @@ def _into_level_two(tiles: TileLoop, distance: int, turns: tirx.For | None) -> t
     panel = tiles.count(walking(tiles.loops, address))[1] * tiles.lane_elements
     starts = _later_runs(turns, distance, panel) if turns is not None else [distance * panel]
     step, steps = tiles.count(tiles.serial)
-    stride = math.ceil(panel / len(starts) / steps)
-    here, lines = at_first_iteration(address, tiles.loops) + step * stride, range(0, stride, line_elements(weights))
-    return tiles.with_first(tiles.serial[-1], [fetch(weights, here + at + n, INTO_L2) for at in starts for n in lines])
+    line, start = line_elements(weights), at_first_iteration(address, tiles.loops)
+    if isinstance(panel * steps, int):
+        stride = math.ceil(panel / len(starts) / steps)
+        fetches = [fetch(weights, start + step * stride + at + n, INTO_L2) for at in starts for n in range(0, stride, line)]
+        return tiles.with_first(tiles.serial[-1], fetches)
+    # The fewer tiles a call has, the more lines each of their steps fetches.
+    stride, n = tirx.truncdiv(panel // len(starts) - 1, tirx.max(steps, 1)) + 1, tirx.Var("line", "int32")
+    first, last = ((each * stride) >> (line.bit_length() - 1) for each in (step, step + 1))
+    fetches = [fetch(weights, start + (first + n) * line + at, INTO_L2) for at in starts]
+    lines = tirx.For(n, 0, last - first, tirx.ForKind.SERIAL, tirx.stmt_seq(*fetches))
+    return tiles.with_first(tiles.serial[-1], [lines])
 
 
 def _later_runs(turns: tirx.For, distance: int, panel: int) -> list[Any]:

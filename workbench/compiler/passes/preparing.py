@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from workbench.compiler.symbolic import broadcast_shapes, usual
 from workbench.compiler.graph import nodes
 from workbench.compiler.graph.graph import Graph, label, node_pass
 from workbench.compiler.graph.nodes import Node, describe_shapes, is_operator
@@ -44,7 +45,7 @@ def fold_weights(graph: Graph, _: Options) -> None:
 def _per_channel(factor: Node, image: Node) -> bool:
     if factor.value is None or len(image.shape) != 4 or image.shape != image.inputs[0].shape:
         return False
-    return np.broadcast_shapes(factor.shape, (1, image.shape[1], 1, 1)) == (1, image.shape[1], 1, 1)
+    return broadcast_shapes(factor.shape, (1, image.shape[1], 1, 1)) == (1, image.shape[1], 1, 1)
 
 
 def _is_pointwise(node: Node) -> bool:
@@ -76,7 +77,7 @@ def order_pools(graph: Graph, options: Options) -> None:
 
     def pool_first(pool: Node) -> Node | None:
         """Moves the pool before the convolution, if the pool drops pixels."""
-        if not ((conv := only_input(pool)) and _is_pointwise(conv)) or 2 * pool.size > conv.size:
+        if not ((conv := only_input(pool)) and _is_pointwise(conv)) or usual(2 * pool.size) > usual(conv.size):
             return None
         image = conv.inputs[0]
         first = replace(pool, inputs=[image], shape=resized(pool.shape, 1, image.shape[1]))

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 
+from workbench.compiler.symbolic import is_fixed, least, magnitude, most, usual
 from workbench.common.precisions import BFLOAT16
 from workbench.compiler.choices import APART
 from workbench.compiler.graph.nodes import BYTES
@@ -11,7 +12,7 @@ from workbench.compiler.kernels.cpu.elementwise import Map
 from workbench.compiler.kernels.cpu.gemm import Gemm
 from workbench.compiler.kernels.cpu.kernel import PARALLEL_WORK
 from workbench.compiler.kernels.cpu.reduction import Reduction
-from workbench.compiler.kernels.cpu.row_blocks import RowBlocks, RowKernel
+from workbench.compiler.kernels.cpu.row_blocks import RowBlocks, RowKernel, panel_vectors
 from workbench.compiler.kernels.cpu.tiles import best_tile
 from workbench.compiler.kernels.expressions import gathers
 from workbench.compiler.kernels.forms import reads_of
@@ -21,6 +22,7 @@ from workbench.compiler.options import Options
 from workbench.compiler.targets.cpu import Cpu
 
 BLOCK = 8  # rows whose reductions overlap in time
+MANY_ROWS = 840  # stands for rows that vary. Every height of tile divides it
 
 
 def run(steps: Steps, options: Options) -> None:
@@ -30,7 +32,7 @@ def run(steps: Steps, options: Options) -> None:
     counts = {each.rows for step in steps.calls if isinstance(each := step.kernel, Reduction) and each.columns == 1}
     taken: set[Step] = set()
     for last in steps.calls[::-1]:
-        for rows in (each for each in sorted(counts) if last not in taken and _is_by_row(last, each, cpu)):
+        for rows in (each for each in sorted(counts, key=magnitude) if last not in taken and _is_by_row(last, each, cpu)):
             parts = joiner.ending_at(last, functools.partial(_joins, rows=rows, cpu=cpu), first=Gemm)
             if len(parts) > 1 and (offers := _offers(parts, rows, cpu)):
                 taken.update(parts)
@@ -42,7 +44,7 @@ def run(steps: Steps, options: Options) -> None:
 def _is_by_row(step: Step, rows: int, cpu: Cpu) -> bool:
     kernel = step.kernel
     if isinstance(kernel, Reduction):
-        fits = kernel.rows == rows and kernel.columns == 1 and kernel.depth >= cpu.lanes
+        fits = kernel.rows == rows and kernel.columns == 1 and most(kernel.depth) >= cpu.lanes
     elif isinstance(kernel, Gemm):  # a dense layer has its own ways, and its weights would be read for each block
         fits = kernel.kind == "batch_matmul" and extent(kernel.batch) * extent(kernel.rows) == rows
         fits = fits and len(kernel.depth) == 1 and kernel.accumulator == "float32"
@@ -72,8 +74,9 @@ def _reads_own_row(step: Step, storage: Storage, rows: int) -> bool:
         if step.inputs[access.operand].storage is storage:
             if (groups := regroup(access.dims, (rows, size // rows))) is None:
                 return False
-            ends = [access.start + sum(pick(0, (n - 1) * stride) for n, stride in groups[1]) for pick in (min, max)]
-            if groups[0] != coalesce([(rows, width)]) or ends[0] < 0 or ends[1] >= width:
+            reaches = [((n - 1) * stride, least(stride) >= 0) for n, stride in groups[1]]
+            first, last = (access.start + sum(n for n, rises in reaches if rises == up) for up in (False, True))
+            if groups[0] != coalesce([(rows, width)]) or least(first) < 0 or most(last - width) >= 0:
                 return False
     return True
 
@@ -85,17 +88,20 @@ def _offers(parts: Sequence[Step], rows: int, cpu: Cpu) -> Mapping[str, Step | N
     batches = {extent(each.batch) for each in products} or {1}
     if not depths or len(batches) > 1:
         return {}
-    count, is_large = batches.pop(), rows * max(depths) * len(parts) > 2 * PARALLEL_WORK
-    if is_large and rows < 2 * cpu.threads:  # apart, the threads can share a row
+    count, longest = batches.pop(), max(max(map(usual, depths)), 1)
+    many = rows // count if is_fixed(rows // count) else min(most(rows // count), MANY_ROWS)  # in each batch
+    all_rows = many * usual(count)
+    is_large = all_rows * longest * len(parts) > 2 * PARALLEL_WORK
+    if is_large and all_rows < 2 * cpu.threads:  # apart, the threads can share a row
         return {}
-    block = max(min(BLOCK, cpu.l1_bytes // 4 // max(depths), rows // cpu.threads), 1)
+    block = max(min(BLOCK, cpu.l1_bytes // 4 // longest, all_rows // cpu.threads), 1)
     if products:
-        block = best_tile(rows // count, products[0].columns.count, cpu).rows
+        block = best_tile(many, panel_vectors(products[0]), cpu).rows
 
     def together(block: int) -> Step:
         form = count, rows // count, block, cpu, is_large and cpu.threads > 1
         return joined(parts, lambda operands, numbers: RowBlocks(operands, tuple(kernels), numbers, *form))
 
-    sizes = [min(size, rows // count) for size in ([block, 2 * block] if products else [block])]
+    sizes = [min(size, many) for size in ([block, 2 * block] if products else [block])]
     first, *others = ((f"{size} rows together", together(size)) for size in sizes)
     return dict([first, (APART, None), *others])

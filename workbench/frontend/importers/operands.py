@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from workbench.frontend.torch_internals import assume, formula_of
 from workbench.frontend.importers.sizes import Size, is_static, known
 from workbench.frontend.importers.tracer import Rules, Traced, aten, tracer
 from workbench.runtime.manifest import IndexRange
@@ -19,11 +20,18 @@ from workbench.runtime.manifest import IndexRange
 CHECKS = Rules()
 
 
+def _is_guard(condition: torch.SymBool) -> bool:
+    """A claim about the inputs' sizes, which every call must meet, is tested before the call starts."""
+    return tracer().sizes.of_inputs.decides(formula_of(condition)) and not tracer().in_branch
+
+
 def require(condition: Any, refusal: str) -> None:
     """Have the program refuse inputs on which this, a tensor or a claim about sizes, is false."""
     if not isinstance(condition, Tensor):
         if known(condition):
             return
+        if isinstance(condition, torch.SymBool) and _is_guard(condition):
+            return assume(condition)
         condition = torch.scalar_tensor(condition, dtype=torch.bool)
     if not isinstance(condition, Traced) and condition.all():
         return

@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
+from workbench.runtime.ranges import Ranges
 from workbench.common.errors import InputError, first_line
 from workbench.compiler.network import Network
 from workbench.frontend.importers import control
 from workbench.frontend.importers.operands import CHECKS, require
 from workbench.frontend.importers.own_kernels import OwnKernels, Region, find_regions
 from workbench.frontend.importers.sizes import known
-from workbench.frontend.importers.tracer import RULES, SYMBOLS, Traced, aten, is_tracing
+from workbench.frontend.importers.tracer import RULES, SYMBOL_TYPES, Traced, aten, is_tracing
 from workbench.frontend.importers.tracing import Notes, in_layer, trace
 from workbench.frontend.torch_internals import HigherOrderOperator, is_composite, tree_flatten, tree_leaves
 from workbench.runtime.arrays import as_array
@@ -93,7 +94,7 @@ def written_inputs(program: torch.export.ExportedProgram) -> list[int]:
 
 
 def import_decomposed(
-    program: torch.export.ExportedProgram, inputs: Sequence[np.ndarray], kernels: OwnKernels | None = None
+    program: torch.export.ExportedProgram, inputs: Sequence[np.ndarray], kernels: OwnKernels | None = None, ranges: Ranges | None = None
 ) -> Network:
     specs = program.graph_signature.input_specs
     weights = {spec.arg.name: program.state_dict[spec.target] for spec in specs if spec.kind == InputKind.PARAMETER}
@@ -102,7 +103,7 @@ def import_decomposed(
     stored = program.state_dict | program.constants
     state = {name: as_array(stored[name]).flatten() for name in program.graph_signature.buffers_to_mutate.values()}
     model = functools.partial(run_graph, program, kernels=kernels)
-    return trace(model, inputs, params, constant_inputs(program), state, written_inputs(program))
+    return trace(model, inputs, params, constant_inputs(program), state, written_inputs(program), ranges)
 
 
 def run_graph(
@@ -142,8 +143,8 @@ def run_graph(
 
 
 def _as_tensor(value: Any) -> torch.Tensor:
-    if isinstance(value, SYMBOLS):
-        return torch.scalar_tensor(value + 0, dtype=torch.int64 if isinstance(value, torch.SymInt) else torch.bool)
+    if type(value) in SYMBOL_TYPES:
+        return torch.scalar_tensor(value + 0, dtype=SYMBOL_TYPES[type(value)])
     return value if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value))
 
 

@@ -1,6 +1,7 @@
 """Sizes that are known only at run time: symbols on PyTorch's side, and variables on Relax's.
 
-Arithmetic on them is done with scalar tensors, since TVM 0.27 cannot pass a size to a kernel as a number.
+Those that follow from the inputs' shapes stay formulas. Arithmetic on those that depend on data is done with scalar
+tensors.
 """
 
 import functools
@@ -10,9 +11,12 @@ from typing import Any
 
 import torch
 import tvm
+import tvm_ffi
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
 from tvm import relax, te, tirx
 
+from workbench.frontend.importers.input_sizes import InputSizes
+from workbench.runtime.ranges import Ranges, Shapes
 from workbench.frontend.torch_internals import assume, formula_of
 
 Size = Any  # an int or a torch.SymInt
@@ -36,6 +40,17 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "LessThan": torch.le,
     "StrictGreaterThan": torch.gt,
     "GreaterThan": torch.ge,
+    "IntTrueDiv": lambda a, b: a.double() / b,
+    "FloatTrueDiv": operator.truediv,
+    "FloatPow": operator.pow,
+}
+_OF_ONE: dict[str, Callable[..., Any]] = {
+    "ToFloat": torch.Tensor.double,
+    "TruncToInt": torch.Tensor.long,
+    "FloorToInt": lambda x: x.floor().long(),
+    "CeilToInt": lambda x: x.ceil().long(),
+    "RoundToInt": lambda x: x.round().long(),
+    "OpaqueUnaryFn_sqrt": torch.sqrt,
 }
 
 
@@ -53,14 +68,29 @@ def at_least_zero(size: Size) -> Size:
 
 
 class Sizes:
-    def __init__(self, builder: relax.BlockBuilder, emit: Callable[[Any], Any]) -> None:
+    def __init__(self, builder: relax.BlockBuilder, emit: Callable[[Any], Any], ranges: Ranges, example: Shapes) -> None:
         self._builder, self._emit, self._symbols = builder, emit, dict[Any, Size]()
         self._sources: dict[Any, Callable[[], Any]] = {}  # for each symbol, its value as a tensor
         self.variables: dict[Any, Any] = {}  # by SymPy formula, for those that the current branch can see
+        self._environment = ShapeEnv()
+        self.of_inputs = InputSizes(self._environment, ranges, example)
 
-    @functools.cached_property
-    def _environment(self) -> ShapeEnv:
-        return ShapeEnv()
+    def follow_inputs(self, sizes: Iterable[Size]) -> bool:
+        """Return whether each of these is a number, or a formula of the inputs' sizes."""
+        return all(isinstance(size, int) or self.of_inputs.of_torch(formula_of(size)) is not None for size in sizes)
+
+    def are_same(self, a: Size, b: Size) -> bool:
+        """Return whether two sizes that follow the inputs are equal in every call."""
+        return tvm_ffi.structural_equal(self.dimension(a), self.dimension(b))
+
+    def quotient(self, total: Size, part: Size) -> Size:
+        if isinstance(part, int):
+            return total // part
+        if self.follow_inputs([total, part]):
+            top, bottom = (each if isinstance(each, int) else self.of_inputs.of_torch(formula_of(each)) for each in (total, part))
+            if top % bottom == 0:
+                return self.of_inputs.in_torch(top // bottom)
+        return total // torch.sym_max(part, 1)
 
     def of_scalar(self, scalar: torch.Tensor) -> Size:
         symbol = self._environment.create_unbacked_symint()
@@ -71,6 +101,9 @@ class Sizes:
         """Return a Relax tensor with its shape for PyTorch. A size that is None or a formula gets a new symbol."""
         shape = [size.value if isinstance(size, tirx.IntImm) else self._symbol(size) for size in sizes]
         if not (unnamed := [axis for axis, size in enumerate(shape) if size is None]):
+            # TVM cannot always prove two ways of writing a size equal, so each has only one.
+            if not is_static(shape) and not tvm_ffi.structural_equal(plain := self._plain(shape), value.ty.shape):
+                value = self._builder.emit(relax.op.reshape(value, plain))
             return value, shape
         sizes = [tirx.Var("n", "int64") if axis in unnamed else size for axis, size in enumerate(sizes)]
         value = self._builder.match_cast(value, relax.TensorType(sizes, dtype))
@@ -85,6 +118,8 @@ class Sizes:
         """Return a size as Relax takes it in a shape: an int or a plain variable."""
         if isinstance(size, int) or formula_of(size).is_Integer:
             return int(size)
+        if (symbolic := self.of_inputs.of_torch(formula_of(size))) is not None:
+            return self.of_inputs.in_relax(symbolic)
         if (formula := formula_of(size)) not in self.variables:
             vector, variable = self.tensor(formula).clamp(min=0).view(1).value, tirx.Var("n", "int64")
             shape = relax.op.call_pure_packed("vm.builtin.tensor_to_shape", vector, ty_args=relax.ShapeType(ndim=1))
@@ -93,17 +128,31 @@ class Sizes:
         return self.variables[formula]
 
     def tensor(self, formula: Any) -> Any:
-        """Return a SymPy formula's value, as a scalar of int64."""
+        """Return a SymPy formula's value, as a scalar of int64 or of float64."""
         if formula in self._sources:
             return self._sources[formula]()
         if not formula.free_symbols:
-            return torch.tensor(int(bool(formula) if formula.is_Boolean else formula))
-        if (name := type(formula).__name__) not in _OPERATORS:
-            raise NotImplementedError(f"{name} of a size that depends on data")
-        return functools.reduce(_OPERATORS[name], map(self.tensor, formula.args)).long()
+            is_whole = formula.is_Boolean or formula.is_Integer
+            value = int(bool(formula) if formula.is_Boolean else formula) if is_whole else float(formula)
+            return torch.tensor(value, dtype=torch.int64 if is_whole else torch.float64)
+        if (symbolic := self.of_inputs.of_torch(formula)) is not None:
+            if isinstance(size := self.of_inputs.in_relax(symbolic), int):
+                return torch.tensor(size)
+            return self._emit(relax.op.arange(size, size + 1, 1, "int64")).view(())
+        if (name := type(formula).__name__) in _OF_ONE:
+            return _OF_ONE[name](self.tensor(formula.args[0]))
+        if name not in _OPERATORS:
+            raise NotImplementedError(f"{name} of a size that is known only at run time")
+        result = functools.reduce(_OPERATORS[name], map(self.tensor, formula.args))
+        return result if result.is_floating_point() else result.long()
+
+    def _plain(self, shape: list[Size]) -> relax.ShapeExpr:
+        return relax.ShapeExpr(list(map(self.dimension, shape)))
 
     def _symbol(self, size: Any) -> Size | None:
-        return self._symbols.get(size) if isinstance(size, tvm.ir.Var) else size if isinstance(size, int) else None
+        if size is not None and (symbolic := self.of_inputs.of_relax(size)) is not None:
+            return self.of_inputs.in_torch(symbolic)
+        return self._symbols.get(size) if isinstance(size, tvm.ir.Var) else None
 
     def _size_of(self, value: Any, axis: int) -> Any:
         def size(x: te.Tensor) -> te.Tensor:

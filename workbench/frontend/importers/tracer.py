@@ -14,15 +14,17 @@ import torch
 import tvm
 from tvm import relax, tirx
 
+from workbench.runtime.ranges import Ranges, Shapes
 from workbench.frontend import torch_internals
 from workbench.frontend.importers import known_values
 from workbench.frontend.importers.sizes import Size, Sizes, is_static, known
-from workbench.frontend.torch_internals import TorchDispatchMode, formula_of, schema_of, tree_leaves, tree_map_only
+from workbench.frontend.torch_internals import TorchDispatchMode, assume, formula_of, schema_of, tree_leaves, tree_map_only
 from workbench.runtime.manifest import IndexRange
 
 aten = torch.ops.aten
 Rule = Callable[..., Any]
-SYMBOLS = (torch.SymInt, torch.SymBool)
+SYMBOL_TYPES = {torch.SymInt: torch.int64, torch.SymBool: torch.bool, torch.SymFloat: torch.float64}
+SYMBOLS = tuple(SYMBOL_TYPES)
 DTYPES = ("bool", "float16", "float32", "float64", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)))
 MAX_NESTING = 8
 # These say where and how a result is stored, and change none of its values.
@@ -82,10 +84,10 @@ class Traced(torch.Tensor):
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, ranges: Ranges, example: Shapes) -> None:
         super().__init__()
         self.builder = relax.BlockBuilder()
-        self.sizes = Sizes(self.builder, self.emit)
+        self.sizes = Sizes(self.builder, self.emit, ranges, example)
         self.layer, self.layers = "", dict[str, str]()
         self.watched: list[tuple[Traced, IndexRange]] = []
         self.in_branch = False
@@ -227,11 +229,35 @@ def emit_kernel(function: Callable[..., Any], *tensors: torch.Tensor, name: str)
     return emit(functools.partial(tracer().builder.call_te, function, primfunc_name_hint=name), *tensors)
 
 
+def follow_inputs(sizes: Sequence[Size]) -> bool:
+    """Return whether these sizes are known when a call starts, so that the compiler's own kernels can take them."""
+    return is_static(sizes) or tracer().sizes.follow_inputs(sizes)
+
+
+def is_one(size: Size) -> bool:
+    """Return whether a size is 1. If that may differ between calls, the example decides, and it becomes a guard."""
+    return bool(size == 1) if follow_inputs([size]) else known(size == 1)
+
+
+def window(x: torch.Tensor, axis: int, start: Size, count: Size, step: int = 1) -> torch.Tensor:
+    """Return `count` elements along an axis, which must all lie inside it."""
+    active, shape = tracer(), [*x.shape[:axis], count, *x.shape[axis + 1 :]]
+    bounds = ([each] for each in active.dimensions([start, start + count * step]))
+    part = active.builder.emit(relax.op.strided_slice(active.value(x), [axis], *bounds, [step], assume_inbound=True))
+    return active.emit(relax.op.reshape(part, active.dimensions(shape)))
+
+
 def assume_shape(x: torch.Tensor, shape: Sequence[Size]) -> torch.Tensor:
     """Return `x` with this shape. Each size that is not known to be equal is checked at run time."""
     active = tracer()
     same = (known(a == b) and str(a) == str(b) for a, b in zip(x.shape, shape, strict=True))
     if is_static([*x.shape, *shape]) or all(same):
+        return x
+    if follow_inputs([*x.shape, *shape]) and not active.in_branch:
+        for axis, (old, new) in enumerate(zip(x.shape, shape, strict=True)):
+            if not active.sizes.are_same(old, new):
+                assume(old == new)
+                x = window(x, axis, 0, new)
         return x
     kind = relax.TensorType(active.dimensions(shape), dtype_name(x.dtype))
     return active.emit(active.builder.match_cast(active.builder.emit(active.value(x)), kind))

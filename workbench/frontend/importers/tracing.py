@@ -11,6 +11,8 @@ import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from tvm import relax
 
+from workbench.frontend.importers.sizes import is_static
+from workbench.runtime.ranges import Ranges
 from workbench.common.errors import InputError, first_line
 from workbench.compiler.network import Intermediate, Network
 from workbench.frontend.importers import core, decompositions  # noqa: F401  # they register their rules
@@ -52,6 +54,8 @@ def in_layer(layer: str, operator: str) -> Iterator[None]:
         tracer().layer = layer
     try:
         yield
+        if is_tracing():
+            tracer().sizes.of_inputs.note_layer(layer)
     except (InputError, DecidesShape):
         raise
     except Exception as error:  # PyTorch and TVM raise many kinds
@@ -70,37 +74,52 @@ def trace(
     fixed: frozenset[int] = frozenset(),
     state: Mapping[str, np.ndarray] | None = None,
     written: Sequence[int] = (),
+    ranges: Ranges | None = None,
 ) -> Network:
     """Trace a model. The inputs numbered in `fixed`, and any that decide a shape, keep their example's values.
 
     The model finds `state` among its parameters. After the outputs it returns the new values of the inputs numbered
-    in `written`, and then those of the state.
+    in `written`, and then those of the state. `ranges` says which axes vary. The network's are narrower where a layer
+    takes only some sizes.
     """
-    state = state or {}
+    state, example = state or {}, tuple(each.shape for each in inputs)
     named = {f"input{number}": array for number, array in enumerate(inputs)} | {**params, **state}
+    active, notes = Tracer(ranges or Ranges(inputs=list(map(list, example))), example), Notes()
+    shapes = [*active.sizes.of_inputs.parameter_shapes(), *(list(x.shape) for x in (*params.values(), *state.values()))]
     with in_layer("(inputs)", "a type"):
-        kinds = [relax.TensorType(list(x.shape), dtype_name(x.dtype.name)) for x in named.values()]
+        kinds = [relax.TensorType(*each) for each in zip(shapes, (dtype_name(x.dtype.name) for x in named.values()))]
     variables = list(map(relax.Var, [name.replace(".", "_") for name in named], kinds))
-    tensors = []
-    for number, (variable, array) in enumerate(zip(variables, named.values(), strict=True)):
-        is_constant = number in fixed or not array.size
-        tensors.append(torch.tensor(array) if is_constant else Traced(variable, array.shape))
-        if number < len(inputs) and not is_constant and may_be_setting(array):
-            tensors[-1].settings = frozenset([number])
-    active, notes = Tracer(), Notes()
-    weights = dict(zip([*params, *state], tensors[len(inputs) :], strict=True))
+
+    def tensor(number: int, array: np.ndarray) -> torch.Tensor:
+        if not is_static(shapes[number]):
+            return active.named(variables[number], shapes[number])
+        if number in fixed or not array.size:
+            return torch.tensor(array)
+        traced = Traced(variables[number], array.shape)
+        traced.settings = frozenset([number]) if number < len(inputs) and may_be_setting(array) else None
+        return traced
+
     try:
-        with torch.no_grad(), active, active.branch(conditional=False) as blocks:
-            outputs = model(tensors[: len(inputs)], weights, notes)
-            with in_layer("(outputs)", "a type"):
-                count = len(outputs) - len(state)
-                returned = (*outputs[:count], *(indices for indices, _ in active.watched), *outputs[count:])
-                values = [active.builder.emit(active.value(each)) for each in returned]
+        with active.branch(conditional=False) as blocks:
+            active.sizes.of_inputs.bind(active.builder)
+            tensors = list(itertools.starmap(tensor, enumerate(named.values())))
+            weights = dict(zip([*params, *state], tensors[len(inputs) :], strict=True))
+            with torch.no_grad(), active:
+                outputs = model(tensors[: len(inputs)], weights, notes)
+                with in_layer("(outputs)", "a type"):
+                    count = len(outputs) - len(state)
+                    returned = (*outputs[:count], *(indices for indices, _ in active.watched), *outputs[count:])
+                    values = [active.builder.emit(active.value(each)) for each in returned]
     except DecidesShape as found:
-        return trace(model, inputs, params, fixed | found.inputs, state, written)
+        return trace(model, inputs, params, fixed | found.inputs, state, written, ranges)
+    narrowed, sizes = active.sizes.of_inputs.found()
+    if ranges and narrowed.symbols.keys() != ranges.symbols.keys():  # with those axes fixed, the rules do better
+        network = trace(model, inputs, params, fixed, state, written, narrowed if narrowed.symbols else None)
+        return replace(network, ranges=network.ranges or narrowed)
     main = relax.Function(variables, active.builder.normalize(relax.SeqExpr(blocks, relax.Tuple(values))))
     active.builder.add_func(main.with_attr("global_symbol", "main"), "main")
     module = relax.transform.DeadCodeElimination()(active.builder.get())
     kept = {number: np.array(inputs[number]) for number in sorted(fixed)}
     watched = [WrittenInput(input=number) for number in written] + [allowed for _, allowed in active.watched]
-    return Network(module, params, active.layers, kept, watched, dict(state), notes.within(module["main"]))
+    network = Network(module, params, active.layers, kept, watched, dict(state), notes.within(module["main"]))
+    return replace(network, ranges=narrowed, sizes=sizes) if ranges else network

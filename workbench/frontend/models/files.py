@@ -22,8 +22,6 @@ from workbench.runtime.arrays import as_array
 CHECKPOINTS = (".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".bin", ".tar")
 SUFFIXES = (".pt2", ".onnx", ".safetensors", *CHECKPOINTS)
 EXPORT_ADVICE = "Save the model with torch.export.save(torch.export.export(model, inputs), 'model.pt2')"
-ORIGINS = ("stack_trace", "from_node", "source_fn_stack", "custom")  # the notes on a node that hold paths
-
 Shapes = Sequence[Sequence[int]]
 
 
@@ -54,20 +52,6 @@ def read_pt2(path: Path) -> torch.export.ExportedProgram:
                 raise ValueError(f"{damaged} fails its checksum")
             _refuse_pickles(path, archive)
         return torch.export.load(path)
-
-
-def save_without_paths(program: torch.export.ExportedProgram, path: Path) -> None:
-    """Save the program without the source file and line that PyTorch stores with each node."""
-    graphs = [each.graph for each in program.graph_module.modules() if isinstance(each, torch.fx.GraphModule)]
-    notes = {node: node.meta for graph in graphs for node in graph.nodes}
-    try:
-        for node, meta in notes.items():
-            node.meta = {key: value for key, value in meta.items() if key not in ORIGINS}
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            torch.export.save(program, path)
-    finally:
-        for node, meta in notes.items():
-            node.meta = meta
 
 
 def _refuse_pickles(path: Path, archive: zipfile.ZipFile) -> None:
@@ -121,7 +105,7 @@ def _load_onnx(path: Path, input_shapes: Shapes, inputs: tuple[np.ndarray, ...])
     import onnx
 
     from workbench.frontend.importers.onnx.graph import fed_inputs
-    from workbench.frontend.models.onnx_source import OnnxSource
+    from workbench.frontend.models.onnx_source import OnnxSource, declared_shapes
 
     with as_input_error(f"model: {path} is damaged or not an ONNX file. Export it again. Reading it failed", Exception):
         proto = onnx.load(path)
@@ -129,13 +113,8 @@ def _load_onnx(path: Path, input_shapes: Shapes, inputs: tuple[np.ndarray, ...])
     if others := [value.name for value in fed_inputs(proto) if not value.type.HasField("tensor_type")]:
         raise InputError(f"model: input {others[0]!r} of {path} is not a tensor, and a program takes only tensors")
     types = {value.name: value.type.tensor_type for value in fed_inputs(proto)}
-    shapes = {name: [_declared_size(size) for size in kind.shape.dim] for name, kind in types.items()}
     dtypes = [onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type) for kind in types.values()]
-    return OnnxSource(path, proto, _example_inputs(path, shapes, dtypes, input_shapes, inputs))
-
-
-def _declared_size(size: Any) -> int | str:
-    return size.dim_value if size.HasField("dim_value") and size.dim_value >= 0 else size.dim_param or "?"
+    return OnnxSource(path, proto, _example_inputs(path, declared_shapes(proto), dtypes, input_shapes, inputs))
 
 
 def _example_inputs(

@@ -58,8 +58,15 @@ class OnnxSource(Source):
         shapes = repr([(each.shape, each.dtype) for each in self.inputs])
         return [shapes, *(np.frombuffer(part.SerializeToString(), np.uint8) for part in parts)]
 
+    @property
+    def declared_shapes(self) -> Sequence[Sequence[int | str]]:
+        return list(declared_shapes(self.model).values())
+
     def import_network(self) -> Network:
-        return trace(lambda inputs, _, notes: run_model(self.model, inputs, notes, self.kernels), self.inputs, {})
+        def model(inputs: Any, _weights: Any, notes: Any) -> Any:
+            return run_model(self.model, inputs, notes, self.kernels)
+
+        return trace(model, self.inputs, {}, ranges=self.ranges)
 
     def run(self, inputs: Arrays) -> Outputs:
         if any(node.op_type in BYTE_WEIGHTS for node in self.model.graph.node):
@@ -172,6 +179,15 @@ class OnnxSource(Source):
             ) from error
 
 
+def declared_shapes(model: onnx.ModelProto) -> dict[str, list[int | str]]:
+    """Return each input's shape. An axis that may vary has its name, or else a question mark."""
+
+    def declared(size: Any) -> int | str:
+        return size.dim_value if size.HasField("dim_value") and size.dim_value >= 0 else size.dim_param or "?"
+
+    return {value.name: list(map(declared, value.type.tensor_type.shape.dim)) for value in fed_inputs(model)}
+
+
 def _reads(node: onnx.NodeProto) -> Iterator[str]:
     """Yield the names of the node's inputs, and of all that its subgraphs read."""
     yield from node.input
@@ -184,7 +200,7 @@ def _type_of(value: Any) -> onnx.TypeProto:
     if isinstance(value, list):  # a sequence, whose tensors may differ in shape
         kind = helper.np_dtype_to_tensor_dtype(value[0].dtype) if value else onnx.TensorProto.FLOAT
         return helper.make_sequence_type_proto(helper.make_tensor_type_proto(kind, None))
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), [None] * value.ndim)
 
 
 def _with_unsigned_weights(node: onnx.NodeProto, given: Values) -> tuple[onnx.NodeProto, Values]:

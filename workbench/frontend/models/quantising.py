@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from workbench.runtime.ranges import Ranges
 from workbench.common.errors import InputError, as_input_error, first_line
 from workbench.common.files import PrivateFolder
 from workbench.frontend.importers.onnx.graph import fed_inputs, keep_pytorchs_index_ranges
@@ -31,7 +32,7 @@ def quantise(source: Source, calibration: Any, max_loss: float, for_study: bool,
         random = np.random.default_rng(seed)  # the inputs are random, so shuffled ones are just as typical
         shuffled = [random.permutation(each.reshape(-1)).reshape(each.shape) for each in source.inputs]
         calibration = [source.inputs, shuffled]
-    cases = _calibration_cases(calibration, source.inputs)
+    cases = _calibration_cases(calibration, source.inputs, source.ranges)
     cases, held_out = (cases[:-1] or cases, cases[-1]) if for_study else (cases, source.inputs)
     if source.is_quantised:
         raise InputError("calibration: the model is quantised already")
@@ -46,10 +47,11 @@ def quantise(source: Source, calibration: Any, max_loss: float, for_study: bool,
     require_small_loss(quantised, original, source, [*cases, held_out], max_loss)
     quantised.name = original.name = source.name
     quantised.original, quantised.held_out, quantised.kernels = original, held_out, source.kernels
+    quantised.ranges = source.ranges
     return quantised.informative() if for_study else quantised
 
 
-def _calibration_cases(given: Any, example: Arrays) -> list[Outputs]:
+def _calibration_cases(given: Any, example: Arrays, ranges: Ranges | None) -> list[Outputs]:
     """Read and validate the keyword `calibration`. Each case holds the inputs of one call, shaped like `example`."""
     if given is None:
         raise InputError(
@@ -64,7 +66,12 @@ def _calibration_cases(given: Any, example: Arrays) -> list[Outputs]:
         )
     cases, wanted = [as_inputs(each) for each in given], describe_arrays(example)
     for number, case in enumerate(cases):
-        if describe_arrays(case) != wanted:
+        if ranges and [each.dtype for each in case] == [each.dtype for each in example]:
+            try:
+                ranges.numbers(tuple(each.shape for each in case))
+            except InputError as error:
+                raise InputError(f"calibration: in item {number}, {error}") from None
+        elif describe_arrays(case) != wanted:
             raise InputError(
                 f"calibration: item {number} must be {wanted}, as the example is; got {describe_arrays(case)}"
             )

@@ -15,12 +15,12 @@ from torch.export.graph_signature import InputKind
 from workbench.common.errors import InputError
 from workbench.frontend.importers import pytorch
 from workbench.frontend.models.snapshot import evaluating
-from workbench.frontend.models.sources import TorchSource
+from workbench.frontend.models.sources import Source, TorchSource
 from workbench.frontend.torch_internals import guards_code, tree_leaves
 from workbench.runtime.arrays import as_array, resized
 from workbench.runtime.checking import Arrays, Outputs, differ
 from workbench.runtime.inputs import varied_inputs
-from workbench.runtime.ranges import AXIS, Shapes, Size, holds
+from workbench.runtime.ranges import AXIS, Ranges, Shapes, Size, holds
 
 SIZE_IN_GUARD = re.compile(r"L((?:\[[^\]]*\]|\.\w+)+?)\.size\(\)\[(\d+)\]")
 PROBED_GROWTH = 3  # a size is tried at up to this many times the example's
@@ -46,9 +46,10 @@ def _size(size: Any, ranges: dict[Any, Any]) -> int | Size:
         return Size(name=name, low=1, high=None)  # the graph's own assertions hold it to the others
     limits = ranges[symbol]
     # Export reasons as if every size were at least 2, and PyTorch then lets 1 through. So do we, unless guarded.
-    low = max(int(step * (limits.lower if limits.lower > 2 else 1) + offset), 1)
+    low = int(step * (limits.lower if limits.lower != 2 else 1) + offset)
+    low += -(min(low, 0) // step) * step
     high = int(step * limits.upper + offset) if isinstance(limits.upper, sympy.Integer) else None
-    return Size(name=str(symbol), low=low, high=high, step=int(step), offset=int(offset))
+    return Size(name=str(symbol), low=int(low), high=high, step=int(step), offset=int(offset))
 
 
 def _recorded(program: torch.export.ExportedProgram) -> list[str]:
@@ -96,8 +97,8 @@ def _guards_for_size_one(source: TorchSource, sizes: Sizes, guards: Sequence[str
     is_one, by_example = dict[str, str](), defaultdict(set)
     for number, shape in enumerate(sizes):
         for axis, size in enumerate(shape):
-            if isinstance(size, Size) and size.low == size.step + size.offset:
-                is_one.setdefault(size.name, f"shapes[{number}][{axis}] == {size.low}")
+            if isinstance(size, Size) and size.at(1) in size:
+                is_one.setdefault(size.name, f"shapes[{number}][{axis}] == {size.at(1)}")
                 by_example[source.inputs[number].shape[axis]].add(size.name)
     # Axes that are equal in the example, such as each input's batch, are the likeliest to be 1 together.
     singles = [frozenset([name]) for name in is_one]
@@ -144,6 +145,27 @@ def _shapes(source: TorchSource, sizes: Sizes, names: Collection[str], value: in
         return max(size.step * value + size.offset, 1) if isinstance(size, Size) and size.name in names else given
 
     return tuple(tuple(map(chosen, shape, each.shape)) for shape, each in zip(sizes, source.inputs, strict=True))
+
+
+def with_empty_axes(source: Source, ranges: Ranges) -> Ranges:
+    """Let an axis be empty only if the model then still gives something, as a decoder does with no past tokens.
+
+    PyTorch's ranges start at 0 unless they are told otherwise, and an ONNX file has none.
+    """
+    example = {name: size.number(source.inputs[n].shape[axis]) for name, (n, axis, size) in ranges.symbols.items()}
+
+    def gives_something(shapes: Shapes) -> bool:
+        with contextlib.suppress(InputError):
+            if any(each.size for each in source.run(tuple(map(resized, source.inputs, shapes)))):
+                return not (isinstance(source, TorchSource) and _graph_differs(source, shapes))
+        return False
+
+    for name, (*_, size) in ranges.symbols.items():
+        first = size.number(size.low)
+        if any(0 in shape for shape in ranges.shapes(example | {name: first})) and example[name] != first:
+            if not any(map(gives_something, ranges.moved(example, name, first))):
+                ranges = ranges.within(name, first + 1, None if size.high is None else size.number(size.high))
+    return ranges
 
 
 def _graph_differs(source: TorchSource, shapes: Shapes) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from workbench.runtime.ranges import Ranges
 from workbench.common.errors import InputError, as_input_error
 from workbench.common.precisions import PRECISIONS
 from workbench.compiler.network import Network
@@ -34,6 +35,7 @@ class Source(ABC):
 
     path: Path | None = None  # the .pt2 or .onnx file, if it came from one
     kernels = OwnKernels()  # the user's kernels change the network, but not the reference
+    ranges: Ranges | None = None  # of its inputs' shapes, if they are to vary
     has_random_weights = False
     has_intermediates = True  # whether the reference can give the values inside the model
     is_quantised = False
@@ -91,6 +93,11 @@ class Source(ABC):
             self.inputs, self.expected = other
             self._examples.clear()
         return self
+
+    @property
+    def declared_shapes(self) -> Sequence[Sequence[int | str]]:
+        """The inputs' shapes, with a name for each axis that the model's file says may vary."""
+        return [each.shape for each in self.inputs]
 
     def onnx_file(self, folder: Path) -> Path:
         """Return the model as an ONNX file, which is written into `folder` if need be."""
@@ -186,7 +193,7 @@ class TorchSource(Source):
         ]
 
     def import_network(self) -> Network:
-        return pytorch.import_decomposed(self.decomposed, self.inputs, self.kernels)
+        return pytorch.import_decomposed(self.decomposed, self.inputs, self.kernels, self.ranges)
 
     def run(self, inputs: Arrays) -> Outputs:
         if not self._is_examined:

@@ -10,7 +10,10 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from tvm import relax
 
-from workbench.common.errors import CheckError
+from workbench.runtime.ranges import Shapes
+from workbench.runtime.arrays import resized
+from workbench.frontend.models.checked_sizes import checked_shapes
+from workbench.common.errors import CheckError, InputError
 from workbench.common.precisions import FLOAT32
 from workbench.compiler.graph.nodes import BYTES
 from workbench.compiler.network import Intermediate, Network
@@ -18,7 +21,7 @@ from workbench.frontend.models.rounding import measure_allowances
 from workbench.frontend.models.sources import Source
 from workbench.runtime.checking import Allowance, Arrays, Outputs, is_blank, relative_error
 from workbench.runtime.example import Example
-from workbench.runtime.inputs import informative_case
+from workbench.runtime.inputs import informative_case, varied_inputs
 from workbench.runtime.program import Program
 
 if TYPE_CHECKING:  # it imports onnx, which is slow
@@ -34,7 +37,7 @@ class _Undecided(CheckError):
 
 
 def verify(program: Program, source: Source, dtype: str, make: Callable[[Network], Program]) -> None:
-    """Check the program on its example and a second input. CheckError names the first layer that differs."""
+    """Check the program on its example, a second input and other sizes. CheckError names the first wrong layer."""
 
     @functools.cache
     def compile_part(outputs: tuple[Intermediate, ...], and_outputs: bool = False) -> Program:
@@ -63,6 +66,22 @@ def verify(program: Program, source: Source, dtype: str, make: Callable[[Network
         _check_side_effects(program, source, example)
     if program.manifest.sites and is_zero and any(each.size for each in example.expected):
         _check_inside(source, passed[-1], compile_part)
+    for shapes in checked_shapes(program.manifest, tuple(each.shape for each in first.inputs)):
+        if case := _case_of_shapes(program, source, first, shapes):
+            on = f"On inputs of the shapes {', '.join(str(list(each)) for each in shapes)}"
+            with contextlib.suppress(_Undecided):
+                _check_case(program, source, case, dtype, compile_part, on)
+
+
+def _case_of_shapes(program: Program, source: Source, example: Example, shapes: Shapes) -> Example | None:
+    """Make up inputs of these shapes that the model takes. The example is only repeated if random ones will not do."""
+    repeated = tuple(map(resized, example.inputs, shapes))
+    for inputs in (list(varied_inputs(repeated, program.manifest.fixed, count=2))[-1], repeated):
+        with contextlib.suppress(InputError):
+            if program.manifest.watched:  # it refuses bad indices, on which some references read outside memory
+                program.run_afresh(*inputs)
+            return replace(example, inputs=inputs, expected=source.run(inputs))
+    return None
 
 
 def _check_side_effects(program: Program, source: Source, example: Example) -> None:

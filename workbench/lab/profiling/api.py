@@ -8,7 +8,7 @@ from typing import Any
 from workbench.common.errors import InputError
 from workbench.common.validation import validated
 from workbench.compiler.kernels.cpu.dots import narrow_type
-from workbench.frontend.varying import load
+from workbench.frontend.loading import load
 from workbench.lab.devices.finding import find_device_spec
 from workbench.lab.devices.options import Devices, TimingOptions
 from workbench.lab.profiling.profile import Profile
@@ -46,8 +46,7 @@ def profile(model: Any, inputs: Any = None, *, rounds: int = 15, **options: Any)
         from workbench.frontend.api import compile  # imported late, because it needs PyTorch
 
         program = compile(model, inputs, **options)
-    if given := as_inputs(inputs, "inputs"):
-        program = program.for_inputs(*given)
+    given = as_inputs(inputs, "inputs")
     example = example_of(program)
     timed = tuple(program.checked(given or example.inputs))  # refuses a wrong shape here, with its own message
     spec = find_device_spec(program.target, timing, fixed_threads=True)

@@ -74,11 +74,6 @@ def race(
     """
     _validate(variants, tolerance, check)
     options = validated(TimingOptions, devices | {"rounds": rounds})
-    if inputs is not None:
-        variants = {
-            name: each.for_inputs(*as_inputs(inputs, "inputs")) if isinstance(each, Program) else each
-            for name, each in variants.items()
-        }
     programs = {name: each for name, each in variants.items() if isinstance(each, Compiled)}
     examples = {
         name: example_of(each) if isinstance(each, Program) else each.example for name, each in programs.items()

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from workbench.compiler.symbolic import is_fixed, larger, least, magnitude, smaller
 from workbench.common.precisions import BFLOAT16
 from workbench.compiler.backends.cpu.backend import CpuPlanner, family
 from workbench.compiler.graph import nodes
@@ -53,14 +54,17 @@ def pack(
     order = [*range(outer), *(outer + axis for axis in inner)]
     packed = View.allocate((*batch, columns.count, *depth, columns.lanes), dtype, order)
     axis, whole = len(batch), columns.size // columns.lanes
-    pieces = [(range(whole), 0)]
-    if whole < columns.count:  # the last vector overlaps the one before it
-        pieces.append((range(whole, whole + 1), columns.size - columns.lanes))
+    pieces = [(0, whole, 0, columns.lanes)]  # each with its first vector, its vectors, its first column and its lanes
+    if spare := columns.count - whole:  # the last vector overlaps the one before it
+        pieces.append((whole, spare, larger(columns.size - columns.lanes, 0), smaller(columns.size, columns.lanes)))
     parts = []
-    for vectors, first in pieces:
-        target, step = packed.slice(axis, vectors), weights.strides[-1]
+    for vector, count, first, lanes in pieces:
+        target, step = packed.slice(axis, vector, count).slice(len(order) - 1, 0, lanes), weights.strides[-1]
         strides = (*weights.strides[:axis], columns.lanes * step, *weights.strides[axis:])
         parts.append((View(weights.storage, target.shape, strides, weights.start + first * step), target))
+    if columns.may_be_short:  # whatever else the lanes without a column held could be slow to multiply
+        unused = packed.slice(axis, whole, spare).slice(len(order) - 1, lanes, columns.lanes - lanes)
+        parts.append((View.of_constant(np.zeros((), weights.storage.dtype)).broadcast(unused.shape), unused))
     # Vectors along the lanes interleave two rows faster than vectors of one pair would.
     planner.copy(parts, node, range(len(order)) if dtype == BFLOAT16 else ())
     return packed
@@ -71,7 +75,7 @@ def conv_as_product(node: nodes.Conv | nodes.IntegerConv, data: View, weights: V
     _, channels, *size = weights.shape
     batch_stride, channel_stride, y_stride, x_stride = data.strides
     taps = [(channels, channel_stride), (size[0], y_stride * dilation[0]), (size[1], x_stride * dilation[1])]
-    order = sorted(range(3), key=lambda axis: -taps[axis][1])
+    order = sorted(range(3), key=lambda axis: magnitude(taps[axis][1]), reverse=True)
     batch = coalesce([(node.groups, channels * channel_stride)])
     steps = batch_stride, y_stride * stride[0], x_stride * stride[1]
     rows, depth = coalesce(zip(anchors.pixels_of(node), steps, strict=True)), coalesce(taps[axis] for axis in order)
@@ -82,7 +86,7 @@ def conv_as_product(node: nodes.Conv | nodes.IntegerConv, data: View, weights: V
 def _in_floats(product: Product, node: Node, planner: CpuPlanner, arguments: Arguments) -> Anchor:
     columns, dims = Vectors(product.weights.shape[-1], planner.cpu.lanes), (product.batch, product.rows, product.depth)
     # A CPU that cannot multiply bfloat16 still gains from weights of half the size, which it widens as it loads them.
-    is_widened = product.weights.storage.data is not None and not planner.cpu.bfloat16_products
+    is_widened = product.weights.is_constant and not planner.cpu.bfloat16_products
     stored = planner.precision.factors if is_widened else ""
     arguments.add(product.data, packed_weights(product.weights, columns, product.depth_axes, node, planner, stored))
     form, dtype = (product.kind, product.data.start, *dims, columns), planner.precision.accumulator
@@ -92,7 +96,7 @@ def _in_floats(product: Product, node: Node, planner: CpuPlanner, arguments: Arg
 def _for_pairs(node: Node, order: Sequence[int], dot: Dot, planner: CpuPlanner) -> View:
     """Returns the node's data in the micro-kernel's type, and contiguous along the last axis of `order`."""
     data = planner.view(node.inputs[0])
-    is_forward = all(stride > 0 for _, stride in data.dims())
+    is_forward = all(magnitude(stride) > (0, 0) for _, stride in data.dims())
     if data.storage.dtype == dot.weights and data.strides[order[-1]] == 1 and is_forward:
         return data
     if (key := (data, *order)) not in planner.packed:
@@ -130,7 +134,7 @@ def strassen_matmul(node: nodes.StrassenMatMul, planner: CpuPlanner, arguments: 
 def strassen_conv(node: nodes.StrassenConv, planner: CpuPlanner, arguments: Arguments) -> Anchor:
     data = channels_last(node, planner)
     for axis, stride in enumerate(node.window.stride, start=2):
-        data = data.slice(axis, range(0, data.shape[axis], stride))
+        data = data.slice(axis, 0, ceil_div(data.shape[axis], stride), stride)
     weights = np.asarray(node.inputs[1].value)[:, :, 0, 0].T
     return _strassen(data.permute(CHANNELS_LAST), weights, CHANNELS_LAST, planner, arguments)
 
@@ -270,13 +274,13 @@ def _in_words(
 
     @functools.cache
     def words() -> View:
-        if weights.storage.data is None:
+        if not weights.is_constant:
             *outer, step, across = weights.strides
             return replace(weights, shape=shape, strides=(*outer, size * step, 2 * step, step, across))
         runs = weights.array().reshape(math.prod(batch), -1, run, columns.size)
         return View.of_constant(_in_whole_words(runs, size).reshape(shape))
 
-    dot = dot or integer_dot(planner.cpu, None if weights.storage.data is None else words().array(), columns.lanes)
+    dot = dot or integer_dot(planner.cpu, words().array() if weights.is_constant else None, columns.lanes)
     layout = dot.weights, dot.order
     packed = anchors.once(weights, (dot, run), planner, lambda: pack(words(), columns, 3, layout, node, planner))
     arguments.add(product.data, packed)

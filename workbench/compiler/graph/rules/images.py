@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from workbench.compiler.symbolic import is_fixed
 from workbench.compiler.graph import primitives
 from workbench.compiler.graph.nodes import Conv, Node, Pool, Shape, WindowShape
 from workbench.compiler.graph.primitives import apply, constant, reshape
@@ -31,7 +32,7 @@ def _convolution(call: Call) -> Node | None:
     if layouts not in (("NCHW", "OIHW", "NCHW"), ("NCW", "OIW", "NCW")):
         return None
     inputs = [reshape(source, _as_image(source.shape)) for source in call.args]
-    window = _window(call.attrs, inputs[1].shape[2:])
+    window = _window(call.attrs, ints(inputs[1].shape)[2:])
     return reshape(Conv(inputs, _as_image(call.shape), call.dtype, window, int(call.attrs.groups)), call.shape)
 
 
@@ -52,12 +53,16 @@ rule("nn.max_pool2d")(functools.partial(_pool, "max_pool"))
 def _average_pool(call: Call) -> Node | None:
     if (total := _pool("sum_pool", call)) is None:
         return None
-    window, counts = dataclasses.astuple(_window(call.attrs, ints(call.attrs.pool_size))), []
+    shape = _window(call.attrs, ints(call.attrs.pool_size))
+    is_even = not call.attrs.ceil_mode and (call.attrs.count_include_pad or not any(shape.before + shape.after))
+    if is_even and not is_fixed(*call.shape[2:]):
+        return divided(total, math.prod(shape.size))
+    window, counts = dataclasses.astuple(shape), []
     for length, outputs, size, stride, dilation, before, after in zip(
         call.args[0].shape[2:], call.shape[2:], *window, strict=True
     ):
-        taps = np.arange(outputs)[:, None] * stride + np.arange(size) * dilation - before
-        low, high = (-before, length + after) if call.attrs.count_include_pad else (0, length)
+        taps = np.arange(int(outputs))[:, None] * stride + np.arange(size) * dilation - before
+        low, high = (-before, int(length) + after) if call.attrs.count_include_pad else (0, int(length))
         counts.append(((taps >= low) & (taps < high)).sum(axis=1))
     return divided(total, np.maximum(np.outer(*counts), 1))
 
@@ -71,7 +76,7 @@ def _adaptive_average_pool(call: Call) -> Node | None:
         return x
     if call.shape[2:] == (1, 1):
         return mean_over(x, (2, 3))
-    size = tuple(a // b for a, b in zip(x.shape[2:], call.shape[2:], strict=True))
+    size = ints(a // b for a, b in zip(x.shape[2:], call.shape[2:], strict=True))
     return divided(Pool([x], call.shape, call.dtype, WindowShape(size, size), "sum_pool"), math.prod(size))
 
 
@@ -85,7 +90,7 @@ def _resize(call: Call) -> Node | None:
     if attrs.layout != "NCHW" or not (floored or is_linear):
         return None
     for axis in (3, 2):
-        old, new = x.shape[axis], call.shape[axis]
+        old, new = int(x.shape[axis]), int(call.shape[axis])
         steps = np.arange(new)
         if floored:
             x = primitives.take(x, constant(steps * old // new, "int32"), axis)

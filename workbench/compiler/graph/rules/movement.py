@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from workbench.compiler.symbolic import is_fixed
 from workbench.compiler.graph import primitives
 from workbench.compiler.graph.nodes import Node
 from workbench.compiler.graph.primitives import apply, broadcast, constant, reshape
@@ -18,7 +19,7 @@ on_any_type("broadcast_to")(lambda call: broadcast(call.args[0], call.shape))
 on_any_type("full", "full_like")(lambda call: broadcast(apply("astype", call.args[1], dtype=call.dtype), call.shape))
 on_any_type("zeros", "zeros_like")(lambda call: broadcast(constant(0, call.dtype), call.shape))
 on_any_type("ones", "ones_like")(lambda call: broadcast(constant(1, call.dtype), call.shape))
-on_any_type("arange")(lambda call: constant(call.args[0] + call.args[2] * np.arange(call.shape[0]), call.dtype))
+on_any_type("arange")(lambda call: primitives.counted(call.args[0], call.shape[0], call.args[2], call.dtype))
 on_any_type("concat")(lambda call: primitives.concat(call.args[0], int(call.attrs.axis or 0)))
 
 
@@ -35,11 +36,19 @@ def _stack(call: Call) -> Node:
     return primitives.concat([reshape(part, primitives.resized(call.shape, axis, 1)) for part in call.args[0]], axis)
 
 
+def _part(x: Node, axis: int, part: slice) -> Node:
+    kept = range(x.shape[axis])[part]
+    return primitives.sliced(x, axis, kept.start, len(kept), kept.step)
+
+
 @on_any_type("strided_slice")
 def _strided_slice(call: Call) -> Node | None:
     result, axes, begins, ends, *steps = call.args
-    for axis, *part in zip(axes, begins, ends, steps[0] if steps else [1] * len(axes), strict=True):
-        result = primitives.sliced(result, axis, slice(*part))
+    for axis, start, end, step in zip(axes, begins, ends, steps[0] if steps else [1] * len(axes), strict=True):
+        if call.attrs.assume_inbound and not is_fixed(start, end, result.shape[axis]):
+            result = primitives.sliced(result, axis, start, call.shape[axis], int(step))
+        else:
+            result = _part(result, axis, slice(start, end, step))
     return result if result.shape == call.shape else None
 
 
@@ -47,7 +56,7 @@ def _strided_slice(call: Call) -> Node | None:
 def _split(call: Call) -> list[Node]:
     (x,), axis, cuts = call.args, int(call.attrs.axis), call.attrs.indices_or_sections
     edges = ints(cuts) if hasattr(cuts, "__len__") else [call.shape[axis] * n for n in range(1, int(cuts))]
-    return [primitives.sliced(x, axis, slice(*pair)) for pair in itertools.pairwise([0, *edges, None])]
+    return [_part(x, axis, slice(*pair)) for pair in itertools.pairwise([0, *edges, None])]
 
 
 @on_any_type("take")
@@ -67,9 +76,9 @@ def _index(call: Call) -> Node | None:
         return None
     flat = constant(0, "int64")
     for index, size in zip(indices, source.shape, strict=False):
-        index = apply("astype", index, dtype="int64")
-        index = apply("where", apply("less", index, 0, dtype="bool"), apply("add", index, size), index)
-        flat = apply("add", apply("multiply", flat, size), index)
+        index, length = apply("astype", index, dtype="int64"), primitives.scalar(size, "int64")
+        index = apply("where", apply("less", index, 0, dtype="bool"), apply("add", index, length), index)
+        flat = apply("add", apply("multiply", flat, length), index)
     rows = reshape(source, (math.prod(source.shape[: len(indices)]), *source.shape[len(indices) :]))
     return reshape(primitives.take(rows, flat, 0), call.shape)
 

@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 
+from workbench.compiler.symbolic import broadcast_shapes, is_fixed
 from workbench.compiler.graph import primitives
 from workbench.compiler.graph.integers import Bytes, matmul_terms
 from workbench.compiler.graph.nodes import BYTES, MatMul, Node, QuantisedConstant, Reshape, Shape, is_operator
@@ -23,24 +24,24 @@ def _matmul(call: Call) -> Node | None:
     left, right = call.args
     left = reshape(left, (1, left.size)) if len(left.shape) == 1 else left
     right = reshape(right, (right.size, 1)) if len(right.shape) == 1 else right
-    batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
     return reshape(_product(left, right, (*batch, left.shape[-2], right.shape[-1])), call.shape)
 
 
 def _product(left: Node, right: Node, shape: Shape) -> Node:
     """Splits a very deep product into a sum of shallower ones, whose rounding errors stay small."""
-    if left.shape[-1] <= DEEPEST_PRODUCT:
+    if not is_fixed(left.shape[-1]) or left.shape[-1] <= DEEPEST_PRODUCT:
         return MatMul([left, right], shape, left.dtype)
     depth, rank = primitives.LONGEST_SUM, len(left.shape)
     count, rest = divmod(left.shape[-1], depth)
-    rows = reshape(primitives.sliced(left, -1, slice(count * depth)), (*left.shape[:-1], count, depth))
+    rows = reshape(primitives.sliced(left, -1, 0, count * depth), (*left.shape[:-1], count, depth))
     rows = primitives.permute(rows, [*range(rank - 2), rank - 1, rank - 2, rank])
-    columns = reshape(primitives.sliced(right, -2, slice(count * depth)), (*right.shape[:-2], count, depth, shape[-1]))
+    columns = reshape(primitives.sliced(right, -2, 0, count * depth), (*right.shape[:-2], count, depth, shape[-1]))
     result = reshape(primitives.total(_product(rows, columns, (*shape[:-2], count, *shape[-2:])), [-3]), shape)
     if not rest:
         return result
-    tail = slice(count * depth, None)
-    return apply("add", result, _product(primitives.sliced(left, -1, tail), primitives.sliced(right, -2, tail), shape))
+    tail = count * depth, rest
+    return apply("add", result, _product(primitives.sliced(left, -1, *tail), primitives.sliced(right, -2, *tail), shape))
 
 
 @rule("dequantize", floats_only=False)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.compiler.symbolic import is_fixed, most
 from workbench.compiler.graph import primitives
 from workbench.compiler.graph.nodes import Item, KernelCall, Mean, Node, Reduce, is_operator
 from workbench.compiler.graph.primitives import apply, constant, reshape
@@ -15,6 +16,8 @@ from workbench.compiler.graph.rules.registry import Call, Seen, ints, rule
 
 def divided(total: Node, count: Any) -> Node:
     """Multiplies by the reciprocal. The pass `exact_division` divides instead wherever the last bit could matter."""
+    if not is_fixed(count):
+        return apply("divide", total, primitives.scalar(count, total.dtype))
     product = apply("multiply", total, constant(1 / np.asarray(count), total.dtype))
     if product.value is not None:
         return product
@@ -25,7 +28,7 @@ def mean_over(
     x: Node, axes: tuple[int, ...], centre: Node | None = None, longest: int = primitives.LONGEST_SUM
 ) -> Node:
     total = primitives.total(x, axes, centre, longest)
-    return divided(total, x.size // total.size)
+    return divided(total, math.prod(x.shape[axis] for axis in axes))
 
 
 def _variance(x: Node, axes: tuple[int, ...], seen: Seen) -> Node:
@@ -52,7 +55,9 @@ def _softmax(x: Node, axis: int, seen: Seen, masked_rows_are_zero: bool = False)
     if masked_rows_are_zero:
         largest = clip(largest, float(np.finfo("float32").min), math.inf)
     powers = apply("exp", apply("subtract", x, largest))
-    total = primitives.total(powers, [axis])
+    # Stages would keep attention from running row by row, and each lane of a vector sums its own share anyway.
+    is_row = not is_fixed(x.shape[axis]) and axis in (-1, len(x.shape) - 1)
+    total = primitives.total(powers, [axis], longest=most(x.shape[axis]) if is_row else primitives.LONGEST_SUM)
     # Any row with a finite entry sums to at least one.
     total = clip(total, 0.5, math.inf) if masked_rows_are_zero else total
     result = apply("multiply", powers, apply("divide", 1.0, total))

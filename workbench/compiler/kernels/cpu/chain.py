@@ -11,6 +11,7 @@ from typing import Any
 
 from tvm import tirx
 
+from workbench.compiler.symbolic import larger, least
 from workbench.compiler.kernels.access import Access, Index
 from workbench.compiler.kernels.cpu.gemm import Gemm, prefix_of
 from workbench.compiler.kernels.cpu.kernel import CpuKernel
@@ -60,7 +61,7 @@ class _ChainWriter(LoopWriter):
         self._span, self._group = chain.window.span(0, 1), chain.head_tile.vectors
         image, self._lanes = chain.window.image, chain.window.channels.lanes
         self._groups = ceil_div(chain.window.channels.count, self._group)
-        self._ring_width = max(chain.window.span(1, chain.window.output[2]), image.padding[1] + image.shape[2])
+        self._ring_width = larger(chain.window.span(1, chain.window.output[2]), image.padding[1] + image.shape[2])
 
     def write(self) -> tirx.PrimFunc:
         chain, (batches, height, width) = self._chain, self._window.output
@@ -89,16 +90,16 @@ class _ChainWriter(LoopWriter):
         if self._chain.tail and self._chain.tail_tile:
             self._tail_row(batch, y, self._chain.tail, self._chain.tail_tile)
 
-    def _pad(self, group: Index, slot: Index, columns: range) -> None:
-        with self.loop("x", len(columns)) as x, self.register_tile({"vector": self._group, "lane": self._lanes}) as at:
-            self.assign(self._ring, [group, slot, columns.start + x, *at], self._window.identity)
+    def _pad(self, group: Index, slot: Index, start: int, count: int) -> None:
+        with self.loop("x", count) as x, self.register_tile({"vector": self._group, "lane": self._lanes}) as at:
+            self.assign(self._ring, [group, slot, start + x, *at], self._window.identity)
 
     def _pad_sides(self) -> None:
         left, width = self._window.image.padding[1], self._window.image.shape[2]
-        if sides := [side for side in (range(left), range(left + width, self._ring_width)) if side]:
+        if sides := [side for side in ((0, left), (left + width, self._ring_width - left - width)) if side[1]]:
             with self.loop("slot", self._groups * self._span) as row:
                 for side in sides:
-                    self._pad(row // self._span, row % self._span, side)
+                    self._pad(row // self._span, row % self._span, *side)
 
     def _head_row(self, batch: Index, padded_y: Index, first: Index, group: Index) -> None:
         head, tile, image, buffers = self._chain.head, self._chain.head_tile, self._window.image, self._operands[0]
@@ -117,13 +118,14 @@ class _ChainWriter(LoopWriter):
             value = evaluate(head.store.formula, buffers, at, (*image.shape, head.columns.size), result)
             self.assign(self._ring, [group, slot, image.padding[1] + x, vector - first, lane], value)
         with self.otherwise():
-            self._pad(group, slot, range(self._ring_width))
+            self._pad(group, slot, 0, self._ring_width)
 
     def _window_row(self, batch: Index, y: Index, first: Index, group: Index) -> None:
         window, buffers = self._window, self._operands[1]
-        axes, shape = {"x": window.tile_pixels, "lane": self._lanes}, (*window.output, window.channels.size)
+        pixels = min(window.tile_pixels, least(window.output[2]))
+        axes, shape = {"x": pixels, "lane": self._lanes}, (*window.output, window.channels.size)
         down = tirx.ForKind.UNROLLED if window.size[0] <= 3 else tirx.ForKind.SERIAL
-        with self.tiles("tile", shape[2], window.tile_pixels) as left, self.loop("vector", self._group) as vector:
+        with self.tiles("tile", shape[2], pixels) as left, self.loop("vector", self._group) as vector:
             sums = self.allocate("sums", tuple(axes.values()))
             self.fill(sums, axes, window.identity)
             taps = {"j": window.size[1]} | axes

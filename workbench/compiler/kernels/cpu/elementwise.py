@@ -5,6 +5,7 @@ from typing import Any
 
 from tvm import s_tir
 
+from workbench.compiler.symbolic import magnitude, most, usual
 from workbench.compiler.kernels.access import Index, regroup
 from workbench.compiler.kernels.blocks import Stages, Vectors
 from workbench.compiler.kernels.cpu.kernel import PARALLEL_WORK, CpuKernel
@@ -21,8 +22,8 @@ class Map(MapForm, CpuKernel):
     def layout(self, store: Store, size: int) -> tuple[int, Vectors]:
         """Returns a part's rows and columns. The columns are the longest run that every access walks evenly."""
         walks = [access.dims for access in (store.target, *accesses(store.formula)) if access.dims]
-        columns = min((dims[-1][0] for dims in walks), default=1)
-        if any(regroup(dims, (size // columns, columns)) is None for dims in walks):
+        columns = min((dims[-1][0] for dims in walks), default=1, key=magnitude)
+        if size % columns or any(regroup(dims, (size // columns, columns)) is None for dims in walks):
             columns = 1
         return size // columns, Vectors(columns, self.lanes)
 
@@ -30,7 +31,8 @@ class Map(MapForm, CpuKernel):
         rows, columns = self.layout(store, size)
 
         def statement(row: Index, vector: Index, lane: Index) -> Any:
-            return store.statement(stages.buffers, (row, columns.element(vector, lane)), (rows, columns.size))
+            at = row, columns.element(vector, lane)
+            return columns.if_present(lane, store.statement(stages.buffers, at, (rows, columns.size)))
 
         stages.store(name, {"row": rows} | columns.axes, statement)
 
@@ -40,5 +42,5 @@ class Map(MapForm, CpuKernel):
             row, vector, lane = sch.get_loops(sch.get_sblock(f"part{number}"))
             step, unrolled = sch.split(vector, [None, choose(sch, divisors(columns.count, 4), 1)])
             as_register_tile(sch, [unrolled, lane])
-            if cpu.threads > 1 and size > PARALLEL_WORK:
-                sch.parallel(row if rows >= 4 * cpu.threads else sch.fuse(row, step))
+            if cpu.threads > 1 and most(size) > PARALLEL_WORK:
+                sch.parallel(row if usual(rows) >= 4 * cpu.threads else sch.fuse(row, step))

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from tvm import s_tir, tirx
 
+from workbench.compiler.symbolic import as_tir, is_fixed, typical
 from workbench.compiler.kernels.access import Dims, Index, extent, offset
 from workbench.compiler.kernels.blocks import Stages, Vectors
 from workbench.compiler.kernels.cpu import tiles
@@ -80,14 +81,15 @@ class Gemm(ProductForm, CpuKernel):
             at, extents = [batch, row, columns.element(vector, lane)], [batches, rows, columns.size]
             if self.kind == "conv":  # its batch is the group, and a pixel's groups lie side by side
                 at[:2], extents[:2] = (row, batch), (rows, batches)
-            return self.store.statement(stages.buffers, at, extents, widened(sums[batch, row, vector, lane]))
+            total = widened(sums[batch, row, vector, lane])
+            return columns.if_present(lane, self.store.statement(stages.buffers, at, extents, total))
 
         axes = {"batch": batches, "row": rows} | columns.axes
         padded = axes | {"row": rows + tiles.MAX_ROWS, "vector": columns.count + tiles.MAX_VECTORS}
         over = {f"k{number}": size for number, (size, _) in enumerate(depth)}
         sums = stages.reduce("sums", padded, over, term, dtype=self.accumulator)
         stages.store("result", axes, finish)
-        return stages.function().with_attr(DOT, self.dot.name) if self.dot else stages.function()
+        return tiles.with_notes(stages.function(), self.dot, rows)
 
     def offsets(self, taps: Sequence[Index]) -> list[Index]:
         """Returns how far each of the depth's indices moves along the data."""
@@ -121,6 +123,11 @@ class Gemm(ProductForm, CpuKernel):
 
         The `with` block gets the row, vector, lane and value of each sum, and stores it.
         """
+
+        def numbered(vector: Index) -> Index:
+            """A tile may be wider than columns that vary, and then repeats their last vector."""
+            return first + vector if is_fixed(count := self.columns.count) else tirx.min(first + vector, count - 1)
+
         axes = {"x": tile.rows, "vector": tile.vectors, "lane": self.columns.lanes}
         sizes = [size for size, _ in self.depth] or [1]
         unrolled = divisors(sizes[-1], 4)[-1]
@@ -129,23 +136,24 @@ class Gemm(ProductForm, CpuKernel):
         code.fill(sums, axes)
         marks = {DOT: self.dot.name} if self.dot else None
         with code.loops(steps) as taps, code.register_tile({"step": unrolled} | axes, marks) as (step, x, vector, lane):
-            at, packed = (*taps[:-1], taps[-1] * unrolled + step), batch * self.columns.count + first + vector
+            at, packed = (*taps[:-1], taps[-1] * unrolled + step), batch * self.columns.count + numbered(vector)
             for tap, size in zip(at, sizes, strict=True):
                 packed = packed * size + tap
             term = self.product(functools.partial(data, left + x, at), buffers, packed, lane)
             code.accumulate(sums, (x, vector, lane), term)
         with code.register_tile(axes) as (x, vector, lane):
-            yield left + x, first + vector, lane, sums[x, vector, lane]
+            yield left + x, numbered(vector), lane, sums[x, vector, lane]
 
     def sketches(self, cpu: Cpu) -> Sequence[Sketch]:
         """Sums the whole depth at once, or in blocks where a panel of weights and its rows would not fit in L2."""
-        rows, depth = extent(self.rows), extent(self.depth)
-        tile = best_tile(rows, self.columns.count, cpu)
-        whole = [functools.partial(self._whole_depth, tile=tile, sharing=each) for each in self._sharings(cpu)]
-        if rows <= tile.rows or depth < 2 * SHORTEST_BLOCK:
+        like = self._typical
+        rows, depth = extent(like.rows), extent(like.depth)
+        tile = best_tile(rows, like.columns.count, cpu)
+        whole = [functools.partial(self._whole_depth, tile=tile, sharing=each) for each in like._sharings(cpu)]
+        if rows <= tile.rows or depth < 2 * SHORTEST_BLOCK or not is_fixed(*self.sizes[2:]):
             return whole
         # The words of new data that each row reads. They are fewer than the depth where windows overlap.
-        row_size = min(depth, ceil_div(self._words(0), rows * extent(self.batch)))
+        row_size = min(depth, ceil_div(like._words(0), rows * extent(like.batch)))
         # One panel is in use while the next arrives.
         crowd = 4 * (2 * tile.vectors * self.columns.lanes * depth + min(rows, BLOCK_ROWS) * row_size)
         counts = divisors(self.depth[0][0], depth // SHORTEST_BLOCK)
@@ -153,6 +161,10 @@ class Gemm(ProductForm, CpuKernel):
         others = sorted(counts[1:], key=lambda count: abs(math.log(count / best)))[:2]
         blocked = [functools.partial(self._blocked_depth, tile=tile, blocks=count) for count in others]
         return [*blocked, *whole] if best > 1 else [*whole, *blocked]
+
+    @functools.cached_property
+    def _typical(self) -> "Gemm":
+        return typical(self, extent(self.rows), 2 * BLOCK_ROWS)
 
     def _sharings(self, cpu: Cpu) -> list[Sharing]:
         """Returns the axes along which the threads may divide the work. None is for a small product on one thread."""
@@ -167,9 +179,10 @@ class Gemm(ProductForm, CpuKernel):
         return self.operands[operand].bytes // 4
 
     def _whole_depth(self, sch: s_tir.Schedule, cpu: Cpu, tile: Tile, sharing: Sharing) -> None:
-        rows, vectors = extent(self.rows), self.columns.count
+        like = self._typical
+        rows, vectors = extent(like.rows), like.columns.count
         row_tiles, column_tiles = ceil_div(rows, tile.rows), ceil_div(vectors, tile.vectors)
-        row_block, column_block = self._blocks(tile, row_tiles, column_tiles, cpu)
+        row_block, column_block = like._blocks(tile, row_tiles, column_tiles, cpu)
 
         height, width = choose_tile(sch, tile, rows, vectors, cpu)
         batch, row, vector, lane = sch.get_loops(sch.get_sblock("result"))
@@ -182,13 +195,14 @@ class Gemm(ProductForm, CpuKernel):
         as_register_tile(sch, [row, vector, lane])
         if sharing:
             sch.parallel(sch.fuse(batch, *blocks))
-        prefetch = 4 * self._words(1) > cpu.l2_bytes // 2 and row_tiles > 1
-        far_result = 4 * self._words(-1) > cpu.l2_bytes // 4
+        prefetch = 4 * like._words(1) > cpu.l2_bytes // 2 and row_tiles > 1
+        far_result = 4 * like._words(-1) > cpu.l2_bytes // 4
         accumulate_in_registers(sch, row_tile, cpu, [size for size, _ in self.depth] or [1], prefetch, far_result)
 
     def _blocked_depth(self, sch: s_tir.Schedule, cpu: Cpu, tile: Tile, blocks: int) -> None:
         """A block of the result stays in cache, and each block of the depth adds its register tiles to it."""
-        rows, vectors = extent(self.rows), self.columns.count
+        like = self._typical
+        rows, vectors = extent(like.rows), like.columns.count
         row_tiles, column_tiles = ceil_div(rows, tile.rows), ceil_div(vectors, tile.vectors)
         row_block = even_block(row_tiles, BLOCK_ROWS // tile.rows)
         tile_bytes = 4 * row_block * tile.rows * tile.vectors * self.columns.lanes

@@ -6,6 +6,7 @@ from typing import Any
 
 from tvm import s_tir, tirx
 
+from workbench.compiler.symbolic import is_fixed, most
 from workbench.compiler.kernels.access import Index
 from workbench.compiler.kernels.blocks import Stages, Vectors
 from workbench.compiler.kernels.cpu.kernel import PARALLEL_WORK, CpuKernel, compute_locally
@@ -21,34 +22,47 @@ class Reduction(ReductionForm, CpuKernel):
 
     lanes: int
 
+    @property
+    def _has_rest(self) -> bool:
+        """Whether the terms after the last whole vector need a loop, because their number varies."""
+        return self.columns == 1 and not is_fixed(self.depth % self.lanes)
+
     def workload(self) -> tirx.PrimFunc:
         stages, columns = Stages(self.operands), Vectors(self.columns, self.lanes)
         combine, identity = REDUCERS[self.kind]
-        lanes = columns.lanes if columns.size > 1 else min(self.depth, columns.width)
-        steps = self.depth if columns.size > 1 else self.depth // lanes
+        is_across = columns.size != 1
+        lanes = columns.lanes if is_across else Vectors(self.depth, self.lanes).lanes
+        steps = self.depth if is_across else self.depth // lanes
 
         def source(row: Index, step: Index, column: Index) -> Any:
             return evaluate(self.source, stages.buffers, (row, step, column), (self.rows, self.depth, columns.size))
 
         def term(row: Index, vector: Index, lane: Index, step: Index) -> Any:
-            if columns.size > 1:
-                return source(row, step, columns.element(vector, lane))
+            if is_across:
+                return columns.value_or(lane, source(row, step, columns.element(vector, lane)), identity)
             return source(row, step * lanes + lane, 0)
 
         def tree(values: Sequence[Any]) -> Any:
             half = len(values) // 2
             return combine(tree(values[:half]), tree(values[half:])) if half else values[0]
 
+        def left_over(row: Index, step: Index) -> Any:
+            return source(row, step + steps * lanes, 0)
+
+        def tail(row: Index) -> list[Any]:
+            return [rest[row]] if self._has_rest else [left_over(row, step) for step in range(self.depth % lanes)]
+
         def finish(row: Index, vector: Index, lane: Index) -> Any:
             result = sums[row, vector, lane]
-            if columns.size == 1:
-                tail = [source(row, step, 0) for step in range(steps * lanes, self.depth)]
-                result = tree([*(sums[row, vector, each] for each in range(lanes)), *tail])
+            if not is_across:
+                result = tree([*(sums[row, vector, each] for each in range(lanes)), *tail(row)])
             at = (row, columns.element(vector, lane))
-            return self.store.statement(stages.buffers, at, (self.rows, columns.size), result)
+            return columns.if_present(lane, self.store.statement(stages.buffers, at, (self.rows, columns.size), result))
 
         axes = {"row": self.rows} | columns.axes
         sums = stages.reduce("sums", axes | {"lane": lanes}, {"step": steps}, term, combine, identity)
+        if self._has_rest:
+            rest = stages.reduce("rest", {"row": self.rows}, {"step": self.depth % lanes}, left_over, combine, identity)
         stages.store("result", axes, finish)
         return stages.function()
 
@@ -64,6 +78,10 @@ class Reduction(ReductionForm, CpuKernel):
         *tile, step = compute_locally(sch, "sums", column_tile, 4)
         sch.reorder(step, *tile)
         as_register_tile(sch, tile)
-        if cpu.threads > 1 and self.result_size * self.depth > PARALLEL_WORK:
+        steps = {"sums": step}
+        if self._has_rest:
+            steps["rest"] = compute_locally(sch, "rest", column_tile, 1)[0]
+        if cpu.threads > 1 and most(self.result_size * self.depth) > PARALLEL_WORK:
             sch.parallel(sch.fuse(row_tile, column_tile))
-        sch.decompose_reduction(sch.get_sblock("sums"), step)
+        for name, loop in steps.items():
+            sch.decompose_reduction(sch.get_sblock(name), loop)

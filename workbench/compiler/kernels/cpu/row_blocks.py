@@ -9,6 +9,8 @@ from typing import Any
 
 from tvm import tirx
 
+from workbench.compiler.kernels.blocks import Vectors
+from workbench.compiler.symbolic import as_tir, is_fixed, magnitude, typical
 from workbench.compiler.kernels.access import Access, Index
 from workbench.compiler.kernels.cpu.elementwise import Map
 from workbench.compiler.kernels.cpu.gemm import Gemm, prefix_of
@@ -22,6 +24,7 @@ from workbench.compiler.kernels.loop_writer import LoopWriter
 from workbench.compiler.targets.cpu import Cpu
 
 RowKernel = Gemm | Reduction | Map
+VARYING_PANEL = 3
 
 
 @dataclass(frozen=True)
@@ -43,8 +46,8 @@ class RowBlocks(CpuKernel):
 
     @property
     def signature(self) -> str:
-        widest = max(map(self.width, range(len(self.parts))))
-        return f"{self.batches}x{self.rows}x{widest}" if self.batches > 1 else f"{self.rows}x{widest}"
+        widest = max(map(self.width, range(len(self.parts))), key=magnitude)
+        return f"{self.batches}x{self.rows}x{widest}" if self.batches != 1 else f"{self.rows}x{widest}"
 
     @property
     def flops(self) -> int:
@@ -57,20 +60,28 @@ class RowBlocks(CpuKernel):
     def workload(self) -> tirx.PrimFunc:
         code, blocks = LoopWriter(self.operands), ceil_div(self.rows, self.block)
         with code.jobs("block", self.batches * blocks, self.parallel) as number:
-            first = tirx.min(number % blocks * self.block, self.rows - self.block)
+            first = number % blocks * self.block
+            first = tirx.min(first, self.rows - self.block) if is_fixed(self.rows) else first
             _Block(self, code, number // blocks, first).write()
         return code.function()
 
 
+def panel_vectors(product: Gemm) -> int:
+    """Returns the vectors of columns for which to choose a tile. If they vary, a wide tile would often be half empty."""
+    return product.columns.count if is_fixed(product.columns.count) else VARYING_PANEL
+
+
 def _rows_from(buffer: Any, start: Index) -> Computed:
     """Lets a block's rows of a tensor be read at that whole tensor's addresses."""
-    return Computed(lambda address: buffer[address - start])
+    return Computed(lambda address: buffer[as_tir(address - start)])
 
 
 class _Block:
     def __init__(self, kernel: RowBlocks, code: LoopWriter, batch: Index, first: Index) -> None:
         self._kernel, self._code, self._batch, self._first = kernel, code, batch, first
         row, widths = batch * kernel.rows + first, [kernel.width(n) for n in range(len(kernel.parts) - 1)]
+        # Where the rows vary, the last block is cut short. Otherwise it overlaps the one before.
+        self._rows = kernel.block if is_fixed(kernel.rows) else tirx.min(kernel.rows - first, kernel.block)
         self._between = [
             code.allocate(f"rows{n}", (kernel.block * width,), kernel.parts[n].operands[-1].dtype)
             for n, width in enumerate(widths)
@@ -96,10 +107,9 @@ class _Block:
             self._code.assign(between, [row * width + column], cast(value, str(between.dtype)))
 
     def _map(self, number: int, _: Map) -> None:
-        code, width = self._code, self._kernel.width(number)
-        rows, lanes = self._kernel.block, min(width, self._kernel.cpu.lanes)
-        with code.loop("row", rows) as row, code.tiles("vector", width, lanes) as left, code.lanes(lanes) as lane:
-            self._store(number, row, left + lane)
+        code, columns = self._code, Vectors(self._kernel.width(number), self._kernel.cpu.lanes)
+        with code.loop("row", self._rows) as row, code.vectors(columns) as column:
+            self._store(number, row, column)
 
     def _reduction(self, number: int, part: Reduction) -> None:
         code, lanes, (combine, identity) = self._code, self._kernel.cpu.lanes, REDUCERS[part.kind]
@@ -110,7 +120,7 @@ class _Block:
         def source(column: Index) -> Any:
             return evaluate(part.source, self._buffers[number], *self._place(row, column, part.depth))
 
-        with code.loop("row", self._kernel.block) as row:
+        with code.loop("row", self._rows) as row:
             sums = code.allocate("sums", (ways * lanes,))
             with code.register_tile(tile) as (way, lane):
                 code.assign(sums, [way * lanes + lane], identity)
@@ -118,9 +128,12 @@ class _Block:
                 at = way * lanes + lane
                 code.accumulate(sums, [at], source(step * ways * lanes + at), combine)
             if rest:
-                with code.lanes(lanes) as lane:
-                    nothing, last = tirx.const(identity, "float32"), source(part.depth - lanes + lane)
-                    code.accumulate(sums, [lane], tirx.Select(lane < lanes - rest, nothing, last), combine)
+                with code.lanes(lanes) as lane:  # the last vector, without the terms that the others had
+                    columns, nothing = Vectors(part.depth, lanes), tirx.const(identity, "float32")
+                    at = part.depth - lanes + lane if is_fixed(part.depth) else columns.element(whole, lane)
+                    is_counted = lane < lanes - rest if is_fixed(part.depth) else at < whole * lanes
+                    last = columns.value_or(lane, source(at), identity)
+                    code.accumulate(sums, [lane], tirx.Select(is_counted, nothing, last), combine)
             for way in range(1, ways):
                 with code.lanes(lanes) as lane:
                     code.accumulate(sums, [lane], sums[way * lanes + lane], combine)
@@ -129,15 +142,19 @@ class _Block:
 
     def _product(self, number: int, part: Gemm) -> None:
         code, buffers = self._code, self._buffers[number]
-        tile = best_tile(self._kernel.block, part.columns.count, self._kernel.cpu)
+        tile = best_tile(self._kernel.block, panel_vectors(part), self._kernel.cpu)
+
+        def present(row: Index) -> Index:
+            return row if is_fixed(self._kernel.rows) else tirx.min(row, self._rows - 1)
 
         def element(row: Index, taps: Sequence[Index], within: int) -> Any:
-            start = Access(0, (*part.batch, *part.rows), part.start).address(*self._place(row, 0, 1))
+            start = Access(0, (*part.batch, *part.rows), part.start).address(*self._place(present(row), 0, 1))
             return buffers[0][start + sum(part.offsets(taps)) + within]
 
         with (
             code.tiles("panel", part.columns.count, tile.vectors) as first,
             code.tiles("tile", self._kernel.block, tile.rows) as left,
             part.write_tile(code, buffers, tile, left, first, element, self._batch) as (row, vector, lane, result),
+            code.if_present(part.columns, lane),
         ):
-            self._store(number, row, part.columns.element(vector, lane), result)
+            self._store(number, present(row), part.columns.element(vector, lane), result)

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from tvm import s_tir, tirx
 
+from workbench.compiler.symbolic import typical, usual
 from workbench.compiler.kernels.access import Dims, Index, extent, offset
 from workbench.compiler.kernels.blocks import Stages
 from workbench.compiler.kernels.cpu.kernel import CpuKernel, choose_block, even_block
-from workbench.compiler.kernels.cpu.tiles import MAX_ROWS, MAX_VECTORS, accumulate_in_registers, best_tile, choose_tile
+from workbench.compiler.kernels.cpu.tiles import MAX_ROWS, MAX_VECTORS, accumulate_in_registers, best_tile, choose_tile, with_notes
 from workbench.compiler.kernels.cpu.transforms import combination
 from workbench.compiler.kernels.expressions import Store, add_all
 from workbench.compiler.kernels.forms import ProductForm
@@ -43,7 +44,7 @@ class Halves:
     @classmethod
     def of(cls, rows: int, depth: int, columns: int, cpu: Cpu) -> "Halves":
         """`depth` and `columns` must each be a whole number of pairs of vectors."""
-        pairs, vectors, steps = ceil_div(rows, 2), columns // (2 * cpu.lanes), depth // (2 * cpu.lanes)
+        pairs, vectors, steps = ceil_div(usual(rows), 2), columns // (2 * cpu.lanes), depth // (2 * cpu.lanes)
 
         def cost(width: int) -> float:
             """Each strip reads all the data again, and each thread should have two."""
@@ -139,16 +140,16 @@ class Strassen(ProductForm, CpuKernel):
         products = stages.compute("products", strip | place | tile, lambda *at: sums[at])
         quarters = {"pair": self.pairs, "vector": halves.vectors, "odd": 2, "half": 2, "lane": halves.lanes}
         stages.store("result", strip | quarters, finish)
-        return stages.function()
+        return with_notes(stages.function(), None, self.pairs)
 
     def sketches(self, cpu: Cpu) -> Sequence[Sketch]:
         # Threads that take blocks of rows keep their data in their own cache, but each reads all the weights.
-        by_rows = self.pairs >= BLOCK_PAIRS * cpu.threads or self.halves.strips < cpu.threads
+        by_rows = usual(self.pairs) >= BLOCK_PAIRS * cpu.threads or self.halves.strips < cpu.threads
         choices = [by_rows, not by_rows] if cpu.threads > 1 else [True]
         return [functools.partial(self._schedule, by_rows=choice) for choice in choices]
 
     def _schedule(self, sch: s_tir.Schedule, cpu: Cpu, by_rows: bool) -> None:
-        pairs, halves = self.pairs, self.halves
+        pairs, halves = typical(self, self.pairs, 2 * BLOCK_PAIRS).pairs, self.halves
         tile = best_tile(pairs, halves.vectors, cpu)
         row_tiles = ceil_div(pairs, tile.rows)
         default_block = even_block(row_tiles, ceil_div(BLOCK_PAIRS, tile.rows), cpu.threads if by_rows else 1)

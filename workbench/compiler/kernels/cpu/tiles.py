@@ -4,8 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from tvm import s_tir
+from tvm import s_tir, tirx
 
+from workbench.runtime.ranges import SIZES
+from workbench.compiler.kernels.cpu.dots import DOT, Dot
+from workbench.compiler.symbolic import Symbolic, most, smallest
 from workbench.compiler.kernels.cpu.kernel import compute_locally
 from workbench.compiler.kernels.kernel import as_register_tile, ceil_div, choose, divisors
 from workbench.compiler.targets.cpu import Cpu
@@ -22,6 +25,11 @@ PREFETCH_RESULT = "workbench.prefetch_result"
 PREFETCH_STREAM, STREAM = "workbench.prefetch_stream", "stream"
 # On a loop over (block of the depth, panel), whose panels do not follow each other in memory.
 DEPTH_BLOCKS, PANEL_VECTORS = "workbench.depth_blocks", "workbench.panel_vectors"
+
+# On a function whose rows vary: their number, as a parameter's place, its factor and a constant; and the fewest
+# that a call has if it is not empty.
+ROWS, FEWEST_ROWS = "workbench.rows", "workbench.fewest_rows"
+ROW = "v_row", "v_tile", "v_pair"  # what the products call the axis of their rows
 
 # Accumulators extend this far past their matrix, so that an edge tile needs no branch.
 MAX_ROWS = 14
@@ -53,6 +61,17 @@ def best_tile(rows: int, vectors: int, cpu: Cpu) -> Tile:
         <= cpu.registers
     ]
     return min(tiles, key=lambda tile: tile.cost(rows, vectors, cpu))
+
+
+def with_notes(function: tirx.PrimFunc, dot: Dot | None, rows: int) -> tirx.PrimFunc:
+    """Tells the loop passes which instruction a product's tiles take, and where they end."""
+    function = function.with_attr(DOT, dot.name) if dot else function
+    if not isinstance(rows, Symbolic):
+        return function
+    size, factor, constant = rows.linear
+    formulas = list(function.attrs[SIZES])
+    place = len(function.params) - 1 - len(formulas) + formulas.index(repr(size))
+    return function.with_attrs({ROWS: [place, factor, constant], FEWEST_ROWS: smallest(rows)})
 
 
 def choose_tile(sch: s_tir.Schedule, default: Tile, rows: int, vectors: int, cpu: Cpu) -> tuple[Any, Any]:
@@ -88,5 +107,5 @@ def accumulate_in_registers(
     sch.annotate(tile_loop, PREFETCH, choose(sch, [0, 1, 2], int(prefetch)))
     sch.annotate(tile_loop, PREFETCH_RESULT, choose(sch, [0, 1], int(far_result)))
     if cpu.lanes == 16:  # each vector of weights is a new cache line, which is more than the hardware foresees
-        leaves_l1 = 2 * 64 * math.prod(depth) >= cpu.l1_bytes // 2
+        leaves_l1 = 2 * 64 * most(math.prod(depth)) >= cpu.l1_bytes // 2
         sch.annotate(tile_loop, PREFETCH_STEPS, choose(sch, [0, 4, 8, 16], 8 * leaves_l1))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from tvm import s_tir, tirx
 
+from workbench.compiler.symbolic import most, typical
 from workbench.compiler.kernels.cpu.kernel import PARALLEL_WORK, CpuKernel, choose_block, compute_locally, even_block
 from workbench.compiler.kernels.cpu.tiles import TILE
 from workbench.compiler.kernels.forms import WindowForm
@@ -16,15 +17,19 @@ MAX_ROWS, MAX_PIXELS = 3, 10
 @dataclass(frozen=True)
 class Window(WindowForm, CpuKernel):
     @property
+    def _typical(self) -> "Window":
+        return typical(self, self.output[2], 2 * MAX_PIXELS)
+
+    @property
     def tile_pixels(self) -> int:
-        width = self.output[2]
+        width = self._typical.output[2]
         return min(range(1, min(width, 8) + 1), key=lambda size: ceil_div(width, size) * (size + 2))
 
     def workload(self) -> tirx.PrimFunc:
         return self.workload_over(self.channels.axes, MAX_ROWS, MAX_PIXELS)  # so that an edge tile needs no branch
 
     def schedule(self, sch: s_tir.Schedule, cpu: Cpu) -> None:
-        _, height, width = self.output
+        _, height, width = self._typical.output
         vectors = self.channels.count
         widths, pixels = range(1, min(width, MAX_PIXELS) + 1), self.tile_pixels
         tiles = ceil_div(width, pixels)
@@ -47,7 +52,7 @@ class Window(WindowForm, CpuKernel):
         sch.reorder(unit, i, j, y, x, lane)
         as_register_tile(sch, [*([i] if self.size[0] <= 3 else []), *([j] if self.size[1] <= 7 else []), y, x, lane])
         sch.vectorize(compute_in(sch, sch.get_sblock("padded"), vector_blocks)[-1])
-        if cpu.threads > 1 and self.work > PARALLEL_WORK:
+        if cpu.threads > 1 and most(self.work) > PARALLEL_WORK:
             sch.parallel(sch.fuse(batch, y_blocks, x_blocks, vector_blocks))
         sch.decompose_reduction(sch.get_sblock("sums"), i)
         sch.annotate(vector, TILE, 1)

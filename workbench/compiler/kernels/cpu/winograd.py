@@ -10,11 +10,12 @@ from typing import Any, ClassVar
 import numpy as np
 from tvm import s_tir, tirx
 
+from workbench.compiler.symbolic import typical, usual
 from workbench.compiler.kernels.access import Image, Index
 from workbench.compiler.kernels.blocks import Stages, Vectors
 from workbench.compiler.kernels.cpu.dots import DOT, Dot
 from workbench.compiler.kernels.cpu.kernel import CpuKernel, choose_block, compute_locally, even_block
-from workbench.compiler.kernels.cpu.tiles import MAX_ROWS, MAX_VECTORS, accumulate_in_registers, best_tile, choose_tile
+from workbench.compiler.kernels.cpu.tiles import MAX_ROWS, MAX_VECTORS, accumulate_in_registers, best_tile, choose_tile, with_notes
 from workbench.compiler.kernels.cpu.transforms import MAX_PRODUCTS, Transform, transformed_input, transformed_output
 from workbench.compiler.kernels.expressions import Store, add_all, cast
 from workbench.compiler.kernels.forms import ProductForm
@@ -25,6 +26,8 @@ from workbench.compiler.targets.cpu import Cpu
 TRANSFORM_CYCLES = 5.0
 MEMORY_CYCLES = {1: 0.22, 2: 0.14}  # by the channels in a step: the CPUs that multiply pairs have faster memory
 SPILL_CYCLES = 0.08  # per byte between the stages, where that leaves L2
+
+MANY_TILES = 160  # enough for the largest blocks
 
 Pair = tuple[Transform, Transform]
 
@@ -190,16 +193,16 @@ class Winograd(ProductForm, CpuKernel):
         half_out_axes = tile_axes | {"j": across.size, "y": down.outputs, "lane": filters.lanes}
         half_out = stages.compute("half_out", half_out_axes, output_column, sum_type)
         stages.store("result", tile_axes | {"y": down.outputs, "x": across.outputs, "lane": filters.lanes}, finish)
-        return stages.function().with_attr(DOT, self.dot.name) if self.dot else stages.function()
+        return with_notes(stages.function(), self.dot, tiles)
 
     def sketches(self, cpu: Cpu) -> Sequence[Sketch]:
         # Threads that take whole blocks keep their tiles in their own cache, but each reads all the weights.
-        whole_blocks = math.prod(self.grid) >= 40 * cpu.threads
+        whole_blocks = usual(math.prod(self.grid)) >= 40 * cpu.threads
         choices = [whole_blocks, not whole_blocks] if cpu.threads > 1 else [True]
         return [functools.partial(self._schedule, whole_blocks=each) for each in choices]
 
     def _schedule(self, sch: s_tir.Schedule, cpu: Cpu, whole_blocks: bool) -> None:
-        tiles, vectors = math.prod(self.grid), self.filters.count
+        tiles, vectors = math.prod(typical(self, math.prod(self.grid), MANY_TILES).grid), self.filters.count
         register_tile = best_tile(tiles, vectors, cpu)
         row_tiles, weight_bytes = ceil_div(tiles, register_tile.rows), self.operands[1].size * 4 // self.step
         tile_bytes = 4 * register_tile.rows * self._positions * (self.channels.size // self.step + self.filters.size)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from tvm.relax import op
 
+from workbench.frontend.importers.operands import require
 from workbench.frontend.importers.core.movement import replaced
 from workbench.frontend.importers.core.reductions import widened
-from workbench.frontend.importers.sizes import is_static
-from workbench.frontend.importers.tracer import Traced, assume_shape, aten, emit, rule
+from workbench.frontend.importers.tracer import Traced, assume_shape, aten, emit, follow_inputs, rule
 
 Ints = Sequence[int]
 
@@ -29,22 +29,30 @@ def _scaled_sum(bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any
     return (product if beta == 0 else (bias if beta == 1 else bias * beta) + product).to(a.dtype)
 
 
+def _filled(image: Tensor) -> Tensor:
+    for side in image.shape[2:]:
+        if not isinstance(side, int) and follow_inputs([side]):
+            require(side >= 1, "its input is smaller than its window")
+    return image
+
+
 def convolve(x: Tensor, weights: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
     """Convolve along one or two axes. `settings` are the stride, the padding, the dilation and the groups."""
-    result = emit((op.nn.conv1d, op.nn.conv2d)[x.ndim - 3], widened(x), widened(weights), *settings)
+    x = assume_shape(x, replaced(x.shape, 1, weights.shape[1] * settings[3]))
+    result = _filled(emit((op.nn.conv1d, op.nn.conv2d)[x.ndim - 3], widened(x), widened(weights), *settings))
     return (result if bias is None else result + bias.view(1, -1, *[1] * (x.ndim - 2))).to(x.dtype)
 
 
 def pool(kind: str, x: Tensor, size: Ints, stride: Ints, padding: Ints, dilation: Ints, **options: bool) -> Any:
     """Pool the last two axes of a float tensor. `kind` is max or avg."""
     image = widened(x) if x.ndim == 4 else widened(x).reshape(-1, 1, *x.shape[-2:]).transpose(0, 1)
-    result = emit(getattr(op.nn, f"{kind}_pool2d"), image, size, stride, padding, dilation, **options)
+    result = _filled(emit(getattr(op.nn, f"{kind}_pool2d"), image, size, stride, padding, dilation, **options))
     return result.reshape(*x.shape[:-2], *result.shape[-2:]).to(x.dtype)
 
 
 @rule(aten._native_batch_norm_legit_no_training)
 def _batch_norm(x: Tensor, scale: Any, shift: Any, mean: Tensor, variance: Tensor, _momentum: float, eps: float) -> Any:
-    if x.dtype == torch.float32 and is_static(x.shape):
+    if x.dtype == torch.float32 and follow_inputs(x.shape):
         affine = _affine(scale, shift, x.shape[1:2])
         result = emit(lambda *args: op.nn.batch_norm(*args, 1, eps, training=False)[0], x, *affine, mean, variance)
     else:
@@ -88,12 +96,12 @@ def _variance_and_mean(x: Tensor, axes: Ints | None, *, correction: Any = None, 
     axes = sorted(axis % values.ndim for axis in (axes or range(values.ndim)))
     count, lost = math.prod(values.shape[axis] for axis in axes), 1 if correction is None else correction
     keepdim = keepdim and bool(x.ndim)
-    if is_static(values.shape) and isinstance(values, Traced):
+    if follow_inputs(values.shape) and isinstance(values, Traced):
         variance = emit(op.variance, values, axes, keepdim)
     else:
         variance = (values - values.mean(axes, True)).square().mean(axes, keepdim)
     if lost:
-        variance = variance * count / (max(count - lost, 0) if isinstance(count, int) else count - lost)
+        variance = variance * count / torch.sym_max(count - lost, 0)
     return variance.to(x.dtype), values.mean(axes, keepdim).to(x.dtype)
 
 

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from tvm.relax import op
 
-from workbench.frontend.importers.core.pointwise import as_tensor, common_types
+from workbench.frontend.torch_internals import assume
+from workbench.frontend.importers.core.pointwise import aligned, as_tensor, common_types
 from workbench.frontend.importers.operands import require
 from workbench.frontend.importers.sizes import Size, at_least_zero, is_static, known
-from workbench.frontend.importers.tracer import Traced, assume_shape, aten, emit, rule, tracer
+from workbench.frontend.importers.tracer import Traced, assume_shape, aten, emit, follow_inputs, is_one, rule, tracer, window
 
 END = 2**62  # PyTorch and ONNX write "to the end" as a number at least this large
 
@@ -28,9 +29,16 @@ def replaced(shape: Sequence[Size], axis: int, *sizes: Size) -> list[Size]:
 def _view(x: Tensor, shape: Sequence[Size]) -> Tensor:
     given = [size for size in shape if not (isinstance(size, int) and size == -1)]
     if len(given) < len(shape):
-        rest = x.numel() // (math.prod(given) if is_static(given) else torch.sym_max(math.prod(given), 1))
+        rest = tracer().sizes.quotient(x.numel(), math.prod(given))
         shape = [rest if isinstance(size, int) and size == -1 else size for size in shape]
-    return x if str(list(x.shape)) == str(list(shape)) else emit(op.reshape, x, tracer().dimensions(shape))
+    if str(list(x.shape)) == str(list(shape)):
+        return x
+    if not is_static(x.shape) and follow_inputs([*x.shape, *shape]) and not tracer().in_branch:
+        counts = math.prod(x.shape), math.prod(shape)
+        if not tracer().sizes.are_same(*counts):
+            assume(counts[0] == counts[1])
+            x = window(emit(op.reshape, x, tracer().dimensions(counts[:1])), 0, 0, counts[1])
+    return emit(op.reshape, x, tracer().dimensions(shape))
 
 
 @rule(aten.unsqueeze)
@@ -42,7 +50,7 @@ def _unsqueeze(x: Tensor, axis: int) -> Tensor:
 @rule(aten.squeeze)
 def _squeeze(x: Tensor, axes: int | Sequence[int] | None = None) -> Tensor:
     named = range(x.ndim) if axes is None else [axes] if isinstance(axes, int) else axes
-    dropped = {axis % x.ndim for axis in named if x.ndim and known(x.shape[axis] == 1)}
+    dropped = {axis % x.ndim for axis in named if x.ndim and is_one(x.shape[axis])}
     return _view(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
@@ -56,7 +64,7 @@ def _permute(x: Tensor, axes: Sequence[int]) -> Tensor:
 def _expand(x: Tensor, shape: Sequence[Size], *, implicit: bool = False) -> Tensor:
     old = [*[1] * (len(shape) - x.ndim), *x.shape]
     shape = [was if isinstance(size, int) and size == -1 else size for was, size in zip(old, shape, strict=True)]
-    x = assume_shape(_view(x, old), [1 if known(was == 1) else size for was, size in zip(old, shape, strict=True)])
+    x = aligned(_view(x, old), like=shape)[0]
     return x if str(list(x.shape)) == str(shape) else emit(op.broadcast_to, x, tracer().dimensions(shape))
 
 
@@ -69,10 +77,16 @@ def _slice(x: Tensor, axis: int, start: Size | None, end: Size | None, step: int
             return x
         if is_static(x.shape):
             return emit(op.strided_slice, x, [axis], [kept.start], [max(kept.stop, kept.start)], [step])
+        if follow_inputs(x.shape) and kept:
+            return window(x, axis, kept.start, len(kept), step)
         return take(x, axis, torch.tensor(kept, dtype=torch.int64))
     start, end = 0 if start is None else _bound(start, size), size if end is None else _bound(end, size)
     length = at_least_zero((end - start + step - 1) // step)
-    return x if known(length == size) else take(x, axis, torch.arange(length) * step + start)
+    if known(length == size):
+        return x
+    if isinstance(step, int) and follow_inputs([*x.shape, start, length]):
+        return window(x, axis, start, length, step)
+    return take(x, axis, torch.arange(length) * step + start)
 
 
 def _bound(position: Size, size: Size) -> Size:
@@ -88,6 +102,11 @@ def _bound(position: Size, size: Size) -> Size:
 @rule(aten.select)
 def _select(x: Tensor, axis: int, position: Size) -> Tensor:
     if not is_static([x.shape[axis], position]):
+        if follow_inputs([*x.shape, position]) and not tracer().in_branch:
+            size, axis = x.shape[axis], axis % x.ndim
+            position = position if position >= 0 else position + size
+            assume((position >= 0) & (position < size))
+            return _view(window(x, axis, position, 1), replaced(x.shape, axis))
         return take(x, axis, wrapped(as_tensor(position, torch.int64), x.shape[axis]))
     position = range(x.shape[axis])[position]
     return _view(_slice(x, axis, position, position + 1, 1), replaced(x.shape, axis % x.ndim))
@@ -112,7 +131,7 @@ def _concatenate(tensors: Sequence[Tensor], axis: int) -> Tensor:
 @rule(aten.constant_pad_nd)
 def _pad(x: Tensor, widths: Sequence[Size], fill: float) -> Tensor:
     pairs = [(0, 0)] * (x.ndim - len(widths) // 2) + list(zip(widths[::2], widths[1::2], strict=True))[::-1]
-    if is_static([*x.shape, *widths]) and min(widths, default=0) >= 0 and x.dtype == torch.float32 and fill == 0:
+    if is_static(widths) and follow_inputs(x.shape) and min(widths, default=0) >= 0 and x.dtype == torch.float32 and fill == 0:
         return emit(op.nn.pad, x, [width for pair in pairs for width in pair]) if any(widths) else x
     for axis, pair in enumerate(pairs):
         shapes = (replaced(x.shape, axis, torch.sym_max(width, 0)) for width in pair)
@@ -138,7 +157,7 @@ def take(x: Tensor, axis: int, indices: Tensor) -> Tensor:
         indices = indices.clamp(0, size - 1).to(torch.int32)
         first, count = int(indices.flatten()[0]), indices.numel()
         step = int(indices.flatten()[1]) - first if count > 1 else 1
-        if step > 0 and is_static(x.shape) and torch.equal(indices.flatten(), first + step * torch.arange(count)):
+        if step > 0 and follow_inputs(x.shape) and torch.equal(indices.flatten(), first + step * torch.arange(count)):
             evenly_spaced = _slice(x, axis, first, first + step * (count - 1) + 1, step)
             return _view(evenly_spaced, replaced(x.shape, axis, *indices.shape))
     if is_static(indices.shape) and indices.numel() and not known(x.shape[axis] > 0):

@@ -11,8 +11,8 @@ from torch import Tensor
 from tvm import te, tirx
 from tvm.relax import op
 
-from workbench.frontend.importers.sizes import is_static, known
-from workbench.frontend.importers.tracer import SYMBOLS, Traced, assume_shape, aten, dtype_name, emit, emit_kernel, rule
+from workbench.frontend.importers.sizes import Size, is_static, known
+from workbench.frontend.importers.tracer import SYMBOLS, Traced, assume_shape, aten, dtype_name, emit, emit_kernel, rule, tracer
 from workbench.frontend.torch_internals import PROMOTION, elementwise_dtypes
 
 
@@ -20,29 +20,35 @@ def as_tensor(value: Any, dtype: torch.dtype) -> Tensor:
     if isinstance(value, Tensor):
         return value.to(dtype)
     if isinstance(value, SYMBOLS):
-        return torch.scalar_tensor(value, dtype=torch.int64).to(dtype)
+        return torch.scalar_tensor(value, dtype=torch.float64 if isinstance(value, torch.SymFloat) else torch.int64).to(dtype)
     with np.errstate(all="ignore"):  # a number that does not fit wraps or overflows, as in PyTorch's kernels
         return torch.from_numpy(np.array(value).astype(dtype_name(dtype)))
 
 
 def common_types(values: Sequence[Any], kind: PROMOTION = PROMOTION.DEFAULT) -> tuple[torch.dtype, torch.dtype]:
     """Return the type to compute in, and that of the result."""
-    return elementwise_dtypes(*(1 if isinstance(each, SYMBOLS) else each for each in values), type_promotion_kind=kind)
+    plain = (1.0 if isinstance(each, torch.SymFloat) else 1 if isinstance(each, SYMBOLS) else each for each in values)
+    return elementwise_dtypes(*plain, type_promotion_kind=kind)
 
 
-def aligned(*tensors: Tensor) -> Sequence[Tensor]:
-    """Prepare tensors for broadcasting. Sizes that depend on data are assumed equal, and checked at run time."""
-    if all(is_static(each.shape) for each in tensors):
+def aligned(*tensors: Tensor, like: Sequence[Size] = ()) -> Sequence[Tensor]:
+    """Prepare tensors for broadcasting, with each other and to `like`. Sizes that vary are assumed equal, and checked at run time."""
+    shapes = [*(each.shape for each in tensors), like]
+    if all(map(is_static, shapes)):
         return tensors
-    wanted: dict[int, Any] = {}
-    for each in tensors:
-        for axis, size in enumerate(each.shape, -each.ndim):
-            if not known(size == 1) and (axis not in wanted or isinstance(size, int)):
+    in_example, wanted = tracer().sizes.of_inputs.in_example, dict[int, Any]()
+    for shape in (like, *shapes[:-1]):
+        for axis, size in enumerate(shape, -len(shape)):
+            # A fixed size is preferred, and then one that is not 1 in the example.
+            is_better = not like and (isinstance(size, int) or in_example(wanted.get(axis, 0)) == 1 != in_example(size))
+            if (shape is like or not known(size == 1)) and (axis not in wanted or is_better):
                 wanted[axis] = size
-    return [
-        assume_shape(each, [1 if known(size == 1) else wanted[at] for at, size in enumerate(each.shape, -each.ndim)])
-        for each in tensors
-    ]
+
+    def fitted(size: Size, axis: int) -> Size:
+        is_spread = known(size == 1) or (in_example(size) == 1 and in_example(wanted[axis]) not in (1, None))
+        return 1 if is_spread else wanted[axis]
+
+    return [assume_shape(each, [fitted(size, at) for at, size in enumerate(each.shape, -each.ndim)]) for each in tensors]
 
 
 def promoted(function: Any, *values: Any, kind: PROMOTION = PROMOTION.DEFAULT, **keywords: Any) -> Tensor:

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from tvm.relax import op
 
-from workbench.frontend.importers.sizes import is_static
-from workbench.frontend.importers.tracer import aten, emit, rule
+from workbench.frontend.importers.tracer import aten, emit, follow_inputs, rule
 
 Axes = int | Sequence[int] | None
 
@@ -40,7 +39,7 @@ def _total(x: Tensor, axes: Axes = None, keep: bool = False, *, operator: Any, d
 
 @rule(aten.mean)
 def _mean(x: Tensor, axes: Axes = None, keep: bool = False, *, dtype: Any = None) -> Tensor:
-    if is_static(x.shape):
+    if follow_inputs(x.shape):
         return _total(x, axes, keep, operator=op.mean, dtype=dtype)
     return _total(x, axes, keep, operator=op.sum, dtype=dtype) / math.prod(x.shape[axis] for axis in _axes(x, axes))
 

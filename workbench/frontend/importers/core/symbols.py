@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from tvm.relax import op
 
-from workbench.frontend.importers.core.pointwise import as_tensor
+from workbench.frontend.importers.core.pointwise import as_tensor, common_types
 from workbench.frontend.importers.sizes import Size, at_least_zero
 from workbench.frontend.importers.tracer import SYMBOLS, Traced, assume_shape, aten, emit, rule, tracer
 from workbench.frontend.torch_internals import assume, formula_of
@@ -40,7 +40,7 @@ def _scalar_tensor(value: Size, *, dtype: torch.dtype | None = None) -> torch.Te
 
 @rule(aten.full)
 def _full(shape: Sequence[Size], value: Any, *, dtype: torch.dtype | None = None) -> torch.Tensor:
-    usual = torch.int64 if isinstance(value, SYMBOLS) else torch.tensor(value).dtype
+    usual = common_types([value])[1] if isinstance(value, SYMBOLS) else torch.tensor(value).dtype
     return as_tensor(value, dtype or usual).expand(shape)
 
 

@@ -10,12 +10,13 @@ import torch
 import torchvision  # noqa: F401  # it declares its operators
 from torch import Tensor
 
+from workbench.frontend.importers.core.pointwise import as_tensor
 from workbench.frontend.importers.core.layers import Ints
 from workbench.frontend.importers.core.movement import take
 from workbench.frontend.importers.core.reductions import widened
 from workbench.frontend.importers.decompositions.indexing import along
 from workbench.frontend.importers.operands import require, require_indices
-from workbench.frontend.importers.sizes import is_static
+from workbench.frontend.importers.sizes import Size, is_static
 from workbench.frontend.importers.tracer import aten, rule
 
 MAX_UNROLLED_TAPS = 8
@@ -52,15 +53,32 @@ def _measured_taps(resize: Callable[[Tensor], Tensor], size: int, outputs: int) 
     return torch.where(weights != 0, positions, positions[:, :1]), weights
 
 
+def _computed_taps(name: str, size: Size, outputs: Size, scale: Any, corners: bool) -> tuple[Tensor, Tensor]:
+    """Compute the positions and weights in each call, in float32 as PyTorch does."""
+    if name.endswith("_aa"):
+        raise NotImplementedError("antialiasing needs an image of a fixed size")
+    old, new, steps = as_tensor(size, torch.float32), as_tensor(outputs, torch.float32), torch.arange(outputs).float()
+    ratio = as_tensor(1 / scale, torch.float32) if scale else old / new
+    if "nearest" in name:
+        taps = [(((steps + 0.5 * ("exact" in name)) * ratio).floor(), torch.ones_like(steps))]
+    else:
+        exact = steps * ((old - 1) / (new - 1).clamp(min=1)) if corners else (steps + 0.5) * ratio - 0.5
+        taps = _grid_taps(exact, CUBIC) if "cubic" in name else _grid_taps(exact.clamp(min=0), LINEAR)
+    positions, weights = (torch.stack(each, 1) for each in zip(*taps, strict=True))
+    return positions.long(), weights  # `take` clamps them
+
+
 def _resize(x: Tensor, shape: Ints | None, *arguments: Any, operator: Any) -> Tensor:
-    if not is_static([*x.shape[2:], *(shape or ())]):
-        raise NotImplementedError("it needs an image whose size does not depend on data")
     rank, corners = x.ndim - 2, [each for each in arguments if isinstance(each, bool)]
     scales = list(arguments[len(corners) :])
     scales = scales if len(scales) == rank and not isinstance(scales[0], list) else scales[0] or [None] * rank
     shape = shape or [math.floor(size * scale) for size, scale in zip(x.shape[2:], scales, strict=True)]
     result = x if x.is_floating_point() or not corners else x.float()
     for axis in reversed(range(rank)):
+        if not is_static([*x.shape[2:], *shape]):
+            taps = _computed_taps(operator.__name__, x.shape[2 + axis], shape[axis], scales[axis], any(corners))
+            result = resample(result, 2 + axis, *taps)
+            continue
 
         def resize(combs: Tensor, axis: int = axis) -> Tensor:
             # The other axes are resized too, since PyTorch copies an image whose size stays as it is.

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from workbench.frontend.importers.sizes import is_static, known
 from workbench.frontend.importers.core.layers import Ints, convolve, pool
 from workbench.frontend.importers.core.movement import take
 from workbench.frontend.importers.decompositions.indexing import along
@@ -23,7 +24,7 @@ def _per_axis(values: int | Ints, rank: int) -> list[int]:
 def padded(x: Tensor, before: Ints, after: Ints, fill: float = 0) -> Tensor:
     """Pad the last axes. A negative width crops."""
     widths = [width for pair in reversed(list(zip(before, after, strict=True))) for width in pair]
-    return F.pad(x, widths, value=fill) if any(widths) else x
+    return x if all(known(width == 0) for width in widths) else F.pad(x, widths, value=fill)
 
 
 def taps(outputs: int, size: int, stride: int, dilation: int, before: int = 0) -> Tensor:
@@ -132,7 +133,7 @@ def largest_in_windows(x: Tensor, positions: Sequence[Tensor]) -> tuple[Tensor, 
     values, tap = gather_windows(x, inside).max(-1)
     flat, step = torch.zeros((), dtype=torch.int64), 1
     for back, (each, size) in enumerate(zip(reversed(inside), reversed(sizes), strict=True), start=1):
-        output = along(torch.arange(len(each)), -back, tap.ndim)
+        output = along(torch.arange(each.shape[0]), -back, tap.ndim)
         flat, tap, step = flat + each[output, tap % each.shape[1]] * step, tap // each.shape[1], step * size
     return values, flat
 
@@ -161,16 +162,17 @@ def _average_pool(x: Tensor, size: Ints, stride: Ints, padding: Ints, *options: 
 def _adaptive_taps(size: int, outputs: int) -> Tensor:
     """Return the positions in each window of adaptive pooling. The shorter windows are filled up with -1."""
     starts, ends = torch.arange(outputs) * size // outputs, -(-torch.arange(1, outputs + 1) * size // outputs)
-    positions = starts[:, None] + torch.arange(int((ends - starts).max()))
+    longest = int((ends - starts).max()) if is_static([size, outputs]) else (size + outputs - 1) // outputs + 1
+    positions = starts[:, None] + torch.arange(longest)
     return torch.where(positions < ends[:, None], positions, -1)
 
 
 @rule(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
 def _adaptive_average_pool(x: Tensor, shape: Ints) -> Tensor:
     sizes = x.shape[-len(shape) :]
-    if 0 in shape:
+    if any(known(size == 0) for size in shape):
         return x.new_zeros(*x.shape[: -len(shape)], *shape)
-    if not any(size % outputs for size, outputs in zip(sizes, shape, strict=True)):
+    if is_static([*sizes, *shape]) and not any(size % outputs for size, outputs in zip(sizes, shape, strict=True)):
         window = [size // outputs for size, outputs in zip(sizes, shape, strict=True)]
         return x if max(window) == 1 else _pooled("avg", x, _settings(len(shape), window, window, [0], [1]))
     for axis, (size, outputs) in enumerate(zip(sizes, shape, strict=True), x.ndim - len(shape)):
@@ -183,7 +185,7 @@ def _adaptive_average_pool(x: Tensor, shape: Ints) -> Tensor:
 
 @rule(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
 def _adaptive_max_pool(x: Tensor, shape: Ints) -> tuple[Tensor, Tensor]:
-    if 0 in shape:
+    if any(known(size == 0) for size in shape):
         nothing = x.new_zeros(*x.shape[: -len(shape)], *shape)
         return nothing, nothing.long()
     return largest_in_windows(x, list(map(_adaptive_taps, x.shape[-len(shape) :], shape)))

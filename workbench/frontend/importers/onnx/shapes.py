@@ -15,7 +15,7 @@ from workbench.frontend.importers.decompositions.selection import distinct
 from workbench.frontend.importers.onnx.rules import chosen, number, numbers, rule, sizes, torch_type
 from workbench.frontend.importers.operands import require, require_indices
 from workbench.frontend.importers.sizes import Size, at_least_zero, is_static, known
-from workbench.frontend.importers.tracer import Traced, aten
+from workbench.frontend.importers.tracer import Traced, aten, follow_inputs
 from workbench.frontend.torch_internals import assume
 
 REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
@@ -89,10 +89,18 @@ def _reshape(x: Tensor, shape: Tensor, allowzero: int = 0) -> Tensor:
     return aten.view(x, wanted) if isinstance(x, Traced) else x.reshape(wanted)
 
 
+def _larger(old: Size, new: Size) -> Size:
+    """Return the size that two broadcast to, if they stand to each other as they do in the example."""
+    if not follow_inputs([old, new]):
+        return old
+    return old if old == new or new == 1 else new
+
+
 @rule("Expand")
 def _expand(x: Tensor, shape: Tensor) -> Tensor:
     pairs = itertools.zip_longest(reversed(x.shape), reversed(_non_negative(sizes(shape))), fillvalue=1)
-    return x.expand([new if known(old == 1) else old for old, new in pairs][::-1])
+    wanted = [new if known(old == 1) else old if known(new == 1) else _larger(old, new) for old, new in pairs]
+    return x.expand(wanted[::-1])
 
 
 @rule("Unsqueeze")
