@@ -72,6 +72,7 @@ CPU: list[Pass] = [
     LoopPass("edge_tiles", "Moves bounds tests out of register tiles", cpu_lowering.edge_tiles, optional=True),
     LoopPass("dot_products", "Uses instructions for bytes and bfloat16", intrinsics.dot_products, optional=True),
     LoopPass("tail_tiles", "Adds shorter tiles for the last of the rows that vary", varying_loops.tail_tiles),
+    LoopPass("size_division", "Divides by sizes that vary with a product and a shift", varying_loops.divide_by_sizes),
     LoopPass("short_vectors", "Handles an axis that may be shorter than a vector", varying_loops.short_vectors),
     LoopPass(*_VECTOR_MATHS, intrinsics.vector_maths, optional=True),
     LoopPass("stack_buffers", "Puts small local buffers on the stack", cpu_lowering.stack_buffers),

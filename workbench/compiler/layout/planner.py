@@ -225,9 +225,9 @@ class Planner(ABC):
         layers = [layer for node in group.members for layer in node.layers]
         shapes = describe_shapes([source.shape for source in seed.inputs], seed.shape)
         self._steps.append(arguments.step(kernel, output, layers, shapes))
-        if guard := group.anchor and group.anchor.guard:
-            arguments.inputs[1] = guard.weights.storage
-            self._steps.append(arguments.step(guard.kernel(arguments.operands(output), kernel), output, layers, shapes))
+        for each in group.anchor.followers if group.anchor else ():
+            arguments.inputs[1] = each.weights.storage
+            self._steps.append(arguments.step(each.kernel(arguments.operands(output), kernel), output, layers, shapes))
 
     def _may_be_masked(self, group: Group) -> bool:
         """Scores on their way to a softmax, or with a huge constant in them, would overflow float16."""

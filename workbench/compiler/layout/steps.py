@@ -40,8 +40,8 @@ class Steps:
 
 
 @dataclass(frozen=True)
-class Guard:
-    """A second kernel, which corrects parts of the first one's result. It has the same operands but for its weights."""
+class Follower:
+    """A further kernel, which writes parts of the first one's result. It has the same operands but for its weights."""
 
     weights: View
     kernel: Callable[[tuple[Operand, ...], Any], Kernel]  # from its operands and the first kernel
@@ -53,7 +53,7 @@ class Anchor:
 
     order: Sequence[int]  # of the result's axes in memory
     kernel: Callable[[tuple[Operand, ...], Store], Kernel]
-    guard: Guard | None = None
+    followers: Sequence[Follower] = ()
 
 
 class Arguments:

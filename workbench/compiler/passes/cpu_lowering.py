@@ -17,45 +17,12 @@ from workbench.runtime.ranges import SIZES
 from workbench.compiler.kernels.kernel import ceil_div
 from workbench.compiler.ir import at_first_iteration, constant_size, mapping, module_pass, nodes_of, path_to, with_body
 from workbench.compiler.kernels.cpu.tiles import TILE
-from workbench.compiler.passes import bfloat16_lowering, exact_arithmetic
+from workbench.compiler.passes import bfloat16_lowering, varying_loops
 from workbench.runtime.targets import threads_of, triple_of
 
 MAX_STACK_ELEMENTS = 16_384
 Op.get("tirx.nearbyint").set_attr("TVectorizable", True)  # or a whole loop with it in would go lane by lane
 
-
-
-def _with_hidden_edge(block: s_tir.SBlockRealize, function: tirx.PrimFunc) -> s_tir.SBlockRealize:
-    """A test for an edge that varies would give a buffer another size in each turn of its loop."""
-    if SIZES not in function.attrs or set(function.params).isdisjoint(nodes_of(tvm.ir.Var, block.predicate)):
-        return block
-    hidden = tvm_ffi.structural_map(block.predicate, (tirx.LT, exact_arithmetic.opaque))
-    return s_tir.SBlockRealize(block.iter_values, hidden, block.block)
-
-
-_hide_edges = mapping(s_tir.SBlockRealize, _with_hidden_edge)
-
-
-@module_pass
-def _compact(module: tvm.IRModule) -> tvm.IRModule:
-    """Shrinks each stage's buffer to what one turn of its loop uses.
-
-    Where TVM cannot bound a size that varies, it takes the largest integer. Hand-written loops, on which it would, need
-    no shrinking.
-    """
-
-    def stages(function: Any) -> list[Any]:
-        return [buffer for block in nodes_of(s_tir.SBlock, function.body) for buffer in block.alloc_buffers]
-
-    functions = dict(module.functions_items())
-    written = {name: each for name, each in functions.items() if SIZES in each.attrs and not stages(each)}
-    others = tvm.IRModule({name: each for name, each in functions.items() if name not in written}, module.attrs)
-    module = blocks.CompactBufferAllocation()(_hide_edges(others))
-    for function in module.functions.values():
-        if any(constant_size(size) == 2**31 - 1 for buffer in stages(function) for size in buffer.shape):
-            raise ValueError("a stage's buffer has no bound")
-    module.update(tvm.IRModule(written))
-    return module
 
 
 _SIMPLIFY = blocks.StmtSimplify()
@@ -64,7 +31,7 @@ _FLATTENING = [
     blocks.LowerInitBlock(),
     blocks.PlanAndUpdateBufferAllocationLocation(),
     blocks.ConvertBlocksToOpaque(),
-    _compact,
+    varying_loops.compact_stages,
     blocks.LowerMatchBuffer(),
     _SIMPLIFY,
     blocks.LowerOpaqueBlock(),

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from workbench.compiler.symbolic import smallest, usual
+from workbench.compiler.symbolic import most, usual
 from workbench.common.precisions import BFLOAT16, FLOAT32
 from workbench.compiler.choices import DIRECT
 from workbench.compiler.graph import nodes
@@ -10,7 +10,7 @@ from workbench.compiler.graph.graph import node_pass
 from workbench.compiler.graph.nodes import Conv, IntegerConv, MatMul, Node, describe_shapes
 from workbench.compiler.kernels.cpu.dots import BYTE_PAIRS
 from workbench.compiler.kernels.cpu.integer_winograd import exact_transforms
-from workbench.compiler.kernels.cpu.strassen import Halves
+from workbench.compiler.kernels.cpu.strassen import MIN_ROWS, Halves
 from workbench.compiler.kernels.cpu.winograd import Pair, estimated_cycles
 from workbench.compiler.options import Options
 from workbench.compiler.passes.bfloat16 import dot_of
@@ -65,10 +65,9 @@ def winograd(node: Node, options: Options) -> Node | None:
     return pair and nodes.WinogradConv(node.inputs, node.shape, node.dtype, window, pair, in_pairs)
 
 
-# It saves an eighth of the products, and pays for each element of the data and the result. With few rows, it waits
-# for its weights, which are 1.75 times as large. So the default needs these many rows, and this much for
-# depth * columns / (depth + columns). A search tries half of each.
-MIN_ROWS, MIN_SIZE = 96, 200
+# It pays for each element of the data and the result, so the default needs this much for
+# depth * columns / (depth + columns). A search tries half of that, and half of the rows that it needs.
+MIN_SIZE = 200
 
 
 @node_pass
@@ -86,7 +85,7 @@ def strassen(node: Node, options: Options) -> Node | None:
         return None
     (depth, columns), cpu = weights.shape, Cpu.of(options.target)
     rows = node.size // columns
-    promise = min(smallest(rows) / MIN_ROWS, depth * columns / (depth + columns) / MIN_SIZE)
+    promise = min(most(rows) / MIN_ROWS, depth * columns / (depth + columns) / MIN_SIZE)
     is_aligned = depth % (2 * cpu.lanes) == columns % (2 * cpu.lanes) == 0
     if promise < 0.5 or not is_aligned or not Halves.of(rows, depth, columns, cpu).are_alike(weights):
         return None

@@ -84,8 +84,9 @@ def _into_level_two(tiles: TileLoop, distance: int, turns: tirx.For | None) -> t
         stride = math.ceil(panel / len(starts) / steps)
         fetches = [fetch(weights, start + step * stride + at + n, INTO_L2) for at in starts for n in range(0, stride, line)]
         return tiles.with_first(tiles.serial[-1], fetches)
-    # The fewer tiles a call has, the more lines each of their steps fetches.
+    # The fewer tiles a call has, the more lines each of their steps fetches. A single tile only waits for memory.
     stride, n = tirx.truncdiv(panel // len(starts) - 1, tirx.max(steps, 1)) + 1, tirx.Var("line", "int32")
+    stride *= tirx.min(tiles.loop.extent - 1, 1)
     first, last = ((each * stride) >> (line.bit_length() - 1) for each in (step, step + 1))
     fetches = [fetch(weights, start + (first + n) * line + at, INTO_L2) for at in starts]
     lines = tirx.For(n, 0, last - first, tirx.ForKind.SERIAL, tirx.stmt_seq(*fetches))

@@ -1,4 +1,4 @@
-"""The ends of loops whose length varies: a product's last rows, and an axis that is shorter than a vector."""
+"""Lowers what only a CPU kernel of varying sizes has: last rows, axes shorter than a vector, and division by sizes."""
 
 from typing import Any
 
@@ -6,17 +6,61 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from workbench.compiler.ir import at_first_iteration, mapping, nodes_of, op_name, path_to, substituted, with_body
+from workbench.compiler.passes.exact_arithmetic import opaque
+from workbench.runtime.ranges import SIZES
+from workbench.compiler.ir import at_first_iteration, constant_size, mapping, module_pass, nodes_of, op_name, path_to, substituted, with_body
 from workbench.compiler.kernels.cpu.tiles import FEWEST_ROWS, ROW, ROWS, TILE
 from workbench.compiler.kernels.kernel import ceil_div
 
 _ROWS_LEFT, _TILE_ROW = "workbench.rows_left", "workbench.tile_row"  # the marks that `mark_rows` leaves
+_ENDLESS = 2**24
 FEW_TILES = 24  # with more, a last tile that is partly empty costs too little to repay the code for shorter ones
 
 
 def _like(loop: tirx.For, **changes: Any) -> tirx.For:
     names = "loop_var", "min", "extent", "kind", "body", "thread_binding", "annotations"
     return tirx.For(*(changes.get(name, getattr(loop, name)) for name in names))
+
+
+def _stages(function: tirx.PrimFunc) -> list[Any]:
+    return [buffer for block in nodes_of(s_tir.SBlock, function.body) for buffer in block.alloc_buffers]
+
+
+def _without_edges(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Hides from TVM where the stages' buffers end. It would give them a size that varies, or none that it can bound."""
+    sizes = set(_sizes(function))
+
+    def hidden(block: s_tir.SBlockRealize) -> s_tir.SBlockRealize:
+        if sizes.isdisjoint(nodes_of(tvm.ir.Var, block.predicate)):
+            return block
+        return s_tir.SBlockRealize(block.iter_values, tvm_ffi.structural_map(block.predicate, (tirx.LT, opaque)), block.block)
+
+    def endless(buffer: Any) -> Any:
+        shape = [constant_size(size) or _ENDLESS for size in buffer.shape]
+        return tirx.decl_buffer(shape, buffer.dtype, buffer.name, scope=buffer.scope(), layout=None)
+
+    body = tvm_ffi.structural_map(function.body, (s_tir.SBlockRealize, hidden))
+    return function.with_body(substituted(body, {each: endless(each) for each in _stages(function)}))
+
+
+@module_pass
+def compact_stages(module: tvm.IRModule) -> tvm.IRModule:
+    """Shrinks each stage's buffer to what one turn of its loop uses. Hand-written loops have no stages."""
+    ours = {name: each for name, each in module.functions_items() if _sizes(each)}
+    written = {name: each for name, each in ours.items() if not _stages(each)}
+    staged = {name: _without_edges(each) if name in ours else each for name, each in module.functions_items() if name not in written}
+    module = s_tir.transform.CompactBufferAllocation()(tvm.IRModule(staged, module.attrs))
+    shapes = (buffer.shape for name in ours.keys() - written.keys() for buffer in _stages(module[name]))
+    if any((constant_size(size) or _ENDLESS) >= _ENDLESS for shape in shapes for size in shape):
+        raise ValueError("a stage's buffer has no bound")
+    module.update(tvm.IRModule(written))
+    return module
+
+
+def _sizes(function: Any) -> list[Any]:
+    """Returns the parameters for the sizes that one of our kernels takes. TVM's own kernels take theirs in 64 bits."""
+    taken = function.params if SIZES in function.attrs else ()
+    return [each for each in taken if tvm.ir.is_prim_expr(each) and str(each.ty.dtype) == "int32"]
 
 
 def _row_of(block: s_tir.SBlockRealize) -> Any:
@@ -85,7 +129,7 @@ def _in_two_versions(loop: tirx.For, function: tirx.PrimFunc) -> Any:
     """Runs a vector whole if the tests of all its lanes pass, and otherwise lane by lane."""
     if loop.kind != tirx.ForKind.VECTORIZED:
         return loop
-    sizes, tests = {each for each in function.params if tvm.ir.is_prim_expr(each)}, []
+    sizes, tests = set(_sizes(function)), []
 
     def is_of_lane(test: Any) -> bool:
         used = set(nodes_of(tvm.ir.Var, test))
@@ -106,12 +150,36 @@ def _in_two_versions(loop: tirx.For, function: tirx.PrimFunc) -> Any:
     return tirx.IfThenElse(_SIMPLIFY(all_pass), with_body(loop, whole), _like(loop, kind=tirx.ForKind.SERIAL))
 
 
-def _with_own_variables(*passes: Any) -> Any:
-    return tvm.transform.Sequential([*passes, tirx.transform.ConvertSSA()])
+@tirx.transform.prim_func_pass(opt_level=0, name="divide")
+def divide_by_sizes(function: tirx.PrimFunc, _module: Any, _context: Any) -> tirx.PrimFunc:
+    """Divides an index by a size with a product and a shift, as compilers do for constants (Granlund and Montgomery).
+
+    No index is negative. TVM cannot prove that, and its tests of the sign take LLVM minutes to compile.
+    """
+    sizes, binds, known = set(_sizes(function)), [], {}
+
+    def bound(name: str, value: Any) -> Any:
+        binds.append(tirx.Bind(variable := tirx.Var(name, "int64"), value))
+        return variable
+
+    def divided(node: Any) -> Any:
+        used = set(nodes_of(tvm.ir.Var, node.b))
+        if not (used and used <= sizes) or nodes_of(tvm.ir.TensorLoad, node.a) or str(node.ty.dtype) != "int32":
+            return node
+        if (key := tvm_ffi.structural_hash(node.b)) not in known:
+            divisor = tirx.max(node.b, 1).astype("int64")
+            shift = bound("shift", (94 - tirx.clz(divisor * 2 - 1)).astype("int64"))  # 31 + ceil(log2(divisor))
+            known[key] = bound("factor", tirx.truncdiv((tirx.const(1, "int64") << shift) + divisor - 1, divisor)), shift
+        index = tirx.Var("index", "int32")
+        quotient = ((index.astype("int64") * known[key][0]) >> known[key][1]).astype("int32")
+        return tirx.Let(index, node.a, quotient if isinstance(node, tirx.FloorDiv) else index - quotient * node.b)
+
+    body = tvm_ffi.structural_map(function.body, ((tirx.FloorDiv, tirx.FloorMod), divided)) if sizes else None
+    return function.with_body(tirx.stmt_seq(*binds, body)) if binds else function
 
 
 _SIMPLIFY = tvm.sym.Analyzer().simplify
 mark_rows = mapping(tirx.For, _marked)
 count_tiles = mapping(tirx.For, _counted)
 tail_tiles = mapping(tirx.AttrStmt, _with_tails)
-short_vectors = _with_own_variables(mapping(tirx.For, _in_two_versions))
+short_vectors = tvm.transform.Sequential([mapping(tirx.For, _in_two_versions), tirx.transform.ConvertSSA()])

@@ -23,13 +23,13 @@ from workbench.compiler.kernels.cpu.grouped_gemm import GROUP, GroupedGemm
 from workbench.compiler.kernels.cpu.integer_winograd import IntegerWinograd
 from workbench.compiler.kernels.cpu.range_guard import StrassenGuard, WinogradGuard, winograd_guard_weights
 from workbench.compiler.kernels.cpu.reduction import Reduction
-from workbench.compiler.kernels.cpu.strassen import Halves, Strassen
+from workbench.compiler.kernels.cpu.strassen import Halves, Strassen, may_have_few
 from workbench.compiler.kernels.cpu.window import Window
 from workbench.compiler.kernels.cpu.winograd import Winograd, transformed_weights
 from workbench.compiler.kernels.kernel import ceil_div, divisors
 from workbench.compiler.layout import anchors
 from workbench.compiler.layout.anchors import CHANNELS_LAST, Product, channels_last
-from workbench.compiler.layout.steps import Anchor, Arguments, Guard
+from workbench.compiler.layout.steps import Anchor, Arguments, Follower
 from workbench.compiler.layout.views import Storage, View
 from workbench.compiler.passes.bfloat16 import dot_of, pairs_pixels
 from workbench.compiler.targets.cpu import Cpu
@@ -152,8 +152,10 @@ def _strassen(
         planner.packed[key] = weights, _flat(halves.weights(weights))
     matrices = planner.packed[key][1]
     arguments.add(data, matrices)
-    guard = Guard(matrices, lambda operands, fast: StrassenGuard(operands, planner.cpu.threads > 1, fast))
-    return Anchor(order, lambda operands, store: Strassen(operands, data.start, rows, halves, store), guard)
+    few = Follower(matrices, lambda _, fast: replace(fast, for_few_rows=True))
+    guard = Follower(matrices, lambda operands, fast: StrassenGuard(operands, planner.cpu.threads > 1, fast))
+    followers = [few, guard] if may_have_few(extent(rows)) else [guard]
+    return Anchor(order, lambda operands, store: Strassen(operands, data.start, rows, halves, store), followers)
 
 
 def _winograd_weights(weights: np.ndarray, filters: Vectors, dot: Dot | None, node: Node, planner: CpuPlanner) -> View:
@@ -172,11 +174,11 @@ def winograd(node: nodes.WinogradConv, planner: CpuPlanner, arguments: Arguments
     )
     direct, used = winograd_guard_weights(weights, filters), weights.any(1).reshape(filters.size, -1)
     is_masked = bool((used.any(1) != used.all(1)).any())
-    guard = Guard(
+    guard = Follower(
         _flat(direct), lambda operands, fast: WinogradGuard(operands, planner.cpu.threads > 1, fast, is_masked)
     )
     form = anchors.image_of(data, node), anchors.pixels_of(node), channels, filters, transforms
-    return Anchor(CHANNELS_LAST, lambda operands, store: Winograd(operands, *form, store, dot=dot), guard)
+    return Anchor(CHANNELS_LAST, lambda operands, store: Winograd(operands, *form, store, dot=dot), [guard])
 
 
 @family(nodes.Pool)

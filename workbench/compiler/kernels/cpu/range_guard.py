@@ -131,7 +131,7 @@ class StrassenGuard(RangeGuard):
 
     def survey(self) -> Survey:
         length = Vectors(self.fast.depth, self.fast.halves.lanes)
-        return Survey(extent(self.fast.rows), length, self.fast.pairs, {"odd": 2}, {}, MAX_DOUBLINGS)
+        return Survey(extent(self.fast.rows), length, ceil_div(extent(self.fast.rows), 2), {"odd": 2}, {}, MAX_DOUBLINGS)
 
     def element(self, buffers: Sequence[Any], row: Index, place: Index) -> Any:
         return buffers[0][self.fast.start + offset(self.fast.rows, row) + place]

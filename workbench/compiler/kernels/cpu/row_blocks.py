@@ -25,6 +25,7 @@ from workbench.compiler.targets.cpu import Cpu
 
 RowKernel = Gemm | Reduction | Map
 VARYING_PANEL = 3
+WAYS = 4  # sums at once, which hide the latency of each
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ class _Block:
     def _reduction(self, number: int, part: Reduction) -> None:
         code, lanes, (combine, identity) = self._code, self._kernel.cpu.lanes, REDUCERS[part.kind]
         whole, rest = divmod(part.depth, lanes)
-        ways = divisors(whole, 4)[-1]  # several sums at once hide the latency of each
+        ways = divisors(whole, WAYS)[-1] if is_fixed(whole) else WAYS
         tile = {"way": ways, "lane": lanes}
 
         def source(column: Index) -> Any:
@@ -127,6 +128,9 @@ class _Block:
             with code.loop("step", whole // ways) as step, code.register_tile(tile) as (way, lane):
                 at = way * lanes + lane
                 code.accumulate(sums, [at], source(step * ways * lanes + at), combine)
+            if whole % ways:
+                with code.loop("step", whole % ways) as step, code.lanes(lanes) as lane:
+                    code.accumulate(sums, [lane], source((step + whole // ways * ways) * lanes + lane), combine)
             if rest:
                 with code.lanes(lanes) as lane:  # the last vector, without the terms that the others had
                     columns, nothing = Vectors(part.depth, lanes), tirx.const(identity, "float32")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from tvm import s_tir, tirx
 
-from workbench.compiler.symbolic import typical, usual
+from workbench.compiler.symbolic import is_fixed, smaller, smallest, typical, usual
 from workbench.compiler.kernels.access import Dims, Index, extent, offset
 from workbench.compiler.kernels.blocks import Stages
 from workbench.compiler.kernels.cpu.kernel import CpuKernel, choose_block, even_block
@@ -25,10 +25,19 @@ DATA = np.array([[1, 0, 0, 1], [0, 0, 1, 1], [1, 0, 0, 0], [0, 0, 0, 1], [1, 1, 
 WEIGHTS = np.array([[1, 0, 0, 1], [1, 0, 0, 0], [0, 1, 0, -1], [-1, 0, 1, 0], [0, 0, 0, 1], [1, 1, 0, 0], [0, 0, 1, 1]])
 RESULT = np.array([[1, 0, 0, 1, -1, 0, 1], [0, 0, 1, 0, 1, 0, 0], [0, 1, 0, 1, 0, 0, 0], [1, -1, 1, 0, 0, 1, 0]])
 PRODUCTS = len(DATA)
+# A few rows wait for their weights, so they read only products 1 to 4, which hold all of a matrix. These tables are
+# for the two halves of one row.
+FEW_DATA, FEW_RESULT = np.array([[1, 1], [1, 0], [0, 1], [1, 1]]), np.array([[1, 0, 1, 0], [0, 1, 0, 1]])
+# The algorithm saves an eighth of the products, and its weights are 1.75 times as large. So it needs this many rows.
+MIN_ROWS = 96
 BLOCK_PAIRS = 64  # of rows that share a panel of weights
 WIDEST_STRIP, DEEPEST_BLOCK = 192, 768  # in elements of a half
 MAX_RATIO = 16  # between the norms of two rows or columns of weights that are added up
 MOST_ZEROS = 0.1  # as a share of a row or column of weights; a few occur by chance
+
+
+def may_have_few(rows: int) -> bool:
+    return not is_fixed(rows) and smallest(rows) < MIN_ROWS
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,7 @@ class Halves:
     @classmethod
     def of(cls, rows: int, depth: int, columns: int, cpu: Cpu) -> "Halves":
         """`depth` and `columns` must each be a whole number of pairs of vectors."""
-        pairs, vectors, steps = ceil_div(usual(rows), 2), columns // (2 * cpu.lanes), depth // (2 * cpu.lanes)
+        pairs, vectors, steps = ceil_div(rows if is_fixed(rows) else max(usual(rows), MIN_ROWS), 2), columns // (2 * cpu.lanes), depth // (2 * cpu.lanes)
 
         def cost(width: int) -> float:
             """Each strip reads all the data again, and each thread should have two."""
@@ -79,26 +88,39 @@ class Halves:
 
 @dataclass(frozen=True)
 class Strassen(ProductForm, CpuKernel):
-    """A product without a batch, for data whose depth is contiguous. Its two halves are the even and the odd rows."""
+    """A product without a batch, for data whose depth is contiguous. Its two halves are the even and the odd rows.
+
+    Where the rows may be too few, two kernels share the weights. Each does nothing in the calls that suit the other.
+    """
 
     start: int
     rows: Dims
     halves: Halves
     store: Store
+    for_few_rows: bool = False  # whether each row is multiplied on its own, directly
 
-    family = "strassen"
+    @property
+    def family(self) -> str:
+        return "few_rows" if self.for_few_rows else "strassen"
+
+    @property
+    def own_rows(self) -> int:
+        """The rows that this kernel computes in a call: all of them, or none."""
+        rows = extent(self.rows)
+        many = smaller(rows // MIN_ROWS, 1) if may_have_few(rows) else 1
+        return rows * (1 - many if self.for_few_rows else many)
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
-        return 1, extent(self.rows), self.columns, self.depth
+        return 1, self.own_rows, self.columns, self.depth
 
     @property
     def executed_flops(self) -> int:
-        return PRODUCTS * self.pairs * self.columns * self.depth // 2
+        return self.flops if self.for_few_rows else PRODUCTS * self.pairs * self.columns * self.depth // 2
 
     @property
     def pairs(self) -> int:
-        return ceil_div(extent(self.rows), 2)
+        return self.own_rows if self.for_few_rows else ceil_div(self.own_rows, 2)
 
     @property
     def columns(self) -> int:
@@ -111,48 +133,54 @@ class Strassen(ProductForm, CpuKernel):
     def workload(self) -> tirx.PrimFunc:
         stages, halves, rows = Stages(self.operands), self.halves, extent(self.rows)
         data, weights = stages.buffers[:2]
+        height, skipped, into, out_of = (1, 1, FEW_DATA, FEW_RESULT) if self.for_few_rows else (2, 0, DATA, RESULT)
 
         def combined(block: Index, product: Index, pair: Index, step: Index) -> Any:
-            starts = [self.start + offset(self.rows, tirx.min(2 * pair + odd, rows - 1)) for odd in (0, 1)]
+            starts = [self.start + offset(self.rows, tirx.min(height * pair + odd, rows - 1)) for odd in range(height)]
             quarters = [data[start + (2 * block + half) * halves.depth + step] for start in starts for half in (0, 1)]
-            return combination(DATA, product, quarters)
+            return combination(into, product, quarters)
 
         def term(strip: Index, block: Index, product: Index, pair: Index, vector: Index, lane: Index, k: Index) -> Any:
-            panel = ((strip * halves.blocks + block) * PRODUCTS + product) * halves.vectors
+            panel = ((strip * halves.blocks + block) * PRODUCTS + product + skipped) * halves.vectors
             panel += tirx.min(vector, halves.vectors - 1)
             return inputs[block, product, pair, k] * weights[(panel * halves.depth + k) * halves.lanes + lane]
 
         def finish(strip: Index, pair: Index, vector: Index, odd: Index, half: Index, lane: Index) -> Any:
             totals = [
                 add_all(products[strip, block, each, pair, vector, lane] for block in range(halves.blocks))
-                for each in range(PRODUCTS)
+                for each in range(len(into))
             ]
-            at = (2 * pair + odd, ((2 * strip + half) * halves.vectors + vector) * halves.lanes + lane)
-            value = combination(RESULT, 2 * odd + half, totals)
+            at = (height * pair + odd, ((2 * strip + half) * halves.vectors + vector) * halves.lanes + lane)
+            value = combination(out_of, 2 * odd + half, totals)
             store = self.store.with_let(stages.buffers, at, (rows, self.columns), value)
             return tirx.IfThenElse(at[0] < rows, store, None)
 
-        strip, place = {"strip": halves.strips}, {"block": halves.blocks, "product": PRODUCTS}
+        strip, place = {"strip": halves.strips}, {"block": halves.blocks, "product": len(into)}
         tile = {"pair": self.pairs, "vector": halves.vectors, "lane": halves.lanes}
         padded = tile | {"pair": self.pairs + MAX_ROWS, "vector": halves.vectors + MAX_VECTORS}
         inputs = stages.compute("inputs", place | {"pair": padded["pair"], "k": halves.depth}, combined)
         sums = stages.reduce("sums", strip | place | padded, {"k": halves.depth}, term)
         products = stages.compute("products", strip | place | tile, lambda *at: sums[at])
-        quarters = {"pair": self.pairs, "vector": halves.vectors, "odd": 2, "half": 2, "lane": halves.lanes}
+        quarters = {"pair": self.pairs, "vector": halves.vectors, "odd": height, "half": 2, "lane": halves.lanes}
         stages.store("result", strip | quarters, finish)
-        return with_notes(stages.function(), None, self.pairs)
+        return with_notes(stages.function(), None, self.pairs, 1 if self.for_few_rows else max(smallest(rows), MIN_ROWS) // 2)
+
+    @property
+    def _usual_pairs(self) -> int:
+        rows = extent(typical(self, extent(self.rows), 4 * BLOCK_PAIRS).rows)
+        return min(rows, MIN_ROWS) if self.for_few_rows else ceil_div(rows, 2)
 
     def sketches(self, cpu: Cpu) -> Sequence[Sketch]:
         # Threads that take blocks of rows keep their data in their own cache, but each reads all the weights.
-        by_rows = usual(self.pairs) >= BLOCK_PAIRS * cpu.threads or self.halves.strips < cpu.threads
+        by_rows = self._usual_pairs >= BLOCK_PAIRS * cpu.threads or self.halves.strips < cpu.threads
         choices = [by_rows, not by_rows] if cpu.threads > 1 else [True]
         return [functools.partial(self._schedule, by_rows=choice) for choice in choices]
 
     def _schedule(self, sch: s_tir.Schedule, cpu: Cpu, by_rows: bool) -> None:
-        pairs, halves = typical(self, self.pairs, 2 * BLOCK_PAIRS).pairs, self.halves
+        pairs, halves = self._usual_pairs, self.halves
         tile = best_tile(pairs, halves.vectors, cpu)
         row_tiles = ceil_div(pairs, tile.rows)
-        default_block = even_block(row_tiles, ceil_div(BLOCK_PAIRS, tile.rows), cpu.threads if by_rows else 1)
+        default_block = even_block(row_tiles, ceil_div(MIN_ROWS if self.for_few_rows else BLOCK_PAIRS, tile.rows), cpu.threads if by_rows else 1)
         height, width = choose_tile(sch, tile, pairs, halves.vectors, cpu)
 
         strip, pair, _, odd, half, lane = sch.get_loops(sch.get_sblock("result"))

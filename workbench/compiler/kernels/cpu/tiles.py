@@ -63,7 +63,7 @@ def best_tile(rows: int, vectors: int, cpu: Cpu) -> Tile:
     return min(tiles, key=lambda tile: tile.cost(rows, vectors, cpu))
 
 
-def with_notes(function: tirx.PrimFunc, dot: Dot | None, rows: int) -> tirx.PrimFunc:
+def with_notes(function: tirx.PrimFunc, dot: Dot | None, rows: int, fewest: int = 0) -> tirx.PrimFunc:
     """Tells the loop passes which instruction a product's tiles take, and where they end."""
     function = function.with_attr(DOT, dot.name) if dot else function
     if not isinstance(rows, Symbolic):
@@ -71,7 +71,7 @@ def with_notes(function: tirx.PrimFunc, dot: Dot | None, rows: int) -> tirx.Prim
     size, factor, constant = rows.linear
     formulas = list(function.attrs[SIZES])
     place = len(function.params) - 1 - len(formulas) + formulas.index(repr(size))
-    return function.with_attrs({ROWS: [place, factor, constant], FEWEST_ROWS: smallest(rows)})
+    return function.with_attrs({ROWS: [place, factor, constant], FEWEST_ROWS: fewest or smallest(rows)})
 
 
 def choose_tile(sch: s_tir.Schedule, default: Tile, rows: int, vectors: int, cpu: Cpu) -> tuple[Any, Any]:
