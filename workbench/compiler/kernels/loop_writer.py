@@ -15,6 +15,13 @@ from workbench.compiler.kernels.kernel import ceil_div
 
 Combine = Callable[[Any, Any], Any]
 Notes = Mapping[str, int | str] | None  # a loop's annotations, for later passes
+INTO_L1, INTO_L2 = 3, 2
+
+
+def prefetch(buffer: Any, address: Index, level: int) -> Any:
+    """Returns a statement that fetches a line into a cache. It never faults, so any address is safe."""
+    where, read, data = tirx.address_of(buffer[address]), 0, 1
+    return tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", where, read, level, data))
 
 
 class LoopWriter(Stages):

@@ -192,7 +192,10 @@ class Planner(ABC):
         if isinstance(seed, nodes.Count):
             return [0]
         largest = max((source for source in seed.inputs if source.value is None), key=lambda each: usual(each.size, 2))
-        return self.view(largest).broadcast(seed.shape).order
+        order = (view := self.view(largest).broadcast(seed.shape)).order
+        # What a fixed size would fold into a constant, such as a column of positions, has no layout to pass on.
+        stored = [axis for axis in order if view.strides[axis]]
+        return sorted(order) if not is_fixed(*seed.shape) and stored == sorted(stored) else order
 
     def _finish_group(self, group: Group) -> None:
         (seed, *_), last, arguments = group.members, next(reversed(group.members)), group.arguments

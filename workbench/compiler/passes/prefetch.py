@@ -8,12 +8,12 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from workbench.compiler.kernels.loop_writer import INTO_L1, INTO_L2, prefetch
 from workbench.compiler.ir import at_first_iteration, constant_size, mapping, nodes_of, path_to, substituted, with_body
 from workbench.compiler.kernels.cpu import tiles as marks
 from workbench.compiler.kernels.cpu.dots import DOT, DOTS
 
 CACHE_LINE = 64
-INTO_L1, INTO_L2 = 3, 2
 
 
 def line_elements(buffer: Any) -> int:
@@ -21,10 +21,9 @@ def line_elements(buffer: Any) -> int:
 
 
 def fetch(buffer: Any, address: Any, level: int, over: Sequence[tirx.For] = ()) -> Any:
-    """Returns a prefetch inside copies of the loops `over`. It never faults, so any address is safe."""
+    """Returns a prefetch inside copies of the loops `over`."""
     own = {each.loop_var: tirx.Var(each.loop_var.name, each.loop_var.ty.dtype) for each in over}
-    where, read, data = tirx.address_of(buffer[substituted(address, own)]), 0, 1
-    statement = tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", where, read, level, data))
+    statement = prefetch(buffer, substituted(address, own), level)
     for each in reversed(over):
         statement = tirx.For(own[each.loop_var], 0, each.extent, tirx.ForKind.UNROLLED, statement)
     return statement

@@ -15,39 +15,48 @@ from workbench.compiler.symbolic import Symbolic, Varies, from_tir, larger, smal
 from workbench.runtime.manifest import Manifest
 from workbench.runtime.ranges import MAX_ELEMENTS, Ranges, Shapes, size_arguments
 
+Work = Callable[[Mapping[str, int]], float]
 TALLEST_TILE = 8  # rows. Register tiles have shorter ones for their last rows, so each remainder is tried
 # Work is FLOPs, with each byte counted as a few. One call may take so many times the example's, and so may all the
 # calls around edges together. A small model gets the floor, which is a fraction of a second.
-BYTE_FLOPS, LARGEST_SHARE, EDGES_SHARE, FLOOR = 16, 5, 8, 4e9
+BYTE_FLOPS, LARGEST_SHARE, EDGES_SHARE, FLOOR = 16, 5, 6, 4e9
 AXIS_FLOPS = 1e5  # for each element of an axis, which stands for the work of kernels that count none
 MOST_EDGES = 24  # for each axis
 NEARBY = 256  # how far to look for a size that the guards allow
 
 
 def checked_shapes(manifest: Manifest, example: Shapes) -> list[Shapes]:
-    """Each axis moves in turn, from its smallest size to the largest that is practical, while the others are short."""
+    """The axes first grow together from their smallest sizes. Then each moves on by itself, while the others are short."""
     if not ((ranges := manifest.ranges) and ranges.symbols):
         return []
     given, work = ranges.numbers(example), _work_formula(manifest)
-    budget = max(work(given), FLOOR) / len(given)
+    budget, values = max(work(given), FLOOR), {name: _values(ranges, name) for name in given}
     smallest, short = (_shortest(ranges, given, above) for above in (0, 1))
-    symbols = {name: symbol(name, values[0], values[-1], given[name]) for name in given for values in [_values(ranges, name)]}
-    counts, found = set(_loop_counts(manifest, symbols)), [ranges.shapes(smallest)]
-    for name in given:
+    symbols = {name: symbol(name, own[0], own[-1], given[name]) for name, own in values.items()}
+    counts = set(_loop_counts(manifest, symbols))
+    # The axes take their turns out of step, so that no two are always equal.
+    together = [
+        {name: min(low + (turn + lag) % (TALLEST_TILE + 1), values[name][-1]) for lag, (name, low) in enumerate(smallest.items())}
+        for turn in range(TALLEST_TILE + 1)
+    ]
+    found = [smallest, *_affordable(together, work, EDGES_SHARE * budget)]
+    for name, own in values.items():
 
-        def work_at(value: int, name: str = name) -> float:
-            return work(short | {name: value})
+        def moved(value: int, name: str = name) -> dict[str, int]:
+            shapes = next(ranges.moved(short, name, value), None)
+            return ranges.numbers(shapes) if shapes else short | {name: value}
 
-        def taken(values: Iterable[int], name: str = name) -> Iterator[Shapes]:
-            return (shapes for value in values for shapes in itertools.islice(ranges.moved(short, name, value), 1))
+        own = own[: max(bisect.bisect(own, LARGEST_SHARE * budget, key=lambda value: work(moved(value))), 1)]
+        edges = {side for count in counts for side in _around_first_step(count, short, name, own)}
+        edges -= {each[name] for each in found if ranges.takes(ranges.shapes(each))}
+        found += _affordable([*map(moved, sorted(edges))], work, EDGES_SHARE * budget / len(given))
+        found += itertools.islice((each for each in map(moved, own[:-NEARBY:-1]) if ranges.takes(ranges.shapes(each))), 1)
+    return [shapes for shapes in dict.fromkeys(map(ranges.shapes, found)) if shapes != example and ranges.takes(shapes)]
 
-        values = _values(ranges, name)
-        values = values[: max(bisect.bisect(values, LARGEST_SHARE * budget, key=work_at), 1)]
-        first = values[: values.index(min(smallest[name], values[-1])) + TALLEST_TILE + 2]
-        edges = sorted({side for count in counts for side in _around_first_step(count, short, name, values)} - {*first})
-        affordable = bisect.bisect(list(itertools.accumulate(map(work_at, edges))), EDGES_SHARE * budget)
-        found += [*taken([*first, *edges[: min(affordable, MOST_EDGES)]]), *itertools.islice(taken(values[: -NEARBY : -1]), 1)]
-    return [shapes for shapes in dict.fromkeys(found) if shapes != example]
+
+def _affordable(cases: list[dict[str, int]], work: Work, budget: float) -> list[dict[str, int]]:
+    cases = sorted(cases, key=work)[:MOST_EDGES]
+    return cases[: bisect.bisect(list(itertools.accumulate(map(work, cases))), budget)]
 
 
 def _values(ranges: Ranges, name: str) -> range:
@@ -55,7 +64,7 @@ def _values(ranges: Ranges, name: str) -> range:
     return range(size.number(size.low), size.number(MAX_ELEMENTS if size.high is None else size.high) + 1)
 
 
-def _work_formula(manifest: Manifest) -> Callable[[Mapping[str, int]], float]:
+def _work_formula(manifest: Manifest) -> Work:
     calls = Counter(kernel for kernel, _, _ in manifest.sites)
 
     def work(numbers: Mapping[str, int]) -> float:

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -99,6 +100,10 @@ class Source(ABC):
         """The inputs' shapes, with a name for each axis that the model's file says may vary."""
         return [each.shape for each in self.inputs]
 
+    def running_often(self, keeps_state: bool) -> AbstractContextManager[None]:
+        """Return a context in which `run` may spare itself the work that it would do around each call."""
+        return contextlib.nullcontext()
+
     def onnx_file(self, folder: Path) -> Path:
         """Return the model as an ONNX file, which is written into `folder` if need be."""
         raise InputError("model: only a PyTorch or ONNX model can be written as an ONNX file")
@@ -165,7 +170,7 @@ class TorchSource(Source):
     ) -> None:
         """`program` is the module's export, if the caller has made it already."""
         super().__init__(name or type(module).__name__, inputs)
-        self.module, self._given, self._is_examined = module, program, False
+        self.module, self._given, self._is_examined, self._is_evaluating = module, program, False, False
 
     @functools.cached_property
     def program(self) -> torch.export.ExportedProgram:
@@ -201,8 +206,18 @@ class TorchSource(Source):
             with evaluating(self.module):
                 require_no_hidden_state(self.module, self._call, self.inputs, others, lambda: self.decomposed)
             self._is_examined = True
-        with evaluating(self.module):
+        with contextlib.nullcontext() if self._is_evaluating else evaluating(self.module):
             return self._call(inputs)
+
+    @contextlib.contextmanager
+    def running_often(self, keeps_state: bool) -> Iterator[None]:
+        """A module without state needs only one snapshot, which for a large one takes longer than a call."""
+        with evaluating(self.module) if self.ranges and not keeps_state else contextlib.nullcontext():
+            self._is_evaluating = bool(self.ranges) and not keeps_state
+            try:
+                yield
+            finally:
+                self._is_evaluating = False
 
     def side_effects(self, inputs: Arrays) -> tuple[Arrays, Outputs]:
         with evaluating(self.module), torch.no_grad():

@@ -66,22 +66,27 @@ def verify(program: Program, source: Source, dtype: str, make: Callable[[Network
         _check_side_effects(program, source, example)
     if program.manifest.sites and is_zero and any(each.size for each in example.expected):
         _check_inside(source, passed[-1], compile_part)
-    for shapes in checked_shapes(program.manifest, tuple(each.shape for each in first.inputs)):
-        if case := _case_of_shapes(program, source, first, shapes):
-            on = f"On inputs of the shapes {', '.join(str(list(each)) for each in shapes)}"
-            with contextlib.suppress(_Undecided):
-                _check_case(program, source, case, dtype, compile_part, on)
+    with source.running_often(keeps_state=bool(program.manifest.state)):
+        for shapes in checked_shapes(program.manifest, tuple(each.shape for each in first.inputs)):
+            _check_shapes(program, source, first, shapes, dtype, compile_part)
 
 
-def _case_of_shapes(program: Program, source: Source, example: Example, shapes: Shapes) -> Example | None:
-    """Make up inputs of these shapes that the model takes. The example is only repeated if random ones will not do."""
+def _check_shapes(
+    program: Program, source: Source, example: Example, shapes: Shapes, dtype: str, compile_part: CompilePart
+) -> None:
+    """Check on made-up inputs of these shapes. They only repeat the example if the model refuses random ones."""
+    on = f"On inputs of the shapes {', '.join(str(list(each)) for each in shapes)}"
     repeated = tuple(map(resized, example.inputs, shapes))
     for inputs in (list(varied_inputs(repeated, program.manifest.fixed, count=2))[-1], repeated):
-        with contextlib.suppress(InputError):
-            if program.manifest.watched:  # it refuses bad indices, on which some references read outside memory
-                program.run_afresh(*inputs)
-            return replace(example, inputs=inputs, expected=source.run(inputs))
-    return None
+        try:  # the program goes first, since it refuses bad indices, on which some references read outside memory
+            actual = program.run_afresh(*inputs)
+            case = replace(example, inputs=inputs, expected=source.run(inputs))
+        except InputError:
+            continue
+        with contextlib.suppress(_Undecided):
+            if case.fault(actual):
+                _check_case(program, source, case, dtype, compile_part, on)
+        return
 
 
 def _check_side_effects(program: Program, source: Source, example: Example) -> None:

@@ -9,20 +9,21 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from tvm import tirx
 
+from workbench.compiler.symbolic import as_tir
 from workbench.compiler.kernels.access import Index, coalesce, extent, offset
 from workbench.compiler.kernels.blocks import Vectors
 from workbench.compiler.kernels.cpu.kernel import CpuKernel
-from workbench.compiler.kernels.cpu.strassen import PRODUCTS, Strassen
+from workbench.compiler.kernels.cpu.strassen import PRODUCTS, Strassen, may_have_few
 from workbench.compiler.kernels.cpu.winograd import Winograd
 from workbench.compiler.kernels.expressions import cast
 from workbench.compiler.kernels.kernel import Kernel, ceil_div
-from workbench.compiler.kernels.loop_writer import LoopWriter
+from workbench.compiler.kernels.loop_writer import INTO_L1, LoopWriter, prefetch
 
 # A row's size is its largest magnitude. Sizes are compared by their bits, which are ordered as the numbers are, put
 # infinity and NaN last, and grow by a fixed step with each doubling.
@@ -32,6 +33,7 @@ MAGNITUDE_BITS, DOUBLING = 2**31 - 1, 2**23
 MAX_DOUBLINGS, LARGE_TRANSFORM = 5, 7
 BFLOAT16_DOUBLINGS = 3  # bfloat16 starts from a far larger error, and this keeps it within the tolerance
 LARGEST_SIZE = int(np.float32(2.0**80).view("int32"))  # larger values could overflow in a transform
+AHEAD = 320  # weights to prefetch along each stream
 LEAST_INFLUENCE = 2.0**-20  # keeps that true for a channel whose weights are zero
 
 
@@ -44,6 +46,7 @@ class Survey(NamedTuple):
     groups: dict[str, int]  # the axes over a tile's groups of rows
     within: dict[str, int]  # the axes over a group's rows
     doublings: int  # by which the groups' sizes may differ
+    shares: int = 1  # of a tile's outputs, for the threads
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ class RangeGuard(CpuKernel):
         """Returns the number of a tile's row, given its indices along the survey's axes."""
 
     @abstractmethod
-    def direct_sum(self, code: LoopWriter, tile: Index) -> None:
+    def direct_sum(self, code: LoopWriter, tile: Index, share: Index) -> None:
         """Writes the loops that compute and store a tile's outputs."""
 
     def workload(self) -> tirx.PrimFunc:
@@ -78,8 +81,10 @@ class RangeGuard(CpuKernel):
         sizes = code.allocate("sizes", (survey.rows,), "int32", "global")
         with code.jobs("row", survey.rows, self.parallel) as row:
             code.assign(sizes, [row], self._measure(code, row, survey.length))
-        with code.jobs("tile", survey.tiles, self.parallel) as tile, code.when(self._is_spoilt(code, sizes, tile)):
-            self.direct_sum(code, tile)
+        with code.jobs("tile", survey.tiles * survey.shares, self.parallel) as job:
+            tile, share = (job, 0) if survey.shares == 1 else (job // survey.shares, job % survey.shares)
+            with code.when(self._is_spoilt(code, sizes, tile)):
+                self.direct_sum(code, tile, share)
         return code.function()
 
     def _measure(self, code: LoopWriter, row: Index, depth: Vectors) -> Any:
@@ -109,7 +114,7 @@ class RangeGuard(CpuKernel):
 
 
 @contextmanager
-def _summed(code: LoopWriter, axes: dict[str, int], steps: Sequence[int], term: Callable[..., Any]) -> Iterator[Any]:
+def _summed(code: LoopWriter, axes: dict[str, int], steps: Sequence[int], term: Callable[..., Any], before: Callable[..., None] = lambda *_: None) -> Iterator[Any]:
     """Sums `term(*steps, *axes)` in a register tile. The `with` block gets the indices and the value of each sum.
 
     Only the tile is unrolled, which keeps this rarely used code short.
@@ -117,8 +122,10 @@ def _summed(code: LoopWriter, axes: dict[str, int], steps: Sequence[int], term: 
     rows, columns, lanes = axes.values()
     sums = code.allocate("sums", (rows, columns, lanes))
     code.fill(sums, axes)
-    with code.loops({f"k{number}": size for number, size in enumerate(steps)}) as taps, code.register_tile(axes) as at:
-        code.accumulate(sums, at, term(*taps, *at))
+    with code.loops({f"k{number}": size for number, size in enumerate(steps)}) as taps:
+        before(*taps)
+        with code.register_tile(axes) as at:
+            code.accumulate(sums, at, term(*taps, *at))
     with code.loops({"row": rows, "column": columns}) as at, code.lanes(lanes) as lane:
         yield *at, lane, sums[*at, lane]
 
@@ -129,9 +136,15 @@ class StrassenGuard(RangeGuard):
 
     fast: Strassen
 
+    @property
+    def _takes_one_pair(self) -> bool:
+        """Whether a call may have just one pair of rows, which it then computes by itself."""
+        return may_have_few(extent(self.fast.rows))
+
     def survey(self) -> Survey:
         length = Vectors(self.fast.depth, self.fast.halves.lanes)
-        return Survey(extent(self.fast.rows), length, ceil_div(extent(self.fast.rows), 2), {"odd": 2}, {}, MAX_DOUBLINGS)
+        shares = self.fast.halves.strips if self._takes_one_pair else 1
+        return Survey(rows := extent(self.fast.rows), length, ceil_div(rows, 2), {"odd": 2}, {}, MAX_DOUBLINGS, shares)
 
     def element(self, buffers: Sequence[Any], row: Index, place: Index) -> Any:
         return buffers[0][self.fast.start + offset(self.fast.rows, row) + place]
@@ -139,13 +152,29 @@ class StrassenGuard(RangeGuard):
     def member(self, tile: Index, *at: Index) -> Index:
         return tirx.min(2 * tile + at[0], extent(self.fast.rows) - 1)
 
-    def direct_sum(self, code: LoopWriter, tile: Index) -> None:
+    @property
+    def flops(self) -> int:
+        rows = extent(self.fast.rows)
+        return 2 * (rows - self.fast.own_rows - replace(self.fast, for_few_rows=True).own_rows) * self.fast.columns * self.fast.depth if self._takes_one_pair else 0
+
+    def _is_spoilt(self, code: LoopWriter, sizes: Any, tile: Index) -> Any:
+        is_spoilt, rows = super()._is_spoilt(code, sizes, tile), extent(self.fast.rows)
+        return tirx.any(is_spoilt, as_tir(rows) <= 2) if self._takes_one_pair else is_spoilt
+
+    def direct_sum(self, code: LoopWriter, tile: Index, share: Index) -> None:
         halves, shape = self.fast.halves, (extent(self.fast.rows), self.fast.columns)
+
+        def address(product: int, block: Index, k: Index) -> Index:
+            start = (((share + strip) * halves.blocks + block) * PRODUCTS + product) * halves.vectors + vector
+            return (start * halves.depth + k) * halves.lanes
+
+        def fetch(block: Index, k: Index) -> None:
+            for product in range(1, 5) if self._takes_one_pair else ():
+                code.emit(prefetch(code.buffers[1], address(product, block, k) + AHEAD, INTO_L1))
 
         def term(block: Index, k: Index, odd: Index, half: Index, lane: Index) -> Any:
             def matrix(product: int) -> Any:
-                start = ((strip * halves.blocks + block) * PRODUCTS + product) * halves.vectors + vector
-                return code.buffers[1][(start * halves.depth + k) * halves.lanes + lane]
+                return code.buffers[1][address(product, block, k) + lane]
 
             # Undoes rows 1 to 4 of `strassen.WEIGHTS`.
             upper = tirx.Select(half == 0, matrix(1), matrix(2) + matrix(4))
@@ -155,11 +184,11 @@ class StrassenGuard(RangeGuard):
             return first * upper + second * lower
 
         with (
-            code.loops({"strip": halves.strips, "vector": halves.vectors}) as (strip, vector),
-            _summed(code, {"odd": 2, "half": 2, "lane": halves.lanes}, (halves.blocks, halves.depth), term) as sums,
+            code.loops({"strip": halves.strips // self.survey().shares, "vector": halves.vectors}) as (strip, vector),
+            _summed(code, {"odd": 2, "half": 2, "lane": halves.lanes}, (halves.blocks, halves.depth), term, fetch) as sums,
         ):
             odd, half, lane, total = sums
-            at = self.member(tile, odd), ((2 * strip + half) * halves.vectors + vector) * halves.lanes + lane
+            at = self.member(tile, odd), ((2 * (share + strip) + half) * halves.vectors + vector) * halves.lanes + lane
             code.emit(self.fast.store.statement(code.buffers, at, shape, total))
 
 
@@ -209,7 +238,7 @@ class WinogradGuard(RangeGuard):
             row = row * size + tirx.max(tirx.min(corner[axis] + step - image.padding[axis], size - 1), 0)
         return row
 
-    def direct_sum(self, code: LoopWriter, tile: Index) -> None:
+    def direct_sum(self, code: LoopWriter, tile: Index, share: Index) -> None:
         fast, (down, across), (batch, top, left) = self.fast, self.fast.transforms, self.fast.corner(tile)
         filters, channels, (_, height, width) = fast.filters, fast.channels.size, fast.output
         axes = {"x": across.outputs, "vector": min(filters.count, 2), "lane": filters.lanes}

@@ -24,7 +24,7 @@ from workbench.compiler.kernels.loop_writer import LoopWriter
 from workbench.compiler.targets.cpu import Cpu
 
 RowKernel = Gemm | Reduction | Map
-VARYING_PANEL = 3
+VARYING_PANEL = 4
 WAYS = 4  # sums at once, which hide the latency of each
 
 

@@ -90,7 +90,8 @@ class Halves:
 class Strassen(ProductForm, CpuKernel):
     """A product without a batch, for data whose depth is contiguous. Its two halves are the even and the odd rows.
 
-    Where the rows may be too few, two kernels share the weights. Each does nothing in the calls that suit the other.
+    Where the rows may be too few, two kernels share the weights, and each does nothing in the calls that suit the other.
+    A single pair of rows is left to their guard, whose direct sum reads the weights in the longest streams.
     """
 
     start: int
@@ -107,8 +108,10 @@ class Strassen(ProductForm, CpuKernel):
     def own_rows(self) -> int:
         """The rows that this kernel computes in a call: all of them, or none."""
         rows = extent(self.rows)
-        many = smaller(rows // MIN_ROWS, 1) if may_have_few(rows) else 1
-        return rows * (1 - many if self.for_few_rows else many)
+        if not may_have_few(rows):
+            return rows
+        several, many = (smaller(rows // least, 1) for least in (3, MIN_ROWS))
+        return rows * (several - many if self.for_few_rows else many)
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
@@ -195,7 +198,7 @@ class Strassen(ProductForm, CpuKernel):
         column_tile, vector = sch.split(vector, [None, width])
         sch.reorder(column_tile, row_tile, row, vector)
         as_register_tile(sch, [row, vector, lane])
-        accumulate_in_registers(sch, row_tile, cpu, [halves.depth], prefetch=True, far_result=True)
+        accumulate_in_registers(sch, row_tile, cpu, [halves.depth], prefetch=True, far_result=True, few_rows=self.for_few_rows)
 
         depth_block, product, pair, k = compute_in(sch, inputs := sch.get_sblock("inputs"), block)
         step, lane = sch.split(k, [None, halves.lanes])

@@ -90,10 +90,12 @@ def accumulate_in_registers(
     prefetch: bool,
     far_result: bool,
     name: str = "sums",
+    few_rows: bool = False,
 ) -> None:
     """Computes the block `name` under `tile_loop`. Its axes are (outer..., row, vector, lane, depth...).
 
-    `prefetch` and `far_result` say whether the weights and the epilogue's operands lie beyond L2.
+    `prefetch` and `far_result` say whether the weights and the epilogue's operands lie beyond L2. `few_rows` says
+    that some calls may have a single tile, whose weights then come straight from memory.
     """
     loops = compute_locally(sch, name, tile_loop, 3 + len(depth))
     row, vector, lane = loops[: -len(depth)]
@@ -108,4 +110,4 @@ def accumulate_in_registers(
     sch.annotate(tile_loop, PREFETCH_RESULT, choose(sch, [0, 1], int(far_result)))
     if cpu.lanes == 16:  # each vector of weights is a new cache line, which is more than the hardware foresees
         leaves_l1 = 2 * 64 * most(math.prod(depth)) >= cpu.l1_bytes // 2
-        sch.annotate(tile_loop, PREFETCH_STEPS, choose(sch, [0, 4, 8, 16], 8 * leaves_l1))
+        sch.annotate(tile_loop, PREFETCH_STEPS, choose(sch, [0, 4, 8, 16], (32 if few_rows else 8) * leaves_l1))
