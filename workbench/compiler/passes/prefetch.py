@@ -14,6 +14,7 @@ from workbench.compiler.kernels.cpu import tiles as marks
 from workbench.compiler.kernels.cpu.dots import DOT, DOTS
 
 CACHE_LINE = 64
+MOST_LINES = 3  # that a step fetches into L2, where the number of tiles varies
 
 
 def line_elements(buffer: Any) -> int:
@@ -78,18 +79,15 @@ def _into_level_two(tiles: TileLoop, distance: int, turns: tirx.For | None) -> t
     panel = tiles.count(walking(tiles.loops, address))[1] * tiles.lane_elements
     starts = _later_runs(turns, distance, panel) if turns is not None else [distance * panel]
     step, steps = tiles.count(tiles.serial)
-    line, start = line_elements(weights), at_first_iteration(address, tiles.loops)
-    if isinstance(panel * steps, int):
-        stride = math.ceil(panel / len(starts) / steps)
-        fetches = [fetch(weights, start + step * stride + at + n, INTO_L2) for at in starts for n in range(0, stride, line)]
-        return tiles.with_first(tiles.serial[-1], fetches)
-    # The fewer tiles a call has, the more lines each of their steps fetches. A single tile only waits for memory.
-    stride, n = tirx.truncdiv(panel // len(starts) - 1, tirx.max(steps, 1)) + 1, tirx.Var("line", "int32")
-    stride *= tirx.min(tiles.loop.extent - 1, 1)
-    first, last = ((each * stride) >> (line.bit_length() - 1) for each in (step, step + 1))
-    fetches = [fetch(weights, start + (first + n) * line + at, INTO_L2) for at in starts]
-    lines = tirx.For(n, 0, last - first, tirx.ForKind.SERIAL, tirx.stmt_seq(*fetches))
-    return tiles.with_first(tiles.serial[-1], [lines])
+    line = line_elements(weights)
+    if isinstance(steps, int):
+        stride = reach = math.ceil(panel / len(starts) / steps)
+    else:  # The fewer tiles a call has, the further each step moves. A single tile only waits for memory.
+        reach = math.ceil(MOST_LINES / len(starts)) * line
+        stride = tirx.min(tirx.truncdiv(panel // len(starts) - 1, tirx.max(steps, 1)) + 1, reach)
+        stride *= tirx.min(tiles.loop.extent - 1, 1)
+    here, lines = at_first_iteration(address, tiles.loops) + step * stride, range(0, reach, line)
+    return tiles.with_first(tiles.serial[-1], [fetch(weights, here + at + n, INTO_L2) for at in starts for n in lines])
 
 
 def _later_runs(turns: tirx.For, distance: int, panel: int) -> list[Any]:

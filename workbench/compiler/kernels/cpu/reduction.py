@@ -16,6 +16,9 @@ from workbench.compiler.kernels.kernel import as_register_tile, choose, divisors
 from workbench.compiler.targets.cpu import Cpu
 
 
+WAYS = 4  # sums at once, which hide the latency of each
+
+
 @dataclass(frozen=True)
 class Reduction(ReductionForm, CpuKernel):
     """Vectors run along the columns. With a single column they run along the depth, and their lanes are added last."""
@@ -23,15 +26,20 @@ class Reduction(ReductionForm, CpuKernel):
     lanes: int
 
     @property
+    def _depth_lanes(self) -> int:
+        """One long row has no others beside it to hide the latency of each step, so it takes several vectors."""
+        return min(self.depth, self.lanes) if is_fixed(self.depth) else self.lanes * (WAYS if self.rows == 1 else 1)
+
+    @property
     def _has_rest(self) -> bool:
         """Whether the terms after the last whole vector need a loop, because their number varies."""
-        return self.columns == 1 and not is_fixed(self.depth % self.lanes)
+        return self.columns == 1 and not is_fixed(self.depth % self._depth_lanes)
 
     def workload(self) -> tirx.PrimFunc:
         stages, columns = Stages(self.operands), Vectors(self.columns, self.lanes)
         combine, identity = REDUCERS[self.kind]
         is_across = columns.size != 1
-        lanes = columns.lanes if is_across else Vectors(self.depth, self.lanes).lanes
+        lanes = columns.lanes if is_across else self._depth_lanes
         steps = self.depth if is_across else self.depth // lanes
 
         def source(row: Index, step: Index, column: Index) -> Any:

@@ -15,7 +15,7 @@ from workbench.compiler.kernels.access import Access, Index
 from workbench.compiler.kernels.cpu.elementwise import Map
 from workbench.compiler.kernels.cpu.gemm import Gemm, prefix_of
 from workbench.compiler.kernels.cpu.kernel import CpuKernel
-from workbench.compiler.kernels.cpu.reduction import Reduction
+from workbench.compiler.kernels.cpu.reduction import WAYS, Reduction
 from workbench.compiler.kernels.cpu.tiles import best_tile
 from workbench.compiler.kernels.expressions import Computed, cast, evaluate
 from workbench.compiler.kernels.forms import REDUCERS
@@ -25,7 +25,6 @@ from workbench.compiler.targets.cpu import Cpu
 
 RowKernel = Gemm | Reduction | Map
 VARYING_PANEL = 4
-WAYS = 4  # sums at once, which hide the latency of each
 
 
 @dataclass(frozen=True)
