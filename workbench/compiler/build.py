@@ -7,20 +7,20 @@ import numpy as np
 import tvm
 from tvm import relax, s_tir
 
-from workbench.runtime.ranges import MAX_ELEMENTS
-from workbench.compiler.passes.allocation import reusable_blocks
-from workbench.compiler.symbolic import is_fixed, most, usual
 from workbench.common.errors import as_input_error
 from workbench.compiler.backends.opencl_calls import launch_files
 from workbench.compiler.ir import generic_pipeline, sizes_of
 from workbench.compiler.kernels.kernel import Kernel
 from workbench.compiler.options import CODE, RELAX
 from workbench.compiler.pass_manager import loop_pass_context
+from workbench.compiler.passes.allocation import reusable_blocks
 from workbench.compiler.plan import Plan
+from workbench.compiler.symbolic import is_fixed, most, usual
 from workbench.runtime.arrays import pack_weights
 from workbench.runtime.library import Library
 from workbench.runtime.manifest import KernelInfo, Manifest, TensorSpec
 from workbench.runtime.program import Program
+from workbench.runtime.ranges import MAX_ELEMENTS
 
 
 def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None) -> Program:
@@ -77,7 +77,9 @@ def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None) -> Prog
 
 def _largest_sizes(plan: Plan) -> list[str]:
     """Returns the formulas for the tensors that some call could make too large for a kernel's addresses."""
-    sizes = {each.size for kernel in plan.kernels.values() for each in kernel.operands if most(each.size) > MAX_ELEMENTS}
+    sizes = {
+        each.size for kernel in plan.kernels.values() for each in kernel.operands if most(each.size) > MAX_ELEMENTS
+    }
     return sorted(repr(size) for size in sizes if not any(other != size and other % size == 0 for other in sizes))
 
 

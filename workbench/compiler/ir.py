@@ -1,6 +1,6 @@
 """Small helpers for reading and rewriting Relax and TensorIR."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import tvm
@@ -8,6 +8,8 @@ import tvm_ffi
 from tvm import relax, tirx
 from tvm.ir import is_prim_expr
 
+from workbench.compiler.symbolic import from_tir
+from workbench.runtime.ranges import size_arguments
 from workbench.runtime.targets import is_gpu
 
 
@@ -45,6 +47,19 @@ def sizes_of(kind: Any) -> list[Any] | None:
 def size_variables(within: Any, names: Container[str]) -> dict[str, Any]:
     """Returns the variables of sizes that have one of these names."""
     return {each.name: each for each in nodes_of(tvm.ir.Var, within) if each.name in names and is_prim_expr(each)}
+
+
+def parameters_at(function: tirx.PrimFunc, numbers: Mapping[str, int]) -> list[Any]:
+    """Returns a kernel's parameters in a call with these sizes: buffers of fixed shapes, and numbers."""
+    if not numbers:
+        return list(function.params)
+    known = {**numbers, **size_arguments(function, numbers)}
+    return [
+        known[each.name]
+        if is_prim_expr(each)
+        else tirx.decl_buffer([from_tir(size, known) for size in each.shape], each.dtype, each.name, scope=each.scope())
+        for each in function.params
+    ]
 
 
 def substituted(node: Any, values: dict[Any, Any]) -> Any:

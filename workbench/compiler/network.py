@@ -10,11 +10,11 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from workbench.runtime.ranges import Ranges
 from workbench.common.errors import InputError
 from workbench.compiler.ir import sizes_of
 from workbench.runtime.arrays import as_array
 from workbench.runtime.manifest import IndexRange, WrittenInput
+from workbench.runtime.ranges import Ranges
 
 
 @dataclass(frozen=True)

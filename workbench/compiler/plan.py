@@ -7,13 +7,13 @@ import numpy as np
 import tvm
 from tvm import relax, tirx
 
-from workbench.compiler.symbolic import usual
 from workbench.compiler.choices import Choice
 from workbench.compiler.graph.nodes import describe_shapes
 from workbench.compiler.ir import bindings_in, expressions_in, op_name
 from workbench.compiler.kernels.kernel import Kernel
 from workbench.compiler.options import Options
 from workbench.compiler.pass_manager import Pass
+from workbench.compiler.symbolic import usual
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from workbench.common.precisions import MAX_LOSS
 from workbench.common.progress import progress
 from workbench.compiler.planning import UserPass
 from workbench.compiler.targets.resolving import TargetLike
-from workbench.frontend import compiling
 from workbench.frontend.compiling import Settings
 from workbench.frontend.dynamic_shapes import at_any_size
 from workbench.frontend.importers.own_kernels import OwnKernel, OwnKernels
@@ -87,7 +86,7 @@ def compile(
     with progress("Compiling"):
         source = open_source(model, example_inputs, params=params, kernels=own_kernels)
         return at_any_size(
-            source, dynamic_shapes, lambda each: compiling.compile(with_dtype(each, dtype, calibration, max_loss), settings)
+            source, dynamic_shapes, settings, lambda each: with_dtype(each, dtype, calibration, max_loss)
         )
 
 

@@ -1,43 +1,63 @@
 """Decides which axes of a model's inputs vary: by `dynamic_shapes`, an export's ranges or an ONNX file's names."""
 
-import copy
 import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from dataclasses import replace
+from typing import Any
 
-import numpy as np
 import torch
 
 from workbench.common.errors import CheckError, InputError, first_line
-from workbench.compiler.records.record_files import choose_records
+from workbench.compiler.spaces.tasks import extract_tasks
 from workbench.frontend import compiling
 from workbench.frontend.compiling import Settings
-from workbench.frontend.models.files import FlatCall, read_pt2
+from workbench.frontend.models.files import FlatCall
 from workbench.frontend.models.importing import export
 from workbench.frontend.models.size_guards import guards_of, input_sizes, with_empty_axes
 from workbench.frontend.models.sources import Source, TorchSource
-from workbench.runtime.arrays import resized
+from workbench.runtime.arrays import resized, shapes_of
 from workbench.runtime.checking import Arrays
 from workbench.runtime.program import Program
 from workbench.runtime.ranges import Ranges, Size
 
 
-def at_any_size(source: Source, dynamic_shapes: Any, make: Callable[[Source], Program]) -> Program:
-    """Make the source's program for all the sizes that it declares. `dynamic_shapes=False` fixes them at the example's.
+def at_any_size(
+    source: Source, dynamic_shapes: Any, settings: Settings, prepare: Callable[[Source], Source]
+) -> Program:
+    """Compile the prepared source for all the sizes that it declares. `dynamic_shapes=False` keeps the example's.
 
-    An ONNX file's names are only an offer. If its program cannot take other sizes, it is made for the example's.
+    A file's axes are only an offer. Its program has fixed shapes if the user's tuning records are for those, or
+    if it cannot be compiled otherwise.
     """
     varying = with_ranges(source, dynamic_shapes)
-    if varying is source or isinstance(source, TorchSource):
-        return make(varying)
+    if varying is source or dynamic_shapes is not None:
+        return _compile_varying(prepare(varying), settings, must_vary=dynamic_shapes not in (None, False))
     try:
-        return make(varying)
+        if _has_records(varying := prepare(varying), settings):
+            return compiling.compile(varying, settings)
+        return compiling.compile(prepare(source), settings)
     except (InputError, CheckError) as error:
-        program, why = make(source), first_line(error)
+        program, why = compiling.compile(prepare(source), settings), first_line(error)
     warnings.warn(f"The program takes only the example's shapes. With the file's axes varying: {why}", stacklevel=3)
     return program
+
+
+def _compile_varying(source: Source, settings: Settings, must_vary: bool) -> Program:
+    program = compiling.compile(source, settings)
+    if must_vary and program.manifest.ranges and (fixed := program.manifest.ranges.fixed_by):
+        (axis, layer), *_ = fixed.items()
+        raise InputError(f"dynamic_shapes: {axis} cannot vary, since layer {layer} needs its size when compiling")
+    return program
+
+
+def _has_records(source: Source, settings: Settings) -> bool:
+    """Return whether the user gave no records, or some that fit this source's kernels."""
+    if not settings.records.asked_for:
+        return True
+    tasks = extract_tasks(compiling.plan_of(source, replace(settings, dump=None)))
+    found = replace(settings.records, asked_for=False).for_tasks(tasks)
+    return any(found.get(name) for name, task in tasks.items() if task.kernel.varies)
 
 
 def with_ranges(source: Source, dynamic_shapes: Any = None) -> Source:
@@ -50,7 +70,9 @@ def with_ranges(source: Source, dynamic_shapes: Any = None) -> Source:
     if isinstance(module, FlatCall):
         return _of_export(source, module, module.exported())
     if module is not None and dynamic_shapes is not None:
-        return _of_export(source, module, export(module, _long_enough(module, source.inputs, dynamic_shapes), dynamic_shapes))
+        return _of_export(
+            source, module, export(module, _long_enough(module, source.inputs, dynamic_shapes), dynamic_shapes)
+        )
     return _of_names(source)
 
 
@@ -62,7 +84,9 @@ def _long_enough(module: torch.nn.Module, inputs: Arrays, dynamic_shapes: Any) -
         return inputs
     shapes = [list(each.shape) for each in inputs]
     for shape, marks in zip(shapes, dynamic_shapes, strict=False):
-        for axis, mark in marks.items() if isinstance(marks, Mapping) else enumerate(marks if isinstance(marks, Sequence) else ()):
+        for axis, mark in (
+            marks.items() if isinstance(marks, Mapping) else enumerate(marks if isinstance(marks, Sequence) else ())
+        ):
             is_varying = isinstance(mark, torch.export.Dim) or mark == torch.export.Dim.DYNAMIC
             if is_varying and axis in range(-len(shape), len(shape)) and shape[axis] < 2:
                 shape[axis] += 2
@@ -74,9 +98,11 @@ def _of_export(source: Source, module: torch.nn.Module, exported: torch.export.E
         return source
     varying = TorchSource(module, source.inputs, exported, source.name)
     varying.path, varying.kernels = source.path, source.kernels
-    varying.ranges = Ranges(inputs=declared, guards=guards_of(varying, declared, not isinstance(module, FlatCall))).renamed()
+    varying.ranges = Ranges(
+        inputs=declared, guards=guards_of(varying, declared, not isinstance(module, FlatCall))
+    ).renamed()
     varying.ranges = with_empty_axes(varying, varying.ranges)
-    varying.ranges.numbers(tuple(each.shape for each in source.inputs))
+    varying.ranges.numbers(shapes_of(source.inputs))
     return varying
 
 
@@ -94,6 +120,7 @@ def _of_names(source: Source) -> Source:
     sizes = [[size(each, (n, axis), x.shape[axis]) for axis, each in enumerate(shape)] for n, (shape, x) in shapes]
     if not names:
         return source
-    varying = copy.copy(source)
-    varying.ranges = with_empty_axes(source, Ranges(inputs=sizes))
+    varying = source.with_inputs(source.inputs)
+    varying.name, varying.kernels = source.name, source.kernels
+    varying.ranges = with_empty_axes(varying, Ranges(inputs=sizes))
     return varying

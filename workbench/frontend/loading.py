@@ -1,9 +1,7 @@
 """`workbench.load`."""
 
-import json
 from pathlib import Path
 
-from workbench.common.errors import as_input_error
 from workbench.runtime.program import Program
 
 

@@ -31,6 +31,10 @@ def writable_view(inputs: Sequence[Any], number: int) -> np.ndarray:
     return array
 
 
+def shapes_of(arrays: Sequence[np.ndarray]) -> tuple[tuple[int, ...], ...]:
+    return tuple(each.shape for each in arrays)
+
+
 def resized(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     """Crop or repeat the array along each axis, to give it this shape."""
     if not array.size:

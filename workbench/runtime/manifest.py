@@ -10,9 +10,9 @@ import numpy as np
 import pydantic
 import tvm
 
-from workbench.runtime.ranges import Ranges, Shapes, value_of
 from workbench.common.errors import InputError, as_input_error
 from workbench.common.folders import Folder
+from workbench.runtime.ranges import Ranges, Shapes, value_of
 
 MANIFEST, WEIGHTS, EXAMPLE = "program.json", "weights.bin", "example.npz"
 PARTS = "weights"  # the folder that takes the place of weights.bin in format 3

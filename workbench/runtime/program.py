@@ -13,7 +13,7 @@ from tvm import relax
 
 from workbench.common.errors import InputError, as_input_error, first_line
 from workbench.common.folders import Folder, checksum
-from workbench.runtime.arrays import aligned_bytes, as_array, pack_weights, writable_view
+from workbench.runtime.arrays import aligned_bytes, as_array, pack_weights, shapes_of, writable_view
 from workbench.runtime.caller import Caller, is_journal, open_vm, undo
 from workbench.runtime.example import Example
 from workbench.runtime.library import Library, generated_code
@@ -166,7 +166,7 @@ class Program:
             raise InputError(f"the program takes {len(specs)} input(s), got {len(inputs)}")
         arrays = list(map(as_array, inputs))
         if self.manifest.ranges:
-            self.manifest.ranges.numbers(tuple(each.shape for each in arrays))
+            self.manifest.ranges.numbers(shapes_of(arrays))
         for number, (value, spec) in enumerate(zip(inputs, specs, strict=True)):
             array = arrays[number]
             if spec and type(value) in (bool, int, float) and np.result_type(value, spec.dtype) == spec.dtype:

@@ -3,13 +3,16 @@
 import functools
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from numbers import Integral
 from types import CodeType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import pydantic
 
 from workbench.common.errors import InputError
+from workbench.runtime.arrays import resized
 
 Shapes = tuple[tuple[int, ...], ...]
 MAX_ELEMENTS = 2**31 - 1  # of a tensor, since kernels index with 32 bits
@@ -82,6 +85,31 @@ class Ranges(pydantic.BaseModel):
 
         return self._with_each(bounded)
 
+    def for_sizes(self, sizes: Any) -> dict[Any, Shapes]:
+        """Read the keyword `sizes`. Each item is the length of the one axis that varies, or a tuple of all of theirs."""
+        axes, found = list(self.symbols.values()), {}
+        if not isinstance(sizes, Iterable) or isinstance(sizes, str) or not (sizes := list(sizes)):
+            raise InputError(f"sizes: must be a list with at least one size, got {sizes!r}")
+        for item in sizes:
+            lengths = tuple(item) if isinstance(item, list | tuple) else (item,)
+            if len(lengths) != len(axes) or not all(isinstance(each, Integral) for each in lengths):
+                named = " and ".join(f"axis {axis} of input {number}" for number, axis, _ in axes)
+                raise InputError(f"sizes: each must be a whole number for {named}, in a tuple if several; got {item!r}")
+            shapes = [
+                *map(
+                    list,
+                    self.shapes({size.name: size.number(int(n)) for (*_, size), n in zip(axes, lengths, strict=True)}),
+                )
+            ]
+            for (number, axis, _), length in zip(axes, lengths, strict=True):
+                shapes[number][axis] = int(length)
+            found[lengths if len(axes) > 1 else int(lengths[0])] = taken = tuple(map(tuple, shapes))
+            try:
+                self.numbers(taken)
+            except InputError as error:
+                raise InputError(f"sizes: {error}") from None
+        return found
+
     def moved(self, numbers: Mapping[str, int], name: str, value: int) -> Iterator[Shapes]:
         """Yield the shapes that are taken with this value for a name. A guard may make others move with it."""
         others = [each for each in numbers if each != name]
@@ -125,6 +153,13 @@ class Ranges(pydantic.BaseModel):
         except InputError:
             return False
         return True
+
+
+def inputs_at(ranges: Ranges | None, inputs: Sequence[np.ndarray], sizes: Any) -> dict[Any, tuple[np.ndarray, ...]]:
+    """Return the inputs cut short or repeated to each of these sizes."""
+    if not (ranges and ranges.symbols):
+        raise InputError("sizes: the shapes are fixed; they vary by `dynamic_shapes`, or as the model's file says")
+    return {size: tuple(map(resized, inputs, shapes)) for size, shapes in ranges.for_sizes(sizes).items()}
 
 
 def _axes(places: list[Any], shapes: Shapes) -> str:

@@ -32,6 +32,7 @@ from workbench.lab.timing.results import RATIO_COLUMNS, Measurement
 from workbench.reports.parameters.declarations import NetworkBenchmark
 from workbench.reports.runs.record import library_of
 from workbench.runtime import nvrtc
+from workbench.runtime.arrays import resized, shapes_of
 from workbench.runtime.checking import Allowance
 from workbench.runtime.library import NDK, linker
 from workbench.runtime.manifest import read_manifest
@@ -182,22 +183,24 @@ class Cell:
     def _sweep(self, spec: DeviceSpec) -> pd.DataFrame:
         """Race one program of varying shapes at each size. The other runtimes get fixed shapes, which suit them."""
         source, given, axes = self.source, self.given, AXES[self.given.vary]
-        if not isinstance(source, TorchSource) or not spec.is_own_cpu:
-            raise InputError("sizes: they vary only for a PyTorch model in floats, on this machine's own CPU")
         if any(each.ndim <= max(axes) for each in source.inputs):
             raise InputError(f"vary: {source.name}'s inputs have no {given.vary}")
-        example = _resized(source, axes, max(*given.sizes, 2))  # torch.export takes a size of 1 to be fixed
-        is_export = isinstance(source.module, FlatCall)  # which brings its own dynamic shapes
-        dynamic = None if is_export else [dict.fromkeys(axes, torch.export.Dim.DYNAMIC)] * len(source.inputs)
-        varying = varying_program(example, self._settings(), dynamic, given.pretuned)
-        if not varying:
-            raise InputError(f"sizes: {source.name} was exported with fixed shapes")
-        tables = []
+        is_module = isinstance(source, TorchSource) and not isinstance(source.module, FlatCall)  # a file has its own
+        dynamic = [dict.fromkeys(axes, torch.export.Dim.DYNAMIC)] * len(source.inputs) if is_module else None
+        if not (varying := with_ranges(source, dynamic)).ranges:
+            raise InputError(f"sizes: {source.name} has fixed shapes in {self.dtype}")
+        program, tables = compiling.compile(varying, self._settings()), []
+        ours = exported(OURS, program.export(self.scratch / "varying"), self.dtype)
         for size in sorted(given.sizes):
-            sized, folder = _resized(source, axes, size).informative(), self.scratch / str(size)
-            program = varying.for_inputs(*sized.inputs)
-            rows = self._race(sized, [exported(OURS, program.export(folder / OURS), self.dtype)], spec, folder)
-            tables.append(race_table(rows, OURS, source, self.where.name, self.dtype, program.flops).assign(size=size))
+            shapes = ([size if axis in axes else n for axis, n in enumerate(each.shape)] for each in source.inputs)
+            (self.scratch / str(size)).mkdir(exist_ok=True)
+            sized = source.with_inputs(program.checked([*map(resized, source.inputs, shapes)])).informative()
+            contender = replace(ours, example=sized.example(self.dtype))
+            rows, flops = (
+                self._race(sized, [contender], spec, self.scratch / str(size)),
+                program.manifest.at(shapes_of(sized.inputs)).flops,
+            )
+            tables.append(race_table(rows, OURS, source, self.where.name, self.dtype, flops).assign(size=size))
         return pd.concat(tables, ignore_index=True).assign(dtype=self.dtype)  # plots group the rows by our dtype
 
     def _build_only(self, program: Program, reason: str) -> Measurement:
@@ -219,11 +222,3 @@ class Cell:
                 return Measurement(OURS, "failed", comment=f"under qemu-aarch64: {failure}")
             return Measurement(OURS, evidence="emulated", error=error, comment="checked under qemu-aarch64")
         return Measurement(OURS, evidence="compiled", comment="; ".join(notes))
-
-
-def _resized(source: TorchSource, axes: tuple[int, ...], size: int) -> TorchSource:
-    """Return the same model with its inputs cut short, or repeated, to `size` along these axes."""
-    inputs = source.inputs
-    for axis in axes:
-        inputs = tuple(each.take(np.arange(size), axis, mode="wrap") for each in inputs)
-    return TorchSource(source.module, inputs, name=source.name)

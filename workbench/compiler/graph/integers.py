@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from workbench.compiler.symbolic import is_fixed
 from workbench.compiler.graph import primitives
 from workbench.compiler.graph.nodes import (
     Assemble,
@@ -25,6 +24,7 @@ from workbench.compiler.graph.nodes import (
 )
 from workbench.compiler.graph.primitives import apply, constant, resized
 from workbench.compiler.kernels.cpu.dots import WORD
+from workbench.compiler.symbolic import is_fixed
 
 MAX_DEPTH = 2**15  # sums of products of up to 255 by 255 then fit 32 bits
 SIGN = 128  # between a uint8 and the int8 that stands for the same
@@ -64,7 +64,12 @@ def matmul_terms(left: Bytes, right: Bytes, shape: Shape, activations: str) -> T
     """Returns terms that add up to the product, or None if no kernel can compute it."""
     depth = left.values.shape[-1]
     by_row_and_column = left.zero.shape[-1:] in ((), (1,)) and right.zero.shape[-2:-1] in ((), (1,))
-    if not is_fixed(depth) or depth > MAX_DEPTH or not by_row_and_column or (right.values.value is None and depth % WORD):
+    if (
+        not is_fixed(depth)
+        or depth > MAX_DEPTH
+        or not by_row_and_column
+        or (right.values.value is None and depth % WORD)
+    ):
         return None
     left, right = left.as_type(activations), right.as_type("int8")
     terms: Terms = [(IntegerMatMul([left.values, right.values], shape, "int32"), constant(1, "int32"))]

@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from workbench.compiler.symbolic import broadcast_shapes, is_fixed, most
 from workbench.compiler.graph import nodes
 from workbench.compiler.graph.nodes import Node, Shape
 from workbench.compiler.kernels.expressions import OPERATORS
+from workbench.compiler.symbolic import broadcast_shapes, is_fixed, most
 
 # A float32 sum of n like terms can be off by n / 2^25 of itself, so longer ones go in stages.
 LONGEST_SUM, STAGE = 4096, 256

@@ -9,8 +9,6 @@ import numpy as np
 import tvm
 from tvm import relax, tirx
 
-from workbench.runtime.ranges import MAX_ELEMENTS, SIZES
-from workbench.compiler.symbolic import Varies, from_tir, is_fixed, least
 from workbench.common.errors import InputError, as_input_error
 from workbench.compiler.graph import primitives
 from workbench.compiler.graph.graph import label
@@ -19,9 +17,10 @@ from workbench.compiler.graph.rules.registry import RULES, Call, Seen
 from workbench.compiler.ir import bindings_in, op_name, size_variables, sizes_of, substituted
 from workbench.compiler.kernels.cpu.fallback import Fallback
 from workbench.compiler.passes import legalising
+from workbench.compiler.symbolic import Varies, from_tir, is_fixed, least
 from workbench.compiler.targets.resolving import resolve_target
+from workbench.runtime.ranges import MAX_ELEMENTS, SIZES
 from workbench.runtime.targets import is_gpu
-
 
 
 class NotStatic(Exception):

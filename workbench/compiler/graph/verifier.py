@@ -4,12 +4,12 @@ import operator
 
 import numpy as np
 
-from workbench.compiler.symbolic import broadcast_shapes, is_fixed, most, usual
 from workbench.compiler.graph import nodes
 from workbench.compiler.graph.graph import Graph
 from workbench.compiler.graph.nodes import BYTES, Node, Shape, is_operator
 from workbench.compiler.graph.primitives import resized
 from workbench.compiler.kernels.expressions import OPERATORS
+from workbench.compiler.symbolic import broadcast_shapes, most, usual
 
 
 def verify_graph(graph: Graph) -> None:

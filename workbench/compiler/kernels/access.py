@@ -7,8 +7,8 @@ from typing import Any
 
 from tvm import tirx
 
-from workbench.compiler.symbolic import as_tir, is_fixed, magnitude
 from workbench.common.precisions import BFLOAT16
+from workbench.compiler.symbolic import as_tir, is_fixed, magnitude
 
 Dims = tuple[tuple[int, int], ...]  # (size, stride) pairs, outermost first
 Index = Any  # an int or a TIR integer expression

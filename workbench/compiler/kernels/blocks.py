@@ -7,11 +7,11 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
-from workbench.compiler.ir import nodes_of, substituted
-from workbench.runtime.ranges import SIZES
-from workbench.compiler.symbolic import SIZE_OF_VARIABLE, as_tir, is_fixed, least
 from workbench.common.precisions import BFLOAT16
+from workbench.compiler.ir import nodes_of, substituted
 from workbench.compiler.kernels.access import Index
+from workbench.compiler.symbolic import SIZE_OF_VARIABLE, as_tir, is_fixed, least
+from workbench.runtime.ranges import SIZES
 
 # On a function that loads and stores bfloat16, but does no arithmetic in it.
 STORES_BFLOAT16 = "workbench.stores_bfloat16"

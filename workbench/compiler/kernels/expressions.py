@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from tvm import tirx
 
-from workbench.compiler.symbolic import as_tir
 from workbench.compiler.kernels.access import Access, Index, coalesce
+from workbench.compiler.symbolic import as_tir
 
 
 def _erf(x: np.ndarray) -> np.ndarray:

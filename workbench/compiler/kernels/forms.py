@@ -9,7 +9,6 @@ from typing import Any, Literal
 import numpy as np
 from tvm import tirx
 
-from workbench.compiler.symbolic import usual
 from workbench.compiler.kernels.access import Access, Image, Index
 from workbench.compiler.kernels.blocks import Stages, Vectors
 from workbench.compiler.kernels.expressions import Apply, Formula, Store, accesses, cast, widened

@@ -9,7 +9,6 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from workbench.compiler.symbolic import usual
 from workbench.compiler.ir import constant_size, nodes_of
 from workbench.compiler.kernels.blocks import Operand
 from workbench.compiler.kernels.kernel import Kernel

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import tvm
 from tvm import s_tir, tirx
 
-from workbench.compiler.symbolic import is_fixed
 from workbench.compiler.kernels.blocks import Operand
+from workbench.compiler.symbolic import is_fixed
 from workbench.runtime.example import Example
 
 Sketch = Callable[[s_tir.Schedule, Any], None]  # applies one loop structure, for a `Cpu` or a `Gpu`

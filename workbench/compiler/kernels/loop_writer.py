@@ -8,10 +8,10 @@ from typing import Any
 
 from tvm import s_tir, tirx
 
-from workbench.compiler.symbolic import as_tir, is_fixed, least
 from workbench.compiler.kernels.access import Index
 from workbench.compiler.kernels.blocks import Stages, Vectors
 from workbench.compiler.kernels.kernel import ceil_div
+from workbench.compiler.symbolic import as_tir, is_fixed, least
 
 Combine = Callable[[Any, Any], Any]
 Notes = Mapping[str, int | str] | None  # a loop's annotations, for later passes

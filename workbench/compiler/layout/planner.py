@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from workbench.compiler.kernels.access import Access, coalesce
-from workbench.compiler.symbolic import is_fixed, usual
 from workbench.common.precisions import BFLOAT16
 from workbench.compiler.graph import nodes
 from workbench.compiler.graph.graph import Graph
 from workbench.compiler.graph.nodes import Node, describe_shapes
+from workbench.compiler.kernels.access import Access, coalesce
 from workbench.compiler.kernels.blocks import Operand
 from workbench.compiler.kernels.expressions import Apply, Formula, Gather, Load, Position, Result, Store
 from workbench.compiler.kernels.kernel import Kernel
 from workbench.compiler.layout.steps import Anchor, Arguments, Step, Steps, store_to
 from workbench.compiler.layout.views import View
 from workbench.compiler.options import Options
+from workbench.compiler.symbolic import is_fixed, usual
 
 SMALLEST_MASK = 1e4
 # A value that is used twice is written out twice, so a formula's size must be capped.

@@ -14,19 +14,19 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from workbench.compiler.kernels.expressions import cast
-from workbench.compiler.symbolic import is_fixed
-from workbench.runtime.ranges import SIZES, value_of
 from workbench.compiler.graph import primitives
 from workbench.compiler.graph.graph import Graph
 from workbench.compiler.graph.nodes import BYTES, Node
 from workbench.compiler.graph.reader import Reader, bindings_of, nodes_in
 from workbench.compiler.ir import size_variables, substituted
+from workbench.compiler.kernels.expressions import cast
 from workbench.compiler.kernels.kernel import Kernel
 from workbench.compiler.layout.steps import Step, Steps
 from workbench.compiler.layout.views import Storage, View
 from workbench.compiler.network import Network
 from workbench.compiler.plan import Site
+from workbench.compiler.symbolic import is_fixed
+from workbench.runtime.ranges import SIZES, value_of
 
 
 def _rebound(binding: Any, value: Any) -> Any:

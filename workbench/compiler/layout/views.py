@@ -1,15 +1,14 @@
 """Tensors as strided views of flat storage, as in numpy. This is how one layout spreads through a graph."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from workbench.compiler.symbolic import is_fixed, magnitude
 from workbench.compiler.graph.nodes import Shape
 from workbench.compiler.graph.primitives import resized
 from workbench.compiler.kernels.access import Dims, coalesce, regroup
+from workbench.compiler.symbolic import is_fixed, magnitude
 
 
 @dataclass(eq=False)

@@ -2,7 +2,6 @@
 
 from enum import IntEnum
 
-from workbench.compiler.symbolic import is_fixed, most
 from workbench.common.precisions import BFLOAT16
 from workbench.compiler.graph import nodes
 from workbench.compiler.graph.graph import Graph, node_pass
@@ -10,6 +9,7 @@ from workbench.compiler.graph.nodes import Node, is_operator
 from workbench.compiler.graph.primitives import apply, sliced
 from workbench.compiler.kernels.cpu.dots import Dot, bfloat16_dot
 from workbench.compiler.options import Options
+from workbench.compiler.symbolic import is_fixed, most
 from workbench.compiler.targets.cpu import Cpu
 
 MIN_ROWS = 16

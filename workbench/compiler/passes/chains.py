@@ -2,7 +2,6 @@
 
 import math
 
-from workbench.compiler.symbolic import is_fixed, least, typical, usual
 from workbench.common.precisions import BFLOAT16
 from workbench.compiler.choices import APART
 from workbench.compiler.kernels.access import coalesce, extent, regroup
@@ -14,6 +13,7 @@ from workbench.compiler.kernels.expressions import accesses
 from workbench.compiler.kernels.kernel import ceil_div
 from workbench.compiler.layout.steps import Joiner, Step, Steps, joined
 from workbench.compiler.options import Options
+from workbench.compiler.symbolic import is_fixed, least, usual
 from workbench.compiler.targets.cpu import Cpu
 
 MIN_WIDTH = 7  # a tile lies in one row

@@ -7,22 +7,20 @@ from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import s_tir, tirx
+from tvm import tirx
 from tvm.ir import Op
 from tvm.ir.transform import Sequential
 from tvm.s_tir import transform as blocks
 from tvm.tirx import transform as loops
 
-from workbench.runtime.ranges import SIZES
-from workbench.compiler.kernels.kernel import ceil_div
-from workbench.compiler.ir import at_first_iteration, constant_size, mapping, module_pass, nodes_of, path_to, with_body
+from workbench.compiler.ir import at_first_iteration, mapping, module_pass, path_to, with_body
 from workbench.compiler.kernels.cpu.tiles import TILE
+from workbench.compiler.kernels.kernel import ceil_div
 from workbench.compiler.passes import bfloat16_lowering, varying_loops
 from workbench.runtime.targets import threads_of, triple_of
 
 MAX_STACK_ELEMENTS = 16_384
 Op.get("tirx.nearbyint").set_attr("TVectorizable", True)  # or a whole loop with it in would go lane by lane
-
 
 
 _SIMPLIFY = blocks.StmtSimplify()

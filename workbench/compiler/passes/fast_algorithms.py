@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from workbench.compiler.symbolic import most, usual
 from workbench.common.precisions import BFLOAT16, FLOAT32
 from workbench.compiler.choices import DIRECT
 from workbench.compiler.graph import nodes
@@ -14,6 +13,7 @@ from workbench.compiler.kernels.cpu.strassen import MIN_ROWS, Halves
 from workbench.compiler.kernels.cpu.winograd import Pair, estimated_cycles
 from workbench.compiler.options import Options
 from workbench.compiler.passes.bfloat16 import dot_of
+from workbench.compiler.symbolic import most, usual
 from workbench.compiler.targets.cpu import Cpu
 
 BFLOAT16_PRODUCTS = 4  # the largest transform, along one axis, that is computed in bfloat16

@@ -8,10 +8,10 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from workbench.compiler.kernels.loop_writer import INTO_L1, INTO_L2, prefetch
 from workbench.compiler.ir import at_first_iteration, constant_size, mapping, nodes_of, path_to, substituted, with_body
 from workbench.compiler.kernels.cpu import tiles as marks
 from workbench.compiler.kernels.cpu.dots import DOT, DOTS
+from workbench.compiler.kernels.loop_writer import INTO_L1, INTO_L2, prefetch
 
 CACHE_LINE = 64
 MOST_LINES = 3  # that a step fetches into L2, where the number of tiles varies

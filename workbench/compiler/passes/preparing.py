@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from workbench.compiler.symbolic import broadcast_shapes, usual
 from workbench.compiler.graph import nodes
 from workbench.compiler.graph.graph import Graph, label, node_pass
 from workbench.compiler.graph.nodes import Node, describe_shapes, is_operator
 from workbench.compiler.graph.primitives import apply, constant, pad, reshape, resized
 from workbench.compiler.options import Options
+from workbench.compiler.symbolic import broadcast_shapes, usual
 
 # The operators whose results jump, so that the last bit of their input can matter.
 STEPS = ("floor", "ceil", "trunc", "round", "equal", "not_equal", "less_equal", "greater_equal")

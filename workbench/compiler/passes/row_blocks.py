@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Mapping, Sequence
 
-from workbench.compiler.symbolic import is_fixed, least, magnitude, most, usual
 from workbench.common.precisions import BFLOAT16
 from workbench.compiler.choices import APART
 from workbench.compiler.graph.nodes import BYTES
@@ -19,6 +18,7 @@ from workbench.compiler.kernels.forms import reads_of
 from workbench.compiler.layout.steps import Joiner, Step, Steps, joined, outer_shapes
 from workbench.compiler.layout.views import Storage
 from workbench.compiler.options import Options
+from workbench.compiler.symbolic import is_fixed, least, magnitude, most, usual
 from workbench.compiler.targets.cpu import Cpu
 
 BLOCK = 8  # rows whose reductions overlap in time
@@ -32,7 +32,9 @@ def run(steps: Steps, options: Options) -> None:
     counts = {each.rows for step in steps.calls if isinstance(each := step.kernel, Reduction) and each.columns == 1}
     taken: set[Step] = set()
     for last in steps.calls[::-1]:
-        for rows in (each for each in sorted(counts, key=magnitude) if last not in taken and _is_by_row(last, each, cpu)):
+        for rows in (
+            each for each in sorted(counts, key=magnitude) if last not in taken and _is_by_row(last, each, cpu)
+        ):
             parts = joiner.ending_at(last, functools.partial(_joins, rows=rows, cpu=cpu), first=Gemm)
             if len(parts) > 1 and (offers := _offers(parts, rows, cpu)):
                 taken.update(parts)

@@ -6,11 +6,21 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from workbench.compiler.passes.exact_arithmetic import opaque
-from workbench.runtime.ranges import SIZES
-from workbench.compiler.ir import at_first_iteration, constant_size, mapping, module_pass, nodes_of, op_name, path_to, substituted, with_body
+from workbench.compiler.ir import (
+    at_first_iteration,
+    constant_size,
+    mapping,
+    module_pass,
+    nodes_of,
+    op_name,
+    path_to,
+    substituted,
+    with_body,
+)
 from workbench.compiler.kernels.cpu.tiles import FEWEST_ROWS, ROW, ROWS, TILE
 from workbench.compiler.kernels.kernel import ceil_div
+from workbench.compiler.passes.exact_arithmetic import opaque
+from workbench.runtime.ranges import SIZES
 
 _ROWS_LEFT, _TILE_ROW = "workbench.rows_left", "workbench.tile_row"  # the marks that `mark_rows` leaves
 _ENDLESS = 2**24
@@ -33,7 +43,9 @@ def _without_edges(function: tirx.PrimFunc) -> tirx.PrimFunc:
     def hidden(block: s_tir.SBlockRealize) -> s_tir.SBlockRealize:
         if sizes.isdisjoint(nodes_of(tvm.ir.Var, block.predicate)):
             return block
-        return s_tir.SBlockRealize(block.iter_values, tvm_ffi.structural_map(block.predicate, (tirx.LT, opaque)), block.block)
+        return s_tir.SBlockRealize(
+            block.iter_values, tvm_ffi.structural_map(block.predicate, (tirx.LT, opaque)), block.block
+        )
 
     def endless(buffer: Any) -> Any:
         shape = [constant_size(size) or _ENDLESS for size in buffer.shape]
@@ -48,7 +60,11 @@ def compact_stages(module: tvm.IRModule) -> tvm.IRModule:
     """Shrinks each stage's buffer to what one turn of its loop uses. Hand-written loops have no stages."""
     ours = {name: each for name, each in module.functions_items() if _sizes(each)}
     written = {name: each for name, each in ours.items() if not _stages(each)}
-    staged = {name: _without_edges(each) if name in ours else each for name, each in module.functions_items() if name not in written}
+    staged = {
+        name: _without_edges(each) if name in ours else each
+        for name, each in module.functions_items()
+        if name not in written
+    }
     module = s_tir.transform.CompactBufferAllocation()(tvm.IRModule(staged, module.attrs))
     shapes = (buffer.shape for name in ours.keys() - written.keys() for buffer in _stages(module[name]))
     if any((constant_size(size) or _ENDLESS) >= _ENDLESS for shape in shapes for size in shape):

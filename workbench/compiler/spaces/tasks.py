@@ -5,7 +5,7 @@ import importlib.util
 import logging
 import random
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,7 @@ from workbench.compiler.spaces.decisions import DecisionSpace, other_decisions, 
 from workbench.compiler.spaces.workload import Workload
 from workbench.compiler.targets.cpu import Cpu
 from workbench.runtime.library import quiet_stderr
+from workbench.runtime.ranges import value_of
 from workbench.runtime.targets import is_gpu, triple_of
 
 LOGGER = logging.getLogger("workbench.meta_schedule")
@@ -57,6 +58,7 @@ class Task:
     weight_operands: tuple[int, ...] = ()
     model_weight_bytes: int = 0
     quantised_weights: Mapping[int, np.ndarray] | None = None
+    calls: Sequence[Mapping[str, int]] = ({},)  # the sizes that it is tuned for, where they vary
 
     @functools.cached_property
     def module(self) -> tvm.IRModule:
@@ -82,7 +84,11 @@ class Task:
         baseline = self.default().mod if self.kernel.has_rule else None
         weights = self.weight_operands, self.model_weight_bytes
         basics = self.identity, self.module, str(self.target), self.kernel.pipeline
-        return Workload(*basics, *weights, baseline, self.kernel.example(), self.quantised_weights)
+        return Workload(*basics, *weights, baseline, self.kernel.example(), self.quantised_weights, self.calls)
+
+    def total(self, size: int) -> int:
+        """Add up a measure of the kernel, such as its FLOPs, over the calls that it is tuned for."""
+        return sum(value_of(repr(size), numbers) for numbers in self.calls)
 
     def default(self) -> s_tir.Schedule:
         return self.kernel.default(self.target)
@@ -115,10 +121,12 @@ def _import_intrinsics(target: tvm.target.Target) -> None:
             del sys.modules[package]
 
 
-def extract_tasks(plan: Plan) -> dict[str, Task]:
+def extract_tasks(plan: Plan, calls: Sequence[Mapping[str, int]] = ({},)) -> dict[str, Task]:
     weight_bytes = sum(array.nbytes for array in plan.weights)
     sites = {site.kernel: site for site in plan.sites}
     return {
-        name: Task(name, kernel, plan.target, sites[name].weight_operands, weight_bytes, sites[name].quantised_weights)
+        name: Task(
+            name, kernel, plan.target, sites[name].weight_operands, weight_bytes, sites[name].quantised_weights, calls
+        )
         for name, kernel in plan.kernels.items()
     }

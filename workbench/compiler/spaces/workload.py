@@ -1,11 +1,12 @@
 """All that a worker needs to check and time the schedules of one kernel."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import tvm
 
+from workbench.compiler.ir import parameters_at
 from workbench.runtime.example import Example
 
 
@@ -23,8 +24,11 @@ class Workload:
     baseline: tvm.IRModule | None = None
     example: Example | None = None  # in place of random inputs and that reference
     quantised_weights: Mapping[int, np.ndarray] | None = None  # the model's own, by operand
+    # Where its sizes vary: those of each call that it is checked and timed on. A latency is their sum.
+    calls: Sequence[Mapping[str, int]] = ({},)
 
     @property
     def operand_bytes(self) -> int:
-        buffers = self.module["main"].params
+        parameters = (each for numbers in self.calls for each in parameters_at(self.module["main"], numbers))
+        buffers = (each for each in parameters if not isinstance(each, int))
         return sum(int(np.prod([int(size) for size in each.shape])) * each.dtype.itemsize for each in buffers)

@@ -23,6 +23,7 @@ from workbench.frontend.decoding.transformers_internals import sdpa_mask, set_at
 from workbench.frontend.importers.own_kernels import OwnKernel
 from workbench.frontend.importers.tracer import rule, tracer
 from workbench.frontend.models.networks import Tensors
+from workbench.runtime.ranges import SIZES
 
 DESCRIBING, COMPILING = "workbench_layers", "workbench"  # the names by which transformers knows the two stand-ins
 # The options of transformers' attention that the kernel has no counterpart for.
@@ -31,7 +32,7 @@ UNKNOWN |= dict.fromkeys(("indices", "block_indices"), "a sparse choice of posit
 
 torch.library.define(
     "workbench::attend",
-    "(Tensor queries, Tensor keys, Tensor values, Tensor span, Tensor cache, float scale, int window, float cap, "
+    "(Tensor queries, Tensor keys, Tensor values, Tensor start, Tensor cache, float scale, int window, float cap, "
     "int threads) -> Tensor",
 )
 torch.library.register_fake("workbench::attend", lambda queries, *_: queries.new_empty(queries.shape))
@@ -41,13 +42,14 @@ torch.library.register_fake("workbench::attend", lambda queries, *_: queries.new
 def _attend(*arguments: Any) -> torch.Tensor:
     """The kernel writes to the cache, which is an input of the program, and so stays where it is between calls."""
     (queries, keys, *_, cache), (scale, window, cap, threads) = arguments[:5], arguments[5:]
-    context, cpu = cache.numel() // (2 * keys[0].numel()), Cpu.of(resolve_target(threads=threads))
-    sizes = len(queries), queries.shape[1], keys.shape[1], keys.shape[2], context
-    kernel = CachedAttention(*sizes, scale, window, cap, cpu)
-    active, own = tracer(), OwnKernel(kernel.function(), 5, 0, lambda _: ())
+    context, cpu = cache.numel() // (2 * keys.shape[1] * keys.shape[2]), Cpu.of(resolve_target(threads=threads))
+    active = tracer()
+    sizes = active.sizes.symbolic(queries.shape[0]), queries.shape[1], keys.shape[1], keys.shape[2], context
+    own = OwnKernel(CachedAttention(*sizes, scale, window, cap, cpu).function(), 5, 0, lambda _: ())
     function = active.builder.add_func(own.in_network(), "attention")
-    operands, result = list(map(active.value, arguments[:5])), relax.TensorType(list(queries.shape), "float32")
-    return active.emit(relax.call_tir(function, operands, result))
+    numbers = [active.sizes.of_inputs.in_relax(str(each)).astype("int32") for each in own.function.attrs.get(SIZES, ())]
+    result = relax.TensorType(active.dimensions(queries.shape), "float32")
+    return active.emit(relax.call_tir(function, [*map(active.value, arguments[:5]), *numbers], result))
 
 
 @dataclass(frozen=True)
@@ -142,9 +144,9 @@ def layers_of(model: Any, context: int) -> list[Layer]:
 
 
 def with_cache(model: Any, layers: Sequence[Layer], threads: int) -> torch.nn.Module:
-    """Wrap the model so that it takes tokens, their span and the caches, and returns the next token's logits."""
+    """Wrap the model so that it takes tokens, their start and the caches, and returns the next token's logits."""
 
-    def forward(model: Any, tokens: torch.Tensor, span: torch.Tensor, *caches: torch.Tensor) -> torch.Tensor:
+    def forward(model: Any, tokens: torch.Tensor, start: torch.Tensor, *caches: torch.Tensor) -> torch.Tensor:
         waiting = zip(layers, caches, strict=True)
 
         def attend(queries: Any, keys: Any, values: Any, *_: Any, **options: Any) -> torch.Tensor:
@@ -152,12 +154,10 @@ def with_cache(model: Any, layers: Sequence[Layer], threads: int) -> torch.nn.Mo
             scale = queries.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
             settings = float(scale), layer.window, float(options.get("softcap") or 0), threads
             tensors = (each[0].transpose(0, 1) for each in (queries, keys, values))
-            return torch.ops.workbench.attend(*tensors, span, cache, *settings)[None]
+            return torch.ops.workbench.attend(*tensors, start, cache, *settings)[None]
 
-        start, last = span.long()[:1], span.long()[1:] - 1
-        positions = start + torch.minimum(torch.arange(tokens.shape[1]), last)
-        kept = last if tokens.shape[1] > 1 else 1
+        positions = start.long() + torch.arange(tokens.shape[1])
         with _standing_in(model, COMPILING, attend):
-            return model(tokens, position_ids=positions[None], use_cache=False, logits_to_keep=kept).logits[0, -1]
+            return model(tokens, position_ids=positions[None], use_cache=False, logits_to_keep=1).logits[0, -1]
 
     return Tensors(model, forward)

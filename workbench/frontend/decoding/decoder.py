@@ -1,5 +1,7 @@
-"""Generates text with a causal model. It has a program for each length of pass, which share weights and a cache."""
+"""Generates text with a causal model. Its programs for a token and for a prompt share the weights and a cache."""
 
+import functools
+import itertools
 import numbers
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from workbench.common.errors import InputError
+from workbench.common.precisions import INT8
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.frontend.compiling import Settings, compile
 from workbench.frontend.decoding import attention, causal_model
-from workbench.frontend.decoding.forward_pass import DecoderBackend, Pass, PassSource, Setup
+from workbench.frontend.decoding.forward_pass import LONGEST_PASS, DecoderBackend, Pass, PassSource, Setup
 from workbench.runtime.targets import threads_of
 from workbench.runtime.threads import fork_safe_lock
 
 DTYPES = ("float32", "int8")
-LENGTHS = (1, 16, 32, 64, 128, 192, 256, 384, 512)  # a pass is padded to the next of these
 USUAL_CONTEXT, MAX_CONTEXT = 4096, 2**20
 LIMITS = ("max_position_embeddings", "max_target_positions")  # in a model's configuration
 
@@ -44,9 +46,15 @@ class Decoder:
         self._ends = sorted({min(each, self.context) for each in (self.context, *causal_model.rotary_changes(model))})
         self._setup = Setup(name, causal_model.digest(model), dtype, self.target, layers, self.context)
         self._caches = self._setup.new_caches()
-        self._passes: dict[tuple[int, int], Pass] = {}
+        self._passes: dict[tuple[bool, int], Pass] = {}
         self._owner, self._lock = object(), fork_safe_lock()
-        self._compile(1, self._ends[0], model)
+        grouped = functools.cache(lambda: causal_model.quantise(model) if dtype == INT8 else {})
+        for several, end in itertools.product((False, True), self._ends):
+            lender = next((each.program for each in self._passes.values()), None)
+            source = PassSource(self._setup, several, end, lender, model, grouped)
+            program = compile(source, Settings(self.target, backend=DecoderBackend(), cache=True))
+            program.lender = lender
+            self._passes[several, end] = Pass(program, self._caches)
 
     def __repr__(self) -> str:
         return (
@@ -70,13 +78,12 @@ class Decoder:
         return float(np.exp(surprise / (len(tokens) - 1)))
 
     def pass_for(self, count: int, total: int = 1) -> Pass:
-        """Return the pass for `count` tokens of a sequence of `total`. It is compiled when it is first needed."""
-        key = next(each for each in LENGTHS if each >= count), next(each for each in self._ends if each >= total)
-        return self._passes.get(key) or self._compile(*key)
+        """Return the pass for `count` tokens of a sequence of `total`."""
+        return self._passes[count > 1, next(each for each in self._ends if each >= total)]
 
     def step_inputs(self, position: int) -> tuple[np.ndarray, ...]:
         """Return the inputs on which the one-token program computes this position."""
-        return np.zeros((1, 1), "int64"), np.array([position, 1], "int32"), *self._caches
+        return np.zeros((1, 1), "int64"), np.array([position], "int32"), *self._caches
 
     def bytes_per_token(self, position: int) -> int:
         """Count the bytes that a token reads: the dense layers' operands, and the filled part of the cache."""
@@ -103,9 +110,11 @@ class Decoder:
         with self._lock:
             if owner is not self._owner:
                 raise InputError("a later call has taken this decoder's context; make a decoder for each at once")
-            for start in range(0, len(tokens), LENGTHS[-1]):
-                part = tokens[start : start + LENGTHS[-1]]
-                logits = self.pass_for(len(part), total)(part, position + start)
+            while len(tokens):
+                lengths = range(min(len(tokens), LONGEST_PASS), 0, -1)
+                count = next(each for each in lengths if self.pass_for(each, total).takes(each))
+                logits = self.pass_for(count, total)(tokens[:count], position)
+                tokens, position = tokens[count:], position + count
         return logits
 
     def _checked(self, token_ids: Any, more: int) -> np.ndarray:
@@ -124,11 +133,3 @@ class Decoder:
                 f"context: this needs {len(tokens) + more:,} tokens, and the decoder holds {self.context:,}{self._why}"
             )
         return tokens
-
-    def _compile(self, length: int, end: int, model: Any = None) -> Pass:
-        lender = next((each.program for each in self._passes.values()), None)
-        source = PassSource(self._setup, length, end, lender, model)
-        program = compile(source, Settings(self.target, backend=DecoderBackend(), cache=True))
-        program.lender = lender
-        self._passes[length, end] = Pass(program, self._caches, length)
-        return self._passes[length, end]

@@ -1,4 +1,4 @@
-"""One forward pass of a decoder, for a fixed number of tokens: how it is compiled, checked and called."""
+"""One forward pass of a decoder, for one token or for a prompt of any length: how it is compiled, checked and called."""
 
 import itertools
 from dataclasses import dataclass, replace
@@ -11,7 +11,6 @@ import transformers
 import tvm
 
 from workbench.common.errors import CheckError, InputError, first_line
-from workbench.common.precisions import INT8
 from workbench.compiler import pipelines
 from workbench.compiler.backends.cpu.backend import CpuBackend
 from workbench.compiler.choices import STRASSEN
@@ -21,15 +20,20 @@ from workbench.compiler.pass_manager import GraphPass, StepPass
 from workbench.compiler.passes.decoding import grouped_weights, streaming
 from workbench.compiler.targets.cpu import Cpu
 from workbench.frontend.decoding import attention, causal_model
+from workbench.frontend.models.importing import export
+from workbench.frontend.models.size_guards import guards_of, input_sizes
 from workbench.frontend.models.sources import Source, TorchSource
 from workbench.runtime.arrays import aligned_copy
 from workbench.runtime.checking import Arrays, Outputs, check
 from workbench.runtime.program import Program
+from workbench.runtime.ranges import Ranges
 from workbench.runtime.targets import threads_of
 from workbench.runtime.threads import use_threads
 
 TOLERANCE = 1e-3  # the logits add up the rounding of all the layers
-CHECKED_PASSES, REPEATED_TOKENS = 3, 8
+USUAL_PROMPT, LONGEST_PASS, REPEATED_TOKENS = 128, 512, 8
+# The tokens in each of the passes that check a program: a single one, or numbers around the edges of its tiles.
+CHECKED_LENGTHS = {False: (1, 1, 1), True: (67, 2, 3, 9, 16, 5)}
 
 
 class DecoderBackend(CpuBackend):
@@ -62,45 +66,60 @@ class Setup:
 class Pass:
     """A program with its arguments in place, so that a token costs one call of the VM."""
 
-    def __init__(self, program: Program, caches: list[np.ndarray], length: int) -> None:
-        self.program = program
-        self._tokens, self._span = aligned_copy(np.zeros((1, length), "int64")), aligned_copy(np.zeros(2, "int32"))
-        self._arguments = list(map(tvm.runtime.from_dlpack, (self._tokens, self._span, *caches, *program.weights)))
-        self._vm = program.new_vm()
-        self._vm.set_input("main", *self._arguments)
+    def __init__(self, program: Program, caches: list[np.ndarray]) -> None:
+        self.program, self._vm = program, program.new_vm()
+        self._tokens, self._start = (
+            aligned_copy(np.zeros((1, LONGEST_PASS), "int64")),
+            aligned_copy(np.zeros(1, "int32")),
+        )
+        self._others = list(map(tvm.runtime.from_dlpack, (self._start, *caches, *program.weights)))
         self._run, self._output = self._vm.module["invoke_stateful"], self._vm.module["get_output"]
+        self._length = 0  # of the tokens that the VM holds
+
+    def takes(self, length: int) -> bool:
+        """A model may branch on its number of tokens, and then only some numbers were traced."""
+        ranges = self.program.manifest.ranges
+        return ranges.takes(ranges.shapes(dict.fromkeys(ranges.symbols, length))) if ranges else length == 1
 
     def __call__(self, tokens: np.ndarray, position: int) -> np.ndarray:
         """Add these tokens to the caches from `position` on, and return the logits after the last."""
-        self._tokens[0, : len(tokens)], self._span[:] = tokens, (position, len(tokens))
+        self._tokens[0, : len(tokens)], self._start[0] = tokens, position
+        if len(tokens) != self._length:
+            self._vm.set_input("main", tvm.runtime.from_dlpack(self._tokens[:, : len(tokens)]), *self._others)
+            self._length = len(tokens)
         use_threads(self.program.threads)
         self._run("main")
         return np.from_dlpack(self._output("main", 0))
 
 
 class PassSource(Source):
-    """The model on `length` tokens of a sequence of up to `end`. Its program borrows the weights that `lender` has.
+    """The model on one token, or on several, of a sequence of up to `end`. Its program borrows `lender`'s weights.
 
-    It has no example, since it checks itself over several passes. It loads the model only if it must be compiled.
+    It has no example, since it checks itself over several passes. `grouped` rounds the model's weights, once, and
+    returns their steps.
     """
 
-    def __init__(self, setup: Setup, length: int, end: int, lender: Program | None, model: Any = None) -> None:
+    def __init__(self, setup: Setup, several: bool, end: int, lender: Program | None, model: Any, grouped: Any) -> None:
         super().__init__(str(setup.name), ())
-        self._setup, self._length, self._end, self._lender, self._model = setup, length, end, lender, model
+        self._setup, self._several, self._end, self._lender = setup, several, end, lender
+        self._model, self._grouped = model, grouped
 
     def identity(self) -> list[str | np.ndarray]:
-        return [repr((self._setup.digest, self._setup.dtype, self._setup.context, self._length, self._end))]
+        return [repr((self._setup.digest, self._setup.dtype, self._setup.context, self._several, self._end))]
 
     def import_network(self) -> Network:
-        setup = self._setup
-        self._model = model = self._model or causal_model.load(setup.name)
-        if causal_model.digest(model) != setup.digest:
-            raise InputError(f"model: {self.name} has changed since this decoder was made")
-        grouped = causal_model.quantise(model) if setup.dtype == INT8 else {}
+        setup, model, grouped = self._setup, self._model, self._grouped()
         module = attention.with_cache(model, setup.layers, threads_of(setup.target))
-        inputs = (np.zeros((1, self._length), "int64"), np.array([0, 1], "int32"), *setup.new_caches())
+        tokens, caches = np.zeros((1, USUAL_PROMPT if self._several else 1), "int64"), setup.new_caches()
+        inputs, program = (tokens, np.zeros(1, "int32"), *caches), None
         with causal_model.rotaries_fixed_for(model, self._end):
-            return replace(TorchSource(module, inputs).network, grouped_weights=grouped)
+            if self._several:
+                program = export(module, inputs, [{1: torch.export.Dim.DYNAMIC}, None, *[None] * len(caches)])
+            source = TorchSource(module, inputs, program)
+            if program and (sizes := input_sizes(program)):
+                ranges = Ranges(inputs=sizes, guards=guards_of(source, sizes, has_module=False)).renamed()
+                source.ranges = ranges.within("s0", 2, LONGEST_PASS)
+            return replace(source.network, grouped_weights=grouped)
 
     def run(self, inputs: Arrays) -> Outputs:
         """Return the logits after a whole sequence of tokens, by the model's own attention."""
@@ -108,16 +127,16 @@ class PassSource(Source):
             return (causal_model.next_logits(self._model, inputs[0]),)
 
     def after_build(self, program: Program) -> Program:
-        """Check a few passes from the start, the first of them not full, and then one that ends at `end`."""
-        caches = self._setup.new_caches()  # the decoder's own may be in use
-        run, few, draw = Pass(program, caches, self._length), min(self._length, 5), np.random.default_rng(0).integers
-        stops = np.unique(np.cumsum([0, max(self._length - 3, 1), *[few] * (CHECKED_PASSES - 1)]).clip(0, self._end))
+        """Check a few passes from the start, and then one that ends at `end`."""
+        run, draw = Pass(program, caches := self._setup.new_caches()), np.random.default_rng(0).integers
+        lengths, stops = [each for each in CHECKED_LENGTHS[self._several] if run.takes(each)], [0]
+        for length in lengths:
+            stops += [stops[-1] + length] if stops[-1] + length <= self._end else []
         vocabulary = self._model.get_input_embeddings().num_embeddings
-        tokens = draw(0, vocabulary, stops[-1])
-        for start, stop in itertools.pairwise(stops):
-            logits = run(tokens[start:stop], start)
-        self._compare(logits, self.run([tokens])[0], stop)
-        if len(last := draw(0, vocabulary, min(few, self._end - stop))):
+        tokens = draw(0, vocabulary, stop := stops[-1])
+        if logits := [run(tokens[start:end], start).copy() for start, end in itertools.pairwise(stops)]:
+            self._compare(logits[-1], self.run([tokens])[0], stop)
+        if stop and run.takes(len(last := draw(0, vocabulary, min(lengths[-1], self._end - stop)))):
             # To get that far quickly, both sides fill their caches by repeating the first tokens' keys and values.
             first = tokens[:REPEATED_TOKENS]
             sources = np.ceil(np.linspace(0, len(first) - 1, self._end - len(last))).astype("int64")

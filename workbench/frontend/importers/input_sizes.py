@@ -98,7 +98,8 @@ class InputSizes:
         return value_of(repr(size), self._in_torch, torch.sym_min, torch.sym_max)
 
     def in_relax(self, size: Any) -> Any:
-        return value_of(repr(size), self._in_relax, tirx.min, tirx.max)
+        """`size` may also be the text of its formula."""
+        return value_of(size if isinstance(size, str) else repr(size), self._in_relax, tirx.min, tirx.max)
 
     def decides(self, formula: Any) -> bool:
         """Return whether the inputs' shapes alone give this formula its value."""

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.frontend.torch_internals import assume, formula_of
 from workbench.frontend.importers.sizes import Size, is_static, known
 from workbench.frontend.importers.tracer import Rules, Traced, aten, tracer
+from workbench.frontend.torch_internals import assume, formula_of
 from workbench.runtime.manifest import IndexRange
 
 # The checks of the operators in a model's own graph. Those that our rules call are not checked: they rely on clamping.

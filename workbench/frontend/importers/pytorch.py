@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
-from workbench.runtime.ranges import Ranges
 from workbench.common.errors import InputError, first_line
 from workbench.compiler.network import Network
 from workbench.frontend.importers import control
@@ -22,6 +21,7 @@ from workbench.frontend.importers.tracer import RULES, SYMBOL_TYPES, Traced, ate
 from workbench.frontend.importers.tracing import Notes, in_layer, trace
 from workbench.frontend.torch_internals import HigherOrderOperator, is_composite, tree_flatten, tree_leaves
 from workbench.runtime.arrays import as_array
+from workbench.runtime.ranges import Ranges
 
 # These operators state what export saw or assumed, and compute nothing.
 NOTES_OF_EXPORT = {aten._assert_tensor_metadata, aten.sym_constrain_range_for_size, aten.sym_constrain_range}
@@ -94,7 +94,10 @@ def written_inputs(program: torch.export.ExportedProgram) -> list[int]:
 
 
 def import_decomposed(
-    program: torch.export.ExportedProgram, inputs: Sequence[np.ndarray], kernels: OwnKernels | None = None, ranges: Ranges | None = None
+    program: torch.export.ExportedProgram,
+    inputs: Sequence[np.ndarray],
+    kernels: OwnKernels | None = None,
+    ranges: Ranges | None = None,
 ) -> Network:
     specs = program.graph_signature.input_specs
     weights = {spec.arg.name: program.state_dict[spec.target] for spec in specs if spec.kind == InputKind.PARAMETER}

@@ -16,8 +16,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_tru
 from tvm import relax, te, tirx
 
 from workbench.frontend.importers.input_sizes import InputSizes
-from workbench.runtime.ranges import Ranges, Shapes
 from workbench.frontend.torch_internals import assume, formula_of
+from workbench.runtime.ranges import Ranges, Shapes
 
 Size = Any  # an int or a torch.SymInt
 
@@ -68,7 +68,9 @@ def at_least_zero(size: Size) -> Size:
 
 
 class Sizes:
-    def __init__(self, builder: relax.BlockBuilder, emit: Callable[[Any], Any], ranges: Ranges, example: Shapes) -> None:
+    def __init__(
+        self, builder: relax.BlockBuilder, emit: Callable[[Any], Any], ranges: Ranges, example: Shapes
+    ) -> None:
         self._builder, self._emit, self._symbols = builder, emit, dict[Any, Size]()
         self._sources: dict[Any, Callable[[], Any]] = {}  # for each symbol, its value as a tensor
         self.variables: dict[Any, Any] = {}  # by SymPy formula, for those that the current branch can see
@@ -77,7 +79,11 @@ class Sizes:
 
     def follow_inputs(self, sizes: Iterable[Size]) -> bool:
         """Return whether each of these is a number, or a formula of the inputs' sizes."""
-        return all(isinstance(size, int) or self.of_inputs.of_torch(formula_of(size)) is not None for size in sizes)
+        return None not in map(self.symbolic, sizes)
+
+    def symbolic(self, size: Size) -> Any:
+        """Return a size in the compiler's form, or None if it depends on data."""
+        return size if isinstance(size, int) else self.of_inputs.of_torch(formula_of(size))
 
     def are_same(self, a: Size, b: Size) -> bool:
         """Return whether two sizes that follow the inputs are equal in every call."""
@@ -87,7 +93,7 @@ class Sizes:
         if isinstance(part, int):
             return total // part
         if self.follow_inputs([total, part]):
-            top, bottom = (each if isinstance(each, int) else self.of_inputs.of_torch(formula_of(each)) for each in (total, part))
+            top, bottom = map(self.symbolic, (total, part))
             if top % bottom == 0:
                 return self.of_inputs.in_torch(top // bottom)
         return total // torch.sym_max(part, 1)
@@ -118,7 +124,7 @@ class Sizes:
         """Return a size as Relax takes it in a shape: an int or a plain variable."""
         if isinstance(size, int) or formula_of(size).is_Integer:
             return int(size)
-        if (symbolic := self.of_inputs.of_torch(formula_of(size))) is not None:
+        if (symbolic := self.symbolic(size)) is not None:
             return self.of_inputs.in_relax(symbolic)
         if (formula := formula_of(size)) not in self.variables:
             vector, variable = self.tensor(formula).clamp(min=0).view(1).value, tirx.Var("n", "int64")

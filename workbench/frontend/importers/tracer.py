@@ -14,12 +14,19 @@ import torch
 import tvm
 from tvm import relax, tirx
 
-from workbench.runtime.ranges import Ranges, Shapes
 from workbench.frontend import torch_internals
 from workbench.frontend.importers import known_values
 from workbench.frontend.importers.sizes import Size, Sizes, is_static, known
-from workbench.frontend.torch_internals import TorchDispatchMode, assume, formula_of, schema_of, tree_leaves, tree_map_only
+from workbench.frontend.torch_internals import (
+    TorchDispatchMode,
+    assume,
+    formula_of,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+)
 from workbench.runtime.manifest import IndexRange
+from workbench.runtime.ranges import Ranges, Shapes
 
 aten = torch.ops.aten
 Rule = Callable[..., Any]

@@ -11,14 +11,15 @@ import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from tvm import relax
 
-from workbench.frontend.importers.sizes import is_static
-from workbench.runtime.ranges import Ranges
 from workbench.common.errors import InputError, first_line
 from workbench.compiler.network import Intermediate, Network
 from workbench.frontend.importers import core, decompositions  # noqa: F401  # they register their rules
+from workbench.frontend.importers.sizes import is_static
 from workbench.frontend.importers.tracer import DecidesShape, Traced, Tracer, dtype_name, is_tracing, tracer
+from workbench.runtime.arrays import shapes_of
 from workbench.runtime.inputs import may_be_setting
 from workbench.runtime.manifest import WrittenInput
+from workbench.runtime.ranges import Ranges
 
 # Takes the inputs and the parameters, and returns the outputs.
 Model = Callable[[list[torch.Tensor], dict[str, torch.Tensor], "Notes"], Sequence[torch.Tensor]]
@@ -82,7 +83,7 @@ def trace(
     in `written`, and then those of the state. `ranges` says which axes vary. The network's are narrower where a layer
     takes only some sizes.
     """
-    state, example = state or {}, tuple(each.shape for each in inputs)
+    state, example = state or {}, shapes_of(inputs)
     named = {f"input{number}": array for number, array in enumerate(inputs)} | {**params, **state}
     active, notes = Tracer(ranges or Ranges(inputs=list(map(list, example))), example), Notes()
     shapes = [*active.sizes.of_inputs.parameter_shapes(), *(list(x.shape) for x in (*params.values(), *state.values()))]

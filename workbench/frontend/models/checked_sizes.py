@@ -4,10 +4,9 @@ import bisect
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import tvm
 from tvm import tirx
 
 from workbench.compiler.ir import nodes_of
@@ -36,7 +35,10 @@ def checked_shapes(manifest: Manifest, example: Shapes) -> list[Shapes]:
     counts = set(_loop_counts(manifest, symbols))
     # The axes take their turns out of step, so that no two are always equal.
     together = [
-        {name: min(low + (turn + lag) % (TALLEST_TILE + 1), values[name][-1]) for lag, (name, low) in enumerate(smallest.items())}
+        {
+            name: min(low + (turn + lag) % (TALLEST_TILE + 1), values[name][-1])
+            for lag, (name, low) in enumerate(smallest.items())
+        }
         for turn in range(TALLEST_TILE + 1)
     ]
     found = [smallest, *_affordable(together, work, EDGES_SHARE * budget)]
@@ -50,7 +52,9 @@ def checked_shapes(manifest: Manifest, example: Shapes) -> list[Shapes]:
         edges = {side for count in counts for side in _around_first_step(count, short, name, own)}
         edges -= {each[name] for each in found if ranges.takes(ranges.shapes(each))}
         found += _affordable([*map(moved, sorted(edges))], work, EDGES_SHARE * budget / len(given))
-        found += itertools.islice((each for each in map(moved, own[:-NEARBY:-1]) if ranges.takes(ranges.shapes(each))), 1)
+        found += itertools.islice(
+            (each for each in map(moved, own[:-NEARBY:-1]) if ranges.takes(ranges.shapes(each))), 1
+        )
     return [shapes for shapes in dict.fromkeys(map(ranges.shapes, found)) if shapes != example and ranges.takes(shapes)]
 
 
@@ -69,7 +73,10 @@ def _work_formula(manifest: Manifest) -> Work:
 
     def work(numbers: Mapping[str, int]) -> float:
         kernels = ((manifest.kernels[name].at(numbers), count) for name, count in calls.items())
-        return sum(count * (each.flops + BYTE_FLOPS * each.bytes) for each, count in kernels) + sum(numbers.values()) * AXIS_FLOPS
+        return (
+            sum(count * (each.flops + BYTE_FLOPS * each.bytes) for each, count in kernels)
+            + sum(numbers.values()) * AXIS_FLOPS
+        )
 
     return work
 
@@ -79,7 +86,12 @@ def _shortest(ranges: Ranges, given: Mapping[str, int], above: int) -> dict[str,
     numbers = dict(given)
     for name in given:
         values = _values(ranges, name)[above:NEARBY]
-        tried = (shapes for value in values if value < numbers[name] or above for shapes in ranges.moved(numbers, name, value))
+        tried = (
+            shapes
+            for value in values
+            if value < numbers[name] or above
+            for shapes in ranges.moved(numbers, name, value)
+        )
         numbers = ranges.numbers(next(tried, ranges.shapes(numbers)))
     return numbers
 

@@ -22,6 +22,8 @@ from workbench.runtime.arrays import as_array
 CHECKPOINTS = (".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".bin", ".tar")
 SUFFIXES = (".pt2", ".onnx", ".safetensors", *CHECKPOINTS)
 EXPORT_ADVICE = "Save the model with torch.export.save(torch.export.export(model, inputs), 'model.pt2')"
+ORIGINS = ("stack_trace", "from_node", "source_fn_stack", "custom")  # the notes on a node that hold paths
+
 Shapes = Sequence[Sequence[int]]
 
 
@@ -52,6 +54,20 @@ def read_pt2(path: Path) -> torch.export.ExportedProgram:
                 raise ValueError(f"{damaged} fails its checksum")
             _refuse_pickles(path, archive)
         return torch.export.load(path)
+
+
+def save_without_paths(program: torch.export.ExportedProgram, path: Path) -> None:
+    """Save the program without the source file and line that PyTorch stores with each node."""
+    graphs = [each.graph for each in program.graph_module.modules() if isinstance(each, torch.fx.GraphModule)]
+    notes = {node: node.meta for graph in graphs for node in graph.nodes}
+    try:
+        for node, meta in notes.items():
+            node.meta = {key: value for key, value in meta.items() if key not in ORIGINS}
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            torch.export.save(program, path)
+    finally:
+        for node, meta in notes.items():
+            node.meta = meta
 
 
 def _refuse_pickles(path: Path, archive: zipfile.ZipFile) -> None:

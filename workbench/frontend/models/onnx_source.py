@@ -76,6 +76,9 @@ class OnnxSource(Source):
     def onnx_file(self, folder: Path) -> Path:
         return self.path
 
+    def with_inputs(self, inputs: Arrays) -> Source:
+        return OnnxSource(self.path, self.model, inputs, self._folder)
+
     def second_opinion(self, inputs: Arrays) -> Outputs | None:
         weights = sum(each.ByteSize() for each in self.model.graph.initializer)
         if weights + self.path.stat().st_size + sum(each.nbytes for each in inputs) > MAX_EVALUATED_BYTES:

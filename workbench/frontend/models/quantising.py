@@ -11,7 +11,6 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from workbench.runtime.ranges import Ranges
 from workbench.common.errors import InputError, as_input_error, first_line
 from workbench.common.files import PrivateFolder
 from workbench.frontend.importers.onnx.graph import fed_inputs, keep_pytorchs_index_ranges
@@ -19,8 +18,9 @@ from workbench.frontend.models.onnx_runtime import import_onnxruntime
 from workbench.frontend.models.onnx_source import OnnxSource
 from workbench.frontend.models.quantisation_loss import MASK_SIZE, PRODUCTS, require_small_loss
 from workbench.frontend.models.sources import Source, TorchSource
-from workbench.runtime.arrays import as_inputs, describe_arrays
+from workbench.runtime.arrays import as_inputs, describe_arrays, shapes_of
 from workbench.runtime.checking import Arrays, Outputs
+from workbench.runtime.ranges import Ranges
 
 PER_CHANNEL_OPSET = 13
 BOUNDING = ("Softmax", "Sigmoid", "Tanh", "Exp", "Relu")  # nothing of a mask's size is left in their results
@@ -68,7 +68,7 @@ def _calibration_cases(given: Any, example: Arrays, ranges: Ranges | None) -> li
     for number, case in enumerate(cases):
         if ranges and [each.dtype for each in case] == [each.dtype for each in example]:
             try:
-                ranges.numbers(tuple(each.shape for each in case))
+                ranges.numbers(shapes_of(case))
             except InputError as error:
                 raise InputError(f"calibration: in item {number}, {error}") from None
         elif describe_arrays(case) != wanted:

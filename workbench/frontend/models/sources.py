@@ -12,7 +12,6 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from workbench.runtime.ranges import Ranges
 from workbench.common.errors import InputError, as_input_error
 from workbench.common.precisions import PRECISIONS
 from workbench.compiler.network import Network
@@ -29,6 +28,7 @@ from workbench.runtime.checking import Arrays, Outputs, differ, is_blank, requir
 from workbench.runtime.example import Example
 from workbench.runtime.inputs import informative_case, varied_inputs
 from workbench.runtime.program import Program
+from workbench.runtime.ranges import Ranges
 
 
 class Source(ABC):
@@ -99,6 +99,10 @@ class Source(ABC):
     def declared_shapes(self) -> Sequence[Sequence[int | str]]:
         """The inputs' shapes, with a name for each axis that the model's file says may vary."""
         return [each.shape for each in self.inputs]
+
+    def with_inputs(self, inputs: Arrays) -> "Source":
+        """Return the same model with an example of other shapes."""
+        raise InputError("sizes: they vary only for a PyTorch or ONNX model")
 
     def running_often(self, keeps_state: bool) -> AbstractContextManager[None]:
         """Return a context in which `run` may spare itself the work that it would do around each call."""
@@ -183,6 +187,9 @@ class TorchSource(Source):
 
     def onnx_file(self, folder: Path) -> Path:
         return write_onnx(self.program, folder)
+
+    def with_inputs(self, inputs: Arrays) -> Source:
+        return TorchSource(self.module, inputs, name=self.name)
 
     def identity(self) -> list[str | np.ndarray]:
         program = self.program

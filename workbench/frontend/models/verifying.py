@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from tvm import relax
 
-from workbench.runtime.ranges import Shapes
-from workbench.runtime.arrays import resized
-from workbench.frontend.models.checked_sizes import checked_shapes
 from workbench.common.errors import CheckError, InputError
 from workbench.common.precisions import FLOAT32
 from workbench.compiler.graph.nodes import BYTES
 from workbench.compiler.network import Intermediate, Network
+from workbench.frontend.models.checked_sizes import checked_shapes
 from workbench.frontend.models.rounding import measure_allowances
 from workbench.frontend.models.sources import Source
+from workbench.runtime.arrays import resized, shapes_of
 from workbench.runtime.checking import Allowance, Arrays, Outputs, is_blank, relative_error
 from workbench.runtime.example import Example
 from workbench.runtime.inputs import informative_case, varied_inputs
 from workbench.runtime.program import Program
+from workbench.runtime.ranges import Shapes
 
 if TYPE_CHECKING:  # it imports onnx, which is slow
     from workbench.frontend.models.onnx_source import OnnxSource
@@ -67,7 +67,7 @@ def verify(program: Program, source: Source, dtype: str, make: Callable[[Network
     if program.manifest.sites and is_zero and any(each.size for each in example.expected):
         _check_inside(source, passed[-1], compile_part)
     with source.running_often(keeps_state=bool(program.manifest.state)):
-        for shapes in checked_shapes(program.manifest, tuple(each.shape for each in first.inputs)):
+        for shapes in checked_shapes(program.manifest, shapes_of(first.inputs)):
             _check_shapes(program, source, first, shapes, dtype, compile_part)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +17,25 @@ from workbench.lab.profiling.timelines import record_timelines
 from workbench.lab.races.race import example_of
 from workbench.lab.timing.limits import measure_limits
 from workbench.runtime.arrays import as_inputs
+from workbench.runtime.manifest import read_manifest
 from workbench.runtime.program import Program
+from workbench.runtime.ranges import inputs_at
 
 
-def profile(model: Any, inputs: Any = None, *, rounds: int = 15, **options: Any) -> Profile:
+def profile(
+    model: Any, inputs: Any = None, *, sizes: Iterable[Any] | None = None, rounds: int = 15, **options: Any
+) -> Profile | dict[Any, Profile]:
     """Time each kernel of a compiled program, an exported folder, or anything that `compile` takes.
 
     Args:
         inputs: What to time it on; by default, the example that it was compiled with.
+        sizes: For a program whose shapes vary: the lengths to cut or repeat the inputs to. Each is a number, or a
+            tuple with one for each axis that varies.
         rounds: The fewest runs to time.
         options: The options of `compile`, and `rpc_key` with the others that choose a device.
 
     Returns:
-        The profile, with tables by kernel and by call.
+        The profile, with tables by kernel and by call. With `sizes`, a dict with the profile for each.
 
     Raises:
         InputError: An argument is bad, or the program has no example to be checked on.
@@ -49,9 +56,12 @@ def profile(model: Any, inputs: Any = None, *, rounds: int = 15, **options: Any)
     given = as_inputs(inputs, "inputs")
     example = example_of(program)
     timed = tuple(program.checked(given or example.inputs))  # refuses a wrong shape here, with its own message
+    calls = {None: timed} if sizes is None else inputs_at(program.manifest.ranges, timed, sizes)
     spec = find_device_spec(program.target, timing, fixed_threads=True)
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(model) if is_folder and not program.lender else program.export(Path(scratch, "program"))
-        (timeline,) = record_timelines([folder], timing.rounds, inputs=timed, spec=spec)
-    dtype = narrow_type(kernel.family for kernel in timeline.manifest.kernels.values())
-    return Profile(timeline, measure_limits(spec, dtype))
+        is_as_stored = is_folder and program.manifest == read_manifest(Path(model))
+        folder = Path(model) if is_as_stored else program.export(Path(scratch, "program"))
+        timelines = [record_timelines([folder], timing.rounds, inputs=each, spec=spec)[0] for each in calls.values()]
+    limits = measure_limits(spec, narrow_type(kernel.family for kernel in program.manifest.kernels.values()))
+    profiles = {size: Profile(each, limits) for size, each in zip(calls, timelines, strict=True)}
+    return profiles[None] if sizes is None else profiles

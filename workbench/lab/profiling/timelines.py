@@ -16,6 +16,7 @@ from tvm import relax
 from workbench.common.errors import Cause, CheckError, RunError
 from workbench.common.statistics import MIN_ROUNDS
 from workbench.common.workers.worker import WorkerError
+from workbench.compiler.ir import parameters_at
 from workbench.lab.devices.device import Device, OwnCpu
 from workbench.lab.devices.device_worker import DeviceService, on_device
 from workbench.lab.devices.spec import DeviceSpec
@@ -23,8 +24,10 @@ from workbench.lab.races.race import Contender, bytes_and_flops, example_of
 from workbench.lab.timing.clock import Runner, clocked, in_turns
 from workbench.lab.timing.results import Measurement
 from workbench.lab.trials.runner import operands
+from workbench.runtime.arrays import shapes_of
 from workbench.runtime.checking import Arrays
-from workbench.runtime.manifest import Manifest, read_manifest
+from workbench.runtime.example import Example
+from workbench.runtime.manifest import EXAMPLE, Manifest, read_manifest
 from workbench.runtime.program import Program
 from workbench.runtime.threads import use_threads
 
@@ -72,6 +75,16 @@ def record_timelines(
         raise (CheckError if error.cause == Cause.WRONG else RunError)(str(error)) from error
 
 
+def summed_timelines(folders: Sequence[Path], rounds: int, calls: Sequence[Arrays], spec: DeviceSpec) -> list[Timeline]:
+    """Profile the programs on each call's inputs in turn, and add up each kernel's times."""
+    recorded, timelines = [record_timelines(folders, rounds, False, inputs, spec) for inputs in calls], []
+    for own in zip(*recorded, strict=True):
+        kept = min(len(each.duration_ms) for each in own)
+        names = "start_ms", "duration_ms", "end_to_end_ms"
+        timelines.append(replace(own[0], **{name: sum(getattr(each, name)[:kept] for each in own) for name in names}))
+    return timelines
+
+
 def profiled(contender: Contender, folder: Path) -> Contender:
     """Return a contender for the program in `folder` whose kernels are timed too, in each of its turns."""
 
@@ -95,8 +108,13 @@ def raced_timelines(rows: Mapping[str, Measurement], folders: Mapping[str, Path]
                 typical.append(sorted(scaled, key=lambda stamps: np.diff(stamps).sum())[(len(scaled) - 1) // 2])
             (starts, ends), (_, (_, calls)) = np.moveaxis(np.array(typical), 2, 0), row.observations[0][0]
             times = starts, ends - starts, np.array(row.samples_ms)
-            timelines[name] = Timeline(read_manifest(folders[name]), *times, row.error or 0.0, recording, **calls)
+            timelines[name] = Timeline(_manifest_of(folders[name]), *times, row.error or 0.0, recording, **calls)
     return timelines
+
+
+def _manifest_of(folder: Path) -> Manifest:
+    manifest = read_manifest(folder)
+    return manifest.at(shapes_of(Example.load(folder / EXAMPLE).inputs)) if manifest.ranges else manifest
 
 
 class Probe:
@@ -152,15 +170,19 @@ class _DeviceProbe:
     def __init__(self, device: Device, program: Program, runner: Runner, inputs: Arrays) -> None:
         self._whole, self._kernel_ms, module = runner.timer(inputs), runner.kernel_ms, program.manifest.kernel_module()
         self._calls, self._timers = [kernel for kernel, _, _ in program.manifest.sites], {}
-        shapes = [[tuple(map(int, buffer.shape)) for buffer in module[name].params] for name in self._calls]
+        numbers = program.manifest.ranges.numbers(shapes_of(inputs)) if program.manifest.ranges else {}
+        buffers = (
+            [each for each in parameters_at(module[name], numbers) if not isinstance(each, int)] for name in self._calls
+        )
+        shapes = [[tuple(map(int, buffer.shape)) for buffer in each] for each in buffers]
         self.calls_and_memory: dict[str, Any] = {"kernels": self._calls, "shapes": shapes, "activation_bytes": np.nan}
         self.calls_and_memory["in_place"] = runner.kernel_ms is not None
         if not runner.kernel_ms:
             with program.manifest.lowering():
                 library = device.load(device.build(module, program.target, program.manifest.pipeline))
             for name in program.manifest.kernels:
-                pairs = zip(operands(module[name])[0], module[name].params, strict=True)
-                tensors = [device.tensor(array, buffer.scope()) for array, buffer in pairs]
+                pairs = zip(operands(module[name], numbers=numbers)[0], module[name].params, strict=True)
+                tensors = [each if isinstance(each, int) else device.tensor(each, kind.scope()) for each, kind in pairs]
                 self._timers[name] = device.timed(library, name, itertools.repeat(tensors))
 
     def turn(self, plain: bool, warm_up: bool) -> _Turn:
@@ -186,7 +208,7 @@ class _Profiler(DeviceService):
             program, runner = _opened(self.device, folder)
             example = example_of(program)
             error, probe = runner.check(example), _probe(self.device, program, runner, inputs or example.inputs)
-            opened.append((program.manifest, error, probe))
+            opened.append((program.manifest.at(shapes_of(inputs or example.inputs)), error, probe))
             # Each program pushes the others' weights out of the cache, so those that fit it get a warm-up.
             warm_up = len(folders) > 1 and program.manifest.weight_bytes < CACHED_BYTES
             turns.append(functools.partial(probe.turn, plain, warm_up))

@@ -5,11 +5,12 @@ import math
 import numbers
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import pandas as pd
 
 from workbench.common.errors import Cause, CheckError, InputError, RunError, first_line
@@ -28,11 +29,12 @@ from workbench.lab.races import race as engine
 from workbench.lab.races.functions import function_runner, limited_threads
 from workbench.lab.races.race import Contender, ContenderRunner, example_of, exported
 from workbench.lab.timing.results import RATIO_COLUMNS, Measurement, ratios_to, results_table
-from workbench.runtime.arrays import as_inputs
+from workbench.runtime.arrays import as_inputs, shapes_of
 from workbench.runtime.checking import Arrays, Outputs, differ, require_informative
 from workbench.runtime.example import Example
 from workbench.runtime.inputs import informative_case
 from workbench.runtime.program import Program
+from workbench.runtime.ranges import inputs_at
 
 Compiled = Program | CheckedKernel
 Variant = Compiled | Callable[..., Any]
@@ -45,6 +47,7 @@ def race(
     variants: Mapping[str, Variant],
     inputs: Any = None,
     *,
+    sizes: Iterable[Any] | None = None,
     rounds: int = 15,
     tolerance: float | None = None,
     check: Literal["raise", "warn"] = "raise",
@@ -57,6 +60,8 @@ def race(
             this one, with PyTorch and BLAS held to the same threads. An int8 program is checked against its own
             quantised model, and the others against the first that is not int8.
         inputs: What each takes; by default, the first program's example.
+        sizes: For programs whose shapes vary: the lengths to cut or repeat the inputs to, for one race each. Each is a
+            number, or a tuple with one for each axis that varies.
         rounds: How many turns each gets.
         tolerance: The error allowed, as a share of the output's size; by default, that of the programs' precision.
         check: With "warn", a variant that is wrong or fails is a warning, and a row without a time.
@@ -64,7 +69,7 @@ def race(
 
     Returns:
         A row for each variant: `median_ms`, its `ratio` to the first's time with a 95% interval (`ratio_low`,
-        `ratio_high`), a `verdict`, and the other columns of a run's results.
+        `ratio_high`), a `verdict`, and the other columns of a run's results. With `sizes`, also the column `size`.
 
     Raises:
         InputError: An argument is bad, or the first variant cannot run on the inputs.
@@ -84,6 +89,11 @@ def race(
         inputs = next(iter(examples.values())).inputs
     given = inputs if isinstance(inputs, list | tuple) else [inputs]
     arrays = as_inputs(given, "inputs")
+    if sizes is not None:
+        ranges = (each.manifest.ranges for each in programs.values() if isinstance(each, Program))
+        settings = {"rounds": rounds, "tolerance": tolerance, "check": check, **devices}
+        calls = inputs_at(next(filter(None, ranges), None), arrays, sizes).items()
+        return _by_size([(size, race(variants, [*map(_like, each, given)], **settings)) for size, each in calls])
     for program in programs.values():
         arrays = tuple(program.checked(given))
     specs = _specs(programs, options, len(variants))
@@ -132,7 +142,7 @@ def race(
             if check == "raise" or not number:
                 raise (CheckError if row.cause == Cause.WRONG else RunError)(f"{row.variant}: {row.comment}")
             warnings.warn(f"{row.variant} is not timed: {row.comment}", stacklevel=2)
-    return _table(rows, programs, specs)
+    return _table(rows, programs, specs, arrays)
 
 
 def race_sizes(
@@ -146,10 +156,18 @@ def race_sizes(
     sizes = list(sizes) if isinstance(sizes, Iterable) and not isinstance(sizes, str) else []
     if not (callable(variants_for) and sizes):
         raise InputError("race_sizes takes a function from a size to the variants, and a list of sizes")
-    tables = [race(variants_for(size), **options) for size in sizes]
-    for size, table in zip(sizes, tables, strict=True):
+    return _by_size([(size, race(variants_for(size), **options)) for size in sizes])
+
+
+def _by_size(tables: Sequence[tuple[Any, pd.DataFrame]]) -> pd.DataFrame:
+    for size, table in tables:
         table.insert(0, "size", size if isinstance(size, numbers.Real) else str(size))
-    return pd.concat(tables, ignore_index=True)
+    return pd.concat([table for _, table in tables], ignore_index=True)
+
+
+def _like(array: np.ndarray, given: Any) -> Any:
+    """A function gets the kind of input that the user gave: a tensor, an array or a number."""
+    return given.new_tensor(array) if hasattr(given, "new_tensor") else array if np.ndim(given) else given
 
 
 def _validate(variants: Any, tolerance: Any, check: Any) -> None:
@@ -213,9 +231,15 @@ def _reference(first: Contender, inputs: Arrays, fixed: set[int]) -> _Reference:
 
 
 def _table(
-    rows: Mapping[str, Measurement], programs: Mapping[str, Compiled], specs: Mapping[str, DeviceSpec]
+    rows: Mapping[str, Measurement], programs: Mapping[str, Compiled], specs: Mapping[str, DeviceSpec], inputs: Arrays
 ) -> pd.DataFrame:
-    flops = next((each.flops for each in programs.values()), math.nan)
+    flops = next(
+        (
+            each.manifest.at(shapes_of(inputs)).flops if isinstance(each, Program) else each.flops
+            for each in programs.values()
+        ),
+        math.nan,
+    )
     table = results_table(rows.values(), "", "", "", flops).drop(columns=["workload", "dtype"])
     table["target"] = [name_of(specs[name]) if name in specs else "this process" for name in rows]
     if any(each.emulated for each in specs.values()):

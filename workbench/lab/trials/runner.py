@@ -12,7 +12,7 @@ import tvm
 from workbench.common.errors import CheckError
 from workbench.common.precisions import BFLOAT16
 from workbench.compiler.graph.nodes import BYTES
-from workbench.compiler.ir import nodes_of
+from workbench.compiler.ir import nodes_of, parameters_at
 from workbench.compiler.spaces.workload import Workload
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.lab.devices.device import Device, OwnCpu
@@ -48,14 +48,22 @@ def _comparable(tensor: Any) -> np.ndarray:
 
 
 def operands(
-    function: tvm.tirx.PrimFunc, quantised_weights: Mapping[int, np.ndarray] | None = None
-) -> tuple[list[np.ndarray], list[int]]:
-    """Return random inputs and junk-filled outputs, the same in every worker, and the positions of the outputs."""
+    function: tvm.tirx.PrimFunc,
+    quantised_weights: Mapping[int, np.ndarray] | None = None,
+    numbers: Mapping[str, int] = {},
+) -> tuple[list[Any], list[int]]:
+    """Return random inputs and junk-filled outputs, the same in every worker, and the positions of the outputs.
+
+    A kernel whose sizes vary gets those of the call with these `numbers`, as ints among the arrays.
+    """
     random, written = np.random.default_rng(0), {each.buffer for each in nodes_of(tvm.tirx.BufferStore, function.body)}
-    arrays = []
-    for number, buffer in enumerate(function.params):
+    arrays, outputs = list[Any](), [number for number, buffer in enumerate(function.params) if buffer in written]
+    for number, buffer in enumerate(parameters_at(function, numbers)):
+        if isinstance(buffer, int):
+            arrays.append(buffer)
+            continue
         shape, dtype = tuple(int(size) for size in buffer.shape), np.dtype(str(buffer.dtype))
-        if buffer in written:
+        if number in outputs:
             arrays.append(junk(buffer))
         elif quantised_weights and number in quantised_weights:
             arrays.append(np.ascontiguousarray(quantised_weights[number]).reshape(shape))
@@ -68,7 +76,7 @@ def operands(
             arrays.append(np.asarray(values + np.copysign(np.float32(0.02), values), dtype))
         else:  # valid as an index or a mask
             arrays.append(np.asarray(random.integers(0, 2, shape), dtype))
-    return arrays, [number for number, buffer in enumerate(function.params) if buffer in written]
+    return arrays, outputs
 
 
 class Operands:
@@ -81,7 +89,9 @@ class Operands:
         self._held = {n: array for n, array in enumerate(arrays) if guard_inputs and n not in outputs}
         self._names, self._guards, self.tensors = [each.name for each in buffers], {}, []
         for number, (array, buffer) in enumerate(zip(arrays, buffers, strict=True)):
-            if number in outputs or guard_inputs:
+            if isinstance(array, int):
+                tensor = array
+            elif number in outputs or guard_inputs:
                 guard = GUARD if number in outputs else INPUT_GUARD
                 tensor, self._guards[number] = device.guarded_tensor(array, buffer.scope(), guard)
             else:
@@ -137,25 +147,31 @@ class _Loaded:
 
     def __init__(self, device: Device, workload: Workload, expected: list[np.ndarray], tolerance: float) -> None:
         self.workload, self._device, self._expected, self._tolerance = workload, device, expected, tolerance
-        buffers = list(workload.module["main"].params)
-        if example := workload.example:
-            outputs, self._tolerance = list(range(len(example.inputs), len(buffers))), example.tolerance
-            arrays = [*example.inputs, *(junk(buffers[number]) for number in outputs)]
-        else:
-            arrays, outputs = operands(workload.module["main"], workload.quantised_weights)
-        self._operands = Operands(device, buffers, arrays, outputs, guard_inputs=example is not None)
-        self._margins = [safe_margins(each, self._tolerance) for each in expected]
+        function, self._operands, rings = workload.module["main"], list[Operands](), []
         self.bytes = 2 * workload.operand_bytes
-        self._ring = itertools.cycle(self._argument_ring(arrays))  # shared, so that no call finds its weights cached
+        for numbers in workload.calls:
+            buffers = list(function.params)
+            if example := workload.example:
+                outputs, self._tolerance = list(range(len(example.inputs), len(buffers))), example.tolerance
+                arrays = [*example.inputs, *(junk(buffers[number]) for number in outputs)]
+            else:
+                arrays, outputs = operands(function, workload.quantised_weights, numbers)
+            self._operands.append(Operands(device, buffers, arrays, outputs, guard_inputs=example is not None))
+            rings.append(self._argument_ring(arrays, self._operands[-1].tensors))
+        self._rings = list(map(itertools.cycle, rings))  # shared, so that no call finds its weights cached
+        self._margins = [safe_margins(each, self._tolerance) for each in expected]
         self.baseline: Timed | None = None
 
     def timer(self, kernel: Any) -> Timed:
-        return self._device.timed(kernel, "main", self._ring)
+        first, *others = calls = [self._device.timed(kernel, "main", ring) for ring in self._rings]
+        return (lambda: sum(call() for call in calls)) if others else first
 
     def run(self, kernel: Any) -> tuple[list[np.ndarray], float]:
-        """Call a kernel once. Return its outputs and its time."""
-        call = self._device.timed(kernel, "main", itertools.repeat(self._operands.tensors))
-        outputs, milliseconds = self._operands.outputs_of(call)
+        """Call a kernel once at each size. Return its outputs and its time."""
+        outputs, milliseconds = [], 0.0
+        for each in self._operands:
+            found, taken = each.outputs_of(self._device.timed(kernel, "main", itertools.repeat(each.tensors)))
+            outputs, milliseconds = outputs + found, milliseconds + taken
         if not self.workload.example:  # TVM's own maths may round a quantised value the other way
             outputs = list(map(_within_a_step, outputs, self._expected))
         return outputs, milliseconds
@@ -170,18 +186,18 @@ class _Loaded:
             if not all(most is not None and (np.abs(found - wanted) <= most).all() for found, wanted, most in triples):
                 self.error_of(outputs)
 
-    def _argument_ring(self, arrays: Arrays) -> Sequence[Sequence[Any]]:
+    def _argument_ring(self, arrays: Arrays, tensors: list[Any]) -> Sequence[Sequence[Any]]:
         """Return argument lists with separate weights, which calls then find as cold as in the model."""
         numbers, total = self.workload.weight_operands, min(self.workload.model_weight_bytes, MAX_RING_BYTES)
         sizes = [-(-arrays[number].nbytes // ALIGNMENT) * ALIGNMENT for number in numbers]
         copies = min(total // max(sum(sizes), 1), MAX_RING_LENGTH)
         if not numbers or copies < 2 or not isinstance(self._device, OwnCpu):
-            return [self._operands.tensors]
+            return [tensors]
         # The values of floats do not change a kernel's speed, so all workloads can share them.
         is_shared = all(arrays[number].dtype == "float32" for number in numbers)
         memory = _any_floats(total) if is_shared else aligned_bytes(copies * sum(sizes))
         self.bytes += 0 if is_shared else memory.size
-        ring, start = [list(self._operands.tensors) for _ in range(copies)], 0
+        ring, start = [list(tensors) for _ in range(copies)], 0
         for arguments, (number, size) in itertools.product(ring, zip(numbers, sizes, strict=True)):
             array = arrays[number]
             copy = np.frombuffer(memory, array.dtype, array.size, start).reshape(array.shape)
@@ -210,10 +226,11 @@ class KernelRunner(DeviceService):
         if workload.example:
             expected = list(workload.example.expected)
         else:
-            arrays, outputs = operands(workload.module["main"], workload.quantised_weights)
-            tensors = [tvm.runtime.tensor(array) for array in arrays]
-            tvm.tirx.build(workload.module, resolve_target())["main"](*tensors)
-            expected = [_comparable(tensors[number]) for number in outputs]
+            expected, kernel = [], tvm.tirx.build(workload.module, resolve_target())["main"]
+            for numbers in workload.calls:
+                arrays, outputs = operands(workload.module["main"], workload.quantised_weights, numbers)
+                kernel(*(tensors := [each if isinstance(each, int) else tvm.runtime.tensor(each) for each in arrays]))
+                expected += [_comparable(tensors[number]) for number in outputs]
         require_informative(expected)
         return expected
 

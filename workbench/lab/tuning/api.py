@@ -21,6 +21,7 @@ from workbench.compiler.records.record_files import choose_records
 from workbench.compiler.targets.resolving import TargetLike
 from workbench.frontend.api import own_kernels_for
 from workbench.frontend.compiling import Settings
+from workbench.frontend.dynamic_shapes import with_ranges
 from workbench.frontend.opening import open_source, require_int8_options, with_dtype
 from workbench.lab.devices.finding import find_device_spec, name_of
 from workbench.lab.devices.options import Devices
@@ -29,6 +30,7 @@ from workbench.lab.tuning.journal import TRIALS, search_folder
 from workbench.lab.tuning.loop import TuningArguments
 from workbench.runtime.arrays import as_inputs
 from workbench.runtime.program import Program
+from workbench.runtime.ranges import inputs_at
 from workbench.runtime.targets import parse_target
 
 SUBJECT = "search.txt"  # says what the folder's trials were measured for
@@ -46,6 +48,8 @@ def tune(
     strategy: Any = "bayesian",
     *,
     out: str | Path | None = None,
+    sizes: Iterable[Any] | None = None,
+    dynamic_shapes: Any = None,
     seed: int = 0,
     minutes: float | None = None,
     history: Sequence[str | Path] | str | Path = (),
@@ -64,16 +68,17 @@ def tune(
         same = workbench.compile(model, image, records="tuned")  # later, without searching
 
     Args:
-        model, inputs: As for `compile`. The program takes only the shapes of `inputs`.
+        model, inputs: As for `compile`. Without `sizes` or `dynamic_shapes`, the program takes only these shapes.
         trials: How many schedules to check and time, over all kernels. The search ends sooner if they run out.
         strategy: `bayesian`, `evolutionary` or `random`; a `workbench.Strategy`; or a MetaSchedule strategy.
         out: A new or empty folder for the trials and the records. A later call with that folder resumes the search.
+        sizes: The lengths at whose total time the search aims, as for `race`. The program still takes every size.
         minutes: Also stop the search after this long. The steps before and after it are not counted.
         history: The `out` folders of other models or targets, or notebooks' runs, for `bayesian` to learn from.
         records: Earlier trials of this model. The search starts from them, and does not measure them again.
-        target, threads, dtype, calibration, max_loss: As for `compile`.
+        target, threads, dtype, calibration, max_loss, dynamic_shapes: As for `compile`.
         options: The strategy's options, such as `kappa`; `rpc_key` and the others that choose a device; and the
-            other keywords of `compile`, except `dump` and `dynamic_shapes`.
+            other keywords of `compile`, except `dump`.
 
     Returns:
         A checked program. Its attribute `trials` is a table with a row for each trial.
@@ -104,10 +109,17 @@ def tune(
         progress("Importing the model", in_scripts=True) as step,
     ):
         source = open_source(model, inputs, params=params, kernels=own_kernels)
+        source = source if sizes is None and dynamic_shapes is None else with_ranges(source, dynamic_shapes)
         source = with_dtype(source, dtype, calibration, max_loss).informative()
+        calls = {} if sizes is None else inputs_at(source.network.ranges, source.inputs, sizes)
         graph = hashlib.sha256(source.network.module.script().encode()).hexdigest()  # the text has no weights
-        _claim(folder, {"model": graph, "target": name_of(spec), "dtype": dtype})
-        result = models.tune(source, settings, search, spec, folder, Path(scratch), step, lambda _, *at: step(*at))
+        _claim(
+            folder,
+            {"model": graph, "target": name_of(spec), "dtype": dtype} | ({"sizes": str([*calls])} if calls else {}),
+        )
+        result = models.tune(
+            source, settings, search, spec, folder, Path(scratch), step, lambda _, *at: step(*at), [*calls.values()]
+        )
     result.program.trials = result.trials
     return result.program
 

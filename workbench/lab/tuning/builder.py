@@ -2,7 +2,7 @@
 
 import itertools
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,9 +15,10 @@ from workbench.compiler.records.record_files import RecordSet
 from workbench.frontend.compiling import Settings, compile, plan_of
 from workbench.frontend.models.sources import Source
 from workbench.lab.devices.spec import DeviceSpec
-from workbench.lab.profiling.timelines import Timeline, record_timelines
+from workbench.lab.profiling.timelines import Timeline, summed_timelines
 from workbench.lab.tuning import selection
 from workbench.lab.tuning.journal import RecordsByTask
+from workbench.runtime.checking import Arrays
 from workbench.runtime.program import Program
 
 MAX_BUILDS_AT_ONCE = 4  # each holds a copy of the weights
@@ -30,6 +31,7 @@ class Builder:
     settings: Settings
     spec: DeviceSpec
     rounds: int
+    calls: Sequence[Arrays]  # the inputs that it is timed on, one after the other
 
     def plan(self, algorithms: Mapping[str, str]) -> Plan:
         """Plan the model with these algorithms, and the default ones for all other layers."""
@@ -69,4 +71,4 @@ class Builder:
         """Profile the candidates in turns with the program in `baseline`."""
         with tempfile.TemporaryDirectory() as scratch:
             folders = [baseline, *self.export_all(candidates, Path(scratch))]
-            return record_timelines(folders, max(self.rounds, min_rounds), plain=False, spec=self.spec)
+            return summed_timelines(folders, max(self.rounds, min_rounds), self.calls, self.spec)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -28,7 +28,7 @@ from workbench.frontend.compiling import Settings, plan_of
 from workbench.frontend.models.sources import Source
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.profiling.profile import Profile
-from workbench.lab.profiling.timelines import record_timelines
+from workbench.lab.profiling.timelines import summed_timelines
 from workbench.lab.timing.limits import Limits, measure_limits
 from workbench.lab.trials.races import race_heats
 from workbench.lab.trials.timer import kernel_timer
@@ -37,6 +37,8 @@ from workbench.lab.tuning.builder import Builder
 from workbench.lab.tuning.journal import Journal, RecordsByTask, by_task
 from workbench.lab.tuning.loop import SearchSettings, run_searches
 from workbench.lab.tuning.shares import Claim
+from workbench.runtime.arrays import shapes_of
+from workbench.runtime.checking import Arrays
 from workbench.runtime.program import Program
 
 ALGORITHMS_TRIED = "algorithms.csv"
@@ -78,13 +80,15 @@ def tune(
     scratch: Path,
     on_stage: Callable[[str], None] = lambda text: None,
     on_trial: Callable[[Callable[[], pd.DataFrame], str, int, int], None] = lambda curves, text, done, total: None,
+    calls: Sequence[Arrays] = (),
 ) -> TuningResult:
     """Tune the source on the device `spec`. The search starts from `settings.records` and the trials in `folder`.
 
     `folder` receives every trial, the algorithms, the winners in `best/`, and MetaSchedule's logs. `on_trial` is as for
-    `run_searches`, but its first argument is a function that returns the convergence curves so far.
+    `run_searches`, but its first argument is a function that returns the convergence curves so far. Where the
+    source's shapes vary, `calls` holds the inputs whose total time it lowers, by default the example.
     """
-    builder = Builder(source, settings, spec, search.rounds)
+    builder = Builder(source, settings, spec, search.rounds, calls or [source.inputs])
     stored = choose_records(folder / ALL_TRIALS, any_target=True) if (folder / ALL_TRIALS / RECORDS).exists() else None
     plan = plan_of(source, replace(settings, records=stored or settings.records))
     if not plan.kernels:
@@ -112,7 +116,8 @@ def tune(
         if kept := selection.kept_algorithms(tried):
             plan = builder.plan(plan.algorithms | kept)
             start = with_default_schedules(plan)
-    tasks = extract_tasks(plan)
+    ranges = source.network.ranges
+    tasks = extract_tasks(plan, [ranges.numbers(shapes_of(each)) if ranges else {} for each in builder.calls])
     journal, earlier = Journal(folder, tasks), settings.records.for_tasks(tasks)
     write_algorithms(folder / ALL_TRIALS, plan)
     if try_algorithms and len(tried):
@@ -120,15 +125,16 @@ def tune(
 
     on_stage("Measuring the device and the model, to divide the trials among its kernels")
     limits = measure_limits(spec, narrow_type(kernel.family for kernel in plan.kernels.values()))
-    kernels = _profiled(start, spec, limits) if has_defaults else _by_work(plan)
+    kernels = _profiled(start, builder, limits) if has_defaults else _by_work(plan)
     claims = {}
-    for name, calls, total_ms in kernels.itertuples():
-        kernel = tasks[name].kernel
-        matters = all(operand.size for operand in kernel.operands)
+    for name, count, total_ms in kernels.itertuples():
+        kernel, work = tasks[name].kernel, tasks[name].total(tasks[name].kernel.executed_flops)
+        matters = all(tasks[name].total(operand.size) for operand in kernel.operands)
+        matters &= bool(work or not kernel.executed_flops)  # or it serves other sizes than these
         # In a network, a single operator would not need the copies to its layout and back.
         matters &= not (kernel.family == COPY and is_operator_name(source.name))
         if matters and (tasks[name].space_size > 1 or not has_defaults):
-            claims[name] = Claim(calls, total_ms, calls * kernel.executed_flops / limits.peak_of(kernel.family) / 1e6)
+            claims[name] = Claim(count, total_ms, count * work / limits.peak_of(kernel.family) / 1e6)
 
     def curves() -> pd.DataFrame:
         return comparison.curves(journal.table(), kernels, journal.baseline_ms(), search.start_from_default)
@@ -188,8 +194,8 @@ def tune(
     )
 
 
-def _profiled(program: Path, spec: DeviceSpec, limits: Limits) -> pd.DataFrame:
-    (timeline,) = record_timelines([program], MIN_ROUNDS, plain=False, spec=spec)
+def _profiled(program: Path, builder: Builder, limits: Limits) -> pd.DataFrame:
+    (timeline,) = summed_timelines([program], MIN_ROUNDS, builder.calls, builder.spec)
     return Profile(timeline, limits).operators.set_index("kernel")[["calls", "total_ms"]]
 
 

@@ -10,7 +10,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from workbench.compiler.symbolic import is_fixed, larger, least, magnitude, smaller
 from workbench.common.precisions import BFLOAT16
 from workbench.compiler.backends.cpu.backend import CpuPlanner, family
 from workbench.compiler.graph import nodes
@@ -32,6 +31,7 @@ from workbench.compiler.layout.anchors import CHANNELS_LAST, Product, channels_l
 from workbench.compiler.layout.steps import Anchor, Arguments, Follower
 from workbench.compiler.layout.views import Storage, View
 from workbench.compiler.passes.bfloat16 import dot_of, pairs_pixels
+from workbench.compiler.symbolic import larger, magnitude, smaller
 from workbench.compiler.targets.cpu import Cpu
 
 

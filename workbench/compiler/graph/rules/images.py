@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from workbench.compiler.symbolic import is_fixed
 from workbench.compiler.graph import primitives
 from workbench.compiler.graph.nodes import Conv, Node, Pool, Shape, WindowShape
 from workbench.compiler.graph.primitives import apply, constant, reshape
 from workbench.compiler.graph.rules.reductions import along, divided, mean_over
 from workbench.compiler.graph.rules.registry import Call, ints, rule
+from workbench.compiler.symbolic import is_fixed
 
 
 def _window(attrs: Any, size: Shape) -> WindowShape:

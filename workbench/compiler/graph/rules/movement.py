@@ -4,13 +4,11 @@ import functools
 import itertools
 import math
 
-import numpy as np
-
-from workbench.compiler.symbolic import is_fixed
 from workbench.compiler.graph import primitives
 from workbench.compiler.graph.nodes import Node
 from workbench.compiler.graph.primitives import apply, broadcast, constant, reshape
 from workbench.compiler.graph.rules.registry import Call, ints, rule
+from workbench.compiler.symbolic import is_fixed
 
 on_any_type = functools.partial(rule, floats_only=False)
 

@@ -4,13 +4,13 @@ import functools
 
 import numpy as np
 
-from workbench.compiler.symbolic import broadcast_shapes, is_fixed
 from workbench.compiler.graph import primitives
 from workbench.compiler.graph.integers import Bytes, matmul_terms
 from workbench.compiler.graph.nodes import BYTES, MatMul, Node, QuantisedConstant, Reshape, Shape, is_operator
 from workbench.compiler.graph.primitives import apply, constant, reshape
 from workbench.compiler.graph.rules.reductions import along
 from workbench.compiler.graph.rules.registry import Call, rule
+from workbench.compiler.symbolic import broadcast_shapes, is_fixed
 from workbench.compiler.targets.cpu import Cpu
 from workbench.runtime.targets import is_gpu
 
@@ -41,7 +41,9 @@ def _product(left: Node, right: Node, shape: Shape) -> Node:
     if not rest:
         return result
     tail = count * depth, rest
-    return apply("add", result, _product(primitives.sliced(left, -1, *tail), primitives.sliced(right, -2, *tail), shape))
+    return apply(
+        "add", result, _product(primitives.sliced(left, -1, *tail), primitives.sliced(right, -2, *tail), shape)
+    )
 
 
 @rule("dequantize", floats_only=False)

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from workbench.compiler.symbolic import is_fixed, most
 from workbench.compiler.graph import primitives
 from workbench.compiler.graph.nodes import Item, KernelCall, Mean, Node, Reduce, is_operator
 from workbench.compiler.graph.primitives import apply, constant, reshape
 from workbench.compiler.graph.rules.elementwise import clip, directly, rsqrt
 from workbench.compiler.graph.rules.registry import Call, Seen, ints, rule
+from workbench.compiler.symbolic import is_fixed, most
 
 
 def divided(total: Node, count: Any) -> Node:

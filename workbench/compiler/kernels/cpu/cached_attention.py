@@ -10,18 +10,20 @@ from tvm import tirx
 
 from workbench.compiler.kernels.access import Index
 from workbench.compiler.kernels.blocks import Vectors
-from workbench.compiler.kernels.kernel import divisors
+from workbench.compiler.kernels.kernel import ceil_div, divisors
 from workbench.compiler.kernels.loop_writer import LoopWriter
+from workbench.compiler.symbolic import as_tir
 from workbench.compiler.targets.cpu import Cpu
 
 BLOCK = 64  # positions. A cache holds a whole number of these
+ROWS = 4  # of a job
 
 
 @dataclass(frozen=True)
 class CachedAttention:
-    """Its operands are the queries, keys and values as [token, head, channel]; the span; the cache; and the result.
+    """Its operands are the queries, keys and values as [token, head, channel]; the start; the cache; and the result.
 
-    The span is the first token's position, and how many of the tokens are real. For each head, the cache has the keys
+    The start is the first token's position. There is one token, or else their number varies. For each head, the cache has the keys
     as [vector of positions, channel, lane], so that scores need no sum across lanes, and then the values by position.
     """
 
@@ -37,9 +39,12 @@ class CachedAttention:
 
     def function(self) -> tirx.PrimFunc:
         own, shared = ((self.tokens, count, self.channels) for count in (self.heads, self.cached_heads))
-        shapes = {"queries": own, "keys": shared, "values": shared, "span": (2,)}
+        shapes = {"queries": own, "keys": shared, "values": shared, "start": (1,)}
         shapes |= {"cache": (2 * self.cached_heads * self.context * self.channels,), "result": own}
-        buffers = [tirx.decl_buffer(s, "int32" if name == "span" else "float32", name) for name, s in shapes.items()]
+        buffers = [
+            tirx.decl_buffer([*map(as_tir, s)], "int32" if name == "start" else "float32", name)
+            for name, s in shapes.items()
+        ]
         return _AttentionWriter(self, buffers).write()
 
 
@@ -49,23 +54,31 @@ class _AttentionWriter(LoopWriter):
     def __init__(self, sizes: CachedAttention, buffers: list[Any]) -> None:
         super().__init__(buffers)
         self._sizes, self._lanes, self._channels = sizes, sizes.cpu.lanes, Vectors(sizes.channels, sizes.cpu.lanes)
-        self._queries, self._keys, self._values, span, self._cache, self._result = buffers
-        self._start, self._count, self._group = span[0], span[1], sizes.heads // sizes.cached_heads
+        self._queries, self._keys, self._values, start, self._cache, self._result = buffers
+        self._start, self._group = start[0], sizes.heads // sizes.cached_heads
         # A job's rows share their keys: they are several tokens of one head, or one token's several heads.
-        self._rows = divisors(sizes.tokens if sizes.tokens > 1 else self._group, 4)[-1]
+        self._rows = divisors(self._group, ROWS)[-1] if sizes.tokens == 1 else ROWS
         self._width = 4 if sizes.cpu.registers > 16 else 2  # vectors in a row of a register tile
 
     def write(self) -> tirx.PrimFunc:
         sizes = self._sizes
-        with self.loops({"head": sizes.cached_heads, "token": self._count}) as (head, token):
+        with self.loops({"head": sizes.cached_heads, "token": sizes.tokens}) as (head, token):
             at = self._start + token
             with self.loop("channel", sizes.channels) as channel:
                 place = self._key(head, at // self._lanes, channel, at % self._lanes)
                 self.assign(self._cache, [place], self._keys[token, head, channel])
             with self.loop("channel", sizes.channels) as channel:
                 self.assign(self._cache, [self._value(head, at, channel)], self._values[token, head, channel])
-        with self.jobs("job", sizes.heads * sizes.tokens // self._rows, sizes.cpu.threads > 1) as number:
-            self._job(number)
+        blocks, rows = ceil_div(sizes.tokens, self._rows), range(self._rows)
+        with self.jobs(
+            "job", sizes.heads // self._rows if sizes.tokens == 1 else sizes.heads * blocks, sizes.cpu.threads > 1
+        ) as job:
+            if sizes.tokens == 1:
+                self._job([(0, job * self._rows + row) for row in rows])
+            else:  # the last block repeats the last token
+                self._job(
+                    [(tirx.min(job % blocks * self._rows + row, sizes.tokens - 1), job // blocks) for row in rows]
+                )
         return self.function()
 
     def _key(self, head: Index, vector: Index, channel: Index, lane: Index) -> Index:
@@ -75,12 +88,10 @@ class _AttentionWriter(LoopWriter):
     def _value(self, head: Index, position: Index, channel: Index) -> Index:
         return ((2 * head + 1) * self._sizes.context + position) * self._sizes.channels + channel
 
-    def _job(self, number: Index) -> None:
+    def _job(self, places: list[tuple[Index, Index]]) -> None:
+        """Each row's place is its token and its head."""
         sizes, step = self._sizes, self._width * self._lanes
-        rows = (number * self._rows + row for row in range(self._rows))
-        places = [(row % sizes.tokens, row // sizes.tokens) for row in rows]  # token, head
-        # A token that only pads the pass sees what the last real one does.
-        seen = [self._start + tirx.min(token, self._count - 1) for token, _ in places]
+        seen = [self._start + token for token, _ in places]
         first = tirx.max(seen[0] + 1 - sizes.window, 0) // step if sizes.window else 0
         steps, head = seen[-1] // step + 1 - first, places[0][1] // self._group
         self._scores = self.allocate("scores", (self._rows, sizes.context + self._lanes), scope="global")

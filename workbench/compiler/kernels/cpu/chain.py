@@ -11,7 +11,6 @@ from typing import Any
 
 from tvm import tirx
 
-from workbench.compiler.symbolic import larger, least
 from workbench.compiler.kernels.access import Access, Index
 from workbench.compiler.kernels.cpu.gemm import Gemm, prefix_of
 from workbench.compiler.kernels.cpu.kernel import CpuKernel
@@ -20,6 +19,7 @@ from workbench.compiler.kernels.cpu.window import Window
 from workbench.compiler.kernels.expressions import cast, evaluate
 from workbench.compiler.kernels.kernel import ceil_div
 from workbench.compiler.kernels.loop_writer import LoopWriter
+from workbench.compiler.symbolic import larger, least
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from typing import Any
 
 from tvm import s_tir
 
-from workbench.compiler.symbolic import magnitude, most, usual
 from workbench.compiler.kernels.access import Index, regroup
 from workbench.compiler.kernels.blocks import Stages, Vectors
 from workbench.compiler.kernels.cpu.kernel import PARALLEL_WORK, CpuKernel
 from workbench.compiler.kernels.expressions import Store, accesses
 from workbench.compiler.kernels.forms import MapForm
 from workbench.compiler.kernels.kernel import as_register_tile, choose, divisors
+from workbench.compiler.symbolic import magnitude, most, usual
 from workbench.compiler.targets.cpu import Cpu
 
 

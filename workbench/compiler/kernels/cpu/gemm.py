@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 from tvm import s_tir, tirx
 
-from workbench.compiler.symbolic import as_tir, is_fixed, smallest, typical
 from workbench.compiler.kernels.access import Dims, Index, extent, offset
 from workbench.compiler.kernels.blocks import Stages, Vectors
 from workbench.compiler.kernels.cpu import tiles
@@ -20,6 +19,7 @@ from workbench.compiler.kernels.expressions import Store, add_all, cast, widened
 from workbench.compiler.kernels.forms import ProductForm
 from workbench.compiler.kernels.kernel import Sketch, as_register_tile, ceil_div, compute_in, divisors
 from workbench.compiler.kernels.loop_writer import LoopWriter
+from workbench.compiler.symbolic import is_fixed, smallest, typical
 from workbench.compiler.targets.cpu import Cpu
 
 SHORTEST_BLOCK = 256  # of the depth: below this, adding up the blocks costs more than it saves
@@ -201,7 +201,9 @@ class Gemm(ProductForm, CpuKernel):
             sch.parallel(sch.fuse(batch, *blocks))
         prefetch = 4 * like._words(1) > cpu.l2_bytes // 2 and row_tiles > 1
         far_result = 4 * like._words(-1) > cpu.l2_bytes // 4
-        accumulate_in_registers(sch, row_tile, cpu, [size for size, _ in self.depth] or [1], prefetch, far_result, few_rows=self._may_be_few)
+        accumulate_in_registers(
+            sch, row_tile, cpu, [size for size, _ in self.depth] or [1], prefetch, far_result, few_rows=self._may_be_few
+        )
 
     def _blocked_depth(self, sch: s_tir.Schedule, cpu: Cpu, tile: Tile, blocks: int) -> None:
         """A block of the result stays in cache, and each block of the depth adds its register tiles to it."""
@@ -232,7 +234,9 @@ class Gemm(ProductForm, CpuKernel):
         sch.reorder(column_tile, row_tile, row, vector)
         as_register_tile(sch, [row, vector, lane])
         sch.decompose_reduction(sums, part)
-        accumulate_in_registers(sch, row_tile, cpu, depth, prefetch=True, far_result=False, name="sums_rf", few_rows=self._may_be_few)
+        accumulate_in_registers(
+            sch, row_tile, cpu, depth, prefetch=True, far_result=False, name="sums_rf", few_rows=self._may_be_few
+        )
         turn = sch.fuse(part, unit, column_tile)
         sch.annotate(turn, tiles.DEPTH_BLOCKS, blocks)
         sch.annotate(turn, tiles.PANEL_VECTORS, width)

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from tvm import tirx
 
-from workbench.compiler.symbolic import as_tir
 from workbench.compiler.kernels.access import Index, coalesce, extent, offset
 from workbench.compiler.kernels.blocks import Vectors
 from workbench.compiler.kernels.cpu.kernel import CpuKernel
@@ -24,6 +23,7 @@ from workbench.compiler.kernels.cpu.winograd import Winograd
 from workbench.compiler.kernels.expressions import cast
 from workbench.compiler.kernels.kernel import Kernel, ceil_div
 from workbench.compiler.kernels.loop_writer import INTO_L1, LoopWriter, prefetch
+from workbench.compiler.symbolic import as_tir
 
 # A row's size is its largest magnitude. Sizes are compared by their bits, which are ordered as the numbers are, put
 # infinity and NaN last, and grow by a fixed step with each doubling.
@@ -114,7 +114,13 @@ class RangeGuard(CpuKernel):
 
 
 @contextmanager
-def _summed(code: LoopWriter, axes: dict[str, int], steps: Sequence[int], term: Callable[..., Any], before: Callable[..., None] = lambda *_: None) -> Iterator[Any]:
+def _summed(
+    code: LoopWriter,
+    axes: dict[str, int],
+    steps: Sequence[int],
+    term: Callable[..., Any],
+    before: Callable[..., None] = lambda *_: None,
+) -> Iterator[Any]:
     """Sums `term(*steps, *axes)` in a register tile. The `with` block gets the indices and the value of each sum.
 
     Only the tile is unrolled, which keeps this rarely used code short.
@@ -155,7 +161,14 @@ class StrassenGuard(RangeGuard):
     @property
     def flops(self) -> int:
         rows = extent(self.fast.rows)
-        return 2 * (rows - self.fast.own_rows - replace(self.fast, for_few_rows=True).own_rows) * self.fast.columns * self.fast.depth if self._takes_one_pair else 0
+        return (
+            2
+            * (rows - self.fast.own_rows - replace(self.fast, for_few_rows=True).own_rows)
+            * self.fast.columns
+            * self.fast.depth
+            if self._takes_one_pair
+            else 0
+        )
 
     def _is_spoilt(self, code: LoopWriter, sizes: Any, tile: Index) -> Any:
         is_spoilt, rows = super()._is_spoilt(code, sizes, tile), extent(self.fast.rows)
@@ -185,7 +198,9 @@ class StrassenGuard(RangeGuard):
 
         with (
             code.loops({"strip": halves.strips // self.survey().shares, "vector": halves.vectors}) as (strip, vector),
-            _summed(code, {"odd": 2, "half": 2, "lane": halves.lanes}, (halves.blocks, halves.depth), term, fetch) as sums,
+            _summed(
+                code, {"odd": 2, "half": 2, "lane": halves.lanes}, (halves.blocks, halves.depth), term, fetch
+            ) as sums,
         ):
             odd, half, lane, total = sums
             at = self.member(tile, odd), ((2 * (share + strip) + half) * halves.vectors + vector) * halves.lanes + lane

@@ -6,15 +6,14 @@ from typing import Any
 
 from tvm import s_tir, tirx
 
-from workbench.compiler.symbolic import is_fixed, most
 from workbench.compiler.kernels.access import Index
 from workbench.compiler.kernels.blocks import Stages, Vectors
 from workbench.compiler.kernels.cpu.kernel import PARALLEL_WORK, CpuKernel, compute_locally
 from workbench.compiler.kernels.expressions import evaluate
 from workbench.compiler.kernels.forms import REDUCERS, ReductionForm
 from workbench.compiler.kernels.kernel import as_register_tile, choose, divisors
+from workbench.compiler.symbolic import is_fixed, most
 from workbench.compiler.targets.cpu import Cpu
-
 
 WAYS = 4  # sums at once, which hide the latency of each
 

@@ -9,9 +9,8 @@ from typing import Any
 
 from tvm import tirx
 
-from workbench.compiler.kernels.blocks import Vectors
-from workbench.compiler.symbolic import as_tir, is_fixed, magnitude, typical
 from workbench.compiler.kernels.access import Access, Index
+from workbench.compiler.kernels.blocks import Vectors
 from workbench.compiler.kernels.cpu.elementwise import Map
 from workbench.compiler.kernels.cpu.gemm import Gemm, prefix_of
 from workbench.compiler.kernels.cpu.kernel import CpuKernel
@@ -21,6 +20,7 @@ from workbench.compiler.kernels.expressions import Computed, cast, evaluate
 from workbench.compiler.kernels.forms import REDUCERS
 from workbench.compiler.kernels.kernel import ceil_div, divisors
 from workbench.compiler.kernels.loop_writer import LoopWriter
+from workbench.compiler.symbolic import as_tir, is_fixed, magnitude
 from workbench.compiler.targets.cpu import Cpu
 
 RowKernel = Gemm | Reduction | Map

@@ -8,15 +8,22 @@ from typing import Any
 import numpy as np
 from tvm import s_tir, tirx
 
-from workbench.compiler.symbolic import is_fixed, smaller, smallest, typical, usual
 from workbench.compiler.kernels.access import Dims, Index, extent, offset
 from workbench.compiler.kernels.blocks import Stages
 from workbench.compiler.kernels.cpu.kernel import CpuKernel, choose_block, even_block
-from workbench.compiler.kernels.cpu.tiles import MAX_ROWS, MAX_VECTORS, accumulate_in_registers, best_tile, choose_tile, with_notes
+from workbench.compiler.kernels.cpu.tiles import (
+    MAX_ROWS,
+    MAX_VECTORS,
+    accumulate_in_registers,
+    best_tile,
+    choose_tile,
+    with_notes,
+)
 from workbench.compiler.kernels.cpu.transforms import combination
 from workbench.compiler.kernels.expressions import Store, add_all
 from workbench.compiler.kernels.forms import ProductForm
 from workbench.compiler.kernels.kernel import Sketch, as_register_tile, ceil_div, compute_in, divisors
+from workbench.compiler.symbolic import is_fixed, smaller, smallest, typical, usual
 from workbench.compiler.targets.cpu import Cpu
 
 # The quarters of each matrix, in row-major order, that enter each of the products; and the products in each quarter
@@ -53,7 +60,11 @@ class Halves:
     @classmethod
     def of(cls, rows: int, depth: int, columns: int, cpu: Cpu) -> "Halves":
         """`depth` and `columns` must each be a whole number of pairs of vectors."""
-        pairs, vectors, steps = ceil_div(rows if is_fixed(rows) else max(usual(rows), MIN_ROWS), 2), columns // (2 * cpu.lanes), depth // (2 * cpu.lanes)
+        pairs, vectors, steps = (
+            ceil_div(rows if is_fixed(rows) else max(usual(rows), MIN_ROWS), 2),
+            columns // (2 * cpu.lanes),
+            depth // (2 * cpu.lanes),
+        )
 
         def cost(width: int) -> float:
             """Each strip reads all the data again, and each thread should have two."""
@@ -166,7 +177,9 @@ class Strassen(ProductForm, CpuKernel):
         products = stages.compute("products", strip | place | tile, lambda *at: sums[at])
         quarters = {"pair": self.pairs, "vector": halves.vectors, "odd": height, "half": 2, "lane": halves.lanes}
         stages.store("result", strip | quarters, finish)
-        return with_notes(stages.function(), None, self.pairs, 1 if self.for_few_rows else max(smallest(rows), MIN_ROWS) // 2)
+        return with_notes(
+            stages.function(), None, self.pairs, 1 if self.for_few_rows else max(smallest(rows), MIN_ROWS) // 2
+        )
 
     @property
     def _usual_pairs(self) -> int:
@@ -183,7 +196,11 @@ class Strassen(ProductForm, CpuKernel):
         pairs, halves = self._usual_pairs, self.halves
         tile = best_tile(pairs, halves.vectors, cpu)
         row_tiles = ceil_div(pairs, tile.rows)
-        default_block = even_block(row_tiles, ceil_div(MIN_ROWS if self.for_few_rows else BLOCK_PAIRS, tile.rows), cpu.threads if by_rows else 1)
+        default_block = even_block(
+            row_tiles,
+            ceil_div(MIN_ROWS if self.for_few_rows else BLOCK_PAIRS, tile.rows),
+            cpu.threads if by_rows else 1,
+        )
         height, width = choose_tile(sch, tile, pairs, halves.vectors, cpu)
 
         strip, pair, _, odd, half, lane = sch.get_loops(sch.get_sblock("result"))
@@ -198,7 +215,9 @@ class Strassen(ProductForm, CpuKernel):
         column_tile, vector = sch.split(vector, [None, width])
         sch.reorder(column_tile, row_tile, row, vector)
         as_register_tile(sch, [row, vector, lane])
-        accumulate_in_registers(sch, row_tile, cpu, [halves.depth], prefetch=True, far_result=True, few_rows=self.for_few_rows)
+        accumulate_in_registers(
+            sch, row_tile, cpu, [halves.depth], prefetch=True, far_result=True, few_rows=self.for_few_rows
+        )
 
         depth_block, product, pair, k = compute_in(sch, inputs := sch.get_sblock("inputs"), block)
         step, lane = sch.split(k, [None, halves.lanes])

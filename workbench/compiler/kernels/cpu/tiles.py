@@ -6,12 +6,12 @@ from typing import Any
 
 from tvm import s_tir, tirx
 
-from workbench.runtime.ranges import SIZES
 from workbench.compiler.kernels.cpu.dots import DOT, Dot
-from workbench.compiler.symbolic import Symbolic, most, smallest
 from workbench.compiler.kernels.cpu.kernel import compute_locally
 from workbench.compiler.kernels.kernel import as_register_tile, ceil_div, choose, divisors
+from workbench.compiler.symbolic import Symbolic, most, smallest
 from workbench.compiler.targets.cpu import Cpu
+from workbench.runtime.ranges import SIZES
 
 # On a loop whose body is one register tile: local sums, then a store that is guarded at the edges.
 TILE = "workbench.tile"

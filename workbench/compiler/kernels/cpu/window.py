@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from tvm import s_tir, tirx
 
-from workbench.compiler.symbolic import most, typical
 from workbench.compiler.kernels.cpu.kernel import PARALLEL_WORK, CpuKernel, choose_block, compute_locally, even_block
 from workbench.compiler.kernels.cpu.tiles import TILE
 from workbench.compiler.kernels.forms import WindowForm
 from workbench.compiler.kernels.kernel import as_register_tile, ceil_div, choose, compute_in
+from workbench.compiler.symbolic import most, typical
 from workbench.compiler.targets.cpu import Cpu
 
 MAX_ROWS, MAX_PIXELS = 3, 10

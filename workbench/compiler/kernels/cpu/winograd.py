@@ -10,16 +10,23 @@ from typing import Any, ClassVar
 import numpy as np
 from tvm import s_tir, tirx
 
-from workbench.compiler.symbolic import typical, usual
 from workbench.compiler.kernels.access import Image, Index
 from workbench.compiler.kernels.blocks import Stages, Vectors
-from workbench.compiler.kernels.cpu.dots import DOT, Dot
+from workbench.compiler.kernels.cpu.dots import Dot
 from workbench.compiler.kernels.cpu.kernel import CpuKernel, choose_block, compute_locally, even_block
-from workbench.compiler.kernels.cpu.tiles import MAX_ROWS, MAX_VECTORS, accumulate_in_registers, best_tile, choose_tile, with_notes
+from workbench.compiler.kernels.cpu.tiles import (
+    MAX_ROWS,
+    MAX_VECTORS,
+    accumulate_in_registers,
+    best_tile,
+    choose_tile,
+    with_notes,
+)
 from workbench.compiler.kernels.cpu.transforms import MAX_PRODUCTS, Transform, transformed_input, transformed_output
 from workbench.compiler.kernels.expressions import Store, add_all, cast
 from workbench.compiler.kernels.forms import ProductForm
 from workbench.compiler.kernels.kernel import Sketch, as_register_tile, ceil_div, choose, compute_in, divisors
+from workbench.compiler.symbolic import typical, usual
 from workbench.compiler.targets.cpu import Cpu
 
 # The cost model's constants, in cycles: per vector through a transform, and per byte of weights from memory.

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from tvm.relax import op
 
-from workbench.frontend.importers.operands import require
 from workbench.frontend.importers.core.movement import replaced
 from workbench.frontend.importers.core.reductions import widened
+from workbench.frontend.importers.operands import require
 from workbench.frontend.importers.tracer import Traced, assume_shape, aten, emit, follow_inputs, rule
 
 Ints = Sequence[int]

@@ -8,11 +8,21 @@ import torch
 from torch import Tensor
 from tvm.relax import op
 
-from workbench.frontend.torch_internals import assume
 from workbench.frontend.importers.core.pointwise import aligned, as_tensor, common_types
 from workbench.frontend.importers.operands import require
 from workbench.frontend.importers.sizes import Size, at_least_zero, is_static, known
-from workbench.frontend.importers.tracer import Traced, assume_shape, aten, emit, follow_inputs, is_one, rule, tracer, window
+from workbench.frontend.importers.tracer import (
+    Traced,
+    assume_shape,
+    aten,
+    emit,
+    follow_inputs,
+    is_one,
+    rule,
+    tracer,
+    window,
+)
+from workbench.frontend.torch_internals import assume
 
 END = 2**62  # PyTorch and ONNX write "to the end" as a number at least this large
 
@@ -131,7 +141,13 @@ def _concatenate(tensors: Sequence[Tensor], axis: int) -> Tensor:
 @rule(aten.constant_pad_nd)
 def _pad(x: Tensor, widths: Sequence[Size], fill: float) -> Tensor:
     pairs = [(0, 0)] * (x.ndim - len(widths) // 2) + list(zip(widths[::2], widths[1::2], strict=True))[::-1]
-    if is_static(widths) and follow_inputs(x.shape) and min(widths, default=0) >= 0 and x.dtype == torch.float32 and fill == 0:
+    if (
+        is_static(widths)
+        and follow_inputs(x.shape)
+        and min(widths, default=0) >= 0
+        and x.dtype == torch.float32
+        and fill == 0
+    ):
         return emit(op.nn.pad, x, [width for pair in pairs for width in pair]) if any(widths) else x
     for axis, pair in enumerate(pairs):
         shapes = (replaced(x.shape, axis, torch.sym_max(width, 0)) for width in pair)

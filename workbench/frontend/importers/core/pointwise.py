@@ -12,7 +12,17 @@ from tvm import te, tirx
 from tvm.relax import op
 
 from workbench.frontend.importers.sizes import Size, is_static, known
-from workbench.frontend.importers.tracer import SYMBOLS, Traced, assume_shape, aten, dtype_name, emit, emit_kernel, rule, tracer
+from workbench.frontend.importers.tracer import (
+    SYMBOLS,
+    Traced,
+    assume_shape,
+    aten,
+    dtype_name,
+    emit,
+    emit_kernel,
+    rule,
+    tracer,
+)
 from workbench.frontend.torch_internals import PROMOTION, elementwise_dtypes
 
 
@@ -20,7 +30,9 @@ def as_tensor(value: Any, dtype: torch.dtype) -> Tensor:
     if isinstance(value, Tensor):
         return value.to(dtype)
     if isinstance(value, SYMBOLS):
-        return torch.scalar_tensor(value, dtype=torch.float64 if isinstance(value, torch.SymFloat) else torch.int64).to(dtype)
+        return torch.scalar_tensor(value, dtype=torch.float64 if isinstance(value, torch.SymFloat) else torch.int64).to(
+            dtype
+        )
     with np.errstate(all="ignore"):  # a number that does not fit wraps or overflows, as in PyTorch's kernels
         return torch.from_numpy(np.array(value).astype(dtype_name(dtype)))
 
@@ -48,7 +60,9 @@ def aligned(*tensors: Tensor, like: Sequence[Size] = ()) -> Sequence[Tensor]:
         is_spread = known(size == 1) or (in_example(size) == 1 and in_example(wanted[axis]) not in (1, None))
         return 1 if is_spread else wanted[axis]
 
-    return [assume_shape(each, [fitted(size, at) for at, size in enumerate(each.shape, -each.ndim)]) for each in tensors]
+    return [
+        assume_shape(each, [fitted(size, at) for at, size in enumerate(each.shape, -each.ndim)]) for each in tensors
+    ]
 
 
 def promoted(function: Any, *values: Any, kind: PROMOTION = PROMOTION.DEFAULT, **keywords: Any) -> Tensor:

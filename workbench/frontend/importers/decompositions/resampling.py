@@ -10,9 +10,9 @@ import torch
 import torchvision  # noqa: F401  # it declares its operators
 from torch import Tensor
 
-from workbench.frontend.importers.core.pointwise import as_tensor
 from workbench.frontend.importers.core.layers import Ints
 from workbench.frontend.importers.core.movement import take
+from workbench.frontend.importers.core.pointwise import as_tensor
 from workbench.frontend.importers.core.reductions import widened
 from workbench.frontend.importers.decompositions.indexing import along
 from workbench.frontend.importers.operands import require, require_indices

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workbench.frontend.importers.sizes import is_static, known
 from workbench.frontend.importers.core.layers import Ints, convolve, pool
 from workbench.frontend.importers.core.movement import take
 from workbench.frontend.importers.decompositions.indexing import along
+from workbench.frontend.importers.sizes import is_static, known
 from workbench.frontend.importers.tracer import aten, rule
 
 
