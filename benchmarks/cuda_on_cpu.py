@@ -27,7 +27,7 @@ def emulate(
     schedules: Mapping[str, tvm.s_tir.Schedule] | None = None,
     strict: bool = True,
 ) -> list[np.ndarray]:
-    program, (calls, _) = build(plan, schedules), list_calls(plan.module["main"])
+    program, (calls, _) = build(plan, schedules), list_calls(plan.module["main"], {})
     functions = {
         name: lower(tvm.ir.load_json(kernel.function), plan.target, program.manifest.pipeline)
         for name, kernel in program.manifest.kernels.items()

@@ -69,7 +69,7 @@ def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None) -> Prog
         ranges=network.ranges and network.ranges.model_copy(update={"largest": _largest_sizes(plan)}),
         disabled=list(plan.options.disabled),
     )
-    library = Library(plan.target, built.mod, launch_files(plan.module["main"], plan.target))
+    library = Library(plan.target, built.mod, launch_files(plan.module["main"], plan.target, network.sizes))
     if dump:
         dump.write("generated", CODE, library.source())
     return Program(library, manifest, weights)

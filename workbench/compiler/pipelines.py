@@ -110,6 +110,8 @@ GPU: list[Pass] = [
     RelaxPass(*_LEGALISING, legalising.run),
     LoopPass("launch_bounds", "Keeps CUDA kernels from spilling registers", gpu_launches.launch_bounds, optional=True),
     _HIDE_ON_GPU,
+    LoopPass("hide_edges", "Keeps a tile's buffers from following sizes that vary", varying_loops.hide_edges),
+    LoopPass("size_division", "Divides by sizes that vary without testing signs", varying_loops.truncate_division),
     LoopPass("lower", "Runs TVM's default lowering", tirx.get_tir_pipeline("default")[0]),
     _RESTORE_ON_GPU,
 ]

@@ -20,6 +20,7 @@ from workbench.runtime.arrays import resized, shapes_of
 from workbench.runtime.checking import Arrays
 from workbench.runtime.program import Program
 from workbench.runtime.ranges import Ranges, Size
+from workbench.runtime.targets import is_hexagon
 
 
 def at_any_size(
@@ -30,9 +31,14 @@ def at_any_size(
     A file's axes are only an offer. Its program has fixed shapes if the user's tuning records are for those, or
     if it cannot be compiled otherwise.
     """
-    varying = with_ranges(source, dynamic_shapes)
-    if varying is source or dynamic_shapes is not None:
-        return _compile_varying(prepare(varying), settings, must_vary=dynamic_shapes not in (None, False))
+    if "adreno" in settings.target.keys or is_hexagon(settings.target):
+        if dynamic_shapes not in (None, False):
+            raise InputError("dynamic_shapes: shapes cannot vary on Adreno or Hexagon")
+        dynamic_shapes = False
+    if (varying := with_ranges(source, dynamic_shapes)) is source:
+        return compiling.compile(prepare(source), settings)
+    if dynamic_shapes is not None:
+        return _compile_as_declared(prepare(varying), settings)
     try:
         if _has_records(varying := prepare(varying), settings):
             return compiling.compile(varying, settings)
@@ -43,9 +49,9 @@ def at_any_size(
     return program
 
 
-def _compile_varying(source: Source, settings: Settings, must_vary: bool) -> Program:
+def _compile_as_declared(source: Source, settings: Settings) -> Program:
     program = compiling.compile(source, settings)
-    if must_vary and program.manifest.ranges and (fixed := program.manifest.ranges.fixed_by):
+    if program.manifest.ranges and (fixed := program.manifest.ranges.fixed_by):
         (axis, layer), *_ = fixed.items()
         raise InputError(f"dynamic_shapes: {axis} cannot vary, since layer {layer} needs its size when compiling")
     return program

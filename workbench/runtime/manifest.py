@@ -143,7 +143,9 @@ class Calls(pydantic.BaseModel):
 
     inputs: list[int] = []  # then the weights
     outputs: list[int] = []
-    shapes: list[list[int]] = []  # of the outputs. The first release's kernels gave them theirs
+    shapes: list[
+        list[int | str]
+    ] = []  # of the outputs, with formulas where they vary. The first release's kernels gave them theirs
     calls: list[tuple[str, list[int]]] = []
     unsupported: str | None = None
 

@@ -17,6 +17,7 @@ from workbench.compiler.kernels.gpu.reduction import Reduction, Rows
 from workbench.compiler.layout.steps import Joiner, Step, Steps, joined
 from workbench.compiler.layout.views import Storage
 from workbench.compiler.options import Options
+from workbench.compiler.symbolic import magnitude, most
 from workbench.compiler.targets.gpu import Gpu
 
 MOST_OFFERED = 3
@@ -41,9 +42,9 @@ def join_rows(steps: Steps, _: Options) -> None:
     joiner = Joiner(steps)
     shapes = {(each.rows, each.depth) for step in steps.calls if isinstance(each := step.kernel, Reduction)}
     for last in steps.calls[::-1]:
-        for rows, depth in sorted(shapes):
-            ends = isinstance(last.kernel, Map) and _is_by_row(last, rows, depth) and last.kernel.result_size > rows
-            if depth < SHORTEST_ROW or not ends or last not in steps.calls:
+        for rows, depth in sorted(shapes, key=lambda shape: [*map(magnitude, shape)]):
+            ends = isinstance(last.kernel, Map) and _is_by_row(last, rows, depth) and last.kernel.result_size != rows
+            if most(depth) < SHORTEST_ROW or not ends or last not in steps.calls:
                 continue
             parts = joiner.ending_at(last, functools.partial(_joins, rows=rows, depth=depth))
             kernels = tuple(part.kernel for part in parts if isinstance(part.kernel, Reduction | Map))
@@ -71,7 +72,7 @@ def _joins(step: Step, group: Sequence[Step], rows: int, depth: int) -> bool:
 def _reads_in_place(step: Step, storage: Storage) -> bool:
     """Returns whether a call reads an earlier result only at its own row and step."""
     return all(
-        size >= storage.size
+        size % storage.size == 0
         and (access.start, access.dims) == (0, coalesce([(storage.size, 1), (size // storage.size, 0)]))
         for access, size in reads_of(step.kernel)
         if step.inputs[access.operand].storage is storage

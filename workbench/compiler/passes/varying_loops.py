@@ -1,4 +1,4 @@
-"""Lowers what only a CPU kernel of varying sizes has: last rows, axes shorter than a vector, and division by sizes."""
+"""Lowers what only a kernel of varying sizes has: last rows, axes shorter than a vector, and division by sizes."""
 
 from typing import Any
 
@@ -53,6 +53,14 @@ def _without_edges(function: tirx.PrimFunc) -> tirx.PrimFunc:
 
     body = tvm_ffi.structural_map(function.body, (s_tir.SBlockRealize, hidden))
     return function.with_body(substituted(body, {each: endless(each) for each in _stages(function)}))
+
+
+@tirx.transform.prim_func_pass(opt_level=0, name="hide")
+def hide_edges(function: tirx.PrimFunc, _module: Any, _context: Any) -> tirx.PrimFunc:
+    """For a GPU. Reductions that threads share are lowered first, since TVM finds them by their edges."""
+    if not _sizes(function):
+        return function
+    return _without_edges(s_tir.transform.LowerCrossThreadReduction()(tvm.IRModule({"main": function}))["main"])
 
 
 @module_pass
@@ -166,6 +174,11 @@ def _in_two_versions(loop: tirx.For, function: tirx.PrimFunc) -> Any:
     return tirx.IfThenElse(_SIMPLIFY(all_pass), with_body(loop, whole), _like(loop, kind=tirx.ForKind.SERIAL))
 
 
+def _is_by_size(division: Any, function: tirx.PrimFunc) -> bool:
+    used = set(nodes_of(tvm.ir.Var, division.b)) if SIZES in function.attrs else set()
+    return bool(used) and used <= set(_sizes(function)) and not nodes_of(tvm.ir.TensorLoad, division.a)
+
+
 @tirx.transform.prim_func_pass(opt_level=0, name="divide")
 def divide_by_sizes(function: tirx.PrimFunc, _module: Any, _context: Any) -> tirx.PrimFunc:
     """Divides an index by a size with a product and a shift, as compilers do for constants (Granlund and Montgomery).
@@ -179,8 +192,7 @@ def divide_by_sizes(function: tirx.PrimFunc, _module: Any, _context: Any) -> tir
         return variable
 
     def divided(node: Any) -> Any:
-        used = set(nodes_of(tvm.ir.Var, node.b))
-        if not (used and used <= sizes) or nodes_of(tvm.ir.TensorLoad, node.a) or str(node.ty.dtype) != "int32":
+        if not _is_by_size(node, function):
             return node
         if (key := tvm_ffi.structural_hash(node.b)) not in known:
             divisor = tirx.max(node.b, 1).astype("int64")
@@ -194,7 +206,17 @@ def divide_by_sizes(function: tirx.PrimFunc, _module: Any, _context: Any) -> tir
     return function.with_body(tirx.stmt_seq(*binds, body)) if binds else function
 
 
+def _truncated(node: Any, function: tirx.PrimFunc) -> Any:
+    """The same on a GPU, where TVM writes those tests as C that does not compile. Its own division is fast enough."""
+    return (
+        (tirx.Div if isinstance(node, tirx.FloorDiv) else tirx.Mod)(node.a, node.b)
+        if _is_by_size(node, function)
+        else node
+    )
+
+
 _SIMPLIFY = tvm.sym.Analyzer().simplify
+truncate_division = mapping((tirx.FloorDiv, tirx.FloorMod), _truncated)
 mark_rows = mapping(tirx.For, _marked)
 count_tiles = mapping(tirx.For, _counted)
 tail_tiles = mapping(tirx.AttrStmt, _with_tails)

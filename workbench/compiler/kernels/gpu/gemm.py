@@ -16,6 +16,7 @@ from workbench.compiler.kernels.gpu import tensor_cores
 from workbench.compiler.kernels.gpu.kernel import LANES, GpuKernel, powers_of_two, thread_each
 from workbench.compiler.kernels.gpu.product import FRAGMENT, Matrix, Product
 from workbench.compiler.kernels.kernel import Sketch, as_register_tile, choose, compute_in
+from workbench.compiler.symbolic import most
 from workbench.compiler.targets.gpu import Gpu
 
 WARP, VECTOR_BYTES = 32, 16
@@ -79,7 +80,7 @@ class Gemm(ProductForm, GpuKernel):
         return stages.function()
 
     def sketches(self, gpu: Gpu) -> Sequence[Sketch]:
-        if not gpu.shared_bytes or self.product.rows <= FEW_ROWS:
+        if not gpu.shared_bytes or most(self.product.rows) <= FEW_ROWS:
             return [self._in_registers]
         return [self._on_tensor_cores] if self.product.fits_tensor_cores(gpu) else [self._staged]
 
@@ -147,9 +148,9 @@ class Gemm(ProductForm, GpuKernel):
         """Each warp multiplies fragments. The sums pass through shared memory, where threads can address them."""
         sides, largest = self.product.best_tile(self.parts, gpu), self.product.largest
         warps, fragments = [], []
-        for side, most in zip(sides, largest, strict=False):
-            warps.append(choose(sch, powers_of_two(1, min(most // FRAGMENT, 2)), min(side // FRAGMENT, 2)))
-            most_each, default = (max(size // FRAGMENT // 2, 1) for size in (most, side))
+        for side, widest in zip(sides, largest, strict=False):
+            warps.append(choose(sch, powers_of_two(1, min(widest // FRAGMENT, 2)), min(side // FRAGMENT, 2)))
+            most_each, default = (max(size // FRAGMENT // 2, 1) for size in (widest, side))
             fragments.append(choose(sch, powers_of_two(1, most_each), default))
         threads = {"threadIdx.z": warps[0], "threadIdx.y": warps[1], "threadIdx.x": WARP}
         part, batch, row, column = sch.get_loops(self._written(sch, gpu))
@@ -210,8 +211,8 @@ class Gemm(ProductForm, GpuKernel):
         if matrix.is_transposed:
             sch.reorder(column, row)
             row, column = column, row
-        most = gpu.max_lanes if self.product.fits_tensor_cores(gpu) and read == stored else LANES
-        self._share(sch, row, column, matrix.lanes(most), threads)
+        widest = gpu.max_lanes if self.product.fits_tensor_cores(gpu) and read == stored else LANES
+        self._share(sch, row, column, matrix.lanes(widest), threads)
 
     @staticmethod
     def _share(sch: s_tir.Schedule, row: Any, column: Any, lanes: int, threads: Mapping[str, Any]) -> None:

@@ -10,6 +10,7 @@ from tvm import s_tir
 from workbench.compiler.kernels.access import Access
 from workbench.compiler.kernels.expressions import Apply, Formula, Load, Result, Scalar, Store, accesses
 from workbench.compiler.kernels.kernel import SketchedKernel, choose
+from workbench.compiler.symbolic import most, usual
 from workbench.compiler.targets.gpu import Gpu
 
 PIPELINE = "workbench-gpu"  # exports store this name. `compiler/pipelines.py` registers its passes
@@ -49,8 +50,8 @@ class GpuKernel(SketchedKernel):
 
 
 def power_of_two(size: int) -> int:
-    """Returns the smallest power of two that is at least `size`."""
-    return 1 << (size - 1).bit_length()
+    """Returns the smallest power of two that is at least `size`, in any call."""
+    return 1 << (most(size) - 1).bit_length()
 
 
 def powers_of_two(least: int, most: int) -> list[int]:
@@ -77,7 +78,7 @@ def _has_vector_form(formula: Formula) -> bool:
 def thread_each(sch: s_tir.Schedule, loops: Sequence[Any], count: int, gpu: Gpu) -> Any:
     """Gives each of these loops' `count` steps a thread, and returns the loop over a block's threads."""
     sizes = powers_of_two(32, min(gpu.threads, 256, power_of_two(count)))
-    default = max((size for size in sizes if size * 2 * gpu.processors <= count), default=min(64, sizes[-1]))
+    default = max((size for size in sizes if size * 2 * gpu.processors <= usual(count)), default=min(64, sizes[-1]))
     block, thread = sch.split(sch.fuse(*loops), [None, choose(sch, sizes, default)])
     sch.bind(block, "blockIdx.x")
     sch.bind(thread, "threadIdx.x")

@@ -13,6 +13,7 @@ from workbench.compiler.kernels.access import Access, Dims, Index, extent, offse
 from workbench.compiler.kernels.expressions import cast
 from workbench.compiler.kernels.gpu.kernel import is_aligned, power_of_two, powers_of_two
 from workbench.compiler.kernels.kernel import ceil_div, divisors
+from workbench.compiler.symbolic import is_fixed, typical
 from workbench.compiler.targets.gpu import Gpu
 
 MAX_SIDE, MAX_STEP = 128, 32  # of a block's tile, and of the depth that it stages at once
@@ -40,14 +41,20 @@ class Product:
 
     @property
     def padded(self) -> tuple[int, ...]:
-        sizes = zip((self.rows, self.columns, self.depth), self.largest, strict=True)
-        return tuple(ceil_div(size, step) * step for size, step in sizes)
+        """Whole tiles. Rows and columns that vary get a spare tile, since TVM can prove only of that that it suffices."""
+        sizes = list(zip((self.rows, self.columns, self.depth), self.largest, strict=True))
+        whole = [ceil_div(size, step) * step for size, step in sizes]
+        return *(
+            each if is_fixed(size) else size + step for each, (size, step) in zip(whole, sizes[:2], strict=False)
+        ), whole[2]
 
     def fits_tensor_cores(self, gpu: Gpu) -> bool:
         return gpu.has_tensor_cores and self.is_half and min(self.largest) >= FRAGMENT
 
     def ranked_parts(self, gpu: Gpu) -> list[int]:
         """Returns the numbers of parts into which the depth may be split, the most promising first."""
+        if not is_fixed(self.batch, self.rows, self.columns, self.depth):
+            return [1]  # the partial sums would need memory of their own for each size
         counts = divisors(self.padded[2] // self.largest[2], 64)
         return sorted(counts, key=lambda parts: self._cycles(self.best_tile(parts, gpu), parts, gpu))
 
@@ -59,6 +66,8 @@ class Product:
         return min(itertools.product(heights, widths), key=lambda tile: self._cycles(tile, parts, gpu))
 
     def _cycles(self, tile: tuple[int, int], parts: int, gpu: Gpu) -> float:
+        if (like := typical(self)) is not self:
+            return like._cycles(tile, parts, gpu)
         rows, columns = tile
         blocks = self.batch * ceil_div(self.rows, rows) * ceil_div(self.columns, columns) * parts
         turns, depth = ceil_div(blocks, gpu.processors), self.padded[2] // parts

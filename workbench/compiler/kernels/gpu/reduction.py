@@ -14,6 +14,7 @@ from workbench.compiler.kernels.forms import ReductionForm
 from workbench.compiler.kernels.gpu.elementwise import Map
 from workbench.compiler.kernels.gpu.kernel import GpuKernel, power_of_two, powers_of_two, thread_each
 from workbench.compiler.kernels.kernel import Sketch, ceil_div, choose, compute_in, divisors
+from workbench.compiler.symbolic import usual
 from workbench.compiler.targets.gpu import Gpu
 
 Term = Callable[..., Any]
@@ -55,9 +56,9 @@ class Reduction(ReductionForm, GpuKernel):
         return stages.function()
 
     def sketches(self, gpu: Gpu) -> Sequence[Sketch]:
-        if self.depth < SHORTEST_SHARED:
+        if power_of_two(self.depth + 1) <= SHORTEST_SHARED:
             return [self._thread_each]
-        is_busy = self.columns >= 32 and self.rows * self.columns >= 512 * gpu.processors
+        is_busy = usual(self.columns) >= 32 and usual(self.rows * self.columns) >= 512 * gpu.processors
         return [self._thread_each, self._team_each] if is_busy else [self._team_each, self._thread_each]
 
     def _thread_each(self, sch: s_tir.Schedule, gpu: Gpu) -> None:
@@ -80,7 +81,7 @@ class Reduction(ReductionForm, GpuKernel):
 
 def _team(sch: s_tir.Schedule, depth: int, most: int) -> Any:
     sizes = powers_of_two(most // 8, min(most, power_of_two(depth)))
-    return choose(sch, sizes, max(min(power_of_two(ceil_div(depth, STEPS_EACH)), sizes[-1]), sizes[0]))
+    return choose(sch, sizes, max(min(power_of_two(ceil_div(usual(depth), STEPS_EACH)), sizes[-1]), sizes[0]))
 
 
 @dataclass(frozen=True)

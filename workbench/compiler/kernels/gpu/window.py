@@ -10,6 +10,7 @@ from workbench.compiler.kernels.blocks import Vectors
 from workbench.compiler.kernels.forms import WindowForm
 from workbench.compiler.kernels.gpu.kernel import LANES, GpuKernel, is_aligned, thread_each
 from workbench.compiler.kernels.kernel import as_register_tile, choose, compute_in, divisors
+from workbench.compiler.symbolic import usual
 from workbench.compiler.targets.gpu import Gpu
 
 MAX_PIXELS = 4  # of a thread's results
@@ -26,10 +27,12 @@ class Window(WindowForm, GpuKernel):
 
     def schedule(self, sch: s_tir.Schedule, gpu: Gpu) -> None:
         image, channels = self.image, self.channels.size
-        dims = *(pair for pair in zip(image.shape, image.strides, strict=True) if pair[0] > 1), (channels, 1)
+        dims = *(pair for pair in zip(image.shape, image.strides, strict=True) if pair[0] != 1), (channels, 1)
         lanes = next((each for each in (LANES, 2) if is_aligned(Access(0, dims, image.start), each)), 1)
         vectors, widths = math.prod(self.output) * channels // lanes, divisors(self.output[2], MAX_PIXELS)
-        pixels = max(width for width in widths if width == 1 or vectors // width >= BUSY_THREADS * gpu.processors)
+        pixels = max(
+            width for width in widths if width == 1 or usual(vectors) // width >= BUSY_THREADS * gpu.processors
+        )
 
         batch, y, x, channel = sch.get_loops(sch.get_sblock("result"))
         x, pixel = sch.split(x, [None, choose(sch, widths, pixels)])

@@ -1,10 +1,11 @@
 """Runs TVM's OpenCL kernels through pyopencl, timed by the driver's profiling events."""
 
 import copy
+import functools
 import io
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,21 @@ import numpy as np
 import tvm
 
 from workbench.common.errors import LimitError, RunError
-from workbench.compiler.kernels.gpu.opencl import Launch, Lowered, Memory, lower
+from workbench.compiler.ir import nodes_of
+from workbench.compiler.kernels.gpu.opencl import Launch, Lowered, Memory, lower_for_any_size
 from workbench.lab.devices.device import Device
 from workbench.lab.devices.opencl.drivers import find_device
 from workbench.lab.timing.clock import Runner, Timed
+from workbench.runtime.arrays import shapes_of
 from workbench.runtime.checking import Arrays
 from workbench.runtime.manifest import CALLS, CONSTANTS, Calls
 from workbench.runtime.program import Program
+from workbench.runtime.ranges import size_arguments, value_of
 
 import pyopencl as cl  # isort: skip  # optional, so this module is imported only where it is needed
+
+
+MOST_SIZES = 8  # that a function stays ready for
 
 
 class _Tensor:
@@ -30,7 +37,7 @@ class _Tensor:
             self._region = {}
             if (size := math.prod(memory.shape) * np.dtype(memory.dtype).itemsize) > device.max_mem_alloc_size:
                 raise LimitError(f"a buffer of {size:,} bytes is past the device's {device.max_mem_alloc_size:,}")
-            self.handle = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, size)
+            self.handle = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, max(size, 1))
             return
         if not device.image_support:
             raise LimitError("the device has no images")
@@ -48,12 +55,14 @@ class _Tensor:
         self._region = {"origin": (0, 0, 0), "region": memory.image}
 
     def copyfrom(self, array: np.ndarray) -> "_Tensor":
-        cl.enqueue_copy(self._queue, self.handle, np.ascontiguousarray(array, self.memory.dtype), **self._region)
+        if array.size:
+            cl.enqueue_copy(self._queue, self.handle, np.ascontiguousarray(array, self.memory.dtype), **self._region)
         return self
 
     def numpy(self) -> np.ndarray:
         array = np.empty(math.prod(self.memory.shape), self.memory.dtype)
-        cl.enqueue_copy(self._queue, array, self.handle, **self._region)
+        if array.size:
+            cl.enqueue_copy(self._queue, array, self.handle, **self._region)
         return array.reshape(self.memory.shape)
 
     def _create_view(self, shape: tuple[int, ...], dtype: str) -> "_Tensor":
@@ -62,19 +71,53 @@ class _Tensor:
         return view
 
 
-class _Function:
-    """A lowered function's launches, with the temporaries that they pass to each other."""
+class _Code:
+    """A function's kernels, built once for all sizes."""
 
-    def __init__(self, queue: cl.CommandQueue, lowered: Lowered) -> None:
-        self._queue, self.lowered = queue, lowered
-        if "cl_khr_fp16" in lowered.source and "cl_khr_fp16" not in queue.device.extensions:
+    def __init__(
+        self, queue: cl.CommandQueue, function: tvm.tirx.PrimFunc, target: tvm.target.Target, pipeline: str
+    ) -> None:
+        self._queue, self.function = queue, function
+        self._source, self._lowered = lower_for_any_size(function, target, pipeline)
+        if "cl_khr_fp16" in self._source and "cl_khr_fp16" not in queue.device.extensions:
             raise LimitError("the device has no float16 arithmetic (cl_khr_fp16)")
-        for launch in lowered.launches:
-            self._check_limits(launch)
+        self._sized: dict[Any, _Function] = {}
+        if not any(nodes_of(tvm.ir.Var, each.shape) if hasattr(each.ty, "shape") else True for each in function.params):
+            self.at({})  # so that a limit shows now
+
+    def at(self, sizes: Mapping[str, int]) -> "_Function":
+        if (key := tuple(sizes.items())) not in self._sized:
+            self._sized = dict([*self._sized.items()][-MOST_SIZES:])
+            self._sized[key] = _Function(self._queue, self._lowered(sizes), lambda: self._program)
+        return self._sized[key]
+
+    def __call__(self, arguments: Sequence[Any]) -> list[cl.Event]:
+        """Take tensors and sizes, as TVM's function would."""
+        sizes = {}
+        for parameter, value in zip(self.function.params, arguments, strict=True):
+            pairs = (
+                [(parameter, value)]
+                if isinstance(value, int)
+                else zip(parameter.shape, value.memory.shape, strict=False)
+            )
+            sizes |= {each.name: size for each, size in pairs if isinstance(each, tvm.ir.Var)}
+        return self.at(sizes)([each for each in arguments if not isinstance(each, int)])
+
+    @functools.cached_property
+    def _program(self) -> cl.Program:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)
-            program = cl.Program(queue.context, lowered.source).build()
-        self._kernels = [cl.Kernel(program, launch.name) for launch in lowered.launches]
+            return cl.Program(self._queue.context, self._source).build()
+
+
+class _Function:
+    """A function's launches at one size, with the temporaries that they pass to each other."""
+
+    def __init__(self, queue: cl.CommandQueue, lowered: Lowered, program: Callable[[], cl.Program]) -> None:
+        self._queue, self.lowered = queue, lowered
+        for launch in lowered.launches:
+            self._check_limits(launch)
+        self._kernels = [cl.Kernel(program(), launch.name) for launch in lowered.launches]
         for launch, kernel in zip(lowered.launches, self._kernels, strict=True):
             most = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, queue.device)
             if math.prod(launch.threads) > most:
@@ -84,8 +127,14 @@ class _Function:
     def __call__(self, tensors: Sequence[_Tensor]) -> list[cl.Event]:
         handles = [tensor.handle for tensor in (*tensors, *self._temporaries)]
         return [
-            kernel(self._queue, launch.items, launch.threads, *(handles[number] for number in launch.arguments))
+            kernel(
+                self._queue,
+                launch.items,
+                launch.threads,
+                *(handles[each] if type(each) is int else each for each in launch.arguments),
+            )
             for launch, kernel in zip(self.lowered.launches, self._kernels, strict=True)
+            if all(launch.items)
         ]
 
     def _check_limits(self, launch: Launch) -> None:
@@ -98,7 +147,8 @@ class _Function:
 
 
 def _milliseconds(events: Sequence[cl.Event]) -> float:
-    cl.wait_for_events(list(events))
+    if events:
+        cl.wait_for_events(list(events))
     return sum(event.profile.end - event.profile.start for event in events) / 1e6
 
 
@@ -108,13 +158,13 @@ class OpenClDevice(Device):
         self._context = cl.Context([find_device(name)])  # with some drivers a queue does not keep it alive
         self._queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
 
-    def build(self, module: tvm.IRModule, target: tvm.target.Target, pipeline: str) -> _Function:
-        return _Function(self._queue, lower(module["main"], target, pipeline))
+    def build(self, module: tvm.IRModule, target: tvm.target.Target, pipeline: str) -> _Code:
+        return _Code(self._queue, module["main"], target, pipeline)
 
     def tensor(self, array: np.ndarray, scope: str = "global") -> _Tensor:
         return _Tensor(self._queue, Memory(array.shape, array.dtype.name, scope)).copyfrom(array)
 
-    def timed(self, loaded: _Function, name: str, arguments: Iterator[Sequence[Any]]) -> Timed:
+    def timed(self, loaded: _Code, name: str, arguments: Iterator[Sequence[Any]]) -> Timed:
         return lambda: _milliseconds(loaded(next(arguments)))
 
     def open(self, folder: Path) -> Runner:
@@ -128,12 +178,23 @@ class OpenClDevice(Device):
         }
         stored = np.load(io.BytesIO(program.library.files[CONSTANTS]))
         weights = dict(zip(calls.inputs[len(program.manifest.inputs) :], program.weights, strict=True))
-        network = _Network(self._queue, calls, functions, {int(key): stored[key] for key in stored} | weights)
+        constants, ranges = {int(key): stored[key] for key in stored} | weights, program.manifest.ranges
+
+        @functools.lru_cache(maxsize=1)
+        def network_for(*numbers: tuple[str, int]) -> _Network:
+            sizes = dict(numbers)
+            sized = {name: each.at(sizes | size_arguments(each.function, sizes)) for name, each in functions.items()}
+            shapes = [[value_of(str(size), sizes) for size in shape] for shape in calls.shapes]
+            return _Network(self._queue, calls.model_copy(update={"shapes": shapes}), sized, constants)
+
+        last: list[_Network] = []
 
         def run(*inputs: np.ndarray) -> Arrays:
-            return program.outputs(network.run(program.checked(inputs)))
+            arrays = program.checked(inputs)
+            last[:] = [network_for(*(ranges.numbers(shapes_of(arrays)) if ranges else {}).items())]
+            return program.outputs(last[0].run(arrays))
 
-        return Runner(run, lambda _: lambda: sum(network.kernel_ms()), network.kernel_ms)
+        return Runner(run, lambda _: lambda: sum(last[0].kernel_ms()), lambda: last[0].kernel_ms())
 
 
 class _Network:
