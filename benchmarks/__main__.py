@@ -15,6 +15,7 @@ BENCHMARKS = (
     "gpu_graphs",
     "files",
     "varying",
+    "varying_graphs",
     "decoding",
     "int8",
     "int8_graphs",

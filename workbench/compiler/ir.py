@@ -66,6 +66,18 @@ def substituted(node: Any, values: dict[Any, Any]) -> Any:
     return tvm_ffi.structural_map(node, (tvm.ir.Var, lambda variable: values.get(variable, variable)))
 
 
+def with_opaque_shapes(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Keeps TVM from drawing conclusions from its operands' sizes. From `8 * n - 48` it takes n to be at least 48."""
+
+    def opaque(buffer: Any) -> Any:
+        shape = [tirx.max(size, 0) if isinstance(size, tirx.Add | tirx.Sub) else size for size in buffer.shape]
+        return tirx.decl_buffer(shape, buffer.dtype, buffer.name, elem_offset=buffer.elem_offset, scope=buffer.scope())
+
+    buffers = (each for each in function.params if not is_prim_expr(each))
+    sums = [each for each in buffers if any(isinstance(size, tirx.Add | tirx.Sub) for size in each.shape)]
+    return substituted(function, {each: opaque(each) for each in sums}) if sums else function
+
+
 def path_to(statement: Any, wanted: Callable[[Any], bool]) -> list[Any] | None:
     """Returns the statements from `statement` down to the first wanted one."""
     if wanted(statement):

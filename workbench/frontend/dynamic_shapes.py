@@ -16,6 +16,7 @@ from workbench.frontend.models.files import FlatCall
 from workbench.frontend.models.importing import export
 from workbench.frontend.models.size_guards import guards_of, input_sizes, with_empty_axes
 from workbench.frontend.models.sources import Source, TorchSource
+from workbench.frontend.torch_internals import tree_leaves
 from workbench.runtime.arrays import resized, shapes_of
 from workbench.runtime.checking import Arrays
 from workbench.runtime.program import Program
@@ -38,7 +39,8 @@ def at_any_size(
     if (varying := with_ranges(source, dynamic_shapes)) is source:
         return compiling.compile(prepare(source), settings)
     if dynamic_shapes is not None:
-        return _compile_as_declared(prepare(varying), settings)
+        program = compiling.compile(prepare(varying), settings)
+        return program if torch.export.Dim.AUTO in tree_leaves(dynamic_shapes) else _as_declared(program)
     try:
         if _has_records(varying := prepare(varying), settings):
             return compiling.compile(varying, settings)
@@ -49,8 +51,7 @@ def at_any_size(
     return program
 
 
-def _compile_as_declared(source: Source, settings: Settings) -> Program:
-    program = compiling.compile(source, settings)
+def _as_declared(program: Program) -> Program:
     if program.manifest.ranges and (fixed := program.manifest.ranges.fixed_by):
         (axis, layer), *_ = fixed.items()
         raise InputError(f"dynamic_shapes: {axis} cannot vary, since layer {layer} needs its size when compiling")

@@ -14,7 +14,7 @@ from workbench.compiler.graph import primitives
 from workbench.compiler.graph.graph import label
 from workbench.compiler.graph.nodes import Input, Item, KernelCall, Node, Shape
 from workbench.compiler.graph.rules.registry import RULES, Call, Seen
-from workbench.compiler.ir import bindings_in, op_name, size_variables, sizes_of, substituted
+from workbench.compiler.ir import bindings_in, op_name, size_variables, sizes_of, substituted, with_opaque_shapes
 from workbench.compiler.kernels.cpu.fallback import Fallback
 from workbench.compiler.passes import legalising
 from workbench.compiler.symbolic import Varies, from_tir, is_fixed, least
@@ -148,7 +148,7 @@ class Reader:
 
     def _kernel(self, call: tvm.ir.Call, inputs: list[Any]) -> Any:
         name, results = call.args[0].name_hint, self._result_types(call.ty)
-        function, arguments = self._module[name], inputs
+        function, arguments = with_opaque_shapes(self._module[name]), inputs
         if len(inputs := [each for each in arguments if isinstance(each, Node)]) < len(arguments):
             sizes = arguments[len(inputs) :]
             if any(isinstance(each, Node) or is_fixed(each) for each in sizes):

@@ -8,7 +8,7 @@ import tvm
 from tvm import s_tir, tirx
 
 from workbench.common.precisions import BFLOAT16
-from workbench.compiler.ir import nodes_of, substituted
+from workbench.compiler.ir import nodes_of, substituted, with_opaque_shapes
 from workbench.compiler.kernels.access import Index
 from workbench.compiler.symbolic import SIZE_OF_VARIABLE, as_tir, is_fixed, least
 from workbench.runtime.ranges import SIZES
@@ -120,7 +120,7 @@ class Stages:
         function = _completed(tirx.PrimFunc([*inputs, *sizes, output], body), self._temporaries)
         if sizes:
             function = substituted(function, {each: tirx.Var(f"size{n}", "int32") for n, each in enumerate(sizes)})
-            function = function.with_attr(SIZES, [repr(SIZE_OF_VARIABLE[each]) for each in sizes])
+            function = with_opaque_shapes(function).with_attr(SIZES, [repr(SIZE_OF_VARIABLE[each]) for each in sizes])
         if any(str(each.dtype) == BFLOAT16 for each in self.buffers):
             function = function.with_attr(STORES_BFLOAT16, 1)
         return function.with_attrs({"global_symbol": "main", "tirx.noalias": True})

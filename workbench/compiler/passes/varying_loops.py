@@ -198,9 +198,8 @@ def divide_by_sizes(function: tirx.PrimFunc, _module: Any, _context: Any) -> tir
             divisor = tirx.max(node.b, 1).astype("int64")
             shift = bound("shift", (94 - tirx.clz(divisor * 2 - 1)).astype("int64"))  # 31 + ceil(log2(divisor))
             known[key] = bound("factor", tirx.truncdiv((tirx.const(1, "int64") << shift) + divisor - 1, divisor)), shift
-        index = tirx.Var("index", "int32")
-        quotient = ((index.astype("int64") * known[key][0]) >> known[key][1]).astype("int32")
-        return tirx.Let(index, node.a, quotient if isinstance(node, tirx.FloorDiv) else index - quotient * node.b)
+        quotient = ((node.a.astype("int64") * known[key][0]) >> known[key][1]).astype("int32")
+        return quotient if isinstance(node, tirx.FloorDiv) else node.a - quotient * node.b
 
     body = tvm_ffi.structural_map(function.body, ((tirx.FloorDiv, tirx.FloorMod), divided)) if sizes else None
     return function.with_body(tirx.stmt_seq(*binds, body)) if binds else function

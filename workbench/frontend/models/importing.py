@@ -23,6 +23,7 @@ def export(module: torch.nn.Module, inputs: Sequence[Any], dynamic_shapes: Any =
     """Export the module in evaluation mode. If that fails, scalar inputs are tried as fixed Python numbers."""
     arrays, errors = [as_array(value) for value in inputs], []
     attempts = (tuple(each.ndim == 0 and each.dtype.kind in kinds for each in arrays) for kinds in ("", "biu", "biuf"))
+    logging.getLogger("torch._export.non_strict_utils").setLevel(logging.ERROR)
     logging.getLogger("torch.fx.experimental.symbolic_shapes").setLevel(logging.CRITICAL)
     for as_numbers in dict.fromkeys(attempts):
         values = tuple(

@@ -37,7 +37,7 @@ def _convolution(call: Call) -> Node | None:
 
 
 def _pool(kind: Literal["max_pool", "sum_pool"], call: Call) -> Node | None:
-    if call.attrs.layout != "NCHW":
+    if call.attrs.layout != "NCHW" or not is_fixed(call.shape[1]):
         return None
     window = _window(call.attrs, ints(call.attrs.pool_size))
     is_global = window.size == call.args[0].shape[2:] and not any(window.before + window.after)
@@ -70,7 +70,7 @@ def _average_pool(call: Call) -> Node | None:
 @rule("nn.adaptive_avg_pool2d")
 def _adaptive_average_pool(call: Call) -> Node | None:
     (x,) = call.args
-    if call.attrs.layout != "NCHW" or any(a % b for a, b in zip(x.shape, call.shape, strict=True)):
+    if call.attrs.layout != "NCHW" or not is_fixed(x.shape[1]) or any(a % b for a, b in zip(x.shape, call.shape, strict=True)):
         return None
     if x.shape == call.shape:
         return x

@@ -11,6 +11,7 @@ from tvm.relax import op
 from workbench.frontend.importers.core.movement import replaced
 from workbench.frontend.importers.core.reductions import widened
 from workbench.frontend.importers.operands import require
+from workbench.frontend.importers.sizes import is_static
 from workbench.frontend.importers.tracer import Traced, assume_shape, aten, emit, follow_inputs, rule
 
 Ints = Sequence[int]
@@ -52,6 +53,7 @@ def pool(kind: str, x: Tensor, size: Ints, stride: Ints, padding: Ints, dilation
 
 @rule(aten._native_batch_norm_legit_no_training)
 def _batch_norm(x: Tensor, scale: Any, shift: Any, mean: Tensor, variance: Tensor, _momentum: float, eps: float) -> Any:
+    x = assume_shape(x, replaced(x.shape, 1, mean.shape[0]))
     if x.dtype == torch.float32 and follow_inputs(x.shape):
         affine = _affine(scale, shift, x.shape[1:2])
         result = emit(lambda *args: op.nn.batch_norm(*args, 1, eps, training=False)[0], x, *affine, mean, variance)
@@ -69,9 +71,9 @@ def _affine(scale: Tensor | None, shift: Tensor | None, shape: Ints) -> tuple[Te
 
 @rule(aten.native_layer_norm)
 def _layer_norm(x: Tensor, shape: Ints, scale: Tensor | None, shift: Tensor | None, eps: float) -> Any:
-    if x.dtype != torch.float32:
+    if x.dtype != torch.float32 or not is_static(shape):
         return NotImplemented
-    axes = list(range(x.ndim - len(shape), x.ndim))
+    axes, x = list(range(x.ndim - len(shape), x.ndim)), assume_shape(x, [*x.shape[: -len(shape)], *shape])
     variance, mean = torch.var_mean(x, axes, correction=0, keepdim=True)
     return emit(op.nn.layer_norm, x, *_affine(scale, shift, shape), axes, eps), mean, (variance + eps).rsqrt()
 

@@ -7,10 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from workbench.frontend.importers.core.pointwise import as_tensor
 from workbench.frontend.importers.decompositions.indexing import along
 from workbench.frontend.importers.decompositions.resampling import align_regions, resample
 from workbench.frontend.importers.decompositions.selection import survivors
-from workbench.frontend.importers.onnx.rules import chosen, numbers, rule
+from workbench.frontend.importers.onnx.rules import chosen, numbers, rule, sizes
+from workbench.frontend.importers.sizes import Size, is_static, known
 
 NEAREST = {
     "round_prefer_floor": lambda exact: (exact - 0.5).ceil(),
@@ -21,19 +23,20 @@ NEAREST = {
 ASPECT_POLICIES = {"stretch": None, "not_larger": min, "not_smaller": max}
 
 
-def _source_positions(mode: str, size: int, outputs: int, scale: float, region: list[Any]) -> Tensor:
+def _source_positions(mode: str, size: Size, outputs: Size, scale: Any, region: list[Any]) -> Tensor:
     """Return where each output lies in the input. Like ONNX Runtime it uses float32, as rounding decides near ties."""
     steps, (start, end) = torch.arange(outputs, dtype=torch.float32), region
-    centred, between = (steps + 0.5) / scale - 0.5, max(outputs - 1, 1)
+    centred, between = (steps + 0.5) / scale - 0.5, torch.sym_max(outputs - 1, 1)
+    several = as_tensor(outputs, torch.int64) > 1
     cropped = start * (size - 1) + steps * (end - start) * (size - 1) / between
     options = {
         "half_pixel": centred,
         "half_pixel_symmetric": centred + size / 2 * (1 - outputs / (size * scale)),
-        "pytorch_half_pixel": centred if outputs > 1 else steps,
+        "pytorch_half_pixel": torch.where(several, centred, steps),
         "align_corners": steps * (size - 1) / between,
         "asymmetric": steps / scale,
         "tf_half_pixel_for_nn": (steps + 0.5) / scale,
-        "tf_crop_and_resize": cropped if outputs > 1 else steps + (start + end) * (size - 1) / 2,
+        "tf_crop_and_resize": torch.where(several, cropped, steps + (start + end) * (size - 1) / 2),
     }
     return chosen("coordinate_transformation_mode", mode, options)
 
@@ -41,6 +44,10 @@ def _source_positions(mode: str, size: int, outputs: int, scale: float, region: 
 def _cubic(distance: Tensor, a: float) -> Tensor:
     near, far = ((a + 2) * distance - (a + 3)) * distance**2 + 1, (((distance - 5) * distance + 8) * distance - 4) * a
     return torch.where(distance <= 1, near, torch.where(distance < 2, far, 0))
+
+
+def _scaled(size: Size, scale: float) -> Size:
+    return size if scale == 1 else int(torch.tensor(scale) * size) if is_static([size]) else math.floor(scale * size)
 
 
 @rule("Resize")
@@ -67,17 +74,18 @@ def _resize(
     lengths = [x.shape[axis] for axis in axes]
     if shape is None:
         scales = numbers(scales)
-        shape = [n if scale == 1 else int(torch.tensor(scale) * n) for scale, n in zip(scales, lengths, strict=True)]
+        shape = list(map(_scaled, lengths, scales))
     else:
-        scales = [wanted / size for wanted, size in zip(numbers(shape), lengths, strict=True)]
-        pick = chosen("keep_aspect_ratio_policy", keep_aspect_ratio_policy, ASPECT_POLICIES)
-        scales = [pick(scales)] * len(axes) if pick else scales
-        shape = [math.floor(scale * size + 0.5) for scale, size in zip(scales, lengths, strict=True)]
+        shape = sizes(shape)
+        scales = [1 if known(new == old) else new / old for new, old in zip(shape, lengths, strict=True)]
+        if pick := chosen("keep_aspect_ratio_policy", keep_aspect_ratio_policy, ASPECT_POLICIES):
+            scales = [pick(scales)] * len(axes)
+            shape = [math.floor(scale * size + 0.5) for scale, size in zip(scales, lengths, strict=True)]
     reach = chosen("mode", mode, {"nearest": 0, "linear": 1, "cubic": 2})
     result, outside = x if x.is_floating_point() or not reach else x.float(), torch.tensor(False)
     for place, axis in reversed(list(enumerate(axes))):
         size, scale = lengths[place], scales[place]
-        if scale == 1 and not crops:
+        if known(scale == 1) and not crops:
             continue
         exact = _source_positions(coordinate_transformation_mode, size, shape[place], scale, bounds[place :: len(axes)])
         outside = outside | along((exact < 0) | (exact > size - 1), axis, x.ndim)
@@ -91,7 +99,7 @@ def _resize(
             weights = (weights / weights.sum(1, True)).nan_to_num()
         else:
             positions = chosen("nearest_mode", nearest_mode, NEAREST)(exact)[:, None]
-            weights = torch.ones(len(exact), 1)
+            weights = torch.ones(exact.shape[0], 1)
         result = resample(result, axis, positions.long().clamp(0, size - 1), weights)
     return (torch.where(outside, extrapolation_value, result) if crops else result).to(x.dtype)
 
