@@ -11,6 +11,7 @@ import torch
 from torch._decomp import decomposition_table
 from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch._prims_common import elementwise_dtypes as elementwise_dtypes
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_flatten as tree_flatten
@@ -51,14 +52,23 @@ def formula_of(size: Any) -> Any:
     return size.node._expr
 
 
-def with_example(symbol: Any, value: int) -> None:
-    """Have PyTorch answer a question about this symbol from its example, and note the answer as an assertion."""
-    symbol.node.shape_env.real_tensor_prop_unbacked_vals[formula_of(symbol)] = sympy.Integer(value)
+class SizeEnvironment(ShapeEnv):
+    """Symbols for sizes, some of which have an example."""
 
+    def symbol_with_example(self, value: int) -> Any:
+        """PyTorch answers a question about such a symbol from the example, and notes the answer as an assertion."""
+        symbol = self.create_unbacked_symint()
+        self.real_tensor_prop_unbacked_vals[formula_of(symbol)] = sympy.Integer(value)
+        return symbol
 
-def assertions_in(environment: Any) -> list[Any]:
-    """Return all that has been assumed of a ShapeEnv's symbols, as SymPy formulas."""
-    return [each.expr for some in environment.deferred_runtime_asserts.values() for each in some]
+    def assertions(self) -> list[Any]:
+        """Return all that has been assumed of the symbols, as SymPy formulas."""
+        return [each.expr for some in self.deferred_runtime_asserts.values() for each in some]
+
+    def _set_replacement(self, symbol: Any, *others: Any) -> None:
+        """Keep such a symbol when it turns out to equal something else, since Relax's types still have it."""
+        if symbol not in self.real_tensor_prop_unbacked_vals:
+            super()._set_replacement(symbol, *others)
 
 
 def as_python(formula: Any) -> str:

@@ -12,11 +12,10 @@ from fractions import Fraction
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from tvm import relax, tirx
 
 from workbench.compiler.symbolic import Varies, from_tir, is_fixed, larger, smaller, symbol
-from workbench.frontend.torch_internals import as_python, assertions_in, assume, formula_of, with_example
+from workbench.frontend.torch_internals import SizeEnvironment, as_python, assume, formula_of
 from workbench.runtime.ranges import AXIS, MAX_ELEMENTS, Ranges, Shapes, holds, value_of
 
 MAX_DENOMINATOR = 1024  # of a float that scales a size. Floats hold such products exactly
@@ -40,7 +39,7 @@ def _varies(what: Any) -> Any:
 
 
 class InputSizes:
-    def __init__(self, environment: ShapeEnv, ranges: Ranges, example: Shapes) -> None:
+    def __init__(self, environment: SizeEnvironment, ranges: Ranges, example: Shapes) -> None:
         self._environment, self._ranges, self._example = environment, ranges, example
         self._in_torch, self._in_relax = dict[str, Any](), dict[str, Any]()
         self._axes: dict[str, Any] = {}  # Relax's variable for the length of each symbol's first axis
@@ -48,14 +47,13 @@ class InputSizes:
         self._layers: dict[Any, str] = {}  # that made each assumption
         self._symbolic = self._variables(ranges)
         for name, (number, axis, size) in ranges.symbols.items():
-            self._in_torch[name] = own = environment.create_unbacked_symint()
+            self._in_torch[name] = own = environment.symbol_with_example(size.number(example[number][axis]))
             self._in_relax[name], self._names[formula_of(own)] = tirx.Var(name, "int64"), name
             self._axes[name] = self._in_relax[name] if size.at(1) == size.step == 1 else tirx.Var(_axis(name), "int64")
-            with_example(own, size.number(example[number][axis]))
             assume(own >= size.number(size.low))
             if size.high is not None:
                 assume(own <= size.number(size.high))
-        self._declared = set(assertions_in(environment))
+        self._declared = set(environment.assertions())
 
     def _variables(self, ranges: Ranges) -> dict[str, Any]:
         """Return what each of Relax's variables stands for, by its name."""
@@ -135,7 +133,7 @@ class InputSizes:
 
     def note_layer(self, layer: str) -> None:
         """Put the assumptions that are new down to this layer."""
-        for each in assertions_in(self._environment):
+        for each in self._environment.assertions():
             self._layers.setdefault(each, layer)
 
     def found(self) -> tuple[Ranges, dict[str, Any]]:
@@ -143,7 +141,7 @@ class InputSizes:
         axes = {str(own): self._as_axis(name) for own, name in self._names.items()}
         guards = {
             re.sub(r"\bu\d+\b", lambda found: axes[found[0]], as_python(each)): self._layers.get(each, "")
-            for each in assertions_in(self._environment)
+            for each in self._environment.assertions()
             if each not in self._declared and self.decides(each)
         }
         ranges = self._ranges.model_copy(update={"guards": [*self._ranges.guards, *guards]})

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 import tvm
 import tvm_ffi
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from tvm import relax, te, tirx
 
 from workbench.frontend.importers.input_sizes import InputSizes
-from workbench.frontend.torch_internals import assume, formula_of
+from workbench.frontend.torch_internals import SizeEnvironment, assume, formula_of
 from workbench.runtime.ranges import Ranges, Shapes
 
 Size = Any  # an int or a torch.SymInt
@@ -74,7 +74,7 @@ class Sizes:
         self._builder, self._emit, self._symbols = builder, emit, dict[Any, Size]()
         self._sources: dict[Any, Callable[[], Any]] = {}  # for each symbol, its value as a tensor
         self.variables: dict[Any, Any] = {}  # by SymPy formula, for those that the current branch can see
-        self._environment = ShapeEnv()
+        self._environment = SizeEnvironment()
         self.of_inputs = InputSizes(self._environment, ranges, example)
 
     def follow_inputs(self, sizes: Iterable[Size]) -> bool:

@@ -76,6 +76,11 @@ class OnnxSource(Source):
     def onnx_file(self, folder: Path) -> Path:
         return self.path
 
+    def may_be_empty(self, number: int) -> bool:
+        """Some of ONNX Runtime's operators crash on an empty tensor. A decoder's past is only joined to the present."""
+        name = fed_inputs(self.model)[number].name
+        return all(node.op_type in ("Concat", "Shape") for node in self.model.graph.node if name in _reads(node))
+
     def with_inputs(self, inputs: Arrays) -> Source:
         return OnnxSource(self.path, self.model, inputs, self._folder)
 

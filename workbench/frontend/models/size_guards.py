@@ -156,15 +156,16 @@ def with_empty_axes(source: Source, ranges: Ranges) -> Ranges:
 
     def gives_something(shapes: Shapes) -> bool:
         with contextlib.suppress(InputError):
-            if any(each.size for each in source.run(tuple(map(resized, source.inputs, shapes)))):
+            is_safe = all(source.may_be_empty(number) for number, shape in enumerate(shapes) if 0 in shape)
+            if is_safe and any(each.size for each in source.run(tuple(map(resized, source.inputs, shapes)))):
                 return not (isinstance(source, TorchSource) and _graph_differs(source, shapes))
         return False
 
     for name, (*_, size) in ranges.symbols.items():
         first = size.number(size.low)
-        if any(0 in shape for shape in ranges.shapes(example | {name: first})) and example[name] != first:
-            if not any(map(gives_something, ranges.moved(example, name, first))):
-                ranges = ranges.within(name, first + 1, None if size.high is None else size.number(size.high))
+        is_empty = example[name] != first and any(0 in shape for shape in ranges.shapes(example | {name: first}))
+        if is_empty and not any(map(gives_something, ranges.moved(example, name, first))):
+            ranges = ranges.within(name, first + 1, None if size.high is None else size.number(size.high))
     return ranges
 
 

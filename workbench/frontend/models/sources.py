@@ -100,6 +100,10 @@ class Source(ABC):
         """The inputs' shapes, with a name for each axis that the model's file says may vary."""
         return [each.shape for each in self.inputs]
 
+    def may_be_empty(self, number: int) -> bool:
+        """Return whether the reference can safely be tried with no elements in this input."""
+        return True
+
     def with_inputs(self, inputs: Arrays) -> "Source":
         """Return the same model with an example of other shapes."""
         raise InputError("sizes: they vary only for a PyTorch or ONNX model")

@@ -6,11 +6,21 @@ import numpy as np
 
 from workbench.compiler.graph import primitives
 from workbench.compiler.graph.integers import Bytes, matmul_terms
-from workbench.compiler.graph.nodes import BYTES, MatMul, Node, QuantisedConstant, Reshape, Shape, is_operator
+from workbench.compiler.graph.nodes import (
+    BYTES,
+    Elementwise,
+    MatMul,
+    Node,
+    QuantisedConstant,
+    Reindexing,
+    Reshape,
+    Shape,
+    is_operator,
+)
 from workbench.compiler.graph.primitives import apply, constant, reshape
 from workbench.compiler.graph.rules.reductions import along
-from workbench.compiler.graph.rules.registry import Call, rule
-from workbench.compiler.symbolic import broadcast_shapes, is_fixed
+from workbench.compiler.graph.rules.registry import Call, Seen, rule
+from workbench.compiler.symbolic import broadcast_shapes, is_fixed, magnitude, most
 from workbench.compiler.targets.cpu import Cpu
 from workbench.runtime.targets import is_gpu
 
@@ -25,12 +35,21 @@ def _matmul(call: Call) -> Node | None:
     left = reshape(left, (1, left.size)) if len(left.shape) == 1 else left
     right = reshape(right, (right.size, 1)) if len(right.shape) == 1 else right
     batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    return reshape(_product(left, right, (*batch, left.shape[-2], right.shape[-1])), call.shape)
+    shape = (*batch, left.shape[-2], right.shape[-1])
+    # Tokens often have no stated limit, and stages would keep their attention from running row by row.
+    is_attention = not is_fixed(left.shape[-1]) and _follows_softmax(left, call.seen)
+    return reshape(MatMul([left, right], shape, left.dtype) if is_attention else _product(left, right, shape), call.shape)
+
+
+def _follows_softmax(node: Node, seen: Seen) -> bool:
+    while node not in seen.softmaxes and isinstance(node, Reindexing | Elementwise):
+        node = max(node.inputs, key=lambda each: (each.value is None, each.dtype == node.dtype, magnitude(each.size)))
+    return node in seen.softmaxes
 
 
 def _product(left: Node, right: Node, shape: Shape) -> Node:
     """Splits a very deep product into a sum of shallower ones, whose rounding errors stay small."""
-    if not is_fixed(left.shape[-1]) or left.shape[-1] <= DEEPEST_PRODUCT:
+    if most(left.shape[-1]) <= DEEPEST_PRODUCT:
         return MatMul([left, right], shape, left.dtype)
     depth, rank = primitives.LONGEST_SUM, len(left.shape)
     count, rest = divmod(left.shape[-1], depth)
@@ -42,7 +61,7 @@ def _product(left: Node, right: Node, shape: Shape) -> Node:
         return result
     tail = count * depth, rest
     return apply(
-        "add", result, _product(primitives.sliced(left, -1, *tail), primitives.sliced(right, -2, *tail), shape)
+        "add", result, MatMul([primitives.sliced(left, -1, *tail), primitives.sliced(right, -2, *tail)], shape, left.dtype)
     )
 
 
