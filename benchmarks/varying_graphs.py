@@ -32,7 +32,9 @@ def random_calls(graph: RandomGraph, program: Program, draw: random.Random) -> I
     for _ in range(TRIES if ranges and ranges.symbols else 1):
         shapes = example
         if ranges:
-            numbers = {name: draw.choice([own, *draw.sample(LENGTHS, 2)]) for name, own in ranges.numbers(example).items()}
+            numbers = {
+                name: draw.choice([own, *draw.sample(LENGTHS, 2)]) for name, own in ranges.numbers(example).items()
+            }
             if not ranges.takes(shapes := ranges.shapes(numbers)) or max(map(np.prod, shapes)) > MAX_ELEMENTS:
                 continue
         with contextlib.suppress(RuntimeError, ValueError, IndexError):  # the graph has rules of its own
@@ -58,7 +60,9 @@ class VaryingGraphSuite:
                     program = workbench.compile(path, graph.inputs, **options)
                 else:
                     program = workbench.compile(graph, graph.inputs, dynamic_shapes=free, **options)
-            calls.extend(each for each, _ in zip(random_calls(graph, program, random.Random(seed)), range(CALLS), strict=False))
+            calls.extend(
+                each for each, _ in zip(random_calls(graph, program, random.Random(seed)), range(CALLS), strict=False)
+            )
             return [output for each in calls for output in program.run(*each)]
 
         def compare(outputs: Sequence[np.ndarray]) -> None:

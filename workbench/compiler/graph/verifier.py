@@ -95,4 +95,11 @@ def _image_shape(node: nodes.Sliding) -> Shape:
     filters, depth, *size = node.inputs[1].shape
     groups = channels if isinstance(node, nodes.DepthwiseConv) else getattr(node, "groups", 1)
     _require((depth * groups, *size) == (channels, *window.size), "its weights do not fit")
-    return (batch, filters, *(side if int(step) + 1 == usual(side) else int(step) + 1 for step, side in zip(steps, node.shape[2:], strict=True)))
+    return (
+        batch,
+        filters,
+        *(
+            side if int(step) + 1 == usual(side) else int(step) + 1
+            for step, side in zip(steps, node.shape[2:], strict=True)
+        ),
+    )

@@ -9,7 +9,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from workbench.compiler.ir import bindings_in, module_pass, op_name
+from workbench.compiler.ir import bindings_in, module_pass, op_name, sizes_of
 from workbench.compiler.options import Options
 from workbench.compiler.passes.legalising import SCATTER, scatter_loops
 from workbench.compiler.plan import sequences_in
@@ -33,7 +33,7 @@ def _in_place(module: tvm.IRModule, state_count: int) -> tvm.IRModule:
     for place, state in enumerate(states, start=-len(states)):
         result = results[place]
         is_scatter = op_name(result) == "relax.call_tir" and SCATTER in module[result.args[0]].attrs
-        if is_scatter and _is_last_use(state, result, values, results, len(states)):
+        if is_scatter and _is_fixed(result) and _is_last_use(state, result, values, results, len(states)):
             places[result] = place
     builder._begin_binding_block()
     for binding in bindings:
@@ -46,6 +46,10 @@ def _in_place(module: tvm.IRModule, state_count: int) -> tvm.IRModule:
         module.get_global_var("main"), relax.Function(main.params, body, None, main.is_pure, main.attrs)
     )
     return builder.get()
+
+
+def _is_fixed(scatter: Any) -> bool:
+    return all(None not in (sizes_of(each.ty) or ()) for each in scatter.args[1].fields)
 
 
 def _origin(value: Any, values: dict[Any, Any]) -> Any:

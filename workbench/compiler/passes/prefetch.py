@@ -104,7 +104,9 @@ def _later_runs(turns: tirx.For, distance: int, panel: int) -> list[Any]:
 
 def _into_level_one(tiles: TileLoop, steps: int) -> tirx.For:
     (address,), lane = tiles.weights.indices, tiles.loops[-1]
-    is_line = (constant_size(lane.extent) or 1) * tiles.lane_elements * 2 >= line_elements(tiles.weights.source)  # or near enough
+    is_line = (constant_size(lane.extent) or 1) * tiles.lane_elements * 2 >= line_elements(
+        tiles.weights.source
+    )  # or near enough
     if lane.kind != tirx.ForKind.VECTORIZED or tiles.data is None or not is_line:
         return tiles.loop
     # The loops that move both the weights and the data are the depth.

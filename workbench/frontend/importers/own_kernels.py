@@ -79,7 +79,9 @@ class OwnKernels:
     def call(self, name: str, operands: Sequence[torch.Tensor], required: int, like: Sequence[Any] | None) -> list[Any]:
         """Emits the call. `like` holds tensors of the shapes and types that the model expects, where it says."""
         if any(not isinstance(size, int) for each in (*operands, *(like or ())) for size in each.shape):
-            raise InputError(f"kernels: {name!r} has a size that depends on data, and a kernel's sizes are fixed")
+            raise InputError(
+                f"kernels: {name!r} has a size that varies or depends on data, and a kernel's sizes are fixed"
+            )
         kernel, order = self.fitting(name, list(map(type_of, operands)), required)
         wanted = kernel.outputs if like is None else list(map(type_of, like))
         if (places := _matched(wanted, kernel.outputs)) is None:

@@ -16,7 +16,7 @@ from workbench.compiler.network import Network
 from workbench.frontend.importers import control
 from workbench.frontend.importers.operands import CHECKS, require
 from workbench.frontend.importers.own_kernels import OwnKernels, Region, find_regions
-from workbench.frontend.importers.sizes import known
+from workbench.frontend.importers.sizes import is_static, known
 from workbench.frontend.importers.tracer import RULES, SYMBOL_TYPES, Traced, aten, is_tracing
 from workbench.frontend.importers.tracing import Notes, in_layer, trace
 from workbench.frontend.torch_internals import HigherOrderOperator, is_composite, tree_flatten, tree_leaves
@@ -203,6 +203,8 @@ class _Interpreter(torch.fx.Interpreter):
             seen = node.args[0].meta["val"]
             if not seen.is_contiguous() or seen.storage_offset():
                 raise NotImplementedError("it reads the storage behind a view; call `contiguous` first")
+        if "upsample" in str(packet) and packet in RULES and not is_static([*args[0].shape, *(args[1] or ())]):
+            return RULES[packet](*args)  # PyTorch's own way to the rule takes whole numbers only
         if check := CHECKS.get(packet or target):
             check(*args, **kwargs)
         return target(*args, **kwargs)

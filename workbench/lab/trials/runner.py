@@ -86,7 +86,11 @@ class Operands:
         self, device: Device, buffers: Sequence[Any], arrays: Arrays, outputs: Sequence[int], guard_inputs: bool
     ) -> None:
         self._junk = {number: arrays[number] for number in outputs}
-        self._held = {n: array for n, array in enumerate(arrays) if guard_inputs and n not in outputs and not isinstance(array, int)}
+        self._held = {
+            n: array
+            for n, array in enumerate(arrays)
+            if guard_inputs and n not in outputs and not isinstance(array, int)
+        }
         self._names, self._guards, self.tensors = [each.name for each in buffers], {}, []
         for number, (array, buffer) in enumerate(zip(arrays, buffers, strict=True)):
             if isinstance(array, int):

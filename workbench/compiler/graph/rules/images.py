@@ -70,7 +70,11 @@ def _average_pool(call: Call) -> Node | None:
 @rule("nn.adaptive_avg_pool2d")
 def _adaptive_average_pool(call: Call) -> Node | None:
     (x,) = call.args
-    if call.attrs.layout != "NCHW" or not is_fixed(x.shape[1]) or any(a % b for a, b in zip(x.shape, call.shape, strict=True)):
+    if (
+        call.attrs.layout != "NCHW"
+        or not is_fixed(x.shape[1])
+        or any(a % b for a, b in zip(x.shape, call.shape, strict=True))
+    ):
         return None
     if x.shape == call.shape:
         return x

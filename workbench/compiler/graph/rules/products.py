@@ -38,7 +38,9 @@ def _matmul(call: Call) -> Node | None:
     shape = (*batch, left.shape[-2], right.shape[-1])
     # Tokens often have no stated limit, and stages would keep their attention from running row by row.
     is_attention = not is_fixed(left.shape[-1]) and _follows_softmax(left, call.seen)
-    return reshape(MatMul([left, right], shape, left.dtype) if is_attention else _product(left, right, shape), call.shape)
+    return reshape(
+        MatMul([left, right], shape, left.dtype) if is_attention else _product(left, right, shape), call.shape
+    )
 
 
 def _follows_softmax(node: Node, seen: Seen) -> bool:
@@ -61,7 +63,9 @@ def _product(left: Node, right: Node, shape: Shape) -> Node:
         return result
     tail = count * depth, rest
     return apply(
-        "add", result, MatMul([primitives.sliced(left, -1, *tail), primitives.sliced(right, -2, *tail)], shape, left.dtype)
+        "add",
+        result,
+        MatMul([primitives.sliced(left, -1, *tail), primitives.sliced(right, -2, *tail)], shape, left.dtype),
     )
 
 

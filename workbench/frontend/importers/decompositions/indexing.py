@@ -150,15 +150,22 @@ def _select_scatter(x: Tensor, source: Tensor, axis: int, position: Size) -> Ten
 
 def _numbered(x: Tensor) -> Tensor:
     if not is_static(x.shape):
-        raise NotImplementedError("it needs a shape that does not depend on data")
+        raise NotImplementedError("it needs a fixed shape")
     return torch.arange(x.numel(), dtype=torch.int32).view(x.shape)
 
 
 @rule(aten.as_strided, aten.as_strided_copy, operator=aten.as_strided)
-@rule(aten.diagonal, aten.diagonal_copy, operator=aten.diagonal)
 def _by_example(x: Tensor, *arguments: Any, operator: Callable[..., Tensor]) -> Tensor:
     """Run PyTorch's own operator on the elements' numbers to find where each goes, and gather them so."""
     return take(x.reshape(-1), 0, operator(_numbered(x), *arguments))
+
+
+@rule(aten.diagonal, aten.diagonal_copy)
+def _diagonal(x: Tensor, offset: int, first: int, second: int) -> Tensor:
+    x = x.movedim((first, second), (-2, -1))
+    (rows, columns), row, column = x.shape[-2:], max(-offset, 0), max(offset, 0)
+    steps = torch.arange(torch.sym_max(torch.sym_min(rows - row, columns - column), 0))
+    return take(x.flatten(-2), x.ndim - 2, (steps + row) * columns + steps + column)
 
 
 @rule(aten.as_strided_scatter, operator=aten.as_strided_scatter)
@@ -172,7 +179,8 @@ def _scatter_by_example(x: Tensor, source: Tensor, *arguments: Any, operator: Ca
 def _unfold(x: Tensor, axis: int, size: int, step: int) -> Tensor:
     if not x.ndim:
         return x.view(1)[:size]
-    return take(x, axis, torch.arange(x.shape[axis]).unfold(0, size, step)).movedim(axis % x.ndim + 1, -1)
+    starts = torch.arange((x.shape[axis] - size) // step + 1) * step
+    return take(x, axis, starts[:, None] + torch.arange(size)).movedim(axis % x.ndim + 1, -1)
 
 
 @rule(aten.flip)

@@ -20,6 +20,7 @@ from workbench.frontend.importers.sizes import Size, is_static
 from workbench.frontend.importers.tracer import aten, rule
 
 MAX_UNROLLED_TAPS = 8
+SMALL_IMAGE = 128  # height plus width, up to which PyTorch resizes with another kernel
 LINEAR, NEAREST, CUBIC = range(3)
 ZEROS, BORDER, REFLECTION = range(3)
 CUBIC_SLOPE = -0.75  # PyTorch's choice for Keys' kernel
@@ -53,12 +54,18 @@ def _measured_taps(resize: Callable[[Tensor], Tensor], size: int, outputs: int) 
     return torch.where(weights != 0, positions, positions[:, :1]), weights
 
 
-def _computed_taps(name: str, size: Size, outputs: Size, scale: Any, corners: bool) -> tuple[Tensor, Tensor]:
+def _computed_taps(name: str, size: Size, shape: Ints, axis: int, scale: Any, corners: bool) -> tuple[Tensor, Tensor]:
     """Compute the positions and weights in each call, in float32 as PyTorch does."""
     if name.endswith("_aa"):
         raise NotImplementedError("antialiasing needs an image of a fixed size")
-    old, new, steps = as_tensor(size, torch.float32), as_tensor(outputs, torch.float32), torch.arange(outputs).float()
-    ratio = as_tensor(1 / scale, torch.float32) if scale else old / new
+    old, new = as_tensor(size, torch.float32), as_tensor(shape[axis], torch.float32)
+    steps, ratio = torch.arange(shape[axis]).float(), as_tensor(1 / scale, torch.float32) if scale else old / new
+    # At some sizes PyTorch's kernels ignore the scale.
+    if "linear" in name:
+        ratio = torch.where(new == old, 1, ratio)
+    elif name == "upsample_nearest2d":
+        is_small = as_tensor(sum(shape), torch.int64) <= SMALL_IMAGE
+        ratio = torch.where(is_small & ((new == old) | (new == 2 * old)), old / new, ratio)
     if "nearest" in name:
         taps = [(((steps + 0.5 * ("exact" in name)) * ratio).floor(), torch.ones_like(steps))]
     else:
@@ -76,7 +83,7 @@ def _resize(x: Tensor, shape: Ints | None, *arguments: Any, operator: Any) -> Te
     result = x if x.is_floating_point() or not corners else x.float()
     for axis in reversed(range(rank)):
         if not is_static([*x.shape[2:], *shape]):
-            taps = _computed_taps(operator.__name__, x.shape[2 + axis], shape[axis], scales[axis], any(corners))
+            taps = _computed_taps(operator.__name__, x.shape[2 + axis], shape, axis, scales[axis], any(corners))
             result = resample(result, 2 + axis, *taps)
             continue
 
