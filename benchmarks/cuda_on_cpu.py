@@ -58,7 +58,7 @@ def emulate(
             if done.returncode:
                 raise RuntimeError(f"{command[0]} failed: {done.stderr[:2000]}")
         outputs = [np.fromfile(Path(scratch, f"{each}.bin"), memories[each].dtype) for each in calls.outputs]
-    return list(program.outputs(list(map(np.reshape, outputs, calls.shapes))))
+    return list(program.outputs(list(map(np.reshape, outputs, calls.shapes))))  # type: ignore[arg-type]
 
 
 def _name(number: int) -> str:

@@ -128,7 +128,8 @@ from workbench.compiler.targets.resolving import resolve_target
 device = OpenClDevice("oclgrind")
 for text in json.load(sys.stdin):
     kernel = device.build(tvm.ir.load_json(text), resolve_target("adreno"), TEXTURE_PIPELINE)
-    tensors = [device.tensor(numpy.ones(each.shape, each.dtype), each.scope) for each in kernel.at({}).lowered.parameters]
+    parameters = kernel.at({}).lowered.parameters
+    tensors = [device.tensor(numpy.ones(each.shape, each.dtype), each.scope) for each in parameters]
     device.timed(kernel, "main", itertools.repeat(tensors))()
 """
 # Oclgrind lists calls by their mangled names, in which AS1 is global memory and AS3 is local.

@@ -116,6 +116,13 @@ def test_profiling_runs_on_stock_servers(stock, open_run):
         workbench.profile(program, **on(stock))
 
 
+def test_a_program_of_varying_shapes_runs_at_each_size_on_a_stock_server(stock):
+    rows = ({0: torch.export.Dim("rows", max=64)},)
+    program = workbench.compile(torch.nn.Linear(16, 32), torch.randn(4, 16), threads=1, dynamic_shapes=rows)
+    table = workbench.race({"ours": program}, sizes=[1, 50], rounds=3, **on(stock))
+    assert (table["size"].tolist(), table.status.tolist()) == ([1, 50], ["ok", "ok"])
+
+
 def test_an_unknown_key_a_wrong_architecture_and_a_missing_gpu_are_named(stock):
     with pytest.raises(workbench.InputError, match=f"no device 'bored'; it has {KEY}"):
         spec_on(stock, rpc_key="bored")

@@ -49,6 +49,11 @@ def size_variables(within: Any, names: Container[str]) -> dict[str, Any]:
     return {each.name: each for each in nodes_of(tvm.ir.Var, within) if each.name in names and is_prim_expr(each)}
 
 
+def takes_sizes(function: tirx.PrimFunc) -> bool:
+    """Whether a kernel gets sizes in each call: as numbers, or in the shapes of its buffers."""
+    return any(is_prim_expr(each) or None in map(constant_size, each.shape) for each in function.params)
+
+
 def parameters_at(function: tirx.PrimFunc, numbers: Mapping[str, int]) -> list[Any]:
     """Returns a kernel's parameters in a call with these sizes: buffers of fixed shapes, and numbers."""
     if not numbers:

@@ -84,7 +84,7 @@ def with_ranges(source: Source, dynamic_shapes: Any = None) -> Source:
 
 
 def _long_enough(module: torch.nn.Module, inputs: Arrays, dynamic_shapes: Any) -> Arrays:
-    """Lengthen the axes that are to vary and have fewer than two elements, since PyTorch would take them to be fixed."""
+    """Lengthen the axes that are to vary and have fewer than two elements, which PyTorch would take to be fixed."""
     if isinstance(dynamic_shapes, Mapping):
         dynamic_shapes = [dynamic_shapes.get(name) for name in inspect.signature(module.forward).parameters]
     if not isinstance(dynamic_shapes, Sequence):

@@ -143,9 +143,8 @@ class Calls(pydantic.BaseModel):
 
     inputs: list[int] = []  # then the weights
     outputs: list[int] = []
-    shapes: list[
-        list[int | str]
-    ] = []  # of the outputs, with formulas where they vary. The first release's kernels gave them theirs
+    # Of the outputs, with formulas where they vary. The first release's kernels gave them theirs.
+    shapes: list[list[int | str]] = []
     calls: list[tuple[str, list[int]]] = []
     unsupported: str | None = None
 

@@ -86,7 +86,7 @@ class Ranges(pydantic.BaseModel):
         return self._with_each(bounded)
 
     def for_sizes(self, sizes: Any) -> dict[Any, Shapes]:
-        """Read the keyword `sizes`. Each item is the length of the one axis that varies, or a tuple of all of theirs."""
+        """Read the keyword `sizes`. Each item is the length of the axis that varies, or a tuple if several do."""
         axes, found = list(self.symbols.values()), {}
         if not isinstance(sizes, Iterable) or isinstance(sizes, str) or not (sizes := list(sizes)):
             raise InputError(f"sizes: must be a list with at least one size, got {sizes!r}")
@@ -95,12 +95,8 @@ class Ranges(pydantic.BaseModel):
             if len(lengths) != len(axes) or not all(isinstance(each, Integral) for each in lengths):
                 named = " and ".join(f"axis {axis} of input {number}" for number, axis, _ in axes)
                 raise InputError(f"sizes: each must be a whole number for {named}, in a tuple if several; got {item!r}")
-            shapes = [
-                *map(
-                    list,
-                    self.shapes({size.name: size.number(int(n)) for (*_, size), n in zip(axes, lengths, strict=True)}),
-                )
-            ]
+            numbers = {size.name: size.number(int(length)) for (*_, size), length in zip(axes, lengths, strict=True)}
+            shapes = list(map(list, self.shapes(numbers)))
             for (number, axis, _), length in zip(axes, lengths, strict=True):
                 shapes[number][axis] = int(length)
             found[lengths if len(axes) > 1 else int(lengths[0])] = taken = tuple(map(tuple, shapes))
@@ -131,10 +127,11 @@ class Ranges(pydantic.BaseModel):
                     where = f"axis {axis} of input {number}"
                     why = f", since layer {self.fixed_by[where]} takes no other size" if where in self.fixed_by else ""
                     raise InputError(f"{where} must be {allowed}{why}, got {size}")
-                if isinstance(allowed, Size):
-                    if size != (due := allowed.at(numbers.setdefault(allowed.name, allowed.number(size)))):
-                        first = "axis {1} of input {0}".format(*self.symbols[allowed.name])
-                        raise InputError(f"axis {axis} of input {number} must be {due}, to go with {first}; got {size}")
+                if not isinstance(allowed, Size):
+                    continue
+                if size != (due := allowed.at(numbers.setdefault(allowed.name, allowed.number(size)))):
+                    first = "axis {1} of input {0}".format(*self.symbols[allowed.name])
+                    raise InputError(f"axis {axis} of input {number} must be {due}, to go with {first}; got {size}")
         for guard in self.guards:
             if not holds(guard, shapes):
                 condition = AXIS.sub(r"input\1.shape[\2]", guard)

@@ -196,10 +196,8 @@ class Cell:
             (self.scratch / str(size)).mkdir(exist_ok=True)
             sized = source.with_inputs(program.checked([*map(resized, source.inputs, shapes)])).informative()
             contender = replace(ours, example=sized.example(self.dtype))
-            rows, flops = (
-                self._race(sized, [contender], spec, self.scratch / str(size)),
-                program.manifest.at(shapes_of(sized.inputs)).flops,
-            )
+            rows = self._race(sized, [contender], spec, self.scratch / str(size))
+            flops = program.manifest.at(shapes_of(sized.inputs)).flops
             tables.append(race_table(rows, OURS, source, self.where.name, self.dtype, flops).assign(size=size))
         return pd.concat(tables, ignore_index=True).assign(dtype=self.dtype)  # plots group the rows by our dtype
 

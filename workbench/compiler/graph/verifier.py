@@ -68,8 +68,8 @@ def _shape(node: Node) -> Shape:
             return resized(shapes[0], node.axis, count)
         case nodes.Assemble():
             _require(sum(source.size for source in node.inputs) == node.size, "its parts do not fill it once")
-            ends = (map(operator.add, *box) for box in zip(node.corners, shapes, strict=True))
-            return tuple(max(reversed(sizes), key=usual) for sizes in zip(*ends, strict=True))
+            corners = (map(operator.add, *box) for box in zip(node.corners, shapes, strict=True))
+            return tuple(max(reversed(sizes), key=usual) for sizes in zip(*corners, strict=True))
         case nodes.Take():
             return shapes[0][: node.axis] + shapes[1] + shapes[0][node.axis + 1 :]
         case nodes.Reduce():

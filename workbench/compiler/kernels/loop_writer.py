@@ -106,9 +106,12 @@ class LoopWriter(Stages):
             with self.tiles("vector", columns.size, columns.lanes) as left, self.lanes(columns.lanes) as lane:
                 yield left + lane
             return
-        with self.loop("vector", columns.count) as vector, self.lanes(columns.lanes) as lane:
-            with self.if_present(columns, lane):
-                yield columns.element(vector, lane)
+        with (
+            self.loop("vector", columns.count) as vector,
+            self.lanes(columns.lanes) as lane,
+            self.if_present(columns, lane),
+        ):
+            yield columns.element(vector, lane)
 
     def if_present(self, columns: Vectors, lane: Index) -> AbstractContextManager[None]:
         return self._block(functools.partial(columns.if_present, lane)) if columns.may_be_short else nullcontext()

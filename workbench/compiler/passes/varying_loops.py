@@ -37,7 +37,7 @@ def _stages(function: tirx.PrimFunc) -> list[Any]:
 
 
 def _without_edges(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Hides from TVM where the stages' buffers end. It would give them a size that varies, or none that it can bound."""
+    """Hides from TVM where the stages' buffers end. It would give them a size that varies, or that has no bound."""
     sizes = set(_sizes(function))
 
     def hidden(block: s_tir.SBlockRealize) -> s_tir.SBlockRealize:

@@ -16,6 +16,7 @@ from tvm.s_tir import meta_schedule as ms
 
 from workbench.common.errors import InputError, as_input_error, first_line
 from workbench.common.files import whole_lines, write_atomically
+from workbench.compiler.ir import takes_sizes
 from workbench.compiler.plan import Plan
 from workbench.compiler.records.file_names import ALGORITHMS, ALL_TRIALS, RECORDS, WORKLOADS
 from workbench.compiler.spaces.tasks import Task
@@ -86,10 +87,16 @@ def workload_line(task: Task) -> str:
     return json.dumps(ms.database.Workload(task.module).as_json())
 
 
+def arguments_of(module: tvm.IRModule, remove_preproc: bool) -> list[Any]:
+    """Describes a kernel's arguments to MetaSchedule, which has no way to say that a size varies."""
+    if takes_sizes(module["main"]):
+        return []
+    return list(ms.arg_info.ArgInfo.from_entry_func(module, remove_preproc))
+
+
 def record_line(number: int, task: Task, sch: s_tir.Schedule, seconds: float | None) -> str:
     """Returns a record's line of JSON. `number` is the line of the task's workload in the workload file."""
-    arguments = ms.arg_info.ArgInfo.from_entry_func(task.module, remove_preproc=False)
-    workload = ms.database.Workload(task.module)
+    workload, arguments = ms.database.Workload(task.module), arguments_of(task.module, remove_preproc=False)
     # A record cannot write the index maps in dlight's traces, but a trace by itself can.
     empty = s_tir.schedule.Trace([], {})
     _, *rest = ms.database.TuningRecord(empty, workload, [seconds or FAILED_SECONDS], task.target, arguments).as_json()

@@ -1,4 +1,4 @@
-"""One forward pass of a decoder, for one token or for a prompt of any length: how it is compiled, checked and called."""
+"""One forward pass of a decoder, for one token or a prompt of any length: how it is compiled, checked and called."""
 
 import itertools
 from dataclasses import dataclass, replace

@@ -88,7 +88,7 @@ def trace(
     active, notes = Tracer(ranges or Ranges(inputs=list(map(list, example))), example), Notes()
     shapes = [*active.sizes.of_inputs.parameter_shapes(), *(list(x.shape) for x in (*params.values(), *state.values()))]
     with in_layer("(inputs)", "a type"):
-        kinds = [relax.TensorType(*each) for each in zip(shapes, (dtype_name(x.dtype.name) for x in named.values()))]
+        kinds = list(map(relax.TensorType, shapes, (dtype_name(x.dtype.name) for x in named.values())))
     variables = list(map(relax.Var, [name.replace(".", "_") for name in named], kinds))
 
     def tensor(number: int, array: np.ndarray) -> torch.Tensor:

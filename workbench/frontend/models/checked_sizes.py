@@ -25,7 +25,7 @@ NEARBY = 256  # how far to look for a size that the guards allow
 
 
 def checked_shapes(manifest: Manifest, example: Shapes) -> list[Shapes]:
-    """The axes first grow together from their smallest sizes. Then each moves on by itself, while the others are short."""
+    """The axes first grow together from their smallest sizes. Then each moves on alone, while the others are short."""
     if not ((ranges := manifest.ranges) and ranges.symbols):
         return []
     given, work = ranges.numbers(example), _work_formula(manifest)

@@ -15,7 +15,7 @@ from tvm.s_tir import meta_schedule as ms
 
 from workbench.common.errors import InputError
 from workbench.common.host import core_count
-from workbench.compiler.records.database import Record, mean_seconds
+from workbench.compiler.records.database import Record, arguments_of, mean_seconds
 from workbench.compiler.spaces.decisions import DecisionSpace
 from workbench.compiler.spaces.knobs import Point
 from workbench.compiler.spaces.tilings import tilings_of
@@ -27,7 +27,7 @@ tvm_ffi.register_error("InputError", InputError)  # so that it keeps its type on
 
 
 def as_candidate(sch: s_tir.Schedule) -> ms.MeasureCandidate:
-    return ms.MeasureCandidate(sch, ms.arg_info.ArgInfo.from_entry_func(sch.mod, remove_preproc=True))
+    return ms.MeasureCandidate(sch, arguments_of(sch.mod, remove_preproc=True))
 
 
 @derived_object

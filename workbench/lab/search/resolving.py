@@ -42,13 +42,15 @@ class Search:
             raise InputError(f"strategy: {self.name} is a MetaSchedule strategy, which needs a kernel to tune")
         return strategy
 
-    def for_kernel(self, history: Sequence[Any] = (), speed_model: Any = None) -> Any:
+    def for_kernel(self, history: Sequence[Any] = (), speed_model: Any = None, varies: bool = False) -> Any:
         """Make a MetaSchedule strategy for one kernel. `history` has the records of other shapes or targets."""
         from workbench.lab.search.adapter import Adapter  # `minimize` should not wait for TVM's import
 
         strategy = self.create()
         if isinstance(strategy, Strategy):
-            strategy = strategy.for_meta_schedule()
+            strategy = Adapter(strategy) if varies else strategy.for_meta_schedule()
+        if varies and not isinstance(strategy, Adapter):
+            raise InputError(f"strategy: {self.name} is a MetaSchedule strategy, which needs fixed shapes")
         if isinstance(strategy, Adapter):
             strategy.history, strategy.speed_model = history, speed_model
         return strategy

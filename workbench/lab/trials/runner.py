@@ -172,7 +172,7 @@ class _Loaded:
 
     def run(self, kernel: Any) -> tuple[list[np.ndarray], float]:
         """Call a kernel once at each size. Return its outputs and its time."""
-        outputs, milliseconds = [], 0.0
+        outputs, milliseconds = list[np.ndarray](), 0.0
         for each in self._operands:
             found, taken = each.outputs_of(self._device.timed(kernel, "main", itertools.repeat(each.tensors)))
             outputs, milliseconds = outputs + found, milliseconds + taken

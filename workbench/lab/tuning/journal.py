@@ -105,7 +105,7 @@ class Journal:
         if len(table) and not (table.status == "ok").any():
             first = table.iloc[0]
             raise RunError(f"none of the {len(table)} trials was valid. The first, of {first.task}: {first.comment}")
-        flops = [self.tasks[name].kernel.flops for name in table.task]
+        flops = [self.tasks[name].total(self.tasks[name].kernel.flops) for name in table.task]
         return table.assign(gflops=flops / table.latency_ms / 1e6, evidence=evidence)
 
     def _read(self, rows: list[str], lines: list[str]) -> None:

@@ -24,6 +24,7 @@ from workbench.compiler.records.database import Record, write_algorithms, write_
 from workbench.compiler.records.file_names import ALL_TRIALS, RECORDS, WINNERS
 from workbench.compiler.records.record_files import choose_records
 from workbench.compiler.spaces.tasks import LOGGER, Task, extract_tasks
+from workbench.compiler.symbolic import usual
 from workbench.frontend.compiling import Settings, plan_of
 from workbench.frontend.models.sources import Source
 from workbench.lab.devices.spec import DeviceSpec
@@ -202,7 +203,7 @@ def _profiled(program: Path, builder: Builder, limits: Limits) -> pd.DataFrame:
 def _by_work(plan: Plan) -> pd.DataFrame:
     """Stands in for a profile. It orders the tasks by their FLOPs and bytes, and knows no times."""
     calls = Counter(site.kernel for site in plan.sites)
-    work = {name: each.flops + sum(operand.bytes for operand in each.operands) for name, each in plan.kernels.items()}
+    work = {name: usual(each.flops + sum(x.bytes for x in each.operands)) for name, each in plan.kernels.items()}
     names = sorted(calls, key=lambda name: -calls[name] * work[name])
     return pd.DataFrame({"calls": [calls[name] for name in names], "total_ms": np.nan}, index=names)
 

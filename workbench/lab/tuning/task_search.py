@@ -36,10 +36,12 @@ class TaskSearch:
         speed_model: SpeedModel | None,
         history: Sequence[Record],
     ) -> None:
+        cost_model = None if task.kernel.varies else cost_model  # its features need the loops' lengths
         self.task, self._cost_model, self._width, self._random = task, cost_model, width, np.random.default_rng(seed)
         self._database = ms.database.MemoryDatabase()
         self._workload = self._database.commit_workload(task.module)
-        self._strategy = strategy.for_kernel(history, speed_model)  # the context does not keep a Python strategy alive
+        # The context does not keep a Python strategy alive.
+        self._strategy = strategy.for_kernel(history, speed_model, task.kernel.varies)
         # TVM's own rules search on every core, as they ship. Ours are in Python, and gain nothing by it.
         threads = core_count() if task.kernel.stock_space and strategy.uses_cost_model else 1
         self._context = task.context(self._strategy, seed, threads)

@@ -23,8 +23,9 @@ ROWS = 4  # of a job
 class CachedAttention:
     """Its operands are the queries, keys and values as [token, head, channel]; the start; the cache; and the result.
 
-    The start is the first token's position. There is one token, or else their number varies. For each head, the cache has the keys
-    as [vector of positions, channel, lane], so that scores need no sum across lanes, and then the values by position.
+    The start is the first token's position. There is one token, or else their number varies. For each head, the
+    cache has the keys as [vector of positions, channel, lane], so that scores need no sum across lanes, and then the
+    values by position.
     """
 
     tokens: int

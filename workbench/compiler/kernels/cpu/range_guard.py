@@ -160,15 +160,8 @@ class StrassenGuard(RangeGuard):
 
     @property
     def flops(self) -> int:
-        rows = extent(self.fast.rows)
-        return (
-            2
-            * (rows - self.fast.own_rows - replace(self.fast, for_few_rows=True).own_rows)
-            * self.fast.columns
-            * self.fast.depth
-            if self._takes_one_pair
-            else 0
-        )
+        left = extent(self.fast.rows) - self.fast.own_rows - replace(self.fast, for_few_rows=True).own_rows
+        return 2 * left * self.fast.columns * self.fast.depth if self._takes_one_pair else 0
 
     def _is_spoilt(self, code: LoopWriter, sizes: Any, tile: Index) -> Any:
         is_spoilt, rows = super()._is_spoilt(code, sizes, tile), extent(self.fast.rows)

@@ -67,7 +67,7 @@ class RowBlocks(CpuKernel):
 
 
 def panel_vectors(product: Gemm) -> int:
-    """Returns the vectors of columns for which to choose a tile. If they vary, a wide tile would often be half empty."""
+    """Returns the vectors of columns for which to choose a tile. If they vary, a wide tile is often half empty."""
     return product.columns.count if is_fixed(product.columns.count) else VARYING_PANEL
 
 

@@ -23,7 +23,7 @@ from workbench.compiler.kernels.cpu.transforms import combination
 from workbench.compiler.kernels.expressions import Store, add_all
 from workbench.compiler.kernels.forms import ProductForm
 from workbench.compiler.kernels.kernel import Sketch, as_register_tile, ceil_div, compute_in, divisors
-from workbench.compiler.symbolic import is_fixed, smaller, smallest, typical, usual
+from workbench.compiler.symbolic import is_fixed, most, smaller, smallest, typical, usual
 from workbench.compiler.targets.cpu import Cpu
 
 # The quarters of each matrix, in row-major order, that enter each of the products; and the products in each quarter
@@ -44,7 +44,8 @@ MOST_ZEROS = 0.1  # as a share of a row or column of weights; a few occur by cha
 
 
 def may_have_few(rows: int) -> bool:
-    return not is_fixed(rows) and smallest(rows) < MIN_ROWS
+    """Whether some calls have enough rows for Strassen's algorithm, and others too few."""
+    return smallest(rows) < MIN_ROWS <= most(rows)
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class Halves:
 class Strassen(ProductForm, CpuKernel):
     """A product without a batch, for data whose depth is contiguous. Its two halves are the even and the odd rows.
 
-    Where the rows may be too few, two kernels share the weights, and each does nothing in the calls that suit the other.
+    Where the rows may be too few, two kernels share the weights. Each does nothing in the calls that suit the other.
     A single pair of rows is left to their guard, whose direct sum reads the weights in the longest streams.
     """
 
@@ -177,9 +178,8 @@ class Strassen(ProductForm, CpuKernel):
         products = stages.compute("products", strip | place | tile, lambda *at: sums[at])
         quarters = {"pair": self.pairs, "vector": halves.vectors, "odd": height, "half": 2, "lane": halves.lanes}
         stages.store("result", strip | quarters, finish)
-        return with_notes(
-            stages.function(), None, self.pairs, 1 if self.for_few_rows else max(smallest(rows), MIN_ROWS) // 2
-        )
+        fewest = 1 if self.for_few_rows else (MIN_ROWS if may_have_few(rows) else smallest(rows)) // 2
+        return with_notes(stages.function(), None, self.pairs, max(fewest, 1))
 
     @property
     def _usual_pairs(self) -> int:

@@ -41,7 +41,7 @@ class Product:
 
     @property
     def padded(self) -> tuple[int, ...]:
-        """Whole tiles. Rows and columns that vary get a spare tile, since TVM can prove only of that that it suffices."""
+        """Whole tiles. Rows and columns that vary get a spare one, or TVM cannot prove that they suffice."""
         sizes = list(zip((self.rows, self.columns, self.depth), self.largest, strict=True))
         whole = [ceil_div(size, step) * step for size, step in sizes]
         return *(

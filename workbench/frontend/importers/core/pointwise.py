@@ -44,7 +44,7 @@ def common_types(values: Sequence[Any], kind: PROMOTION = PROMOTION.DEFAULT) -> 
 
 
 def aligned(*tensors: Tensor, like: Sequence[Size] = ()) -> Sequence[Tensor]:
-    """Prepare tensors for broadcasting, with each other and to `like`. Sizes that vary are assumed equal, and checked at run time."""
+    """Prepare tensors to broadcast with each other and to `like`. Sizes that vary must be equal at run time."""
     shapes = [*(each.shape for each in tensors), like]
     if all(map(is_static, shapes)):
         return tensors

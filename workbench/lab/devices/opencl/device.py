@@ -13,7 +13,7 @@ import numpy as np
 import tvm
 
 from workbench.common.errors import LimitError, RunError
-from workbench.compiler.ir import nodes_of
+from workbench.compiler.ir import takes_sizes
 from workbench.compiler.kernels.gpu.opencl import Launch, Lowered, Memory, lower_for_any_size
 from workbench.lab.devices.device import Device
 from workbench.lab.devices.opencl.drivers import find_device
@@ -82,7 +82,7 @@ class _Code:
         if "cl_khr_fp16" in self._source and "cl_khr_fp16" not in queue.device.extensions:
             raise LimitError("the device has no float16 arithmetic (cl_khr_fp16)")
         self._sized: dict[Any, _Function] = {}
-        if not any(nodes_of(tvm.ir.Var, each.shape) if hasattr(each.ty, "shape") else True for each in function.params):
+        if not takes_sizes(function):
             self.at({})  # so that a limit shows now
 
     def at(self, sizes: Mapping[str, int]) -> "_Function":
@@ -93,7 +93,7 @@ class _Code:
 
     def __call__(self, arguments: Sequence[Any]) -> list[cl.Event]:
         """Take tensors and sizes, as TVM's function would."""
-        sizes = {}
+        sizes: dict[str, int] = {}
         for parameter, value in zip(self.function.params, arguments, strict=True):
             pairs = (
                 [(parameter, value)]
@@ -228,7 +228,7 @@ class _Network:
         self.kernel_ms()
         known, shapes = self._constants | given, self._calls.shapes
         arrays = [known[each] if each in known else self._tensors[each][0].numpy() for each in self._calls.outputs]
-        return list(map(np.reshape, arrays, shapes)) if shapes else arrays
+        return list(map(np.reshape, arrays, shapes)) if shapes else arrays  # type: ignore[arg-type]
 
     def kernel_ms(self) -> list[float]:
         events = [
