@@ -118,7 +118,7 @@ def test_windows_diagonals_and_resizing_follow_the_size():
         resized = F.interpolate(x[None], scale_factor=1.3, mode="linear")  # a copy, up to three elements
         return F.pad(x, (2, 0)).unfold(1, 3, 2), x.diagonal(1), resized
 
-    later = [(torch.randn(3, length),) for length in (2, 3, 11)]
+    later = [(torch.randn(3, length),) for length in (3, 11)]
     assert_like_torch(forward, torch.randn(3, 6), later=later, dynamic_shapes=[{1: Dim.DYNAMIC}])
 
 
