@@ -132,6 +132,7 @@ def tune(
         kernel, work = tasks[name].kernel, tasks[name].total(tasks[name].kernel.executed_flops)
         matters = all(tasks[name].total(operand.size) for operand in kernel.operands)
         matters &= bool(work or not kernel.executed_flops)  # or it serves other sizes than these
+        matters &= kernel.family != COPY or len(kernel.operands) > 1  # a fill of zeros cannot be checked alone
         # In a network, a single operator would not need the copies to its layout and back.
         matters &= not (kernel.family == COPY and is_operator_name(source.name))
         if matters and (tasks[name].space_size > 1 or not has_defaults):
