@@ -1,5 +1,8 @@
 """Picks Winograd's or Strassen's algorithm for the layers where it saves time."""
 
+import math
+from typing import Any
+
 import numpy as np
 
 from workbench.common.precisions import BFLOAT16, FLOAT32
@@ -18,11 +21,21 @@ from workbench.compiler.targets.cpu import Cpu
 
 BFLOAT16_PRODUCTS = 4  # the largest transform, along one axis, that is computed in bfloat16
 EXACT_BONUS = 0.8  # float32 tiles are far more exact, so they win unless they are clearly slower
+GROWTHS = 1, 2, 4  # of the axes that vary, until a call has four times the example's pixels
 
 
 def _name(pair: Pair | None, in_pairs: bool = False) -> str:
     name = f"winograd {pair[0].outputs}x{pair[1].outputs}" if pair else DIRECT
     return f"{name} in {BFLOAT16}" if in_pairs else name
+
+
+def _cycles(window: Any, pixels: tuple[int, ...], *others: Any, **options: Any) -> dict[Any, float]:
+    """Where the pixels vary, one algorithm serves all calls. A larger call then counts as much as the example."""
+    calls = [tuple(usual(size, growth) for size in pixels) for growth in GROWTHS]
+    larger = next((each for each in calls if math.prod(each) >= GROWTHS[-1] * math.prod(calls[0])), calls[-1])
+    first, second = (estimated_cycles(window, each, *others, **options) for each in (calls[0], larger))
+    scale = math.prod(calls[0]) / max(math.prod(larger), 1)
+    return {pair: (cost + second[pair] * scale) / 2 for pair, cost in first.items() if pair in second}
 
 
 @node_pass
@@ -34,8 +47,8 @@ def winograd(node: Node, options: Options) -> Node | None:
     # The weights are transformed at compile time.
     if weights.value is None or window.stride != (1, 1) or window.dilation != (1, 1) or window.size == (1, 1):
         return None
-    cpu, sizes = Cpu.of(options.target), (window.size, tuple(map(usual, (batch, *sides))), data.shape[1], filters)
-    if len(cycles := estimated_cycles(*sizes, cpu)) == 1:
+    cpu, sizes = Cpu.of(options.target), (window.size, (batch, *sides), data.shape[1], filters)
+    if len(cycles := _cycles(*sizes, cpu)) == 1:
         return None
     ranked, shapes = sorted(cycles, key=cycles.__getitem__), describe_shapes([data.shape, weights.shape], node.shape)
     if isinstance(node, IntegerConv):
@@ -50,13 +63,13 @@ def winograd(node: Node, options: Options) -> Node | None:
     if (np.maximum(window.before, window.after) >= window.size).any() or not np.isfinite(weights.value).all():
         return None
     generic = Cpu(cpu.lanes, cpu.registers, cpu.threads, cpu.multiplies_by_lane)
-    without_caches = estimated_cycles(*sizes, generic, with_caches=False)
+    without_caches = _cycles(*sizes, generic, with_caches=False)
     synonyms = {"ignoring caches": _name(min(without_caches, key=without_caches.__getitem__))}
     dot = dot_of(node, options.precision.factors, cpu)
     costs = {(pair, False): cost * (EXACT_BONUS if dot else 1) for pair, cost in cycles.items()}
     if dot:
         # Only the smallest transforms keep enough of bfloat16's eight bits. The others still run in float32.
-        for pair, cost in estimated_cycles(*sizes, cpu, step=dot.terms).items():
+        for pair, cost in _cycles(*sizes, cpu, step=dot.terms).items():
             if not pair or (max(each.size for each in pair) <= BFLOAT16_PRODUCTS and data.shape[1] % dot.terms == 0):
                 costs[pair, bool(pair)] = cost
         shapes = f"{BFLOAT16} {shapes}"
