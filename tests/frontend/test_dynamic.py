@@ -146,4 +146,6 @@ def test_a_file_with_dynamic_height_and_width(dynamo, tmp_path):
     module, path = Function(forward, conv=nn.Conv2d(3, 4, 3, 2)).eval(), tmp_path / "m.onnx"
     torch.onnx.export(module, (torch.randn(1, 3, 8, 9),), path, input_names=["x"], dynamo=dynamo, verbose=False, **axes)
     assert onnx.load(path).graph.input[0].type.tensor_type.shape.dim[2].dim_param
-    assert not assert_like_onnx_runtime(path, torch.randn(1, 3, 13, 6)).fallback_layers
+    program = assert_like_onnx_runtime(path, torch.randn(1, 3, 13, 6), later=[(torch.randn(1, 3, 4, 31),)])
+    # Only the scale, a single number, takes the fallback.
+    assert not any(each.formulas for each in program.manifest.kernels.values() if each.schedule == "fallback")

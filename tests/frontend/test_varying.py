@@ -116,7 +116,7 @@ def test_a_random_graph_matches_pytorch_at_random_sizes(case):
 def test_windows_diagonals_and_resizing_follow_the_size():
     def forward(x):
         resized = F.interpolate(x[None], scale_factor=1.3, mode="linear")  # a copy, up to three elements
-        return F.pad(x, (2, 0)).unfold(1, 3, 2), x.diagonal(1), resized
+        return F.pad(x, (2, 0)).unfold(1, 3, 2), (x.T @ x).diagonal(), resized
 
     later = [(torch.randn(3, length),) for length in (3, 11)]
     assert_like_torch(forward, torch.randn(3, 6), later=later, dynamic_shapes=[{1: Dim.DYNAMIC}])

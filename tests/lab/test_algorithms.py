@@ -62,14 +62,14 @@ def test_the_first_releases_records_keep_their_layers_algorithms(tmp_path):
 
 def test_a_faster_algorithm_is_kept_stored_and_applied(open_run, monkeypatch, tmp_path):
     """The clock is rigged, since no test may depend on speed: direct convolution takes a tenth of the time."""
-    real = builder.record_timelines
+    real = builder.summed_timelines
 
     def rigged(*arguments, **options):
         for timeline in (timelines := real(*arguments, **options)):
             timeline.duration_ms[:] = 1 if any(name.startswith("winograd") for name in timeline.kernels) else 0.1
         return timelines
 
-    monkeypatch.setattr(builder, "record_timelines", rigged)
+    monkeypatch.setattr(builder, "summed_timelines", rigged)
     monkeypatch.setattr("workbench.compiler.choices.MOST_TRIED", 99)
     monkeypatch.setattr("workbench.compiler.kernels.cpu.winograd.MAX_PRODUCTS", 4)
     given = {"model": MODEL, "threads": 1, "trials": 2, "strategies": "random", "peers": [], "rounds": 6}
