@@ -33,7 +33,7 @@ from workbench.reports.parameters.declarations import NetworkBenchmark
 from workbench.reports.runs.record import library_of
 from workbench.runtime import nvrtc
 from workbench.runtime.arrays import resized, shapes_of
-from workbench.runtime.checking import Allowance
+from workbench.runtime.checking import Allowance, require_informative
 from workbench.runtime.library import NDK, linker
 from workbench.runtime.manifest import read_manifest
 from workbench.runtime.program import Program
@@ -194,7 +194,8 @@ class Cell:
         for size in sorted(given.sizes):
             shapes = ([size if axis in axes else n for axis, n in enumerate(each.shape)] for each in source.inputs)
             (self.scratch / str(size)).mkdir(exist_ok=True)
-            sized = source.with_inputs(program.checked([*map(resized, source.inputs, shapes)])).informative()
+            sized = source.with_inputs(program.checked([*map(resized, source.inputs, shapes)]))
+            require_informative(sized.expected)  # a single token id gives no second input to compare with
             contender = replace(ours, example=sized.example(self.dtype))
             rows = self._race(sized, [contender], spec, self.scratch / str(size))
             flops = program.manifest.at(shapes_of(sized.inputs)).flops
