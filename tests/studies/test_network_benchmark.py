@@ -141,6 +141,15 @@ def test_a_cuda_cell_is_compiled_by_nvrtc_and_lists_its_kernels(open_run):
     assert study.cuda_table().registers.iloc[0] == product.registers
 
 
+def test_a_text_model_is_timed_at_a_single_token(tmp_path, open_run):
+    tokens = ({1: torch.export.Dim("tokens")},)
+    exported = torch.export.export(torch.nn.Embedding(9, 8), (torch.arange(9)[None],), dynamic_shapes=tokens)
+    torch.export.save(exported, path := tmp_path / "m.pt2")
+    given = {"model": str(path), "sizes": "1", "vary": "sequence_length", "runtimes": "workbench"}
+    (study := NetworkStudy(open_run("network_benchmark", **given))).measure()
+    assert study.sweep.status.tolist() == ["ok"]
+
+
 def test_a_dynamic_export_is_timed_at_each_size(tmp_path, open_run):
     batch = ({0: torch.export.Dim("batch")},)
     torch.export.save(
