@@ -28,7 +28,7 @@ class Varies(Exception):
 
 @dataclass(frozen=True)
 class Symbol:
-    """What the length of an input's axis is made from."""
+    """A named number with bounds, from which the length of an input's axis follows."""
 
     name: str
     low: int

@@ -107,7 +107,7 @@ class Ranges(pydantic.BaseModel):
         return found
 
     def moved(self, numbers: Mapping[str, int], name: str, value: int) -> Iterator[Shapes]:
-        """Yield the shapes that are taken with this value for a name. A guard may make others move with it."""
+        """Yield valid shapes in which `name` has this value. Other axes change with it where a guard needs that."""
         others = [each for each in numbers if each != name]
         for some in [(), *zip(others), others]:
             shifted = {each: numbers[each] + value - numbers[name] for each in (name, *some)}

@@ -65,7 +65,7 @@ class QuantisedConstant(Constant):
 
 @dataclass(eq=False)
 class Count(Node):
-    """The whole numbers from `start` on, where that or their number varies."""
+    """The whole numbers from `start` on. The start or the count varies between calls."""
 
     start: int
     step: int

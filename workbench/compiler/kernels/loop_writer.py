@@ -94,7 +94,7 @@ class LoopWriter(Stages):
 
     @contextmanager
     def tiles(self, name: str, extent: int, size: int) -> Iterator[Index]:
-        """Loops over the starts of tiles. The last overlaps its neighbour, so it needs no test, if there can be one."""
+        """Loops over the starts of tiles. Where the last tile has a neighbour, it overlaps that and needs no test."""
         with self.loop(name, ceil_div(extent, size)) as tile:
             overlaps = extent % size and (is_fixed(extent) or least(extent) >= size)
             yield tirx.min(tile * size, as_tir(extent - size)) if overlaps else tile * size

@@ -50,7 +50,7 @@ class View:
 
     @property
     def is_constant(self) -> bool:
-        """Whether its contents are known now, which a part of a constant is not if its size or place varies."""
+        """Whether its contents are known when compiling. A part of a constant must also have a fixed size and place."""
         return self.storage.data is not None and is_fixed(*self.shape, self.start)
 
     @property

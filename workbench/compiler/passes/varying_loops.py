@@ -206,7 +206,7 @@ def divide_by_sizes(function: tirx.PrimFunc, _module: Any, _context: Any) -> tir
 
 
 def _truncated(node: Any, function: tirx.PrimFunc) -> Any:
-    """The same on a GPU, where TVM writes those tests as C that does not compile. Its own division is fast enough."""
+    """Divides by a size without testing signs, since on a GPU TVM writes those tests as C that does not compile."""
     return (
         (tirx.Div if isinstance(node, tirx.FloorDiv) else tirx.Mod)(node.a, node.b)
         if _is_by_size(node, function)

@@ -132,7 +132,7 @@ class InputSizes:
         return self._whole(formula), 1
 
     def note_layer(self, layer: str) -> None:
-        """Put the assumptions that are new down to this layer."""
+        """Record this layer as the cause of each new assumption about sizes."""
         for each in self._environment.assertions():
             self._layers.setdefault(each, layer)
 

@@ -90,7 +90,7 @@ def _reshape(x: Tensor, shape: Tensor, allowzero: int = 0) -> Tensor:
 
 
 def _larger(old: Size, new: Size) -> Size:
-    """Return the size that two broadcast to, if they stand to each other as they do in the example."""
+    """Return the size that two sizes broadcast to. The example decides whether they are equal or one is 1."""
     if not follow_inputs([old, new]):
         return old
     return old if old == new or new == 1 else new
