@@ -9,6 +9,8 @@ from workbench.common.precisions import BFLOAT16
 BENCHMARKS = (
     "networks",
     "compiling",
+    "drop_in",
+    "from_c",
     "conformance",
     "graphs",
     "gpus",

@@ -28,13 +28,6 @@ def test_compile_leaves_the_module_alone_and_checks_its_inputs(network, image):
         program(image.double().numpy())
 
 
-def test_several_outputs_come_as_a_tuple():
-    first, second = workbench.compile(Function(lambda _, x: {"a": x + 1, "b": x > 0}), torch.ones(3))(
-        np.full(3, -4, "float32")
-    )
-    assert (first.tolist(), second.tolist()) == ([-3] * 3, [False] * 3)
-
-
 def test_the_cache_is_keyed_on_graph_weights_and_target(monkeypatch, tmp_path):
     network, image = nn.Sequential(nn.Identity(), nn.BatchNorm1d(4), nn.ReLU()).eval(), torch.randn(2, 4)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

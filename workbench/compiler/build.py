@@ -1,6 +1,7 @@
 """Schedules a plan's kernels, from tuning records where there are any, and builds the program."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -13,12 +14,13 @@ from workbench.compiler.ir import generic_pipeline, sizes_of
 from workbench.compiler.kernels.kernel import Kernel
 from workbench.compiler.options import CODE, RELAX
 from workbench.compiler.pass_manager import loop_pass_context
-from workbench.compiler.passes.allocation import reusable_blocks
+from workbench.compiler.passes.allocation import noting_fresh_results, reusable_blocks
 from workbench.compiler.plan import Plan
 from workbench.compiler.symbolic import is_fixed, most, usual
 from workbench.runtime.arrays import pack_weights
+from workbench.runtime.calling import TensorSpec
 from workbench.runtime.library import Library
-from workbench.runtime.manifest import KernelInfo, Manifest, TensorSpec
+from workbench.runtime.manifest import KernelInfo, Manifest
 from workbench.runtime.program import Program
 from workbench.runtime.ranges import MAX_ELEMENTS
 
@@ -46,6 +48,7 @@ def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None) -> Prog
     if not plan.in_order:  # TVM would reuse a block that only a branch not taken has allocated, and crash
         passes = [each for each in passes if each.info.name != "StaticPlanBlockMemory"]
     passes.insert([each.info.name for each in passes].index("LowerAllocTensor") + 1, reusable_blocks)
+    passes.insert([each.info.name for each in passes].index("CallTIRRewrite") + 1, noting_fresh_results(fresh := []))
     pipeline = next((kernel.pipeline for kernel in plan.kernels.values()), "default")
     with (
         as_input_error("model: TVM cannot generate code for it", RuntimeError, ValueError, TypeError),
@@ -66,7 +69,8 @@ def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None) -> Prog
         fixed={number: array.tolist() for number, array in network.fixed.items()},
         state=list(network.state),
         watched=list(network.watched),
-        ranges=network.ranges and network.ranges.model_copy(update={"largest": _largest_sizes(plan)}),
+        ranges=network.ranges and replace(network.ranges, largest=_largest_sizes(plan)),
+        fresh=fresh,
         disabled=list(plan.options.disabled),
     )
     library = Library(plan.target, built.mod, launch_files(plan.module["main"], plan.target, network.sizes))

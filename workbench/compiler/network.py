@@ -13,7 +13,7 @@ from tvm import relax
 from workbench.common.errors import InputError
 from workbench.compiler.ir import sizes_of
 from workbench.runtime.arrays import as_array
-from workbench.runtime.manifest import IndexRange, WrittenInput
+from workbench.runtime.calling import IndexRange, WrittenInput
 from workbench.runtime.ranges import Ranges
 
 

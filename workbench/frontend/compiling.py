@@ -80,8 +80,14 @@ def compile(source: Source, settings: Settings, plan: Plan | None = None) -> Pro
     if plan:
         settings = replace(settings, algorithms=plan.algorithms)
     program = build_unchecked(source, settings, plan=plan)
-    if program.manifest.inputs and not source.inputs:  # there is nothing to run it on
-        return program
+    if source.inputs or not program.manifest.inputs:  # or else there is nothing to run it on
+        _check(program, source, settings)
+    if len(source.signature.names) == len(program.manifest.inputs):  # a user's pass may add or drop an input
+        program.manifest = program.manifest.model_copy(update={"signature": source.signature})
+    return program
+
+
+def _check(program: Program, source: Source, settings: Settings) -> None:
     is_deferred = settings.check == "later" or (settings.check != "off" and reason_not_runnable(program.target))
     try:
         program.example = source.example(settings.dtype) if is_deferred else source.strict_example(settings.dtype)
@@ -91,8 +97,7 @@ def compile(source: Source, settings: Settings, plan: Plan | None = None) -> Pro
     except CheckError as error:
         if settings.check != "warn":
             raise
-        warnings.warn(str(error), stacklevel=3)
-    return program
+        warnings.warn(str(error), stacklevel=4)
 
 
 def plan_of(source: Source, settings: Settings, part: Network | None = None) -> Plan:

@@ -1,6 +1,5 @@
 """Decides which axes of a model's inputs vary: by `dynamic_shapes`, an export's ranges or an ONNX file's names."""
 
-import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -12,7 +11,7 @@ from workbench.common.errors import CheckError, InputError, first_line
 from workbench.compiler.spaces.tasks import extract_tasks
 from workbench.frontend import compiling
 from workbench.frontend.compiling import Settings
-from workbench.frontend.models.files import FlatCall
+from workbench.frontend.models.arguments import Exported
 from workbench.frontend.models.importing import export
 from workbench.frontend.models.size_guards import guards_of, input_sizes, with_empty_axes
 from workbench.frontend.models.sources import Source, TorchSource
@@ -72,23 +71,20 @@ def with_ranges(source: Source, dynamic_shapes: Any = None) -> Source:
     module = source.module if isinstance(source, TorchSource) else None
     if dynamic_shapes is False:
         return source
-    if dynamic_shapes is not None and (module is None or isinstance(module, FlatCall)):
-        raise InputError("dynamic_shapes: applies to a torch module; an export or an ONNX file brings its own")
-    if isinstance(module, FlatCall):
+    if dynamic_shapes is not None and (module is None or isinstance(module, Exported)):
+        raise InputError(
+            "dynamic_shapes: applies to a torch module that is not quantised; an export or an ONNX file brings its own"
+        )
+    if isinstance(module, Exported):
         return _of_export(source, module, module.exported())
     if module is not None and dynamic_shapes is not None:
-        return _of_export(
-            source, module, export(module, _long_enough(module, source.inputs, dynamic_shapes), dynamic_shapes)
-        )
+        marks = source.signature.marks(dynamic_shapes, "dynamic_shapes")
+        return _of_export(source, module, export(module, _long_enough(source.inputs, marks), marks, source.signature))
     return _of_names(source)
 
 
-def _long_enough(module: torch.nn.Module, inputs: Arrays, dynamic_shapes: Any) -> Arrays:
+def _long_enough(inputs: Arrays, dynamic_shapes: Sequence[Any]) -> Arrays:
     """Lengthen the axes that are to vary and have fewer than two elements, which PyTorch would take to be fixed."""
-    if isinstance(dynamic_shapes, Mapping):
-        dynamic_shapes = [dynamic_shapes.get(name) for name in inspect.signature(module.forward).parameters]
-    if not isinstance(dynamic_shapes, Sequence):
-        return inputs
     shapes = [list(each.shape) for each in inputs]
     for shape, marks in zip(shapes, dynamic_shapes, strict=False):
         for axis, mark in (
@@ -103,10 +99,10 @@ def _long_enough(module: torch.nn.Module, inputs: Arrays, dynamic_shapes: Any) -
 def _of_export(source: Source, module: torch.nn.Module, exported: torch.export.ExportedProgram) -> Source:
     if not (declared := input_sizes(exported)):
         return source
-    varying = TorchSource(module, source.inputs, exported, source.name)
+    varying = TorchSource(module, source.inputs, exported, source.name, source.signature)
     varying.path, varying.kernels = source.path, source.kernels
     varying.ranges = Ranges(
-        inputs=declared, guards=guards_of(varying, declared, not isinstance(module, FlatCall))
+        inputs=declared, guards=guards_of(varying, declared, not isinstance(module, Exported))
     ).renamed()
     varying.ranges = with_empty_axes(varying, varying.ranges)
     varying.ranges.numbers(shapes_of(source.inputs))

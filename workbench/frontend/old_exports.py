@@ -36,7 +36,7 @@ def compiled_for_all_sizes(old: Program, folder: Path) -> Program:
     with as_input_error(f"{folder} cannot be opened", OSError):
         stored = json.loads((folder / "ranges.json").read_bytes())
     source = _StoredGraph(read_pt2(folder / "graph.pt2"), old.example.inputs)
-    source.ranges = Ranges.model_validate(stored).renamed()
+    source.ranges = Ranges.from_json(stored).renamed()
     return compile(
         source,
         Settings(old.target, stored["dtype"], check=stored["check"], disabled=tuple(old.manifest.disabled), cache=True),

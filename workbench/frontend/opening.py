@@ -18,13 +18,16 @@ from workbench.compiler.network import Network
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.frontend.compiling import Settings, build_unchecked
 from workbench.frontend.importers.own_kernels import OwnKernels
+from workbench.frontend.models.arguments import Wrapped
 from workbench.frontend.models.catalog import open_model
-from workbench.frontend.models.files import FlatCall
+from workbench.frontend.models.files import open_export
 from workbench.frontend.models.sources import Source, TorchSource
-from workbench.frontend.torch_internals import tree_leaves
-from workbench.runtime.arrays import as_inputs
+from workbench.frontend.models.widening import is_narrow, widened
+from workbench.runtime.arrays import as_arrays_of_numbers
 from workbench.runtime.checking import Arrays, Outputs
 from workbench.runtime.program import Program
+from workbench.runtime.signature import Call, Signature, as_call
+from workbench.runtime.structure import TENSOR, Tree
 
 
 class RelaxSource(Source):
@@ -32,8 +35,10 @@ class RelaxSource(Source):
 
     has_intermediates = False
 
-    def __init__(self, network: Network, inputs: Arrays) -> None:
-        super().__init__("main", inputs)
+    def __init__(self, network: Network, given: Any) -> None:
+        signature = Signature.of_names(each.name for each in network.inputs).after_example(as_call(given))
+        inputs = signature.arrays(given, "example_inputs") if any(as_call(given)) else ()
+        super().__init__("main", inputs, replace(signature, outputs=_tree_of(network.module["main"].ret_ty)))
         self._network = network
 
     def identity(self) -> list[str | np.ndarray]:
@@ -51,6 +56,13 @@ class RelaxSource(Source):
         return build_unchecked(self, Settings(resolve_target(), backend=StockBackend()), self._network)
 
 
+def _tree_of(kind: Any) -> Tree:
+    """Return the structure of a Relax type, or None if that is known only at run time."""
+    if not isinstance(kind, tvm.ir.TupleType):
+        return TENSOR if isinstance(kind, tvm.relax.TensorType) else None
+    return {"kind": "tuple", "items": items} if all(items := list(map(_tree_of, kind.fields))) else None
+
+
 def open_source(
     model: Any,
     example_inputs: Any = None,
@@ -58,29 +70,46 @@ def open_source(
     kernels: OwnKernels = Source.kernels,
 ) -> Source:
     """Open a name, a path, a torch module, an exported program or a Relax module."""
-    inputs = as_inputs(example_inputs)
     source: Source
     if isinstance(model, tvm.IRModule):
         if "main" not in [name.name_hint for name in model.get_global_vars()]:
             raise InputError("model: the Relax module has no function `main`")
-        source = RelaxSource(Network(model).bind(params or {}), inputs)
+        source = RelaxSource(Network(model).bind(params or {}), example_inputs)
     elif params:
         raise InputError("params: binds the parameters of a Relax module; this model brings its own weights")
     elif isinstance(model, str | os.PathLike):
-        source = open_model(os.fspath(model), inputs=inputs)
+        source = open_model(os.fspath(model), inputs=example_inputs)
+    elif isinstance(model, torch.export.ExportedProgram):
+        source = open_export(model, "the export", (), example_inputs)
+    elif isinstance(model, torch.nn.Module):
+        source = _open_module(model, as_call(example_inputs))
     else:
-        if isinstance(model, torch.export.ExportedProgram):
-            inputs = inputs or as_inputs(tree_leaves(model.example_inputs))
-            model = FlatCall(model)
-        if not isinstance(model, torch.nn.Module):
-            raise InputError(
-                f"model: expected a torch module, a Relax module, a name or a path, got {type(model).__name__}"
-            )
-        if not inputs:
-            raise InputError("example_inputs: a torch module needs them, to be traced")
-        source = TorchSource(model, inputs)
+        raise InputError(
+            f"model: expected a torch module, a Relax module, a name or a path, got {type(model).__name__}"
+        )
     source.kernels = kernels
     return source
+
+
+def _open_module(module: torch.nn.Module, call: Call) -> Source:
+    if not any(call):
+        raise InputError("example_inputs: a torch module needs them, to be traced")
+    try:
+        signature, leaves = Signature.of_call(call, module.forward, fixes_integers=True)
+        inputs = as_arrays_of_numbers(leaves)
+    except InputError as error:
+        raise InputError(f"example_inputs: {error}") from None
+    name = type(module).__name__
+    if is_narrow([*leaves, *module.parameters(), *module.buffers()]):
+        module = widened(module)
+    module = Wrapped(module) if isinstance(module, torch.fx.GraphModule) else module
+    layers = (part for part in module.modules() if type(part).__module__.startswith("torch.ao."))
+    # Quantised layers keep their weights in packed objects.
+    if not any(isinstance(each, torch.ScriptObject) for part in layers for each in vars(part).values()):
+        return TorchSource(module, inputs, name=name, signature=signature)
+    from workbench.frontend.models.torch_quantised import QuantisedSource  # it imports onnx, which is slow
+
+    return QuantisedSource(module, inputs, name, signature)
 
 
 def with_dtype(

@@ -4,6 +4,7 @@ PyTorch may change these in any release, which is why pyproject.toml gives it an
 you raise that bound. It imports nothing of ours, so that a bundle can carry it to another machine.
 """
 
+import json
 from typing import Any
 
 import sympy
@@ -12,7 +13,7 @@ from torch._decomp import decomposition_table
 from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch._prims_common import elementwise_dtypes as elementwise_dtypes
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -28,6 +29,8 @@ assume = torch._check  # states a fact about symbolic sizes
 current_dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 disable_dispatch_modes = _python_dispatch._disable_current_modes
 disabled_torch_function = torch._C._disabled_torch_function_impl
+traced_value = torch._C._get_value_trace  # a tensor's value in the graph of torch.jit's tracer
+is_copy_on_write = torch._C._is_cow_tensor
 is_view = torch.Tensor._is_view
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 
@@ -93,6 +96,57 @@ def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
 def guards_code(program: torch.export.ExportedProgram) -> list[str]:
     """Return the conditions on the inputs under which an export is valid, as Python expressions."""
     return program._guards_code
+
+
+def is_known_container(name: str) -> bool:
+    """Return whether PyTorch has a class for this name in a file's inputs or outputs."""
+    return name in _pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE
+
+
+def register_container(kind: type[dict[Any, Any]], name: str) -> None:
+    """Have PyTorch read this name in a file as a kind of dict."""
+
+    def keys_in(stored: str) -> list[str]:
+        keys = json.loads(stored)
+        return keys[0] if keys and isinstance(keys[0], list) else keys  # a dataclass also lists its empty fields
+
+    _pytree._private_register_pytree_node(
+        kind,
+        lambda fields: (list(fields.values()), list(fields)),
+        lambda values, keys: kind(zip(keys, values, strict=True)),
+        serialized_type_name=name,
+        to_dumpable_context=json.dumps,
+        from_dumpable_context=keys_in,
+        flatten_with_keys_fn=lambda fields: ([(_pytree.MappingKey(k), v) for k, v in fields.items()], list(fields)),
+    )
+
+
+def hint_of(size: Any) -> int | None:
+    """Return a size's value in the example, or None if it depends on data."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def functional_backend(**compilers: Any) -> Any:
+    """Return a back end for `torch.compile` that gives these functions graphs of ATen's operators, none in place."""
+    from torch._dynamo.backends.common import aot_autograd
+
+    return aot_autograd(**compilers)
+
+
+def unchanging_inputs() -> set[int]:
+    """Return the inputs of the graph now being compiled that are a module's own tensors, and that it only reads."""
+    notes = torch._guards.TracingContext.get().fw_metadata
+    return set(notes.static_input_indices) - set(notes.mutated_inp_runtime_indices)
+
+
+def mark_copy_on_write(tensor: torch.Tensor) -> None:
+    """Raises RuntimeError for memory that PyTorch did not allocate."""
+    torch._lazy_clone(tensor.detach())
+
+
+def move_storage(storage: Any) -> None:
+    """Give a storage, and so all its tensors, a copy of its contents in PyTorch's own memory."""
+    storage._swap_data_ptr_(storage.clone())
 
 
 def inductor_config() -> Any:

@@ -9,11 +9,15 @@ from workbench.common.errors import InputError, first_line
 
 
 def as_array(value: Any) -> np.ndarray:
-    """Convert an array or tensor of numpy, PyTorch or TVM."""
-    value = value.detach().cpu() if hasattr(value, "detach") else value
+    """Convert an array or tensor of numpy, PyTorch or TVM. PyTorch's bfloat16, which numpy lacks, becomes float32."""
+    if type(value) is np.ndarray:
+        return value
     try:
+        if hasattr(value, "detach"):
+            value = value.detach().cpu().resolve_neg()
+            value = value.float() if value.element_size() == 2 and str(value.dtype) == "torch.bfloat16" else value
         return np.asarray(value.numpy() if hasattr(value, "numpy") else value)
-    except (TypeError, ValueError) as error:  # bfloat16, a sparse tensor, a ragged list
+    except (TypeError, ValueError) as error:  # a sparse tensor, a ragged list
         raise InputError(f"a tensor has a type that is not supported: {first_line(error)}") from error
 
 
@@ -71,10 +75,10 @@ def pack_weights(arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, list[tuple[i
     return block, [(start, array.size, array.dtype.name) for array, start in zip(arrays, offsets, strict=False)]
 
 
-def as_inputs(inputs: Any, parameter: str = "example_inputs") -> tuple[np.ndarray, ...]:
-    arrays = tuple(map(as_array, () if inputs is None else inputs if isinstance(inputs, list | tuple) else [inputs]))
+def as_arrays_of_numbers(inputs: Sequence[Any]) -> tuple[np.ndarray, ...]:
+    arrays = tuple(map(as_array, inputs))
     if any(array.dtype.kind not in "biuf" for array in arrays):
-        raise InputError(f"{parameter}: must be a tensor or array of numbers, or a tuple of them")
+        raise InputError("each input must be a tensor or array of numbers")
     return arrays
 
 

@@ -1,6 +1,6 @@
 """Calls a VM on numpy arrays. TVM's own conversions would take longer than a small program does."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from tvm import relax
 from workbench.runtime.arrays import ALIGNMENT, aligned_copy
 from workbench.runtime.threads import fork_safe_lock
 
-LARGE_BYTES = 1024 * 1024
+LARGE_BYTES = 32 * 1024  # copying a smaller tensor is quicker than sharing it
 MEMORY_SCOPES = 5  # buffers, and four layouts of texture
 
 
@@ -23,9 +23,11 @@ def open_vm(module: tvm.runtime.Module, device: Any, target: tvm.target.Target) 
 class Caller:
     """Serves one call at a time."""
 
-    def __init__(self, vm: relax.VirtualMachine, device: Any, weights: Sequence[Any]) -> None:
+    def __init__(self, vm: relax.VirtualMachine, device: Any, weights: Sequence[Any], fresh: Collection[int]) -> None:
+        """The results that are numbered in `fresh` need not be copied."""
         self._vm, self._main = vm, vm["main"]  # the function does not keep its VM alive
         self._device, self._weights, self._on_cpu = device, weights, device == tvm.cpu()
+        self._fresh = set(fresh if self._on_cpu else ())
         self._buffers: dict[int, tuple[np.ndarray, Any]] = {}
         self._running = fork_safe_lock()  # a child that is forked during a call could find TVM's allocator locked
 
@@ -34,13 +36,14 @@ class Caller:
         tensors = [self._tensor(number, array) for number, array in enumerate(inputs)]
         with self._running:
             results = self._main(*tensors, *state, *self._weights[len(state) :])
-        if not state:
+        if state:
+            results, passing = list(results), {each.data_ptr() for each in tensors}
+            results, after = results[: -len(state)], results[-len(state) :]
+            state[:] = (each.copyto(self._device) if each.data_ptr() in passing else each for each in after)
+        if not self._fresh:
             return as_arrays(results, self._on_cpu)
-        results, passing = list(results), {each.data_ptr() for each in tensors}
-        state[:] = (
-            each.copyto(self._device) if each.data_ptr() in passing else each for each in results[-len(state) :]
-        )
-        return as_arrays(results[: -len(state)], self._on_cpu)
+        arrays = enumerate(np.from_dlpack(results[number]) for number in range(len(results)))
+        return tuple(each if each.nbytes >= LARGE_BYTES and n in self._fresh else each.copy() for n, each in arrays)
 
     def _tensor(self, number: int, array: np.ndarray) -> Any:
         if not self._on_cpu or not array.size:
@@ -55,24 +58,6 @@ class Caller:
         else:
             buffer[...] = array
         return tensor
-
-
-def is_journal(result: Any) -> bool:
-    """Tell a journal, which is a matrix, from a new value of a state, which is flat.
-
-    The VM returns a journal for a state that a kernel updates in place. Each row of it holds the number of a row
-    that was written, and then the bits that were there before.
-    """
-    return len(result.shape) == 2
-
-
-def undo(state: Sequence[Any], results: Sequence[Any]) -> None:
-    """Put back the rows that a call wrote in place."""
-    for tensor, result in zip(state, results, strict=True):
-        if is_journal(result):
-            array, journal = np.from_dlpack(tensor), np.from_dlpack(result)
-            rows, firsts = np.unique(journal[:, 0], return_index=True)  # a row may have been written twice
-            array.view(f"u{array.itemsize}").reshape(-1, journal.shape[1] - 1)[rows] = journal[firsts, 1:]
 
 
 def as_arrays(result: Any, on_cpu: bool = False) -> tuple[np.ndarray, ...]:

@@ -10,43 +10,15 @@ import numpy as np
 import pydantic
 import tvm
 
-from workbench.common.errors import InputError, as_input_error
+from workbench.common.errors import as_input_error
 from workbench.common.folders import Folder
+from workbench.runtime.calling import IndexRange, TensorSpec, WrittenInput
 from workbench.runtime.ranges import Ranges, Shapes, value_of
+from workbench.runtime.signature import Signature
 
 MANIFEST, WEIGHTS, EXAMPLE = "program.json", "weights.bin", "example.npz"
 PARTS = "weights"  # the folder that takes the place of weights.bin in format 3
 CALLS, CONSTANTS = "calls.json", "constants.npz"  # for OpenCL
-
-
-class IndexRange(pydantic.BaseModel):
-    """The values of a tensor must be at least `low` and less than `high`."""
-
-    layer: str
-    low: int
-    high: int
-    refusal: str = ""  # what a value outside means, unless it is an index
-
-    def require(self, values: np.ndarray) -> None:
-        if values.size and (values.min() < self.low or values.max() >= self.high):
-            outside = values[(values < self.low) | (values >= self.high)]
-            cause = self.refusal or f"the index {outside[0]} is out of range; it takes {self.low} to {self.high - 1}"
-            raise InputError(f"layer {self.layer} refuses these inputs: {cause}")
-
-
-class WrittenInput(pydantic.BaseModel):
-    """A tensor that holds the new value of an input, which the model writes into."""
-
-    input: int
-
-
-class TensorSpec(pydantic.BaseModel):
-    shape: list[int | None]
-    dtype: str
-
-    def fits(self, array: np.ndarray) -> bool:
-        sizes = zip(self.shape, array.shape, strict=False)
-        return array.ndim == len(self.shape) and all(wanted in (None, given) for wanted, given in sizes)
 
 
 class KernelInfo(pydantic.BaseModel):
@@ -83,6 +55,8 @@ class Manifest(pydantic.BaseModel):
     watched: list[IndexRange | WrittenInput] = []  # one for each of the tensors that follow the outputs
     state: list[str] = []  # the buffers that each call updates; the first weights are their starting values
     ranges: Ranges | None = None  # where the inputs' shapes vary
+    signature: Signature | None = None  # how the model is called, and what it returns
+    fresh: list[int] = []  # the results whose memory each call allocates for them alone
     borrowed: dict[int, int] = {}  # the weights that are another program's, each with its number there
     disabled: list[str] = []  # the passes that were switched off
     checksums: dict[str, int] = {}  # CRC-32 of the folder's other files

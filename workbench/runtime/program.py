@@ -13,11 +13,12 @@ from tvm import relax
 
 from workbench.common.errors import InputError, as_input_error, first_line
 from workbench.common.folders import Folder, checksum
-from workbench.runtime.arrays import aligned_bytes, as_array, pack_weights, shapes_of, writable_view
-from workbench.runtime.caller import Caller, is_journal, open_vm, undo
+from workbench.runtime.arrays import aligned_bytes, pack_weights
+from workbench.runtime.caller import Caller, open_vm
+from workbench.runtime.calling import BaseProgram
 from workbench.runtime.example import Example
 from workbench.runtime.library import Library, generated_code
-from workbench.runtime.manifest import EXAMPLE, MANIFEST, PARTS, WEIGHTS, IndexRange, Manifest, read_manifest
+from workbench.runtime.manifest import EXAMPLE, MANIFEST, PARTS, WEIGHTS, Manifest, read_manifest
 from workbench.runtime.runnable import require_runnable
 from workbench.runtime.targets import describe, is_gpu, parse_target
 from workbench.runtime.threads import fork_safe_lock, use_threads
@@ -25,22 +26,22 @@ from workbench.runtime.threads import fork_safe_lock, use_threads
 PART_BYTES = 64 * 1024  # a smaller weight stays in a file with its neighbours
 
 
-class Program:
-    """Takes numpy arrays and returns an array, or a tuple of them. Several threads may call it at once."""
+class Program(BaseProgram):
+    """Is called as its model is, and returns numpy arrays. Several threads may call it at once."""
 
+    manifest: Manifest
     trials: Any = None  # the table of trials, in a program that `workbench.tune` returned
 
     def __init__(
         self, library: Library, manifest: Manifest, weights: np.ndarray, example: Example | None = None
     ) -> None:
-        self.library, self.manifest, self._weights = library, manifest, weights
+        super().__init__(manifest, fork_safe_lock())
+        self.library, self._weights = library, weights
         self.target = parse_target(manifest.target)
         self.threads = manifest.threads
         self.example = example
         self._idle: list[Caller] = []
-        self._updating, self._opening = fork_safe_lock(), fork_safe_lock()
-        self._state: list[Any] = []
-        self._written = manifest.written
+        self._opening = fork_safe_lock()
         self.lender: Program | None = None  # holds the weights that the manifest marks as borrowed
 
     def __repr__(self) -> str:
@@ -92,61 +93,20 @@ class Program:
             built = tvm.tirx.build(self.manifest.kernel_module(), self.target, pipeline=self.manifest.pipeline)
         return generated_code([built], self.target)
 
-    def __call__(self, *inputs: Any) -> Any:
-        outputs = self.run(*inputs)
-        return outputs[0] if len(outputs) == 1 else outputs
-
-    def run(self, *inputs: Any) -> tuple[np.ndarray, ...]:
-        """Like calling the program, but always returns a tuple. A call that raises changes no state and no input."""
-        if not self.manifest.state:
-            return self._call(inputs, [], self._written)
-        with self._updating:
-            self._state = self._state or self._first_state()
-            return self._call(inputs, self._state, self._written)
-
-    def run_afresh(self, *inputs: Any) -> tuple[np.ndarray, ...]:
-        """Like `run`, from the state that the program was compiled with. It changes no state and no input."""
-        return self._call(inputs, self._first_state() if self.manifest.state else [])
-
-    def reset(self) -> None:
-        """Put the buffers that calls update back to their values at compiling."""
-        self._state = []
-
     def _first_state(self) -> list[Any]:
-        """Copy the starting values of the state, since kernels update them in place."""
         return [tvm.runtime.tensor(each, self._device) for each in self.weights[: len(self.manifest.state)]]
 
-    def _call(self, inputs: Sequence[Any], state: list[Any], written: Sequence[int] = ()) -> tuple[np.ndarray, ...]:
-        """Run the VM. Then update `state`, and the inputs that are numbered in `written`."""
+    def _execute(self, inputs: Sequence[np.ndarray], state: list[Any]) -> tuple[np.ndarray, ...]:
         use_threads(self.threads)
-        arrays = self.checked(inputs)
-        targets = [writable_view(inputs, number) for number in written] if written else ()
         with self._opening:
-            caller = self._idle.pop() if self._idle else Caller(self.new_vm(), self._device, self._weight_tensors)
-        after = list(state)
+            caller = self._idle.pop() if self._idle else None
+            caller = caller or Caller(self.new_vm(), self._device, self._weight_tensors, self.manifest.fresh)
         try:
-            results = caller(arrays, after)
+            results = caller(inputs, state)
         except (RuntimeError, ValueError) as error:  # sizes that depend on data are checked as it runs
             raise InputError(f"the program cannot run on these inputs: {first_line(error)}") from error
         self._idle.append(caller)
-        try:
-            outputs = self.outputs(results, has_state=False)
-        except InputError:
-            undo(state, after)
-            raise
-        if state:
-            state[:] = (old if is_journal(new) else new for old, new in zip(state, after, strict=True))
-        for place, target in enumerate(targets, start=len(outputs)):
-            target[...] = results[place]
-        return outputs
-
-    def outputs(self, results: Sequence[np.ndarray], has_state: bool = True) -> tuple[np.ndarray, ...]:
-        """Pick the outputs from what the VM's `main` returned, and check the watched tensors that follow them."""
-        count = len(results) - len(self.manifest.watched) - (len(self.manifest.state) if has_state else 0)
-        for watched, values in zip(self.manifest.watched, results[count:], strict=False):
-            if isinstance(watched, IndexRange):
-                watched.require(values)
-        return tuple(results[:count])
+        return results
 
     def new_vm(self) -> relax.VirtualMachine:
         device = self._device  # first, as it says why a target cannot run here
@@ -156,34 +116,6 @@ class Program:
         """Return what the VM's `main` takes: these inputs, checked, then the weights."""
         tensors = [tvm.runtime.tensor(array, self._device) for array in self.checked(inputs)]
         return tensors + self._first_state() + self._weight_tensors[len(self.manifest.state) :]
-
-    def checked(self, inputs: Sequence[Any]) -> list[np.ndarray]:
-        """Return the inputs as arrays, or raise InputError if the program does not take them."""
-        specs = self.manifest.inputs
-        if [(each.shape, each.dtype) if type(each) is np.ndarray else None for each in inputs] == self._plain_inputs:
-            return list(inputs)  # the usual case, in a tenth of the time
-        if len(inputs) != len(specs):
-            raise InputError(f"the program takes {len(specs)} input(s), got {len(inputs)}")
-        arrays = list(map(as_array, inputs))
-        if self.manifest.ranges:
-            self.manifest.ranges.numbers(shapes_of(arrays))
-        for number, (value, spec) in enumerate(zip(inputs, specs, strict=True)):
-            array = arrays[number]
-            if spec and type(value) in (bool, int, float) and np.result_type(value, spec.dtype) == spec.dtype:
-                array = array.astype(spec.dtype)
-            if spec and not (spec.fits(array) and array.dtype == spec.dtype):
-                raise InputError(
-                    f"input {number} must be {spec.dtype} of shape {spec.shape}, "
-                    f"got {array.dtype} of shape {list(array.shape)}"
-                )
-            fixed = self.manifest.fixed.get(number)
-            if fixed is not None and not np.array_equal(array, np.array(fixed, array.dtype), equal_nan=True):
-                raise InputError(
-                    f"input {number} decides a shape or a setting, so it is fixed at its example's value, {fixed}; "
-                    f"got {array.tolist()}. Compile again for another value"
-                )
-            arrays[number] = np.asarray(array, order="C")
-        return arrays
 
     def export(self, folder: str | Path, *, in_parts: bool = False) -> Path:
         """Write the program with its weights, for `workbench.load`. Other files in an earlier export stay.
@@ -240,13 +172,6 @@ class Program:
             library = Library.read(folder, parse_target(manifest.target))
             example = Example.load(folder / EXAMPLE) if (folder / EXAMPLE).exists() else None
             return cls(library, manifest, weights, example)
-
-    @functools.cached_property
-    def _plain_inputs(self) -> list[Any] | None:
-        """The shapes and types of inputs that need no further check; None if any value is fixed."""
-        if self.manifest.fixed:
-            return None
-        return [(tuple(spec.shape), np.dtype(spec.dtype)) if spec else () for spec in self.manifest.inputs]
 
     @functools.cached_property
     def _device(self) -> Any:

@@ -4,12 +4,12 @@ import functools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from types import CodeType, SimpleNamespace
 from typing import Any
 
 import numpy as np
-import pydantic
 
 from workbench.common.errors import InputError
 from workbench.runtime.arrays import resized
@@ -22,7 +22,8 @@ AXIS = re.compile(r"shapes\[(\d+)\]\[(\d+)\]")
 _TORCH = SimpleNamespace(sym_float=float, sym_int=int, sym_max=max, sym_min=min, _sym_sqrt=math.sqrt)
 
 
-class Size(pydantic.BaseModel):
+@dataclass(frozen=True)
+class Size:
     """`step` times a number, plus `offset`. Sizes with the same name share that number."""
 
     name: str
@@ -45,11 +46,18 @@ class Size(pydantic.BaseModel):
         return f"{span}, in steps of {self.step}" if self.step > 1 else span
 
 
-class Ranges(pydantic.BaseModel):
+@dataclass
+class Ranges:
     inputs: list[list[int | Size]]
-    guards: list[str] = []  # Python expressions over `shapes`, which must hold
-    fixed_by: dict[str, str] = {}  # for an axis that was to vary and cannot, the layer that needs it fixed
-    largest: list[str] = []  # formulas for the elements of the tensors that could pass MAX_ELEMENTS
+    guards: list[str] = field(default_factory=list)  # Python expressions over `shapes`, which must hold
+    # For an axis that was to vary and cannot, the layer that needs it fixed.
+    fixed_by: dict[str, str] = field(default_factory=dict)
+    largest: list[str] = field(default_factory=list)  # the elements of the tensors that could pass MAX_ELEMENTS
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Ranges":
+        inputs = [[Size(**size) if isinstance(size, dict) else size for size in shape] for shape in stored["inputs"]]
+        return cls(inputs, **{key: stored[key] for key in ("guards", "fixed_by", "largest") if key in stored})
 
     @property
     def symbols(self) -> dict[str, tuple[int, int, Size]]:
@@ -70,18 +78,18 @@ class Ranges(pydantic.BaseModel):
     def renamed(self) -> "Ranges":
         """Return the ranges with plain names, numbered in order, so that like models get the same kernels."""
         names = {old: f"s{number}" for number, old in enumerate(self.symbols)}
-        return self._with_each(lambda size: size.model_copy(update={"name": names[size.name]}))
+        return self._with_each(lambda size: replace(size, name=names[size.name]))
 
     def _with_each(self, change: Callable[[Size], int | Size]) -> "Ranges":
         inputs = [[change(size) if isinstance(size, Size) else size for size in shape] for shape in self.inputs]
-        return self.model_copy(update={"inputs": inputs})
+        return replace(self, inputs=inputs)
 
     def within(self, name: str, low: int, high: int | None) -> "Ranges":
         """Return the ranges with these bounds on a name's number. If they are equal, its axes are fixed."""
 
         def bounded(size: Size) -> int | Size:
             bounds = {"low": size.at(low), "high": None if high is None else size.at(high)}
-            return size if size.name != name else size.at(low) if low == high else size.model_copy(update=bounds)
+            return size if size.name != name else size.at(low) if low == high else replace(size, **bounds)
 
         return self._with_each(bounded)
 

@@ -17,7 +17,7 @@ from workbench.compiler.backends.base import backend_for
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.frontend import compiling
 from workbench.frontend.dynamic_shapes import with_ranges
-from workbench.frontend.models.files import FlatCall
+from workbench.frontend.models.arguments import Exported
 from workbench.frontend.models.quantisation_loss import layer_losses, loss
 from workbench.frontend.models.sources import Source, TorchSource
 from workbench.lab.devices.cuda import RESOURCES, check_cuda, program_resources
@@ -185,7 +185,7 @@ class Cell:
         source, given, axes = self.source, self.given, AXES[self.given.vary]
         if any(each.ndim <= max(axes) for each in source.inputs):
             raise InputError(f"vary: {source.name}'s inputs have no {given.vary}")
-        is_module = isinstance(source, TorchSource) and not isinstance(source.module, FlatCall)  # a file has its own
+        is_module = isinstance(source, TorchSource) and not isinstance(source.module, Exported)  # a file has its own
         dynamic = [dict.fromkeys(axes, torch.export.Dim.DYNAMIC)] * len(source.inputs) if is_module else None
         if not (varying := with_ranges(source, dynamic)).ranges:
             raise InputError(f"sizes: {source.name} has fixed shapes in {self.dtype}")

@@ -1,4 +1,4 @@
-"""Keeps the memory of a program whose shapes vary from growing."""
+"""The memory that a program allocates as it runs: which results own theirs, and how it is kept from growing."""
 
 from typing import Any
 
@@ -6,7 +6,10 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from workbench.compiler.ir import module_pass, op_name
+from workbench.compiler.ir import bindings_in, module_pass, op_name
+
+ALLOCATING = "relax.builtin.alloc_tensor"
+VIEWS = ("relax.reshape", "relax.memory.view", "relax.memory.ensure_zero_offset")
 
 
 def _rounded_up(call: tvm.ir.Call) -> Any:
@@ -29,3 +32,27 @@ def reusable_blocks(module: tvm.IRModule) -> tvm.IRModule:
         if isinstance(function, relax.Function):
             module[name] = tvm_ffi.structural_map(function, (tvm.ir.Call, _rounded_up))
     return relax.transform.Normalize()(module)
+
+
+def noting_fresh_results(found: list[int]) -> Any:
+    """Returns a pass that lists the results which are no input, weight or constant, nor a view of another result."""
+
+    def note(module: tvm.IRModule) -> tvm.IRModule:
+        body = module["main"].body
+        values = {binding.var: binding.value for binding in bindings_in(body)}
+
+        def origin(value: Any) -> Any:
+            if isinstance(value, tvm.ir.Var):
+                return origin(values[value]) if value in values else value
+            if isinstance(value, relax.TupleGetItem) and isinstance(whole := origin(value.tuple_value), relax.Tuple):
+                return origin(whole.fields[value.index])
+            return origin(value.args[0]) if op_name(value) in VIEWS else value
+
+        origins = list(map(origin, result.fields if isinstance(result := origin(body.body), relax.Tuple) else []))
+        # Any other result, such as a branch's, could be a view of these.
+        if all(op_name(each) == ALLOCATING or isinstance(each, tvm.ir.Var | tvm.ir.Constant) for each in origins):
+            allocated = [(number, each) for number, each in enumerate(origins) if op_name(each) == ALLOCATING]
+            found.extend(number for number, each in allocated if sum(map(each.same_as, origins)) == 1)
+        return module
+
+    return module_pass(note)

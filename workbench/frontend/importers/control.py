@@ -7,8 +7,10 @@ import torch
 import tvm
 from tvm import relax
 
+from workbench.common.errors import InputError
+from workbench.frontend.importers.operands import require
 from workbench.frontend.importers.sizes import is_static
-from workbench.frontend.importers.tracer import Traced, dtype_name, is_tracing, tracer
+from workbench.frontend.importers.tracer import DecidesShape, Traced, dtype_name, is_tracing, tracer
 
 Tensors = Sequence[torch.Tensor]
 
@@ -25,14 +27,21 @@ def _take_fault(fault: torch.Tensor) -> None:
 
 
 def choose(condition: torch.Tensor, if_true: Callable[[], Tensors], if_false: Callable[[], Tensors]) -> Tensors:
+    """Emit a branch. If only one side can be compiled, as for these shapes, a call that takes the other is refused."""
     if not isinstance(condition, Traced):
         return if_true() if condition else if_false()
     active, test = tracer(), condition.reshape(()).to(torch.bool)
-    bodies, results, earlier = [], [], len(active.refusals)
+    bodies, results, earlier, layer = [], [], len(active.refusals), active.layer
     for function in (if_true, if_false):
-        with active.branch() as blocks:
-            results.append(outputs := list(function()))
-            bodies.append((blocks, [active.builder.emit(active.value(each)) for each in (*outputs, active.fault)]))
+        try:
+            with active.branch() as blocks:
+                results.append(outputs := list(function()))
+                bodies.append((blocks, [active.builder.emit(active.value(each)) for each in (*outputs, active.fault)]))
+        except InputError as error:
+            active.layer, active.refusals = layer, active.refusals[:earlier]
+            cause = str(error).removeprefix("model: ")
+            require(test if function is if_false else ~test, f"they take a branch that was left out, since {cause}")
+            return if_true() if function is if_false else if_false()
     can_fail = len(active.refusals) > earlier
     branches = (relax.SeqExpr(blocks, relax.Tuple(values if can_fail else values[:-1])) for blocks, values in bodies)
     chosen = active.builder.emit(relax.If(active.value(test), *branches))
@@ -41,6 +50,8 @@ def choose(condition: torch.Tensor, if_true: Callable[[], Tensors], if_false: Ca
     merged = []
     for number, (first, second) in enumerate(zip(*results, strict=True)):
         if (first.ndim, first.dtype) != (second.ndim, second.dtype):
+            if condition.settings:
+                raise DecidesShape(condition.settings)
             raise NotImplementedError("its branches give tensors of different ranks or types")
         sizes = [a if is_static([a, b]) and a == b else None for a, b in zip(first.shape, second.shape, strict=True)]
         merged.append(active.named(active.builder.emit(chosen[number]), sizes, dtype_name(first.dtype)))

@@ -8,6 +8,7 @@ import math
 import operator
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
@@ -144,7 +145,7 @@ class InputSizes:
             for each in self._environment.assertions()
             if each not in self._declared and self.decides(each)
         }
-        ranges = self._ranges.model_copy(update={"guards": [*self._ranges.guards, *guards]})
+        ranges = replace(self._ranges, guards=[*self._ranges.guards, *guards])
         for name, (number, axis, _) in ranges.symbols.items():
             if own := [each for each in guards if set(AXIS.findall(each)) == {(str(number), str(axis))}]:
                 ranges = _narrowed(ranges, name, own, self._example)

@@ -14,7 +14,7 @@ from torch import Tensor
 from workbench.frontend.importers.sizes import Size, is_static, known
 from workbench.frontend.importers.tracer import Rules, Traced, aten, tracer
 from workbench.frontend.torch_internals import assume, formula_of
-from workbench.runtime.manifest import IndexRange
+from workbench.runtime.calling import IndexRange
 
 # The checks of the operators in a model's own graph. Those that our rules call are not checked: they rely on clamping.
 CHECKS = Rules()

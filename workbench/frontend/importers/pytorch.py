@@ -80,15 +80,24 @@ def decomposed(program: torch.export.ExportedProgram) -> torch.export.ExportedPr
     return program
 
 
+def flat_inputs(program: torch.export.ExportedProgram) -> list[Any]:
+    """Return the description of each input that is a tensor or a number."""
+    specs = program.graph_signature.input_specs
+    return [spec.arg for spec in specs if spec.kind == InputKind.USER_INPUT and _is_data(spec.arg)]
+
+
+def _is_data(argument: Any) -> bool:
+    return not (isinstance(argument, ConstantArgument) and isinstance(argument.value, str | None))
+
+
 def constant_inputs(program: torch.export.ExportedProgram) -> frozenset[int]:
     """Return the numbers of the inputs that export took as Python numbers, and so fixed."""
-    specs = [spec for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
-    return frozenset(number for number, spec in enumerate(specs) if isinstance(spec.arg, ConstantArgument))
+    return frozenset(number for number, each in enumerate(flat_inputs(program)) if isinstance(each, ConstantArgument))
 
 
 def written_inputs(program: torch.export.ExportedProgram) -> list[int]:
     """Return the numbers of the inputs that a decomposed program writes into."""
-    names = [spec.arg.name for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
+    names = [each.name for each in flat_inputs(program)]
     specs = program.graph_signature.output_specs
     return [names.index(spec.target) for spec in specs if spec.kind == OutputKind.USER_INPUT_MUTATION]
 
@@ -125,7 +134,7 @@ def run_graph(
     stored, given, arguments = program.state_dict | program.constants, iter(inputs), []
     for spec in program.graph_signature.input_specs:
         if spec.kind == InputKind.USER_INPUT:
-            arguments.append(next(given))
+            arguments.append(next(given) if _is_data(spec.arg) else spec.arg.value)
         elif spec.kind == InputKind.TOKEN:  # it only orders side effects
             arguments.append(None)
         elif spec.kind == InputKind.BUFFER and spec.target in params:
@@ -140,7 +149,7 @@ def run_graph(
         for value, spec in pairs
         if spec.kind == OutputKind.BUFFER_MUTATION and spec.target in params
     ]
-    outputs = [_as_tensor(value) for value, spec in pairs if spec.kind == OutputKind.USER_OUTPUT and value is not None]
+    outputs = [_as_tensor(value) for value, spec in pairs if spec.kind == OutputKind.USER_OUTPUT and _is_data(spec.arg)]
     written = [value for value, spec in pairs if spec.kind == OutputKind.USER_INPUT_MUTATION]
     return outputs + written + updates if has_effects else outputs
 

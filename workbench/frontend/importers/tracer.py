@@ -25,7 +25,7 @@ from workbench.frontend.torch_internals import (
     tree_leaves,
     tree_map_only,
 )
-from workbench.runtime.manifest import IndexRange
+from workbench.runtime.calling import IndexRange
 from workbench.runtime.ranges import Ranges, Shapes
 
 aten = torch.ops.aten

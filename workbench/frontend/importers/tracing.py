@@ -17,8 +17,8 @@ from workbench.frontend.importers import core, decompositions  # noqa: F401  # t
 from workbench.frontend.importers.sizes import is_static
 from workbench.frontend.importers.tracer import DecidesShape, Traced, Tracer, dtype_name, is_tracing, tracer
 from workbench.runtime.arrays import shapes_of
+from workbench.runtime.calling import WrittenInput
 from workbench.runtime.inputs import may_be_setting
-from workbench.runtime.manifest import WrittenInput
 from workbench.runtime.ranges import Ranges
 
 # Takes the inputs and the parameters, and returns the outputs.

@@ -4,6 +4,7 @@ import contextlib
 import math
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,8 +15,8 @@ from workbench.frontend.models.files import SUFFIXES, Shapes, open_file, require
 from workbench.frontend.models.networks import Built, Options, builder_of, rescale_weights
 from workbench.frontend.models.sources import Source, TorchSource
 from workbench.frontend.torch_internals import tree_leaves
-from workbench.runtime.arrays import as_inputs, describe_arrays
-from workbench.runtime.checking import Arrays
+from workbench.runtime.arrays import as_array, describe_arrays
+from workbench.runtime.signature import Signature, as_call
 
 DEFAULTS = Options()
 ABBREVIATIONS = {"matmul": "matmul:256x256x256"}
@@ -42,7 +43,7 @@ def load_model(name: str, options: Options = DEFAULTS, input_shapes: Shapes = ()
 
 
 def open_model(
-    name: str, options: Options = DEFAULTS, input_shapes: Shapes = (), seed: int = 0, inputs: Arrays = ()
+    name: str, options: Options = DEFAULTS, input_shapes: Shapes = (), seed: int = 0, inputs: Any = None
 ) -> Source:
     """Open a network, an operator or a file. Without `inputs`, it gets example inputs of its own."""
     if is_file_name(name):
@@ -58,10 +59,12 @@ def open_model(
             "input_shapes: applies to model files; size a named model with batch, input_size or sequence_length"
         )
     module, own = named_module(name, options, seed)
-    if inputs and len(inputs) != len(own):
-        forms = describe_arrays(as_inputs(own))
-        raise InputError(f"example_inputs: {name} takes {len(own)} input(s), such as {forms}; got {len(inputs)}")
-    source = TorchSource(module, inputs or own, name=ABBREVIATIONS.get(name, name))
+    signature = Signature.of_call((tuple(own), {}), module.forward)[0].after_example(call := as_call(inputs))
+    if call[0] and len(call[0]) != len(own):
+        forms = describe_arrays(list(map(as_array, own)))
+        raise InputError(f"example_inputs: {name} takes {len(own)} input(s), such as {forms}; got {len(call[0])}")
+    given = signature.arrays(inputs, "example_inputs") if any(call) else own
+    source = TorchSource(module, given, name=ABBREVIATIONS.get(name, name), signature=signature)
     source.has_random_weights = not options.pretrained
     return source
 

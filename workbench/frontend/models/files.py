@@ -4,20 +4,26 @@ import contextlib
 import io
 import json
 import logging
+import re
 import warnings
 import zipfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch.export.graph_signature import ConstantArgument, InputKind
 
 from workbench.common.errors import InputError, as_input_error
-from workbench.frontend.importers.pytorch import constant_inputs
+from workbench.frontend.models.arguments import Exported
 from workbench.frontend.models.sources import Source, TorchSource
-from workbench.frontend.torch_internals import tree_leaves, tree_unflatten
-from workbench.runtime.arrays import as_array
+from workbench.frontend.models.widening import is_narrow, widened_export
+from workbench.frontend.torch_internals import is_known_container, register_container, tree_unflatten
+from workbench.runtime.arrays import as_arrays_of_numbers
+from workbench.runtime.signature import Signature, as_call
+from workbench.runtime.structure import Fields
 
 CHECKPOINTS = (".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".bin", ".tar")
 SUFFIXES = (".pt2", ".onnx", ".safetensors", *CHECKPOINTS)
@@ -27,11 +33,13 @@ ORIGINS = ("stack_trace", "from_node", "source_fn_stack", "custom")  # the notes
 Shapes = Sequence[Sequence[int]]
 
 
-def open_file(path: Path, input_shapes: Shapes = (), inputs: Sequence[Any] = ()) -> Source:
+def open_file(path: Path, input_shapes: Shapes = (), inputs: Any = None) -> Source:
     """Open a model file. Without `inputs` it takes a .pt2 file's own example, or else random inputs."""
     require_model_file(path)
-    load = _load_pt2 if path.suffix.lower() == ".pt2" else _load_onnx
-    source = load(path, input_shapes, tuple(map(as_array, inputs)))
+    is_pt2 = path.suffix.lower() == ".pt2"
+    source = (
+        open_export(read_pt2(path), path, input_shapes, inputs) if is_pt2 else _open_onnx(path, input_shapes, inputs)
+    )
     source.name, source.path = path.name, path
     return source
 
@@ -53,6 +61,7 @@ def read_pt2(path: Path) -> torch.export.ExportedProgram:
             if damaged := archive.testzip():
                 raise ValueError(f"{damaged} fails its checksum")
             _refuse_pickles(path, archive)
+            _stand_in_for_classes(archive)
         return torch.export.load(path)
 
 
@@ -87,54 +96,68 @@ def _refuse_pickles(path: Path, archive: zipfile.ZipFile) -> None:
             )
 
 
-def _load_pt2(path: Path, input_shapes: Shapes, inputs: tuple[np.ndarray, ...]) -> Source:
-    program = read_pt2(path)
-    if not inputs and not input_shapes and program.example_inputs:
-        inputs = tuple(map(as_array, tree_leaves(program.example_inputs)))
-    if constant_inputs(program) and inputs:
-        return TorchSource(FlatCall(program), inputs)
-    declared = {
-        node.name: node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs
-    }
-    shapes = {
-        name: [size if isinstance(size, int) else str(size) for size in value.shape] for name, value in declared.items()
-    }
-    dtypes = [torch.empty(0, dtype=value.dtype).numpy().dtype for value in declared.values()]
-    inputs = _example_inputs(path, shapes, dtypes, input_shapes, inputs)
-    return TorchSource(FlatCall(program), inputs, None if program.range_constraints else program)
+def _stand_in_for_classes(archive: zipfile.ZipFile) -> None:
+    """PyTorch opens a file only if it knows the classes of its inputs and outputs. Importing one could run any code."""
+    graphs = (json.loads(archive.read(name)) for name in archive.namelist() if re.search(r"/models/.*\.json$", name))
+    calls = [call["signature"] for graph in graphs for call in graph["graph_module"]["module_call_graph"]]
+    waiting = [json.loads(call[key])[1] for call in filter(None, calls) for key in ("in_spec", "out_spec")]
+    for spec in waiting:
+        waiting += spec["children_spec"]
+        if spec["type"] and not is_known_container(spec["type"]):
+            module, _, name = spec["type"].rpartition(".")
+            register_container(type(name, (Fields,), {"__module__": module}), spec["type"])
 
 
-class FlatCall(torch.nn.Module):
-    """An exported program that takes all its inputs by position."""
+def open_export(program: torch.export.ExportedProgram, name: Path | str, input_shapes: Shapes, given: Any) -> Source:
+    if is_narrow(node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")):
+        program = widened_export(program)
+    values = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
+    arguments = [spec.arg for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
+    leaves = [each.value if isinstance(each, ConstantArgument) else values[each.name] for each in arguments]
+    module, (args, kwargs) = Exported(program), tree_unflatten(leaves, program.call_spec.in_spec)
+    names = program.module_call_graph[0].signature.forward_arg_names or [f"inputs[{n}]" for n in range(len(args))]
+    named = dict(zip(names, args, strict=False)) | kwargs
+    signature, declared = Signature.of_call(((), named))
+    signature = replace(signature, positional=list(named), by_position=len(args)).after_example(as_call(given))
+    if not (any(as_call(given)) or input_shapes) and program.example_inputs:
+        inputs = as_arrays_of_numbers(signature.flat_inputs(*program.example_inputs))
+    else:
+        inputs = signature.arrays(given, "example_inputs") if any(as_call(given)) else ()
+    if not all(isinstance(each, torch.Tensor) for each in declared):  # PyTorch checks these as it exports again
+        if not inputs:
+            raise InputError(f"example_inputs: {name} takes numbers as well as tensors, so it needs an example")
+        return TorchSource(module, inputs, signature=signature)
+    shapes = [[size if isinstance(size, int) else str(size) for size in each.shape] for each in declared]
+    dtypes = [torch.empty(0, dtype=each.dtype).numpy().dtype for each in declared]
+    inputs = _example_inputs(name, dict(zip(signature.names, shapes, strict=True)), dtypes, input_shapes, inputs)
+    return TorchSource(module, inputs, None if program.range_constraints else program, signature=signature)
 
-    def __init__(self, program: torch.export.ExportedProgram) -> None:
-        super().__init__()
-        self.model, self._structure = program.module(), program.call_spec.in_spec
-        self.exported = lambda: program
 
-    def forward(self, *inputs: torch.Tensor) -> Any:
-        positional, named = tree_unflatten(inputs, self._structure)
-        return self.model(*positional, **named)
-
-
-def _load_onnx(path: Path, input_shapes: Shapes, inputs: tuple[np.ndarray, ...]) -> Source:
+def _open_onnx(path: Path, input_shapes: Shapes, given: Any) -> Source:
     import onnx
 
     from workbench.frontend.importers.onnx.graph import fed_inputs
+    from workbench.frontend.models.onnx_files import read_onnx
     from workbench.frontend.models.onnx_source import OnnxSource, declared_shapes
 
-    with as_input_error(f"model: {path} is damaged or not an ONNX file. Export it again. Reading it failed", Exception):
-        proto = onnx.load(path)
-        onnx.checker.check_model(path)
+    proto = read_onnx(path)
     if others := [value.name for value in fed_inputs(proto) if not value.type.HasField("tensor_type")]:
         raise InputError(f"model: input {others[0]!r} of {path} is not a tensor, and a program takes only tensors")
     types = {value.name: value.type.tensor_type for value in fed_inputs(proto)}
     dtypes = [onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type) for kind in types.values()]
-    return OnnxSource(path, proto, _example_inputs(path, declared_shapes(proto), dtypes, input_shapes, inputs))
+    signature = Signature.of_names(types).after_example(as_call(given))
+    inputs = signature.arrays(given, "example_inputs") if any(as_call(given)) else ()
+    return OnnxSource(
+        path, proto, _example_inputs(path, declared_shapes(proto), dtypes, input_shapes, inputs), signature
+    )
 
 
 def _example_inputs(
-    path: Path, declared: dict[str, list[Any]], dtypes: list[Any], input_shapes: Shapes, inputs: tuple[np.ndarray, ...]
+    path: Path | str,
+    declared: dict[str, list[Any]],
+    dtypes: list[Any],
+    input_shapes: Shapes,
+    inputs: tuple[np.ndarray, ...],
 ) -> tuple[np.ndarray, ...]:
     """Check the given inputs or shapes against those that the file declares, and return example inputs."""
     shapes = [array.shape for array in inputs] or input_shapes or list(declared.values())

@@ -10,10 +10,12 @@ import torch
 from torch.export import ExportedProgram
 
 from workbench.common.errors import InputError
+from workbench.frontend.models.arguments import as_tensor, call_flat
 from workbench.frontend.models.snapshot import Place, Snapshot, evaluating
 from workbench.frontend.torch_internals import buffers_of, version_of
 from workbench.runtime.arrays import as_array
 from workbench.runtime.checking import Arrays, Outputs, differ
+from workbench.runtime.signature import Signature
 
 ADVICE = "keep it in a buffer of fixed shape (`register_buffer`, updated without `.data`), or pass it in and return it"
 
@@ -110,7 +112,7 @@ def require_no_hidden_state(
 
 
 @contextlib.contextmanager
-def naming_state(module: torch.nn.Module, inputs: Arrays) -> Iterator[None]:
+def naming_state(module: torch.nn.Module, signature: Signature, inputs: Arrays) -> Iterator[None]:
     """Add to an InputError what a call of the module changes, since that is often why it cannot be traced."""
     try:
         yield
@@ -118,7 +120,7 @@ def naming_state(module: torch.nn.Module, inputs: Arrays) -> Iterator[None]:
         with evaluating(module):
             before = Snapshot(module, copies_parameters=True)
             with contextlib.suppress(Exception), torch.no_grad():  # the error already says what is wrong
-                module(*map(torch.tensor, inputs))
+                call_flat(module, signature, list(map(as_tensor, inputs)))
             changed = before.changed()
             before.restore()
         hint = f" (A call updates {_listed(changed)}. If that state is the cause, {ADVICE}.)" if changed else ""

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import io
 import logging
 import warnings
@@ -13,21 +12,29 @@ from typing import Any
 import torch
 
 from workbench.common.errors import InputError, first_line
+from workbench.frontend.models.arguments import as_tensor, taking_flat_inputs
 from workbench.frontend.models.hidden_state import naming_state
 from workbench.frontend.models.snapshot import evaluating
 from workbench.frontend.torch_internals import buffers_of, is_persistent
 from workbench.runtime.arrays import as_array
+from workbench.runtime.signature import Signature
 
 
-def export(module: torch.nn.Module, inputs: Sequence[Any], dynamic_shapes: Any = None) -> torch.export.ExportedProgram:
-    """Export the module in evaluation mode. If that fails, scalar inputs are tried as fixed Python numbers."""
+def export(
+    module: torch.nn.Module, inputs: Sequence[Any], dynamic_shapes: Any = None, signature: Signature | None = None
+) -> torch.export.ExportedProgram:
+    """Export the module in evaluation mode. If that fails, scalar inputs are tried as fixed Python numbers.
+
+    `inputs` and `dynamic_shapes` are flat, and so is the export. By default, the module takes them as they are.
+    """
+    signature = signature or Signature.of_call((tuple(inputs), {}))[0]
     arrays, errors = [as_array(value) for value in inputs], []
     attempts = (tuple(each.ndim == 0 and each.dtype.kind in kinds for each in arrays) for kinds in ("", "biu", "biuf"))
     logging.getLogger("torch._export.non_strict_utils").setLevel(logging.ERROR)
     logging.getLogger("torch.fx.experimental.symbolic_shapes").setLevel(logging.CRITICAL)
     for as_numbers in dict.fromkeys(attempts):
         values = tuple(
-            each.item() if plain else torch.tensor(each) for each, plain in zip(arrays, as_numbers, strict=True)
+            each.item() if plain else as_tensor(each) for each, plain in zip(arrays, as_numbers, strict=True)
         )
         try:
             # oneDNN's recurrent layers are opaque. When export fails it prints the graph so far.
@@ -36,13 +43,14 @@ def export(module: torch.nn.Module, inputs: Sequence[Any], dynamic_shapes: Any =
                 torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
                 contextlib.redirect_stderr(io.StringIO()),
                 warnings.catch_warnings(),
+                taking_flat_inputs(module, signature),
             ):
                 warnings.filterwarnings("ignore", "The tensor attribute")  # it may be state; hidden_state decides
                 _prepare_buffers(module)
-                return torch.export.export(module, values, dynamic_shapes=_as_declared(module, dynamic_shapes))
+                return torch.export.export(module, values, dynamic_shapes=dynamic_shapes and (tuple(dynamic_shapes),))
         except Exception as error:
             errors.append(error)
-    with naming_state(module, arrays):
+    with naming_state(module, signature, arrays):
         raise InputError(f"model: torch.export cannot trace it on these inputs: {first_line(errors[0])}") from errors[0]
 
 
@@ -65,15 +73,6 @@ def _prepare_buffers(module: torch.nn.Module) -> None:
                 vars(part)[name] = buffers_of(part).pop(name)
             else:
                 buffers_of(part)[name] = buffer.detach().clone()
-
-
-def _as_declared(module: torch.nn.Module, dynamic_shapes: Any) -> Any:
-    """Wrap `dynamic_shapes` in a tuple if `forward` takes `*inputs`, which PyTorch counts as one argument."""
-    kinds = [each.kind for each in inspect.signature(module.forward).parameters.values()]
-    is_flat = isinstance(dynamic_shapes, list | tuple) and not any(
-        isinstance(each, list | tuple) for each in dynamic_shapes
-    )
-    return (tuple(dynamic_shapes),) if is_flat and kinds == [inspect.Parameter.VAR_POSITIONAL] else dynamic_shapes
 
 
 def write_onnx(program: torch.export.ExportedProgram, folder: Path) -> Path:

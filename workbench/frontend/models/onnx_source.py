@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,36 +17,37 @@ from workbench.common.errors import CheckError, InputError, first_line
 from workbench.common.files import PrivateFolder
 from workbench.compiler.network import Network
 from workbench.frontend.importers.onnx.graph import STANDARD, fed_inputs, names_of, run_model
+from workbench.frontend.importers.onnx.rules import is_four_bits
 from workbench.frontend.importers.own_kernels import type_of
 from workbench.frontend.importers.tracing import trace
+from workbench.frontend.models.onnx_files import names_read
+from workbench.frontend.models.onnx_nodes import Values, exact_form, is_inexact
 from workbench.frontend.models.onnx_runtime import reference_session
 from workbench.frontend.models.rounding import InFloat64, Rounding
 from workbench.frontend.models.sources import Source
-from workbench.frontend.torch_internals import tree_leaves
 from workbench.runtime.checking import Arrays, Outputs
+from workbench.runtime.signature import Signature
+from workbench.runtime.structure import NamedOutputs, flatten
 
-Values = dict[str, Any]
 Visit = Callable[[onnx.NodeProto, Values], None]
 
 MAX_EVALUATED_BYTES = 256 * 1024  # ONNX's own evaluator loops in Python
-# For each product of bytes, the places of its weights and of their zero point among its inputs.
-BYTE_WEIGHTS = {
-    "MatMulInteger": (1, 3),
-    "ConvInteger": (1, 3),
-    "QLinearMatMul": (3, 5),
-    "QLinearConv": (3, 5),
-    "QGemm": (3, 5),
-    "MatMulIntegerToFloat": (1, 5),
-    "DynamicQuantizeMatMul": (1, 3),
-}
+TAKING_EMPTY_PAST = ("Concat", "Shape", "Attention", "MultiHeadAttention", "GroupQueryAttention")
 
 
 class OnnxSource(Source):
     path: Path
 
-    def __init__(self, path: Path, model: onnx.ModelProto, inputs: Arrays, folder: PrivateFolder | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        model: onnx.ModelProto,
+        inputs: Arrays,
+        signature: Signature,
+        folder: PrivateFolder | None = None,
+    ) -> None:
         """If the file is temporary, `folder` holds it, and is kept for as long as this source lives."""
-        super().__init__(path.name, inputs)
+        super().__init__(path.name, inputs, signature)
         self.path, self.model, self._folder = path, model, folder
         self.is_quantised = any(re.search("uantize|QLinear|Integer", node.op_type) for node in model.graph.node)
         self._node_sessions: dict[Any, Callable[..., Any]] = {}
@@ -69,8 +70,8 @@ class OnnxSource(Source):
         return trace(model, self.inputs, {}, ranges=self.ranges)
 
     def run(self, inputs: Arrays) -> Outputs:
-        if any(node.op_type in BYTE_WEIGHTS for node in self.model.graph.node):
-            return self.run_by_node(inputs)  # which keeps their sums exact
+        if any(map(is_inexact, self.model.graph.node)):
+            return self.run_by_node(inputs)
         return self._outputs(self._reference, inputs)
 
     def onnx_file(self, folder: Path) -> Path:
@@ -79,10 +80,10 @@ class OnnxSource(Source):
     def may_be_empty(self, number: int) -> bool:
         """Some of ONNX Runtime's operators crash on an empty tensor. A decoder's past is only joined to the present."""
         name = fed_inputs(self.model)[number].name
-        return all(node.op_type in ("Concat", "Shape") for node in self.model.graph.node if name in _reads(node))
+        return all(node.op_type in TAKING_EMPTY_PAST for node in self.model.graph.node if name in names_read(node))
 
     def with_inputs(self, inputs: Arrays) -> Source:
-        return OnnxSource(self.path, self.model, inputs, self._folder)
+        return OnnxSource(self.path, self.model, inputs, self.signature, self._folder)
 
     def second_opinion(self, inputs: Arrays) -> Outputs | None:
         weights = sum(each.ByteSize() for each in self.model.graph.initializer)
@@ -99,14 +100,14 @@ class OnnxSource(Source):
         """`visit` sees what each node reads and makes. Later nodes then read any values in `replaced` instead."""
         graph, replacements = self.model.graph, replaced or {}
         weights, outputs = {each.name: each for each in graph.initializer}, [each.name for each in graph.output]
-        last_reader = {name: number for number, node in enumerate(graph.node) for name in _reads(node)}
+        last_reader = {name: number for number, node in enumerate(graph.node) for name in names_read(node)}
 
         def run(_names: None, values: Values) -> list[Any]:
             def value_of(name: str) -> Any:
                 return values[name] if name in values else numpy_helper.to_array(weights[name])
 
             for number, node in enumerate(graph.node):
-                given = {name: value_of(name) for name in _reads(node) if name in values or name in weights}
+                given = {name: value_of(name) for name in names_read(node) if name in values or name in weights}
                 run_node = functools.partial(self._run_node, node)
                 made = rounding.run_node(node, given, run_node) if rounding else run_node(given)
                 if visit:
@@ -131,11 +132,16 @@ class OnnxSource(Source):
         return found
 
     def _run_node(self, node: onnx.NodeProto, given: Values) -> Values:
-        node, given = _with_unsigned_weights(node, given)
+        node, given = exact_form(node, given)
+        # ONNX Runtime cannot be fed 4-bit weights, and they never change.
+        held = [numpy_helper.from_array(each, name) for name, each in given.items() if is_four_bits(each)]
+        given = {name: each for name, each in given.items() if not is_four_bits(each)}
         made = list(filter(None, node.output))
         inputs = [helper.make_value_info(name, _type_of(value)) for name, value in given.items()]
         if (key := (made[0], *(each.SerializeToString() for each in inputs))) not in self._node_sessions:
-            graph = helper.make_graph([node], "node", inputs, list(map(helper.make_empty_tensor_value_info, made)))
+            graph = helper.make_graph(
+                [node], "node", inputs, list(map(helper.make_empty_tensor_value_info, made)), held
+            )
             whole = self.model
             part = helper.make_model(
                 graph, ir_version=whole.ir_version, opset_imports=whole.opset_import, functions=whole.functions
@@ -178,13 +184,25 @@ class OnnxSource(Source):
         feed = {value.name: array for value, array in zip(fed_inputs(self.model), inputs, strict=True)}
         try:
             with np.errstate(all="ignore"):
-                return tuple(np.asarray(leaf) for leaf in tree_leaves(run(None, feed)) if leaf is not None)
+                results = run(None, feed)
         except CheckError:
             raise
         except Exception as error:
             raise InputError(
                 f"model: the reference cannot run {self.path} on these inputs: {first_line(error)}"
             ) from error
+        names = [each.name for each in self.model.graph.output]
+        is_named = len(set(names)) == len(names)
+        whole = (
+            results[0]
+            if len(names) == 1
+            else NamedOutputs.of(zip(names, results, strict=True))
+            if is_named
+            else tuple(results)
+        )
+        leaves, tree = flatten(whole)
+        self._note_outputs(tree)
+        return tuple(map(np.asarray, leaves))
 
 
 def declared_shapes(model: onnx.ModelProto) -> dict[str, list[int | str]]:
@@ -196,33 +214,8 @@ def declared_shapes(model: onnx.ModelProto) -> dict[str, list[int | str]]:
     return {value.name: list(map(declared, value.type.tensor_type.shape.dim)) for value in fed_inputs(model)}
 
 
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
-    """Yield the names of the node's inputs, and of all that its subgraphs read."""
-    yield from node.input
-    for attribute in node.attribute:
-        for inner in attribute.g.node:
-            yield from _reads(inner)
-
-
 def _type_of(value: Any) -> onnx.TypeProto:
     if isinstance(value, list):  # a sequence, whose tensors may differ in shape
         kind = helper.np_dtype_to_tensor_dtype(value[0].dtype) if value else onnx.TensorProto.FLOAT
         return helper.make_sequence_type_proto(helper.make_tensor_type_proto(kind, None))
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), [None] * value.ndim)
-
-
-def _with_unsigned_weights(node: onnx.NodeProto, given: Values) -> tuple[onnx.NodeProto, Values]:
-    """Shift signed weights to unsigned. Without VNNI, ONNX Runtime's mixed-sign products of bytes can saturate."""
-    if node.op_type not in BYTE_WEIGHTS:
-        return node, given
-    weights, zero = BYTE_WEIGHTS[node.op_type]
-    names = [*node.input, *[""] * (zero + 1 - len(node.input))]
-    if given[names[0]].dtype == np.int8 or given[names[weights]].dtype != np.int8:
-        return node, given
-    unsigned, given = helper.make_node("", [], []), dict(given)
-    for at in (weights, zero):
-        signed, names[at] = given.get(names[at], 0), f"{node.output[0]}/unsigned{at}"
-        given[names[at]] = np.asarray(np.add(signed, 128, dtype=int), np.uint8)
-    unsigned.CopyFrom(node)
-    unsigned.input[:] = names
-    return unsigned, {name: given[name] for name in names if name}

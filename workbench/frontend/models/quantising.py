@@ -3,7 +3,7 @@
 import ast
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,14 @@ from onnx import numpy_helper
 from workbench.common.errors import InputError, as_input_error, first_line
 from workbench.common.files import PrivateFolder
 from workbench.frontend.importers.onnx.graph import fed_inputs, keep_pytorchs_index_ranges
+from workbench.frontend.importers.pytorch import written_inputs
+from workbench.frontend.models.onnx_files import read_onnx
 from workbench.frontend.models.onnx_runtime import import_onnxruntime
 from workbench.frontend.models.onnx_source import OnnxSource
 from workbench.frontend.models.quantisation_loss import MASK_SIZE, PRODUCTS, require_small_loss
 from workbench.frontend.models.sources import Source, TorchSource
-from workbench.runtime.arrays import as_inputs, describe_arrays, shapes_of
+from workbench.runtime.arrays import describe_arrays, shapes_of
 from workbench.runtime.checking import Arrays, Outputs
-from workbench.runtime.ranges import Ranges
 
 PER_CHANNEL_OPSET = 13
 BOUNDING = ("Softmax", "Sigmoid", "Tanh", "Exp", "Relu")  # nothing of a mask's size is left in their results
@@ -32,7 +33,7 @@ def quantise(source: Source, calibration: Any, max_loss: float, for_study: bool,
         random = np.random.default_rng(seed)  # the inputs are random, so shuffled ones are just as typical
         shuffled = [random.permutation(each.reshape(-1)).reshape(each.shape) for each in source.inputs]
         calibration = [source.inputs, shuffled]
-    cases = _calibration_cases(calibration, source.inputs, source.ranges)
+    cases = _calibration_cases(calibration, source)
     cases, held_out = (cases[:-1] or cases, cases[-1]) if for_study else (cases, source.inputs)
     if source.is_quantised:
         raise InputError("calibration: the model is quantised already")
@@ -43,7 +44,8 @@ def quantise(source: Source, calibration: Any, max_loss: float, for_study: bool,
     folder = PrivateFolder()
     files = folder.path / "float32.onnx", folder.path / "int8.onnx"
     _write_qdq(source, cases, *files)
-    original, quantised = (OnnxSource(each, onnx.load(each), source.inputs, folder) for each in files)
+    source.run(source.inputs)  # its signature then has the outputs' structure, which ONNX loses
+    original, quantised = (OnnxSource(each, onnx.load(each), source.inputs, source.signature, folder) for each in files)
     require_small_loss(quantised, original, source, [*cases, held_out], max_loss)
     quantised.name = original.name = source.name
     quantised.original, quantised.held_out, quantised.kernels = original, held_out, source.kernels
@@ -51,20 +53,23 @@ def quantise(source: Source, calibration: Any, max_loss: float, for_study: bool,
     return quantised.informative() if for_study else quantised
 
 
-def _calibration_cases(given: Any, example: Arrays, ranges: Ranges | None) -> list[Outputs]:
-    """Read and validate the keyword `calibration`. Each case holds the inputs of one call, shaped like `example`."""
+def _calibration_cases(given: Any, source: Source) -> list[Outputs]:
+    """Read and validate the keyword `calibration`. Each case holds the inputs of one call, shaped like the example."""
+    example, ranges = source.inputs, source.ranges
     if given is None:
         raise InputError(
             "calibration: int8 takes its ranges from typical inputs. Give a list with the inputs of one call in each "
             f"item, or a .npy or .npz file of them; a call here takes {describe_arrays(example)}"
         )
     if isinstance(given, str | Path):
-        given = _read_cases(Path(given).expanduser(), example)
-    if not isinstance(given, Iterable) or hasattr(given, "shape"):
+        cases = _read_cases(Path(given).expanduser(), example, source.signature.names)
+    elif not isinstance(given, Iterable) or isinstance(given, Mapping) or hasattr(given, "shape"):
         raise InputError(
             f"calibration: must be a list with the inputs of one call in each item, got {type(given).__name__}"
         )
-    cases, wanted = [as_inputs(each) for each in given], describe_arrays(example)
+    else:
+        cases = [source.signature.arrays(each, f"calibration: in item {number}") for number, each in enumerate(given)]
+    wanted = describe_arrays(example)
     for number, case in enumerate(cases):
         if ranges and [each.dtype for each in case] == [each.dtype for each in example]:
             try:
@@ -82,11 +87,12 @@ def _calibration_cases(given: Any, example: Arrays, ranges: Ranges | None) -> li
     return cases
 
 
-def _read_cases(path: Path, example: Arrays) -> list[Outputs]:
+def _read_cases(path: Path, example: Arrays, names: list[str]) -> list[Outputs]:
     """Read one array for each input, with the cases stacked along a new first axis or joined along the batch."""
     with as_input_error(f"calibration: {path} cannot be read as a .npy or .npz file", Exception):
         stored = np.load(path)
-        arrays = [stored] if isinstance(stored, np.ndarray) else list(stored.values())
+        named = {"": stored} if isinstance(stored, np.ndarray) else dict(stored)
+    arrays = [named[name] for name in (names if set(names) == set(named) else named)]
     pairs = list(zip(arrays, example, strict=False))
     fit = all(
         array.dtype.kind == like.dtype.kind
@@ -104,7 +110,8 @@ def _require_no_side_effects(source: TorchSource) -> None:
     """ONNX has no side effects, so the quantised model would lose them."""
     source.run(source.inputs)  # this refuses state that is kept outside a buffer
     signature = source.decomposed.graph_signature
-    if written := [*signature.buffers_to_mutate.values(), *signature.user_inputs_to_mutate.values()]:
+    inputs = [source.signature.names[number] for number in written_inputs(source.decomposed)]
+    if written := [*signature.buffers_to_mutate.values(), *inputs]:
         raise InputError(
             f"dtype: int8 cannot keep state, and the model writes into {', '.join(map(repr, written))} at each call. "
             "Use float32, or have the model take its state as an input and return the new one"
@@ -120,7 +127,7 @@ def _write_qdq(source: Source, cases: Iterable[Arrays], named: Path, result: Pat
     from onnxruntime import quantization
 
     with as_input_error("model: int8 needs it in ONNX, and the export fails", Exception):
-        model = onnx.load(source.onnx_file(named.parent))
+        model = read_onnx(source.onnx_file(named.parent))
     names = [each.name for each in fed_inputs(model)]
     feeds = (dict(zip(names, case, strict=True)) for case in cases)
     reader = type("Reader", (quantization.CalibrationDataReader,), {"get_next": lambda _: next(feeds, None)})()

@@ -14,9 +14,10 @@ from torch.export.graph_signature import InputKind
 
 from workbench.common.errors import InputError
 from workbench.frontend.importers import pytorch
+from workbench.frontend.models.arguments import call_flat
 from workbench.frontend.models.snapshot import evaluating
 from workbench.frontend.models.sources import Source, TorchSource
-from workbench.frontend.torch_internals import guards_code, tree_leaves
+from workbench.frontend.torch_internals import guards_code
 from workbench.runtime.arrays import as_array, resized
 from workbench.runtime.checking import Arrays, Outputs, differ
 from workbench.runtime.inputs import varied_inputs
@@ -31,7 +32,7 @@ Sizes = Sequence[Sequence[int | Size]]
 def input_sizes(program: torch.export.ExportedProgram) -> list[list[int | Size]] | None:
     """Return the sizes of each input's axes, or None if they are all fixed."""
     values = {node.name: node.meta.get("val") for node in program.graph.nodes}
-    shapes = [getattr(values.get(name), "shape", ()) for name in program.graph_signature.user_inputs]
+    shapes = [getattr(values.get(each.name), "shape", ()) for each in pytorch.flat_inputs(program)]
     sizes = [[_size(each, program.range_constraints) for each in shape] for shape in shapes]
     return sizes if any(isinstance(size, Size) for shape in sizes for size in shape) else None
 
@@ -55,7 +56,8 @@ def _size(size: Any, ranges: dict[Any, Any]) -> int | Size:
 def _recorded(program: torch.export.ExportedProgram) -> list[str]:
     """Return the guards that PyTorch recorded where the model branches on a size, in the form that `Ranges` takes."""
     names = [spec.arg.name for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
-    numbers = {_plain(name): n for n, name in enumerate(names)} | {f"flatargs{n}": n for n in range(len(names))}
+    numbers = {_plain(each.name): number for number, each in enumerate(pytorch.flat_inputs(program))}
+    numbers |= {f"flatargs{n}": numbers[_plain(name)] for n, name in enumerate(names) if _plain(name) in numbers}
 
     def as_axis(found: re.Match[str]) -> str:
         if (number := numbers.get(_plain(found[1]))) is None:
@@ -176,7 +178,7 @@ def _graph_differs(source: TorchSource, shapes: Shapes) -> bool:
 
     def in_module(case: Arrays) -> Outputs:
         arguments = source.arguments(case)
-        outputs = [each for each in tree_leaves(source.module(*arguments)) if each is not None]
+        outputs = call_flat(source.module, source.signature, arguments)[0]
         written = [arguments[number] for number in pytorch.written_inputs(graph)]
         buffers = [source.module.get_buffer(name).flatten() for name in updated]
         return tuple(as_array(each).copy() for each in (*outputs, *written, *buffers))

@@ -18,17 +18,19 @@ from workbench.compiler.network import Network
 from workbench.frontend.importers import pytorch
 from workbench.frontend.importers.own_kernels import OwnKernels
 from workbench.frontend.importers.tracing import Notes
+from workbench.frontend.models.arguments import as_tensor, call_flat
 from workbench.frontend.models.hidden_state import naming_state, require_no_hidden_state
 from workbench.frontend.models.importing import export, write_onnx
 from workbench.frontend.models.rounding import InFloat64, Rounding, measure_allowances
 from workbench.frontend.models.snapshot import evaluating
-from workbench.frontend.torch_internals import tree_leaves
 from workbench.runtime.arrays import as_array
 from workbench.runtime.checking import Arrays, Outputs, differ, is_blank, require_informative
 from workbench.runtime.example import Example
 from workbench.runtime.inputs import informative_case, varied_inputs
 from workbench.runtime.program import Program
 from workbench.runtime.ranges import Ranges
+from workbench.runtime.signature import Signature
+from workbench.runtime.structure import Tree
 
 
 class Source(ABC):
@@ -44,8 +46,10 @@ class Source(ABC):
     original: "Source | None" = None
     held_out: Arrays = ()
 
-    def __init__(self, name: str, inputs: Sequence[Any]) -> None:
-        self.name, self.inputs = name, tuple(map(as_array, inputs))
+    def __init__(self, name: str, inputs: Sequence[Any], signature: Signature | None = None) -> None:
+        """`inputs` are flat. By default, the model takes them by position."""
+        self.name, self.inputs = name, tuple(np.asarray(as_array(each), order="C") for each in inputs)
+        self.signature = signature or Signature.of_call((self.inputs, {}))[0]
         self._examples: dict[str, Example] = {}
 
     @abstractmethod
@@ -70,6 +74,11 @@ class Source(ABC):
     def expected(self) -> Outputs:
         """The reference's outputs on the example inputs."""
         return self.run(self.inputs)
+
+    def _note_outputs(self, tree: Tree) -> None:
+        """Keep the structure of the reference's first result."""
+        if self.signature.outputs is None:
+            self.signature = replace(self.signature, outputs=tree)
 
     def example(self, dtype: str = "float32") -> Example:
         """Return the example with its allowances for rounding, so that any program in `dtype` can be checked on it."""
@@ -175,14 +184,15 @@ class TorchSource(Source):
         inputs: Sequence[Any],
         program: torch.export.ExportedProgram | None = None,
         name: str = "",
+        signature: Signature | None = None,
     ) -> None:
         """`program` is the module's export, if the caller has made it already."""
-        super().__init__(name or type(module).__name__, inputs)
+        super().__init__(name or type(module).__name__, inputs, signature)
         self.module, self._given, self._is_examined, self._is_evaluating = module, program, False, False
 
     @functools.cached_property
     def program(self) -> torch.export.ExportedProgram:
-        return self._given or export(self.module, self.inputs)
+        return self._given or export(self.module, self.inputs, signature=self.signature)
 
     @functools.cached_property
     def _numbers(self) -> frozenset[int]:
@@ -193,7 +203,7 @@ class TorchSource(Source):
         return write_onnx(self.program, folder)
 
     def with_inputs(self, inputs: Arrays) -> Source:
-        return TorchSource(self.module, inputs, name=self.name)
+        return TorchSource(self.module, inputs, name=self.name, signature=self.signature)
 
     def identity(self) -> list[str | np.ndarray]:
         program = self.program
@@ -232,8 +242,7 @@ class TorchSource(Source):
 
     def side_effects(self, inputs: Arrays) -> tuple[Arrays, Outputs]:
         with evaluating(self.module), torch.no_grad():
-            arguments = self.arguments(inputs)
-            self.module(*arguments)
+            call_flat(self.module, self.signature, arguments := self.arguments(inputs))
             return tuple(map(as_array, arguments)), self._call(inputs)
 
     def second_opinion(self, inputs: Arrays) -> Outputs | None:
@@ -278,16 +287,17 @@ class TorchSource(Source):
     @functools.cached_property
     def decomposed(self) -> torch.export.ExportedProgram:
         program = self.program
-        with naming_state(self.module, self.inputs):
+        with naming_state(self.module, self.signature, self.inputs):
             return pytorch.decomposed(program)
 
     def arguments(self, inputs: Arrays) -> list[Any]:
-        return [array.item() if n in self._numbers else torch.tensor(array) for n, array in enumerate(inputs)]
+        return [array.item() if n in self._numbers else as_tensor(array) for n, array in enumerate(inputs)]
 
     def _call(self, inputs: Arrays) -> Outputs:
         with as_input_error("model: PyTorch, the reference, cannot run it", Exception), torch.no_grad():
-            result = self.module(*self.arguments(inputs))
-        return tuple(np.array(as_array(leaf)) for leaf in tree_leaves(result) if leaf is not None)
+            leaves, tree = call_flat(self.module, self.signature, self.arguments(inputs))
+        self._note_outputs(tree)
+        return tuple(np.array(as_array(leaf)) for leaf in leaves)
 
 
 class Recorded(Notes):

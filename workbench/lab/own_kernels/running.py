@@ -29,6 +29,7 @@ from workbench.lab.races.functions import function_runner
 from workbench.lab.races.race import Contender, ContenderRunner
 from workbench.lab.trials.runner import open_function
 from workbench.runtime.checking import Arrays, Outputs
+from workbench.runtime.signature import Signature
 
 BUILD_SECONDS = 120
 FIRST_STATUS, MAX_BUFFERS = 100, 100  # a stray read ends the worker, with a status that names the buffer
@@ -89,7 +90,7 @@ def python_reference(reference: Callable[..., Any], outputs: Sequence[Any]) -> c
     @np.errstate(all="ignore")
     def run(inputs: Arrays) -> Outputs:
         try:
-            results = function_runner(reference, inputs).run(*inputs)
+            results = function_runner(reference, Signature.of_call((inputs, {}))[0], inputs).run(*inputs)
         except Exception as error:  # a user's function may raise anything
             raise InputError(
                 f"reference: it fails on the kernel's inputs: {type(error).__name__}: {first_line(error)}"

@@ -16,10 +16,10 @@ from workbench.lab.profiling.profile import Profile
 from workbench.lab.profiling.timelines import record_timelines
 from workbench.lab.races.race import example_of
 from workbench.lab.timing.limits import measure_limits
-from workbench.runtime.arrays import as_inputs
 from workbench.runtime.manifest import read_manifest
 from workbench.runtime.program import Program
 from workbench.runtime.ranges import inputs_at
+from workbench.runtime.signature import as_call
 
 
 def profile(
@@ -53,7 +53,7 @@ def profile(
         from workbench.frontend.api import compile  # imported late, because it needs PyTorch
 
         program = compile(model, inputs, **options)
-    given = as_inputs(inputs, "inputs")
+    given = program.signature.arrays(inputs, "inputs") if any(as_call(inputs)) else ()
     example = example_of(program)
     timed = tuple(program.checked(given or example.inputs))  # refuses a wrong shape here, with its own message
     calls = {None: timed} if sizes is None else inputs_at(program.manifest.ranges, timed, sizes)

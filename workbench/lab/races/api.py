@@ -1,6 +1,7 @@
 """`workbench.race` and `workbench.race_sizes`."""
 
 import contextlib
+import functools
 import math
 import numbers
 import tempfile
@@ -8,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import pandas as pd
@@ -18,7 +19,7 @@ from workbench.common.precisions import FLOAT32, MAX_LOSS
 from workbench.common.progress import progress
 from workbench.common.validation import validated
 from workbench.compiler.targets.resolving import resolve_target
-from workbench.lab.devices.device import OwnCpu
+from workbench.lab.devices.device import Device, OwnCpu
 from workbench.lab.devices.device_worker import DeviceLost, DeviceWorker, on_device
 from workbench.lab.devices.finding import find_device_spec, name_of
 from workbench.lab.devices.options import Devices, TimingOptions
@@ -28,13 +29,16 @@ from workbench.lab.own_kernels.inputs import offset_inputs
 from workbench.lab.races import race as engine
 from workbench.lab.races.functions import function_runner, limited_threads
 from workbench.lab.races.race import Contender, ContenderRunner, example_of, exported
+from workbench.lab.timing.clock import Runner
 from workbench.lab.timing.results import RATIO_COLUMNS, Measurement, ratios_to, results_table
-from workbench.runtime.arrays import as_inputs, shapes_of
+from workbench.runtime.arrays import as_arrays_of_numbers, shapes_of
 from workbench.runtime.checking import Arrays, Outputs, differ, require_informative
 from workbench.runtime.example import Example
 from workbench.runtime.inputs import informative_case
 from workbench.runtime.program import Program
 from workbench.runtime.ranges import inputs_at
+from workbench.runtime.signature import Signature, as_call
+from workbench.runtime.structure import NUMBERS
 
 Compiled = Program | CheckedKernel
 Variant = Compiled | Callable[..., Any]
@@ -59,7 +63,7 @@ def race(
         variants: By name. A program or kernel runs in a process of its own. Anything else that can be called runs in
             this one, with PyTorch and BLAS held to the same threads. An int8 program is checked against its own
             quantised model, and the others against the first that is not int8.
-        inputs: What each takes; by default, the first program's example.
+        inputs: What each takes, in a tuple or by name in a dict; by default, the first program's example.
         sizes: For programs whose shapes vary: the lengths to cut or repeat the inputs to, for one race each. Each is a
             number, or a tuple with one for each axis that varies.
         rounds: How many turns each gets.
@@ -85,17 +89,24 @@ def race(
     }
     if inputs is None and not programs:
         raise InputError("inputs: must be given where no variant is a program or a kernel")
-    if inputs is None:
-        inputs = next(iter(examples.values())).inputs
-    given = inputs if isinstance(inputs, list | tuple) else [inputs]
-    arrays = as_inputs(given, "inputs")
+    signature, given = _call_of(inputs, programs, examples)
+    try:
+        arrays = as_arrays_of_numbers(given)
+    except InputError as error:
+        raise InputError(f"inputs: {error}") from None
+    orders = {name: _order(each, signature, given) for name, each in programs.items()}
     if sizes is not None:
-        ranges = (each.manifest.ranges for each in programs.values() if isinstance(each, Program))
-        settings = {"rounds": rounds, "tolerance": tolerance, "check": check, **devices}
-        calls = inputs_at(next(filter(None, ranges), None), arrays, sizes).items()
-        return _by_size([(size, race(variants, [*map(_like, each, given)], **settings)) for size, each in calls])
-    for program in programs.values():
-        arrays = tuple(program.checked(given))
+        varying = (name for name, each in programs.items() if isinstance(each, Program) and each.manifest.ranges)
+        leader = next(varying, None)
+        ranges, order = (cast(Program, programs[leader]).manifest.ranges, orders[leader]) if leader else (None, [])
+        settings, tables = {"rounds": rounds, "tolerance": tolerance, "check": check, **devices}, []
+        for size, own in inputs_at(ranges, [arrays[at] for at in order], sizes).items():
+            args, kwargs = signature.call(map(_like, _placed(own, order, arrays), given))
+            tables.append((size, race(variants, _named(signature, args, kwargs), **settings)))
+        return _by_size(tables)
+    for name, program in programs.items():
+        arrays = _placed(program.checked([given[at] for at in orders[name]]), orders[name], arrays)
+        examples[name] = replace(examples[name], inputs=_placed(examples[name].inputs, orders[name], arrays))
     specs = _specs(programs, options, len(variants))
     spec = next(iter(specs.values()), DeviceSpec(str(resolve_target())))
     # Functions get as many threads as the programs have, if those agree.
@@ -103,7 +114,9 @@ def race(
     limits_functions = same_threads and spec.is_own_cpu and len(programs) < len(variants)
 
     # The positions of the inputs that must keep their values.
-    fixed = {number for each in programs.values() if isinstance(each, Program) for number in each.manifest.fixed}
+    fixed = {
+        orders[name][n] for name, each in programs.items() if isinstance(each, Program) for n in each.manifest.fixed
+    }
     fixed |= {number for number, each in enumerate(given) if isinstance(each, bool | int | float)}
     if any(isinstance(each, CheckedKernel) for each in programs.values()):
         fixed |= set(offset_inputs(arrays))
@@ -111,8 +124,9 @@ def race(
     def contender(name: str, each: Variant, folder: Path) -> Contender:
         if isinstance(each, Compiled):
             opened = exported(name, each.export(folder)) if isinstance(each, Program) else each.contender(name)
-            return replace(opened, spec=specs[name], example=None)  # here each must also match the first
-        return Contender(name, lambda _: function_runner(each, given, fixed), in_process=True)
+            in_order = functools.partial(_open_in_order, opened.open, orders[name])
+            return replace(opened, open=in_order, spec=specs[name], example=None)  # each must also match the first
+        return Contender(name, lambda _: function_runner(each, signature, given, fixed), in_process=True)
 
     with (
         progress("Checking and timing"),
@@ -142,7 +156,7 @@ def race(
             if check == "raise" or not number:
                 raise (CheckError if row.cause == Cause.WRONG else RunError)(f"{row.variant}: {row.comment}")
             warnings.warn(f"{row.variant} is not timed: {row.comment}", stacklevel=2)
-    return _table(rows, programs, specs, arrays)
+    return _table(rows, programs, specs, [arrays[at] for at in next(iter(orders.values()), ())])
 
 
 def race_sizes(
@@ -157,6 +171,51 @@ def race_sizes(
     if not (callable(variants_for) and sizes):
         raise InputError("race_sizes takes a function from a size to the variants, and a list of sizes")
     return _by_size([(size, race(variants_for(size), **options)) for size in sizes])
+
+
+def _call_of(
+    inputs: Any, programs: Mapping[str, Compiled], examples: Mapping[str, Example]
+) -> tuple[Signature, list[Any]]:
+    """Return how the variants are called, and the flat inputs. Without `inputs`, the first program's example serves."""
+    if inputs is None:
+        name, first = next(iter(programs.items()))
+        if isinstance(first, Program):
+            return first.signature, list(examples[name].inputs)
+        inputs = examples[name].inputs
+    try:
+        return Signature.of_call(as_call(inputs))
+    except InputError as error:
+        raise InputError(f"inputs: {error}") from None
+
+
+def _order(program: Compiled, signature: Signature, given: Sequence[Any]) -> list[int]:
+    """Return the place of each of the program's flat inputs among the race's. Names may come in any order."""
+    marked = [each if isinstance(each, NUMBERS) else np.empty(0) for each in given]  # a tensor may be given twice
+    args, kwargs = signature.call(marked)
+    own = program.signature.flat_inputs(args, kwargs) if isinstance(program, Program) else [*args, *kwargs.values()]
+    order: list[int] = []
+    for leaf in own:
+        places = [at for at, each in enumerate(marked) if each is leaf and at not in order]
+        if not places:
+            raise InputError("inputs: must hold a tensor or a number for each of the program's inputs")
+        order.append(places[0])
+    return order
+
+
+def _placed(own: Arrays, order: Sequence[int], inputs: Arrays) -> Outputs:
+    """Return the race's inputs, with a program's own in their places."""
+    placed = dict(zip(order, own, strict=True))
+    return tuple(placed.get(at, each) for at, each in enumerate(inputs))
+
+
+def _named(signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return dict(zip(signature.positional, args, strict=False)) | kwargs if kwargs else args
+
+
+def _open_in_order(open_runner: Callable[[Device], Runner], order: list[int], device: Device) -> Runner:
+    runner = open_runner(device)
+    timed = runner.timed and (lambda inputs, own=runner.timed: own([inputs[at] for at in order]))
+    return replace(runner, run=lambda *inputs: runner.run(*[inputs[at] for at in order]), timed=timed)
 
 
 def _by_size(tables: Sequence[tuple[Any, pd.DataFrame]]) -> pd.DataFrame:

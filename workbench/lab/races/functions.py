@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from workbench.common.errors import CheckError, InputError
 from workbench.lab.timing.clock import Runner, Timed, clocked
 from workbench.runtime.arrays import aligned_copy, as_array
 from workbench.runtime.checking import Arrays
+from workbench.runtime.signature import Signature
+from workbench.runtime.structure import flatten
 
 LEAST_SCALE = 0.9
 MIN_HALVES = 1024  # a shorter float16 array has too few scaled forms
@@ -21,20 +23,22 @@ MIN_HALVES = 1024  # a shorter float16 array has too few scaled forms
 PROBES, MAX_MISSES, GAIN = 9, 1, 1.5
 
 
-def function_runner(function: Callable[..., Any], like: Sequence[Any], fixed: Collection[int] = ()) -> Runner:
+def function_runner(
+    function: Callable[..., Any], signature: Signature, like: Sequence[Any], fixed: Collection[int] = ()
+) -> Runner:
     """Wrap a function, which gets its own copy of the inputs: in the types of `like`, or as tensors if that fails.
 
     Only the call is timed. Each timed call gets new values, except in the inputs whose positions are in `fixed`.
     """
     torch = sys.modules.get("torch")
     is_module = torch is not None and isinstance(function, torch.nn.Module)
-    call = torch.no_grad()(lambda *inputs: function(*inputs)) if torch and is_module else function
+    call = torch.no_grad()(functools.partial(function)) if torch and is_module else function
     takes_tensors = is_module
     # Every call gets new objects over the same memory. They are kept, so that no `id` comes twice. A function that
     # knows its inputs by identity then does the work each time, and one that knows them by address fails its check.
     memory, handed = dict[int, Any](), list[Any]()
 
-    def converted(inputs: Arrays) -> list[Any]:
+    def bound(inputs: Arrays) -> Callable[[], Any]:
         def one(number: int, given: Any) -> Any:
             if isinstance(given, bool | int | float):
                 return inputs[number].item()
@@ -44,17 +48,18 @@ def function_runner(function: Callable[..., Any], like: Sequence[Any], fixed: Co
             view[...] = inputs[number]
             if torch and (takes_tensors or isinstance(given, torch.Tensor)):
                 view = torch.from_numpy(view)
-                if isinstance(given, torch.Tensor) and not given.is_cpu:
-                    return view.to(given.device)
+                if isinstance(given, torch.Tensor) and (not given.is_cpu or given.dtype == torch.bfloat16):
+                    return view.to(given)
             handed.append(view)
             return view
 
-        return [one(*pair) for pair in enumerate(like)]
+        args, kwargs = signature.call(itertools.starmap(one, enumerate(like)))
+        return functools.partial(call, *args, **kwargs)
 
     def run(*inputs: np.ndarray) -> Arrays:
         nonlocal takes_tensors
         try:
-            return tuple(_arrays_in(call(*converted(inputs))))
+            return _arrays_in(bound(inputs)())
         except Exception as error:
             if takes_tensors or not torch:
                 raise
@@ -66,7 +71,7 @@ def function_runner(function: Callable[..., Any], like: Sequence[Any], fixed: Co
                 raise error from None
 
     def timed(inputs: Arrays) -> Timed:
-        return _without_repeats(lambda values: clocked(functools.partial(call, *converted(values)))(), inputs, fixed)
+        return _without_repeats(lambda values: clocked(bound(values))(), inputs, fixed)
 
     return Runner(run, timed)
 
@@ -82,14 +87,11 @@ def limited_threads(threads: int) -> Iterator[None]:
         yield
 
 
-def _arrays_in(result: Any) -> Iterator[np.ndarray]:
-    if isinstance(result, Mapping | list | tuple):
-        for item in result.values() if isinstance(result, Mapping) else result:
-            yield from _arrays_in(item)
-    elif result is not None:
-        if (array := np.array(as_array(result))).dtype.kind not in "biuf":
-            raise InputError(f"it returns {type(result).__name__}, where arrays of numbers are needed")
-        yield array
+def _arrays_in(result: Any) -> Arrays:
+    arrays = tuple(np.array(as_array(each)) for each in flatten(result)[0])
+    if isinstance(result, str) or any(each.dtype.kind not in "biuf" for each in arrays):
+        raise InputError(f"it returns {type(result).__name__}, where arrays of numbers are needed")
+    return arrays
 
 
 def _without_repeats(time: Callable[[Arrays], float], inputs: Arrays, fixed: Collection[int]) -> Timed:

@@ -52,7 +52,8 @@ def open_torch(model: Any, example: Arrays, threads: int, on_gpu: bool, compiled
             forward(copy.deepcopy(model).to(memory_format=torch.channels_last), *arguments(copy.deepcopy(example)))
             model = model.to(memory_format=torch.channels_last)
     if compiled:
-        model = _compiled(model)
+        set_up_inductor()
+        model = torch.compile(model)
 
     def run(*inputs: np.ndarray) -> Arrays:
         return [leaf.cpu().numpy() for leaf in tree_leaves(forward(model, *arguments(inputs))) if leaf is not None]
@@ -64,7 +65,7 @@ def open_torch(model: Any, example: Arrays, threads: int, on_gpu: bool, compiled
     return Runner(run, timed)
 
 
-def _compiled(module: Any) -> Any:
+def set_up_inductor() -> None:
     config = inductor_config()
     config.freezing = True  # as an option of `compile`, it comes too late for tracing
     # conda's PyTorch keeps its vector maths in a library that Inductor does not link. Inductor's trial of vector
@@ -72,7 +73,6 @@ def _compiled(module: Any) -> Any:
     if sleef := next(Path(sys.base_prefix, "lib").glob("libsleef.so*"), None):
         ctypes.CDLL(str(sleef), ctypes.RTLD_GLOBAL)
         config.cpp.vec_isa_ok = True
-    return torch.compile(module)
 
 
 def _prepare_for_autocast(module: Any) -> None:

@@ -28,9 +28,9 @@ from workbench.lab.devices.options import Devices
 from workbench.lab.tuning import models
 from workbench.lab.tuning.journal import TRIALS, search_folder
 from workbench.lab.tuning.loop import TuningArguments
-from workbench.runtime.arrays import as_inputs
 from workbench.runtime.program import Program
 from workbench.runtime.ranges import inputs_at
+from workbench.runtime.signature import as_call
 from workbench.runtime.targets import parse_target
 
 SUBJECT = "search.txt"  # says what the folder's trials were measured for
@@ -88,7 +88,7 @@ def tune(
         CheckError: The program differs from the model, or the model's outputs are all zero or ignore its inputs.
         RunError: No trial was valid, or the device was lost.
     """
-    params, kernels, inputs = options.pop("params", None), options.pop("kernels", None), as_inputs(inputs, "inputs")
+    params, kernels = options.pop("params", None), options.pop("kernels", None)
     keywords = {name: options.pop(name) for name in ("host", "disable", "passes", "check", "cache") if name in options}
     values = {"trials": trials, "seed": seed, "minutes": minutes, "history": history, "out": out}
     given = validated(_Arguments, values | options)
@@ -97,7 +97,7 @@ def tune(
     known = choose_records(records, given.any_target, settings.target if given.pretuned else None, ALL_TRIALS)
     own_kernels = own_kernels_for(kernels or {}, settings.target)
     require_int8_options(dtype, calibration, max_loss)
-    if not inputs and isinstance(model, torch.nn.Module | tvm.IRModule):
+    if not any(as_call(inputs)) and isinstance(model, torch.nn.Module | tvm.IRModule):
         raise InputError("inputs: a module needs example inputs, on which it is checked and timed")
     if given.out and any(given.out.glob("[!.]*")) and not Folder(given.out, "search").owns(SUBJECT):
         raise InputError(f"out: {given.out} holds files that workbench.tune did not write; use a new or empty folder")

@@ -236,6 +236,9 @@ def _convert(x: Tensor, *, dtype: torch.dtype | None = None) -> Tensor:
     return emit(op.astype, x, dtype_name(dtype))
 
 
+rule(torch.ops.prims.convert_element_type)(lambda x, dtype: _convert(x, dtype=dtype))
+
+
 def _each(name: str, formula: Callable[..., Any], *tensors: Tensor) -> Tensor:
     def kernel(*inputs: Any) -> Any:
         return te.compute(inputs[0].shape, lambda *at: formula(*(each[at] for each in inputs)), name)

@@ -14,8 +14,18 @@ import onnx
 import torch
 from onnx import helper, numpy_helper
 
-from workbench.frontend.importers.onnx import flow, layers, maths, quantisation, recurrent, shapes, vision  # noqa: F401
-from workbench.frontend.importers.onnx.rules import RULES, torch_type
+from workbench.frontend.importers.onnx import (  # noqa: F401
+    attention,
+    flow,
+    fused,
+    layers,
+    maths,
+    quantisation,
+    recurrent,
+    shapes,
+    vision,
+)
+from workbench.frontend.importers.onnx.rules import RULES, FourBits, is_four_bits, torch_type
 from workbench.frontend.importers.operands import require
 from workbench.frontend.importers.own_kernels import OwnKernels
 from workbench.frontend.importers.tracer import dtype_name
@@ -27,6 +37,7 @@ STANDARD = ("", "ai.onnx")
 # Their results need not have their inputs' type.
 OWN_TYPES = {"Cast", "CastLike", "BitCast", "EyeLike", "Range", "LayerNormalization", "Loop", "Scan", "SequenceInsert"}
 OWN_TYPES |= {"QuantizeLinear", "DequantizeLinear"}
+READING_FOUR_BITS = {"DequantizeLinear", "GatherBlockQuantized", "Cast"}
 OLDEST_OPSET = 7  # before it, broadcasting had other rules
 FROM_START = "workbench.from_start"
 NEVER_NEGATIVE = re.compile(r"target=torch\.ops\.aten\.(embedding|gather|scatter|index_select)")
@@ -69,9 +80,11 @@ def _version(imports: Sequence[onnx.OperatorSetIdProto], default: int = OLDEST_O
     return next((each.version for each in imports if each.domain in STANDARD), default)
 
 
-def _tensor(proto: onnx.TensorProto) -> torch.Tensor:
+def _tensor(proto: onnx.TensorProto) -> torch.Tensor | FourBits:
+    if is_four_bits(array := numpy_helper.to_array(proto)):
+        return FourBits(torch.from_numpy(array.astype("int8")))
     torch_type(proto.data_type)
-    return torch.from_numpy(np.array(numpy_helper.to_array(proto)))
+    return torch.from_numpy(np.array(array))
 
 
 def _in_float32(run: Callable[..., Any], inputs: list[Any]) -> Any:
@@ -118,6 +131,10 @@ class _Runner:
                 self.notes.used(name)
             with in_layer(layer, node.op_type):
                 inputs = [scope[name] if name else None for name in node.input]
+                if any(isinstance(each, FourBits) for each in inputs):
+                    if node.op_type not in READING_FOUR_BITS:
+                        raise NotImplementedError("4-bit integers are supported only as weights that are dequantised")
+                    inputs = [each.steps if isinstance(each, FourBits) else each for each in inputs]
                 if any(each.key == FROM_START for each in node.metadata_props):
                     require(scope[node.input[1]] >= 0, "an index is negative")
                 if (own := self.kernels.first_of(names_of(node))) is None:

@@ -8,10 +8,8 @@ from tvm import relax
 
 from workbench.frontend.importers.decompositions.indexing import along
 from workbench.frontend.importers.onnx import layers, maths
-from workbench.frontend.importers.onnx.rules import RULES, rule, torch_type
+from workbench.frontend.importers.onnx.rules import MICROSOFT, RULES, chosen, rule, torch_type
 from workbench.frontend.importers.tracer import Traced, emit
-
-MICROSOFT = "com.microsoft."
 
 
 def _spread(values: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
@@ -98,7 +96,7 @@ def _gemm(*inputs: Any, alpha: float = 1, transA: int = 0, transB: int = 0) -> T
 
 
 @rule(MICROSOFT + "MatMulIntegerToFloat")
-def _product_to_float(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, *others: Any) -> Tensor:
+def product_to_float(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, *others: Any) -> Tensor:
     a_zero, b_zero, bias = (*others, None, None, None)[:3]
     result = integer_product(a, b, a_zero, b_zero).float() * (a_scale * b_scale)
     return result if bias is None else result + bias
@@ -115,7 +113,66 @@ def _quantise_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 @rule(MICROSOFT + "DynamicQuantizeMatMul")
 def _dynamic_product(x: Tensor, b: Tensor, b_scale: Tensor, b_zero: Any = None, bias: Any = None) -> Tensor:
     a, scale, zero = _quantise_dynamically(x)
-    return _product_to_float(a, b, scale, b_scale, zero, b_zero, bias)
+    return product_to_float(a, b, scale, b_scale, zero, b_zero, bias)
+
+
+def _unpacked(packed: Tensor, bits: int) -> Tensor:
+    """Split each byte along the last axis into its numbers, the lowest bits first."""
+    return torch.stack([(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], -1).flatten(-2)
+
+
+@rule(MICROSOFT + "MatMulNBits")
+def _product_of_few_bits(
+    x: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    zeros: Any = None,
+    groups: Any = None,
+    bias: Any = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+) -> Tensor:
+    """Floats meet every `accuracy_level`, which is the least that will do."""
+    chosen("bits", bits, dict.fromkeys((2, 4, 8)))
+    groups = torch.arange(K) // block_size if groups is None else groups[:K].long()
+    if zeros is not None:
+        zeros = zeros.reshape(N, -1) if zeros.is_floating_point() else _unpacked(zeros.reshape(N, -1), bits)
+    steps = _unpacked(packed.reshape(N, -1), bits)[:, :K].float() - (
+        2 ** (bits - 1) if zeros is None else zeros[:, groups]
+    )
+    product = x @ (steps * scales.reshape(N, -1)[:, groups]).to(x.dtype).T
+    return product if bias is None else product + bias
+
+
+@rule(MICROSOFT + "GatherBlockQuantized")
+def _gather_of_few_bits(
+    table: Tensor,
+    indices: Tensor,
+    scales: Tensor,
+    zeros: Any = None,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+    block_size: int = 128,
+    bits: int = 4,
+) -> Tensor:
+    if table.dtype == torch.uint8:  # packed, where ONNX's own 4-bit types arrive unpacked
+        table, middle = _unpacked(table, bits), torch.tensor(2 ** (bits - 1))
+        zeros = middle if zeros is None else _unpacked(zeros, bits)[..., : scales.shape[-1]]
+    return RULES["Gather"](dequantise(table, scales, zeros, quantize_axis, block_size), indices, axis=gather_axis)
+
+
+@rule(MICROSOFT + "DynamicQuantizeLSTM")
+def _recurrent(x: Tensor, *inputs: Any, **attributes: Any) -> tuple[Tensor, ...]:
+    """Its weights are dequantised, and its state stays in floats."""
+
+    def floats(steps: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+        return (steps.mT.float() - zero.view(len(steps), -1, 1)) * scale.view(len(steps), -1, 1)
+
+    return RULES["LSTM"](x, floats(inputs[0], *inputs[7:9]), floats(inputs[1], *inputs[9:]), *inputs[2:7], **attributes)
 
 
 @rule(MICROSOFT + "QLinearConcat")

@@ -6,6 +6,7 @@ an attribute into an input, one parameter serves both. A rule that declares `ops
 operator set's version or the number of outputs.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,18 @@ from workbench.frontend.importers.tracer import DecidesShape, Rules, Traced, dty
 
 RULES = Rules()
 rule = RULES.add
+MICROSOFT = "com.microsoft."
+
+
+@dataclass(frozen=True)
+class FourBits:
+    """A weight of 4-bit integers, held in bytes. Only an operator that reads it as a number may have it."""
+
+    steps: torch.Tensor
+
+
+def is_four_bits(array: Any) -> bool:
+    return isinstance(array, np.ndarray) and array.dtype.name in ("int4", "uint4")
 
 
 def numbers(value: Any) -> list[Any]:
