@@ -126,6 +126,16 @@ def workbench(*arguments, cwd):
     return subprocess.run([WORKBENCH, *map(str, arguments)], cwd=cwd, capture_output=True, text=True)
 
 
+def with_numpy_alone(scratch, *arguments, cwd=None, **environment):
+    """Runs Python where it can import no package but numpy."""
+    if not (packages := scratch / "packages").exists():
+        packages.mkdir()
+        for each in Path(np.__file__).parents[1].glob("numpy*"):
+            (packages / each.name).symlink_to(each)
+    command = [sys.executable, "-S", *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, env={"PYTHONPATH": packages} | environment, capture_output=True, text=True)
+
+
 def papermill(notebook, *arguments, cwd):
     source = notebook if isinstance(notebook, Path) else ROOT / "notebooks" / f"{notebook}.ipynb"
     command = [Path(sys.executable).with_name("papermill"), source, f"{source.stem}.out.ipynb"]

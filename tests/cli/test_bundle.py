@@ -8,6 +8,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import helpers
 import numpy as np
 import pandas as pd
 import pytest
@@ -18,7 +19,7 @@ from helpers import Function, needs
 import workbench
 from workbench import cli
 from workbench.cli.bundle import bundle
-from workbench.cli.bundled.run import MODEL
+from workbench.cli.bundle_script import MODEL
 from workbench.common.host import find_tool
 from workbench.lab.races.pytorch_peer import open_torch
 from workbench.runtime import cuda, nvrtc
@@ -48,15 +49,7 @@ def bundled(tmp_path_factory):
 
 @pytest.fixture
 def with_numpy_alone(tmp_path):
-    (packages := tmp_path / "packages").mkdir()
-    for each in Path(np.__file__).parents[1].glob("numpy*"):
-        (packages / each.name).symlink_to(each)
-
-    def run(folder, *flags, **environment):
-        command = [sys.executable, "-S", folder / "run.py", *map(str, flags)]
-        return subprocess.run(command, env={"PYTHONPATH": packages} | environment, capture_output=True, text=True)
-
-    return run
+    return lambda folder, *flags, **names: helpers.with_numpy_alone(tmp_path, folder / "run.py", *flags, **names)
 
 
 def test_it_holds_no_path_of_this_machine(bundled):
@@ -129,8 +122,8 @@ def test_an_export_with_several_outputs_is_bundled(with_numpy_alone, tmp_path):
     ("file", "change", "status", "message"),
     [
         ("program.json", lambda manifest: {"weights": [[0, *each[1:]] for each in manifest["weights"]]}, 1, "wrong"),
-        ("program.json", lambda _: {"checksums": {"weights.bin": 1}}, 2, "weights.bin is damaged"),
-        ("bundle.json", lambda _: {"cpu_features": ["avx1024"]}, 2, "needs avx1024"),
+        ("standalone.json", lambda _: {"checksums": {"weights.bin": 1}}, 2, "weights.bin is damaged"),
+        ("standalone.json", lambda _: {"cpu_features": ["avx1024"]}, 2, "needs avx1024"),
     ],
 )
 def test_what_is_wrong_or_cannot_run_is_not_timed(file, change, status, message, bundled, with_numpy_alone, tmp_path):

@@ -3,7 +3,6 @@
 import os
 from dataclasses import replace
 
-import numpy as np
 import onnx
 import pytest
 import torch

@@ -20,6 +20,7 @@ from workbench.runtime.example import Example
 from workbench.runtime.library import Library, generated_code
 from workbench.runtime.manifest import EXAMPLE, MANIFEST, PARTS, WEIGHTS, Manifest, read_manifest
 from workbench.runtime.runnable import require_runnable
+from workbench.runtime.standalone.writing import add_standalone
 from workbench.runtime.targets import describe, is_gpu, parse_target
 from workbench.runtime.threads import fork_safe_lock, use_threads
 
@@ -117,21 +118,24 @@ class Program(BaseProgram):
         tensors = [tvm.runtime.tensor(array, self._device) for array in self.checked(inputs)]
         return tensors + self._first_state() + self._weight_tensors[len(self.manifest.state) :]
 
-    def export(self, folder: str | Path, *, in_parts: bool = False) -> Path:
+    def export(self, folder: str | Path, *, in_parts: bool = False, standalone: bool = False) -> Path:
         """Write the program with its weights, for `workbench.load`. Other files in an earlier export stay.
 
-        With `in_parts`, each large weight gets its own file, which similar programs can then share on disk.
+        With `in_parts`, each large weight gets its own file, which similar programs can then share on disk. With
+        `standalone`, the folder also gets TVM's runtime, a C library with an example, and a loader for numpy alone.
         """
+        if in_parts and standalone:
+            raise InputError("in_parts: a standalone export keeps its weights in one file")
         whole, files = self.borrowing(()) if self.lender else self, Folder(Path(folder), "export")
         try:
             files.require_ours_or_empty("an exported program")
             with files.replacing() as draft:
-                whole.write(draft, in_parts)
+                whole.write(draft, in_parts, standalone)
         except OSError as error:
             raise InputError(f"cannot export to {folder}: {error.strerror or error}") from error
         return Path(folder)
 
-    def write(self, folder: Path, in_parts: bool = False) -> None:
+    def write(self, folder: Path, in_parts: bool = False, standalone: bool = False) -> None:
         """Write the program's files into an empty folder."""
         self.library.write(folder)
         if self.example:
@@ -144,6 +148,8 @@ class Program(BaseProgram):
         version = 4 if self.manifest.ranges else 3 if parts else 2  # the oldest that can hold it
         update = {"checksums": checksums, "parts": [name for name, _ in parts], "format_version": version}
         (folder / MANIFEST).write_text(self.manifest.model_copy(update=update).model_dump_json())
+        if standalone:
+            add_standalone(folder, self.manifest, self.signature, self.example, self.source)
 
     def _weight_parts(self) -> list[tuple[str, np.ndarray]]:
         """Cut the block before and after each large weight, and name each part for its content."""

@@ -77,11 +77,11 @@ class FlatGraph(torch.nn.Module):
 
     def __init__(self, graph: fx.GraphModule, constants: Mapping[int, Any]) -> None:
         super().__init__()
-        self.graph = copy.deepcopy(graph)
-        for node in self.graph.graph.nodes:
+        self.model = copy.deepcopy(graph)
+        for node in self.model.graph.nodes:
             if node.target in (aten.view.default, aten._unsafe_view.default):
                 node.target = aten.reshape.default  # the strides here need not be the caller's
-        self.graph.recompile()
+        self.model.recompile()
         nodes = graph.graph.find_nodes(op="placeholder")
         values = {n: value_of(node) for n, node in enumerate(nodes) if node.users and n not in constants}
         tensors = {number: each for number, each in values.items() if isinstance(each, torch.Tensor)}
@@ -122,5 +122,5 @@ class FlatGraph(torch.nn.Module):
                 assume(given[number].shape[axis] == given[first].shape[at])
         given |= {number: given[source].shape[axis] for number, (source, axis) in self._sizes.items()}
         given |= {number: each.shape[0] for number, each in zip(self.lengths, inputs[len(self.orders) :], strict=False)}
-        results = self.graph(*map(given.get, range(self._count)))
+        results = self.model(*map(given.get, range(self._count)))
         return [x.permute(order) if order else x for x, order in zip(results, self.result_orders, strict=True)]

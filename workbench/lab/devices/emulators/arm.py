@@ -49,7 +49,7 @@ text:     .ascii "rpc.ServerLoop"
 def reason_not_emulated(target: tvm.target.Target) -> str | None:
     if target.kind.name != "llvm" or triple_of(target) != "aarch64-linux-gnu":
         return "only CPU code for aarch64-linux-gnu can be emulated"
-    if not (install.find_emulator("aarch64") and install.ARM_ROOT.exists()):
+    if not (install.find_emulator("aarch64") and install.has_arm_runtime()):
         return "emulating it needs `workbench get-emulators --arm`"
     return None
 

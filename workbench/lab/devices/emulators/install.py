@@ -11,12 +11,12 @@ from pathlib import Path
 from workbench.common.errors import RunError
 from workbench.common.files import replacing_folder
 from workbench.common.host import find_tool, run_tool
+from workbench.common.shipped import ARM_ROOT, EMULATORS
+from workbench.runtime.standalone.ffi import EXTRA, LIBRARIES
 
-HOME = Path(sys.prefix) / "share" / "tvm-workbench"
-EMULATORS, ARM_ROOT = HOME / "qemu", HOME / "aarch64"
 ARCHITECTURES = ("hexagon", "aarch64")
 ARM_SYSTEM = ("libc6-arm64-cross", "libstdc++6-arm64-cross", "libgcc-s1-arm64-cross")
-ARM_RUNTIME = ("libtvm_ffi.so", "libtvm_runtime.so")
+ARM_RUNTIME = (*LIBRARIES, EXTRA)
 REMEDY = "on Debian or Ubuntu run `workbench get-emulators`; elsewhere install qemu-user"
 _download = functools.partial(run_tool, seconds=3600)
 
@@ -41,10 +41,15 @@ def get_emulators() -> None:
     raise RunError("this system's QEMU packages have no Hexagon emulator; it needs QEMU 6 or later")
 
 
+def has_arm_runtime() -> bool:
+    return all((ARM_ROOT / "lib" / name).exists() for name in ARM_RUNTIME)
+
+
 def get_arm_runtime() -> None:
     """The C and C++ libraries from the system's packages, and TVM's runtime from its own ARM wheels."""
-    if ARM_ROOT.exists():
+    if has_arm_runtime():
         return
+    shutil.rmtree(ARM_ROOT, ignore_errors=True)
     with tempfile.TemporaryDirectory() as scratch, replacing_folder(ARM_ROOT) as draft:
         system = _unpack(Path(scratch, "system"), *ARM_SYSTEM) / "usr" / "aarch64-linux-gnu" / "lib"
         shutil.copytree(system, draft / "lib", symlinks=True)

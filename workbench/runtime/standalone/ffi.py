@@ -1,27 +1,29 @@
-"""Loads a bundle's program through TVM's stable C interface. TVM's Python binding fits only one version of Python."""
+"""Calls TVM's runtime through its stable C interface. TVM's Python binding fits only one version of Python."""
 
 import contextlib
 import ctypes
+import os
 import shutil
 import tempfile
+import threading
+import weakref
 from collections.abc import Callable
 from ctypes import POINTER, byref, c_char_p, c_int32, c_int64, c_size_t, c_void_p
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from workbench.common.errors import RunError, first_line
 from workbench.common.host import run_tool
-from workbench.lab.timing.clock import Runner, Timed, clocked
-from workbench.runtime.arrays import aligned_copy
-from workbench.runtime.checking import Arrays
+from workbench.runtime.arrays import ALIGNMENT, aligned_copy
 
 RUNTIME, SOURCE, CUBIN = "runtime", "kernels.cu", "kernels.cubin"
 CPU, CUDA = 1, 2  # DLPack's device types
 EXISTS, COMPUTE_VERSION, DEVICE_NAME = 0, 4, 5  # TVM's device attributes
-POOLED_ALLOCATOR = 2
+POOLED_ALLOCATOR, SHARE_ALL_CORES = 2, -3
 LIBRARIES = ("libtvm_ffi.so", "libtvm_runtime.so")
+EXTRA = "libtvm_runtime_extra.so"  # an export has it only if its program sorts
 # The type indices in tvm/ffi/c_api.h.
 NONE, INT, BOOL, POINTER_TYPE, DTYPE, DEVICE, C_STRING, SMALL_STRING = 0, 1, 2, 4, 5, 6, 8, 11
 FIRST_OBJECT, STRING, TENSOR = 64, 65, 70
@@ -45,38 +47,57 @@ class _Tensor(ctypes.Structure):
     )
 
 
-class Object(NamedTuple):
-    """A reference to one of TVM's objects. It stays valid until `Runtime.release`."""
+class Object:
+    """A reference to one of TVM's objects, which is released with it."""
 
-    kind: int
-    address: int
+    def __init__(self, kind: int, address: int, library: ctypes.CDLL) -> None:
+        self.kind, self.address = kind, address
+        weakref.finalize(self, library.TVMFFIObjectDecRef, c_void_p(address)).atexit = False
 
 
 class Runtime:
+    _own = threading.local()
+
     def __init__(self, folder: Path) -> None:
-        self._c, _ = (ctypes.CDLL(str(folder / name), ctypes.RTLD_GLOBAL) for name in LIBRARIES)
+        os.environ.setdefault("TVM_BIND_THREADS", "0")  # TVM would pin threads outside the process's CPU mask
+        self._c, runtime = (_library(folder, name) for name in LIBRARIES)
+        if (folder / EXTRA).exists():
+            _library(folder, EXTRA)
+        self._set_threads = runtime["_ZN3tvm7runtime9threading17SetMaxConcurrencyEi"]
         self._callbacks: list[Any] = []
+
+    def use_threads(self, threads: int) -> None:
+        """TVM makes a pool for each thread that calls it, as large as that thread's first program asks for."""
+        if getattr(self._own, "threads", None) != threads:
+            self._set_threads(threads)
+            if threads > 1:
+                self.call("runtime.NumThreads")
+                self.call("runtime.config_threadpool", SHARE_ALL_CORES, threads)
+                self._set_threads(threads)
+            self._own.threads = threads
+
+    def waiting_for(self, device_type: int) -> Callable[[], Any]:
+        return self.bound("runtime.Device_StreamSync", Value(DEVICE, 0, device_type), 0)
 
     def call(self, function: str | Object, *arguments: Any) -> Any:
         return self.bound(function, *arguments)()
 
     def bound(self, function: str | Object, *arguments: Any) -> Callable[[], Any]:
         """Return a call of a global function or a function object, with its arguments converted in advance."""
-        handle = self._global(function) if isinstance(function, str) else c_void_p(function.address)
+        callee = self._global(function) if isinstance(function, str) else function
         kept = [ctypes.create_string_buffer(each.encode()) if isinstance(each, str) else each for each in arguments]
         values = (Value * len(kept))(*map(_value, kept))
 
         def call() -> Any:
-            self._require(self._c.TVMFFIFunctionCall(handle, values, len(kept), byref(result := Value())))
-            return _from_value(result)
+            self._require(
+                self._c.TVMFFIFunctionCall(c_void_p(callee.address), values, len(kept), byref(result := Value()))
+            )
+            return self._from_value(result)
 
         return call
 
     def member(self, module: Object, name: str) -> Object:
         return self.call("ffi.ModuleGetFunction", module, name, False)
-
-    def release(self, value: Object) -> None:
-        self._c.TVMFFIObjectDecRef(c_void_p(value.address))
 
     def register(self, name: str, function: Callable[[], bytes]) -> None:
         """Register a global function that ignores its arguments."""
@@ -94,17 +115,20 @@ class Runtime:
         self._require(self._c.TVMFFIFunctionCreate(None, callback, None, byref(handle := c_void_p())))
         self._require(self._c.TVMFFIFunctionSetGlobal(byref(_Bytes(name.encode(), len(name))), handle, 1))
 
-    def view(self, array: np.ndarray) -> Object:
-        """Return a tensor on the CPU that shares an aligned array's memory."""
+    def _view(self, array: np.ndarray) -> Object:
         capsule, api = ctypes.py_object(array.__dlpack__()), ctypes.pythonapi
         address = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(("PyCapsule_GetPointer", api))
         pointer = c_void_p(address(capsule, b"dltensor"))
         self._require(self._c.TVMFFITensorFromDLPack(pointer, 0, 0, byref(handle := c_void_p())))
         api.PyCapsule_SetName(capsule, _USED_CAPSULE)
-        return Object(TENSOR, handle.value or 0)
+        return Object(TENSOR, handle.value or 0, self._c)
 
     def tensor(self, array: np.ndarray, device_type: int) -> Object:
-        """Copy an array to the first device of this type."""
+        """Put an array on the first device of this type. On the CPU, an aligned array's own memory is used."""
+        if device_type == CPU and array.size:
+            return self._view(
+                array if array.flags.carray and not array.ctypes.data % ALIGNMENT else aligned_copy(array)
+            )
         dtype = Value(DTYPE, 0, DTYPE_KINDS[array.dtype.kind] | array.itemsize * 8 << 8 | 1 << 16)
         shape, array = self.call("ffi.Shape", *array.shape), np.ascontiguousarray(array)
         tensor = self.call("runtime.TVMTensorAllocWithScope", shape, dtype, Value(DEVICE, 0, device_type), None)
@@ -112,7 +136,7 @@ class Runtime:
         return tensor
 
     def arrays(self, result: Object) -> list[np.ndarray]:
-        """Copy the tensors out of a VM's result, and release it."""
+        """Copy the tensors out of a VM's result."""
         if result.kind == TENSOR:
             tensor = _Tensor.from_address(result.address + OBJECT_HEADER_BYTES)
             kind = next(kind for kind, code in DTYPE_KINDS.items() if code == tensor.code)
@@ -121,20 +145,35 @@ class Runtime:
         else:
             items = [self.call("ffi.ArrayGetItem", result, at) for at in range(self.call("ffi.ArraySize", result))]
             found = [array for item in items for array in self.arrays(item)]
-        self.release(result)
         return found
 
-    def _global(self, name: str) -> c_void_p:
+    def _global(self, name: str) -> Object:
         self._require(self._c.TVMFFIFunctionGetGlobal(byref(_Bytes(name.encode(), len(name))), byref(at := c_void_p())))
         if not at.value:
             raise RunError(f"TVM's runtime has no function {name}")
-        return at
+        return Object(FIRST_OBJECT, at.value, self._c)
+
+    def _from_value(self, value: Value) -> Any:
+        if value.kind == SMALL_STRING:
+            return bytes(value)[Value.bits.offset :][: value.length].decode()
+        if value.kind < FIRST_OBJECT:
+            return None if value.kind == NONE else value.bits
+        held = Object(value.kind, value.bits, self._c)
+        return _text_at(held.address + OBJECT_HEADER_BYTES) if value.kind == STRING else held
 
     def _require(self, failure: int) -> None:
         if failure:
             self._c.TVMFFIErrorMoveFromRaised(byref(error := c_void_p()))
             message = (error.value or 0) + OBJECT_HEADER_BYTES + ctypes.sizeof(_Bytes)  # it follows the error's kind
             raise RunError(first_line(_text_at(message)))
+
+
+def _library(folder: Path, name: str) -> ctypes.CDLL:
+    """Use the library that another export has loaded, if there is one. A process can hold only one runtime."""
+    try:
+        return ctypes.CDLL(name, ctypes.RTLD_GLOBAL | os.RTLD_NOLOAD)
+    except OSError:
+        return ctypes.CDLL(str(folder / name), ctypes.RTLD_GLOBAL)
 
 
 def _text_at(address: int) -> str:
@@ -149,16 +188,6 @@ def _value(argument: Any) -> Value:
     if isinstance(argument, ctypes.Array):
         return Value(C_STRING, 0, ctypes.addressof(argument))
     return Value(NONE) if argument is None else Value(BOOL if isinstance(argument, bool) else INT, 0, argument)
-
-
-def _from_value(value: Value) -> Any:
-    if value.kind == SMALL_STRING:
-        return bytes(value)[Value.bits.offset :][: value.length].decode()
-    if value.kind == STRING:
-        return _text_at(value.bits + OBJECT_HEADER_BYTES)
-    if value.kind >= FIRST_OBJECT:
-        return Object(value.kind, value.bits)
-    return None if value.kind == NONE else value.bits
 
 
 def open_gpu(runtime: Runtime, folder: Path, architecture: str) -> str:
@@ -180,40 +209,10 @@ def open_gpu(runtime: Runtime, folder: Path, architecture: str) -> str:
         if found == architecture.rstrip("af") and (folder / CUBIN).exists():
             return (folder / CUBIN).read_bytes()
         if not shutil.which("nvcc"):
-            raise RunError(f"the bundle has no machine code for this GPU ({found}), and there is no nvcc on the path")
+            raise RunError(f"the export has no machine code for this GPU ({found}), and there is no nvcc on the path")
         with tempfile.TemporaryDirectory() as scratch:
             run_tool("nvcc", "--cubin", f"-arch={found}", "-w", "-o", CUBIN, folder / SOURCE, folder=Path(scratch))
             return Path(scratch, CUBIN).read_bytes()
 
     runtime.register("tvm_callback_cuda_compile", machine_code)
     return runtime.call("runtime.GetDeviceAttr", CUDA, 0, DEVICE_NAME)
-
-
-def open_program(runtime: Runtime, folder: Path, manifest: dict[str, Any], on_gpu: bool) -> Runner:
-    device = CUDA if on_gpu else CPU
-    library = runtime.call("ffi.ModuleLoadFromFile", str(folder / "program.so"))
-    vm = runtime.call(runtime.member(library, "vm_load_executable"))
-    devices = [number for each in dict.fromkeys([device, CPU]) for number in (each, 0, POOLED_ALLOCATOR)]
-    runtime.call(runtime.member(vm, "vm_initialization"), *devices)
-    block = aligned_copy(np.fromfile(folder / "weights.bin", np.uint8))
-    # numpy alone has no bfloat16, and the kernels read only its bits.
-    layout = ((dtype.replace("bfloat16", "uint16"), size, start) for start, size, dtype in manifest["weights"])
-    views = [np.frombuffer(block, *each) for each in layout]
-    weights = [runtime.tensor(each, device) if on_gpu else runtime.view(each) for each in views]
-    wait = runtime.bound("runtime.Device_StreamSync", Value(DEVICE, 0, device), 0)
-    extra = len(manifest.get("watched", ())) + len(manifest.get("state", ()))  # these follow the outputs
-
-    def call_on(inputs: Arrays) -> Callable[[], Any]:
-        return runtime.bound(runtime.member(vm, "main"), *(runtime.tensor(each, device) for each in inputs), *weights)
-
-    def timed(inputs: Arrays) -> Timed:
-        main = call_on(inputs)
-
-        def call() -> None:
-            result = main()
-            wait()
-            runtime.release(result)
-
-        return clocked(call)
-
-    return Runner(lambda *inputs: runtime.arrays(call_on(inputs)())[: -extra or None], timed)

@@ -9,20 +9,18 @@ import datetime
 import functools
 import importlib
 import json
-import os
 import sys
-import zlib
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from workbench.cli.bundled.program import RUNTIME, Runtime, open_gpu, open_program
 from workbench.common import host
 from workbench.common.errors import CheckError, InputError, RunError, first_line
 from workbench.common.statistics import Interval
-from workbench.lab.timing.clock import TURN_SECONDS, Runner, Timed, in_turns, median_ms, wait_until_idle
+from workbench.lab.timing.clock import TURN_SECONDS, Runner, Timed, clocked, in_turns, median_ms, wait_until_idle
 from workbench.lab.timing.results import RESULT_COLUMNS, Measurement
 from workbench.runtime.example import Example
+from workbench.runtime.standalone.loader import load
 from workbench.studies.wording import in_times, latency, named
 
 FOLDER = Path(__file__).resolve().parent
@@ -47,8 +45,8 @@ def main() -> int:
         if out.is_file() or (out.exists() and any(out.iterdir())):
             raise InputError(f"--out: {out} exists and is not an empty folder")
         about, manifest = (json.loads((FOLDER / name).read_text()) for name in ("bundle.json", "program.json"))
-        require_usable(about, manifest)
-        rows, gpu = measure(about, manifest, list(dict.fromkeys(arguments.peers)), arguments.rounds)
+        about["threads"] = json.loads(manifest["target"]).get("num-cores", 1)
+        rows, gpu = measure(about, list(dict.fromkeys(arguments.peers)), arguments.rounds)
         write_run(out, about, manifest, rows, gpu, now)
     except (InputError, RunError, CheckError, OSError) as error:
         print(f"run.py: {error}", file=sys.stderr)
@@ -57,27 +55,12 @@ def main() -> int:
     return 0
 
 
-def require_usable(about: Row, manifest: Row) -> None:
-    """A damaged library, or an instruction that the CPU lacks, would kill the process."""
-    for name, checksum in manifest["checksums"].items():
-        if zlib.crc32((FOLDER / name).read_bytes()) != checksum:
-            raise InputError(f"{name} is damaged: it is not as it was written")
-    if (system := host.machine()["system"]) != about["system"]:
-        raise InputError(f"the bundle is for {about['system']}, and this is {system}")
-    if lacking := set(about["cpu_features"]) - host.cpu_flags():
-        raise InputError(
-            f"the program needs {', '.join(sorted(lacking))}, which this CPU lacks; bundle it for this CPU"
-        )
-
-
-def measure(about: Row, manifest: Row, peers: list[str], rounds: int) -> tuple[list[Row], str]:
+def measure(about: Row, peers: list[str], rounds: int) -> tuple[list[Row], str]:
     """Return the rows of results.csv and the GPU's name. If the program itself is wrong, nothing is timed."""
-    threads, on_gpu = about["threads"], bool(about["architecture"])
-    os.environ |= {"TVM_NUM_THREADS": str(threads), "TVM_BIND_THREADS": "0"}
     example, absence = Example.load(FOLDER / "example.npz"), reason_no_torch() if peers else ""
-    runtime = Runtime(FOLDER / RUNTIME)
-    gpu = open_gpu(runtime, FOLDER, about["architecture"]) if on_gpu else ""
-    runner = open_program(runtime, FOLDER, manifest, on_gpu)
+    program = load(FOLDER)
+    threads, gpu, on_gpu = program.threads, program.gpu, program.on_gpu
+    runner = Runner(program.run_afresh, lambda inputs: clocked(program.call_in_place(inputs)))
     results, timers = {OURS: Measurement(OURS, error=runner.check(example))}, {OURS: runner.timer(example.inputs)}
     if (FOLDER / MODEL_EXAMPLE).exists():
         example = Example.load(FOLDER / MODEL_EXAMPLE)
