@@ -30,7 +30,7 @@ def examine() -> list[Finding]:
         path = host.find_tool(*names)
         return Finding(ability, bool(path), path or remedy)
 
-    qemu, has_arm, no_opencl = install.find_emulator("hexagon"), install.ARM_ROOT.exists(), reason_no_device()
+    qemu, has_arm, no_opencl = install.find_emulator("hexagon"), install.has_arm_runtime(), reason_no_device()
     return [
         _tried("Compile and tune with TVM", _try_tvm, required=True),
         package("Import models", "torch", "pip install torch torchvision", required=True),

@@ -124,14 +124,14 @@ class Progress:
 
 
 @contextlib.contextmanager
-def progress(text: str, in_scripts: bool = False) -> Iterator[Step]:
+def progress(text: str, in_scripts: bool = False, in_terminals: bool = False) -> Iterator[Step]:
     """Show `text` with the seconds so far, once the block has taken long. Yields a function that updates it.
 
     Inside another such block, or a cell of a run, the outer text stays and only a bar is shown.
-    With `in_scripts`, a script sees it too, on stderr.
+    With `in_scripts`, a script sees it too, on stderr. With `in_terminals`, it does if that is a terminal.
     """
     outer = Progress.current
-    if outer is None and (in_scripts or _kernel()):
+    if outer is None and (in_scripts or _kernel() or (in_terminals and sys.stderr and sys.stderr.isatty())):
         with contextlib.closing(Progress(text)) as shown:
             yield shown.step
         return

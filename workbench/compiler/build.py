@@ -1,17 +1,21 @@
 """Schedules a plan's kernels, from tuning records where there are any, and builds the program."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 import tvm
-from tvm import relax, s_tir
+from tvm import relax, s_tir, tirx
 
 from workbench.common.errors import as_input_error
+from workbench.common.host import core_count
 from workbench.compiler.backends.opencl_calls import launch_files
-from workbench.compiler.ir import generic_pipeline, sizes_of
+from workbench.compiler.ir import generic_pipeline, module_pass, sizes_of
 from workbench.compiler.kernels.kernel import Kernel
+from workbench.compiler.machine_code import Parts, suits_parts
 from workbench.compiler.options import CODE, RELAX
 from workbench.compiler.pass_manager import loop_pass_context
 from workbench.compiler.passes.allocation import noting_fresh_results, reusable_blocks
@@ -23,44 +27,30 @@ from workbench.runtime.library import Library
 from workbench.runtime.manifest import KernelInfo, Manifest
 from workbench.runtime.program import Program
 from workbench.runtime.ranges import MAX_ELEMENTS
+from workbench.runtime.targets import for_llvm
 
 
 def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None) -> Program:
     """Builds the plan's program. `tuned` gives the schedules that replace the default ones, by kernel name."""
-    module, network, kernels, tuned = plan.module.clone(), plan.options.network, {}, tuned or {}
-    for name, kernel in plan.kernels.items():
-        function = (tuned[name] if name in tuned else kernel.default(plan.target)).mod["main"]
-        module[name] = function.without_attr("global_symbol")
-        sizes = [operand.bytes for operand in kernel.operands]
-        # The bytes are unknown where a shape depends on data.
-        work = {"flops": kernel.flops, "executed_flops": kernel.executed_flops, "bytes": sum(sizes) * all(sizes)}
-        kernels[name] = KernelInfo(
-            family=kernel.family,
-            schedule="tuned" if name in tuned else _origin(kernel),
-            **{key: usual(each) for key, each in work.items()},
-            formulas={key: repr(each) for key, each in work.items() if not is_fixed(each)},
-            function=tvm.ir.save_json(function),
-        )
-    if dump := plan.options.dump:
-        dump.write("scheduled", RELAX, module.script())
-    generic = generic_pipeline(plan.target)
-    passes = generic.dataflow_lower_passes(plan.target) + generic.finalize_passes(plan.target)
-    if not plan.in_order:  # TVM would reuse a block that only a branch not taken has allocated, and crash
-        passes = [each for each in passes if each.info.name != "StaticPlanBlockMemory"]
-    passes.insert([each.info.name for each in passes].index("LowerAllocTensor") + 1, reusable_blocks)
-    passes.insert([each.info.name for each in passes].index("CallTIRRewrite") + 1, noting_fresh_results(fresh := []))
+    network, kernels = plan.options.network, dict[str, KernelInfo]()
     pipeline = next((kernel.pipeline for kernel in plan.kernels.values()), "default")
-    with (
-        as_input_error("model: TVM cannot generate code for it", RuntimeError, ValueError, TypeError),
-        loop_pass_context(plan.passes, plan.options),
-        plan.target,  # or CUDA is compiled for this machine's GPU
-    ):
-        built = tvm.compile(module, plan.target, relax_pipeline=tvm.transform.Sequential(passes), tir_pipeline=pipeline)
+    needs_little = all(kernel.needs_little_optimising for kernel in plan.kernels.values())
+
+    def scheduled(name: str, kernel: Kernel) -> tirx.PrimFunc:
+        own = (tuned or {}).get(name)
+        function = (own or kernel.default(plan.target)).mod["main"]
+        kernels[name] = _info(kernel, function, is_tuned=own is not None)
+        return function.without_attr("global_symbol")
+
+    with ThreadPoolExecutor(core_count()) as pool:  # for LLVM and for copying, neither of which holds Python's lock
+        packing = pool.submit(pack_weights, [*network.state.values(), *plan.weights])
+        library, fresh = _library(plan, scheduled, for_llvm(plan.target, needs_little), pipeline, pool)
+    weights, layout = packing.result()
     parameters = list(plan.module["main"].params)
-    weights, layout = pack_weights([*network.state.values(), *plan.weights])
     manifest = Manifest(
         target=str(plan.target),
         pipeline=pipeline,
+        needs_little_optimising=needs_little,
         inputs=[_spec(variable.ty) for variable in parameters[: len(parameters) - len(layout)]],
         weights=layout,
         kernels=kernels,
@@ -73,10 +63,68 @@ def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None) -> Prog
         fresh=fresh,
         disabled=list(plan.options.disabled),
     )
-    library = Library(plan.target, built.mod, launch_files(plan.module["main"], plan.target, network.sizes))
-    if dump:
+    if dump := plan.options.dump:
         dump.write("generated", CODE, library.source())
     return Program(library, manifest, weights)
+
+
+def _library(
+    plan: Plan,
+    scheduled: Callable[[str, Kernel], tirx.PrimFunc],
+    target: tvm.target.Target,
+    pipeline: str,
+    pool: Executor,
+) -> tuple[Library, list[int]]:
+    """Returns the program's code, and the numbers of the results that own their memory."""
+    module, dump, fresh = plan.module.clone(), plan.options.dump, list[int]()
+    generic = generic_pipeline(target)
+    passes = generic.dataflow_lower_passes(target) + generic.finalize_passes(target)
+    if not plan.in_order:  # TVM would reuse a block that only a branch not taken has allocated, and crash
+        passes = [each for each in passes if each.info.name != "StaticPlanBlockMemory"]
+    for after, added in (("CallTIRRewrite", noting_fresh_results(fresh)), ("LowerAllocTensor", reusable_blocks)):
+        passes.insert([each.info.name for each in passes].index(after) + 1, added)
+    # A dump shows all the kernels after each pass.
+    parts = (
+        Parts(target, pipeline, len(plan.kernels), pool)
+        if suits_parts(target, len(plan.kernels)) and not dump
+        else None
+    )
+
+    @contextlib.contextmanager
+    def lowering() -> Iterator[None]:
+        with (
+            as_input_error("model: TVM cannot generate code for it", RuntimeError, ValueError, TypeError),
+            loop_pass_context(plan.passes, plan.options),
+            target,  # or CUDA is compiled for this machine's GPU
+        ):
+            yield
+
+    for name, kernel in plan.kernels.items():
+        module[name] = function = scheduled(name, kernel)
+        if parts:
+            with lowering():
+                parts.add(name, function)
+    if dump:
+        dump.write("scheduled", RELAX, module.script())
+    with lowering():
+        steps = tvm.transform.Sequential([*passes, module_pass(parts.take_kernels)] if parts else passes)
+        built = tvm.compile(module, target, relax_pipeline=steps, tir_pipeline=pipeline)
+        code = parts.finished() if parts else []
+    files = launch_files(plan.module["main"], plan.target, plan.options.network.sizes)
+    return Library(plan.target, built.mod, files, code), fresh
+
+
+def _info(kernel: Kernel, function: tirx.PrimFunc, is_tuned: bool) -> KernelInfo:
+    sizes = [operand.bytes for operand in kernel.operands]
+    # The bytes are unknown where a shape depends on data.
+    work = {"flops": kernel.flops, "executed_flops": kernel.executed_flops, "bytes": sum(sizes) * all(sizes)}
+    return KernelInfo(
+        family=kernel.family,
+        schedule="tuned" if is_tuned else _origin(kernel),
+        **{key: usual(each) for key, each in work.items()},
+        formulas={key: repr(each) for key, each in work.items() if not is_fixed(each)},
+        function=tvm.ir.save_json(function),
+    )
 
 
 def _largest_sizes(plan: Plan) -> list[str]:

@@ -1,6 +1,8 @@
 """`workbench.compile`."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+import gc
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,6 +19,8 @@ from workbench.frontend.importers.own_kernels import OwnKernel, OwnKernels
 from workbench.frontend.opening import open_source, require_int8_options, with_dtype
 from workbench.runtime.program import Program
 from workbench.runtime.targets import describe, is_hexagon
+
+YOUNG_OBJECTS = 50_000
 
 
 def compile(
@@ -83,11 +87,22 @@ def compile(
     )
     own_kernels = own_kernels_for(kernels or {}, settings.target)
     require_int8_options(dtype, calibration, max_loss)
-    with progress("Compiling"):
+    with progress("Compiling", in_terminals=True), quick_collections():
         source = open_source(model, example_inputs, params=params, kernels=own_kernels)
         return at_any_size(
             source, dynamic_shapes, settings, lambda each: with_dtype(each, dtype, calibration, max_loss)
         )
+
+
+@contextlib.contextmanager
+def quick_collections() -> Iterator[None]:
+    """Run Python's garbage collector less often. At its usual rate it goes through all that was imported many times."""
+    usual = gc.get_threshold()
+    gc.set_threshold(usual[0] and max(usual[0], YOUNG_OBJECTS), *usual[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def own_kernels_for(kernels: Any, target: tvm.target.Target) -> OwnKernels:

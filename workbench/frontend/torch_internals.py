@@ -10,6 +10,7 @@ from typing import Any
 import sympy
 import torch
 from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch._prims_common import elementwise_dtypes as elementwise_dtypes
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -31,6 +32,7 @@ disable_dispatch_modes = _python_dispatch._disable_current_modes
 disabled_torch_function = torch._C._disabled_torch_function_impl
 traced_value = torch._C._get_value_trace  # a tensor's value in the graph of torch.jit's tracer
 is_copy_on_write = torch._C._is_cow_tensor
+python_dispatcher = enable_python_dispatcher  # has composite operators take the forms that export gives them
 is_view = torch.Tensor._is_view
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 

@@ -69,8 +69,8 @@ def pack_weights(arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, list[tuple[i
     """Pack the weights into one block in order of use, so that prefetching past one layer fetches the next."""
     offsets = np.cumsum([0, *(-(-array.nbytes // ALIGNMENT) * ALIGNMENT for array in arrays)]).tolist()
     block = aligned_bytes(offsets[-1])
-    block[:] = 0
-    for array, start in zip(arrays, offsets, strict=False):
+    for array, start, end in zip(arrays, offsets, offsets[1:], strict=False):
+        block[start + array.nbytes : end] = 0
         block[start : start + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
     return block, [(start, array.size, array.dtype.name) for array, start in zip(arrays, offsets, strict=False)]
 

@@ -6,9 +6,9 @@ import os
 import subprocess
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tvm
 
@@ -44,7 +44,15 @@ def linker(target: tvm.target.Target) -> list[str] | None:
     return [tool, "-shared"] if tool else None
 
 
-def link(module: tvm.runtime.Module, target: tvm.target.Target) -> bytes:
+class Part(NamedTuple):
+    """Some of a program's kernels, whose machine code has been generated already."""
+
+    module: tvm.runtime.Module
+    code: bytes  # an object file
+
+
+def link(module: tvm.runtime.Module, target: tvm.target.Target, parts: Sequence[Part] = ()) -> bytes:
+    """If there are `parts`, they are all the kernels that the module imports."""
     if not (command := linker(target)):
         raise RunError(f"linking for {triple_of(target)} needs lld; `make env` installs it, as does apt or conda")
 
@@ -55,8 +63,16 @@ def link(module: tvm.runtime.Module, target: tvm.target.Target) -> bytes:
             raise RunError(f"{command[0]} failed: {first_line(getattr(error, 'stderr', None) or error)}") from error
 
     with tempfile.TemporaryDirectory() as scratch, quiet_stderr():
-        module.export_library(str(Path(scratch, LIBRARY)), fcompile=run_linker)
-        return Path(scratch, LIBRARY).read_bytes()
+        path, objects = Path(scratch, LIBRARY), [f"{scratch}/{number}.o" for number in range(len(parts) + 1)]
+        if parts:
+            for name, part in zip(objects, parts, strict=False):
+                Path(name).write_bytes(part.code)
+            pack = tvm.get_global_func("runtime.ModulePackImportsToLLVM")
+            pack(module, False, parts[0].module["_get_target_string"](), "").write_to_file(objects[-1])
+            run_linker(str(path), objects)
+        else:
+            module.export_library(str(path), fcompile=run_linker)
+        return path.read_bytes()
 
 
 @contextlib.contextmanager
@@ -83,9 +99,18 @@ def generated_code(hosts: Iterable[tvm.runtime.Module], target: tvm.target.Targe
 class Library:
     """Either a module that was just built, or the files of one that was exported."""
 
-    def __init__(self, target: tvm.target.Target, built: tvm.runtime.Module | None, files: Mapping[str, bytes]) -> None:
+    def __init__(
+        self,
+        target: tvm.target.Target,
+        built: tvm.runtime.Module | None,
+        files: Mapping[str, bytes],
+        parts: Sequence[Part] = (),
+    ) -> None:
         self._target, self._built, self.files = target, built, dict(files)
-        self._linked = b""  # kept, because LLVM generates the machine code again for each link or first run
+        for part in parts if built else ():
+            built.import_module(part.module)
+        # This is kept, because LLVM generates the machine code again for each link or first run.
+        self._linked = link(built, target, parts) if parts else b""
 
     @classmethod
     def read(cls, folder: Path, target: tvm.target.Target) -> "Library":

@@ -15,6 +15,7 @@ from workbench.common.folders import Folder
 from workbench.runtime.calling import IndexRange, TensorSpec, WrittenInput
 from workbench.runtime.ranges import Ranges, Shapes, value_of
 from workbench.runtime.signature import Signature
+from workbench.runtime.targets import for_llvm, parse_target
 
 MANIFEST, WEIGHTS, EXAMPLE = "program.json", "weights.bin", "example.npz"
 PARTS = "weights"  # the folder that takes the place of weights.bin in format 3
@@ -46,6 +47,7 @@ class Manifest(pydantic.BaseModel):
     format_version: Literal[1, 2, 3, 4] = 2  # 2 added `fixed`, `watched` and `state`, 3 `parts`, and 4 `ranges`
     target: str
     pipeline: str
+    needs_little_optimising: bool = False
     inputs: list[TensorSpec | None]
     weights: list[tuple[int, int, str]]  # offset in bytes, elements, dtype
     kernels: dict[str, KernelInfo]
@@ -89,6 +91,11 @@ class Manifest(pydantic.BaseModel):
     def lowering(self) -> tvm.transform.PassContext:
         """Return the context in which `pipeline` builds a kernel exactly as the program has it."""
         return tvm.transform.PassContext(disabled_pass=self.disabled)
+
+    @property
+    def code_target(self) -> tvm.target.Target:
+        """The target for which `pipeline` builds a kernel exactly as the program has it."""
+        return for_llvm(parse_target(self.target), self.needs_little_optimising)
 
     def kernel_module(self) -> tvm.IRModule:
         """Return the scheduled kernels, each under its name."""

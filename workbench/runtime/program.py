@@ -91,7 +91,9 @@ class Program(BaseProgram):
         if (text := self.library.source()) or not self.manifest.kernels:
             return text
         with self.manifest.lowering():
-            built = tvm.tirx.build(self.manifest.kernel_module(), self.target, pipeline=self.manifest.pipeline)
+            built = tvm.tirx.build(
+                self.manifest.kernel_module(), self.manifest.code_target, pipeline=self.manifest.pipeline
+            )
         return generated_code([built], self.target)
 
     def _first_state(self) -> list[Any]:

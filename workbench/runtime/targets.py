@@ -45,6 +45,13 @@ def describe(target: Target) -> str:
     return f"{target.kind.name} {attrs.get('mcpu', triple_of(target))}{features} x{threads_of(target)}"
 
 
+def for_llvm(target: Target, needs_little_optimising: bool) -> Target:
+    """Return the target to generate code with. A level of optimisation that it names itself is kept."""
+    return (
+        Target({"opt-level": 1} | json.loads(str(target))) if needs_little_optimising and not is_gpu(target) else target
+    )
+
+
 def gpu_of(target: Target) -> str:
     """Return the name of the physical GPU, once one has been found for the target."""
     return str(target.attrs.get("model", "")) if is_gpu(target) else ""

@@ -25,6 +25,8 @@ class Kernel(ABC):
     is_fallback: ClassVar[bool] = False
     stock_space: ClassVar[bool] = False  # whether TVM's own rules make its search space
     pipeline: ClassVar[str] = "default"  # the name under which TVM knows the passes that lower it
+    # Whether its schedules do their own unrolling and vectorising. LLVM's higher levels then only take longer.
+    needs_little_optimising: ClassVar[bool] = False
 
     @property
     @abstractmethod

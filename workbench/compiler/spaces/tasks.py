@@ -23,7 +23,7 @@ from workbench.compiler.spaces.workload import Workload
 from workbench.compiler.targets.cpu import Cpu
 from workbench.runtime.library import quiet_stderr
 from workbench.runtime.ranges import value_of
-from workbench.runtime.targets import is_gpu, triple_of
+from workbench.runtime.targets import for_llvm, is_gpu, triple_of
 
 LOGGER = logging.getLogger("workbench.meta_schedule")
 LOGGER.propagate = False
@@ -83,7 +83,12 @@ class Task:
     def workload(self) -> Workload:
         baseline = self.default().mod if self.kernel.has_rule else None
         weights = self.weight_operands, self.model_weight_bytes
-        basics = self.identity, self.module, str(self.target), self.kernel.pipeline
+        basics = (
+            self.identity,
+            self.module,
+            str(for_llvm(self.target, self.kernel.needs_little_optimising)),
+            self.kernel.pipeline,
+        )
         return Workload(*basics, *weights, baseline, self.kernel.example(), self.quantised_weights, self.calls)
 
     def total(self, size: int) -> int:

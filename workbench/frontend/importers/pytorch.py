@@ -14,12 +14,21 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from workbench.common.errors import InputError, first_line
 from workbench.compiler.network import Network
 from workbench.frontend.importers import control
+from workbench.frontend.importers.functional import pure_form
 from workbench.frontend.importers.operands import CHECKS, require
 from workbench.frontend.importers.own_kernels import OwnKernels, Region, find_regions
 from workbench.frontend.importers.sizes import is_static, known
 from workbench.frontend.importers.tracer import RULES, SYMBOL_TYPES, Traced, aten, is_tracing
 from workbench.frontend.importers.tracing import Notes, in_layer, trace
-from workbench.frontend.torch_internals import HigherOrderOperator, is_composite, tree_flatten, tree_leaves
+from workbench.frontend.torch_internals import (
+    HigherOrderOperator,
+    TorchDispatchMode,
+    is_composite,
+    python_dispatcher,
+    schema_of,
+    tree_flatten,
+    tree_leaves,
+)
 from workbench.runtime.arrays import as_array
 from workbench.runtime.ranges import Ranges
 
@@ -201,22 +210,13 @@ class _Interpreter(torch.fx.Interpreter):
             return None
         if isinstance(target, HigherOrderOperator):
             return self._control(target, args)
-        if not is_tracing():
-            return target(*args, **kwargs)
-        if packet in (aten._assert_async, aten._assert_scalar):
-            return require(args[0], "".join(args[1:]) or "an assertion failed")
-        is_traced = bool(args) and isinstance(args[0], Traced)
-        if packet in (aten.item, aten._local_scalar_dense) and is_traced and args[0].is_floating_point():
-            return args[0].view(()).double()  # as a scalar tensor, it promotes as the number would
-        if packet in (aten.as_strided, aten.as_strided_scatter) and is_traced:
+        if getattr(schema_of(target), "is_mutable", False):  # `is_functional` has seen that nothing else reads it
+            return _Decomposing().call(pure_form(target), args, kwargs).to(args[0].dtype)
+        if is_tracing() and packet in (aten.as_strided, aten.as_strided_scatter) and isinstance(args[0], Traced):
             seen = node.args[0].meta["val"]
             if not seen.is_contiguous() or seen.storage_offset():
                 raise NotImplementedError("it reads the storage behind a view; call `contiguous` first")
-        if "upsample" in str(packet) and packet in RULES and not is_static([*args[0].shape, *(args[1] or ())]):
-            return RULES[packet](*args)  # PyTorch's own way to the rule takes whole numbers only
-        if check := CHECKS.get(packet or target):
-            check(*args, **kwargs)
-        return target(*args, **kwargs)
+        return _Decomposing().call(target, args, kwargs)
 
     def _control(self, target: Any, args: Any) -> Any:
         def subgraph(module: torch.fx.GraphModule, *operands: Any) -> list[torch.Tensor]:
@@ -236,6 +236,31 @@ class _Interpreter(torch.fx.Interpreter):
             )
         has_effect = target is torch.ops.higher_order.with_effects
         raise NotImplementedError(f"{args[1]} has a side effect" if has_effect else "there is no rule for it")
+
+
+class _Decomposing(TorchDispatchMode):
+    """Runs an operator as its core operators, for a graph that PyTorch has not rewritten. It checks their operands."""
+
+    def __torch_dispatch__(self, operator: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.call(operator, args, kwargs or {})
+
+    def call(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if decomposition := _decompositions().get(target):
+            with self, python_dispatcher(), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+                if (result := decomposition(*args, **kwargs)) is not NotImplemented:
+                    return result
+        if not is_tracing():
+            return target(*args, **kwargs)
+        packet, is_traced = getattr(target, "overloadpacket", None), bool(args) and isinstance(args[0], Traced)
+        if packet in (aten._assert_async, aten._assert_scalar):
+            return require(args[0], "".join(args[1:]) or "an assertion failed")
+        if packet in (aten.item, aten._local_scalar_dense) and is_traced and args[0].is_floating_point():
+            return args[0].view(()).double()  # as a scalar tensor, it promotes as the number would
+        if "upsample" in str(packet) and packet in RULES and not is_static([*args[0].shape, *(args[1] or ())]):
+            return RULES[packet](*args)  # PyTorch's own way to the rule takes whole numbers only
+        if check := CHECKS.get(packet or target):
+            check(*args, **kwargs)
+        return target(*args, **kwargs)
 
 
 def _is_assumption(condition: Any) -> bool:

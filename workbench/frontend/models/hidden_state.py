@@ -62,8 +62,8 @@ def require_no_hidden_state(
     example: Arrays,
     others: Arrays,
     graph: Callable[[], ExportedProgram],
-) -> None:
-    """Raise InputError if the results depend on anything that a call changes, other than the graph's buffers.
+) -> Outputs:
+    """Return the example's outputs, or raise InputError if they depend on what a call changes, but for buffers.
 
     A module may cache a table on its first call, if the next call gives the same results. It may update a count on
     every call, if it never reads the count. `others` are made-up inputs, and `graph` returns the decomposed export.
@@ -73,7 +73,7 @@ def require_no_hidden_state(
     buffers = dict(module.named_buffers(remove_duplicate=False))
     versions = {name: version_of(each) for name, each in buffers.items() if not each.is_inference()}
     try:
-        call(example)
+        outputs = call(example)
         changed, parameters = first.changed(), first.written_parameters()
         in_place = {name for name, version in versions.items() if version_of(buffers[name]) > version}
     finally:
@@ -85,7 +85,7 @@ def require_no_hidden_state(
     iterators = [place for place, value in first.values if isinstance(value, Iterator)]
     carried = _carried(module, first, graph()) if in_place or any(each.name in buffers for each in changed) else set()
     if not (suspects := [each for each in (*changed, *iterators) if each not in carried]):
-        return
+        return outputs
 
     def results(inputs: Arrays) -> Outputs:
         """Return the outputs and the buffers after a call, or nothing if it fails, and restore the buffers."""
@@ -109,6 +109,7 @@ def require_no_hidden_state(
             place.set(_Unknown())
         if differ(results(example), expected):
             _refuse(unsettled)
+    return outputs
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -44,6 +45,7 @@ def export(
                 contextlib.redirect_stderr(io.StringIO()),
                 warnings.catch_warnings(),
                 taking_flat_inputs(module, signature),
+                mock.patch.object(torch.fx.config, "do_not_emit_stack_traces", True),
             ):
                 warnings.filterwarnings("ignore", "The tensor attribute")  # it may be state; hidden_state decides
                 _prepare_buffers(module)

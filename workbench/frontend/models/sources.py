@@ -16,6 +16,7 @@ from workbench.common.errors import InputError, as_input_error
 from workbench.common.precisions import PRECISIONS
 from workbench.compiler.network import Network
 from workbench.frontend.importers import pytorch
+from workbench.frontend.importers.functional import is_functional
 from workbench.frontend.importers.own_kernels import OwnKernels
 from workbench.frontend.importers.tracing import Notes
 from workbench.frontend.models.arguments import as_tensor, call_flat
@@ -219,14 +220,21 @@ class TorchSource(Source):
         ]
 
     def import_network(self) -> Network:
+        if self.decomposed is self.program:
+            # Some decompositions write into views, which only PyTorch's rewriting can follow.
+            with contextlib.suppress(InputError):
+                return pytorch.import_decomposed(self.program, self.inputs, self.kernels, self.ranges)
+            self.decomposed = self._rewritten()
         return pytorch.import_decomposed(self.decomposed, self.inputs, self.kernels, self.ranges)
 
     def run(self, inputs: Arrays) -> Outputs:
         if not self._is_examined:
             _, others = varied_inputs(self.inputs, self._numbers, count=2)  # the first are only shuffled
             with evaluating(self.module):
-                require_no_hidden_state(self.module, self._call, self.inputs, others, lambda: self.decomposed)
+                first = require_no_hidden_state(self.module, self._call, self.inputs, others, lambda: self.decomposed)
             self._is_examined = True
+            if inputs is self.inputs:
+                return first
         with contextlib.nullcontext() if self._is_evaluating else evaluating(self.module):
             return self._call(inputs)
 
@@ -286,6 +294,10 @@ class TorchSource(Source):
 
     @functools.cached_property
     def decomposed(self) -> torch.export.ExportedProgram:
+        """The graph to run. A kernel of the user's may replace one of the core operators, so it needs those."""
+        return self.program if not self.kernels.kernels and is_functional(self.program) else self._rewritten()
+
+    def _rewritten(self) -> torch.export.ExportedProgram:
         program = self.program
         with naming_state(self.module, self.signature, self.inputs):
             return pytorch.decomposed(program)

@@ -106,8 +106,7 @@ class QuantisedSource(OnnxSource):
             raise InputError("example_inputs: a quantised module must use each of its inputs; leave the others out")
         self.name, (_, others) = name, varied_inputs(inputs, (), count=2)
         with evaluating(module):
-            require_no_hidden_state(module, call, inputs, others, _refuse_side_effects)
-            cases = [(self.inputs, call(inputs))]
+            cases = [(self.inputs, require_no_hidden_state(module, call, inputs, others, _refuse_side_effects))]
             with contextlib.suppress(InputError):  # made-up inputs may be invalid
                 cases.append((others, call(others)))
         for values, wanted in cases:

@@ -22,7 +22,6 @@ from workbench.compiler.kernels.assembly import readable
 from workbench.compiler.kernels.forms import COPY
 from workbench.lab.profiling.timelines import Timeline
 from workbench.lab.timing.limits import Limits, roofline_share
-from workbench.runtime.targets import parse_target
 
 # For each kernel call: the layers that it computes, and its milliseconds in each round.
 LayerTimes = Sequence[tuple[Sequence[str], np.ndarray]]
@@ -166,7 +165,7 @@ class Profile:
         manifest = self.timeline.manifest
         function = tvm.ir.load_json(manifest.kernels[kernel].function).with_attr("global_symbol", kernel)
         with manifest.lowering():
-            library = tvm.tirx.build(function, parse_target(manifest.target), pipeline=manifest.pipeline)
+            library = tvm.tirx.build(function, manifest.code_target, pipeline=manifest.pipeline)
         if library.imports:
             return {"TensorIR": function.script(), "Device code": library.imports[0].inspect_source()}
         assembly = readable(library.inspect_source("asm"))

@@ -179,7 +179,7 @@ class _DeviceProbe:
         self.calls_and_memory["in_place"] = runner.kernel_ms is not None
         if not runner.kernel_ms:
             with program.manifest.lowering():
-                library = device.load(device.build(module, program.target, program.manifest.pipeline))
+                library = device.load(device.build(module, program.manifest.code_target, program.manifest.pipeline))
             for name in program.manifest.kernels:
                 pairs = zip(operands(module[name], numbers=numbers)[0], module[name].params, strict=True)
                 tensors = [each if isinstance(each, int) else device.tensor(each, kind.scope()) for each, kind in pairs]

@@ -1,5 +1,6 @@
 """The register-tiled matrix product at the heart of dense, direct and Winograd kernels."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -51,6 +52,7 @@ class Tile:
         return ceil_div(rows, self.rows) * ceil_div(vectors, self.vectors) * cycles
 
 
+@functools.lru_cache(maxsize=4096)
 def best_tile(rows: int, vectors: int, cpu: Cpu) -> Tile:
     """The cheapest tile whose sums, weights and data all stay in registers."""
     tiles = [

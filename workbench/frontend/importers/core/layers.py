@@ -51,6 +51,13 @@ def pool(kind: str, x: Tensor, size: Ints, stride: Ints, padding: Ints, dilation
     return result.reshape(*x.shape[:-2], *result.shape[-2:]).to(x.dtype)
 
 
+@rule(aten.native_batch_norm, aten._native_batch_norm_legit.default)
+def _batch_norm_in_either_mode(
+    x: Tensor, scale: Any, shift: Any, mean: Any, variance: Any, training: bool, *others: float
+) -> Any:
+    return NotImplemented if training else _batch_norm(x, scale, shift, mean, variance, *others)
+
+
 @rule(aten._native_batch_norm_legit_no_training)
 def _batch_norm(x: Tensor, scale: Any, shift: Any, mean: Tensor, variance: Tensor, _momentum: float, eps: float) -> Any:
     x = assume_shape(x, replaced(x.shape, 1, mean.shape[0]))
