@@ -13,6 +13,7 @@ import numpy as np
 from workbench.common import host
 from workbench.common.errors import InputError, RunError
 from workbench.common.files import DRAFT, cache_folder, replacing_folder
+from workbench.common.folders import checksum
 from workbench.runtime.program import Program
 
 MAX_BYTES = 4 * 1024**3
@@ -26,14 +27,36 @@ def _versions() -> str:
     return repr(host.versions()) + hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
-def cached(key: Iterable[str | np.ndarray], make: Callable[[], Program], inputs: Sequence[np.ndarray]) -> Program:
-    """Load the program with this key, or make and store it. An entry that does not take `inputs` is replaced."""
+def _entry(key: Iterable[str | np.ndarray]) -> Path:
     digest = hashlib.sha256()
     for item in (_versions(), *key):
         array = np.frombuffer(item.encode(), np.uint8) if isinstance(item, str) else np.ascontiguousarray(item)
         digest.update(f"{array.dtype}{array.shape}".encode())
         digest.update(array.data)
-    entry = cache_folder() / digest.hexdigest()[:32]
+    return cache_folder() / digest.hexdigest()[:32]
+
+
+def cached_files(key: Iterable[str | np.ndarray], write: Callable[[], None], paths: Sequence[Path]) -> None:
+    """Copy the files with this key to `paths`, or have `write` make them there and store them."""
+    entry = _entry(key)
+    with contextlib.suppress(OSError, StopIteration):  # absent or damaged
+        for path in paths:
+            stored = next(each for each in entry.glob(f"*.{path.name}") if each.name == f"{checksum(each)}.{path.name}")
+            shutil.copyfile(stored, path)
+        with contextlib.suppress(OSError):
+            entry.touch()
+        return
+    write()
+    with contextlib.suppress(OSError):
+        with replacing_folder(entry) as draft:
+            for path in paths:
+                shutil.copyfile(path, draft / f"{checksum(path)}.{path.name}")
+        _evict()
+
+
+def cached(key: Iterable[str | np.ndarray], make: Callable[[], Program], inputs: Sequence[np.ndarray]) -> Program:
+    """Load the program with this key, or make and store it. An entry that does not take `inputs` is replaced."""
+    entry = _entry(key)
     with contextlib.suppress(InputError, OSError):  # absent or damaged
         program = Program.load(entry)
         if inputs:

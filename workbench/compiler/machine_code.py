@@ -12,7 +12,7 @@ from workbench.runtime.library import Part, linker
 from workbench.runtime.targets import is_gpu, is_hexagon
 
 # The parts do not follow the number of cores, so that a model gives the same library on every machine.
-FEWEST_KERNELS, KERNELS_PER_PART, MAX_PARTS = 8, 2, 12
+FEWEST_KERNELS, KERNELS_PER_PART, MAX_PARTS = 8, 2, 8
 
 
 def suits_parts(target: tvm.target.Target, kernels: int) -> bool:

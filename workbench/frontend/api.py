@@ -90,7 +90,7 @@ def compile(
     with progress("Compiling", in_terminals=True), quick_collections():
         source = open_source(model, example_inputs, params=params, kernels=own_kernels)
         return at_any_size(
-            source, dynamic_shapes, settings, lambda each: with_dtype(each, dtype, calibration, max_loss)
+            source, dynamic_shapes, settings, lambda each: with_dtype(each, dtype, calibration, max_loss, cache=cache)
         )
 
 

@@ -119,6 +119,7 @@ def with_dtype(
     max_loss: float = MAX_LOSS,
     for_study: bool = False,
     seed: int = 0,
+    cache: bool = False,
 ) -> Source:
     """Return the source to compile in `dtype`: its quantised form for int8, and otherwise the source itself.
 
@@ -131,7 +132,7 @@ def with_dtype(
         return source
     from workbench.frontend.models.quantising import quantise  # it imports onnx, which is slow
 
-    return quantise(source, calibration, max_loss, for_study, seed)
+    return quantise(source, calibration, max_loss, for_study, seed, cache)
 
 
 def require_int8_options(dtype: str, calibration: Any, max_loss: float) -> None:

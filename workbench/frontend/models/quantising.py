@@ -1,6 +1,7 @@
 """Quantises a source to int8 with ONNX Runtime's quantiser, which writes an ONNX file in QDQ form."""
 
 import ast
+import functools
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,6 +14,8 @@ from onnx import numpy_helper
 
 from workbench.common.errors import InputError, as_input_error, first_line
 from workbench.common.files import PrivateFolder
+from workbench.common.precisions import INT8
+from workbench.compiler.cache import cached_files
 from workbench.frontend.importers.onnx.graph import fed_inputs, keep_pytorchs_index_ranges
 from workbench.frontend.importers.pytorch import written_inputs
 from workbench.frontend.models.onnx_files import read_onnx
@@ -27,7 +30,7 @@ PER_CHANNEL_OPSET = 13
 BOUNDING = ("Softmax", "Sigmoid", "Tanh", "Exp", "Relu")  # nothing of a mask's size is left in their results
 
 
-def quantise(source: Source, calibration: Any, max_loss: float, for_study: bool, seed: int) -> OnnxSource:
+def quantise(source: Source, calibration: Any, max_loss: float, for_study: bool, seed: int, cache: bool) -> OnnxSource:
     """Calibrate the source, and refuse it if it has side effects or loses too much. `with_dtype` has the details."""
     if for_study and calibration is None and source.has_random_weights:
         random = np.random.default_rng(seed)  # the inputs are random, so shuffled ones are just as typical
@@ -43,10 +46,22 @@ def quantise(source: Source, calibration: Any, max_loss: float, for_study: bool,
         _require_no_side_effects(source)
     folder = PrivateFolder()
     files = folder.path / "float32.onnx", folder.path / "int8.onnx"
-    _write_qdq(source, cases, *files)
     source.run(source.inputs)  # its signature then has the outputs' structure, which ONNX loses
-    original, quantised = (OnnxSource(each, onnx.load(each), source.inputs, source.signature, folder) for each in files)
-    require_small_loss(quantised, original, source, [*cases, held_out], max_loss)
+
+    @functools.cache
+    def opened() -> list[OnnxSource]:
+        return [OnnxSource(each, onnx.load(each), source.inputs, source.signature, folder) for each in files]
+
+    def write() -> None:
+        _write_qdq(source, cases, *files)
+        require_small_loss(opened()[1], opened()[0], source, [*cases, held_out], max_loss)
+
+    if cache:
+        arrays = [array for case in (*cases, held_out) for array in case]
+        cached_files([repr((INT8, max_loss, source.ranges)), *source.identity(), *arrays], write, files)
+    else:
+        write()
+    original, quantised = opened()
     quantised.name = original.name = source.name
     quantised.original, quantised.held_out, quantised.kernels = original, held_out, source.kernels
     quantised.ranges = source.ranges

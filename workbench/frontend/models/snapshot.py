@@ -6,9 +6,10 @@ It covers attributes, containers, nested objects, tensors and arrays, and the va
 import argparse
 import contextlib
 import dis
+import functools
 import sys
 import types
-from collections import UserDict, UserList, defaultdict, deque
+from collections import OrderedDict, UserDict, UserList, defaultdict, deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,7 +24,7 @@ PLAIN_OBJECTS = (torch.nn.Module, types.SimpleNamespace, argparse.Namespace, Use
 SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device)
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True, slots=True)  # a frozen one takes three times as long to make
 class Place:
     """An attribute, a variable or an item."""
 
@@ -82,7 +83,7 @@ class Snapshot:
 
     def restore(self, only: Collection[Place] | None = None) -> None:
         for now, before in self._containers.values() if only is None else ():
-            if list(map(id, _items(now))) != list(map(id, _items(before))):
+            if (now or before) and list(map(id, _items(now))) != list(map(id, _items(before))):
                 now.clear()
                 (now.update if isinstance(now, dict | set) else now.extend)(before)
         for place, value in self.values:
@@ -117,6 +118,8 @@ class Snapshot:
         self._seen[id(value)] = value
         if isinstance(value, np.ndarray | torch.Tensor):
             self._copy(value)
+        elif type(value) in (OrderedDict, set) and not value:  # each module has a dozen of these, for its hooks
+            self._containers[id(value)] = value, {} if isinstance(value, dict) else []
         elif isinstance(value, tuple):
             yield from ((f"{name}[{number}]", each, holder) for number, each in enumerate(value))
         elif isinstance(value, types.MethodType):
@@ -154,9 +157,7 @@ class Snapshot:
                 self._containers[id(each)] = each, dict(each)
                 self._namespaces.append((name, each))
                 yield from (Place(_joined(name, key), each, key) for key in each if key not in MODULE_MEMBERS)
-            slots = (each for kind in type(value).__mro__ if "__slots__" in vars(kind) for each in vars(kind).values())
-            members = [each.__name__ for each in slots if isinstance(each, types.MemberDescriptorType)]
-            yield from (Place(_joined(name, key), value, key, True) for key in members)
+            yield from (Place(_joined(name, key), value, key, True) for key in _slots(type(value)))
 
 
 @contextlib.contextmanager
@@ -173,6 +174,12 @@ def evaluating(module: torch.nn.Module) -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(fast_path)
         with disable_dispatch_modes():
             snapshot.restore()
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(kind: type) -> list[str]:
+    members = (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).values())
+    return [each.__name__ for each in members if isinstance(each, types.MemberDescriptorType)]
 
 
 def _variables(function: Any) -> Iterator[Place]:
@@ -204,8 +211,9 @@ def _library(kind: Any) -> str:
 
 def _is_users(code: Any) -> bool:
     """Whether a class or a function is outside Python, this package and all that is installed."""
-    path = getattr(sys.modules.get(code.__module__), "__file__", None) or ""
-    return _library(code) not in (*sys.stdlib_module_names, "workbench") and "-packages" not in path
+    if (library := _library(code)) in sys.stdlib_module_names or library == "workbench":
+        return False
+    return "-packages" not in (getattr(sys.modules.get(code.__module__), "__file__", None) or "")
 
 
 def _items(container: Any) -> list[Any]:

@@ -241,8 +241,8 @@ class TorchSource(Source):
     @contextlib.contextmanager
     def running_often(self, keeps_state: bool) -> Iterator[None]:
         """A module without state needs only one snapshot, which for a large one takes longer than a call."""
-        with evaluating(self.module) if self.ranges and not keeps_state else contextlib.nullcontext():
-            self._is_evaluating = bool(self.ranges) and not keeps_state
+        with contextlib.nullcontext() if keeps_state else evaluating(self.module):
+            self._is_evaluating = not keeps_state
             try:
                 yield
             finally:

@@ -54,7 +54,9 @@ def verify(program: Program, source: Source, dtype: str, make: Callable[[Network
         passed.append(_check_case(program, source, first, dtype, compile_part, "On the example inputs"))
     except _Undecided as error:
         doubt = error
-    if second := informative_case(reference, first.inputs, first.expected, program.manifest.fixed):
+    with source.running_often(keeps_state := bool(program.manifest.state)):
+        second = informative_case(reference, first.inputs, first.expected, program.manifest.fixed)
+    if second:
         with contextlib.suppress(_Undecided):
             other = replace(first, inputs=second[0], expected=second[1])
             passed.append(_check_case(program, source, other, dtype, compile_part, "On a second input"))
@@ -66,9 +68,10 @@ def verify(program: Program, source: Source, dtype: str, make: Callable[[Network
         _check_side_effects(program, source, example)
     if program.manifest.sites and is_zero and any(each.size for each in example.expected):
         _check_inside(source, passed[-1], compile_part)
-    with source.running_often(keeps_state=bool(program.manifest.state)):
-        for shapes in checked_shapes(program.manifest, shapes_of(first.inputs)):
-            _check_shapes(program, source, first, shapes, dtype, compile_part)
+    if sizes := checked_shapes(program.manifest, shapes_of(first.inputs)):
+        with source.running_often(keeps_state):
+            for shapes in sizes:
+                _check_shapes(program, source, first, shapes, dtype, compile_part)
 
 
 def _check_shapes(
