@@ -2,8 +2,6 @@
 
 import argparse
 import functools
-import re
-import subprocess
 import tempfile
 from pathlib import Path
 
@@ -13,19 +11,19 @@ import pandas as pd
 import workbench
 from benchmarks.common import models, publish
 from workbench.common.statistics import time_ratio
+from workbench.lab.races.from_c import from_c, median_ms_in_c, outputs_in
+from workbench.lab.races.race import example_of
 from workbench.lab.timing.clock import clocked, in_turns, median_ms, wait_until_idle
 
 ROUNDS, CALLS = 31, 20
 
 
 def measure(name: str, threads: int, rounds: int, scratch: Path) -> dict[str, object]:
-    folder = workbench.compile(name, threads=threads).export(scratch / "export", standalone=True)
-    subprocess.run(["make", "--silent"], cwd=folder, check=True)
+    from_c(name, workbench.compile(name, threads=threads), folder := scratch / "export")
 
-    def from_c() -> float:
+    def in_example() -> float:
         wait_until_idle()
-        said = subprocess.check_output([folder / "example", "-n", str(CALLS)], cwd=scratch, text=True)
-        return float(re.findall(r"median: (\S+)", said)[0])
+        return median_ms_in_c(folder, CALLS)
 
     def from_python() -> float:
         """It is loaded afresh in each round, as it is in C, since the addresses of its buffers can favour it."""
@@ -34,11 +32,10 @@ def measure(name: str, threads: int, rounds: int, scratch: Path) -> dict[str, ob
         example.check(program.run(*example.inputs))
         return median_ms(clocked(functools.partial(program, *example.inputs)), CALLS, 0)
 
-    in_c, in_python = in_turns([from_c, from_python], rounds)
-    outputs = [np.load(path) for path in sorted(scratch.glob("output*.npy"))]
+    in_c, in_python = in_turns([in_example, from_python], rounds)
     ratio = time_ratio(in_c, in_python)
     row = {"model": name, "threads": threads, "c_ms": np.median(in_c), "python_ms": np.median(in_python)}
-    error = workbench.load(folder).example.check(outputs)
+    error = example_of(workbench.load(folder)).check(outputs_in(folder))
     return row | {"ratio": ratio.median, "low": ratio.low, "high": ratio.high, "error": error}
 
 

@@ -50,7 +50,7 @@ def built(varied):
 
 def llvm_code(program):
     """Returns the optimised LLVM IR, which is at hand. Assembly would have to be generated a second time."""
-    code = program.library.module.imports[0].inspect_source("ll")
+    code = "".join(each.inspect_source("ll") for each in program.library._built.imports)
     return re.sub(r'!"0x[^"]*"', "", code)  # its metadata names buffers by their addresses in this process
 
 

@@ -69,7 +69,8 @@ def test_a_pt2_file_opens_where_its_output_class_is_not_imported(bert, tmp_path)
         import sys, workbench
         program = workbench.compile("m.pt2", threads=1)
         out = program(**dict(zip(program.signature.names, program.example.inputs)), position_ids=None)
-        print(out.pooler_output.tolist() if "transformers" not in sys.modules and out[1] is out["pooler_output"] else 0)"""
+        assert "transformers" not in sys.modules and out[1] is out["pooler_output"]
+        print(out.pooler_output.tolist())"""
     found = json.loads(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path))
     np.testing.assert_allclose(found, bert(**encoded()).pooler_output, atol=1e-5)
 

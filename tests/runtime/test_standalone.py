@@ -125,7 +125,8 @@ CALLER = r"""
 #include "workbench.h"
 static wb_program *program;
 static void call(const char *name, int64_t id, float weight, int64_t row, int is_shown) {
-  wb_tensor inputs[] = {{"row", "int64", 1, {1}, &row}, {name, "float32", 1, {1}, &weight}, {"ids", "int64", 1, {1}, &id}};
+  wb_tensor inputs[] = {
+    {"row", "int64", 1, {1}, &row}, {name, "float32", 1, {1}, &weight}, {"ids", "int64", 1, {1}, &id}};
   wb_tensor *outputs;
   if (wb_run(program, inputs, 3, &outputs)) { puts(wb_error()); return; }
   float *rows = wb_find(outputs, 3, "seen[0]")->data;
@@ -181,7 +182,8 @@ import json, loader, numpy as np
 program = loader.load()
 def call(id, weight, row, name="weights"):
     try:
-        return [each.tolist() for each in program(row=np.array([row]), ids=np.array([id]), **{name: np.float32([weight])})["seen"]]
+        outputs = program(row=np.array([row]), ids=np.array([id]), **{name: np.float32([weight])})
+        return [each.tolist() for each in outputs["seen"]]
     except ValueError as error:
         return str(error)
 print(json.dumps([call(3, 1, 0), call(99, 5, 0), call(3, 5, 0, "weight"), call(4, 2, 1)]))

@@ -27,7 +27,6 @@ from workbench.runtime.arrays import as_arrays_of_numbers
 from workbench.runtime.checking import Arrays, Outputs
 from workbench.runtime.program import Program
 from workbench.runtime.signature import Call, Signature, as_call
-from workbench.runtime.structure import TENSOR, Tree
 
 
 class RelaxSource(Source):
@@ -38,7 +37,7 @@ class RelaxSource(Source):
     def __init__(self, network: Network, given: Any) -> None:
         signature = Signature.of_names(each.name for each in network.inputs).after_example(as_call(given))
         inputs = signature.arrays(given, "example_inputs") if any(as_call(given)) else ()
-        super().__init__("main", inputs, replace(signature, outputs=_tree_of(network.module["main"].ret_ty)))
+        super().__init__("main", inputs, signature)
         self._network = network
 
     def identity(self) -> list[str | np.ndarray]:
@@ -54,13 +53,6 @@ class RelaxSource(Source):
     @functools.cached_property
     def _stock(self) -> Program:
         return build_unchecked(self, Settings(resolve_target(), backend=StockBackend()), self._network)
-
-
-def _tree_of(kind: Any) -> Tree:
-    """Return the structure of a Relax type, or None if that is known only at run time."""
-    if not isinstance(kind, tvm.ir.TupleType):
-        return TENSOR if isinstance(kind, tvm.relax.TensorType) else None
-    return {"kind": "tuple", "items": items} if all(items := list(map(_tree_of, kind.fields))) else None
 
 
 def open_source(

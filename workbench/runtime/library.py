@@ -107,7 +107,8 @@ class Library:
         parts: Sequence[Part] = (),
     ) -> None:
         self._target, self._built, self.files = target, built, dict(files)
-        for part in parts if built else ():
+        for part in parts:
+            assert built is not None
             built.import_module(part.module)
         # This is kept, because LLVM generates the machine code again for each link or first run.
         self._linked = link(built, target, parts) if parts else b""

@@ -66,9 +66,7 @@ def contents(value: Any) -> tuple[str, Mapping[Any, Any]] | None:
     """Return a container's kind and its items by key, or None for anything else."""
     if isinstance(value, NamedOutputs):
         return "outputs", dict(zip(value.names, value, strict=True))
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return "namedtuple", dict(zip(value._fields, value, strict=True))
-    if isinstance(value, tuple) and hasattr(value, "n_fields"):  # such as what torch.topk returns
+    if isinstance(value, tuple) and hasattr(value, "__match_args__"):  # also what `torch.topk` and the like return
         return "namedtuple", dict(zip(value.__match_args__, value, strict=True))
     if isinstance(value, tuple | list):
         return "list" if isinstance(value, list) else "tuple", dict(enumerate(value))
@@ -170,7 +168,8 @@ def leaves_in(value: Any, tree: Tree, path: str) -> list[Any]:
     if "kind" not in tree:
         if not is_constant(value, wanted := rebuild(tree, iter(()))):
             raise InputError(
-                f"{path} is fixed at its example's value, {wanted!r}; got {value!r:.60}. Compile again for another value"
+                f"{path} is fixed at its example's value, {wanted!r}; got {value!r:.60}. "
+                "Compile again for another value"
             )
         return []
     children, (_, given) = _children(tree, path), contents(value) or ("", None)

@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 import tvm
 
-from workbench.common.errors import Cause, CheckError, InputError, first_line
+from workbench.common.errors import Cause, CheckError, InputError, RunError, first_line
 from workbench.common.operator_names import is_operator_name
 from workbench.common.workers.worker import WorkerError
 from workbench.compiler.backends.base import backend_for
@@ -25,6 +25,7 @@ from workbench.lab.devices.emulators import arm
 from workbench.lab.devices.finding import name_of
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.profiling.timelines import profiled
+from workbench.lab.races.from_c import from_c
 from workbench.lab.races.peers import peer
 from workbench.lab.races.race import Contender, exported, race
 from workbench.lab.timing.limits import Limits
@@ -42,6 +43,7 @@ from workbench.runtime.targets import describe, triple_of
 from workbench.studies.base import records_for
 from workbench.studies.results import Rows, profiles_of, race_table, with_operator_times
 
+FROM_C = "workbench_c"
 OURS, BUFFERS, IN_FLOAT32, WITHOUT = "workbench", "workbench_buffers", "workbench_float32", "without "
 SPEEDUP = ["speedup", "speedup_low", "speedup_high", "verdict"]
 PROGRAM = ["workload", "target", "dtype"]
@@ -158,8 +160,19 @@ class Cell:
         return contenders
 
     def _race(self, source: Source, ours: Sequence[Contender | Measurement], spec: DeviceSpec, scratch: Path) -> Rows:
-        peers = [peer(name, source, spec, scratch, self.dtype) for name in self._peers]
+        peers = [
+            self._from_c(source, spec, scratch) if name == FROM_C else peer(name, source, spec, scratch, self.dtype)
+            for name in self._peers
+        ]
         return race([*ours, *peers], source.inputs, source.expected, spec, self.given.rounds)
+
+    def _from_c(self, source: Source, spec: DeviceSpec, scratch: Path) -> Contender | Measurement:
+        if not spec.is_own_cpu:
+            return Measurement(FROM_C, "skipped", comment="it is run only on this machine's CPU")
+        try:
+            return from_c(FROM_C, compiling.compile(source, self._settings()), scratch / FROM_C, self.dtype)
+        except RunError as error:
+            return Measurement.of_failure(FROM_C, Cause.BUILD, first_line(error))
 
     def _without_pass(self, name: str, whole: Path) -> Contender | Measurement:
         if not any(each.name == name and each.optional for each in backend_for(self.where.target).passes):

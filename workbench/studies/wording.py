@@ -12,6 +12,8 @@ RUNTIMES = {
     "workbench": "the workbench",
     "workbench_buffers": "its own program without textures",
     "workbench_float32": "its own float32 program",
+    "workbench_backend": "its own back end for torch.compile",
+    "workbench_c": "its own program called from C",
     "onnxruntime": "ONNX Runtime",
     "openvino": "OpenVINO",
     "pytorch": "PyTorch",

@@ -1,4 +1,4 @@
-"""Rewrites the nodes that ONNX Runtime computes less exactly than they are defined, so that it can be their reference."""
+"""Rewrites the nodes that ONNX Runtime computes less exactly than they are defined, for use as a reference."""
 
 from typing import Any
 

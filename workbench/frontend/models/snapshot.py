@@ -157,7 +157,7 @@ class Snapshot:
                 self._containers[id(each)] = each, dict(each)
                 self._namespaces.append((name, each))
                 yield from (Place(_joined(name, key), each, key) for key in each if key not in MODULE_MEMBERS)
-            yield from (Place(_joined(name, key), value, key, True) for key in _slots(type(value)))
+            yield from (Place(_joined(name, key), value, key, True) for key in _slots(value.__class__))
 
 
 @contextlib.contextmanager
@@ -177,7 +177,7 @@ def evaluating(module: torch.nn.Module) -> Iterator[None]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _slots(kind: type) -> list[str]:
+def _slots(kind: Any) -> list[str]:
     members = (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).values())
     return [each.__name__ for each in members if isinstance(each, types.MemberDescriptorType)]
 

@@ -137,7 +137,7 @@ def _write_onnx(module: torch.nn.Module, inputs: Arrays, signature: Signature, p
 
 
 class _RefusingBranches(torch.overrides.TorchFunctionMode):
-    """This exporter would keep the example's side of a branch on data. To it a size is a tensor too, so look for that."""
+    """This exporter would keep the example's side of a branch on data. A branch on a size is harmless."""
 
     def __init__(self, inputs: int) -> None:
         super().__init__()

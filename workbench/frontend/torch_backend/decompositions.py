@@ -46,11 +46,11 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *others: Any) -> Tensor:
     def feed_forward(x: Tensor) -> Tensor:
         return F.linear((F.gelu if use_gelu else F.relu)(F.linear(x, *dense[:2])), *dense[2:])
 
-    for block, norm in zip((attend, feed_forward), norms, strict=True):
+    for block, (scale, shift) in zip((attend, feed_forward), norms, strict=True):
         if norm_first:
-            x = x + block(F.layer_norm(x, [width], *norm, epsilon))
+            x = x + block(F.layer_norm(x, [width], scale, shift, epsilon))
         else:
-            x = F.layer_norm(x + block(x), [width], *norm, epsilon)
+            x = F.layer_norm(x + block(x), [width], scale, shift, epsilon)
     return x
 
 

@@ -17,7 +17,7 @@ def value_of(node: fx.Node) -> Any:
     return node.meta.get("val")
 
 
-def split(graph: fx.GraphModule, make: Callable[[fx.GraphModule], Callable[..., Any]]) -> fx.GraphModule:
+def split(graph: fx.GraphModule, make: Callable[[fx.GraphModule], Any]) -> fx.GraphModule:
     """Return a graph that calls `make`'s result on all the inputs, and takes the last views itself.
 
     A view must go on sharing its tensor's memory, since the caller may write into either.
@@ -56,7 +56,7 @@ def _is_view(node: fx.Node) -> bool:
 
 def memory_order(tensor: torch.Tensor) -> list[int] | None:
     """Return the axes from the longest stride to the shortest, or None if that is their own order."""
-    strides = [hint_of(each) for each in tensor.stride()]
+    strides: list[Any] = [hint_of(each) for each in tensor.stride()]
     if None in strides:
         return None
     spread = [axis for axis, size in enumerate(tensor.shape) if hint_of(size) != 1 and strides[axis]]

@@ -90,7 +90,7 @@ def python_reference(reference: Callable[..., Any], outputs: Sequence[Any]) -> c
     @np.errstate(all="ignore")
     def run(inputs: Arrays) -> Outputs:
         try:
-            results = function_runner(reference, Signature.of_call((inputs, {}))[0], inputs).run(*inputs)
+            results = function_runner(reference, Signature.of_call((tuple(inputs), {}))[0], inputs).run(*inputs)
         except Exception as error:  # a user's function may raise anything
             raise InputError(
                 f"reference: it fails on the kernel's inputs: {type(error).__name__}: {first_line(error)}"

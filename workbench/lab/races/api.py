@@ -100,8 +100,8 @@ def race(
         leader = next(varying, None)
         ranges, order = (cast(Program, programs[leader]).manifest.ranges, orders[leader]) if leader else (None, [])
         settings, tables = {"rounds": rounds, "tolerance": tolerance, "check": check, **devices}, []
-        for size, own in inputs_at(ranges, [arrays[at] for at in order], sizes).items():
-            args, kwargs = signature.call(map(_like, _placed(own, order, arrays), given))
+        for size, resized in inputs_at(ranges, [arrays[at] for at in order], sizes).items():
+            args, kwargs = signature.call(map(_like, _placed(resized, order, arrays), given))
             tables.append((size, race(variants, _named(signature, args, kwargs), **settings)))
         return _by_size(tables)
     for name, program in programs.items():
@@ -213,9 +213,9 @@ def _named(signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 def _open_in_order(open_runner: Callable[[Device], Runner], order: list[int], device: Device) -> Runner:
+    """A runner's own timer takes the inputs of its last run, so only `run` needs the order."""
     runner = open_runner(device)
-    timed = runner.timed and (lambda inputs, own=runner.timed: own([inputs[at] for at in order]))
-    return replace(runner, run=lambda *inputs: runner.run(*[inputs[at] for at in order]), timed=timed)
+    return replace(runner, run=lambda *inputs: runner.run(*[inputs[at] for at in order]))
 
 
 def _by_size(tables: Sequence[tuple[Any, pd.DataFrame]]) -> pd.DataFrame:

@@ -33,6 +33,7 @@ from workbench.runtime.targets import parse_target
 if TYPE_CHECKING:
     from workbench.frontend.models.sources import Source
 
+BACKEND = "workbench_backend"  # the model under `torch.compile`, with our back end
 EXACT_PRODUCTS = "with its exact 8-bit products, since its usual ones failed the check"
 MIN_PRODUCTS = 4  # in one layer of attention
 WARM_UP_RUNS = 2  # of a profile
@@ -46,7 +47,7 @@ def peer(
     from workbench.frontend.compiling import Settings, compile
     from workbench.frontend.models.sources import TorchSource
 
-    target, is_torch = parse_target(spec.target), name in ("pytorch", "torch_compile")
+    target, is_torch = parse_target(spec.target), name in ("pytorch", "torch_compile", BACKEND)
     if name == "stock_tvm":
         try:
             program = compile(source, Settings(target, check="later", backend=StockBackend()))
@@ -60,7 +61,12 @@ def peer(
     if is_torch:
         if not isinstance(source, TorchSource):
             return Measurement(name, "skipped", comment="PyTorch does not run ONNX files")
-        settings = source.path or source.module, source.inputs, spec.threads, kind == "cuda", name == "torch_compile"
+        compiled: Any = name == "torch_compile"
+        if name == BACKEND:
+            if kind != "llvm":
+                return Measurement(name, "skipped", comment="it takes tensors on the CPU")
+            compiled = {"backend": "workbench", "options": {"target": json.loads(spec.target)}}
+        settings = source.path or source.module, source.inputs, spec.threads, kind == "cuda", compiled
         opening = functools.partial(_open_torch, *settings)
         return Contender(name, opening, with_torch=True, allowances=source.example().allowances)
     if importlib.util.find_spec(name) is None:
@@ -139,7 +145,7 @@ def _open_openvino(path: Path, threads: int, _: Device, hint: str = "f32") -> Ru
     return Runner(lambda *inputs: request.infer(list(inputs), share_inputs=True, share_outputs=True).to_tuple())
 
 
-def _open_torch(model: Any, example: Arrays, threads: int, on_gpu: bool, compiled: bool, _: Device) -> Runner:
+def _open_torch(model: Any, example: Arrays, threads: int, on_gpu: bool, compiled: Any, _: Device) -> Runner:
     from workbench.lab.races.pytorch_peer import open_torch
 
     if isinstance(model, Path):

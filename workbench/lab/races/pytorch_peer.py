@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.export.graph_signature import ConstantArgument, InputKind
 from torch.export.passes import move_to_device_pass
 
 from workbench.common.errors import RunError
@@ -21,19 +22,28 @@ from workbench.runtime.checking import Arrays
 PRODUCTS = re.compile(r"aten\.(linear|conv|addmm|matmul|b?mm)")
 
 
-def open_torch(model: Any, example: Arrays, threads: int, on_gpu: bool, compiled: bool, half: bool = False) -> Runner:
-    """Load a module or an exported program. With `half`, an exported program runs in float16, under autocast."""
+def open_torch(
+    model: Any, example: Arrays, threads: int, on_gpu: bool, compiled: bool | dict[str, Any], half: bool = False
+) -> Runner:
+    """Load a module or an exported program. With `half`, an exported program runs in float16, under autocast.
+
+    `compiled` says whether to use Inductor, or else gives the keywords of `torch.compile`.
+    """
     if on_gpu and not torch.cuda.is_available():
         raise RunError("this PyTorch has no CUDA; install a CUDA build of torch")
     torch.set_num_threads(threads)
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False  # its fastest true float32
-    device, structure = "cuda" if on_gpu else "cpu", None
+    device, structure, constants = "cuda" if on_gpu else "cpu", None, {}
     if isinstance(model, torch.export.ExportedProgram):
+        given = (spec.arg for spec in model.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT)
+        constants = {number: each.value for number, each in enumerate(given) if isinstance(each, ConstantArgument)}
         model, structure = move_to_device_pass(model, device).module(check_guards=False), model.call_spec.in_spec
     model = model.to(device)
 
     def arguments(inputs: Arrays) -> tuple[Any, Any]:
         tensors = [torch.from_numpy(array).to(device) for array in inputs]
+        for number, value in constants.items():  # of these, only numbers are among the inputs
+            tensors[number : number + (not isinstance(value, str | None))] = [value]
         return (tensors, {}) if structure is None else tree_unflatten(tensors, structure)
 
     def forward(module: Any, positional: Any, named: Any) -> Any:
@@ -51,7 +61,9 @@ def open_torch(model: Any, example: Arrays, threads: int, on_gpu: bool, compiled
         with contextlib.suppress(RuntimeError), warnings.catch_warnings(action="ignore", category=FutureWarning):
             forward(copy.deepcopy(model).to(memory_format=torch.channels_last), *arguments(copy.deepcopy(example)))
             model = model.to(memory_format=torch.channels_last)
-    if compiled:
+    if isinstance(compiled, dict):
+        model = torch.compile(model, **compiled)
+    elif compiled:
         set_up_inductor()
         model = torch.compile(model)
 

@@ -36,7 +36,7 @@ RESUMABLE = {"trials", "minutes", "rounds", "checkpoints", "peers", "max_loss", 
 RESUMABLE |= {"rpc_host", "rpc_port", "rpc_timeout"}
 
 Peer = Literal["pytorch", "onnxruntime", "openvino", "torch_compile", "stock_tvm"]
-Runtime = Literal["workbench", "onnxruntime", "openvino", "pytorch", "torch_compile", "stock_tvm"]
+Runtime = Literal["workbench", "workbench_backend", "workbench_c", Peer]  # type: ignore[valid-type]
 Variant = Literal["unbound", "untuned", "one_thread", "onnxruntime", "bfloat16", GpuDtype]  # type: ignore[valid-type]
 Hierarchy = Literal["shared_local", "texture_shared_local", "texture_local"]
 Tokens = Annotated[Count, Field(le=32768)]

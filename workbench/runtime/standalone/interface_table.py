@@ -1,4 +1,4 @@
-"""Writes interface.tsv, which tells workbench.c what a program takes, returns and needs. A line's first field is its kind."""
+"""Writes interface.tsv, which tells workbench.c what a program takes, returns and needs."""
 
 import ast
 import functools
@@ -96,8 +96,8 @@ def _conditions(ranges: Ranges, names: Sequence[str]) -> Iterator[tuple[str, str
         condition = AXIS.sub(lambda found: f"{names[int(found[1])]}.shape[{found[2]}]", guard)
         yield guard, f"the model was traced only for sizes with {condition}"
     for formula in ranges.largest:
-        size = re.sub(r"\bs\d+\b", lambda found: numbers[found[0]], formula)
-        yield f"{size} <= {MAX_ELEMENTS}", f"these sizes take a tensor past the limit of {MAX_ELEMENTS:,} elements"
+        count = re.sub(r"\bs\d+\b", lambda found: numbers[found[0]], formula)
+        yield f"{count} <= {MAX_ELEMENTS}", f"these sizes take a tensor past the limit of {MAX_ELEMENTS:,} elements"
 
 
 def postfix(node: ast.expr) -> str:

@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tvm
@@ -67,7 +68,7 @@ def add_standalone(
     shutil.copy(folder / LIBRARY, folder / library)
     copies = [Path(shutil.copy(each, folder / RUNTIME)).relative_to(folder).as_posix() for each in libraries]
     features = map(str, codegen.llvm_get_cpu_features(target.host if is_gpu(target) else target))
-    about = {
+    about: dict[str, Any] = {
         "machine": triple_of(target).split("-")[0],
         "cpu_features": sorted(FEATURES[name] for name in features if name in FEATURES),
         "architecture": target.attrs["arch"] if is_gpu(target) else "",
@@ -89,7 +90,7 @@ def add_standalone(
 
 
 def copy_script(module: str, path: Path) -> None:
-    """Copy a module to this path, and beside it those of ours that it imports, so that it behaves as the workbench does."""
+    """Copy a module to this path, and beside it those of ours that it imports, directly or not."""
     waiting = [module]
     for each in waiting:
         relative = Path(*each.split(".")).with_suffix(".py")

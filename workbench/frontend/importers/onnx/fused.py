@@ -53,7 +53,10 @@ def looked_up(table: Tensor, ids: Tensor) -> Tensor:
 @rule(MICROSOFT + "EmbedLayerNormalization")
 def _embedding(*inputs: Any, epsilon: float = EPSILON, mask_index_type: int = 1) -> tuple[Tensor, ...]:
     """The second output counts each row's tokens, whatever `mask_index_type` says."""
-    ids, segment_ids, words, positions, segments, scale, shift, mask, position_ids = (*inputs, None, None)[:9]
+    (ids, segment_ids, words, positions, segments, scale, shift), (mask, position_ids) = (
+        inputs[:7],
+        (*inputs[7:], None, None)[:2],
+    )
     total = looked_up(words, ids)
     if position_ids is None:
         require_indices(ids.shape[1] - 1, positions.shape[0])

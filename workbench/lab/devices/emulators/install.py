@@ -12,11 +12,10 @@ from workbench.common.errors import RunError
 from workbench.common.files import replacing_folder
 from workbench.common.host import find_tool, run_tool
 from workbench.common.shipped import ARM_ROOT, EMULATORS
-from workbench.runtime.standalone.ffi import EXTRA, LIBRARIES
 
 ARCHITECTURES = ("hexagon", "aarch64")
 ARM_SYSTEM = ("libc6-arm64-cross", "libstdc++6-arm64-cross", "libgcc-s1-arm64-cross")
-ARM_RUNTIME = (*LIBRARIES, EXTRA)
+ARM_RUNTIME = ("libtvm_ffi.so", "libtvm_runtime.so", "libtvm_runtime_extra.so")
 REMEDY = "on Debian or Ubuntu run `workbench get-emulators`; elsewhere install qemu-user"
 _download = functools.partial(run_tool, seconds=3600)
 

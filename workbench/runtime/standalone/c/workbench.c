@@ -298,11 +298,17 @@ static wb_status read_files(wb_program *program, const char *folder) {
   return WB_OK;
 }
 
+/* A process can hold only one runtime, and may have it already. */
+static void *open_library(const char *folder, const char *name) {
+  void *library = dlopen(strrchr(name, '/') + 1, RTLD_NOW | RTLD_GLOBAL | RTLD_NOLOAD);
+  return library ? library : dlopen(path_in(folder, name), RTLD_NOW | RTLD_GLOBAL);
+}
+
 static wb_status load_runtime(const char *folder) {
   if (tvm.set_threads) return WB_OK;
   setenv("TVM_BIND_THREADS", "0", 0); /* TVM would pin threads outside the process's CPU mask */
-  void *ffi = dlopen(path_in(folder, "runtime/libtvm_ffi.so"), RTLD_NOW | RTLD_GLOBAL);
-  void *runtime = ffi ? dlopen(path_in(folder, "runtime/libtvm_runtime.so"), RTLD_NOW | RTLD_GLOBAL) : NULL;
+  void *ffi = open_library(folder, "runtime/libtvm_ffi.so");
+  void *runtime = ffi ? open_library(folder, "runtime/libtvm_runtime.so") : NULL;
   if (!runtime) return fail(WB_BAD_FILE, "%s", dlerror());
   *(void **)&tvm.global = dlsym(ffi, "TVMFFIFunctionGetGlobal");
   *(void **)&tvm.call = dlsym(ffi, "TVMFFIFunctionCall");
@@ -323,9 +329,7 @@ static wb_status open_program(wb_program *program, const char *folder) {
   pthread_mutex_unlock(&loading);
   TRY(status);
   EACH(line, program, "file") /* a program that sorts has one more library */
-  if (strstr(line->field[0], "_extra.so") && !dlopen(strrchr(line->field[0], '/') + 1, RTLD_NOW | RTLD_NOLOAD) &&
-      !dlopen(path_in(folder, line->field[0]), RTLD_NOW | RTLD_GLOBAL))
-    return fail(WB_BAD_FILE, "%s", dlerror());
+  if (strstr(line->field[0], "_extra.so") && !open_library(folder, line->field[0])) return fail(WB_BAD_FILE, "%s", dlerror());
   EACH(line, program, "library")
   TRY(call_global("ffi.ModuleLoadFromFile", (Value[]){text(path_in(folder, line->field[0]))}, 1, &program->library));
   EACH(line, program, "weight") {
