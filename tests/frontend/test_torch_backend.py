@@ -70,6 +70,15 @@ def test_a_weight_that_changes_is_never_stale(is_foreign, compiled):
     assert counts == [1, 1, 2, 3, 3, 4]  # at its second change it becomes an input
 
 
+def test_models_that_share_a_graph_keep_their_own_weights(compiled):
+    first, second, shared, x = nn.Linear(8, 4), nn.Linear(8, 4), nn.Linear(8, 4).share_memory(), torch.randn(2, 8)
+    second.weight = nn.Parameter(torch.from_numpy(np.array(second.weight)))
+    fast = ours(lambda layer, x: layer(x))
+    for layer in (first, second, first, second, shared, first):
+        assert_close(fast(layer, x), layer(x))
+    assert [len(each.manifest.inputs) for each in compiled] == [1, 1, 3]
+
+
 def test_views_writes_and_strides_are_as_in_pytorch(compiled):
     def model(x, y):
         x.add_(y)

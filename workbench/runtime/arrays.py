@@ -44,8 +44,8 @@ def resized(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     if not array.size:
         return np.zeros(shape, array.dtype)
     for axis, size in enumerate(shape):
-        array = array.take(np.arange(size), axis, mode="wrap")
-    return array
+        array = array if size == array.shape[axis] else array.take(np.arange(size), axis, mode="wrap")
+    return array.copy()
 
 
 ALIGNMENT = 64

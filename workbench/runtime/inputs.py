@@ -30,19 +30,27 @@ def other_inputs(inputs: Arrays, kept: Collection[int] | None = None) -> tuple[n
 
 
 def varied_inputs(inputs: Arrays, kept: Collection[int], count: int = 8) -> Iterator[tuple[np.ndarray, ...]]:
-    """Yield `other_inputs`, then random inputs of ever wider range. Whole numbers are drawn from the example's."""
+    """Yield `other_inputs`, then random inputs of ever wider range."""
     yield other_inputs(inputs, kept)
     random = np.random.default_rng(2)
+    for width in WIDTHS[: count - 1]:
+        yield drawn_inputs(inputs, kept, width, random)
 
-    def drawn(array: np.ndarray, width: float) -> np.ndarray:
+
+def drawn_inputs(
+    inputs: Arrays, kept: Collection[int], width: float = 1, random: np.random.Generator | None = None
+) -> tuple[np.ndarray, ...]:
+    """Return random inputs. Floats have `width` times the example's range, and whole numbers are drawn from its own."""
+    random = random or np.random.default_rng(2)
+
+    def drawn(array: np.ndarray) -> np.ndarray:
         if array.dtype.kind == "f":
             size = usual_size(np.abs(array[np.isfinite(array)])) / 2 or 1
             with np.errstate(over="ignore"):
                 return np.array(random.standard_normal(array.shape) * size * width, array.dtype)
         return np.array(random.choice(array.reshape(-1), array.shape) if array.size else array)
 
-    for width in WIDTHS[: count - 1]:
-        yield tuple(each if n in kept else drawn(each, width) for n, each in enumerate(inputs))
+    return tuple(each if number in kept else drawn(each) for number, each in enumerate(inputs))
 
 
 def informative_case(

@@ -185,6 +185,8 @@ class _Interpreter(torch.fx.Interpreter):
             self._notes.used(source.name)
         if node.op != "call_function":
             return super().run_node(node)
+        if node.target is operator.getitem and not node.users:  # a decomposition need not give an unused result
+            return None
         if region := self._regions.get(node):
             if node is region.nodes[0]:
                 self._replace(region)

@@ -20,7 +20,7 @@ from workbench.frontend.models.sources import Source, TorchSource
 from workbench.frontend.torch_internals import guards_code
 from workbench.runtime.arrays import as_array, resized
 from workbench.runtime.checking import Arrays, Outputs, differ
-from workbench.runtime.inputs import varied_inputs
+from workbench.runtime.inputs import drawn_inputs
 from workbench.runtime.ranges import AXIS, Ranges, Shapes, Size, holds
 
 SIZE_IN_GUARD = re.compile(r"L((?:\[[^\]]*\]|\.\w+)+?)\.size\(\)\[(\d+)\]")
@@ -192,6 +192,6 @@ def _graph_differs(source: TorchSource, shapes: Shapes) -> bool:
         return ()
 
     inputs = tuple(map(resized, source.inputs, shapes))
-    _, drawn = varied_inputs(inputs, pytorch.constant_inputs(graph), count=2)
+    drawn = drawn_inputs(inputs, pytorch.constant_inputs(graph))
     pairs = ((results(in_graph, case), results(in_module, case)) for case in (drawn, inputs))
     return next((differ(*pair) for pair in pairs if any(pair)), False)

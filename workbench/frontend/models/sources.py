@@ -27,7 +27,7 @@ from workbench.frontend.models.snapshot import evaluating
 from workbench.runtime.arrays import as_array
 from workbench.runtime.checking import Arrays, Outputs, differ, is_blank, require_informative
 from workbench.runtime.example import Example
-from workbench.runtime.inputs import informative_case, varied_inputs
+from workbench.runtime.inputs import drawn_inputs, informative_case
 from workbench.runtime.program import Program
 from workbench.runtime.ranges import Ranges
 from workbench.runtime.signature import Signature
@@ -229,7 +229,7 @@ class TorchSource(Source):
 
     def run(self, inputs: Arrays) -> Outputs:
         if not self._is_examined:
-            _, others = varied_inputs(self.inputs, self._numbers, count=2)  # the first are only shuffled
+            others = drawn_inputs(self.inputs, self._numbers)
             with evaluating(self.module):
                 first = require_no_hidden_state(self.module, self._call, self.inputs, others, lambda: self.decomposed)
             self._is_examined = True

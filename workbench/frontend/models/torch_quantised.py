@@ -26,7 +26,7 @@ from workbench.frontend.models.snapshot import evaluating
 from workbench.frontend.torch_internals import traced_value
 from workbench.runtime.arrays import as_array, shapes_of
 from workbench.runtime.checking import Arrays, Outputs, differ
-from workbench.runtime.inputs import varied_inputs
+from workbench.runtime.inputs import drawn_inputs
 from workbench.runtime.signature import Signature
 
 OPSET = 17
@@ -104,7 +104,7 @@ class QuantisedSource(OnnxSource):
         super().__init__(path, read_onnx(path), inputs, signature, folder)
         if len(fed_inputs(self.model)) != len(inputs):
             raise InputError("example_inputs: a quantised module must use each of its inputs; leave the others out")
-        self.name, (_, others) = name, varied_inputs(inputs, (), count=2)
+        self.name, others = name, drawn_inputs(inputs, ())
         with evaluating(module):
             cases = [(self.inputs, require_no_hidden_state(module, call, inputs, others, _refuse_side_effects))]
             with contextlib.suppress(InputError):  # made-up inputs may be invalid

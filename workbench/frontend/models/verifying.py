@@ -20,7 +20,7 @@ from workbench.frontend.models.sources import Source
 from workbench.runtime.arrays import resized, shapes_of
 from workbench.runtime.checking import Allowance, Arrays, Outputs, is_blank, relative_error
 from workbench.runtime.example import Example
-from workbench.runtime.inputs import informative_case, varied_inputs
+from workbench.runtime.inputs import drawn_inputs, informative_case
 from workbench.runtime.program import Program
 from workbench.runtime.ranges import Shapes
 
@@ -80,7 +80,7 @@ def _check_shapes(
     """Check on made-up inputs of these shapes. They only repeat the example if the model refuses random ones."""
     on = f"On inputs of the shapes {', '.join(str(list(each)) for each in shapes)}"
     repeated = tuple(map(resized, example.inputs, shapes))
-    for inputs in (list(varied_inputs(repeated, program.manifest.fixed, count=2))[-1], repeated):
+    for inputs in (drawn_inputs(repeated, program.manifest.fixed), repeated):
         try:  # the program goes first, since it refuses bad indices, on which some references read outside memory
             actual = program.run_afresh(*inputs)
             case = replace(example, inputs=inputs, expected=source.run(inputs))

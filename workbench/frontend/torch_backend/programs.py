@@ -1,9 +1,10 @@
 """The programs of one graph: one for each set of weights that it is called with."""
 
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,10 +13,12 @@ from workbench.common.errors import InputError
 from workbench.frontend.api import compile
 from workbench.frontend.models.widening import is_narrow, widened
 from workbench.frontend.torch_backend.graphs import FlatGraph, inverse, memory_order, value_of
-from workbench.frontend.torch_backend.weights import Watch, can_be_watched
+from workbench.frontend.torch_backend.weights import Stamp, Watch
 from workbench.frontend.torch_internals import disable_dispatch_modes, tree_leaves
 
 MAX_SETS = 64  # of weights, as when the layers of a model share a graph. Past this, those that differ become inputs
+FREE_CHANGES = 1  # of a weight, as when a checkpoint is loaded. At the next, it becomes an input
+MAX_LENGTH = 2**24  # of the tensor that stands for a whole number
 MAX_PROGRAMS = 16  # for one set, each for other values of an input that decides a shape
 
 
@@ -49,6 +52,14 @@ class _Bound:
         return [torch.from_numpy(each.transpose(order) if order else each).to(dtype) for each, (order, dtype) in pairs]
 
 
+class _Key(NamedTuple):
+    """What a graph's programs have compiled in."""
+
+    weights: tuple[Stamp, ...]
+    floats: tuple[str, ...]
+    integers: tuple[tuple[int, int], ...]  # by their numbers, those that cannot be the length of an axis
+
+
 class Programs:
     """Runs a graph. Weights and float settings are compiled in, until they turn out to change."""
 
@@ -56,69 +67,62 @@ class Programs:
         self._graph, self._options, self._lock = graph, options, threading.Lock()
         used = {n: value_of(node) for n, node in enumerate(graph.graph.find_nodes(op="placeholder")) if node.users}
         self._weights = [number for number in used if number in weights]
-        # PyTorch passes a Python float in such a tensor.
-        self._floats = [
-            n
-            for n, x in used.items()
-            if torch.is_tensor(x) and (x.ndim, x.dtype) == (0, torch.float64) and n not in weights
-        ]
-        self._sizes = [number for number, each in used.items() if isinstance(each, torch.SymInt)]
+        self._floats = [number for number, each in used.items() if _holds_float(each) and number not in weights]
+        self._integers = [number for number, each in used.items() if isinstance(each, torch.SymInt)]
         self._reads_storage = any("as_strided" in str(each.target) for each in graph.graph.nodes)
-        self._watch, self._changes = Watch(), Counter[int]()
-        self._compiled: dict[tuple[Any, ...], list[_Bound]] = {}
+        self._watch, self._changes, self._sets = Watch(), Counter[int](), 0
+        self._compiled: dict[_Key, list[_Bound]] = {}
+        self._owners: dict[_Key, list[weakref.ref[torch.Tensor]]] = {}  # the weights that each key stands for
 
     def __call__(self, *arguments: Any) -> list[torch.Tensor]:
         if self._reads_storage and not all(_is_dense(each) for each in arguments if torch.is_tensor(each)):
             raise InputError("the graph reads the storage behind a view; call `contiguous` first")
         with self._lock:
-            known = self._compiled and self._compiled.get(self._key(arguments))
-            candidates = known or self._compiled.setdefault(self._new_key(arguments), [])
-        for bound in candidates:
+            if (key := self._key(arguments)) not in self._compiled:
+                key = self._add_key(key, arguments)
+            programs, numbers = self._compiled[key], (*self._weights, *self._floats, *dict(key.integers))
+        for bound in programs:
             inputs = bound.inputs(arguments)
             try:
                 return bound.tensors(bound.program.run_afresh(*inputs))
             except InputError:
-                if _takes(bound, inputs) or len(candidates) >= MAX_PROGRAMS:
+                if _takes(bound, inputs) or bound in programs[MAX_PROGRAMS - 1 :]:
                     raise
         with self._lock, disable_dispatch_modes():  # PyTorch watches a graph's first call
-            constants = {
-                number: arguments[number] for number in (*self._weights, *self._floats, *self._negative(arguments))
-            }
-            candidates.append(bound := _Bound(self._graph, constants, arguments, self._options))
+            programs.append(bound := _Bound(self._graph, {n: arguments[n] for n in numbers}, arguments, self._options))
         return bound.tensors(bound.program.run_afresh(*bound.inputs(arguments)))
 
-    def _negative(self, arguments: Sequence[Any]) -> list[int]:
-        """Return the whole numbers that cannot be an axis's length."""
-        return [number for number in self._sizes if arguments[number] < 0]
+    def _key(self, arguments: Sequence[Any]) -> _Key:
+        return _Key(
+            self._watch.stamps([arguments[number] for number in self._weights]),
+            tuple(arguments[number].item().hex() for number in self._floats),
+            tuple((number, arguments[number]) for number in self._integers if not 0 <= arguments[number] <= MAX_LENGTH),
+        )
 
-    def _key(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        stamps = self._watch.stamps([arguments[number] for number in self._weights])
-        floats = tuple(arguments[number].item().hex() for number in self._floats)
-        return stamps, floats, tuple((number, arguments[number]) for number in self._negative(arguments))
+    def _add_key(self, key: _Key, arguments: Sequence[Any]) -> _Key:
+        """Forget the programs that are out of date, and make inputs of the constants that keep changing."""
+        varying = {number for number, stamp in zip(self._weights, key.weights, strict=True) if stamp is None}
+        for old, owners in list(self._owners.items()):
+            rows = zip(self._weights, old.weights, key.weights, owners, strict=True)
+            differing = {number: owner() is arguments[number] for number, before, now, owner in rows if before != now}
+            self._changes.update(written := [number for number, is_same in differing.items() if is_same])
+            varying |= {n for n in differing if self._sets >= MAX_SETS or self._changes[n] > FREE_CHANGES}
+            if not differing:
+                varying |= {n for n, a, b in zip(self._floats, old.floats, key.floats, strict=True) if a != b}
+            if written or any(owner() is None for owner in owners):
+                del self._compiled[old], self._owners[old]
+        if varying:
+            self._weights = [number for number in self._weights if number not in varying]
+            self._floats = [number for number in self._floats if number not in varying]
+            self._compiled, self._owners, key = {}, {}, self._key(arguments)
+        self._compiled[key], self._owners[key] = [], [weakref.ref(arguments[number]) for number in self._weights]
+        self._sets += 1
+        return key
 
-    def _new_key(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        """Forget the programs whose constants are out of date. A parameter may change once, as when one is loaded."""
-        self._weights = [number for number in self._weights if can_be_watched(arguments[number])]
-        stamps, floats, _ = key = self._key(arguments)
-        varying = set[int]()
-        for old in list(self._compiled):
-            pairs = zip(self._weights, old[0], stamps, strict=False)
-            differing = {number: before[0] == now[0] for number, before, now in pairs if before != now}
-            if written := [number for number, is_same_tensor in differing.items() if is_same_tensor]:
-                del self._compiled[old]
-                self._changes.update(written)
-            varying |= {n for n in written if self._changes[n] > isinstance(arguments[n], torch.nn.Parameter)}
-            varying |= differing.keys() if len(self._compiled) >= MAX_SETS else set()
-            varying |= {
-                n
-                for n, before, now in zip(self._floats, old[1], floats, strict=False)
-                if before != now and not differing
-            }
-        if not varying:
-            return key
-        self._weights, self._floats = ([n for n in some if n not in varying] for some in (self._weights, self._floats))
-        self._compiled.clear()
-        return self._key(arguments)
+
+def _holds_float(value: Any) -> bool:
+    """PyTorch passes a Python float in such a tensor."""
+    return torch.is_tensor(value) and (value.ndim, value.dtype) == (0, torch.float64)
 
 
 def _takes(bound: _Bound, inputs: Sequence[np.ndarray]) -> bool:

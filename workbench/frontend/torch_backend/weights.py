@@ -15,26 +15,26 @@ import torch
 
 from workbench.frontend.torch_internals import is_copy_on_write, mark_copy_on_write, move_storage
 
-Stamp = tuple[int, int]  # a tensor's address, and a number that stands for the contents of its storage
+# A tensor's address, and a number that stands for the contents of its storage; None if it cannot be watched.
+Stamp = tuple[int, int] | None
 CHUNK_WORDS = 64
 
 _serials = itertools.count()
 _latest = [0]  # the last serial that was given out
-_known: weakref.WeakKeyDictionary[Any, tuple[int, int]] = (
-    weakref.WeakKeyDictionary()
-)  # each storage's digest and serial
+_known = weakref.WeakKeyDictionary[Any, tuple[int, int]]()  # each storage's digest and serial
 
 
-def can_be_watched(tensor: torch.Tensor) -> bool:
-    """A parameter in memory that is not PyTorch's own, such as a mapped file, is first moved out of it."""
-    if tensor.is_shared() or not tensor.numel():  # another process may write into it
+def _mark(tensor: torch.Tensor) -> bool:
+    """Return whether it can be marked. A parameter in memory that is not PyTorch's, such as a mapped file, is moved."""
+    if tensor.is_shared():  # another process may write into it
         return False
     try:
-        mark_copy_on_write(tensor) if tensor.untyped_storage() not in _known else None
+        mark_copy_on_write(tensor)
     except RuntimeError:
         if not isinstance(tensor, torch.nn.Parameter):
             return False
         move_storage(tensor.untyped_storage())
+        mark_copy_on_write(tensor)
     return True
 
 
@@ -46,15 +46,16 @@ def _digest(storage: Any) -> int:
     return zlib.crc32(content[whole:], zlib.crc32(sums))
 
 
-def _serial(tensor: torch.Tensor) -> int:
+def _stamp(tensor: torch.Tensor) -> Stamp:
     storage = tensor.untyped_storage()
     if storage not in _known or not is_copy_on_write(tensor):  # some operators take the mark off only to read
-        digest = _digest(storage)
+        digest = _digest(storage) if tensor.numel() else 0
+        if not (tensor.numel() and _mark(tensor)):
+            return None
         if storage not in _known or _known[storage][0] != digest:
             _latest[0] = next(_serials)
             _known[storage] = digest, _latest[0]
-        mark_copy_on_write(tensor)
-    return _known[storage][1]
+    return tensor.const_data_ptr(), _known[storage][1]
 
 
 class Watch:
@@ -66,6 +67,6 @@ class Watch:
     def stamps(self, tensors: Sequence[torch.Tensor]) -> tuple[Stamp, ...]:
         addresses, (seen, stamps) = [each.const_data_ptr() for each in tensors], self._last
         if seen != (addresses, _latest[0]) or not all(map(is_copy_on_write, tensors)):
-            stamps = tuple((each.const_data_ptr(), _serial(each)) for each in tensors)
+            stamps = tuple(map(_stamp, tensors))
             self._last = (addresses, _latest[0]), stamps
         return stamps
