@@ -1,5 +1,9 @@
 """Text as people save it, and progress outside a notebook."""
 
+import contextlib
+import os
+import termios
+
 import pytest
 
 from workbench.common.files import decoded
@@ -10,6 +14,19 @@ from workbench.common.progress import progress
 def test_text_is_unchanged_however_it_was_saved(encoding, caplog):
     text = "layout,time\r\n" + "rows,1\r\n" * 10_000 + "größe €,2 µs\r\n"
     assert (decoded(text.encode(encoding)), decoded(b""), caplog.text) == (text, "", "")
+
+
+def test_a_terminal_sees_a_long_step(monkeypatch):
+    reading, writing = os.openpty()
+    termios.tcsetwinsize(writing, (24, 80))
+    monkeypatch.setattr("workbench.common.progress.QUIET_SECONDS", 0)
+    with (
+        os.fdopen(writing, "w") as terminal,
+        contextlib.redirect_stderr(terminal),
+        progress("Compiling", in_terminals=True),
+    ):
+        assert b"Compiling: 00:00 so far" in os.read(reading, 100)
+    os.close(reading)
 
 
 def test_a_script_sees_progress_only_where_it_is_asked_for(capsys):

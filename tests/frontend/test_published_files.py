@@ -14,6 +14,7 @@ from torch.ao import quantization
 
 import workbench
 from workbench.frontend.models.onnx_runtime import reference_session
+from workbench.frontend.opening import open_source
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 RANDOM = np.random.default_rng(0)
@@ -144,7 +145,9 @@ NODES = [
 
 @pytest.mark.parametrize(("operator", "operands", "attributes"), NODES, ids=[each[0] for each in NODES])
 def test_an_operator_of_onnx_runtimes_own(operator, operands, attributes, tmp_path):
-    assert_like_onnx_runtime(*one_node(tmp_path, operator, operands, **attributes))
+    path, *inputs = one_node(tmp_path, operator, operands, **attributes)
+    program = assert_like_onnx_runtime(path, *inputs)
+    program.example.check(open_source(path, inputs).run_by_node(inputs))  # which a check falls back on
 
 
 @pytest.fixture(scope="module")

@@ -95,6 +95,15 @@ def test_arguments_bind_as_in_python_and_a_wrong_one_lists_the_right_ones():
         workbench.compile(Blend(), {"first": a, "third": b})
 
 
+def test_a_number_that_the_model_tells_from_a_tensor_stays_a_number():
+    program = workbench.compile(
+        Function(lambda _, x, flag, scale: x * scale if flag is True else -x), (torch.ones(2), True, 2.0)
+    )
+    assert program(np.float32([1, 3]), True, 4.0).tolist() == [4, 12]
+    with pytest.raises(workbench.InputError, match="fixed at its example's value, True"):
+        program(np.float32([1, 3]), False, 4.0)
+
+
 def test_nested_absent_empty_and_strided_arguments_and_nested_results():
     def model(_, maps, nothing, more):
         joined = torch.cat([*maps, more["pair"].high], 1)

@@ -239,3 +239,10 @@ def test_rows_of_state_are_written_in_place_unless_the_old_ones_are_still_needed
             for found, wanted in zip(program.run(*case), fresh(*case), strict=True):
                 np.testing.assert_allclose(found, wanted, atol=1e-6)
         program.reset()
+
+
+def test_columns_that_are_always_fewer_than_a_vector():
+    module = Function(lambda _, queries, keys: queries @ keys.mT)
+    shapes, (queries, keys) = (None, {1: Dim("tokens", max=3)}), torch.randn(2, 2, 5, 8)
+    program = workbench.compile(module, (queries, keys[:, :2]), dynamic_shapes=shapes)
+    np.testing.assert_allclose(program(queries, keys[:, :3]), queries @ keys[:, :3].mT, atol=1e-5)

@@ -18,7 +18,7 @@ from workbench.compiler.network import Network
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.frontend.compiling import Settings, build_unchecked
 from workbench.frontend.importers.own_kernels import OwnKernels
-from workbench.frontend.models.arguments import Wrapped
+from workbench.frontend.models.arguments import Wrapped, constant_types
 from workbench.frontend.models.catalog import open_model
 from workbench.frontend.models.files import open_export
 from workbench.frontend.models.sources import Source, TorchSource
@@ -86,14 +86,15 @@ def open_source(
 def _open_module(module: torch.nn.Module, call: Call) -> Source:
     if not any(call):
         raise InputError("example_inputs: a torch module needs them, to be traced")
+    name = type(module).__name__
     try:
-        signature, leaves = Signature.of_call(call, module.forward, fixes_integers=True)
+        _, leaves = Signature.of_call(call, module.forward)
+        if is_narrow([*leaves, *module.parameters(), *module.buffers()]):
+            module = widened(module)
+        signature, leaves = Signature.of_call(call, module.forward, constant_types(module, call))
         inputs = as_arrays_of_numbers(leaves)
     except InputError as error:
         raise InputError(f"example_inputs: {error}") from None
-    name = type(module).__name__
-    if is_narrow([*leaves, *module.parameters(), *module.buffers()]):
-        module = widened(module)
     module = Wrapped(module) if isinstance(module, torch.fx.GraphModule) else module
     layers = (part for part in module.modules() if type(part).__module__.startswith("torch.ao."))
     # Quantised layers keep their weights in packed objects.

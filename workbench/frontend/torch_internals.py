@@ -30,6 +30,7 @@ assume = torch._check  # states a fact about symbolic sizes
 current_dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 disable_dispatch_modes = _python_dispatch._disable_current_modes
 disabled_torch_function = torch._C._disabled_torch_function_impl
+register_namedtuple = _pytree._register_namedtuple
 traced_value = torch._C._get_value_trace  # a tensor's value in the graph of torch.jit's tracer
 is_copy_on_write = torch._C._is_cow_tensor
 python_dispatcher = enable_python_dispatcher  # has composite operators take the forms that export gives them

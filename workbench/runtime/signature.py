@@ -52,11 +52,11 @@ class Signature:
 
     @classmethod
     def of_call(
-        cls, call: Call, function: Callable[..., Any] | None = None, fixes_integers: bool = False
+        cls, call: Call, function: Callable[..., Any] | None = None, constants: tuple[type, ...] = ()
     ) -> tuple["Signature", list[Any]]:
         """Return the signature of this call of a function, and its flat inputs.
 
-        With `fixes_integers`, one that is nested or named is a constant, since a model may test it by its type.
+        Numbers of the types in `constants` keep their values, and are not among the inputs.
         """
         args, kwargs = call
         parameters = inspect.signature(function).parameters.values() if function else ()
@@ -67,9 +67,8 @@ class Signature:
         positional += [f"{rest}[{number}]" for number in range(len(args) - len(positional))]
         arguments, leaves = {}, []
         for name, value in (dict(zip(positional, args, strict=False)) | kwargs).items():
-            is_fixed = fixes_integers and (name in kwargs or not isinstance(value, NUMBERS))
             try:
-                found, arguments[name] = flatten(value, (int,) if is_fixed else ())
+                found, arguments[name] = flatten(value, constants)
             except InputError as error:
                 raise InputError(f"{name}: {error}") from None
             leaves += found

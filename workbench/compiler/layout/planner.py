@@ -93,6 +93,8 @@ class Planner(ABC):
             return
         arguments, pieces = Arguments(), []
         for source, target in parts:
+            if 0 in target.shape:  # such as the whole vectors of an axis that is always shorter than one
+                continue
             formula = arguments.load(source, walk or target.order, source.storage.dtype)
             pieces.append((store_to(target, walk or target.order, formula), math.prod(target.shape)))
         shapes = describe_shapes([parts[0][0].shape], node.shape if isinstance(node, nodes.Assemble) else output.shape)

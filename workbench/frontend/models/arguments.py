@@ -8,8 +8,11 @@ import numpy as np
 import torch
 
 from workbench.common.errors import InputError
+from workbench.frontend.models.snapshot import Snapshot, evaluating
+from workbench.runtime.arrays import as_array
+from workbench.runtime.checking import Arrays, differ
 from workbench.runtime.signature import Call, Signature
-from workbench.runtime.structure import Tree, contents, flatten
+from workbench.runtime.structure import NUMBERS, Tree, contents, flatten
 
 
 def as_tensor(array: np.ndarray) -> torch.Tensor:
@@ -35,6 +38,28 @@ def call_flat(module: torch.nn.Module, signature: Signature, inputs: Sequence[An
                 "Have it return the new values, or work on a copy"
             )
     return outputs
+
+
+def constant_types(module: torch.nn.Module, call: Call) -> tuple[type, ...]:
+    """Return the kinds of Python number that must keep their values in this call. The others become tensors.
+
+    A model may tell a number from a tensor, as `flag is True` does, and then give another result.
+    """
+    signature, leaves = Signature.of_call(call, module.forward)
+
+    def outputs(constants: tuple[type, ...]) -> Arrays:
+        inputs = [each if isinstance(each, constants) else as_tensor(as_array(each)) for each in leaves]
+        with evaluating(module), torch.no_grad(), contextlib.ExitStack() as undo, contextlib.suppress(Exception):
+            undo.callback(Snapshot(module, copies_parameters=True).restore)
+            return [np.array(as_array(each)) for each in call_flat(module, signature, inputs)[0]]
+        return []  # a model raises many kinds, and the reference reports them
+
+    if not any(isinstance(each, NUMBERS) for each in leaves) or not (wanted := outputs(NUMBERS)):
+        return ()
+    # Integers that are named or nested are nearly always settings, on which a traced model would fail.
+    is_setting = any(isinstance(each, int) for each in flatten([[x for x in call[0] if contents(x)], call[1]])[0])
+    choices: list[tuple[type, ...]] = [(int,)] if is_setting else [(), (int,)]
+    return next((each for each in choices if not differ(outputs(each), wanted)), NUMBERS)
 
 
 def _held(value: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """Reads `.pt2` and `.onnx` files, and writes `.pt2` files."""
 
+import collections
 import contextlib
 import io
 import json
@@ -20,7 +21,12 @@ from workbench.common.errors import InputError, as_input_error
 from workbench.frontend.models.arguments import Exported
 from workbench.frontend.models.sources import Source, TorchSource
 from workbench.frontend.models.widening import is_narrow, widened_export
-from workbench.frontend.torch_internals import is_known_container, register_container, tree_unflatten
+from workbench.frontend.torch_internals import (
+    is_known_container,
+    register_container,
+    register_namedtuple,
+    tree_unflatten,
+)
 from workbench.runtime.arrays import as_arrays_of_numbers
 from workbench.runtime.signature import Signature, as_call
 from workbench.runtime.structure import Fields
@@ -98,8 +104,12 @@ def _refuse_pickles(path: Path, archive: zipfile.ZipFile) -> None:
 
 def _stand_in_for_classes(archive: zipfile.ZipFile) -> None:
     """PyTorch opens a file only if it knows the classes of its inputs and outputs. Importing one could run any code."""
-    graphs = (json.loads(archive.read(name)) for name in archive.namelist() if re.search(r"/models/.*\.json$", name))
-    calls = [call["signature"] for graph in graphs for call in graph["graph_module"]["module_call_graph"]]
+    files = (name for name in archive.namelist() if re.search(r"/models/.*\.json$", name))
+    graphs = [json.loads(archive.read(name))["graph_module"] for name in files]
+    for name, stored in (item for graph in graphs for item in graph.get("treespec_namedtuple_fields", {}).items()):
+        if not is_known_container(name):
+            register_namedtuple(collections.namedtuple("Outputs", stored["field_names"]), serialized_type_name=name)
+    calls = [call["signature"] for graph in graphs for call in graph["module_call_graph"]]
     waiting = [json.loads(call[key])[1] for call in filter(None, calls) for key in ("in_spec", "out_spec")]
     for spec in waiting:
         waiting += spec["children_spec"]

@@ -137,7 +137,8 @@ class OnnxSource(Source):
         held = [numpy_helper.from_array(each, name) for name, each in given.items() if is_four_bits(each)]
         given = {name: each for name, each in given.items() if not is_four_bits(each)}
         made = list(filter(None, node.output))
-        inputs = [helper.make_value_info(name, _type_of(value)) for name, value in given.items()]
+        with_sizes = "EmbedLayerNormalization" in node.op_type  # it opens only if its tables' sizes are known
+        inputs = [helper.make_value_info(name, _type_of(value, with_sizes)) for name, value in given.items()]
         if (key := (made[0], *(each.SerializeToString() for each in inputs))) not in self._node_sessions:
             graph = helper.make_graph(
                 [node], "node", inputs, list(map(helper.make_empty_tensor_value_info, made)), held
@@ -214,8 +215,9 @@ def declared_shapes(model: onnx.ModelProto) -> dict[str, list[int | str]]:
     return {value.name: list(map(declared, value.type.tensor_type.shape.dim)) for value in fed_inputs(model)}
 
 
-def _type_of(value: Any) -> onnx.TypeProto:
+def _type_of(value: Any, with_sizes: bool) -> onnx.TypeProto:
     if isinstance(value, list):  # a sequence, whose tensors may differ in shape
         kind = helper.np_dtype_to_tensor_dtype(value[0].dtype) if value else onnx.TensorProto.FLOAT
         return helper.make_sequence_type_proto(helper.make_tensor_type_proto(kind, None))
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), [None] * value.ndim)
+    shape = value.shape if with_sizes else [None] * value.ndim
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), shape)

@@ -1,6 +1,7 @@
 """Turns a model that is stored in bfloat16 into one in float32, with the same weights. `dtype` sets the precision."""
 
 import copy
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -27,7 +28,8 @@ def widened(module: torch.nn.Module) -> torch.nn.Module:
 
 def widened_export(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
     tensors = (*program.state_dict.values(), *program.constants.values())
-    result = copy.deepcopy(program, {id(each): _wide(each) for each in tensors})
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of PyTorch's own deprecated classes
+        result = copy.deepcopy(program, {id(each): _wide(each) for each in tensors})
     _widen_graphs(result.graph_module)
     return result
 
