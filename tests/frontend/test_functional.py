@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from helpers import Function, assert_like_torch
 
+import workbench
 from workbench.frontend.importers.functional import is_functional
 from workbench.frontend.models.importing import export
 
@@ -43,7 +44,7 @@ def into_statistics(_, x):
 
 
 DIRECT = [in_a_chain, into_a_narrower_type]
-REWRITTEN = [after_a_view, through_a_view, through_what_is_the_same_tensor, into_the_input, into_statistics]
+REWRITTEN = [after_a_view, through_a_view, into_the_input, into_statistics]
 
 
 @pytest.mark.parametrize("function", [*DIRECT, *REWRITTEN])
@@ -51,3 +52,10 @@ def test_a_write_is_seen_wherever_pytorch_sees_it(function):
     module, x = Function(function), torch.randn(3, 4, generator=torch.Generator().manual_seed(0))
     assert is_functional(export(module, [x])) == (function in DIRECT)
     assert_like_torch(module, x, tolerance=1e-3)
+
+
+def test_a_write_that_pytorchs_rewriting_loses_is_caught():
+    module, x = Function(through_what_is_the_same_tensor), torch.randn(3, 4)
+    assert not is_functional(export(module, [x]))
+    with pytest.raises(workbench.CheckError, match="something other than what"):
+        workbench.compile(module, x)

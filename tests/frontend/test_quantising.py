@@ -11,6 +11,7 @@ import workbench
 from workbench.compiler.graph.primitives import apply
 from workbench.compiler.graph.rules.registry import RULES
 from workbench.frontend.importers.onnx import rules as onnx_rules
+from workbench.frontend.models import quantising
 from workbench.frontend.models.files import open_file
 from workbench.frontend.models.quantisation_loss import loss
 from workbench.frontend.opening import with_dtype
@@ -167,3 +168,19 @@ def test_quantised_pooling_counts_its_overhang_as_onnx_runtime_does(tmp_path):
     onnx.save(onnx.parser.parse_model(graph), path := tmp_path / "m.onnx")
     x = np.random.default_rng(0).integers(0, 256, (1, 2, 7, 8), "uint8")
     np.testing.assert_array_equal(compiled(path, x)(x), in_onnx_runtime(path, x)[0])
+
+
+def test_quantising_is_cached_by_model_and_calibration(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    write, written = quantising._write_qdq, []
+    monkeypatch.setattr(quantising, "_write_qdq", lambda *given: written.append(write(*given)))
+    module, x = torch.nn.Linear(16, 8), torch.randn(4, 16)
+
+    def run(calibration):
+        return workbench.compile(module, x, dtype="int8", calibration=[calibration])(x).tolist(), len(written)
+
+    first, again, wider = run(x), run(x), run(3 * x)
+    assert (again, wider[1], wider[0] != first[0]) == ((first[0], 1), 2, True)
+    for path in tmp_path.rglob("*.int8.onnx"):
+        path.write_bytes(path.read_bytes()[:-9])
+    assert run(x) == (first[0], 3)

@@ -50,6 +50,7 @@ class OnnxSource(Source):
         super().__init__(path.name, inputs, signature)
         self.path, self.model, self._folder = path, model, folder
         self.is_quantised = any(re.search("uantize|QLinear|Integer", node.op_type) for node in model.graph.node)
+        self._weight_names = {each.name for each in model.graph.initializer}
         self._node_sessions: dict[Any, Callable[..., Any]] = {}
 
     def identity(self) -> list[str | np.ndarray]:
@@ -137,8 +138,9 @@ class OnnxSource(Source):
         held = [numpy_helper.from_array(each, name) for name, each in given.items() if is_four_bits(each)]
         given = {name: each for name, each in given.items() if not is_four_bits(each)}
         made = list(filter(None, node.output))
-        with_sizes = "EmbedLayerNormalization" in node.op_type  # it opens only if its tables' sizes are known
-        inputs = [helper.make_value_info(name, _type_of(value, with_sizes)) for name, value in given.items()]
+        # Some of ONNX Runtime's own operators open only if the sizes of their weights are known.
+        sized = given if "EmbedLayerNormalization" in node.op_type else self._weight_names
+        inputs = [helper.make_value_info(name, _type_of(value, name in sized)) for name, value in given.items()]
         if (key := (made[0], *(each.SerializeToString() for each in inputs))) not in self._node_sessions:
             graph = helper.make_graph(
                 [node], "node", inputs, list(map(helper.make_empty_tensor_value_info, made)), held

@@ -24,6 +24,7 @@ from workbench.frontend.models.hidden_state import naming_state, require_no_hidd
 from workbench.frontend.models.importing import export, write_onnx
 from workbench.frontend.models.rounding import InFloat64, Rounding, measure_allowances
 from workbench.frontend.models.snapshot import evaluating
+from workbench.frontend.torch_internals import schema_of
 from workbench.runtime.arrays import as_array
 from workbench.runtime.checking import Arrays, Outputs, differ, is_blank, require_informative
 from workbench.runtime.example import Example
@@ -256,7 +257,11 @@ class TorchSource(Source):
     def second_opinion(self, inputs: Arrays) -> Outputs | None:
         """Run the module in float64, since PyTorch's own float32 sums can drift further than the program's."""
         plain = self.run(inputs)
+        writes = any(getattr(schema_of(node.target), "is_mutable", False) for node in self.program.graph.nodes)
         try:
+            # In float64 a cast makes a copy, so this run could lose a write just as the rewritten graph has.
+            if writes and self.decomposed is not self.program and differ(self.run_by_node(inputs), plain):
+                return None
             with InFloat64():
                 exact = self.run(inputs)
         except InputError:
