@@ -160,7 +160,8 @@ def test_an_onnx_files_inputs_and_outputs_go_by_name_in_calls_races_and_profiles
             return a - b, a + b
 
     variants = {"file": program, "module": workbench.compile(Turned(), (b, a), threads=1), "eager": Turned()}
-    assert workbench.race(variants, {"b": b, "a": a}, rounds=3).status.tolist() == ["ok"] * 3
+    for inputs in (None, {"b": b, "a": a}):
+        assert workbench.race(variants, inputs, rounds=3).status.tolist() == ["ok"] * 3
     with pytest.raises(workbench.InputError, match="inputs: there is no input 'c'; its inputs are a, b"):
         workbench.profile(program, {"a": a, "c": b})
 

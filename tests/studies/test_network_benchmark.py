@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import FixedTimings, dense_tasks, needs, search
+from helpers import FixedTimings, Function, dense_tasks, needs, search
 
 import workbench
 from workbench import cli
@@ -189,3 +189,15 @@ def test_int8_shows_its_speed_beside_its_loss_and_the_layer_that_loses_most(tmp_
     assert results.dtype.to_dict() == {"workbench": "int8", "workbench_float32": "float32", "onnxruntime": "int8"}
     (row,) = study.int8_table().itertuples()
     assert 0 < row.loss < 0.1 and row.speedup > 0 and row.worst_layer.startswith(("2", "3"))
+
+
+def test_our_code_is_also_timed_through_torch_compile_and_from_c(open_run, tmp_path):
+    module = Function(lambda self, x, nothing: self.dense(x), dense=torch.nn.Linear(16, 8))
+    torch.export.save(torch.export.export(module, (torch.randn(4, 16), None)), tmp_path / "m.pt2")
+    runtimes = ["workbench", "workbench_backend", "workbench_c"]
+    run = open_run("network_benchmark", model=str(tmp_path / "m.pt2"), runtimes=runtimes, threads=1, rounds=3)
+    results = NetworkStudy(run).measure()
+    assert list(zip(results.variant, results.status, strict=True)) == [(each, "ok") for each in runtimes], (
+        results.comment
+    )
+    assert (results.error < 1e-5).all() and (results.median_ms > 0).all()

@@ -49,7 +49,8 @@ def compile(
 
     Args:
         model: What to compile. It is not changed.
-        example_inputs: Tensors or arrays that set the shapes. A name or a file may bring its own.
+        example_inputs: The arguments of one call: a tensor, a tuple of them by position, or a dict by name. They set
+            the shapes. A name or a file may bring its own.
         target, threads, host, dtype: The device, its threads, the CPU beside a GPU, and the precision.
         records, any_target, pretuned: The tuning records to apply, as in the notebooks.
         params: Values to bind to the parameters of a Relax module.
@@ -65,7 +66,7 @@ def compile(
             An export or an ONNX file brings its own, which False fixes at the example's shapes.
 
     Returns:
-        A program that takes numpy arrays shaped like `example_inputs`, or within `dynamic_shapes`.
+        A program that is called as the model is, and returns what it returns, with numpy arrays for tensors.
 
     Raises:
         InputError: An argument is bad, a pass of the caller's fails, or the model cannot be compiled.

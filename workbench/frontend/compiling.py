@@ -82,7 +82,7 @@ def compile(source: Source, settings: Settings, plan: Plan | None = None) -> Pro
     program = build_unchecked(source, settings, plan=plan)
     if source.inputs or not program.manifest.inputs:  # or else there is nothing to run it on
         _check(program, source, settings)
-    if len(source.signature.names) == len(program.manifest.inputs):  # a user's pass may add or drop an input
+    if len(source.signature.names) == len(program.manifest.inputs):  # a decoder's pass has no example to tell them
         program.manifest = program.manifest.model_copy(update={"signature": source.signature})
     return program
 

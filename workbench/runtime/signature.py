@@ -114,11 +114,8 @@ class Signature:
                 known = name in self.positional or name in self.defaults
                 raise self._refusal(f"the example had no input {name!r}" if known else f"there is no input {name!r}")
         for name, tree in self.arguments.items():
-            if (
-                name not in given
-                and self.defaults.get(name) is None
-                and (name not in self.defaults or tree != {"value": None})
-            ):
+            is_default = name in self.defaults and (self.defaults[name] is not None or tree == {"value": None})
+            if name not in given and not is_default:
                 counts = "" if kwargs else f"the program takes {len(self.arguments)} input(s), got {len(args)}: "
                 raise self._refusal(f"{counts}the input {name!r} is missing")
         given = self.defaults | given

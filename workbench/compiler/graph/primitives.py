@@ -46,7 +46,7 @@ def apply(op: str, *arguments: Node | float, dtype: str | None = None) -> Node:
     dtype = dtype or like
     if all(source.value is not None for source in inputs):
         with np.errstate(all="ignore"):
-            return constant(np.asarray(OPERATORS[op].numpy(*(source.value for source in inputs))).astype(dtype))
+            return constant(np.asarray(OPERATORS[op].numpy(*(source.value for source in inputs)), dtype))
     shape = broadcast_shapes(*(source.shape for source in inputs))
     if op == "astype" and dtype == like:
         return inputs[0]

@@ -180,7 +180,8 @@ def _call_of(
     if inputs is None:
         name, first = next(iter(programs.items()))
         if isinstance(first, Program):
-            return first.signature, list(examples[name].inputs)
+            by_position = 0 if first.signature.needs_names else first.signature.by_position
+            return replace(first.signature, by_position=by_position), list(examples[name].inputs)
         inputs = examples[name].inputs
     try:
         return Signature.of_call(as_call(inputs))

@@ -90,7 +90,8 @@ def transformed_weights(weights: np.ndarray, transforms: Pair, channels: Vectors
     result = (both @ weights.transpose(2, 3, 1, 0).reshape(both.shape[1], -1)).astype("float32")
     # The last vector repeats channels of the one before, which must not count twice.
     repeated = channels.count * channels.lanes - count
-    return np.insert(result.reshape(-1, count, filters), [(channels.count - 1) * channels.lanes] * repeated, 0, axis=1)
+    result = result.reshape(-1, count, filters)
+    return np.insert(result, [(channels.count - 1) * channels.lanes] * repeated, 0, axis=1) if repeated else result
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,8 @@ static void write_npy(const char *path, const wb_tensor *tensor) {
   FILE *file = fopen(path, "wb");
   require(file != NULL, path, "cannot be written");
   fprintf(file, "\x93NUMPY%c%c%c%c%-501s\n", 1, 0, 502 % 256, 502 / 256, header);
-  require(fwrite(tensor->data, 1, wb_bytes(tensor), file) == wb_bytes(tensor) && !fclose(file), path, "cannot be written");
+  require(fwrite(tensor->data, 1, wb_bytes(tensor), file) == wb_bytes(tensor) && !fclose(file), path,
+          "cannot be written");
   printf("%s: %s (%s) in %s\n", tensor->name, tensor->dtype, shape, path);
 }
 
@@ -67,7 +68,9 @@ static double milliseconds(void) {
   return now.tv_sec * 1e3 + now.tv_nsec / 1e6;
 }
 
-static int ascending(const void *a, const void *b) { return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b); }
+static int ascending(const void *a, const void *b) {
+  return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b);
+}
 
 static void print_time(wb_program *program, const wb_tensor *inputs, int count, int calls) {
   double *times = calloc(calls, sizeof *times);

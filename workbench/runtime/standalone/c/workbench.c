@@ -36,19 +36,49 @@ static wb_status fail(wb_status status, const char *format, ...) {
 
 const char *wb_error(void) { return message; }
 
-#define TRY(call) do { wb_status failure = (call); if (failure) return failure; } while (0)
-#define NEED(memory) do { if (!(memory)) return fail(WB_FAILED, "there is not enough memory"); } while (0)
+#define TRY(call)                \
+  do {                           \
+    wb_status failure = (call);  \
+    if (failure) return failure; \
+  } while (0)
+#define NEED(memory)                                                     \
+  do {                                                                   \
+    if (!(memory)) return fail(WB_FAILED, "there is not enough memory"); \
+  } while (0)
 
 /* TVM's runtime, as tvm/ffi/c_api.h and dlpack.h declare it */
 
 enum { INT = 1, BOOL = 2, TEXT = 8, FIRST_OBJECT = 64, TENSOR = 70, HEADER_BYTES = 24 };
 enum { CPU = 1, POOLED_ALLOCATOR = 2, SHARE_ALL_CORES = -3 };
 
-typedef struct { int32_t kind, padding; union { int64_t number; const void *object; }; } Value;
-typedef struct { const char *data; size_t size; } Bytes;
-typedef struct { uint8_t code, bits; uint16_t lanes; } Type;
-typedef struct { void *data; int32_t device, index, ndim; Type type; int64_t *shape, *strides; uint64_t offset; } Tensor;
-typedef struct Managed { Tensor tensor; void *owned; void (*deleter)(struct Managed *); int64_t shape[WB_MAX_AXES]; } Managed;
+typedef struct {
+  int32_t kind, padding;
+  union {
+    int64_t number;
+    const void *object;
+  };
+} Value;
+typedef struct {
+  const char *data;
+  size_t size;
+} Bytes;
+typedef struct {
+  uint8_t code, bits;
+  uint16_t lanes;
+} Type;
+typedef struct {
+  void *data;
+  int32_t device, index, ndim;
+  Type type;
+  int64_t *shape, *strides;
+  uint64_t offset;
+} Tensor;
+typedef struct Managed {
+  Tensor tensor;
+  void *owned;
+  void (*deleter)(struct Managed *);
+  int64_t shape[WB_MAX_AXES];
+} Managed;
 
 static struct {
   int (*global)(const Bytes *, void **);
@@ -101,11 +131,13 @@ static wb_status call_member(Value module, const char *name, const Value *argume
 
 /* Tensors */
 
-static const struct { const char *name; Type type; } TYPES[] = {
-    {"int8", {0, 8, 1}},     {"int16", {0, 16, 1}},   {"int32", {0, 32, 1}},   {"int64", {0, 64, 1}},
-    {"uint8", {1, 8, 1}},    {"uint16", {1, 16, 1}},  {"uint32", {1, 32, 1}},  {"uint64", {1, 64, 1}},
-    {"float16", {2, 16, 1}}, {"float32", {2, 32, 1}}, {"float64", {2, 64, 1}}, {"bfloat16", {4, 16, 1}},
-    {"bool", {6, 8, 1}},     {"unknown", {0, 0, 0}}};
+static const struct {
+  const char *name;
+  Type type;
+} TYPES[] = {{"int8", {0, 8, 1}},     {"int16", {0, 16, 1}},   {"int32", {0, 32, 1}},   {"int64", {0, 64, 1}},
+             {"uint8", {1, 8, 1}},    {"uint16", {1, 16, 1}},  {"uint32", {1, 32, 1}},  {"uint64", {1, 64, 1}},
+             {"float16", {2, 16, 1}}, {"float32", {2, 32, 1}}, {"float64", {2, 64, 1}}, {"bfloat16", {4, 16, 1}},
+             {"bool", {6, 8, 1}},     {"unknown", {0, 0, 0}}};
 
 static Type type_named(const char *name) {
   int at = 0;
@@ -172,8 +204,13 @@ static int64_t whole_number(const wb_tensor *tensor, size_t at) {
 
 /* The program */
 
-typedef struct { char *kind, *field[MAX_FIELDS]; } Line;
-typedef struct Machine { Value vm, main; struct Machine *next; } Machine;
+typedef struct {
+  char *kind, *field[MAX_FIELDS];
+} Line;
+typedef struct Machine {
+  Value vm, main;
+  struct Machine *next;
+} Machine;
 
 struct wb_program {
   char *table; /* the text that `lines` point into */
@@ -186,7 +223,7 @@ struct wb_program {
   pthread_mutex_t lock;
 };
 
-#define EACH(line, program, name)                                                          \
+#define EACH(line, program, name)                                                              \
   for (const Line *line = program->lines; line < program->lines + program->line_count; line++) \
     if (!strcmp(line->kind, name))
 
@@ -246,11 +283,11 @@ static wb_status read_table(wb_program *program, const char *folder) {
     line->kind = strsep(&row, "\t");
     for (int at = 0; at < MAX_FIELDS; at++) line->field[at] = strsep(&row, "\t");
   }
-  EACH(line, program, "threads") program->threads = atoi(line->field[0]);
-  EACH(line, program, "state") program->state_count++;
-  EACH(line, program, "output") program->output_count++;
-  EACH(line, program, "watched") program->watched_count++, program->writes |= !line->field[1];
-  EACH(line, program, "input") {
+  EACH (line, program, "threads") program->threads = atoi(line->field[0]);
+  EACH (line, program, "state") program->state_count++;
+  EACH (line, program, "output") program->output_count++;
+  EACH (line, program, "watched") program->watched_count++, program->writes |= !line->field[1];
+  EACH (line, program, "input") {
     wb_tensor *input = &program->inputs[program->input_count++];
     *input = (wb_tensor){.name = line->field[0], .dtype = line->field[1]};
     for (char *sizes = line->field[2]; *sizes;) input->shape[input->ndim++] = strtoll(sizes, &sizes, 10);
@@ -276,23 +313,27 @@ static int cpu_has(char *const *field) {
 }
 
 static wb_status require_cpu(const wb_program *program) {
-  EACH(line, program, "machine")
-  if (strcmp(line->field[0], MACHINE)) return fail(WB_BAD_CPU, "the program is for %s, and this CPU is %s", line->field[0], MACHINE);
-  EACH(line, program, "needs")
-  if (!cpu_has(line->field)) return fail(WB_BAD_CPU, "the program needs %s, which this CPU lacks; compile it for this CPU", line->field[0]);
+  EACH (line, program, "machine")
+    if (strcmp(line->field[0], MACHINE))
+      return fail(WB_BAD_CPU, "the program is for %s, and this CPU is %s", line->field[0], MACHINE);
+  EACH (line, program, "needs")
+    if (!cpu_has(line->field))
+      return fail(WB_BAD_CPU, "the program needs %s, which this CPU lacks; compile it for this CPU", line->field[0]);
   return WB_OK;
 }
 
 /* A damaged library would kill the process. */
 static wb_status read_files(wb_program *program, const char *folder) {
-  EACH(line, program, "file") {
+  EACH (line, program, "file") {
     void *content = NULL;
     size_t size = 0;
     wb_status status = read_file(path_in(folder, line->field[0]), &content, &size);
     if (!status && crc32(content, size) != strtoul(line->field[1], NULL, 10))
       status = fail(WB_BAD_FILE, "%s is damaged: it is not as it was written", line->field[0]);
-    if (strcmp(line->field[0], "weights.bin")) free(content);
-    else program->block = content;
+    if (strcmp(line->field[0], "weights.bin"))
+      free(content);
+    else
+      program->block = content;
     TRY(status);
   }
   return WB_OK;
@@ -328,12 +369,14 @@ static wb_status open_program(wb_program *program, const char *folder) {
   wb_status status = load_runtime(folder);
   pthread_mutex_unlock(&loading);
   TRY(status);
-  EACH(line, program, "file") /* a program that sorts has one more library */
-  if (strstr(line->field[0], "_extra.so") && !open_library(folder, line->field[0])) return fail(WB_BAD_FILE, "%s", dlerror());
-  EACH(line, program, "library")
-  TRY(call_global("ffi.ModuleLoadFromFile", (Value[]){text(path_in(folder, line->field[0]))}, 1, &program->library));
-  EACH(line, program, "weight") {
-    wb_tensor weight = {NULL, line->field[2], 1, {atoll(line->field[1])}, (char *)program->block + atoll(line->field[0])};
+  EACH (line, program, "file") /* a program that sorts has one more library */
+    if (strstr(line->field[0], "_extra.so") && !open_library(folder, line->field[0]))
+      return fail(WB_BAD_FILE, "%s", dlerror());
+  EACH (line, program, "library")
+    TRY(call_global("ffi.ModuleLoadFromFile", (Value[]){text(path_in(folder, line->field[0]))}, 1, &program->library));
+  EACH (line, program, "weight") {
+    wb_tensor weight = {
+        NULL, line->field[2], 1, {atoll(line->field[1])}, (char *)program->block + atoll(line->field[0])};
     TRY(wrap(&weight, 0, &program->weights[program->weight_count++]));
   }
   return WB_OK;
@@ -369,7 +412,8 @@ void wb_close(wb_program *program) {
   for (int at = 0; at < program->weight_count; at++) release(&program->weights[at]);
   release(&program->library);
   pthread_mutex_destroy(&program->lock);
-  void *blocks[] = {program->table, program->lines, program->inputs, program->weights, program->state, program->block, program};
+  void *blocks[] = {program->table, program->lines, program->inputs, program->weights,
+                    program->state, program->block, program};
   for (size_t at = 0; at < sizeof blocks / sizeof *blocks; at++) free(blocks[at]);
 }
 
@@ -386,18 +430,41 @@ static int holds(char *formula, const wb_tensor *inputs) {
     char sign = *at++;
     double b = *--top, a = strchr("f!", sign) ? 0 : *--top;
     switch (sign) {
-      case '@': *top = inputs[(int)a].shape[(int)b]; break;
-      case 'f': *top = floor(b); break;
-      case '!': *top = !b; break;
-      case '+': *top = a + b; break;
-      case '-': *top = a - b; break;
-      case '*': *top = a * b; break;
-      case '/': *top = a / b; break;
-      case '^': *top = pow(a, b); break;
-      case '<': *top = a < b; break;
-      case '=': *top = a == b; break;
-      case 'm': *top = fmin(a, b); break;
-      default: *top = fmax(a, b);
+      case '@':
+        *top = inputs[(int)a].shape[(int)b];
+        break;
+      case 'f':
+        *top = floor(b);
+        break;
+      case '!':
+        *top = !b;
+        break;
+      case '+':
+        *top = a + b;
+        break;
+      case '-':
+        *top = a - b;
+        break;
+      case '*':
+        *top = a * b;
+        break;
+      case '/':
+        *top = a / b;
+        break;
+      case '^':
+        *top = pow(a, b);
+        break;
+      case '<':
+        *top = a < b;
+        break;
+      case '=':
+        *top = a == b;
+        break;
+      case 'm':
+        *top = fmin(a, b);
+        break;
+      default:
+        *top = fmax(a, b);
     }
     top++;
   }
@@ -434,12 +501,14 @@ static wb_status check_inputs(const wb_program *program, const wb_tensor *inputs
     for (int axis = 0; axis < wanted->ndim; axis++) {
       long long size = input->shape[axis], due = wanted->shape[axis];
       if (size < 0) return fail(WB_BAD_INPUT, "axis %d of '%s' needs a size, got %lld", axis, wanted->name, size);
-      if (due >= 0 && size != due) return fail(WB_BAD_INPUT, "axis %d of '%s' must be %lld, got %lld", axis, wanted->name, due, size);
+      if (due >= 0 && size != due)
+        return fail(WB_BAD_INPUT, "axis %d of '%s' must be %lld, got %lld", axis, wanted->name, due, size);
     }
     if (!input->data && wb_bytes(input)) return fail(WB_BAD_INPUT, "the input '%s' has no data", wanted->name);
   }
-  EACH(line, program, "require") if (!holds(line->field[0], inputs)) return fail(WB_BAD_INPUT, "%s", line->field[1]);
-  EACH(line, program, "fixed") {
+  EACH (line, program, "require")
+    if (!holds(line->field[0], inputs)) return fail(WB_BAD_INPUT, "%s", line->field[1]);
+  EACH (line, program, "fixed") {
     const unsigned char *bytes = inputs[atoi(line->field[0])].data;
     for (char *values = line->field[1]; *values;)
       if (*bytes++ != strtol(values, &values, 10)) return fail(WB_BAD_INPUT, "%s", line->field[2]);
@@ -451,7 +520,8 @@ static wb_status check_inputs(const wb_program *program, const wb_tensor *inputs
 
 static wb_status add_results(Value value, Value *results, int *count, int most) {
   if (value.kind == TENSOR) {
-    if (*count == most || tensor_of(value)->ndim > WB_MAX_AXES) return release(&value), fail(WB_FAILED, "a result is unlike those exported");
+    if (*count == most || tensor_of(value)->ndim > WB_MAX_AXES)
+      return release(&value), fail(WB_FAILED, "a result is unlike those exported");
     results[(*count)++] = value;
     return WB_OK;
   }
@@ -467,12 +537,13 @@ static wb_status add_results(Value value, Value *results, int *count, int most) 
 }
 
 static wb_status check_watched(const wb_program *program, const Value *watched) {
-  EACH(line, program, "watched") {
+  EACH (line, program, "watched") {
     wb_tensor values = described(tensor_of(*watched++));
     if (!line->field[1]) continue; /* the new value of an input */
     int64_t low = atoll(line->field[0]), high = atoll(line->field[1]);
     for (size_t at = 0, count = wb_bytes(&values) * 8 / type_named(values.dtype).bits; at < count; at++)
-      if (whole_number(&values, at) < low || whole_number(&values, at) >= high) return fail(WB_BAD_INPUT, "%s", line->field[2]);
+      if (whole_number(&values, at) < low || whole_number(&values, at) >= high)
+        return fail(WB_BAD_INPUT, "%s", line->field[2]);
   }
   return WB_OK;
 }
@@ -501,7 +572,7 @@ static wb_status copy_outputs(const wb_program *program, const Value *results, w
   }
   NEED(*outputs = aligned(total));
   wb_tensor *output = *outputs;
-  EACH(line, program, "output") {
+  EACH (line, program, "output") {
     *output = described(tensor_of(*results++));
     output->name = line->field[0];
     output->data = memcpy((char *)*outputs + start, output->data, wb_bytes(output));
@@ -523,7 +594,7 @@ static wb_status finish(wb_program *program, const wb_tensor *inputs, Value *res
     }
   }
   TRY(status);
-  EACH(line, program, "watched") {
+  EACH (line, program, "watched") {
     wb_tensor value = described(tensor_of(*watched++));
     if (!line->field[1]) memmove(inputs[atoi(line->field[0])].data, value.data, wb_bytes(&value));
   }
@@ -549,12 +620,14 @@ static wb_status use_threads(int threads) {
 
 static wb_status start_machine(const wb_program *program, Machine *machine) {
   TRY(call_member(program->library, "vm_load_executable", NULL, 0, &machine->vm));
-  TRY(call_member(machine->vm, "vm_initialization", (Value[]){number(CPU), number(0), number(POOLED_ALLOCATOR)}, 3, &(Value){0}));
+  TRY(call_member(machine->vm, "vm_initialization", (Value[]){number(CPU), number(0), number(POOLED_ALLOCATOR)}, 3,
+                  &(Value){0}));
   return member(machine->vm, "main", &machine->main);
 }
 
 /* `values` has room for the arguments, and then for the results. */
-static wb_status execute(wb_program *program, Machine *machine, const wb_tensor *inputs, Value *values, wb_tensor **outputs) {
+static wb_status execute(wb_program *program, Machine *machine, const wb_tensor *inputs, Value *values,
+                         wb_tensor **outputs) {
   int count = program->input_count + program->weight_count, found = 0;
   int wanted = program->output_count + program->watched_count + program->state_count;
   TRY(use_threads(program->threads));
