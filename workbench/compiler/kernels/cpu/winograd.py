@@ -87,11 +87,12 @@ def transformed_weights(weights: np.ndarray, transforms: Pair, channels: Vectors
     """Transforms [filter, channel, y, x] to [position, channel, filter], with channels in whole vectors."""
     both = np.kron(*(each.matrices.weight for each in transforms))
     filters, count = weights.shape[:2]
-    result = (both @ weights.transpose(2, 3, 1, 0).reshape(both.shape[1], -1)).astype("float32")
     # The last vector repeats channels of the one before, which must not count twice.
-    repeated = channels.count * channels.lanes - count
-    result = result.reshape(-1, count, filters)
-    return np.insert(result, [(channels.count - 1) * channels.lanes] * repeated, 0, axis=1) if repeated else result
+    last, repeated = (channels.count - 1) * channels.lanes, channels.count * channels.lanes - count
+    result = np.zeros((len(both), count + repeated, filters), "float32")
+    for channel in range(count):  # so that the float64 products stay in the cache
+        result[:, channel + repeated * (channel >= last)] = both @ weights[:, channel].reshape(filters, -1).T
+    return result
 
 
 @dataclass(frozen=True)
