@@ -7,6 +7,7 @@ import torch
 import tvm
 from helpers import plan_of
 
+import workbench
 from workbench.common import host
 from workbench.compiler.kernels.assembly import innermost_loops
 from workbench.compiler.kernels.cpu.tiles import SUMS_IN_FLIGHT
@@ -47,6 +48,23 @@ def test_inner_loop_is_vector_fmas_without_spills(name, family):
     }
     assert len(accumulators) >= 2 * SUMS_IN_FLIGHT
     assert not re.search(spill, loop)
+
+
+class Attention(torch.nn.Module):
+    def forward(self, x, mask):
+        return (x @ x.mT / 5 + mask).softmax(-1) @ x
+
+
+def test_a_tile_is_stored_without_branches_where_its_axis_may_be_short():
+    tokens = torch.export.Dim("tokens", max=512)
+    inputs, axes = (torch.randn(12, 100, 32), torch.randn(100)), ({1: tokens}, {0: tokens})
+    target = {"kind": "llvm"} | CPUS["avx512"][0]
+    manifest = workbench.compile(Attention(), inputs, target, 1, check="off", dynamic_shapes=axes).manifest
+    (kernel,) = (each for each in manifest.kernels.values() if each.family == "attention")
+    function = tvm.ir.load_json(kernel.function).with_attr("global_symbol", "attention")
+    assembly = tvm.tirx.build(function, manifest.code_target, manifest.pipeline).inspect_source("asm")
+    divisions = [len(re.findall(r"vdivps.*%zmm", block)) for block in re.split(r"\n\tj\w+\t", assembly)]
+    assert max(divisions) >= 2 * SUMS_IN_FLIGHT
 
 
 def test_caches_come_from_the_machine_or_else_from_the_target():

@@ -25,8 +25,7 @@ class Kernel(ABC):
     is_fallback: ClassVar[bool] = False
     stock_space: ClassVar[bool] = False  # whether TVM's own rules make its search space
     pipeline: ClassVar[str] = "default"  # the name under which TVM knows the passes that lower it
-    # Whether its schedules do their own unrolling and vectorising. LLVM's higher levels then only take longer.
-    needs_little_optimising: ClassVar[bool] = False
+    unrolls_itself: ClassVar[bool] = False  # whether its schedules do their own unrolling and vectorising
 
     @property
     @abstractmethod
@@ -52,6 +51,11 @@ class Kernel(ABC):
     def varies(self) -> bool:
         """Whether a size of its operands follows from the call."""
         return not is_fixed(*(each.size for each in self.operands))
+
+    @property
+    def needs_little_optimising(self) -> bool:
+        """Whether LLVM's higher levels would only take longer. They do move tests of varying sizes out of loops."""
+        return self.unrolls_itself and not self.varies
 
     @property
     def executed_flops(self) -> int:

@@ -18,7 +18,7 @@ from workbench.compiler.targets.cpu import Cpu
 class Fallback(CpuKernel, FunctionKernel):
     is_fallback = True
     stock_space = False
-    needs_little_optimising = False
+    unrolls_itself = False
 
     def schedule(self, sch: s_tir.Schedule, cpu: Cpu) -> None:
         if self.is_own or not has_blocks(self.function):

@@ -18,7 +18,7 @@ PARALLEL_WORK = 16_384
 @dataclass(frozen=True)
 class CpuKernel(SketchedKernel):
     pipeline = PIPELINE
-    needs_little_optimising = True
+    unrolls_itself = True
 
     def hardware(self, target: tvm.target.Target) -> Cpu:
         cpu = Cpu.of(target)
