@@ -19,6 +19,9 @@ class Precision:
         return self.storage == "float16"
 
 
+INT8, BFLOAT16, INT4, INT8_GROUPED = "int8", "bfloat16", "int4", "int8_grouped"
+GROUP = 32  # the values along a sum that share a scale, in the precisions below
+GROUPED_BITS = {INT4: 4, INT8_GROUPED: 8}  # of each weight
 PRECISIONS = {
     "float32": Precision("float32", "float32", tolerance=1e-4, sum_error=5e-7),
     "float16": Precision("float16", "float16", tolerance=2e-1, sum_error=3e-3),
@@ -26,9 +29,11 @@ PRECISIONS = {
     "bfloat16": Precision("float32", "float32", tolerance=4e-2, sum_error=3e-3, factors="bfloat16"),
     # The model itself is quantised, before it is compiled. What remains of it in floats is float32.
     "int8": Precision("float32", "float32", tolerance=1e-4, sum_error=5e-7),
+    # The weights are rounded before the model is compiled, and its data as it runs.
+    **dict.fromkeys(GROUPED_BITS, Precision("float32", "float32", 4e-2, sum_error=6e-3, factors=INT8_GROUPED)),
 }
-INT8, BFLOAT16 = "int8", "bfloat16"
-CPU_ONLY = (INT8, BFLOAT16)
+QUANTISED = (INT8, *GROUPED_BITS)
+CPU_ONLY = (*QUANTISED, BFLOAT16)
 MAX_LOSS = 0.25  # by default, a model that quantising moves further than this is refused
 FLOAT32 = PRECISIONS["float32"]
 

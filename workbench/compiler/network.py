@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -40,8 +40,9 @@ class Network:
     # The buffers that each call updates, flat. `main` takes them last, and returns their new values last.
     state: Mapping[str, np.ndarray] = field(default_factory=dict)
     intermediates: Sequence[Intermediate] = ()
-    # By layer, the int8 steps and float16 scales that a decoder's dense weights were rounded to.
-    grouped_weights: Mapping[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    # The params that are whole steps times a scale. Each function returns those two, in the param's shape.
+    quantised: Mapping[str, Callable[[], tuple[np.ndarray, np.ndarray]]] = field(default_factory=dict)
+    dtypes: Mapping[str, str] = field(default_factory=dict)  # of the layers that have a precision of their own
     # Where the inputs' shapes vary: their ranges, and what each variable in `main`'s shapes stands for, by its name.
     ranges: Ranges | None = None
     sizes: Mapping[str, Any] = field(default_factory=dict)

@@ -8,8 +8,9 @@ import tvm
 from workbench.common.errors import InputError
 from workbench.common.files import slug
 from workbench.common.folders import Folder
-from workbench.common.precisions import Precision
+from workbench.common.precisions import PRECISIONS, Precision
 from workbench.compiler.choices import Choices
+from workbench.compiler.graph.nodes import Node
 from workbench.compiler.network import Network
 
 RELAX, GRAPH, CALLS, TENSOR_IR, CODE = ".relax.py", ".graph.txt", ".calls.txt", ".tir.py", ".code.txt"
@@ -48,3 +49,7 @@ class Options:
     disabled: tuple[str, ...]  # the names of optional passes
     dump: Dump | None
     choices: Choices
+
+    def precision_of(self, node: Node) -> Precision:
+        own = self.network.dtypes.get(node.layers[0]) if node.layers else None
+        return PRECISIONS[own] if own else self.precision

@@ -23,7 +23,7 @@ from workbench.compiler.graph.nodes import (
     is_operator,
 )
 from workbench.compiler.graph.primitives import apply, constant, resized
-from workbench.compiler.kernels.cpu.dots import WORD
+from workbench.compiler.kernels.cpu.instructions import WORD
 from workbench.compiler.symbolic import is_fixed
 
 MAX_DEPTH = 2**15  # sums of products of up to 255 by 255 then fit 32 bits

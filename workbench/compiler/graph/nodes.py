@@ -1,9 +1,9 @@
 """The kinds of node. Images are (batch, channel, height, width); how they lie in memory is decided later."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -57,10 +57,9 @@ class Constant(Node):
 
 @dataclass(eq=False)
 class QuantisedConstant(Constant):
-    """Its data is `steps` times `scale`. Both have its shape, and the steps are counted from the zero point."""
+    """Its data is whole steps, which are counted from the zero point, times a scale."""
 
-    steps: np.ndarray
-    scale: np.ndarray
+    parts: Callable[[], tuple[np.ndarray, np.ndarray]]  # gives those two in its shape, which takes much memory
 
 
 @dataclass(eq=False)
@@ -149,12 +148,30 @@ class IntegerMatMul(Node):
     """A `MatMul` of 8-bit tensors, the second of them signed, with exact 32-bit sums."""
 
 
+class Groups(NamedTuple):
+    """Weights in 4 or 8 bits, with a scale for each group of their rows."""
+
+    stored_as: str  # a key of `GROUPED_BITS`
+    steps: np.ndarray  # signed, as [..., depth, column]
+    scales: np.ndarray  # as [..., group, column]
+    zeros: np.ndarray | None  # likewise, the step that stands for zero, where that is not 0
+
+    def __str__(self) -> str:
+        return self.stored_as
+
+
 @dataclass(eq=False)
 class GroupedMatMul(MatMul):
-    """A product with a constant matrix that is stored in 8 bits, with a scale for each group of its rows."""
+    """A product whose constant weights are stored as `groups`."""
 
-    steps: np.ndarray  # int8, as [group, depth, column]
-    scales: np.ndarray  # float16, as [group, 1, column]
+    groups: Groups
+
+
+@dataclass(eq=False)
+class ExpertMatMul(Node):
+    """A batch of products. Its inputs are the data, a constant stack of matrices, and each product's place in that."""
+
+    groups: Groups | None
 
 
 class StrassenMatMul(MatMul):

@@ -20,6 +20,10 @@ def constant(value: Any, dtype: str | None = None) -> Node:
     return nodes.Constant([], array.shape, str(array.dtype), array)
 
 
+def quantised(data: np.ndarray, parts: Callable[[], Any]) -> Node:
+    return nodes.QuantisedConstant([], data.shape, str(data.dtype), data, parts)
+
+
 def counted(start: int, count: int, step: int, dtype: str) -> Node:
     """The `count` whole numbers from `start` on."""
     if is_fixed(start, count, step):
@@ -35,7 +39,8 @@ def _moved(source: Node, move: Callable[[np.ndarray], np.ndarray]) -> Node:
     """Rearranges a constant, together with its steps and scales if it is quantised."""
     data = np.asarray(move(np.asarray(source.value)))
     if isinstance(source, nodes.QuantisedConstant):
-        return nodes.QuantisedConstant([], data.shape, source.dtype, data, move(source.steps), move(source.scale))
+        parts = source.parts
+        return quantised(data, lambda: tuple(map(move, parts())))
     return constant(data)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -40,7 +40,7 @@ class Planner(ABC):
     """A back end subclasses this, to say which kernels serve the nodes."""
 
     def __init__(self, graph: Graph, options: Options) -> None:
-        self._graph, self.target, self.precision = graph, options.target, options.precision
+        self._graph, self.options, self.target, self.precision = graph, options, options.target, options.precision
         self.packed: dict[Any, tuple[Any, View]] = {}
         self._steps: list[Step] = []
         self._views = {node: View.allocate(node.shape, node.dtype) for node in graph.inputs}
@@ -99,6 +99,12 @@ class Planner(ABC):
             pieces.append((store_to(target, walk or target.order, formula), math.prod(target.shape)))
         shapes = describe_shapes([parts[0][0].shape], node.shape if isinstance(node, nodes.Assemble) else output.shape)
         self._steps.append(arguments.step(self.map(arguments.operands(output), pieces), output, node.layers, shapes))
+
+    def convert(self, source: View, target: View, node: Node, kernel: Callable[[tuple[Operand, ...]], Kernel]) -> None:
+        """Calls a kernel that prepares one of the node's operands. `kernel` makes it from its two operands."""
+        (arguments := Arguments()).add(source)
+        shapes = describe_shapes([source.shape], source.shape)
+        self._steps.append(arguments.step(kernel(arguments.operands(target)), target, node.layers, shapes))
 
     def rearranged(self, view: View, order: Sequence[int] | None, node: Node, dtype: str | None = None) -> View:
         target = View.allocate(view.shape, dtype or view.storage.dtype, order)

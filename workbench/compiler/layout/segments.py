@@ -20,6 +20,7 @@ from workbench.compiler.graph.nodes import BYTES, Node
 from workbench.compiler.graph.reader import Reader, bindings_of, nodes_in
 from workbench.compiler.ir import size_variables, substituted
 from workbench.compiler.kernels.expressions import cast
+from workbench.compiler.kernels.cpu.dots import GroupDot
 from workbench.compiler.kernels.kernel import Kernel
 from workbench.compiler.layout.steps import Step, Steps
 from workbench.compiler.layout.views import Storage, View
@@ -59,7 +60,7 @@ class Segments:
 
     def _function(self, function: relax.Function) -> relax.Function:
         values = self._network.params if self._in_main else {}
-        constants = {each: primitives.constant(values[each.name]) for each in function.params if each.name in values}
+        constants = {each: self._parameter(each.name) for each in function.params if each.name in values}
         inputs = [each for each in function.params if each not in constants]
         self._sizes = size_variables(function, self._network.sizes)
         self._builder.begin_scope(inputs)
@@ -69,6 +70,10 @@ class Segments:
             return relax.Function(inputs, body, function.ret_ty, function.is_pure, function.attrs)
         main = relax.Function([*inputs, *self._weight_variables], body, is_pure=function.is_pure)
         return main.with_attrs({"global_symbol": "main", "num_input": len(inputs)})
+
+    def _parameter(self, name: str) -> Node:
+        data, parts = self._network.params[name], self._network.quantised.get(name)
+        return primitives.quantised(data, parts) if parts else primitives.constant(data)
 
     def _sequence(self, sequence: relax.SeqExpr, constants: dict[Any, Any], renamed: dict[Any, Any]) -> relax.SeqExpr:
         builder, bindings = self._builder, bindings_of(sequence, self._network.layers)
@@ -181,4 +186,5 @@ class Segments:
 def _site(kernel: str, step: Step) -> Site:
     weights = {at: view.storage.data for at, view in enumerate(step.inputs) if view.storage.data is not None}
     is_quantised = any(view.storage.dtype in BYTES for view in (*step.inputs, *step.outputs))
+    is_quantised |= isinstance(getattr(step.kernel, "dot", None), GroupDot)
     return Site(kernel, step.layers, step.shapes, tuple(weights), weights if is_quantised else None)

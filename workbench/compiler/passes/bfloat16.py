@@ -15,11 +15,11 @@ from workbench.compiler.targets.cpu import Cpu
 MIN_ROWS = 16
 
 
-def dot_of(node: Node, factors: str, cpu: Cpu) -> Dot | None:
+def dot_of(node: Node, options: Options) -> Dot | None:
     """Returns the micro-kernel with which a node multiplies pairs of bfloat16, if it does."""
-    if factors != BFLOAT16 or type(node) not in (nodes.MatMul, nodes.Conv):
+    if type(node) not in (nodes.MatMul, nodes.Conv) or options.precision_of(node).factors != BFLOAT16:
         return None
-    weights = node.inputs[1].shape
+    weights, cpu = node.inputs[1].shape, Cpu.of(options.target)
     if node.inputs[1].value is None and (not is_fixed(*weights[-2:]) or not _repays_packing(node) or weights[-2] % 2):
         return None
     if isinstance(node, nodes.Conv):
@@ -39,8 +39,8 @@ def even_depth(node: Node, options: Options) -> Node | None:
         return None
     parts = (0, depth - 1), (depth - 1, 1)
     even, last = ([sliced(*each, *part) for each in zip(node.inputs, (-1, -2), strict=True)] for part in parts)
-    product = nodes.MatMul(even, node.shape, node.dtype)
-    has_dot = depth != 1 and dot_of(product, options.precision.factors, Cpu.of(options.target))
+    product = nodes.MatMul(even, node.shape, node.dtype, layers=node.layers)
+    has_dot = depth != 1 and dot_of(product, options)
     return apply("weighted_sum", product, *last) if has_dot else None
 
 
@@ -58,12 +58,12 @@ class Need(IntEnum):
 
 def store(graph: Graph, options: Options) -> None:
     """Stores a tensor in bfloat16 if a product would round it anyway, and its other readers can do with that."""
-    cpu, users, needs = Cpu.of(options.target), graph.users(), dict[Node, Need]()
+    users, needs = graph.users(), dict[Node, Need]()
 
     def need(reader: Node | None) -> Need:
         if reader is None:
             return Need.WIDE
-        if dot_of(reader, options.precision.factors, cpu) or getattr(reader, "in_pairs", False):
+        if dot_of(reader, options) or getattr(reader, "in_pairs", False):
             return Need.NARROW
         # Rounding before these is the same as rounding after them.
         if isinstance(reader, nodes.Reindexing | nodes.Assemble) or getattr(reader, "kind", "") == "max_pool":

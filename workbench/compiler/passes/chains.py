@@ -6,6 +6,7 @@ from workbench.common.precisions import BFLOAT16
 from workbench.compiler.choices import APART
 from workbench.compiler.kernels.access import coalesce, extent, regroup
 from workbench.compiler.kernels.cpu.chain import Chain
+from workbench.compiler.kernels.cpu.dots import GroupDot
 from workbench.compiler.kernels.cpu.gemm import Gemm
 from workbench.compiler.kernels.cpu.tiles import Tile, best_tile
 from workbench.compiler.kernels.cpu.window import Window
@@ -46,6 +47,8 @@ def _successors(steps: Steps) -> dict[Step, Step]:
     for step in steps.calls:
         if not isinstance(kernel := step.kernel, Gemm | Window) or kernel.operands[0].dtype not in FLOATS:
             continue
+        if isinstance(kernel, Gemm) and isinstance(kernel.dot, GroupDot):
+            continue
         data, result = step.inputs[0].storage, step.outputs[0].storage
         is_private = data in whole and len(joiner.writers[data]) == len(joiner.readers[data]) == 1
         if is_private and all(each.operand for each in accesses(kernel.store.formula)):
@@ -73,7 +76,7 @@ def _is_tail(step: Step, next_step: Step) -> bool:
     window, tail = step.kernel, next_step.kernel
     if not (isinstance(window, Window) and isinstance(tail, Gemm) and not tail.batch and is_fixed(*tail.sizes[2:])):
         return False
-    channels, terms = window.channels.size, tail.dot.terms if tail.dot else 1
+    channels, terms = window.channels.size, tail.dot.terms
     return (tail.rows, tail.depth) == (((math.prod(window.output), channels),), ((ceil_div(channels, terms), terms),))
 
 

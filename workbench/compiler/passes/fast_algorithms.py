@@ -10,7 +10,7 @@ from workbench.compiler.choices import DIRECT
 from workbench.compiler.graph import nodes
 from workbench.compiler.graph.graph import node_pass
 from workbench.compiler.graph.nodes import Conv, IntegerConv, MatMul, Node, describe_shapes
-from workbench.compiler.kernels.cpu.dots import BYTE_PAIRS
+from workbench.compiler.kernels.cpu.dots import BYTE_PAIRS, BYTES, dots_for
 from workbench.compiler.kernels.cpu.integer_winograd import exact_transforms
 from workbench.compiler.kernels.cpu.strassen import MIN_ROWS, Halves
 from workbench.compiler.kernels.cpu.winograd import Pair, estimated_cycles
@@ -53,7 +53,7 @@ def winograd(node: Node, options: Options) -> Node | None:
     ranked, shapes = sorted(cycles, key=cycles.__getitem__), describe_shapes([data.shape, weights.shape], node.shape)
     if isinstance(node, IntegerConv):
         # The byte products of VNNI and sdot are twice as fast as the 16-bit ones that Winograd needs.
-        if cpu.integer_products != BYTE_PAIRS.name or data.shape[1] < 2 * cpu.lanes or filters < cpu.lanes:
+        if dots_for(cpu, BYTES)[0] is not BYTE_PAIRS or data.shape[1] < 2 * cpu.lanes or filters < cpu.lanes:
             return None
         whole = {pair: pair and exact_transforms(pair, weights.value) for pair in ranked}
         exact = {_name(pair): found for pair, found in whole.items() if found or not pair}
@@ -65,7 +65,7 @@ def winograd(node: Node, options: Options) -> Node | None:
     generic = Cpu(cpu.lanes, cpu.registers, cpu.threads, cpu.multiplies_by_lane)
     without_caches = _cycles(*sizes, generic, with_caches=False)
     synonyms = {"ignoring caches": _name(min(without_caches, key=without_caches.__getitem__))}
-    dot = dot_of(node, options.precision.factors, cpu)
+    dot = dot_of(node, options)
     costs = {(pair, False): cost * (EXACT_BONUS if dot else 1) for pair, cost in cycles.items()}
     if dot:
         # Only the smallest transforms keep enough of bfloat16's eight bits. The others still run in float32.
@@ -87,7 +87,9 @@ MIN_SIZE = 200
 def strassen(node: Node, options: Options) -> Node | None:
     """Picks Strassen's algorithm for large dense layers and pointwise convolutions."""
     # The weights are added up at compile time.
-    if options.precision != FLOAT32 or not isinstance(node, MatMul | Conv) or (weights := node.inputs[1].value) is None:
+    if type(node) not in (MatMul, Conv) or (weights := node.inputs[1].value) is None:
+        return None
+    if options.precision_of(node) != FLOAT32:
         return None
     new: Node
     if isinstance(node, MatMul) and weights.ndim == 2:

@@ -127,19 +127,20 @@ def _product(node: Node, activations: str) -> Node | None:
     depth_axes = (1, 2, 3) if isinstance(node, nodes.Conv) else (-2,)
     if not isinstance(weights, nodes.QuantisedConstant):
         return None
-    scales = weights.scale.max(depth_axes, keepdims=True).astype("float64")
-    if not np.array_equal(scales, weights.scale.min(depth_axes, keepdims=True)):
+    steps, spread = weights.parts()
+    scales = spread.max(depth_axes, keepdims=True).astype("float64")
+    if not np.array_equal(scales, spread.min(depth_axes, keepdims=True)):
         return None
     if not isinstance(node, nodes.Conv):
-        right = Bytes.of_weights(weights.steps, depth_axes)
+        right = Bytes.of_weights(steps, depth_axes)
         return _scaled(matmul_terms(data, right, node.shape, activations) if right else None, scale * scales)
     terms: Terms | None
-    if node.groups == node.shape[1] == data.values.shape[1] > 1 and weights.steps[0].size * 255**2 < 2**24:
+    if node.groups == node.shape[1] == data.values.shape[1] > 1 and steps[0].size * 255**2 < 2**24:
         # Float32 holds these sums exactly, and a vector of it multiplies as many channels as one of int32.
-        inputs = [data.values, constant(weights.steps, "float32")]
+        inputs = [data.values, constant(steps, "float32")]
         terms = [(nodes.DepthwiseConv(inputs, node.shape, node.dtype, node.window, zero=zero), constant(1))]
     else:
-        terms = conv_terms(data, weights.steps, node, activations)
+        terms = conv_terms(data, steps, node, activations)
     return _scaled(terms, scale * scales.reshape(1, -1, 1, 1))
 
 

@@ -1,4 +1,4 @@
-"""Vector code that LLVM does not find by itself: exp, sigmoid, tanh and erf, and dot products of narrow types."""
+"""Vector code for exp, sigmoid, tanh and erf, which LLVM does not find by itself."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,10 +9,8 @@ import tvm
 from numpy.polynomial import Chebyshev, Polynomial
 from tvm import tirx
 
-from workbench.compiler.ir import at_first_iteration, mapping, nodes_of, op_name
+from workbench.compiler.ir import mapping, op_name
 from workbench.compiler.kernels.blocks import STORES_BFLOAT16
-from workbench.compiler.kernels.cpu.dots import BFDOT, DOT, DOTS, SDOT, WORD
-from workbench.compiler.passes.prefetch import walking
 
 LN2_HIGH = 355 / 512  # few bits, so that its product with the exponent is exact
 EXP_SERIES = Chebyshev.interpolate(lambda x: math.e**x, 6, domain=[-0.35, 0.35]).convert(kind=Polynomial).coef
@@ -96,51 +94,3 @@ def _replaced(call: tvm.ir.Call, function: tirx.PrimFunc) -> Any:
 
 
 vector_maths = mapping(tvm.ir.Call, _replaced)
-
-
-def _as_instruction(loop: tirx.For, function: tirx.PrimFunc) -> Any:
-    """Gives a product's innermost loop the instruction that its weights were packed for."""
-    dot, store = DOTS.get(str(loop.annotations.get(DOT) or function.attrs.get(DOT, ""))), loop.body
-    if not (dot and dot.emit) or loop.kind != tirx.ForKind.VECTORIZED or not isinstance(store, tirx.BufferStore):
-        return loop
-    loads = [each for each in nodes_of(tvm.ir.TensorLoad, store.value) if each.source.name != store.buffer.name]
-    weights, data = ([each for each in loads if bool(walking([loop], each.indices[0])) == by] for by in (True, False))
-    is_word = sum(each.source.dtype.itemsize for each in data) == WORD
-    if store.buffer.scope() != "local" or not is_word or not len(data) == len(weights) == dot.terms:
-        return loop
-
-    def vector(load: Any, count: int, skipped: int = 0) -> Any:
-        start = at_first_iteration(load.indices[0], [loop]) + skipped
-        return tirx.BufferLoad(load.source, [tirx.Ramp(start, 1, count)])
-
-    lanes, size = int(loop.extent), weights[0].source.dtype.itemsize
-    sums = vector(tirx.BufferLoad(store.buffer, store.indices), lanes)
-    words = tirx.Broadcast(tirx.reinterpret("int32", vector(first := _lowest(data), len(data))), lanes)
-    if dot in (SDOT, BFDOT) and (step := _step_over_words(first, lanes, function)):
-        # It multiplies by a lane of a register, so one load serves as many steps as there are lanes.
-        start = tirx.BufferLoad(first.source, [at_first_iteration(first.indices[0], [step])])
-        words = tirx.Shuffle(
-            [tirx.reinterpret(f"int32x{lanes}", vector(start, dot.terms * lanes))], [step.loop_var] * lanes
-        )
-    count = WORD * lanes // size
-    vectors = [vector(_lowest(weights), count, part * count) for part in range(len(weights) * lanes // count)]
-    return tirx.BufferStore(store.buffer, dot.emit(sums, words, vectors), sums.indices)
-
-
-def _step_over_words(load: Any, count: int, function: tirx.PrimFunc) -> tirx.For | None:
-    """The unrolled loop, if there is one, that takes a load through this many adjacent words."""
-    for loop in nodes_of(tirx.For, function.body):
-        if loop.kind == tirx.ForKind.UNROLLED and int(loop.extent) == count:
-            moved = load.indices[0] - at_first_iteration(load.indices[0], [loop])
-            if tvm.sym.Analyzer().can_prove_equal(moved, loop.loop_var * (WORD // load.source.dtype.itemsize)):
-                return loop
-    return None
-
-
-def _lowest(loads: list[Any]) -> Any:
-    """Returns the load with the lowest address, among loads whose addresses differ by constants."""
-    simplify = tvm.sym.Analyzer().simplify
-    return min(loads, key=lambda each: int(simplify(each.indices[0] - loads[0].indices[0])))
-
-
-dot_products = mapping(tirx.For, _as_instruction)

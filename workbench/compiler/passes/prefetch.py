@@ -53,7 +53,7 @@ class TileLoop:
         self.loop, self.loops = loop, [each for each in path if isinstance(each, tirx.For)]
         self.weights, self.data = loads(path[-1])[True], loads(path[-1]).get(False)
         dot = DOTS.get(str(function.attrs.get(DOT, "")))
-        self.lane_elements = dot.terms if dot else 1
+        self.lane_elements = dot.lane_elements if dot else 1
         self.serial = [each for each in self.loops if each.kind == tirx.ForKind.SERIAL]
 
     @staticmethod
@@ -113,8 +113,9 @@ def _into_level_one(tiles: TileLoop, steps: int) -> tirx.For:
     moving = walking(tiles.loops[:-1], address)
     if not (depth := walking(moving, tiles.data.indices[0])):
         return tiles.loop
-    ahead = at_first_iteration(address, [lane]) + steps * int(lane.extent) * tiles.lane_elements
-    return tiles.with_first(depth[-1], [fetch(tiles.weights.source, ahead, INTO_L1, moving[len(depth) :])])
+    weights, step = tiles.weights.source, int(lane.extent) * tiles.lane_elements
+    ahead, lines = at_first_iteration(address, [lane]) + steps * step, range(0, step, line_elements(weights))
+    return tiles.with_first(depth[-1], [fetch(weights, ahead + n, INTO_L1, moving[len(depth) :]) for n in lines])
 
 
 def _along_stream(loop: tirx.For, ahead: int, function: tirx.PrimFunc) -> tirx.For:

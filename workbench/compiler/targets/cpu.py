@@ -31,6 +31,10 @@ CORES = {
 # as fast as one, and Zen 4 reads one fastest. Zen 5 reads floats 1.1 times as fast in four, and bytes no faster.
 STREAMS = {"znver5": (4, 1)}
 STREAMS_WITH_AVX512, STREAMS_WITHOUT = (1, 1), (4, 4)
+# By LLVM's name for a feature, the instruction that it brings.
+ARM_INSTRUCTIONS = {"dotprod": "sdot", "i8mm": "smmla", "bf16": "bfdot"}
+AVX512_INSTRUCTIONS = {"avx512vnni": "vpdpbusd", "avx512bw": "vpmaddubsw", "avx512bf16": "vdpbf16ps"}
+AVX_INSTRUCTIONS = {"avxvnni": "vpdpbusd", "avx2": "vpmaddubsw"}
 
 
 @dataclass(frozen=True)
@@ -43,9 +47,8 @@ class Cpu:
     l1_bytes: int = 32 * 1024
     l2_bytes: int = 512 * 1024
     fma_units: int = 2
-    integer_products: str = ""  # its best instruction for 8-bit sums: vpdpbusd, vpmaddubsw or sdot
+    instructions: tuple[str, ...] = ()  # for sums of narrow products, as the table of micro-kernels names them
     streams: tuple[int, int] = STREAMS_WITHOUT
-    bfloat16_products: str = ""  # its instruction for sums of bfloat16 products: vdpbf16ps or bfdot
 
     @classmethod
     @functools.lru_cache
@@ -56,22 +59,21 @@ class Cpu:
         def has(feature: str) -> bool:
             return bool(codegen.target_has_features(feature, target))
 
+        def among(instructions: dict[str, str]) -> tuple[str, ...]:
+            return tuple(each for feature, each in instructions.items() if has(feature))
+
         if triple.startswith(("aarch64", "arm64")):
-            products, pairs = "sdot" if has("dotprod") else "", "bfdot" if has("bf16") else ""
-            return cls(4, 32, threads, True, *core, products, bfloat16_products=pairs)
+            return cls(4, 32, threads, True, *core, among(ARM_INSTRUCTIONS))
         if triple.startswith("x86_64") and has("avx512f"):
-            products = "vpdpbusd" if has("avx512vnni") else "vpmaddubsw" if has("avx512bw") else ""
-            streams, pairs = STREAMS.get(name, STREAMS_WITH_AVX512), "vdpbf16ps" if has("avx512bf16") else ""
-            return cls(16, 32, threads, False, *core, products, streams, pairs)
+            return cls(16, 32, threads, False, *core, among(AVX512_INSTRUCTIONS), STREAMS.get(name, STREAMS_WITH_AVX512))
         if triple.startswith("x86_64") and has("avx"):
-            products = "vpdpbusd" if has("avxvnni") else "vpmaddubsw" if has("avx2") else ""
-            return cls(8, 16, threads, False, *core, products)
+            return cls(8, 16, threads, False, *core, among(AVX_INSTRUCTIONS))
         return cls(4, 16, threads, False, *core)
 
     @property
     def activation_type(self) -> str:
         """The 8-bit type that its instruction multiplies signed weights with."""
-        return "int8" if self.integer_products == "sdot" else "uint8"
+        return "int8" if {"sdot", "smmla"} & set(self.instructions) else "uint8"
 
 
 @functools.cache

@@ -19,6 +19,8 @@ from workbench.common.errors import InputError, first_line
 from workbench.compiler.kernels.cpu.cached_attention import CachedAttention
 from workbench.compiler.targets.cpu import Cpu
 from workbench.compiler.targets.resolving import resolve_target
+from workbench.frontend.decoding import experts
+from workbench.frontend.decoding.complex_rotation import InRealNumbers
 from workbench.frontend.decoding.transformers_internals import sdpa_mask, set_attention
 from workbench.frontend.importers.own_kernels import OwnKernel
 from workbench.frontend.importers.tracer import rule, tracer
@@ -55,7 +57,7 @@ def _attend(*arguments: Any) -> torch.Tensor:
 @dataclass(frozen=True)
 class Layer:
     heads: int  # of keys
-    channels: int
+    channels: int  # where keys and values differ in these, as in latent attention, zeros lengthen the shorter
     window: int  # the positions that a token sees, its own too; 0 for all
     reach: int  # the longest sequence for which the mask is that window
 
@@ -117,16 +119,14 @@ def layers_of(model: Any, context: int) -> list[Layer]:
     layers, refusal = list[Layer](), f"model: {type(model).__name__} cannot take the workbench's attention"
 
     def describe(queries: Any, keys: Any, values: Any, attention_mask: Any, **options: Any) -> torch.Tensor:
-        if values.shape != keys.shape:
-            raise NotImplementedError("its keys and values differ in size")
         if unknown := [what for name, what in UNKNOWN.items() if options.get(name) is not None]:
             raise NotImplementedError(f"its own has {unknown[0]}")
         if mask_for := getattr(attention_mask, "mask_for", None):
             window, reach = _window_and_reach(mask_for, context)
         else:  # the model made this mask itself, so it is left to the check of the logits
             window, reach = options.get("sliding_window") or 0, context
-        layers.append(Layer(keys.shape[1], keys.shape[3], window, reach))
-        return queries.transpose(1, 2)
+        layers.append(Layer(keys.shape[1], max(keys.shape[3], values.shape[3]), window, reach))
+        return queries.new_zeros(1, queries.shape[2], queries.shape[1], values.shape[3])
 
     if getattr(model.config, "alibi", False):
         raise InputError(f"{refusal}: its own has ALiBi's bias by position")
@@ -143,6 +143,10 @@ def layers_of(model: Any, context: int) -> list[Layer]:
     return layers
 
 
+def _lengthened(x: torch.Tensor, channels: int) -> torch.Tensor:
+    return x if x.shape[-1] == channels else torch.nn.functional.pad(x, (0, channels - x.shape[-1]))
+
+
 def with_cache(model: Any, layers: Sequence[Layer], threads: int) -> torch.nn.Module:
     """Wrap the model so that it takes tokens, their start and the caches, and returns the next token's logits."""
 
@@ -153,11 +157,11 @@ def with_cache(model: Any, layers: Sequence[Layer], threads: int) -> torch.nn.Mo
             layer, cache = next(waiting)
             scale = queries.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
             settings = float(scale), layer.window, float(options.get("softcap") or 0), threads
-            tensors = (each[0].transpose(0, 1) for each in (queries, keys, values))
-            return torch.ops.workbench.attend(*tensors, start, cache, *settings)[None]
+            tensors = (_lengthened(each[0].transpose(0, 1), layer.channels) for each in (queries, keys, values))
+            return torch.ops.workbench.attend(*tensors, start, cache, *settings)[None, ..., : values.shape[-1]]
 
         positions = start.long() + torch.arange(tokens.shape[1])
-        with _standing_in(model, COMPILING, attend):
+        with _standing_in(model, COMPILING, attend), experts.standing_in(model), InRealNumbers():
             return model(tokens, position_ids=positions[None], use_cache=False, logits_to_keep=1).logits[0, -1]
 
     return Tensors(model, forward)

@@ -1,4 +1,4 @@
-"""A Hugging Face causal model: loading it, rounding its weights, and calling it as a reference."""
+"""A Hugging Face causal model: loading it, and calling it as a reference."""
 
 import contextlib
 import hashlib
@@ -13,11 +13,12 @@ import torch
 import transformers
 
 from workbench.common.errors import InputError, first_line
-from workbench.compiler.kernels.cpu.grouped_gemm import GROUP, in_groups
 
 MINIATURE = "miniature"  # Llama's architecture with a few random weights, which needs no download
 MINIATURE_SIZES = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 2, "vocab_size": 2048}
 MINIATURE_SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096}
+LIMITS = ("max_position_embeddings", "max_target_positions")  # in a model's configuration
+MAX_CONTEXT = 2**20
 
 
 def load(name: str | Path, attention: str | None = "eager") -> Any:
@@ -67,23 +68,16 @@ def location(name: str | Path) -> str:
     return str(folder) if folder.is_dir() else {"gpt2": "openai-community/gpt2"}.get(str(name), str(name))
 
 
+def longest(model: Any) -> int:
+    """Return the most tokens that the model takes."""
+    return next(filter(None, (getattr(model.config.get_text_config(), name, None) for name in LIMITS)), MAX_CONTEXT)
+
+
 def digest(model: Any) -> str:
     found = hashlib.sha256(model.config.to_json_string().encode())
     for tensor in model.state_dict().values():
         found.update(tensor.contiguous().numpy().data)
     return found.hexdigest()
-
-
-def quantise(model: Any) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """Return each dense layer's 8-bit steps and scales. The model, which is the reference, is rounded to them."""
-    grouped = {}
-    for name, layer in model.named_modules():
-        if isinstance(layer, torch.nn.Linear | transformers.Conv1D):
-            weights = (layer.weight.T if isinstance(layer, torch.nn.Linear) else layer.weight).detach().numpy()
-            if len(weights) % GROUP == 0:
-                grouped[name] = steps, scales = in_groups(weights)
-                weights[...] = (steps * scales.astype("float32")).reshape(weights.shape)
-    return grouped
 
 
 @torch.no_grad()

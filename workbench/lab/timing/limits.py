@@ -9,9 +9,10 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from workbench.common.precisions import BFLOAT16, INT8
+from workbench.common.precisions import BFLOAT16
 from workbench.compiler.kernels.blocks import STORES_BFLOAT16, Operand, Stages
-from workbench.compiler.kernels.cpu.dots import WORD, Dot, bfloat16_dot, integer_dot, narrow_type
+from workbench.compiler.kernels.cpu.dots import Dot, dots_for, narrow_type
+from workbench.compiler.kernels.cpu.instructions import WORD
 from workbench.compiler.kernels.cpu.kernel import PIPELINE, compute_locally
 from workbench.compiler.kernels.kernel import as_register_tile
 from workbench.compiler.kernels.loop_writer import LoopWriter
@@ -68,10 +69,9 @@ def measure_limits(spec: DeviceSpec, dtype: str = "") -> Limits:
     """Return a CPU's limits, with its peak in a narrow `dtype`. Each is measured once in a process for each device."""
     if is_gpu(target := parse_target(spec.target)):
         return Limits()
-    cpu = Cpu.of(target)
-    dots = {INT8: integer_dot(cpu, np.ones((2, 1), "int8"), cpu.lanes), BFLOAT16: bfloat16_dot(cpu, 2, cpu.lanes)}
+    dot = next(iter(dots_for(Cpu.of(target), (dtype, dtype))), None)
     limits = Limits(_best_rate(spec, arithmetic_probe, PEAK_SECONDS), measure_bandwidth(spec))
-    if (dot := dots.get(dtype)) and dot.emit:
+    if dot and dot.emit:
         return replace(limits, narrow_gops=_best_rate(spec, _dot_probe, PEAK_SECONDS, dot), narrow_type=dtype)
     return limits
 
@@ -129,7 +129,8 @@ def _dot_probe(cpu: Cpu, dot: Dot) -> Probe:
             for place in range(rows * vectors):
                 at, word = tirx.Ramp(place * lanes, 1, lanes), source[step % 64 * rows + place // vectors]
                 weights = tirx.reinterpret(f"int8x{WORD * lanes}", source[tirx.Ramp(place % vectors * lanes, 1, lanes)])
-                code.assign(sums, [at], dot.emit(sums[at], tirx.Broadcast(word, lanes), [weights]))
+                data_words = tirx.Broadcast(word, lanes)
+                code.assign(sums, [at], (dot.emit_pair or dot.emit)(sums[at], data_words, weights if dot.emit_pair else [weights]))
         with code.loop("each", size) as at:
             code.assign(result, [job * size + at], sums[at])
     example = Example((data,), (np.full(jobs * size, dot.terms * steps, dot.sums),), 0)

@@ -16,9 +16,9 @@ from workbench.compiler.graph import nodes
 from workbench.compiler.graph.nodes import Node
 from workbench.compiler.kernels.access import Dims, coalesce, extent
 from workbench.compiler.kernels.blocks import Vectors
-from workbench.compiler.kernels.cpu.dots import DOTS, SHORTS, WORD, Dot, integer_dot
+from workbench.compiler.kernels.cpu.dots import BYTES, DOTS, FMA, PAIRS, Dot, dots_for, integer_dots
 from workbench.compiler.kernels.cpu.gemm import Gemm
-from workbench.compiler.kernels.cpu.grouped_gemm import GROUP, GroupedGemm
+from workbench.compiler.kernels.cpu.instructions import WORD
 from workbench.compiler.kernels.cpu.integer_winograd import IntegerWinograd
 from workbench.compiler.kernels.cpu.range_guard import StrassenGuard, WinogradGuard, winograd_guard_weights
 from workbench.compiler.kernels.cpu.reduction import Reduction
@@ -83,11 +83,11 @@ def conv_as_product(node: nodes.Conv | nodes.IntegerConv, data: View, weights: V
     return Product("conv", CHANNELS_LAST, data, batch, rows, depth, filters, 3)
 
 
-def _in_floats(product: Product, node: Node, planner: CpuPlanner, arguments: Arguments) -> Anchor:
+def in_floats(product: Product, node: Node, planner: CpuPlanner, arguments: Arguments) -> Anchor:
     columns, dims = Vectors(product.weights.shape[-1], planner.cpu.lanes), (product.batch, product.rows, product.depth)
     # A CPU that cannot multiply bfloat16 still gains from weights of half the size, which it widens as it loads them.
-    is_widened = product.weights.is_constant and not planner.cpu.bfloat16_products
-    stored = planner.precision.factors if is_widened else ""
+    is_widened = product.weights.is_constant and (product.kind == "experts" or not dots_for(planner.cpu, PAIRS))
+    stored = BFLOAT16 if is_widened and planner.options.precision_of(node).factors == BFLOAT16 else ""
     arguments.add(product.data, packed_weights(product.weights, columns, product.depth_axes, node, planner, stored))
     form, dtype = (product.kind, product.data.start, *dims, columns), planner.precision.accumulator
     return Anchor(product.order, lambda operands, store: Gemm(operands, *form, store, dtype))
@@ -106,21 +106,21 @@ def _for_pairs(node: Node, order: Sequence[int], dot: Dot, planner: CpuPlanner) 
 
 @family(nodes.MatMul)
 def matmul(node: nodes.MatMul, planner: CpuPlanner, arguments: Arguments) -> Anchor:
-    if dot := dot_of(node, planner.precision.factors, planner.cpu):
+    if dot := dot_of(node, planner.options):
         data = _for_pairs(node, range(len(node.inputs[0].shape)), dot, planner)
         return _in_words(anchors.as_product(node, data, planner.view(node.inputs[1])), node, planner, arguments, dot)
-    return _in_floats(anchors.as_product(node, *map(planner.view, node.inputs)), node, planner, arguments)
+    return in_floats(anchors.as_product(node, *map(planner.view, node.inputs)), node, planner, arguments)
 
 
 @family(nodes.Conv)
 def conv(node: nodes.Conv, planner: CpuPlanner, arguments: Arguments) -> Anchor:
-    if dot := dot_of(node, planner.precision.factors, planner.cpu):
+    if dot := dot_of(node, planner.options):
         data = _for_pairs(node, range(4) if pairs_pixels(node, planner.cpu) else CHANNELS_LAST, dot, planner)
         return _in_words(conv_as_product(node, data, planner.view(node.inputs[1])), node, planner, arguments, dot)
     # A few channels, as in a first layer, are read where they lie.
     few = node.inputs[0].shape[1] < planner.cpu.lanes
     data = planner.view(node.inputs[0]) if few else channels_last(node, planner)
-    return _in_floats(conv_as_product(node, data, planner.view(node.inputs[1])), node, planner, arguments)
+    return in_floats(conv_as_product(node, data, planner.view(node.inputs[1])), node, planner, arguments)
 
 
 @family(nodes.StrassenMatMul)
@@ -158,16 +158,16 @@ def _strassen(
     return Anchor(order, lambda operands, store: Strassen(operands, data.start, rows, halves, store), followers)
 
 
-def _winograd_weights(weights: np.ndarray, filters: Vectors, dot: Dot | None, node: Node, planner: CpuPlanner) -> View:
-    words = View.of_constant(weights.reshape(len(weights), -1, dot.terms if dot else 1, filters.size))
-    return pack(words, filters, 2, (dot.weights if dot else "float32", (1, 0)), node, planner)
+def _winograd_weights(weights: np.ndarray, filters: Vectors, dot: Dot, node: Node, planner: CpuPlanner) -> View:
+    words = View.of_constant(weights.reshape(len(weights), -1, dot.terms, filters.size))
+    return pack(words, filters, 2, (dot.weights, (1, 0)), node, planner)
 
 
 @family(nodes.WinogradConv)
 def winograd(node: nodes.WinogradConv, planner: CpuPlanner, arguments: Arguments) -> Anchor:
     data, transforms = channels_last(node, planner), node.transforms
-    dot, lanes = DOTS[planner.cpu.bfloat16_products] if node.in_pairs else None, planner.cpu.lanes
-    channels, filters = Vectors(data.shape[1], lanes * (dot.terms if dot else 1)), Vectors(node.shape[1], lanes)
+    dot, lanes = dots_for(planner.cpu, PAIRS)[0] if node.in_pairs else FMA, planner.cpu.lanes
+    channels, filters = Vectors(data.shape[1], lanes * dot.terms), Vectors(node.shape[1], lanes)
     weights = np.asarray(node.inputs[1].value)
     arguments.add(
         data, _winograd_weights(transformed_weights(weights, transforms, channels), filters, dot, node, planner)
@@ -225,18 +225,18 @@ def integer_conv(node: nodes.IntegerConv, planner: CpuPlanner, arguments: Argume
 
 def _groups_to_merge(node: nodes.IntegerConv, cpu: Cpu) -> int:
     """Returns how many narrow groups must share a vector of filters. Each gets zero weights for the others."""
-    counts = divisors(node.groups, cpu.lanes) if cpu.integer_products else []
+    counts = divisors(node.groups, cpu.lanes) if dots_for(cpu, BYTES)[0].emit else []
     return next((count for count in counts if count * node.shape[1] >= cpu.lanes * node.groups), 1)
 
 
 @family(nodes.IntegerWinogradConv)
 def integer_winograd(node: nodes.IntegerWinogradConv, planner: CpuPlanner, arguments: Arguments) -> Anchor:
-    data, lanes, step = channels_last(node, planner), planner.cpu.lanes, SHORTS.terms
-    channels, filters = Vectors(data.shape[1], step * lanes), Vectors(node.shape[1], lanes)
+    data, lanes, dot = channels_last(node, planner), planner.cpu.lanes, DOTS["shorts"]
+    channels, filters = Vectors(data.shape[1], dot.terms * lanes), Vectors(node.shape[1], lanes)
     weights = transformed_weights(np.asarray(node.inputs[1].value), node.transforms, channels)
-    arguments.add(data, _winograd_weights(weights, filters, SHORTS, node, planner))
+    arguments.add(data, _winograd_weights(weights, filters, dot, node, planner))
     parts = anchors.image_of(data, node), anchors.pixels_of(node), channels, filters, node.transforms
-    return Anchor(CHANNELS_LAST, lambda operands, store: IntegerWinograd(operands, *parts, store, node.zero, SHORTS))
+    return Anchor(CHANNELS_LAST, lambda operands, store: IntegerWinograd(operands, *parts, store, node.zero, dot))
 
 
 def _run(depth: Dims) -> int:
@@ -269,39 +269,36 @@ def _in_words(
     product: Product, node: Node, planner: CpuPlanner, arguments: Arguments, dot: Dot | None = None, merged: int = 1
 ) -> Anchor:
     """Lays out a product that takes a word of data at a time. For bytes, the weights decide which `dot` it gets."""
-    weights, run, size = product.weights, _run(product.depth), dot.terms if dot else WORD
+    weights, run = product.weights, _run(product.depth)
     batch, columns = weights.shape[: -product.depth_axes - 1], Vectors(weights.shape[-1], planner.cpu.lanes)
-    depth = (*(product.depth[:-1] if run > 1 else product.depth), (ceil_div(run, size), size))
-    shape = (*batch, extent(depth), size // 2, 2, columns.size)
+
+    def steps(size: int) -> Dims:
+        return *(product.depth[:-1] if run > 1 else product.depth), (ceil_div(run, size), size)
 
     @functools.cache
-    def words() -> View:
+    def words(size: int) -> View:
+        shape = (*batch, extent(steps(size)), size // 2, 2, columns.size)
         if not weights.is_constant:
             *outer, step, across = weights.strides
             return replace(weights, shape=shape, strides=(*outer, size * step, 2 * step, step, across))
         runs = weights.array().reshape(math.prod(batch), -1, run, columns.size)
         return View.of_constant(_in_whole_words(runs, size).reshape(shape))
 
-    dot = dot or integer_dot(planner.cpu, words().array() if weights.is_constant else None, columns.lanes)
-    layout = dot.weights, dot.order
-    packed = anchors.once(weights, (dot, run), planner, lambda: pack(words(), columns, 3, layout, node, planner))
+    if not dot:
+        known = words(WORD).array() if weights.is_constant else None
+        dot = _integer_dot(integer_dots(planner.cpu, known, columns.lanes, run), product, node, planner)
+    layout, size = (dot.weights, dot.order), dot.terms
+    packed = anchors.once(weights, (dot, run), planner, lambda: pack(words(size), columns, 3, layout, node, planner))
     arguments.add(product.data, packed)
-    form, terms = (product.kind, product.data.start, product.batch, product.rows, depth, columns), extent(product.depth)
-    return Anchor(
-        product.order, lambda operands, store: Gemm(operands, *form, store, dot.sums, dot=dot, terms=terms // merged)
-    )
+    form = product.kind, product.data.start, product.batch, product.rows, steps(size), columns
+    terms = extent(product.depth) // merged
+    return Anchor(product.order, lambda operands, store: Gemm(operands, *form, store, dot.sums, dot=dot, terms=terms))
 
 
-@family(nodes.GroupedMatMul)
-def grouped_matmul(node: nodes.GroupedMatMul, planner: CpuPlanner, arguments: Arguments) -> Anchor:
-    product, columns = (
-        anchors.as_product(node, *map(planner.view, node.inputs)),
-        Vectors(node.shape[-1], planner.cpu.lanes),
-    )
-    arguments.add(product.data)
-    for part in (node.steps, node.scales):
-        arguments.add(pack(View.of_constant(part), columns, 2, (part.dtype.name, (0,)), node, planner))
-    ((depth, stride),) = product.depth
-    groups = (depth // GROUP, GROUP * stride), (GROUP, stride)
-    form = "dense", product.data.start, product.batch, product.rows, groups, columns
-    return Anchor(product.order, lambda operands, store: GroupedGemm(operands, *form, store, "float32"))
+def _integer_dot(fitting: Sequence[Dot], product: Product, node: Node, planner: CpuPlanner) -> Dot:
+    """An instruction for two rows at once is a choice of algorithm, since it needs another packing of the weights."""
+    if not fitting[0].emit_pair:
+        return fitting[0]
+    shapes = f"{extent(product.rows)}x{product.weights.shape[-1]}x{extent(product.depth)}"
+    offers = {"two rows": fitting[0], "one row": fitting[1]}
+    return planner.options.choices.choose("instruction", shapes, offers, node.layers[:1])

@@ -11,7 +11,6 @@ from workbench.compiler.graph.nodes import (
     Elementwise,
     MatMul,
     Node,
-    QuantisedConstant,
     Reindexing,
     Reshape,
     Shape,
@@ -75,12 +74,14 @@ def _dequantise(call: Call) -> Node | None:
     if call.dtype != "float32" or settings[0].dtype != "float32" or values.dtype not in BYTES:
         return None
     scale, zero = (along(each, int(call.attrs.axis), len(call.shape)) if each.shape else each for each in settings)
-    steps = apply("subtract", *(apply("astype", each, dtype="float32") for each in (values, zero)))
-    result = apply("multiply", steps, scale)
-    if result.value is None:
+
+    def steps(dtype: str) -> Node:
+        return apply("subtract", *(apply("astype", each, dtype=dtype) for each in (values, zero)))
+
+    if (result := apply("multiply", steps("float32"), scale)).value is None:
         return result
-    exact = np.asarray(steps.value).astype("int16"), np.broadcast_to(np.asarray(scale.value), call.shape)
-    return QuantisedConstant([], call.shape, call.dtype, result.value, *exact)
+    scales = np.broadcast_to(np.asarray(scale.value), call.shape)
+    return primitives.quantised(result.value, lambda: (steps("int16").value, scales))
 
 
 def _bytes(node: Node) -> Bytes | None:

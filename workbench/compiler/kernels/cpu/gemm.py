@@ -12,10 +12,10 @@ from tvm import s_tir, tirx
 from workbench.compiler.kernels.access import Dims, Index, extent, offset
 from workbench.compiler.kernels.blocks import Stages, Vectors
 from workbench.compiler.kernels.cpu import tiles
-from workbench.compiler.kernels.cpu.dots import DOT, PAIRED, Dot
+from workbench.compiler.kernels.cpu.dots import DOT, FMA, PAIRS, Dot, Word
 from workbench.compiler.kernels.cpu.kernel import PARALLEL_WORK, CpuKernel, choose_block, even_block
 from workbench.compiler.kernels.cpu.tiles import Tile, accumulate_in_registers, best_tile, choose_tile
-from workbench.compiler.kernels.expressions import Store, add_all, cast, widened
+from workbench.compiler.kernels.expressions import Formula, Store, cast, evaluate, widened
 from workbench.compiler.kernels.forms import ProductForm
 from workbench.compiler.kernels.kernel import Sketch, as_register_tile, ceil_div, compute_in, divisors
 from workbench.compiler.kernels.loop_writer import LoopWriter
@@ -25,8 +25,7 @@ from workbench.compiler.targets.cpu import Cpu
 SHORTEST_BLOCK = 256  # of the depth: below this, adding up the blocks costs more than it saves
 BLOCK_ROWS = 128  # that share a panel of weights, which is enough to hide its way from memory
 Sharing = Literal["rows", "columns"] | None
-Word = Callable[[int], Any]  # gives each of the values of data that one step of the depth multiplies
-Data = Callable[[Index, Sequence[Index], int], Any]  # the same, for a row and the depth's indices
+Data = Callable[[Index, Sequence[Index], int], Any]  # a `Word`, for a row and the depth's indices
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Gemm(ProductForm, CpuKernel):
     Operand 0, the data, may have any strides: a convolution's rows are its output pixels and its depth is
     the window. Operand 1, the weights, is packed as [batch, vector, depth, lane].
 
-    With a `dot`, the depth counts words of data. Where a run of bytes ends within a word, the other weights are zero.
+    The depth counts the steps of its micro-kernel. Where a run of bytes ends within a step, the other weights are zero.
     A zero weight would not stop a NaN, so the last pair of an odd run of bfloat16 overlaps the one before it.
     """
 
@@ -48,12 +47,14 @@ class Gemm(ProductForm, CpuKernel):
     columns: Vectors
     store: Store
     accumulator: str
-    dot: Dot | None = field(default=None, kw_only=True)
-    terms: int = field(default=0, kw_only=True)  # in each sum, if the depth counts words
+    dot: Dot = field(default=FMA, kw_only=True)
+    terms: int = field(default=0, kw_only=True)  # in each sum, if a step has several
+    # For experts: where each batch finds the number of its matrix among the weights, and how many those are.
+    chosen: tuple[Formula, int] | None = field(default=None, kw_only=True)
 
     @property
     def family(self) -> str:
-        return self.dot.prefix + self.kind if self.dot else self.kind
+        return self.dot.prefix + self.kind
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
@@ -61,10 +62,10 @@ class Gemm(ProductForm, CpuKernel):
 
     @property
     def executed_flops(self) -> int:
-        return 2 * self.result_size * extent(self.depth) * (self.dot.terms if self.dot else 1)
+        return 2 * self.result_size * extent(self.depth) * self.dot.terms
 
     def spare_registers(self, cpu: Cpu) -> int:
-        return self.dot.spare_registers if self.dot else 0
+        return self.dot.spare_registers
 
     def workload(self) -> tirx.PrimFunc:
         stages, columns = Stages(self.operands), self.columns
@@ -72,7 +73,7 @@ class Gemm(ProductForm, CpuKernel):
 
         def term(batch: Index, row: Index, vector: Index, lane: Index, *taps: Index) -> Any:
             source = self.start + offset(self.batch, batch) + offset(self.rows, tirx.min(row, rows - 1))
-            packed = batch * columns.count + tirx.min(vector, columns.count - 1)
+            packed = self.matrix(stages.buffers, batch) * columns.count + tirx.min(vector, columns.count - 1)
             for tap, (size, _), step in zip(taps, depth, self.offsets(taps), strict=True):
                 source, packed = source + step, packed * size + tap
             return self.product(lambda part: stages.buffers[0][source + part], stages.buffers, packed, lane)
@@ -91,22 +92,23 @@ class Gemm(ProductForm, CpuKernel):
         stages.store("result", axes, finish)
         return tiles.with_notes(stages.function(), self.dot, rows)
 
+    def matrix(self, buffers: Sequence[Any], batch: Index) -> Index:
+        """Returns the number of a batch's matrix of weights."""
+        if not self.chosen:
+            return batch
+        number = cast(evaluate(self.chosen[0], buffers, [batch], [extent(self.batch)]), "int32")
+        return tirx.max(tirx.min(number, self.chosen[1] - 1), 0)
+
     def offsets(self, taps: Sequence[Index]) -> list[Index]:
         """Returns how far each of the depth's indices moves along the data."""
         steps = [tap * stride for tap, (_, stride) in zip(taps, self.depth or ((1, 0),), strict=True)]
-        if self.dot and self.dot.prefix == PAIRED and (run := self.terms // extent(self.depth[:-1])) % 2:
+        if self.dot.types == PAIRS and (run := self.terms // extent(self.depth[:-1])) % 2:
             steps[-1] = tirx.min(steps[-1], run - 2)
         return steps
 
     def product(self, word: Word, buffers: Sequence[Any], packed: Index, lane: Index) -> Any:
         """Returns the term that one step of the depth adds. `packed` is the number of its vector of weights."""
-        dot, lanes = self.dot, self.columns.lanes
-        start = packed * lanes * (dot.terms if dot else 1)
-        places = [dot.offset(part, lane, lanes) for part in range(dot.terms)] if dot else [lane]
-        return add_all(
-            cast(word(part), self.accumulator) * cast(buffers[1][start + place], self.accumulator)
-            for part, place in enumerate(places)
-        )
+        return self.dot.term(word, buffers, packed, lane, self.columns.lanes, self.accumulator)
 
     @contextmanager
     def write_tile(
@@ -134,7 +136,7 @@ class Gemm(ProductForm, CpuKernel):
         steps = {f"k{number}": size for number, size in enumerate([*sizes[:-1], sizes[-1] // unrolled])}
         sums = code.allocate("sums", tuple(axes.values()))
         code.fill(sums, axes)
-        marks = {DOT: self.dot.name} if self.dot else None
+        marks = {DOT: self.dot.name} if self.dot.emit else None
         with code.loops(steps) as taps, code.register_tile({"step": unrolled} | axes, marks) as (step, x, vector, lane):
             at, packed = (*taps[:-1], taps[-1] * unrolled + step), batch * self.columns.count + numbered(vector)
             for tap, size in zip(at, sizes, strict=True):
@@ -148,7 +150,7 @@ class Gemm(ProductForm, CpuKernel):
         """Sums the whole depth at once, or in blocks where a panel of weights and its rows would not fit in L2."""
         like = self._typical
         rows, depth = extent(like.rows), extent(like.depth)
-        tile = best_tile(rows, like.columns.count, cpu)
+        tile = best_tile(rows, like.columns.count, cpu, self.dot)
         whole = [functools.partial(self._whole_depth, tile=tile, sharing=each) for each in like._sharings(cpu)]
         if rows <= tile.rows or depth < 2 * SHORTEST_BLOCK or not is_fixed(*self.sizes[2:]):
             return whole
@@ -201,9 +203,8 @@ class Gemm(ProductForm, CpuKernel):
             sch.parallel(sch.fuse(batch, *blocks))
         prefetch = 4 * like._words(1) > cpu.l2_bytes // 2 and row_tiles > 1
         far_result = 4 * like._words(-1) > cpu.l2_bytes // 4
-        accumulate_in_registers(
-            sch, row_tile, cpu, [size for size, _ in self.depth] or [1], prefetch, far_result, few_rows=self._may_be_few
-        )
+        depth = [size for size, _ in self.depth] or [1]
+        accumulate_in_registers(sch, row_tile, cpu, depth, prefetch, far_result, self.dot, few_rows=self._may_be_few)
 
     def _blocked_depth(self, sch: s_tir.Schedule, cpu: Cpu, tile: Tile, blocks: int) -> None:
         """A block of the result stays in cache, and each block of the depth adds its register tiles to it."""
@@ -234,9 +235,7 @@ class Gemm(ProductForm, CpuKernel):
         sch.reorder(column_tile, row_tile, row, vector)
         as_register_tile(sch, [row, vector, lane])
         sch.decompose_reduction(sums, part)
-        accumulate_in_registers(
-            sch, row_tile, cpu, depth, prefetch=True, far_result=False, name="sums_rf", few_rows=self._may_be_few
-        )
+        accumulate_in_registers(sch, row_tile, cpu, depth, True, False, self.dot, "sums_rf", self._may_be_few)
         turn = sch.fuse(part, unit, column_tile)
         sch.annotate(turn, tiles.DEPTH_BLOCKS, blocks)
         sch.annotate(turn, tiles.PANEL_VECTORS, width)
@@ -244,8 +243,8 @@ class Gemm(ProductForm, CpuKernel):
     def _blocks(self, tile: Tile, row_tiles: int, column_tiles: int, cpu: Cpu) -> tuple[int, int]:
         """Tiles per block. A block's rows stay in cache while the weights pass over them once."""
         rows, depth = extent(self.rows), extent(self.depth)
-        weight_bytes = 4 * depth * self.columns.size
-        tile_bytes = 4 * tile.rows * min(depth, ceil_div(self._words(0), rows))
+        weight_bytes = 4 * depth * self.dot.words[1] * self.columns.size
+        tile_bytes = 4 * tile.rows * min(depth * self.dot.words[0], ceil_div(self._words(0), rows))
         if weight_bytes <= cpu.l2_bytes // 2 and extent(self.batch) * row_tiles >= 16 * cpu.threads:
             # The weights stay in L2, so short blocks read and write the activations in order.
             return even_block(row_tiles, min(cpu.l1_bytes // 2 // tile_bytes, 4)), column_tiles
@@ -256,4 +255,4 @@ class Gemm(ProductForm, CpuKernel):
 
 def prefix_of(parts: Sequence[object]) -> str:
     """Returns what goes before the family of a kernel that joins these, if any of them multiplies a narrow type."""
-    return next((part.dot.prefix for part in parts if isinstance(part, Gemm) and part.dot), "")
+    return next((part.dot.prefix for part in parts if isinstance(part, Gemm) and part.dot.prefix), "")

@@ -224,7 +224,7 @@ class WinogradGuard(RangeGuard):
         fast, (down, across), (height, width) = self.fast, self.fast.transforms, self._runs
         groups = {"down": ceil_div(down.size, height), "across": ceil_div(across.size, width)}
         doublings = MAX_DOUBLINGS - (max(down.size, across.size) >= LARGE_TRANSFORM)
-        doublings = BFLOAT16_DOUBLINGS if fast.dot else doublings
+        doublings = BFLOAT16_DOUBLINGS if fast.dot.terms > 1 else doublings
         pixels, tiles = math.prod(fast.image.shape), math.prod(fast.grid)
         return Survey(pixels, fast.channels, tiles, groups, {"y": height, "x": width}, doublings)
 

@@ -10,6 +10,7 @@ from tvm import s_tir, tirx
 
 from workbench.compiler.kernels.access import Dims, Index, extent, offset
 from workbench.compiler.kernels.blocks import Stages
+from workbench.compiler.kernels.cpu.dots import FMA
 from workbench.compiler.kernels.cpu.kernel import CpuKernel, choose_block, even_block
 from workbench.compiler.kernels.cpu.tiles import (
     MAX_ROWS,
@@ -179,7 +180,7 @@ class Strassen(ProductForm, CpuKernel):
         quarters = {"pair": self.pairs, "vector": halves.vectors, "odd": height, "half": 2, "lane": halves.lanes}
         stages.store("result", strip | quarters, finish)
         fewest = 1 if self.for_few_rows else (MIN_ROWS if may_have_few(rows) else smallest(rows)) // 2
-        return with_notes(stages.function(), None, self.pairs, max(fewest, 1))
+        return with_notes(stages.function(), FMA, self.pairs, max(fewest, 1))
 
     @property
     def _usual_pairs(self) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tvm import s_tir, tirx
 
-from workbench.compiler.kernels.cpu.dots import DOT, Dot
+from workbench.compiler.kernels.cpu.dots import DOT, FMA, Dot
 from workbench.compiler.kernels.cpu.kernel import compute_locally
 from workbench.compiler.kernels.kernel import as_register_tile, ceil_div, choose, divisors
 from workbench.compiler.symbolic import Symbolic, most, smallest
@@ -53,21 +53,25 @@ class Tile:
 
 
 @functools.lru_cache(maxsize=4096)
-def best_tile(rows: int, vectors: int, cpu: Cpu) -> Tile:
+def best_tile(rows: int, vectors: int, cpu: Cpu, dot: Dot = FMA) -> Tile:
     """The cheapest tile whose sums, weights and data all stay in registers."""
+
+    def registers(height: int, width: int) -> int:
+        weights = dot.weight_registers * (width if height > 1 else 1)
+        return height * width + weights + (2 * height if cpu.multiplies_by_lane else 1)
+
     tiles = [
         Tile(height, width)
         for height in range(1, min(rows, 8) + 1)  # each row also takes an address register
         for width in range(1, min(vectors, MAX_VECTORS) + 1)
-        if height * width + (width if height > 1 else 1) + (2 * height if cpu.multiplies_by_lane else 1)
-        <= cpu.registers
+        if registers(height, width) <= cpu.registers and not (dot.emit_pair and height % 2 and height < rows)
     ]
     return min(tiles, key=lambda tile: tile.cost(rows, vectors, cpu))
 
 
-def with_notes(function: tirx.PrimFunc, dot: Dot | None, rows: int, fewest: int = 0) -> tirx.PrimFunc:
+def with_notes(function: tirx.PrimFunc, dot: Dot, rows: int, fewest: int = 0) -> tirx.PrimFunc:
     """Tells the loop passes which instruction a product's tiles take, and where they end."""
-    function = function.with_attr(DOT, dot.name) if dot else function
+    function = function if dot is FMA else function.with_attr(DOT, dot.name)
     if not isinstance(rows, Symbolic):
         return function
     size, factor, constant = rows.linear
@@ -91,6 +95,7 @@ def accumulate_in_registers(
     depth: list[int],
     prefetch: bool,
     far_result: bool,
+    dot: Dot = FMA,
     name: str = "sums",
     few_rows: bool = False,
 ) -> None:
@@ -103,7 +108,7 @@ def accumulate_in_registers(
     row, vector, lane = loops[: -len(depth)]
     *taps, innermost = loops[-len(depth) :]
     steps = divisors(depth[-1], 8)
-    step, unrolled = sch.split(innermost, [None, choose(sch, steps, max(s for s in steps if s <= 4))])
+    step, unrolled = sch.split(innermost, [None, choose(sch, steps, max(s for s in steps if s <= dot.unrolled))])
     sch.reorder(*taps, step, unrolled, row, vector, lane)
     as_register_tile(sch, [unrolled, row, vector, lane])
     sch.decompose_reduction(sch.get_sblock(name), (*taps, step)[0])
@@ -111,5 +116,5 @@ def accumulate_in_registers(
     sch.annotate(tile_loop, PREFETCH, choose(sch, [0, 1, 2], int(prefetch)))
     sch.annotate(tile_loop, PREFETCH_RESULT, choose(sch, [0, 1], int(far_result)))
     if cpu.lanes == 16:  # each vector of weights is a new cache line, which is more than the hardware foresees
-        leaves_l1 = 2 * 64 * most(math.prod(depth)) >= cpu.l1_bytes // 2
+        leaves_l1 = 2 * 64 * most(math.prod(depth)) * dot.words[1] >= cpu.l1_bytes // 2
         sch.annotate(tile_loop, PREFETCH_STEPS, choose(sch, [0, 4, 8, 16], (32 if few_rows else 8) * leaves_l1))

@@ -12,7 +12,7 @@ from tvm import s_tir, tirx
 
 from workbench.compiler.kernels.access import Image, Index
 from workbench.compiler.kernels.blocks import Stages, Vectors
-from workbench.compiler.kernels.cpu.dots import Dot
+from workbench.compiler.kernels.cpu.dots import FMA, Dot
 from workbench.compiler.kernels.cpu.kernel import CpuKernel, choose_block, compute_locally, even_block
 from workbench.compiler.kernels.cpu.tiles import (
     MAX_ROWS,
@@ -106,20 +106,20 @@ class Winograd(ProductForm, CpuKernel):
     transforms: Pair
     store: Store
     zero: int = 0  # of quantised data, which is padded with it
-    dot: Dot | None = None
+    dot: Dot = FMA
     transform_type: ClassVar[str] = "float32"
 
     @property
     def family(self) -> str:
-        return (self.dot.prefix if self.dot else "") + "winograd"
+        return self.dot.prefix + "winograd"
 
     @property
     def step(self) -> int:
         """The channels that one step of a sum takes."""
-        return self.dot.terms if self.dot else 1
+        return self.dot.terms
 
     def spare_registers(self, cpu: Cpu) -> int:
-        return self.dot.spare_registers if self.dot else 0
+        return self.dot.spare_registers
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
@@ -156,7 +156,7 @@ class Winograd(ProductForm, CpuKernel):
         stages, channels, filters = Stages(self.operands), self.channels, self.filters
         data, weights = stages.buffers[:2]
         (down, across), tiles, steps = self.transforms, math.prod(self.grid), channels.lanes // self.step
-        input_type, sum_type = (self.dot.weights, self.dot.sums) if self.dot else ("float32", "float32")
+        input_type, sum_type = self.dot.weights, self.dot.sums
 
         def input_column(tile: Index, vector: Index, j: Index, i: Index, lane: Index) -> Any:
             batch, top, left = self.corner(tirx.min(tile, tiles - 1))
