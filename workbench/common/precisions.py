@@ -35,6 +35,7 @@ PRECISIONS = {
 QUANTISED = (INT8, *GROUPED_BITS)
 CPU_ONLY = (*QUANTISED, BFLOAT16)
 MAX_LOSS = 0.25  # by default, a model that quantising moves further than this is refused
+UNRELATED = 0.9  # outputs that differ by this share of their size come from different models, not two precisions
 FLOAT32 = PRECISIONS["float32"]
 
 if TYPE_CHECKING:

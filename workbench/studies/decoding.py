@@ -1,5 +1,6 @@
 """The decoding study: how fast a language model generates text, by precision, context and runtime."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ from workbench.compiler.targets.resolving import resolve_target
 from workbench.frontend.decoding import causal_model
 from workbench.frontend.decoding.decoder import Decoder
 from workbench.lab.devices.spec import DeviceSpec
-from workbench.lab.profiling.timelines import Probe
+from workbench.lab.profiling.timelines import timeline_here
 from workbench.lab.races import generating, llama_cpp
 from workbench.lab.timing.clock import in_turns
 from workbench.lab.timing.limits import measure_bandwidth
@@ -31,13 +32,8 @@ from workbench.studies.base import Study
 from workbench.studies.results import problem_findings
 from workbench.studies.wording import against, latency, listing, named
 
-OURS, AVX2_LANES = "workbench", 8
-PARTS = {
-    "dense": "dense layers",
-    "grouped_dense": "dense layers",
-    "attention": "attention",
-    "normalisation": "normalisation",
-}
+OURS, LLAMA_CPP, AVX2_LANES = "workbench", "llama_cpp", 8
+PARTS = {"dense": "dense layers", "experts": "experts", "attention": "attention", "normalisation": "normalisation"}
 
 
 class DecodingStudy(Study[Decoding]):
@@ -61,7 +57,7 @@ class DecodingStudy(Study[Decoding]):
             prompt = np.resize(self._text[1], length).tolist()
             turns = {key: timer(prompt, count) for key, timer in self._timers.items() if callable(timer)}
             for dtype in given.dtype:
-                next(self.decoders[dtype].generate(prompt, 1))  # a new length of pass is compiled first
+                next(self.decoders[dtype].generate(prompt, 1))  # the first pass of a length allocates its memory
             samples = zip(turns, in_turns(list(turns.values()), given.rounds), strict=True)
             measured = self._timers | {key: Measurement(key[1], samples_ms=each) for key, each in samples}
             for dtype, keys in itertools.groupby(measured, lambda key: key[0]):
@@ -87,22 +83,29 @@ class DecodingStudy(Study[Decoding]):
         """A token's time by kind of layer, at the longest context, with each kernel call timed."""
         tables = []
         for dtype, decoder in self.decoders.items():
-            program = decoder.pass_for(1).program
-            probe = Probe(program, decoder.step_inputs(max(self.parameters.contexts)))
-            (turns,) = in_turns([functools.partial(probe.turn, False, False)], 3 * self.parameters.rounds)
-            times = np.median([stamps[:, 1] - stamps[:, 0] for stamps, _ in turns], axis=0)
-            families = (program.manifest.kernels[name].family for name in probe.calls_and_memory["kernels"])
-            calls = pd.DataFrame({"part": [PARTS.get(each, "the rest") for each in families], "median_ms": times})
+            context = np.resize(self._text[1], max(self.parameters.contexts))
+            timeline = timeline_here(*decoder.next_pass(context, 1), 3 * self.parameters.rounds)
+            times, kernels = np.median(timeline.duration_ms, axis=0), timeline.manifest.kernels
+            kinds = (kernels[name].family.rpartition("_")[2] for name in timeline.kernels)
+            calls = pd.DataFrame({"part": [PARTS.get(each, "the rest") for each in kinds], "median_ms": times})
             table = calls.groupby("part").median_ms.agg(calls="size", median_ms="sum").reset_index()
             tables.append(table.assign(dtype=dtype, share=table.median_ms / times.sum(), evidence="measured"))
         return pd.concat(tables, ignore_index=True).sort_values("median_ms", ascending=False, ignore_index=True)
 
     @functools.cached_property
     def perplexity(self) -> pd.DataFrame:
-        name, tokens = self._text
-        found = pd.Series({dtype: decoder.perplexity(tokens) for dtype, decoder in self.decoders.items()})
-        table = found.rename_axis("dtype").reset_index(name="perplexity").assign(text=name, tokens=len(tokens))
-        return table.assign(over_float32=table.perplexity / found.get("float32", np.nan), evidence="measured")
+        """That of the workbench in each precision, and of llama.cpp where it rounds the weights too."""
+        (name, tokens), rows = self._text, []
+        for dtype, decoder in self.decoders.items():
+            self.run.progress(f"Measuring the perplexity in {dtype}")
+            rows.append((dtype, OURS, decoder.perplexity(tokens)))
+            if dtype != "float32" and callable(self._timers.get((dtype, LLAMA_CPP))):
+                path = llama_cpp.write_model(self._model, dtype, self.scratch)
+                with contextlib.suppress(RunError):  # it reports no probability for the end of a text
+                    rows.append((dtype, LLAMA_CPP, llama_cpp.perplexity(path, tokens, decoder.threads)))
+        table = pd.DataFrame(rows, columns=["dtype", "variant", "perplexity"]).assign(text=name, tokens=len(tokens))
+        exact = table.perplexity[table.dtype == "float32"].mean()
+        return table.assign(over_float32=table.perplexity / exact, evidence="measured")
 
     def findings(self) -> Iterator[str]:
         """The answer gives the rate at the shortest context, the fastest other runtime, and the limit on a token."""
@@ -123,12 +126,17 @@ class DecodingStudy(Study[Decoding]):
         times = listing(f"{latency(row)} in {row.dtype}" for row in prompts[prompts.variant == who].itertuples())
         length = counted(self.parameters.sequence_length, "token")
         yield " ".join([f"For a prompt of {length}, {named(who)} takes {times}.", *rivals(prompts, "that")])
-        for row in self.perplexity.query("dtype != 'float32'").dropna().itertuples():
-            change = fact(f"change of perplexity in {row.dtype}", abs(row.over_float32 - 1))
-            word = "worse" if row.over_float32 > 1 else "better"
-            yield f"In {row.dtype}, the perplexity on {row.text} is {change:.2%} {word} than in float32."
+        for dtype, rows in self.perplexity.query("dtype != 'float32'").dropna().groupby("dtype", sort=False):
+            changes = []
+            for row in rows.itertuples():
+                suffix = "" if row.variant == OURS else f", {named(row.variant)}"
+                change = fact(f"change of perplexity in {dtype}{suffix}", abs(row.over_float32 - 1))
+                changes.append(
+                    f"{change:.2%} {'worse' if row.over_float32 > 1 else 'better'} with {named(row.variant)}"
+                )
+            yield f"In {dtype}, the perplexity on {self._text[0]} is {listing(changes)}, compared with float32."
         yield from problem_findings(self.results)
-        if "llama_cpp" in set(timed.variant):
+        if LLAMA_CPP in set(timed.variant):
             flags = llama_cpp.built_with(self.scratch)
             is_weak = Cpu.of(self._target).lanes >= AVX2_LANES and "AVX2" not in flags
             said = f"llama.cpp was built with {', '.join(flags)}"
@@ -172,7 +180,7 @@ class DecodingStudy(Study[Decoding]):
     def _timers(self) -> dict[tuple[str, str], Any]:
         """Each precision's and runtime's timer, or else the row that says why it cannot take part."""
         pairs = itertools.product(self.parameters.dtype, self.parameters.runtimes)
-        return {pair: self._timer(*pair) for pair in pairs if pair != ("int8", "pytorch")}
+        return {pair: self._timer(*pair) for pair in pairs if pair[0] == "float32" or pair[1] != "pytorch"}
 
     def _timer(self, dtype: str, name: str) -> generating.Timer | Measurement:
         threads = threads_of(self._target)

@@ -19,8 +19,8 @@ from workbench.compiler.graph.graph import Graph
 from workbench.compiler.graph.nodes import BYTES, Node
 from workbench.compiler.graph.reader import Reader, bindings_of, nodes_in
 from workbench.compiler.ir import size_variables, substituted
-from workbench.compiler.kernels.expressions import cast
 from workbench.compiler.kernels.cpu.dots import GroupDot
+from workbench.compiler.kernels.expressions import cast
 from workbench.compiler.kernels.kernel import Kernel
 from workbench.compiler.layout.steps import Step, Steps
 from workbench.compiler.layout.views import Storage, View

@@ -97,7 +97,9 @@ def _with_pairs(tile: tirx.SeqStmt, function: tirx.PrimFunc) -> Any:
     """While a tile is summed, each pair of rows holds two 2x2 matrices. Those are then turned back into rows."""
     if not (dot := DOTS.get(str(function.attrs.get(DOT, "")))) or not dot.emit_pair:
         return tile
-    own = {each.buffer.name for each in tile.seq if isinstance(each, tirx.AllocBuffer) and each.buffer.scope() == "local"}
+    own = {
+        each.buffer.name for each in tile.seq if isinstance(each, tirx.AllocBuffer) and each.buffer.scope() == "local"
+    }
     for number, nest in enumerate(tile.seq):
         if path := path_to(nest, lambda each: _is_product(each) and each.buffer.name in own):
             parts = _paired(path, dot, function) or [nest]

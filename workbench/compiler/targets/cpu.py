@@ -65,7 +65,9 @@ class Cpu:
         if triple.startswith(("aarch64", "arm64")):
             return cls(4, 32, threads, True, *core, among(ARM_INSTRUCTIONS))
         if triple.startswith("x86_64") and has("avx512f"):
-            return cls(16, 32, threads, False, *core, among(AVX512_INSTRUCTIONS), STREAMS.get(name, STREAMS_WITH_AVX512))
+            return cls(
+                16, 32, threads, False, *core, among(AVX512_INSTRUCTIONS), STREAMS.get(name, STREAMS_WITH_AVX512)
+            )
         if triple.startswith("x86_64") and has("avx"):
             return cls(8, 16, threads, False, *core, among(AVX_INSTRUCTIONS))
         return cls(4, 16, threads, False, *core)

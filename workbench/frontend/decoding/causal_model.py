@@ -83,7 +83,7 @@ def digest(model: Any) -> str:
 @torch.no_grad()
 def next_logits(model: Any, tokens: Sequence[int] | np.ndarray) -> np.ndarray:
     """Return the logits after these tokens, from the unchanged model with no cache."""
-    return model(torch.tensor(np.array([tokens])), use_cache=False, logits_to_keep=1).logits[0, -1].numpy()
+    return model(torch.tensor(np.array([tokens])), use_cache=False, logits_to_keep=1).logits[0, -1].float().numpy()
 
 
 @torch.no_grad()

@@ -18,6 +18,7 @@ from workbench.frontend.compiling import Settings, compile
 from workbench.frontend.decoding import attention, causal_model
 from workbench.frontend.decoding.forward_pass import LONGEST_PASS, DecoderBackend, Pass, PassSource, Setup
 from workbench.frontend.decoding.rounded_weights import quantise
+from workbench.runtime.program import Program
 from workbench.runtime.targets import threads_of
 from workbench.runtime.threads import fork_safe_lock
 
@@ -50,7 +51,10 @@ class Decoder:
         self._caches = self._setup.new_caches()
         self._passes: dict[tuple[bool, int], Pass] = {}
         self._owner, self._lock = object(), fork_safe_lock()
-        self._held, self._held_end = np.zeros(0, "int64"), 0  # the cache's tokens, and the end that they were rotated for
+        self._held, self._held_end = (
+            np.zeros(0, "int64"),
+            0,
+        )  # the cache's tokens, and the end that they were rotated for
         grouped = functools.cache(lambda: quantise(model, kind) if kind in GROUPED_BITS else {})
         for several, end in itertools.product((False, True), self._ends):
             lender = next((each.program for each in self._passes.values()), None)
@@ -92,21 +96,21 @@ class Decoder:
         for name, given in {"processors": processors, "stopping": stopping}.items():
             if not isinstance(given, list | tuple) or not all(map(callable, given)):
                 raise InputError(f"{name}: must be a list of transformers' objects or of functions, got {given!r:.60}")
-        return self._generated(self._checked(token_ids, count - 1), count, processors, sample, stopping, reuse)
+        return self._generated(self.checked(token_ids, count - 1), count, processors, sample, stopping, reuse)
 
     def logits(self, token_ids: Any, *, every: bool = False, reuse: bool = True) -> np.ndarray:
         """Return the logits after this whole sequence. The start of it that the cache holds is not computed again.
 
         With `every`, there is a row of logits after each token.
         """
-        tokens, owner = self._checked(token_ids, 0), self._claim(reuse)
+        tokens, owner = self.checked(token_ids, 0), self._claim(reuse)
         if not every:
             return self._after(tokens, len(tokens), owner).copy()
         return np.array([self._after(tokens[: end + 1], len(tokens), owner).copy() for end in range(len(tokens))])
 
     def perplexity(self, token_ids: Any) -> float:
         """Return the perplexity of the model on these tokens. The first only serves as context."""
-        if len(tokens := self._checked(token_ids, -1)) < 2:
+        if len(tokens := self.checked(token_ids, -1)) < 2:
             raise InputError("token_ids: perplexity needs at least two")
         owner, surprise = self._claim(reuse=False), 0.0
         for position, token in enumerate(tokens[1:], start=1):
@@ -118,9 +122,17 @@ class Decoder:
         """Return the pass for `count` tokens of a sequence of `total`."""
         return self._passes[count > 1, self._end_of(total)]
 
-    def step_inputs(self, position: int) -> tuple[np.ndarray, ...]:
-        """Return the inputs on which the one-token program computes this position."""
-        return np.zeros((1, 1), "int64"), np.array([position], "int32"), *self._caches
+    def next_pass(self, token_ids: Any, count: int) -> tuple[Program, tuple[np.ndarray, ...]]:
+        """Put these tokens in the cache. Return the program for `count` more, and inputs on which to time it."""
+        tokens = self.checked(token_ids, count) if token_ids is not None else np.zeros(0, "int64")
+        total, owner = len(tokens) + count, self._claim(reuse=token_ids is not None)
+        if total > self.context or not self.pass_for(count, total).takes(count):
+            most = min(LONGEST_PASS, self.context - len(tokens))
+            raise InputError(f"sizes: one pass of this decoder takes 1 to {most} tokens, got {count}")
+        if len(tokens):
+            self._after(tokens, total, owner)
+        more = np.random.default_rng(0).integers(0, self.vocabulary, (1, count))
+        return self.pass_for(count, total).program, (more, np.array([len(tokens)], "int32"), *self._caches)
 
     def bytes_per_token(self, position: int) -> int:
         """Count the bytes that a token reads: the dense layers' operands, and the filled part of the cache."""
@@ -136,7 +148,9 @@ class Decoder:
         for _ in range(count):
             scores: Any = self._after(sequence, len(sequence), owner)
             if processors or sample or stopping:
-                scores = transformers.LogitsProcessorList(processors)(torch.tensor(sequence)[None], torch.tensor(scores)[None])
+                scores = transformers.LogitsProcessorList(processors)(
+                    torch.tensor(sequence)[None], torch.tensor(scores)[None]
+                )
             token = int(torch.multinomial(scores.softmax(-1), 1) if sample else scores.argmax())
             sequence = np.append(sequence, token)
             yield token
@@ -168,7 +182,7 @@ class Decoder:
     def _end_of(self, total: int) -> int:
         return next(each for each in self._ends if each >= total)
 
-    def _checked(self, token_ids: Any, more: int) -> np.ndarray:
+    def checked(self, token_ids: Any, more: int) -> np.ndarray:
         """Return the tokens as a vector, if they are valid and the context has room for `more` after them."""
         try:
             tokens = np.asarray(token_ids)

@@ -125,7 +125,9 @@ class PassSource(Source):
                 ranges = Ranges(inputs=sizes, guards=guards_of(source, sizes, has_module=False)).renamed()
                 source.ranges = ranges.within("s0", 2, LONGEST_PASS)
             addresses = {name: each.ctypes.data for name, each in source.network.params.items()}
-            return replace(source.network, quantised={name: grouped[at] for name, at in addresses.items() if at in grouped})
+            return replace(
+                source.network, quantised={name: grouped[at] for name, at in addresses.items() if at in grouped}
+            )
 
     def run(self, inputs: Arrays) -> Outputs:
         """Return the logits after a whole sequence of tokens, by the model's own attention."""

@@ -1,8 +1,9 @@
 """`workbench.profile`."""
 
+import numbers
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,10 @@ from workbench.compiler.kernels.cpu.dots import narrow_type
 from workbench.frontend.loading import load
 from workbench.lab.devices.finding import find_device_spec
 from workbench.lab.devices.options import Devices, TimingOptions
+from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.profiling.profile import Profile
-from workbench.lab.profiling.timelines import record_timelines
-from workbench.lab.races.race import example_of
+from workbench.lab.profiling.timelines import Timeline, record_timelines, timeline_here
+from workbench.lab.races.race import example_of, is_decoder
 from workbench.lab.timing.limits import measure_limits
 from workbench.runtime.manifest import read_manifest
 from workbench.runtime.program import Program
@@ -25,12 +27,13 @@ from workbench.runtime.signature import as_call
 def profile(
     model: Any, inputs: Any = None, *, sizes: Iterable[Any] | None = None, rounds: int = 15, **options: Any
 ) -> Profile | dict[Any, Profile]:
-    """Time each kernel of a compiled program, an exported folder, or anything that `compile` takes.
+    """Time each kernel of a compiled program, an exported folder, a decoder, or anything that `compile` takes.
 
     Args:
-        inputs: What to time it on; by default, the example that it was compiled with.
+        inputs: What to time it on; by default, the example that it was compiled with. For a decoder, the token ids
+            that come before the token that is timed.
         sizes: For a program whose shapes vary: the lengths to cut or repeat the inputs to. Each is a number, or a
-            tuple with one for each axis that varies.
+            tuple with one for each axis that varies. For a decoder, the numbers of tokens in the pass that is timed.
         rounds: The fewest runs to time.
         options: The options of `compile`, and `rpc_key` with the others that choose a device.
 
@@ -45,6 +48,10 @@ def profile(
     is_folder = isinstance(model, str | os.PathLike) and Path(model).is_dir()
     devices = {name: options.pop(name) for name in Devices.model_fields if name in options}
     timing = validated(TimingOptions, devices | {"rounds": rounds})
+    if is_decoder(model):
+        if options or devices:
+            raise InputError(f"{', '.join(options | devices)}: the decoder is already compiled, for this CPU")
+        return _of_decoder(model, inputs, sizes, timing.rounds)
     if is_folder or isinstance(model, Program):
         if options:
             raise InputError(f"{', '.join(options)}: the program is already compiled")
@@ -62,6 +69,19 @@ def profile(
         is_as_stored = is_folder and program.manifest == read_manifest(Path(model))
         folder = Path(model) if is_as_stored else program.export(Path(scratch, "program"))
         timelines = [record_timelines([folder], timing.rounds, inputs=each, spec=spec)[0] for each in calls.values()]
-    limits = measure_limits(spec, narrow_type(kernel.family for kernel in program.manifest.kernels.values()))
-    profiles = {size: Profile(each, limits) for size, each in zip(calls, timelines, strict=True)}
-    return profiles[None] if sizes is None else profiles
+    return _profiles(dict(zip(calls, timelines, strict=True)), spec)
+
+
+def _of_decoder(decoder: Any, token_ids: Any, sizes: Iterable[Any] | None, rounds: int) -> Profile | dict[Any, Profile]:
+    counts = [None] if sizes is None else list(sizes) if isinstance(sizes, Iterable) else []
+    if sizes is not None and not (counts and all(isinstance(each, numbers.Integral) and each > 0 for each in counts)):
+        raise InputError(f"sizes: must be a list of numbers of tokens, got {sizes!r}")
+    timelines = {each: timeline_here(*decoder.next_pass(token_ids, each or 1), rounds) for each in counts}
+    return _profiles(timelines, DeviceSpec(str(decoder.target)))
+
+
+def _profiles(timelines: Mapping[Any, Timeline], spec: DeviceSpec) -> Profile | dict[Any, Profile]:
+    families = (kernel.family for each in timelines.values() for kernel in each.manifest.kernels.values())
+    limits = measure_limits(spec, narrow_type(families))
+    profiles = {size: Profile(each, limits) for size, each in timelines.items()}
+    return profiles.get(None, profiles)

@@ -212,10 +212,21 @@ class _Profiler(DeviceService):
             # Each program pushes the others' weights out of the cache, so those that fit it get a warm-up.
             warm_up = len(folders) > 1 and program.manifest.weight_bytes < CACHED_BYTES
             turns.append(functools.partial(probe.turn, plain, warm_up))
-        results, recording, timelines = in_turns(turns, rounds, MIN_SECONDS * len(turns), MAX_ROUNDS), uuid.uuid4(), []
-        for (manifest, error, probe), taken in zip(opened, results, strict=True):
-            stamps, whole = map(np.array, zip(*taken, strict=True))
-            starts, ends = stamps[:, :, 0], stamps[:, :, 1]
-            times = starts - starts[:, :1], ends - starts, whole
-            timelines.append(Timeline(manifest, *times, error, recording, **probe.calls_and_memory))
-        return timelines
+        return _in_turns(opened, turns, rounds)
+
+
+def timeline_here(program: Program, inputs: Arrays, rounds: int) -> Timeline:
+    """Profile a program that was checked when it was built, in this process. A decoder's caches need not be copied."""
+    probe = Probe(program, inputs)
+    opened = program.manifest.at(shapes_of(inputs)), np.nan, probe
+    return _in_turns([opened], [functools.partial(probe.turn, True, False)], max(rounds, MIN_ROUNDS))[0]
+
+
+def _in_turns(opened: Sequence[tuple[Manifest, float, Any]], turns: Sequence[Any], rounds: int) -> list[Timeline]:
+    results, recording, timelines = in_turns(turns, rounds, MIN_SECONDS * len(turns), MAX_ROUNDS), uuid.uuid4(), []
+    for (manifest, error, probe), taken in zip(opened, results, strict=True):
+        stamps, whole = map(np.array, zip(*taken, strict=True))
+        starts, ends = stamps[:, :, 0], stamps[:, :, 1]
+        times = starts - starts[:, :1], ends - starts, whole
+        timelines.append(Timeline(manifest, *times, error, recording, **probe.calls_and_memory))
+    return timelines

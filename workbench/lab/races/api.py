@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from workbench.common.errors import Cause, CheckError, InputError, RunError, first_line
-from workbench.common.precisions import FLOAT32, MAX_LOSS
+from workbench.common.precisions import FLOAT32, MAX_LOSS, UNRELATED
 from workbench.common.progress import progress
 from workbench.common.validation import validated
 from workbench.compiler.targets.resolving import resolve_target
@@ -28,7 +28,7 @@ from workbench.lab.own_kernels.checked import CheckedKernel
 from workbench.lab.own_kernels.inputs import offset_inputs
 from workbench.lab.races import race as engine
 from workbench.lab.races.functions import function_runner, limited_threads
-from workbench.lab.races.race import Contender, ContenderRunner, example_of, exported
+from workbench.lab.races.race import Contender, ContenderRunner, example_of, exported, is_decoder
 from workbench.lab.timing.clock import Runner
 from workbench.lab.timing.results import RATIO_COLUMNS, Measurement, ratios_to, results_table
 from workbench.runtime.arrays import as_arrays_of_numbers, shapes_of
@@ -44,7 +44,6 @@ Compiled = Program | CheckedKernel
 Variant = Compiled | Callable[..., Any]
 _Reference = tuple[Outputs, tuple[Outputs, Outputs] | None]  # the outputs, and a second input with its outputs
 COLUMNS = ["variant", "median_ms", *RATIO_COLUMNS]
-UNRELATED = 0.9  # outputs that differ by this share of their size come from different models, not two precisions
 
 
 def race(
@@ -62,7 +61,8 @@ def race(
     Args:
         variants: By name. A program or kernel runs in a process of its own. Anything else that can be called runs in
             this one, with PyTorch and BLAS held to the same threads. An int8 program is checked against its own
-            quantised model, and the others against the first that is not int8.
+            quantised model, and the others against the first that is not int8. Decoders race each other and
+            transformers' causal models, on the token ids in `inputs`; the column `step` is prompt or token.
         inputs: What each takes, in a tuple or by name in a dict; by default, the first program's example.
         sizes: For programs whose shapes vary: the lengths to cut or repeat the inputs to, for one race each. Each is a
             number, or a tuple with one for each axis that varies.
@@ -83,6 +83,13 @@ def race(
     """
     _validate(variants, tolerance, check)
     options = validated(TimingOptions, devices | {"rounds": rounds})
+    if any(map(is_decoder, variants.values())):
+        from workbench.lab.races.decoders import race_decoders  # it imports transformers, which is slow
+
+        if devices or sizes is not None or check != "raise":
+            raise InputError("variants: a race of decoders takes only token ids, rounds and tolerance")
+        table = race_decoders(variants, inputs, options.rounds, tolerance)
+        return table[list(dict.fromkeys(["step", *COLUMNS, *table]))]
     programs = {name: each for name, each in variants.items() if isinstance(each, Compiled)}
     examples = {
         name: example_of(each) if isinstance(each, Program) else each.example for name, each in programs.items()
@@ -233,7 +240,7 @@ def _like(array: np.ndarray, given: Any) -> Any:
 def _validate(variants: Any, tolerance: Any, check: Any) -> None:
     if not (isinstance(variants, Mapping) and variants and all(isinstance(name, str) for name in variants)):
         raise InputError("variants: must be a dict from names to programs or functions")
-    if others := [name for name, each in variants.items() if not callable(each)]:
+    if others := [name for name, each in variants.items() if not (callable(each) or is_decoder(each))]:
         raise InputError(f"variants: {others[0]!r} is neither a program nor a function")
     if tolerance is not None and not (isinstance(tolerance, int | float) and 0 <= tolerance < 1):
         raise InputError(f"tolerance: must be a number from 0 to below 1, got {tolerance!r}")

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from workbench.common.errors import CheckError
+from workbench.common.precisions import INT4
 from workbench.frontend.decoding import causal_model
 from workbench.lab.races import llama_cpp
 from workbench.lab.timing.clock import Timed, wait_until_idle
@@ -18,7 +19,8 @@ Generate = Callable[[Sequence[int], int], Iterator[int]]
 # Takes a prompt and a count. It times one of `count` tokens after the first, or the prompt itself if the count is 0.
 Timer = Callable[[Sequence[int], int], Timed]
 CHECKED_TOKENS = 8
-NEAR_BEST = 0.05  # how far below the best logit that of llama.cpp's token may be, as a share of their range
+# How far below the best logit that of llama.cpp's token may be, as a share of their range.
+NEAR_BEST, NEAR_BEST_IN_INT4 = 0.05, 0.25
 
 
 def timer_of(generate: Generate) -> Timer:
@@ -48,9 +50,10 @@ def pytorch_generate(model: Any, threads: int) -> Generate:
 def llama_cpp_timer(model: Any, dtype: str, threads: int, prompt: Sequence[int], folder: Path) -> Timer:
     """Check llama.cpp's tokens, and return its timer. That uses flash attention only where it is faster."""
     path, tokens = llama_cpp.write_model(model, dtype, folder), list(prompt)
+    limit = NEAR_BEST_IN_INT4 if dtype == INT4 else NEAR_BEST
     for token in llama_cpp.greedy_tokens(path, prompt, CHECKED_TOKENS, threads):
         logits = causal_model.next_logits(model, tokens)
-        if logits.max() - logits[token] > NEAR_BEST * (logits.max() - logits.min()):
+        if logits.max() - logits[token] > limit * (logits.max() - logits.min()):
             raise CheckError(f"llama.cpp gives the token {token} where the model gives {logits.argmax()}")
         tokens.append(token)
 

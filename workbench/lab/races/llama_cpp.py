@@ -8,7 +8,7 @@ import socket
 import subprocess
 import time
 import urllib.request
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,9 @@ import numpy as np
 from workbench.common.errors import RunError
 from workbench.common.host import TOOL_SECONDS, find_tool, run_tool
 
-FORMATS = {"float32": "F32", "int8": "Q8_0"}
+FORMATS = {"float32": "F32", "bfloat16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 ARCHITECTURES = ("llama", "gpt2")  # that `write_model` knows
+CERTAIN = 1e4  # a bias that outweighs any logit
 LOOPBACK, SERVER_LOG = "127.0.0.1", "llama-server.log"
 # A GPU build offloads every layer by default. With no layers there, it still sends a prompt's products to any device.
 ON_CPU = ("-ngl", "0", "-dev", "none")
@@ -38,9 +39,11 @@ def write_model(model: Any, dtype: str, folder: Path) -> Path:
 
     config, path = model.config, folder / "F32.gguf"
     if dtype != "float32":
-        source = path if path.exists() else write_model(model, "float32", folder)
-        run_tool("llama-quantize", source, result := folder / f"{FORMATS[dtype]}.gguf", FORMATS[dtype], folder=folder)
+        if not (result := folder / f"{FORMATS[dtype]}.gguf").exists():
+            run_tool("llama-quantize", write_model(model, "float32", folder), result, FORMATS[dtype], folder=folder)
         return result
+    if path.exists():
+        return path
     is_llama, heads = config.model_type == "llama", config.num_attention_heads
     writer = gguf.GGUFWriter(path, config.model_type)
     writer.add_context_length(config.max_position_embeddings)
@@ -71,24 +74,48 @@ def write_model(model: Any, dtype: str, folder: Path) -> Path:
     return path
 
 
-def greedy_tokens(path: Path, prompt: Sequence[int], count: int, threads: int) -> list[int]:
-    """Generate tokens with llama-server, the only one of its programs that takes token ids."""
+@contextlib.contextmanager
+def _server(path: Path, context: int, threads: int) -> Iterator[Callable[..., Any]]:
+    """Run llama-server, the only one of its programs that takes token ids. Yields a function to complete a prompt."""
     with socket.create_server((LOOPBACK, 0)) as listener:
         port = listener.getsockname()[1]
-    command = [str(find_tool("llama-server")), "-m", str(path), "-t", str(threads), "-c", str(len(prompt) + count + 8)]
-    settings = {"prompt": list(prompt), "n_predict": count, "temperature": 0, "ignore_eos": True, "return_tokens": True}
-    request = urllib.request.Request(f"http://{LOOPBACK}:{port}/completion", json.dumps(settings).encode())
-    opener, deadline = urllib.request.build_opener(urllib.request.ProxyHandler({})), time.monotonic() + TOOL_SECONDS
+    command = [str(find_tool("llama-server")), "-m", str(path), "-t", str(threads), "-c", str(context + 8)]
     command += ["--host", LOOPBACK, "--port", str(port), "--verbosity", "4", *ON_CPU]
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def complete(prompt: Sequence[int], **settings: Any) -> Any:
+        settings |= {"prompt": list(prompt), "temperature": 0, "return_tokens": True}
+        request = urllib.request.Request(f"http://{LOOPBACK}:{port}/completion", json.dumps(settings).encode())
+        deadline = time.monotonic() + TOOL_SECONDS
+        while server.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError), opener.open(request, timeout=TOOL_SECONDS) as answer:
+                return json.load(answer)
+            time.sleep(0.2)  # it is still loading
+        raise RunError("llama-server gave no tokens")
+
     with path.with_name(SERVER_LOG).open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
         try:
-            while server.poll() is None and time.monotonic() < deadline:
-                with contextlib.suppress(OSError), opener.open(request, timeout=TOOL_SECONDS) as answer:
-                    return json.load(answer)["tokens"]
-                time.sleep(0.2)  # it is still loading
+            yield complete
         finally:
             server.kill()
-    raise RunError("llama-server gave no tokens")
+
+
+def greedy_tokens(path: Path, prompt: Sequence[int], count: int, threads: int) -> list[int]:
+    with _server(path, len(prompt) + count, threads) as complete:
+        return complete(prompt, n_predict=count, ignore_eos=True)["tokens"]
+
+
+def perplexity(path: Path, tokens: Sequence[int], threads: int) -> float:
+    """A bias makes it pick each token of the text in turn. It reports that token's probability from before the bias."""
+    surprises = []
+    with _server(path, len(tokens), threads) as complete:
+        for position, token in enumerate(tokens[1:], start=1):
+            answer = complete(tokens[:position], n_predict=1, n_probs=1, logit_bias=[[token, CERTAIN]])
+            picked = next(iter(answer.get("completion_probabilities", ())), {})
+            if picked.get("id") != token:
+                raise RunError(f"llama-server gave no probability for the token {token}")
+            surprises.append(-picked["logprob"])
+    return float(np.exp(np.mean(surprises)))
 
 
 def built_with(folder: Path) -> list[str]:

@@ -84,6 +84,11 @@ def stored(name: str, folder: Path) -> Contender:
     return replace(contender, spec=find_device_spec(target, Devices(), fixed_threads=True), on_own_inputs=True)
 
 
+def is_decoder(value: object) -> bool:
+    """Tell a `Decoder` without importing it, which takes seconds."""
+    return hasattr(value, "next_pass")
+
+
 def example_of(program: Program) -> Example:
     if program.example is None:
         raise InputError("inputs: a program is checked before it is timed; compile it with example inputs")

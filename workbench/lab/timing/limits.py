@@ -130,7 +130,11 @@ def _dot_probe(cpu: Cpu, dot: Dot) -> Probe:
                 at, word = tirx.Ramp(place * lanes, 1, lanes), source[step % 64 * rows + place // vectors]
                 weights = tirx.reinterpret(f"int8x{WORD * lanes}", source[tirx.Ramp(place % vectors * lanes, 1, lanes)])
                 data_words = tirx.Broadcast(word, lanes)
-                code.assign(sums, [at], (dot.emit_pair or dot.emit)(sums[at], data_words, weights if dot.emit_pair else [weights]))
+                code.assign(
+                    sums,
+                    [at],
+                    (dot.emit_pair or dot.emit)(sums[at], data_words, weights if dot.emit_pair else [weights]),
+                )
         with code.loop("each", size) as at:
             code.assign(result, [job * size + at], sums[at])
     example = Example((data,), (np.full(jobs * size, dot.terms * steps, dot.sums),), 0)

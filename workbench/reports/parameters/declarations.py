@@ -151,7 +151,7 @@ class VmProfiler(Pretuned, OneModel):
 
 class Decoding(Common):
     model: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    dtype: OneOrMore[Literal["float32", "int8"]] = ["float32", "int8"]
+    dtype: OneOrMore[Literal["float32", "bfloat16", "int8", "int4"]] = ["float32", "int8", "int4"]
     runtimes: OneOrMore[Literal["workbench", "pytorch", "llama_cpp"]] = ["workbench", "pytorch", "llama_cpp"]
     threads: Threads = None
     sequence_length: Tokens = 128

@@ -40,4 +40,4 @@ def breakdown(table: pd.DataFrame) -> Plot | None:
 
 
 def perplexity(table: pd.DataFrame) -> Plot | None:
-    return grouped_bars("Perplexity", table, "text", "dtype", "perplexity", "perplexity (less is better)")
+    return grouped_bars("Perplexity", table, "dtype", "variant", "perplexity", "perplexity (less is better)")

@@ -45,7 +45,11 @@ def expert_matmul(node: ExpertMatMul, planner: CpuPlanner, arguments: Arguments)
 def _in_groups(
     product_of: Callable[[View], Product], node: Node, groups: Groups, planner: CpuPlanner, arguments: Arguments
 ) -> Anchor:
-    columns, data, count = Vectors(node.shape[-1], planner.cpu.lanes), planner.view(node.inputs[0]), groups.scales.shape[-2]
+    columns, data, count = (
+        Vectors(node.shape[-1], planner.cpu.lanes),
+        planner.view(node.inputs[0]),
+        groups.scales.shape[-2],
+    )
     may_round = planner.options.precision_of(node).factors == INT8_GROUPED
     dot = replace(group_dot(planner.cpu, groups.stored_as, columns.size, may_round), has_zeros=groups.zeros is not None)
     product = product_of(_rounded(data, dot, node, planner) if dot.emit else data)
@@ -59,7 +63,9 @@ def _in_groups(
 
         return anchors.once(product.weights, (name, dot), planner, pack_it)
 
-    arguments.add(product.data, packed("steps", lambda: dot.packed(groups.steps)), packed("scales", lambda: groups.scales))
+    arguments.add(
+        product.data, packed("steps", lambda: dot.packed(groups.steps)), packed("scales", lambda: groups.scales)
+    )
     if (zeros := groups.zeros) is not None:
         arguments.add(packed("zeros", lambda: (zeros + dot.zero).astype("float16")))
     form, terms = (product.kind, product.data.start, product.batch, product.rows, depth, columns), count * GROUP

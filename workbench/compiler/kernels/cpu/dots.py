@@ -150,7 +150,9 @@ def _on_groups(weights: str) -> Iterator[GroupDot]:
     ):
         is_signed = needs == "sdot" and weights != INT4
         yield GroupDot(f"{needs}_{weights}", types, needs, emit, GROUP, "int32", "float32", is_signed=is_signed, **step)
-    yield GroupDot(f"fma_{weights}", ("float32", weights), "", None, 1, "int32", "float32", spare_registers=4, unrolled=8)
+    yield GroupDot(
+        f"fma_{weights}", ("float32", weights), "", None, 1, "int32", "float32", spare_registers=4, unrolled=8
+    )
 
 
 FMA = Dot("fma", FLOATS, "", None, 1, "float32", "float32")
@@ -203,7 +205,7 @@ def bfloat16_dot(cpu: Cpu, run: int, columns: int) -> Dot | None:
 
 
 def group_dot(cpu: Cpu, weights: str, columns: int, may_round: bool) -> GroupDot:
-    """Returns the micro-kernel for weights in groups. It multiplies whole numbers if it can, and `may_round` the data."""
+    """Returns the micro-kernel for weights in groups. It takes whole numbers if it can and `may_round` the data."""
     rounding = dots_for(cpu, (INT8_GROUPED, weights)) if may_round and columns >= cpu.lanes else []
     dot, *_ = *rounding, *dots_for(cpu, ("float32", weights))
     assert isinstance(dot, GroupDot)

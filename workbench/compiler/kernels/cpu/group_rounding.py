@@ -21,7 +21,7 @@ SMALLEST = int(np.float32(1e-35).view("int32"))  # of a group's largest value, s
 
 @dataclass(frozen=True)
 class GroupRounding(CpuKernel):
-    """Its result is what a `GroupDot` reads, as [row, group, word]. A NaN or an infinity goes into its group's scale."""
+    """Its result is what a `GroupDot` reads, as [row, group, word]. A NaN or infinity goes into its group's scale."""
 
     start: int
     rows: Dims
@@ -40,7 +40,10 @@ class GroupRounding(CpuKernel):
         (data, result), tile = code.buffers, {"vector": GROUP // lanes, "lane": lanes}
         is_parallel = self.cpu.threads > 1 and most(rows) * self.groups * GROUP > PARALLEL_WORK
         with code.jobs("row", rows, is_parallel) as row, code.loop("group", self.groups) as group:
-            source, target = self.start + offset(self.rows, row) + group * GROUP, (row * self.groups + group) * GROUP_WORDS
+            source, target = (
+                self.start + offset(self.rows, row) + group * GROUP,
+                (row * self.groups + group) * GROUP_WORDS,
+            )
             largest, total = (code.allocate(name, (lanes,), "int32") for name in ("largest", "total"))
             steps, whole = code.allocate("steps", (GROUP,), "int8"), code.allocate("whole", (lanes,), "int32")
             code.fill(largest, {"lane": lanes}, SMALLEST)
@@ -50,14 +53,16 @@ class GroupRounding(CpuKernel):
                 code.accumulate(largest, [lane], bits & MAGNITUDE, tirx.max)
             code.combine_lanes(largest, lanes, tirx.max)
             size = tirx.reinterpret("float32", largest[0])
-            with code.loop("vector", GROUP // lanes, tirx.ForKind.UNROLLED) as vector:
-                with code.lanes(lanes) as lane:
-                    scaled = cast(data[source + vector * lanes + lane], "float32") * (LARGEST_STEP / size)
-                    code.assign(whole, [lane], tirx.call_llvm_pure_intrin("int32", "llvm.lrint", scaled))
-                    code.assign(steps, [vector * lanes + lane], cast(whole[lane], "int8"))
-                    code.accumulate(total, [lane], whole[lane])
+            with code.register_tile(tile) as (vector, lane):
+                scaled = cast(data[source + vector * lanes + lane], "float32") * (LARGEST_STEP / size)
+                code.assign(whole, [lane], tirx.call_llvm_pure_intrin("int32", "llvm.lrint", scaled))
+                code.assign(steps, [vector * lanes + lane], cast(whole[lane], "int8"))
+                code.accumulate(total, [lane], whole[lane])
             code.combine_lanes(total, lanes, tirx.Add)
-            words, scale = tirx.reinterpret(f"float32x{STEP_WORDS}", steps[tirx.Ramp(0, 1, GROUP)]), size * (1 / LARGEST_STEP)
+            words, scale = (
+                tirx.reinterpret(f"float32x{STEP_WORDS}", steps[tirx.Ramp(0, 1, GROUP)]),
+                size * (1 / LARGEST_STEP),
+            )
             code.assign(result, [tirx.Ramp(target, 1, STEP_WORDS)], words)
             code.assign(result, [target + STEP_WORDS], scale)
             code.assign(result, [target + STEP_WORDS + 1], cast(total[0] * self.sum_factor, "float32") * scale)
