@@ -47,7 +47,7 @@ def _models(name: str) -> tuple[Source, Source]:
 
 def _loss_ratio(model: Source, exact: Source, program: Program) -> tuple[float, float]:
     """Return our loss, and its ratio to ONNX Runtime's, as root mean squares over shuffled inputs."""
-    session, draw, losses = onnx_session(model.onnx_file(Path()), 1), np.random.default_rng(0), []
+    session, draw, losses = onnx_session(model.onnx_file(), 1), np.random.default_rng(0), []
     for _ in range(LOSS_INPUTS):
         inputs = [draw.permutation(each.reshape(-1)).reshape(each.shape) for each in model.inputs]
         theirs = session.run(None, {each.name: array for each, array in zip(session.get_inputs(), inputs, strict=True)})

@@ -11,6 +11,7 @@ if sys.platform == "win32":
 _HOMES = {
     "compile": "frontend.api",
     "tune": "lab.tuning.api",
+    "choose_precision": "lab.precision.api",
     "decoder": "frontend.decoding.api",
     "passes": "compiler.planning",
     "load": "frontend.loading",

@@ -8,7 +8,7 @@ from workbench.cli.bundle_script import MODEL, MODEL_EXAMPLE
 from workbench.common import host
 from workbench.common.errors import InputError
 from workbench.common.folders import Folder
-from workbench.common.precisions import INT8, PRECISIONS
+from workbench.common.precisions import PRECISIONS, QUANTISED
 from workbench.compiler.kernels.cpu.dots import narrow_type
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.frontend.compiling import Settings, compile
@@ -33,14 +33,14 @@ def bundle(source: str, folder: Path, **options: Any) -> Path:
     else:
         program, model = _compiled(source, **options)
         name = model.name
-    dtype = INT8 if model and model.is_quantised else options.get("dtype") or _dtype_of(program)
+    dtype = (model and model.quantised_to) or options.get("dtype") or _dtype_of(program)
     if not program.example:
         raise InputError(f"{source} has no example to be checked against; compile it with example inputs")
     with files.replacing() as draft:
         program.write(draft, standalone=True)
         if isinstance(model, TorchSource):  # for PyTorch to run
             save_without_paths(model.program, draft / MODEL)
-            if dtype == INT8:
+            if dtype in QUANTISED:
                 model.example().save(draft / MODEL_EXAMPLE)
         copy_script("cli.bundle_script", draft / "run.py")
         (draft / "bundle.json").write_text(json.dumps(_about(name, program, dtype), indent=2) + "\n")

@@ -47,6 +47,6 @@ else:
 
 
 def precision_of(dtype: str) -> Precision:
-    if dtype not in PRECISIONS:
+    if not isinstance(dtype, str) or dtype not in PRECISIONS:
         raise InputError(f"dtype: must be one of {', '.join(PRECISIONS)}, got {dtype!r}")
     return PRECISIONS[dtype]

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import tvm
 
 from workbench.common.errors import InputError
+from workbench.common.mixes import DtypeLike
 from workbench.common.precisions import MAX_LOSS
 from workbench.common.progress import progress
 from workbench.compiler.planning import UserPass
@@ -16,7 +17,7 @@ from workbench.compiler.targets.resolving import TargetLike
 from workbench.frontend.compiling import Settings
 from workbench.frontend.dynamic_shapes import at_any_size
 from workbench.frontend.importers.own_kernels import OwnKernel, OwnKernels
-from workbench.frontend.opening import open_source, require_int8_options, with_dtype
+from workbench.frontend.opening import open_source, require_quantising_options, with_dtype
 from workbench.runtime.program import Program
 from workbench.runtime.targets import describe, is_hexagon
 
@@ -32,7 +33,7 @@ def compile(
     *,
     host: TargetLike = None,
     params: Mapping[str, Any] | None = None,
-    dtype: str = "float32",
+    dtype: DtypeLike = "float32",
     any_target: bool = False,
     pretuned: bool = True,
     cache: bool = True,
@@ -51,7 +52,8 @@ def compile(
         model: What to compile. It is not changed.
         example_inputs: The arguments of one call: a tensor, a tuple of them by position, or a dict by name. They set
             the shapes. A name or a file may bring its own.
-        target, threads, host, dtype: The device, its threads, the CPU beside a GPU, and the precision.
+        target, threads, host: The device, its threads, and the CPU beside a GPU.
+        dtype: The precision, such as "bfloat16", "int8" or "int4"; or a dict of them by layer, with "*" for the rest.
         records, any_target, pretuned: The tuning records to apply, as in the notebooks.
         params: Values to bind to the parameters of a Relax module.
         cache: Whether to store the program, and reuse a stored one. With `passes` or `dump`, the cache is not used.
@@ -60,8 +62,8 @@ def compile(
         passes: Relax passes, or functions from an IRModule to another, to run before the compiler's own.
         dump: A folder for the program as text after each step.
         kernels: From `workbench.kernel`, by the name of the layer or the custom operator that each replaces.
-        calibration: For `dtype="int8"`: the inputs of typical calls, or a .npy or .npz file of them.
-        max_loss: For `dtype="int8"`: the model is refused if quantising moves its outputs by more than this share.
+        calibration: The inputs of typical calls, or a .npy or .npz file of them. "int8" needs it, and "int4" gains.
+        max_loss: The model is refused if quantising moves its outputs by more than this share.
         dynamic_shapes: The sizes of a torch module's inputs that may vary, as `torch.export.export` takes them.
             An export or an ONNX file brings its own, which False fixes at the example's shapes.
 
@@ -87,7 +89,7 @@ def compile(
         dump=dump,
     )
     own_kernels = own_kernels_for(kernels or {}, settings.target)
-    require_int8_options(dtype, calibration, max_loss)
+    require_quantising_options(dtype, calibration, max_loss)
     with progress("Compiling", in_terminals=True), quick_collections():
         source = open_source(model, example_inputs, params=params, kernels=own_kernels)
         return at_any_size(

@@ -11,6 +11,7 @@ import tvm
 from tvm import relax
 
 from workbench.common.errors import CheckError, InputError
+from workbench.common.mixes import DtypeLike, Mix
 from workbench.compiler.backends.base import Backend, backend_for
 from workbench.compiler.build import build
 from workbench.compiler.cache import cached
@@ -24,6 +25,7 @@ from workbench.frontend.models.sources import Source
 from workbench.frontend.models.verifying import verify
 from workbench.runtime.program import Program
 from workbench.runtime.runnable import reason_not_runnable
+from workbench.runtime.targets import is_gpu
 
 CHECKS = ("raise", "warn", "off")
 
@@ -33,7 +35,7 @@ class Settings:
     """How to compile. Most fields are the keywords of `workbench.compile`, validated."""
 
     target: tvm.target.Target
-    dtype: str = "float32"
+    dtype: str = "float32"  # for a source with a `mix`, the coarsest of that
     records: RecordSet = field(default_factory=lambda: RecordSet([]))
     check: str = "raise"  # one of CHECKS, or "later" for a program that a race or a profile is about to check
     disabled: tuple[str, ...] = ()
@@ -51,7 +53,7 @@ class Settings:
         records: str | Path | None = None,
         *,
         host: TargetLike = None,
-        dtype: str = "float32",
+        dtype: DtypeLike = "float32",
         any_target: bool = False,
         pretuned: bool = True,
         cache: bool = False,
@@ -65,10 +67,13 @@ class Settings:
             raise InputError(f"check: must be one of {', '.join(CHECKS)}, got {check!r}")
         resolved = resolve_target(target, threads, host)
         disabled = optional_names(disable or (), backend_for(resolved).passes, "disable")
-        require_precision(dtype, resolved)
+        for each in (mix := Mix.of(dtype)).dtypes:
+            require_precision(each, resolved)
+        if mix.is_by_layer and is_gpu(resolved):
+            raise InputError("dtype: only a CPU takes a precision for each layer")
         chosen = choose_records(records, any_target, resolved if pretuned else None)
         folder = Path(dump).expanduser() if dump else None
-        return cls(resolved, dtype, chosen, check, disabled, cache, as_user_passes(passes), folder)
+        return cls(resolved, mix.coarsest, chosen, check, disabled, cache, as_user_passes(passes), folder)
 
 
 def compile(source: Source, settings: Settings, plan: Plan | None = None) -> Program:
@@ -105,7 +110,7 @@ def plan_of(source: Source, settings: Settings, part: Network | None = None) -> 
 
     def plan_with(algorithms: Mapping[str, str]) -> Plan:
         return make_plan(
-            part or source.network,
+            replace(part or source.network, dtypes=source.layer_dtypes()),
             settings.target,
             settings.dtype,
             backend=settings.backend,
@@ -142,4 +147,4 @@ def _cache_key(source: Source, settings: Settings, part: Network | None) -> list
     backend = settings.backend and (type(settings.backend), vars(settings.backend))
     key = vars(settings) | {"target": str(settings.target), "backend": backend, "check": None}
     outputs = part and [each.name for each in relax.analysis.free_vars(part.module["main"].body.body)]
-    return [repr((key, outputs, source.ranges)), *source.identity(), *source.kernels.identity()]
+    return [repr((key, outputs, source.ranges, source.mix)), *source.identity(), *source.kernels.identity()]

@@ -1,5 +1,6 @@
 """From whatever the user gave as a model to a source that is ready to compile."""
 
+import copy
 import functools
 import numbers
 import os
@@ -12,7 +13,8 @@ import torch
 import tvm
 
 from workbench.common.errors import InputError
-from workbench.common.precisions import INT8, MAX_LOSS
+from workbench.common.mixes import DtypeLike, Mix
+from workbench.common.precisions import MAX_LOSS, QUANTISED
 from workbench.compiler.backends.stock import StockBackend
 from workbench.compiler.network import Network
 from workbench.compiler.targets.resolving import resolve_target
@@ -107,31 +109,34 @@ def _open_module(module: torch.nn.Module, call: Call) -> Source:
 
 def with_dtype(
     source: Source,
-    dtype: str,
+    dtype: DtypeLike,
     calibration: Any = None,
     max_loss: float = MAX_LOSS,
     for_study: bool = False,
     seed: int = 0,
     cache: bool = False,
 ) -> Source:
-    """Return the source to compile in `dtype`: its quantised form for int8, and otherwise the source itself.
+    """Return the source to compile in `dtype`: its quantised form where that asks for whole numbers, with its mix.
 
     The loss is measured on the example. A study's example is made up, so a study holds out its last calibration
     input instead, and needs no calibration for a model with random weights.
     """
     if not for_study:  # a study takes one calibration for all of its dtypes
-        require_int8_options(dtype, calibration, max_loss)
-    if dtype != INT8 or (source.is_quantised and calibration is None):
-        return source
-    from workbench.frontend.models.quantising import quantise  # it imports onnx, which is slow
+        require_quantising_options(dtype, calibration, max_loss)
+    (mix := Mix.of(dtype)).require_layers(source.layer_names() if mix.named else ())
+    if not mix.dtypes.isdisjoint(QUANTISED) and not (source.quantised_to == dtype and calibration is None):
+        from workbench.frontend.models.quantising import quantise  # it imports onnx, which is slow
 
-    return quantise(source, calibration, max_loss, for_study, seed, cache)
+        source = quantise(source, mix, calibration, max_loss, for_study, seed, cache)
+    if mix.is_by_layer:
+        source = copy.copy(source)
+        source.mix = mix
+    return source
 
 
-def require_int8_options(dtype: str, calibration: Any, max_loss: float) -> None:
-    if calibration is not None and dtype != INT8:
-        raise InputError(f'calibration: applies to dtype="int8", and the dtype is {dtype}')
+def require_quantising_options(dtype: DtypeLike, calibration: Any, max_loss: float) -> None:
     if not (isinstance(max_loss, numbers.Real) and max_loss > 0):
         raise InputError(f"max_loss: must be a number above 0, such as {MAX_LOSS}; got {max_loss!r}")
-    if max_loss != MAX_LOSS and dtype != INT8:
-        raise InputError(f'max_loss: applies to dtype="int8", and the dtype is {dtype}')
+    given = "calibration" if calibration is not None else "max_loss" if max_loss != MAX_LOSS else ""
+    if given and Mix.of(dtype).dtypes.isdisjoint(QUANTISED):
+        raise InputError(f'{given}: applies to dtype="int8", "int8_grouped" and "int4", and the dtype is {dtype}')

@@ -31,7 +31,9 @@ class Program(BaseProgram):
     """Is called as its model is, and returns numpy arrays. Several threads may call it at once."""
 
     manifest: Manifest
-    trials: Any = None  # the table of trials, in a program that `workbench.tune` returned
+    trials: Any = None  # the table of trials, in a program from `workbench.tune` or `workbench.choose_precision`
+    dtype: Any = None  # the mix, in a program from the latter
+    layers: Any = None  # and the table of its layers
 
     def __init__(
         self, library: Library, manifest: Manifest, weights: np.ndarray, example: Example | None = None

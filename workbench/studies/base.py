@@ -36,7 +36,7 @@ Value = TypeVar("Value")
 
 
 def load_source(name: str, given: Models, dtype: str = "float32") -> "Source":
-    """Open a model at the sizes that the parameters give, and quantise it if `dtype` is int8."""
+    """Open a model at the sizes that the parameters give, and quantise it if `dtype` asks for that."""
     from workbench.frontend.models.catalog import load_model
     from workbench.frontend.models.networks import Options
     from workbench.frontend.opening import with_dtype

@@ -11,7 +11,7 @@ import tvm
 
 from workbench.common.errors import InputError, NoDeviceError, RunError, TrackerError, first_line
 from workbench.common.migrations import with_verdicts
-from workbench.common.precisions import INT8
+from workbench.common.precisions import QUANTISED
 from workbench.common.tables import as_text
 from workbench.compiler.backends.base import backend_for
 from workbench.compiler.pass_manager import optional_names
@@ -96,7 +96,7 @@ class NetworkStudy(Study[NetworkBenchmark]):
         layers = losses[losses.layer != OUTPUT].sort_values("own_loss").drop_duplicates("cell", keep="last")
         times = results.drop_duplicates("cell")[["cell", "median_ms"]]
         gains = results[results.variant == IN_FLOAT32][["cell", "speedup", "speedup_low", "speedup_high"]]
-        table = losses[losses.layer == OUTPUT][["cell", "workload", "target", "loss"]]
+        table = losses[losses.layer == OUTPUT][["cell", "workload", "target", "dtype", "loss"]]
         for part in (times, gains, layers[["cell", "layer", "own_loss"]].rename(columns={"layer": "worst_layer"})):
             table = table.merge(part, how="left")
         return table.drop(columns="cell")
@@ -127,7 +127,7 @@ class NetworkStudy(Study[NetworkBenchmark]):
         require_precision(dtype, where.target)
         source = with_dtype(source, dtype, given.calibration, given.max_loss, for_study=True, seed=given.seed)
         with tempfile.TemporaryDirectory(prefix="workbench-") as scratch:
-            cell = Cell(source, dtype_of(source, dtype), where, given, self._without, Path(scratch), folder)
+            cell = Cell(source, dtype_of(source, dtype), where, given, self._without, Path(scratch), folder, dtype)
             return cell.measure(self._comparisons)
 
     def _store(self, cell: int, tables: dict[str, pd.DataFrame]) -> None:
@@ -145,7 +145,7 @@ class NetworkStudy(Study[NetworkBenchmark]):
         """The number of comparisons in the grid, for which the intervals are corrected (Bonferroni)."""
         given, devices = self.parameters, sum(bool(each.spec) for each in self._destinations)
         variants = len(given.runtimes) - 1 + len(self._without) + any("texture" in each.keys for each in self._targets)
-        return len(given.model) * (len(given.dtype) * variants + (INT8 in given.dtype)) * devices
+        return len(given.model) * (len(given.dtype) * variants + len(set(QUANTISED) & set(given.dtype))) * devices
 
     @functools.cached_property
     def _targets(self) -> list[tvm.target.Target]:

@@ -75,6 +75,7 @@ class Cell:
     without: tuple[str, ...]  # the passes to switch off, one at a time
     scratch: Path
     folder: Path  # the run's. It keeps the program, to be deployed, or raced against a later run's
+    asked: str  # the dtype to compile in. For a quantised file, `dtype` is the file's own
     _records: dict[str, str] = field(default_factory=dict)  # for each variant, the tuning records that it took
 
     def measure(self, comparisons: int) -> dict[str, pd.DataFrame]:
@@ -123,7 +124,7 @@ class Cell:
 
     def _settings(self, target: tvm.target.Target | None = None) -> compiling.Settings:
         target = target or self.where.target
-        return compiling.Settings(target, self.dtype, records_for(target, self.given), cache=True)
+        return compiling.Settings(target, self.asked, records_for(target, self.given), cache=True)
 
     def _compile(self, variant: str, target: tvm.target.Target | None = None) -> Program:
         """Compile the model, and note what the tuning records changed in it."""

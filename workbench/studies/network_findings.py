@@ -53,7 +53,7 @@ def findings(
         yield from _cuda_findings(kernels, fact)
     for row in int8.itertuples():
         yield (
-            f"In int8, the output of {row.workload} differs from float32's by {row.loss:.1%}. "
+            f"In {row.dtype}, the output of {row.workload} differs from float32's by {row.loss:.1%}. "
             f"The layer that loses most by itself is “{row.worst_layer}”, with {row.own_loss:.1%}."
         )
     if len(sweep):

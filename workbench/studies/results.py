@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 
 from workbench.common.operator_names import is_operator_name
-from workbench.common.precisions import INT8
 from workbench.common.tables import number
 from workbench.lab.profiling.profile import Profile
 from workbench.lab.profiling.timelines import raced_timelines
@@ -27,8 +26,8 @@ LARGE_OVERHEAD = 0.1
 
 
 def dtype_of(source: "Source", dtype: str = "float32") -> str:
-    """Return the dtype that a table shows. A file that is already quantised computes in int8."""
-    return INT8 if source.is_quantised and dtype == "float32" else dtype
+    """Return the dtype that a table shows. A file that is already quantised has its own."""
+    return source.quantised_to if source.is_quantised and dtype == "float32" else dtype
 
 
 def race_table(

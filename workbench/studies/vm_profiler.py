@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from workbench.common.errors import RunError
-from workbench.common.precisions import INT8, PRECISIONS
+from workbench.common.precisions import PRECISIONS, QUANTISED
 from workbench.common.statistics import SLOWER
 from workbench.common.tables import counted, number
 from workbench.common.workers.worker import WorkerError
@@ -156,7 +156,7 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
             return "no records apply, so the model is untuned already"
         if name in ("one_thread", "unbound") and not self.spec.is_own_cpu:
             return "this variant runs only on this machine's own CPU"
-        if name in PRECISIONS and self.parameters.dtype == INT8:
+        if name in PRECISIONS and self.parameters.dtype in QUANTISED:
             return "a quantised model is another model; network_benchmark times it beside float32"
         if name == self.parameters.dtype or (name == "one_thread" and self.spec.threads == 1):
             return "it is the variant that was profiled"
@@ -200,7 +200,7 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
         from workbench.frontend.models.sources import TorchSource
 
         self.run.progress("Profiling ONNX Runtime")
-        path, rounds = self.source.onnx_file(self.scratch), len(self.profile.timeline.duration_ms)
+        path, rounds = self.source.onnx_file(), len(self.profile.timeline.duration_ms)
         by_module, exact = isinstance(self.source, TorchSource), EXACT_PRODUCTS in self._rows[ONNX_RUNTIME].comment
         theirs = onnx_layer_times(path, self.source.example(), self.spec.threads, rounds, by_module, exact)
         scale = np.median(self._rows[ONNX_RUNTIME].samples_ms) / sum(np.median(times) for _, times in theirs)

@@ -28,11 +28,14 @@ class Grouped(NamedTuple):
 
 
 def in_groups(weights: np.ndarray, bits: int, importance: np.ndarray | None = None) -> Grouped:
-    """Round finite weights, given as [..., depth]. The depth must be a whole number of groups.
+    """Round finite weights, given as [..., depth]. Zeros fill up the last group.
 
     `importance` is the mean square of each of the layer's inputs. Each 4-bit scale is the one, among a few, that
     then changes the layer's outputs least.
     """
+    if missing := -weights.shape[-1] % GROUP:
+        weights = np.pad(weights, [*[(0, 0)] * (weights.ndim - 1), (0, missing)])
+        importance = None if importance is None else np.pad(importance, (0, missing))
     groups, lowest = torch.tensor(weights).reshape(-1, weights.shape[-1] // GROUP, GROUP), -(2 ** (bits - 1))
     is_known = importance is not None and 0 < importance.mean() < np.inf
     costs = torch.tensor(importance / importance.mean()) if importance is not None and is_known else torch.ones(())

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 
 Values = dict[str, Any]
+ROUNDED_DATA = 4  # the accuracy level at which `MatMulNBits` may round its data to 8 bits
 # For each product of bytes, the places of its weights and of their zero point among its inputs.
 BYTE_WEIGHTS = {
     "MatMulInteger": (1, 3),
@@ -19,9 +20,12 @@ BYTE_WEIGHTS = {
 }
 
 
+def accuracy_level(node: onnx.NodeProto) -> int:
+    return next((each.i for each in node.attribute if each.name == "accuracy_level"), 0)
+
+
 def is_inexact(node: onnx.NodeProto) -> bool:
-    may_round = any(each.name == "accuracy_level" and each.i > 1 for each in node.attribute)
-    return may_round or node.op_type in (*BYTE_WEIGHTS, "DynamicQuantizeLSTM")
+    return accuracy_level(node) > 1 or node.op_type in (*BYTE_WEIGHTS, "DynamicQuantizeLSTM")
 
 
 def exact_form(node: onnx.NodeProto, given: Values) -> tuple[onnx.NodeProto, Values]:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,14 @@ from onnx.reference.op_run import OpRun
 
 from workbench.common.errors import CheckError, InputError, first_line
 from workbench.common.files import PrivateFolder
+from workbench.common.precisions import INT4, INT8
 from workbench.compiler.network import Network
 from workbench.frontend.importers.onnx.graph import STANDARD, fed_inputs, names_of, run_model
 from workbench.frontend.importers.onnx.rules import is_four_bits
 from workbench.frontend.importers.own_kernels import type_of
 from workbench.frontend.importers.tracing import trace
 from workbench.frontend.models.onnx_files import names_read
-from workbench.frontend.models.onnx_nodes import Values, exact_form, is_inexact
+from workbench.frontend.models.onnx_nodes import ROUNDED_DATA, Values, accuracy_level, exact_form, is_inexact
 from workbench.frontend.models.onnx_runtime import reference_session
 from workbench.frontend.models.rounding import InFloat64, Rounding
 from workbench.frontend.models.sources import Source
@@ -49,7 +50,9 @@ class OnnxSource(Source):
         """If the file is temporary, `folder` holds it, and is kept for as long as this source lives."""
         super().__init__(path.name, inputs, signature)
         self.path, self.model, self._folder = path, model, folder
-        self.is_quantised = any(re.search("uantize|QLinear|Integer", node.op_type) for node in model.graph.node)
+        kinds = " ".join(node.op_type for node in model.graph.node)
+        self.quantised_to = INT4 if "NBits" in kinds else INT8 if re.search("uantize|QLinear|Integer", kinds) else ""
+        self.rounding_layers = [names_of(each)[0] for each in model.graph.node if accuracy_level(each) == ROUNDED_DATA]
         self._weight_names = {each.name for each in model.graph.initializer}
         self._node_sessions: dict[Any, Callable[..., Any]] = {}
 
@@ -75,7 +78,10 @@ class OnnxSource(Source):
             return self.run_by_node(inputs)
         return self._outputs(self._reference, inputs)
 
-    def onnx_file(self, folder: Path) -> Path:
+    def layer_names(self) -> Iterator[str]:
+        return (names_of(node)[0] for node in self.model.graph.node)
+
+    def onnx_file(self) -> Path:
         return self.path
 
     def may_be_empty(self, number: int) -> bool:
@@ -109,7 +115,7 @@ class OnnxSource(Source):
 
             for number, node in enumerate(graph.node):
                 given = {name: value_of(name) for name in names_read(node) if name in values or name in weights}
-                run_node = functools.partial(self._run_node, node)
+                run_node = functools.partial(self.run_node, node)
                 made = rounding.run_node(node, given, run_node) if rounding else run_node(given)
                 if visit:
                     visit(node, given | made)
@@ -132,7 +138,7 @@ class OnnxSource(Source):
         self.run_by_node(inputs, None, replaced, keep)
         return found
 
-    def _run_node(self, node: onnx.NodeProto, given: Values) -> Values:
+    def run_node(self, node: onnx.NodeProto, given: Values) -> Values:
         node, given = exact_form(node, given)
         # ONNX Runtime cannot be fed 4-bit weights, and they never change.
         held = [numpy_helper.from_array(each, name) for name, each in given.items() if is_four_bits(each)]

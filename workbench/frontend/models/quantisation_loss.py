@@ -48,7 +48,7 @@ def _worst_ratio(apart: np.ndarray, sizes: np.ndarray) -> float:
 
 
 def require_small_loss(
-    quantised: OnnxSource, original: OnnxSource, source: Source, cases: Sequence[Arrays], limit: float
+    quantised: OnnxSource, original: OnnxSource, source: Source, cases: Sequence[Arrays], limit: float, dtype: str
 ) -> None:
     """Refuse a model that loses more than `limit`, on its calibration inputs or on the last case, which is held out."""
     tried = [*cases[: -1 : math.ceil((len(cases) - 1) / MEASURED_CASES)], cases[-1]]
@@ -71,7 +71,7 @@ def require_small_loss(
             worst = layer_losses(quantised, original, inputs).dropna().nlargest(1, "own_loss").itertuples()
             blame = "".join(f" The layer that loses most is {row.layer}, with {row.own_loss:.0%}." for row in worst)
             raise InputError(
-                f"max_loss: in int8 the model loses {lost:.1%} on {where}, and the limit is {limit:.1%}.{blame} "
+                f"max_loss: in {dtype} the model loses {lost:.1%} on {where}, and the limit is {limit:.1%}.{blame} "
                 "Give a calibration and an example that are typical of real inputs, use float32, or raise max_loss."
             )
 
@@ -101,6 +101,6 @@ def _compared(quantised: onnx.ModelProto, original: onnx.ModelProto) -> dict[str
                 found[name] = makers[source].name, tensor
             elif source in fed:  # an input counts with the first layer that reads it
                 found[name] = next(each.name for each in original.graph.node if source in each.input), source
-        elif node.op_type in PRODUCTS and name in known - rounded:
+        elif node.op_type in (*PRODUCTS, "MatMulNBits") and name in known - rounded:
             found[name] = node.name, name
     return found

@@ -1,4 +1,4 @@
-"""Quantises a source to int8 with ONNX Runtime's quantiser, which writes an ONNX file in QDQ form."""
+"""Quantises a source by way of an ONNX file: to int8 by ONNX Runtime's quantiser, and to weights in groups by ours."""
 
 import ast
 import functools
@@ -14,10 +14,12 @@ from onnx import numpy_helper
 
 from workbench.common.errors import InputError, as_input_error, first_line
 from workbench.common.files import PrivateFolder
-from workbench.common.precisions import INT8
+from workbench.common.mixes import Mix
+from workbench.common.precisions import GROUPED_BITS, INT8, QUANTISED
 from workbench.compiler.cache import cached_files
-from workbench.frontend.importers.onnx.graph import fed_inputs, keep_pytorchs_index_ranges
+from workbench.frontend.importers.onnx.graph import fed_inputs, keep_pytorchs_index_ranges, names_of
 from workbench.frontend.importers.pytorch import written_inputs
+from workbench.frontend.models.grouped_onnx import group_weights
 from workbench.frontend.models.onnx_files import read_onnx
 from workbench.frontend.models.onnx_runtime import import_onnxruntime
 from workbench.frontend.models.onnx_source import OnnxSource
@@ -30,47 +32,61 @@ PER_CHANNEL_OPSET = 13
 BOUNDING = ("Softmax", "Sigmoid", "Tanh", "Exp", "Relu")  # nothing of a mask's size is left in their results
 
 
-def quantise(source: Source, calibration: Any, max_loss: float, for_study: bool, seed: int, cache: bool) -> OnnxSource:
+class Cases(list[Outputs]):
+    """A calibration that has been read already: the flat inputs of each call."""
+
+
+def quantise(
+    source: Source, mix: Mix, calibration: Any, max_loss: float, for_study: bool, seed: int, cache: bool
+) -> OnnxSource:
     """Calibrate the source, and refuse it if it has side effects or loses too much. `with_dtype` has the details."""
-    if for_study and calibration is None and source.has_random_weights:
+    if source.is_quantised:
+        raise InputError(f"{'dtype' if calibration is None else 'calibration'}: the model is quantised already")
+    if calibration is None and INT8 not in mix.dtypes:
+        calibration = Cases([source.inputs])  # weights in groups need no ranges
+    elif for_study and calibration is None and source.has_random_weights:
         random = np.random.default_rng(seed)  # the inputs are random, so shuffled ones are just as typical
         shuffled = [random.permutation(each.reshape(-1)).reshape(each.shape) for each in source.inputs]
-        calibration = [source.inputs, shuffled]
-    cases = _calibration_cases(calibration, source)
+        calibration = Cases([source.inputs, tuple(shuffled)])
+    cases = calibration_cases(calibration, source)
     cases, held_out = (cases[:-1] or cases, cases[-1]) if for_study else (cases, source.inputs)
-    if source.is_quantised:
-        raise InputError("calibration: the model is quantised already")
-    if not isinstance(source, OnnxSource | TorchSource):
-        raise InputError("dtype: int8 quantises a PyTorch or ONNX model, and not a Relax module")
-    if isinstance(source, TorchSource):
-        _require_no_side_effects(source)
+    label = " and ".join(sorted(mix.dtypes.intersection(QUANTISED)))
+    require_quantisable(source, label)
     folder = PrivateFolder()
-    files = folder.path / "float32.onnx", folder.path / "int8.onnx"
+    files = folder.path / "float32.onnx", folder.path / "quantised.onnx"
     source.run(source.inputs)  # its signature then has the outputs' structure, which ONNX loses
 
     @functools.cache
-    def opened() -> list[OnnxSource]:
-        return [OnnxSource(each, onnx.load(each), source.inputs, source.signature, folder) for each in files]
+    def opened(file: Path) -> OnnxSource:
+        return OnnxSource(file, onnx.load(file), source.inputs, source.signature, folder)
 
     def write() -> None:
-        _write_qdq(source, cases, *files)
-        require_small_loss(opened()[1], opened()[0], source, [*cases, held_out], max_loss)
+        onnx.save(named_onnx(source, keeps_names=mix.is_by_layer), files[0])
+        if INT8 in mix.dtypes:
+            _write_qdq(opened(files[0]), mix, cases, files[1])
+        if not mix.dtypes.isdisjoint(GROUPED_BITS):
+            group_weights(model := onnx.load(files[INT8 in mix.dtypes]), opened(files[0]), mix, cases)
+            onnx.save(model, files[1])
+        if max_loss < np.inf:
+            require_small_loss(opened(files[1]), opened(files[0]), source, [*cases, held_out], max_loss, label)
 
     if cache:
         arrays = [array for case in (*cases, held_out) for array in case]
-        cached_files([repr((INT8, max_loss, source.ranges)), *source.identity(), *arrays], write, files)
+        cached_files([repr((mix, max_loss, source.ranges)), *source.identity(), *arrays], write, files)
     else:
         write()
-    original, quantised = opened()
+    original, quantised = map(opened, files)
     quantised.name = original.name = source.name
     quantised.original, quantised.held_out, quantised.kernels = original, held_out, source.kernels
-    quantised.ranges = source.ranges
+    quantised.ranges, quantised.quantised_to = source.ranges, mix.coarsest if len(mix.dtypes) == 1 else label
     return quantised.informative() if for_study else quantised
 
 
-def _calibration_cases(given: Any, source: Source) -> list[Outputs]:
+def calibration_cases(given: Any, source: Source) -> list[Outputs]:
     """Read and validate the keyword `calibration`. Each case holds the inputs of one call, shaped like the example."""
     example, ranges = source.inputs, source.ranges
+    if isinstance(given, Cases):
+        return given
     if given is None:
         raise InputError(
             "calibration: int8 takes its ranges from typical inputs. Give a list with the inputs of one call in each "
@@ -121,28 +137,40 @@ def _read_cases(path: Path, example: Arrays, names: list[str]) -> list[Outputs]:
     return list(zip(*(array.astype(like.dtype).reshape(-1, *like.shape) for array, like in pairs), strict=True))
 
 
-def _require_no_side_effects(source: TorchSource) -> None:
+def require_quantisable(source: Source, dtype: str) -> None:
     """ONNX has no side effects, so the quantised model would lose them."""
+    if not isinstance(source, OnnxSource | TorchSource):
+        raise InputError(f"dtype: {dtype} quantises a PyTorch or ONNX model, and not a Relax module")
+    if not isinstance(source, TorchSource):
+        return
     source.run(source.inputs)  # this refuses state that is kept outside a buffer
     signature = source.decomposed.graph_signature
     inputs = [source.signature.names[number] for number in written_inputs(source.decomposed)]
     if written := [*signature.buffers_to_mutate.values(), *inputs]:
         raise InputError(
-            f"dtype: int8 cannot keep state, and the model writes into {', '.join(map(repr, written))} at each call. "
-            "Use float32, or have the model take its state as an input and return the new one"
+            f"dtype: {dtype} cannot keep state, and the model writes into {', '.join(map(repr, written))} at each "
+            "call. Use float32, or have the model take its state as an input and return the new one"
         )
 
 
-def _write_qdq(source: Source, cases: Iterable[Arrays], named: Path, result: Path) -> None:
-    """Write a float32 copy whose nodes are `named` after the layers, and the quantised `result`.
+def named_onnx(source: Source, keeps_names: bool) -> onnx.ModelProto:
+    """Return the model in ONNX, with its nodes named after its layers. A file's own names stay if `keeps_names`."""
+    with as_input_error("model: quantising needs it in ONNX, and the export fails", Exception):
+        model = read_onnx(source.onnx_file())
+        if min(each.version for each in model.opset_import if not each.domain) < PER_CHANNEL_OPSET:
+            model = onnx.version_converter.convert_version(model, PER_CHANNEL_OPSET)
+    if isinstance(source, TorchSource):
+        keep_pytorchs_index_ranges(model)
+    _name_after_layers(model, keeps_names and not isinstance(source, TorchSource))
+    return model
 
-    Activations are uint8 per tensor, calibrated on their minimum and maximum. Weights are int8 per channel.
-    """
+
+def _write_qdq(original: OnnxSource, mix: Mix, cases: Iterable[Arrays], result: Path) -> None:
+    """Activations are uint8 per tensor, calibrated on their minimum and maximum. Weights are int8 per channel."""
     import_onnxruntime()
     from onnxruntime import quantization
 
-    with as_input_error("model: int8 needs it in ONNX, and the export fails", Exception):
-        model = read_onnx(source.onnx_file(named.parent))
+    model = original.model
     names = [each.name for each in fed_inputs(model)]
     feeds = (dict(zip(names, case, strict=True)) for case in cases)
     reader = type("Reader", (quantization.CalibrationDataReader,), {"get_next": lambda _: next(feeds, None)})()
@@ -153,18 +181,14 @@ def _write_qdq(source: Source, cases: Iterable[Arrays], named: Path, result: Pat
         "op_types_to_quantize": PRODUCTS,
         "extra_options": {"OpTypesToExcludeOutputQuantization": PRODUCTS},
     }
+    others = [node.name for node in model.graph.node if mix.dtype_of(node.name) != INT8]
     logging.disable(logging.WARNING)  # its advice, which goes to the root logger
     try:
-        if min(each.version for each in model.opset_import if not each.domain) < PER_CHANNEL_OPSET:
-            model = onnx.version_converter.convert_version(model, PER_CHANNEL_OPSET)
-        if isinstance(source, TorchSource):
-            keep_pytorchs_index_ranges(model)
-        _name_after_layers(model)
-        onnx.save(model, named)
         settings = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
-        settings["nodes_to_exclude"] = list(_kept_in_floats(model.graph))
+        settings["nodes_to_exclude"] = [*_kept_in_floats(model.graph), *others]
+        settings |= only_products if has_attention else {}
         with np.errstate(all="ignore"):  # it also finds the range of an infinite mask, and never uses it
-            quantization.quantize_static(named, result, reader, **settings, **only_products if has_attention else {})
+            quantization.quantize_static(original.path, result, reader, **settings)
     except Exception as error:  # it raises many kinds
         raise InputError(f"model: ONNX Runtime cannot quantise it: {first_line(error)}") from error
     finally:
@@ -203,13 +227,13 @@ def _is_large(tensor: onnx.TensorProto) -> bool:
     return values.dtype.kind == "f" and bool(np.abs(values).max(initial=0) >= MASK_SIZE)
 
 
-def _name_after_layers(model: onnx.ModelProto) -> None:
+def _name_after_layers(model: onnx.ModelProto, keeps_names: bool) -> None:
     """Rename the nodes. PyTorch's exporter only numbers them, but their metadata or weights name their layers."""
     seen: Counter[str] = Counter()
     for node in model.graph.node:
         notes = {each.key: each.value for each in node.metadata_props}
         scopes = ast.literal_eval(notes.get("pkg.torch.onnx.name_scopes", "[]"))[-2:-1]
         owners = [name.removesuffix(".weight") for name in node.input if name.endswith(".weight")]
-        name = next(filter(None, [*owners, *scopes, node.name, node.op_type]))
+        name = names_of(node)[0] if keeps_names else next(filter(None, [*owners, *scopes, node.name, node.op_type]))
         seen[name] += 1
         node.name = name if seen[name] == 1 else f"{name}/{node.op_type}_{seen[name]}"

@@ -13,7 +13,10 @@ import numpy as np
 import torch
 
 from workbench.common.errors import InputError, as_input_error
-from workbench.common.precisions import PRECISIONS
+from workbench.common.files import PrivateFolder
+from workbench.common.mixes import Mix
+from workbench.common.precisions import INT8_GROUPED, PRECISIONS
+from workbench.compiler.graph.reader import bindings_of
 from workbench.compiler.network import Network
 from workbench.frontend.importers import pytorch
 from workbench.frontend.importers.functional import is_functional
@@ -43,7 +46,9 @@ class Source(ABC):
     ranges: Ranges | None = None  # of its inputs' shapes, if they are to vary
     has_random_weights = False
     has_intermediates = True  # whether the reference can give the values inside the model
-    is_quantised = False
+    quantised_to = ""  # a dtype, if its weights are whole numbers
+    rounding_layers: Sequence[str] = ()  # those that the model itself allows to round their data to 8 bits
+    mix: Mix | None = None  # if its layers were given precisions of their own
     # For a model that was quantised here: its float32 form, and the inputs that its loss is measured on.
     original: "Source | None" = None
     held_out: Arrays = ()
@@ -72,6 +77,23 @@ class Source(ABC):
         self.kernels.require_all_used()
         return network
 
+    @property
+    def is_quantised(self) -> bool:
+        return bool(self.quantised_to)
+
+    def layer_names(self) -> Iterator[str]:
+        """Yield the names that a dict of dtypes may use."""
+        return (layer for _, layer in bindings_of(self.network.module["main"].body, self.network.layers))
+
+    def layer_dtypes(self) -> dict[str, str]:
+        """Return `Network.dtypes`."""
+        own = {layer: self.mix.dtype_of(layer) for layer in Source.layer_names(self)} if self.mix else {}
+        return own | dict.fromkeys(self.rounding_layers, INT8_GROUPED)
+
+    def checked_as(self, dtype: str) -> str:
+        """Return the dtype whose tolerance a program in this one is held to."""
+        return INT8_GROUPED if self.rounding_layers and not PRECISIONS[dtype].is_half else dtype
+
     @functools.cached_property
     def expected(self) -> Outputs:
         """The reference's outputs on the example inputs."""
@@ -85,13 +107,14 @@ class Source(ABC):
     def example(self, dtype: str = "float32") -> Example:
         """Return the example with its allowances for rounding, so that any program in `dtype` can be checked on it."""
         if dtype not in self._examples:
-            allowances, _ = measure_allowances(self.run_by_node, self.inputs, dtype)
+            allowances, _ = measure_allowances(self.run_by_node, self.inputs, self.checked_as(dtype))
             self._examples[dtype] = replace(self.strict_example(dtype), allowances=allowances)
         return self._examples[dtype]
 
     def strict_example(self, dtype: str) -> Example:
         """Return the example without allowances, which take several runs of the reference to measure."""
-        return Example(self.inputs, self.expected, PRECISIONS[dtype].tolerance, is_quantised=self.is_quantised)
+        tolerance = PRECISIONS[self.checked_as(dtype)].tolerance
+        return Example(self.inputs, self.expected, tolerance, is_quantised=self.is_quantised)
 
     def informative(self) -> Self:
         """Return this source, or raise CheckError if its outputs are all zero or ignore the inputs.
@@ -123,8 +146,8 @@ class Source(ABC):
         """Return a context in which `run` may spare itself the work that it would do around each call."""
         return contextlib.nullcontext()
 
-    def onnx_file(self, folder: Path) -> Path:
-        """Return the model as an ONNX file, which is written into `folder` if need be."""
+    def onnx_file(self) -> Path:
+        """Return the model as an ONNX file, which lasts as long as the source."""
         raise InputError("model: only a PyTorch or ONNX model can be written as an ONNX file")
 
     def after_build(self, program: Program) -> Program:
@@ -162,7 +185,7 @@ class UnboundSource(Source):
         network = bound.network
         names = [each.name for each in network.module["main"].params if each.name in network.params]
         super().__init__(bound.name, [*bound.inputs, *(np.ascontiguousarray(network.params[name]) for name in names)])
-        self._bound = bound
+        self._bound, self.rounding_layers = bound, bound.rounding_layers
 
     def identity(self) -> list[str | np.ndarray]:
         return ["unbound", *self._bound.identity()]
@@ -201,8 +224,16 @@ class TorchSource(Source):
         """The inputs that the module takes as Python numbers."""
         return pytorch.constant_inputs(self.program)
 
-    def onnx_file(self, folder: Path) -> Path:
-        return write_onnx(self.program, folder)
+    def layer_names(self) -> Iterator[str]:
+        yield from (pytorch.layer_of(node) for node in self.program.graph.nodes if node.op == "call_function")
+        yield from super().layer_names()
+
+    def onnx_file(self) -> Path:
+        return write_onnx(self.program, self._onnx_folder.path)
+
+    @functools.cached_property
+    def _onnx_folder(self) -> PrivateFolder:
+        return PrivateFolder()
 
     def with_inputs(self, inputs: Arrays) -> Source:
         return TorchSource(self.module, inputs, name=self.name, signature=self.signature)

@@ -11,7 +11,7 @@ import numpy as np
 from tvm import relax
 
 from workbench.common.errors import CheckError, InputError
-from workbench.common.precisions import FLOAT32
+from workbench.common.precisions import FLOAT32, PRECISIONS
 from workbench.compiler.graph.nodes import BYTES
 from workbench.compiler.network import Intermediate, Network
 from workbench.frontend.models.checked_sizes import checked_shapes
@@ -38,6 +38,8 @@ class _Undecided(CheckError):
 
 def verify(program: Program, source: Source, dtype: str, make: Callable[[Network], Program]) -> None:
     """Check the program on its example, a second input and other sizes. CheckError names the first wrong layer."""
+
+    dtype = source.checked_as(dtype)
 
     @functools.cache
     def compile_part(outputs: tuple[Intermediate, ...], and_outputs: bool = False) -> Program:
@@ -149,6 +151,7 @@ def _check_quantised_tensors(
     layers = {each.name: each.layer for each in quantised}
     steps, outputs = dict(zip(layers, found, strict=False)), found[len(quantised) :]
     margin = NEAR_TIE if example.tolerance == FLOAT32.tolerance else 0.5
+    farthest = 1 + int(255 * example.tolerance) * bool(PRECISIONS[dtype].factors)  # after a layer that rounds its data
 
     def compare(node: Any, values: dict[str, Any]) -> None:
         for name in filter(steps.__contains__, node.output):
@@ -156,7 +159,7 @@ def _check_quantised_tensors(
             if steps[name].shape != values[name].shape:
                 raise CheckError(f"{wrong} has the shape {steps[name].shape} for {values[name].shape}.")
             apart = np.abs(steps[name].astype(int) - values[name])
-            if (most := apart.max(initial=0)) > 1:
+            if (most := apart.max(initial=0)) > farthest:
                 raise CheckError(f"{wrong} is {most} rounding steps off.")
             if most and name == node.output[0] and np.any(apart * _from_tie(node, values) > margin):
                 raise CheckError(f"{wrong} rounds the wrong way, in values that are near no tie.")

@@ -72,7 +72,7 @@ def peer(
     if importlib.util.find_spec(name) is None:
         return Measurement(name, "skipped", comment=f"not installed; pip install {name}")
     try:
-        path = source.onnx_file(scratch)
+        path = source.onnx_file()
     except Exception as error:
         return Measurement(name, "failed", comment=f"export to ONNX failed: {first_line(error)}")
     # Only OpenVINO has bfloat16, which is its default on a CPU with this flag.
@@ -80,7 +80,10 @@ def peer(
         opening, example = functools.partial(_open_openvino, path, spec.threads, hint="bf16"), source.example(BFLOAT16)
         return Contender(name, opening, example.tolerance, allowances=example.allowances, dtype=BFLOAT16)
     opener = _open_onnxruntime if name == "onnxruntime" else _open_openvino
-    plain = Contender(name, functools.partial(opener, path, spec.threads), allowances=source.example().allowances)
+    example = source.example()
+    plain = Contender(
+        name, functools.partial(opener, path, spec.threads), example.tolerance, allowances=example.allowances
+    )
     return _best_onnxruntime(plain, path, source, spec, scratch) if name == "onnxruntime" else plain
 
 

@@ -66,7 +66,7 @@ def exported(name: str, folder: Path, dtype: str = "float32") -> Contender:
     return Contender(
         name,
         lambda device: device.open(folder),
-        PRECISIONS[dtype].tolerance,
+        max(PRECISIONS[dtype].tolerance, example.tolerance if example and example.is_quantised else 0),
         bytes_and_flops=bytes_and_flops(folder),
         allowances=example.allowances if example else (),
         example=example,

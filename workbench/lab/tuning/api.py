@@ -13,6 +13,7 @@ import tvm
 from workbench.common.errors import InputError
 from workbench.common.files import whole_lines, write_atomically
 from workbench.common.folders import Folder
+from workbench.common.mixes import DtypeLike
 from workbench.common.precisions import MAX_LOSS
 from workbench.common.progress import progress
 from workbench.common.validation import validated
@@ -22,7 +23,7 @@ from workbench.compiler.targets.resolving import TargetLike
 from workbench.frontend.api import own_kernels_for
 from workbench.frontend.compiling import Settings
 from workbench.frontend.dynamic_shapes import with_ranges
-from workbench.frontend.opening import open_source, require_int8_options, with_dtype
+from workbench.frontend.opening import open_source, require_quantising_options, with_dtype
 from workbench.lab.devices.finding import find_device_spec, name_of
 from workbench.lab.devices.options import Devices
 from workbench.lab.tuning import models
@@ -55,7 +56,7 @@ def tune(
     history: Sequence[str | Path] | str | Path = (),
     target: TargetLike = None,
     threads: int | None = None,
-    dtype: str = "float32",
+    dtype: DtypeLike = "float32",
     records: str | Path | None = None,
     calibration: Iterable[Any] | str | Path | None = None,
     max_loss: float = MAX_LOSS,
@@ -96,7 +97,7 @@ def tune(
     settings = Settings.from_keywords(target, threads, dtype=dtype, pretuned=False, **keywords)
     known = choose_records(records, given.any_target, settings.target if given.pretuned else None, ALL_TRIALS)
     own_kernels = own_kernels_for(kernels or {}, settings.target)
-    require_int8_options(dtype, calibration, max_loss)
+    require_quantising_options(dtype, calibration, max_loss)
     if not any(as_call(inputs)) and isinstance(model, torch.nn.Module | tvm.IRModule):
         raise InputError("inputs: a module needs example inputs, on which it is checked and timed")
     if given.out and any(given.out.glob("[!.]*")) and not Folder(given.out, "search").owns(SUBJECT):
@@ -115,7 +116,8 @@ def tune(
         graph = hashlib.sha256(source.network.module.script().encode()).hexdigest()  # the text has no weights
         _claim(
             folder,
-            {"model": graph, "target": name_of(spec), "dtype": dtype} | ({"sizes": str([*calls])} if calls else {}),
+            {"model": graph, "target": name_of(spec), "dtype": str(dtype)}
+            | ({"sizes": str([*calls])} if calls else {}),
         )
         result = models.tune(
             source, settings, search, spec, folder, Path(scratch), step, lambda _, *at: step(*at), [*calls.values()]

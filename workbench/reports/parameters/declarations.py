@@ -9,7 +9,7 @@ import pydantic
 from pydantic import Field
 
 from workbench.common.operator_names import FORMS, require_operator_fits
-from workbench.common.precisions import INT8, Dtype, GpuDtype
+from workbench.common.precisions import INT8, QUANTISED, Dtype, GpuDtype
 from workbench.common.validation import (
     Amount,
     AsList,
@@ -103,8 +103,8 @@ class Models(Measuring):
 
     @pydantic.model_validator(mode="after")
     def _can_be_compiled(self) -> Self:
-        if self.calibration and INT8 not in getattr(self, "dtype", INT8):
-            raise ValueError("calibration: applies only where dtype is int8")
+        if self.calibration and set(QUANTISED).isdisjoint(listed(getattr(self, "dtype", INT8))):
+            raise ValueError("calibration: applies only where dtype is int8, int8_grouped or int4")
         for name in listed(getattr(self, "model", None)):
             if ":" in name and name.partition(":")[0] in FORMS:
                 require_operator_fits(name, self.batch)

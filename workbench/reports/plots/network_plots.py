@@ -79,10 +79,10 @@ def losses(table: pd.DataFrame, count: int = 8) -> Plot | None:
     """Plot the layers of each quantised network that lose most accuracy by themselves."""
     if table.empty:
         return None
-    layers = table.dropna(subset="own_loss").drop_duplicates(["workload", "layer"])
-    rows = layers.sort_values("own_loss", ascending=False).groupby("workload").head(count)
-    rows = rows.assign(layer=rows.layer.astype(str).map(short), percent=100 * rows.own_loss, dtype="int8")
-    title = of_all("What each layer loses to int8", len(rows), len(layers), "that lose most")
+    layers = table.dropna(subset="own_loss").drop_duplicates(["workload", "dtype", "layer"])
+    rows = layers.sort_values("own_loss", ascending=False).groupby(["workload", "dtype"]).head(count)
+    rows = rows.assign(layer=rows.layer.astype(str).map(short), percent=100 * rows.own_loss)
+    title = of_all("What each layer loses to quantising", len(rows), len(layers), "that lose most")
     return grouped_bars(title, rows, "layer", "dtype", "percent", "% of its float32 output", panel="workload")
 
 

@@ -44,14 +44,25 @@ def quantise(
 def dequantise(
     x: Tensor, scale: Tensor, zero: Any = None, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Any:
-    is_weight = not any(isinstance(each, Traced) for each in (x, scale, zero)) and x.ndim > 1
-    if is_weight and x.element_size() == 1 and scale.dtype == torch.float32 and not (block_size or output_dtype):
+    is_weight = not any(isinstance(each, Traced) for each in (x, scale, zero)) and x.ndim > 1 and x.numel() > 0
+    is_weight = is_weight and x.element_size() == 1 and scale.dtype == torch.float32 and not output_dtype
+    if is_weight and block_size and scale.numel() > 1 and int(x.max()) - int(x.min()) < 2**4:
+        parts = (each if each is None else each.movedim(axis, -1) for each in (x, scale, zero))
+        return _in_blocks(*parts, size=block_size).movedim(-1, axis)
+    if is_weight and not block_size:
         zero = x.new_zeros(scale.shape) if zero is None else zero
         settings = (each.view(()) if scale.numel() == 1 else each for each in (scale, zero))
         return emit(relax.op.dequantize, x, *settings, axis=axis % x.ndim)  # so that the compiler sees the integers
     steps = x.float() if zero is None else x.float() - _spread(zero, x, axis, block_size).float()
     dtype = torch_type(output_dtype) if output_dtype else scale.dtype
     return (steps * _spread(scale, x, axis, block_size).float()).to(dtype)
+
+
+def _in_blocks(steps: Any, scales: Any, zeros: Any, size: int) -> Tensor:
+    """Dequantise weights that have blocks along their last axis. Each block becomes a row with one scale."""
+    rows = torch.nn.functional.pad(steps, (0, -steps.shape[-1] % size)).reshape(-1, size)
+    floats = dequantise(rows, scales.reshape(-1), None if zeros is None else zeros.reshape(-1), axis=0)
+    return floats.view(*steps.shape[:-1], -1)[..., : steps.shape[-1]]
 
 
 @rule("MatMulInteger")
@@ -136,15 +147,19 @@ def _product_of_few_bits(
     bits: int = 4,
     accuracy_level: int = 0,
 ) -> Tensor:
-    """Floats meet every `accuracy_level`, which is the least that will do."""
+    """`accuracy_level` is the least that will do. `OnnxSource` passes it on to the compiler."""
     chosen("bits", bits, dict.fromkeys((2, 4, 8)))
-    groups = torch.arange(K) // block_size if groups is None else groups[:K].long()
-    if zeros is not None:
+    steps, scales = _unpacked(packed.reshape(N, -1), bits)[:, :K], scales.reshape(N, -1)
+    if zeros is None:
+        zeros = torch.full(scales.shape, 2 ** (bits - 1), dtype=torch.uint8)
+    else:
         zeros = zeros.reshape(N, -1) if zeros.is_floating_point() else _unpacked(zeros.reshape(N, -1), bits)
-    steps = _unpacked(packed.reshape(N, -1), bits)[:, :K].float() - (
-        2 ** (bits - 1) if zeros is None else zeros[:, groups]
-    )
-    product = x @ (steps * scales.reshape(N, -1)[:, groups]).to(x.dtype).T
+    if groups is None and not zeros.is_floating_point():
+        weights = _in_blocks(steps, scales, zeros[:, : scales.shape[1]], block_size)
+    else:
+        groups = torch.arange(K) // block_size if groups is None else groups[:K].long()
+        weights = (steps.float() - zeros[:, groups]) * scales[:, groups]
+    product = x @ weights.to(x.dtype).T
     return product if bias is None else product + bias
 
 

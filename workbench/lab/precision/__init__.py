@@ -1,0 +1,1 @@
+"""Chooses a precision for each layer, within a budget for the loss."""
