@@ -13,6 +13,7 @@ from scipy.stats import gmean
 
 from benchmarks.common import models, publish
 from workbench.common.statistics import time_ratio
+from workbench.compiler.kernels.cpu.dots import BYTES, dots_for
 from workbench.compiler.targets.cpu import Cpu
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.frontend.compiling import Settings, compile
@@ -78,7 +79,7 @@ def _rows(name: str, counts: list[int], rounds: int, scratch: Path) -> Iterator[
 
 
 def main(arguments: argparse.Namespace) -> None:
-    print("8-bit products:", Cpu.of(resolve_target()).integer_products or "no instruction")
+    print("8-bit products:", dots_for(Cpu.of(resolve_target()), BYTES)[0].name)
     rows = []
     names, counts, rounds = (["dense:8x32x32"], [1], 3) if arguments.tiny else (MODELS, [1, 2], ROUNDS)
     for name in models(arguments, names):

@@ -59,5 +59,5 @@ def test_an_arm_cpu_has_the_features_that_the_kernel_lists(name, has_sve, system
     system({"proc/cpuinfo": f"processor\t: 0\nFeatures\t: {listed}\nCPU implementer\t: 0x41"})
     features = set(runnable.codegen.llvm_get_cpu_features(target := resolve_target()))
     assert any(each.startswith("sve") for each in features) == has_sve
-    assert Cpu.of(target).integer_products == "sdot"
+    assert "sdot" in Cpu.of(target).instructions
     assert bool(reason_not_runnable(resolve_target("llvm -mcpu=neoverse-v2"))) != has_sve

@@ -15,6 +15,7 @@ import workbench
 from workbench.common.precisions import PRECISIONS
 from workbench.compiler.build import build
 from workbench.compiler.kernels.assembly import busiest_loop
+from workbench.compiler.kernels.cpu.dots import PAIRS, dots_for
 from workbench.compiler.spaces.decisions import DecisionSpace
 from workbench.compiler.spaces.tasks import extract_tasks
 from workbench.compiler.targets.cpu import Cpu
@@ -27,7 +28,7 @@ from workbench.runtime.example import Example
 ZEN_4 = {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "znver4"}
 HASWELL = ZEN_4 | {"mcpu": "haswell"}
 ARM = {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": "neoverse-n1", "mattr": ["+bf16"]}
-HAS_PAIRS = bool(Cpu.of(resolve_target()).bfloat16_products)
+HAS_PAIRS = bool(dots_for(Cpu.of(resolve_target()), PAIRS))
 
 
 def whole_numbers(module, *shapes):

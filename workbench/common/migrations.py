@@ -31,6 +31,18 @@ FIRST_RELEASE_ALGORITHMS: Mapping[str, str] = {
     "route floats": "floats",
     "route dlight": "dlight",
 }
+# The second release did not have these kinds of choice, and always did as follows.
+BEFORE_LATER_CHOICES: Mapping[str, str] = {"instruction": "one row", "vnni_winograd": "direct"}
+
+
+def plan_before_later_choices(
+    default: Any, stored: Mapping[str, str], make_plan: Callable[[Mapping[str, str]], Any], recorded: Callable[..., Any]
+) -> Any:
+    """Returns the plan that fits records from before some kinds of choice existed, if it fits more than `default`."""
+    choices = {key: each.kind for key, each in default.choices.items() if key not in stored}
+    if not (earlier := {key: BEFORE_LATER_CHOICES[kind] for key, kind in choices.items() if kind in BEFORE_LATER_CHOICES}):
+        return default
+    return max(default, make_plan({**stored, **earlier}), key=lambda plan: len(recorded(plan)))
 
 
 def plan_for_old_records(

@@ -10,7 +10,7 @@ from workbench.compiler.choices import DIRECT
 from workbench.compiler.graph import nodes
 from workbench.compiler.graph.graph import node_pass
 from workbench.compiler.graph.nodes import Conv, IntegerConv, MatMul, Node, describe_shapes
-from workbench.compiler.kernels.cpu.dots import BYTE_PAIRS, BYTES, dots_for
+from workbench.compiler.kernels.cpu.dots import BYTE_PAIRS, BYTES, SHORTS, dots_for
 from workbench.compiler.kernels.cpu.integer_winograd import exact_transforms
 from workbench.compiler.kernels.cpu.strassen import MIN_ROWS, Halves
 from workbench.compiler.kernels.cpu.winograd import Pair, estimated_cycles
@@ -21,6 +21,7 @@ from workbench.compiler.targets.cpu import Cpu
 
 BFLOAT16_PRODUCTS = 4  # the largest transform, along one axis, that is computed in bfloat16
 EXACT_BONUS = 0.8  # float32 tiles are far more exact, so they win unless they are clearly slower
+VNNI_WINOGRAD = "vnni_winograd"  # a kind of choice of its own, which earlier records do not have
 GROWTHS = 1, 2, 4  # of the axes that vary, until a call has four times the example's pixels
 
 
@@ -50,15 +51,9 @@ def winograd(node: Node, options: Options) -> Node | None:
     cpu, sizes = Cpu.of(options.target), (window.size, (batch, *sides), data.shape[1], filters)
     if len(cycles := _cycles(*sizes, cpu)) == 1:
         return None
-    ranked, shapes = sorted(cycles, key=cycles.__getitem__), describe_shapes([data.shape, weights.shape], node.shape)
+    shapes = describe_shapes([data.shape, weights.shape], node.shape)
     if isinstance(node, IntegerConv):
-        # The byte products of VNNI and sdot are twice as fast as the 16-bit ones that Winograd needs.
-        if dots_for(cpu, BYTES)[0] is not BYTE_PAIRS or data.shape[1] < 2 * cpu.lanes or filters < cpu.lanes:
-            return None
-        whole = {pair: pair and exact_transforms(pair, weights.value) for pair in ranked}
-        exact = {_name(pair): found for pair, found in whole.items() if found or not pair}
-        pair = options.choices.choose("winograd", f"int8 {shapes}", exact, node.layers)
-        return pair and nodes.IntegerWinogradConv(node.inputs, node.shape, node.dtype, window, pair, zero=node.zero)
+        return _in_whole_numbers(node, sizes, shapes, options)
     # An output that sees only padding, or an infinite weight, would be spoilt in a way that no guard can see.
     if (np.maximum(window.before, window.after) >= window.size).any() or not np.isfinite(weights.value).all():
         return None
@@ -76,6 +71,22 @@ def winograd(node: Node, options: Options) -> Node | None:
     offers = {_name(*each): each for each in sorted(costs, key=costs.__getitem__)}
     pair, in_pairs = options.choices.choose("winograd", shapes, offers, node.layers, synonyms)
     return pair and nodes.WinogradConv(node.inputs, node.shape, node.dtype, window, pair, in_pairs)
+
+
+def _in_whole_numbers(node: IntegerConv, sizes: Any, shapes: str, options: Options) -> Node | None:
+    """Winograd's algorithm multiplies 16-bit numbers. With VNNI, direct convolution's bytes are twice as fast."""
+    cpu, (data, weights) = Cpu.of(options.target), node.inputs
+    if not (dots := dots_for(cpu, SHORTS)) or data.shape[1] < 2 * cpu.lanes or node.shape[1] < cpu.lanes:
+        return None
+    cycles, kind = _cycles(*sizes, cpu), "winograd"
+    if (direct := dots_for(cpu, BYTES)[0]) is not BYTE_PAIRS:
+        cycles = _cycles(*sizes, cpu, step=dots[0].terms) | {None: _cycles(*sizes, cpu, step=direct.terms)[None]}
+        kind = VNNI_WINOGRAD
+    ranked = sorted(cycles, key=cycles.__getitem__)
+    whole = {pair: pair and exact_transforms(pair, np.asarray(weights.value)) for pair in ranked}
+    exact = {_name(pair): found for pair, found in whole.items() if found or not pair}
+    pair = options.choices.choose(kind, f"int8 {shapes}", exact, node.layers)
+    return pair and nodes.IntegerWinogradConv(node.inputs, node.shape, node.dtype, node.window, pair, zero=node.zero)
 
 
 # It pays for each element of the data and the result, so the default needs this much for

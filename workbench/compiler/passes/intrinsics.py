@@ -1,4 +1,4 @@
-"""Vector code for exp, sigmoid, tanh and erf, which LLVM does not find by itself."""
+"""Vector code that LLVM does not find by itself: exp, sigmoid, tanh and erf, and rounding that stays in floats."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ import tvm
 from numpy.polynomial import Chebyshev, Polynomial
 from tvm import tirx
 
+from workbench.compiler.graph.nodes import BYTES
 from workbench.compiler.ir import mapping, op_name
 from workbench.compiler.kernels.blocks import STORES_BFLOAT16
 
@@ -94,3 +95,20 @@ def _replaced(call: tvm.ir.Call, function: tirx.PrimFunc) -> Any:
 
 
 vector_maths = mapping(tvm.ir.Call, _replaced)
+
+
+def _rounded_in_place(cast: tirx.Cast, _: tirx.PrimFunc) -> Any:
+    """A value that is clamped, rounded to a byte and widened again needs only the rounding."""
+    value, types = cast, []
+    while isinstance(value, tirx.Cast):
+        value, types = value.value, [*types, str(value.ty.dtype)]
+    has_zero = isinstance(value, tirx.Add) and isinstance(value.b, tirx.IntImm)
+    whole = value.a if has_zero else value
+    if types not in (["float32", "int32", each] for each in BYTES) or not op_name(whole).endswith("llvm_pure_intrin"):
+        return cast
+    if not isinstance(clamped := whole.args[-1], tirx.Min):
+        return cast
+    return tirx.nearbyint(clamped) + float(value.b.value) if has_zero else tirx.nearbyint(clamped)
+
+
+rounding_in_place = mapping(tirx.Cast, _rounded_in_place)

@@ -14,7 +14,7 @@ from tvm.target import Target
 
 from workbench.common.errors import InputError
 from workbench.common.files import write_atomically
-from workbench.common.migrations import plan_for_old_records
+from workbench.common.migrations import plan_before_later_choices, plan_for_old_records
 from workbench.common.shipped import records_folder
 from workbench.compiler.plan import Plan
 from workbench.compiler.records import database
@@ -58,15 +58,19 @@ class RecordSet:
     def plan(self, target: Target, make: Callable[[Mapping[str, str]], Plan]) -> Plan:
         """Plans with the algorithms that the records were measured with. `make` takes them by their choices' keys."""
         ours = [each for each in self.algorithms if self.any_target or each.target == describe(target)]
-        plan = make({each.choice: each.algorithm for each in database.same_threads_if_any(ours, target)})
-        if not self.asked_for or self.algorithms or not plan.choices:
+        stored = {each.choice: each.algorithm for each in database.same_threads_if_any(ours, target)}
+        plan = make(stored)
+        if not self.asked_for or not plan.choices:
             return plan
         known = {each.workload for each in self.records if self.any_target or each.is_for(target)}
 
         def recorded(plan: Plan) -> set[str]:
             return {name for name, task in extract_tasks(plan).items() if task.identity in known}
 
-        return plan if len(recorded(plan)) == len(known) else plan_for_old_records(plan, make, recorded)
+        plan = plan_before_later_choices(plan, stored, make, recorded)
+        if self.algorithms or len(recorded(plan)) == len(known):
+            return plan
+        return plan_for_old_records(plan, make, recorded)
 
     def for_tasks(self, tasks: Mapping[str, Task]) -> dict[str, list[Record]]:
         return database.records_for(tasks, self.records, self.any_target, quiet=not self.asked_for)

@@ -16,7 +16,7 @@ from workbench.compiler.graph import nodes
 from workbench.compiler.graph.nodes import Node
 from workbench.compiler.kernels.access import Dims, coalesce, extent
 from workbench.compiler.kernels.blocks import Vectors
-from workbench.compiler.kernels.cpu.dots import BYTES, DOTS, FMA, PAIRS, Dot, dots_for, integer_dots
+from workbench.compiler.kernels.cpu.dots import BYTES, FMA, PAIRS, SHORTS, Dot, dots_for, integer_dots
 from workbench.compiler.kernels.cpu.gemm import Gemm
 from workbench.compiler.kernels.cpu.instructions import WORD
 from workbench.compiler.kernels.cpu.integer_winograd import IntegerWinograd
@@ -231,7 +231,7 @@ def _groups_to_merge(node: nodes.IntegerConv, cpu: Cpu) -> int:
 
 @family(nodes.IntegerWinogradConv)
 def integer_winograd(node: nodes.IntegerWinogradConv, planner: CpuPlanner, arguments: Arguments) -> Anchor:
-    data, lanes, dot = channels_last(node, planner), planner.cpu.lanes, DOTS["shorts"]
+    data, lanes, dot = channels_last(node, planner), planner.cpu.lanes, dots_for(planner.cpu, SHORTS)[0]
     channels, filters = Vectors(data.shape[1], dot.terms * lanes), Vectors(node.shape[1], lanes)
     weights = transformed_weights(np.asarray(node.inputs[1].value), node.transforms, channels)
     arguments.add(data, _winograd_weights(weights, filters, dot, node, planner))

@@ -168,6 +168,7 @@ TABLE = (  # for each pair of types, the fastest first
     BYTE_PAIRS,
     Dot("vpmaddwd", BYTES, "vpmaddubsw", instructions.short_pairs, 4, "int16", order=(1, 2, 0), spare_registers=5),
     Dot("plain", BYTES, "", None, 4, "int16", order=(0, 1, 2)),  # on ARM, this becomes smlal
+    Dot("vpdpwssd", SHORTS, "vpdpbusd", instructions.vpdpwssd, 2, "int16", "uint32"),
     Dot("shorts", SHORTS, "vpmaddubsw", instructions.shorts, 2, "int16", "uint32", spare_registers=1),  # one vpmaddwd
     *_on_groups(INT4),
     *_on_groups(INT8_GROUPED),

@@ -17,6 +17,7 @@ EmitGroup = Callable[[list[Any], list[Any]], Any]
 
 X86_NAMES = {  # for 256 and 512 bits
     "vpdpbusd": ("avx512.vpdpbusd.256", "avx512.vpdpbusd.512"),
+    "vpdpwssd": ("avx512.vpdpwssd.256", "avx512.vpdpwssd.512"),
     "vpmaddubsw": ("avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512"),
     "vpmaddwd": ("avx2.pmadd.wd", "avx512.pmaddw.d.512"),
 }
@@ -82,6 +83,10 @@ def short_pairs(sums: Any, words: Any, weights: list[Any]) -> Any:
     for half, own in zip((data & _all(0xFF, data), data >> _all(8, data)), weights, strict=True):
         sums = sums + _x86("vpmaddwd", "int32", _as("int16", half), own)
     return sums
+
+
+def vpdpwssd(sums: Any, words: Any, weights: list[Any]) -> Any:
+    return _as("uint32", _x86("vpdpwssd", "int32", _as("int32", sums), _as("int16", words), *weights))
 
 
 def shorts(sums: Any, words: Any, weights: list[Any]) -> Any:

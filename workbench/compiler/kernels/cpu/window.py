@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from tvm import s_tir, tirx
 
+from workbench.compiler.graph.nodes import BYTES
 from workbench.compiler.kernels.cpu.kernel import PARALLEL_WORK, CpuKernel, choose_block, compute_locally, even_block
 from workbench.compiler.kernels.cpu.tiles import TILE
 from workbench.compiler.kernels.forms import WindowForm
@@ -34,16 +35,19 @@ class Window(WindowForm, CpuKernel):
         widths, pixels = range(1, min(width, MAX_PIXELS) + 1), self.tile_pixels
         tiles = ceil_div(width, pixels)
         # A block's padded input stays in the first two cache levels.
-        vector_block = even_block(vectors, 8)
-        row_bytes = self.span(1, width) * vector_block * min(self.channels.lanes, cpu.lanes) * 4 * self.stride[0]
-        row_block = even_block(height, max(2 * cpu.l1_bytes // row_bytes, 2), cpu.threads if height > 14 else 1)
+        vector_block, x_block, room = even_block(vectors, 8), tiles, 2 * cpu.l1_bytes
+        if self.operands[0].dtype in BYTES and self.accumulator not in BYTES:  # widened, they are worth keeping in L1
+            x_block, room = 1, 2 * cpu.l1_bytes // 3
+        span = self.span(1, min(width, x_block * pixels))
+        row_bytes = span * vector_block * min(self.channels.lanes, cpu.lanes) * 4 * self.stride[0]
+        row_block = even_block(height, max(room // row_bytes, 2), cpu.threads if height > 14 else 1)
         if row_block == height:
             vector_block = even_block(vectors, 8, cpu.threads)
 
         batch, y, x, vector, lane = sch.get_loops(sch.get_sblock("result"))
         tile_rows = choose(sch, range(1, min(height, MAX_ROWS) + 1), 1)
         y_blocks, y_tile, y = sch.split(y, [None, choose_block(sch, height, row_block), tile_rows])
-        x_blocks, x_tile, x = sch.split(x, [None, choose_block(sch, tiles, tiles), choose(sch, widths, pixels)])
+        x_blocks, x_tile, x = sch.split(x, [None, choose_block(sch, tiles, x_block), choose(sch, widths, pixels)])
         vector_blocks, vector = sch.split(vector, [None, choose_block(sch, vectors, vector_block)])
         sch.reorder(y_blocks, x_blocks, vector_blocks, y_tile, x_tile, vector, y, x)
         as_register_tile(sch, [y, x, lane])
