@@ -32,6 +32,30 @@ inline half __float2half_rn(float x) { return x; }
 inline bool __hgt(half a, half b) { return a > b; }
 inline bool __hlt(half a, half b) { return a < b; }
 inline half2 make_half2(half x, half y) { return {x, y}; }
+struct nv_bfloat16 {
+  uint16_t bits;
+  nv_bfloat16() = default;
+  nv_bfloat16(float x) {  // to the nearest, and a tie to the even one
+    uint32_t wide;
+    memcpy(&wide, &x, 4);
+    bits = x != x ? 0x7FFF : (wide + 0x7FFF + (wide >> 16 & 1)) >> 16;
+  }
+  operator float() const {
+    uint32_t wide = uint32_t(bits) << 16;
+    float x;
+    return memcpy(&x, &wide, 4), x;
+  }
+};
+struct alignas(4) nv_bfloat162 {
+  nv_bfloat16 x, y;
+  nv_bfloat162() = default;
+  nv_bfloat162(nv_bfloat16 x, nv_bfloat16 y) : x(x), y(y) {}
+};
+inline nv_bfloat16 __float2bfloat16(float x) { return x; }
+inline nv_bfloat16 __float2bfloat16_rn(float x) { return x; }
+inline float __bfloat162float(nv_bfloat16 x) { return x; }
+inline bool __hgt(nv_bfloat16 a, nv_bfloat16 b) { return a > b; }
+inline bool __hlt(nv_bfloat16 a, nv_bfloat16 b) { return a < b; }
 #define VECTORS(name, type)                                             \
   struct alignas(8) name##2 { type x, y; };                             \
   struct alignas(16) name##4 { type x, y, z, w; };                      \

@@ -28,6 +28,7 @@ ROUTES = {
     "mali": ("mali-t860", "float32"),
     "cuda": ("1080ti", "float32"),
     "tensor_cores": ("nvidia/nvidia-h100", "float16_acc32"),
+    "bfloat16": ("nvidia/nvidia-h100", "bfloat16"),
 }
 
 

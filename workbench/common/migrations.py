@@ -40,7 +40,9 @@ def plan_before_later_choices(
 ) -> Any:
     """Returns the plan that fits records from before some kinds of choice existed, if it fits more than `default`."""
     choices = {key: each.kind for key, each in default.choices.items() if key not in stored}
-    if not (earlier := {key: BEFORE_LATER_CHOICES[kind] for key, kind in choices.items() if kind in BEFORE_LATER_CHOICES}):
+    if not (
+        earlier := {key: BEFORE_LATER_CHOICES[kind] for key, kind in choices.items() if kind in BEFORE_LATER_CHOICES}
+    ):
         return default
     return max(default, make_plan({**stored, **earlier}), key=lambda plan: len(recorded(plan)))
 

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from workbench.common.errors import InputError
-from workbench.common.precisions import CPU_ONLY, PRECISIONS, precision_of
+from workbench.common.precisions import MIXABLE, PRECISIONS, precision_of
 
 REST = "*"
-MIXABLE = ("float32", *CPU_ONLY)
 DtypeLike = str | Mapping[str, str]
 
 

@@ -33,7 +33,7 @@ PRECISIONS = {
     **dict.fromkeys(GROUPED_BITS, Precision("float32", "float32", 4e-2, sum_error=6e-3, factors=INT8_GROUPED)),
 }
 QUANTISED = (INT8, *GROUPED_BITS)
-CPU_ONLY = (*QUANTISED, BFLOAT16)
+MIXABLE = ("float32", *QUANTISED, BFLOAT16)  # on a CPU, each layer may have its own of these
 MAX_LOSS = 0.25  # by default, a model that quantising moves further than this is refused
 UNRELATED = 0.9  # outputs that differ by this share of their size come from different models, not two precisions
 FLOAT32 = PRECISIONS["float32"]
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     GpuDtype = str
 else:
     Dtype = Literal[*PRECISIONS]
-    GpuDtype = Literal[*(name for name in PRECISIONS if name not in CPU_ONLY)]
+    GpuDtype = Literal[*(name for name in PRECISIONS if name not in MIXABLE[1:])]  # those that every GPU takes
 
 
 def precision_of(dtype: str) -> Precision:

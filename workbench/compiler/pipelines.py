@@ -79,7 +79,9 @@ CPU: list[Pass] = [
     LoopPass("size_division", "Divides by sizes that vary with a product and a shift", varying_loops.divide_by_sizes),
     LoopPass("short_vectors", "Handles an axis that may be shorter than a vector", varying_loops.short_vectors),
     LoopPass(*_VECTOR_MATHS, intrinsics.vector_maths, optional=True),
-    LoopPass("float_rounding", "Skips the bytes that a kernel would widen again", intrinsics.rounding_in_place, optional=True),
+    LoopPass(
+        "float_rounding", "Skips the bytes that a kernel would widen again", intrinsics.rounding_in_place, optional=True
+    ),
     LoopPass("stack_buffers", "Puts small local buffers on the stack", cpu_lowering.stack_buffers),
     LoopPass("vectorise", "Turns vectorised loops into vector operations", cpu_lowering.vectorise),
     LoopPass("bfloat16", "Converts between bfloat16 and float32", bfloat16_lowering.convert),

@@ -10,13 +10,14 @@ import tvm_ffi
 from tvm import relax
 
 from workbench.common.errors import InputError, as_input_error, first_line
-from workbench.common.precisions import CPU_ONLY, Precision, precision_of
+from workbench.common.precisions import BFLOAT16, QUANTISED, Precision, precision_of
 from workbench.compiler.backends.base import Backend, backend_for
 from workbench.compiler.choices import Choices
 from workbench.compiler.network import Network
 from workbench.compiler.options import Dump, Options
 from workbench.compiler.pass_manager import after_step, optional_names
 from workbench.compiler.plan import Plan
+from workbench.compiler.targets.gpu import Gpu
 from workbench.compiler.targets.resolving import TargetLike, resolve_target
 from workbench.runtime.targets import is_gpu, is_native, threads_of
 from workbench.runtime.threads import use_threads
@@ -53,8 +54,12 @@ def make_plan(
 
 
 def require_precision(dtype: str, target: tvm.target.Target) -> Precision:
-    if dtype in CPU_ONLY and is_gpu(target):
+    if dtype in QUANTISED and is_gpu(target):
         raise InputError(f"dtype: only CPUs have {dtype} kernels; a GPU takes float16 or float16_acc32")
+    if dtype == BFLOAT16 and is_gpu(target) and not Gpu.of(target).has_bfloat16:
+        raise InputError(
+            "dtype: only CPUs and CUDA from sm_80 on have bfloat16; this GPU takes float16 or float16_acc32"
+        )
     return precision_of(dtype)
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import tvm
 
+from workbench.common.precisions import BFLOAT16
 from workbench.compiler import pipelines
 from workbench.compiler.backends.base import LaidOutBackend, WholeModuleBackend, register
 from workbench.compiler.graph.nodes import Conv, DepthwiseConv, MatMul, Node, Pool, Reduce
@@ -49,7 +50,8 @@ class GpuPlanner(Planner):
         """Constants are put in row-major order, in the type that the kernel stages. Others are read where they lie."""
         if weights.storage.data is None:
             return weights
-        return anchors.once(weights, "rows", self, lambda: self.rearranged(weights, None, node, self.precision.storage))
+        dtype = BFLOAT16 if self.precision.factors == BFLOAT16 else self.precision.storage
+        return anchors.once(weights, "rows", self, lambda: self.rearranged(weights, None, node, dtype))
 
     def _matmul(self, node: MatMul, arguments: Arguments) -> Anchor:
         product = anchors.as_product(node, self.view(node.inputs[0]), self._packed(self.view(node.inputs[1]), node))
@@ -105,7 +107,7 @@ class GpuBackend(LaidOutBackend):
     kinds = "cuda", "opencl", "rocm", "metal"
 
     def plan(self, options: Options) -> Plan:
-        if options.choices.takes_route("dlight"):
+        if options.precision.factors != BFLOAT16 and options.choices.takes_route("dlight"):
             return DlightBackend().plan(options)
         return super().plan(options)
 

@@ -6,7 +6,6 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from workbench.common.precisions import FLOAT32
 from workbench.compiler.ir import bindings_in, module_pass, op_name
 from workbench.compiler.options import Options
 
@@ -18,7 +17,7 @@ MASKING = ("add", "subtract", "multiply", "divide", "where", "reshape", "broadca
 def run(options: Options) -> list[Any]:
     """Inputs and outputs keep their types. Convolutions and matrix products sum in the precision's accumulator."""
     to_half = module_pass(lambda module: _ToHalf(module, options.precision.accumulator).run())
-    return [] if options.precision == FLOAT32 else [to_half, relax.transform.FoldConstant()]
+    return [to_half, relax.transform.FoldConstant()] if options.precision.is_half else []
 
 
 def _scores(bindings: list[Any]) -> set[Any]:

@@ -13,7 +13,7 @@ PROCESSORS = {
     **{"cuda": 132, "rocm": 64, "metal": 8, "mali": 4, "adreno": 4},
 }
 USUAL_PROCESSORS = 16
-FIRST_WITH_TENSOR_CORES = 70
+FIRST_WITH_TENSOR_CORES, FIRST_WITH_BFLOAT16 = 70, 80
 MAX_BLOCKS = {"blockIdx.x": 2**31 - 1, "blockIdx.y": 65_535, "blockIdx.z": 65_535}  # CUDA's, which are the tightest
 
 
@@ -24,6 +24,7 @@ class Gpu:
     shared_bytes: int  # for a block; none where it is no faster than global memory
     max_lanes: int  # of a vector type
     has_tensor_cores: bool
+    has_bfloat16: bool = False  # on those
 
     @classmethod
     def of(cls, target: Target) -> "Gpu":
@@ -36,4 +37,5 @@ class Gpu:
             0 if "mali" in target.keys else int(attrs["max_shared_memory_per_block"]),
             8 if kind == "cuda" else 4,
             version >= FIRST_WITH_TENSOR_CORES,
+            version >= FIRST_WITH_BFLOAT16,
         )

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from workbench.common.errors import InputError
-from workbench.common.mixes import MIXABLE
+from workbench.common.precisions import MIXABLE
 from workbench.common.progress import progress
 from workbench.frontend.api import quick_collections
 from workbench.frontend.compiling import Settings

@@ -12,8 +12,8 @@ from scipy import stats
 
 from workbench.common.errors import CheckError, InputError, as_input_error, first_line
 from workbench.common.files import PrivateFolder
-from workbench.common.mixes import MIXABLE, REST, Mix
-from workbench.common.precisions import QUANTISED
+from workbench.common.mixes import REST, Mix
+from workbench.common.precisions import MIXABLE, QUANTISED
 from workbench.common.statistics import ERROR_RATE, MIN_ROUNDS, time_ratio
 from workbench.frontend import compiling
 from workbench.frontend.compiling import Settings

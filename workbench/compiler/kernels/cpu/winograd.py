@@ -31,7 +31,11 @@ from workbench.compiler.targets.cpu import Cpu
 
 # The cost model's constants, in cycles: per vector through a transform, and per byte of weights from memory.
 TRANSFORM_CYCLES = 5.0
-MEMORY_CYCLES = {1: 0.22, 2: 0.14, 4: 0.14}  # by the channels in a step: the CPUs that multiply pairs have faster memory
+MEMORY_CYCLES = {
+    1: 0.22,
+    2: 0.14,
+    4: 0.14,
+}  # by the channels in a step: the CPUs that multiply pairs have faster memory
 SPILL_CYCLES = 0.08  # per byte between the stages, where that leaves L2
 
 MANY_TILES = 160  # enough for the largest blocks

@@ -7,7 +7,7 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
-from workbench.common.precisions import Precision
+from workbench.common.precisions import BFLOAT16, Precision
 from workbench.compiler.kernels.access import Index, extent
 from workbench.compiler.kernels.blocks import Stages
 from workbench.compiler.kernels.expressions import Store, cast
@@ -43,15 +43,24 @@ class Gemm(ProductForm, GpuKernel):
 
     @property
     def product(self) -> Product:
-        return Product(*self.sizes, is_half=self.precision.is_half)
+        return Product(*self.sizes, is_half=self.precision.is_half or self.precision.factors == BFLOAT16)
+
+    @property
+    def factors(self) -> str:
+        """The type that its tiles are staged in. Bfloat16 is only for tensor cores."""
+        return (
+            BFLOAT16
+            if self.precision.factors == BFLOAT16 and min(self.product.largest) >= FRAGMENT
+            else self.precision.storage
+        )
 
     @property
     def family(self) -> str:
-        return self.kind
+        return ("bf16_" if self.factors == BFLOAT16 else "") + self.kind
 
     def workload(self) -> tirx.PrimFunc:
         stages, sizes = Stages(self.operands), self.product
-        storage, dtype = self.precision.storage, self.precision.accumulator
+        storage, dtype = self.factors, self.precision.accumulator
         rows, columns, depth = sizes.padded
 
         def staged(name: str, matrix: Matrix, number: int, axes: dict[str, int]) -> Any:
@@ -175,11 +184,11 @@ class Gemm(ProductForm, GpuKernel):
         steps = choose(sch, powers_of_two(1, largest[2] // FRAGMENT), largest[2] // FRAGMENT)
         stage, step, within = sch.split(step, [None, steps, FRAGMENT])
         sch.reorder(stage, step, *units, row, column, within)
-        tensorised = [(self._fragments(sch, row, column), tensor_cores.intrinsic("multiply", dtype))]
+        tensorised = [(self._fragments(sch, row, column), tensor_cores.intrinsic("multiply", dtype, self.factors))]
         sch.unroll(step)
         for name, scope in zip(self._operands, (tensor_cores.DATA, tensor_cores.WEIGHTS), strict=True):
             *_, row, column = compute_in(sch, sch.cache_read(sums, self._read_index(sch, name), scope), step)
-            tensorised.append((self._fragments(sch, row, column), tensor_cores.intrinsic("load", scope)))
+            tensorised.append((self._fragments(sch, row, column), tensor_cores.intrinsic("load", scope, self.factors)))
             self._fetch(sch, name, stage, threads, gpu)
         start = sch.get_loops(sch.decompose_reduction(sums, stage))[-2]
         unload = sch.blockize(unloaded)
@@ -205,7 +214,7 @@ class Gemm(ProductForm, GpuKernel):
         """The block's threads copy an operand's tile into shared memory, neighbours reading neighbours."""
         block, (number, matrix) = sch.get_sblock(name), self._operands[name]
         *_, row, column = compute_in(sch, block, stage, "shared")
-        stored, read = (tvm.DataType(each).itemsize for each in (self.precision.storage, self.operands[number].dtype))
+        stored, read = (tvm.DataType(each).itemsize for each in (self.factors, self.operands[number].dtype))
         # A vector more in each row puts the rows of a tile in different banks.
         sch.storage_align(block, 0, 1, 2 * VECTOR_BYTES // stored, VECTOR_BYTES // stored)
         if matrix.is_transposed:

@@ -1,10 +1,12 @@
 """Tensor intrinsics for CUDA's wmma. TVM has the like, but importing them takes half a minute."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tvm import tirx
 
+from workbench.common.precisions import BFLOAT16
 from workbench.compiler.kernels.blocks import block_in_loops, register_intrinsic
 from workbench.compiler.kernels.expressions import cast
 from workbench.compiler.kernels.gpu.product import FRAGMENT
@@ -15,9 +17,9 @@ STAGED_SUMS = "shared.dyn"  # in the operands' scope, TVM would reuse their memo
 SHAPE = (FRAGMENT,) * 3
 
 
-def intrinsic(step: str, kind: str) -> str:
+def intrinsic(step: str, kind: str, factors: str = "float16") -> str:
     """Returns the name that records store for a step. `kind` is the scope that is loaded, or the sums' type."""
-    return f"workbench.wmma.{step}.{kind}"
+    return f"workbench.wmma.{step}.{kind}" + ("" if factors == "float16" else f".{factors}")
 
 
 def _register(
@@ -74,11 +76,11 @@ def _multiply(data: Any, weights: Any, sums: Any) -> Any:
     return tirx.tvm_mma_sync(*(part for each in (sums, data, weights, sums) for part in (each.data, _index(each))))
 
 
-for _scope in (DATA, WEIGHTS):
-    _register(intrinsic("load", _scope), [("float16", "shared"), ("float16", _scope)], _copied, _load)
+for _scope, _factors in itertools.product((DATA, WEIGHTS), ("float16", BFLOAT16)):
+    _register(intrinsic("load", _scope, _factors), [(_factors, "shared"), (_factors, _scope)], _copied, _load)
+for _factors, _dtype in (("float16", "float16"), ("float16", "float32"), (BFLOAT16, "float32")):
+    _operands = [(_factors, DATA), (_factors, WEIGHTS), (_dtype, SUMS)]
+    _register(intrinsic("multiply", _dtype, _factors), _operands, _added, _multiply)
 for _dtype in ("float16", "float32"):
     _register(intrinsic("fill", _dtype), [(_dtype, SUMS)], lambda sums, *_: tirx.const(0, str(sums.dtype)), _fill)
-    _register(
-        intrinsic("multiply", _dtype), [("float16", DATA), ("float16", WEIGHTS), (_dtype, SUMS)], _added, _multiply
-    )
     _register(intrinsic("store", _dtype), [(_dtype, SUMS), (_dtype, STAGED_SUMS)], _copied, _store)
