@@ -8,7 +8,7 @@ from workbench.cli.bundle_script import MODEL, MODEL_EXAMPLE
 from workbench.common import host
 from workbench.common.errors import InputError
 from workbench.common.folders import Folder
-from workbench.common.precisions import PRECISIONS, QUANTISED
+from workbench.common.precisions import GROUPED_BITS, PRECISIONS, QUANTISED
 from workbench.compiler.kernels.cpu.dots import narrow_type
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.frontend.compiling import Settings, compile
@@ -61,7 +61,8 @@ def _compiled(
 
 def _dtype_of(program: Program) -> str:
     """Infer the dtype, which an export does not store: from its kernels' families, or else from its tolerance."""
-    if dtype := narrow_type(kernel.family for kernel in program.manifest.kernels.values()):
+    families = [kernel.family for kernel in program.manifest.kernels.values()]
+    if dtype := next((each for each in GROUPED_BITS if each in " ".join(families)), narrow_type(families)):
         return dtype
     tolerance = program.example and program.example.tolerance
     return next((dtype for dtype, each in PRECISIONS.items() if each.tolerance == tolerance), "float32")

@@ -33,16 +33,18 @@ PRECISIONS = {
     **dict.fromkeys(GROUPED_BITS, Precision("float32", "float32", 4e-2, sum_error=6e-3, factors=INT8_GROUPED)),
 }
 QUANTISED = (INT8, *GROUPED_BITS)
-MIXABLE = ("float32", *QUANTISED, BFLOAT16)  # on a CPU, each layer may have its own of these
+MIXABLE = ("float32", BFLOAT16, INT8, INT8_GROUPED, INT4)  # on a CPU, each layer may have its own of these
 MAX_LOSS = 0.25  # by default, a model that quantising moves further than this is refused
 UNRELATED = 0.9  # outputs that differ by this share of their size come from different models, not two precisions
 FLOAT32 = PRECISIONS["float32"]
 
 if TYPE_CHECKING:
     Dtype = str
+    CpuDtype = str
     GpuDtype = str
 else:
     Dtype = Literal[*PRECISIONS]
+    CpuDtype = Literal[*MIXABLE]
     GpuDtype = Literal[*(name for name in PRECISIONS if name not in MIXABLE[1:])]  # those that every GPU takes
 
 

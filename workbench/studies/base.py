@@ -18,7 +18,7 @@ from workbench.lab.devices.finding import find_device_spec, name_of
 from workbench.lab.devices.opencl.drivers import device_facts
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.timing.limits import Limits, measure_limits
-from workbench.reports.parameters.declarations import Common, Models, OneModel, Pretuned
+from workbench.reports.parameters.declarations import Common, Models, OneModel, Precision, Pretuned
 from workbench.reports.session.run import Run
 from workbench.runtime.example import Example
 from workbench.runtime.manifest import EXAMPLE
@@ -35,13 +35,13 @@ ModelParameters = TypeVar("ModelParameters", bound=OneModel)
 Value = TypeVar("Value")
 
 
-def load_source(name: str, given: Models, dtype: str = "float32") -> "Source":
+def load_source(name: str, given: Models | Precision, dtype: str = "float32") -> "Source":
     """Open a model at the sizes that the parameters give, and quantise it if `dtype` asks for that."""
     from workbench.frontend.models.catalog import load_model
     from workbench.frontend.models.networks import Options
     from workbench.frontend.opening import with_dtype
 
-    options = Options(given.batch, given.input_size, given.sequence_length, given.pretrained)
+    options = Options(given.batch, given.input_size, given.sequence_length, bool(given.pretrained))
     shapes = [[int(size) for size in shape.split("x")] for shape in given.input_shapes]
     source = load_model(name, options, shapes, given.seed)
     return with_dtype(source, dtype, given.calibration, given.max_loss, for_study=True, seed=given.seed)

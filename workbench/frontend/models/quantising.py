@@ -45,9 +45,7 @@ def quantise(
     if calibration is None and INT8 not in mix.dtypes:
         calibration = Cases([source.inputs])  # weights in groups need no ranges
     elif for_study and calibration is None and source.has_random_weights:
-        random = np.random.default_rng(seed)  # the inputs are random, so shuffled ones are just as typical
-        shuffled = [random.permutation(each.reshape(-1)).reshape(each.shape) for each in source.inputs]
-        calibration = Cases([source.inputs, tuple(shuffled)])
+        calibration = shuffled_cases(source, 2, seed)
     cases = calibration_cases(calibration, source)
     cases, held_out = (cases[:-1] or cases, cases[-1]) if for_study else (cases, source.inputs)
     label = " and ".join(sorted(mix.dtypes.intersection(QUANTISED)))
@@ -80,6 +78,13 @@ def quantise(
     quantised.original, quantised.held_out, quantised.kernels = original, held_out, source.kernels
     quantised.ranges, quantised.quantised_to = source.ranges, mix.coarsest if len(mix.dtypes) == 1 else label
     return quantised.informative() if for_study else quantised
+
+
+def shuffled_cases(source: Source, count: int, seed: int) -> Cases:
+    """Return the example and shuffled copies of it, which are just as typical if it is random."""
+    shuffle = np.random.default_rng(seed).permutation
+    copies = (tuple(shuffle(each.reshape(-1)).reshape(each.shape) for each in source.inputs) for _ in range(count - 1))
+    return Cases([source.inputs, *copies])
 
 
 def calibration_cases(given: Any, source: Source) -> list[Outputs]:

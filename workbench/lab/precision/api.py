@@ -88,7 +88,8 @@ def choose_precision(
             source = with_ranges(source, marks if dynamic_shapes is None else dynamic_shapes)
         search = PrecisionSearch(source, settings, calibration_cases(calls, source), max_loss, metric, say)
         chosen = search.run(dtypes, trials, seed)
-    assert (program := chosen.program)
+    program = chosen.program
+    assert program
     program.dtype, program.trials, program.layers = chosen.dtype, search.table(chosen), search.layers
     return program
 

@@ -43,11 +43,15 @@ class Trial:
     name: str
     dtype: dict[str, str]
     program: Program | None = None
-    source: Source | None = None  # as it was compiled
+    source: Source | None = None  # as it was compiled, if that is in one precision
     loss: float = np.nan
     loss_high: float = np.nan  # what as many other inputs should stay under
     ratio: float = np.nan  # of its time to float32's
     comment: str = ""
+
+    @property
+    def mix(self) -> Mix:
+        return Mix.of(self.dtype)
 
 
 class PrecisionSearch:
@@ -130,7 +134,7 @@ class PrecisionSearch:
     def _try(self, name: str, dtype: dict[str, str]) -> Trial:
         self._say(f"Compiling and judging {name}")
         self.trials.append(trial := Trial(name, dtype))
-        mix = Mix.of(dtype)
+        mix = trial.mix
         options: Any = () if mix.dtypes.isdisjoint(QUANTISED) else (self._calibration, np.inf)
         try:
             source = with_dtype(self._source, dtype, *options, cache=self._settings.cache)
@@ -140,10 +144,7 @@ class PrecisionSearch:
             return trial
         trial.loss, trial.loss_high = self.judged(trial.program.run_afresh)
         trial.ratio = self._ratios([self.trials[0], trial], TRIAL_SECONDS)[1]
-        if not mix.named:
-            trial.source = source
-        elif trial.loss_high > self._budget:
-            trial.program = None  # to save its memory
+        trial.source = None if mix.named else source
         return trial
 
     def _ratios(self, trials: Sequence[Trial], seconds: float) -> list[float]:

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from workbench.frontend.models.sources import Source
 
 BACKEND = "workbench_backend"  # the model under `torch.compile`, with our back end
+DEFAULT = "default"  # in place of a dtype: whatever a runtime takes if it is not told
 EXACT_PRODUCTS = "with its exact 8-bit products, since its usual ones failed the check"
 MIN_PRODUCTS = 4  # in one layer of attention
 WARM_UP_RUNS = 2  # of a profile
@@ -76,15 +77,20 @@ def peer(
     except Exception as error:
         return Measurement(name, "failed", comment=f"export to ONNX failed: {first_line(error)}")
     # Only OpenVINO has bfloat16, which is its default on a CPU with this flag.
-    if name == "openvino" and our_dtype == BFLOAT16 and "avx512_bf16" in cpu_flags():
-        opening, example = functools.partial(_open_openvino, path, spec.threads, hint="bf16"), source.example(BFLOAT16)
+    if name == "openvino" and our_dtype in (BFLOAT16, DEFAULT) and "avx512_bf16" in cpu_flags():
+        hint, example = "" if our_dtype == DEFAULT else "bf16", source.example(BFLOAT16)
+        opening = functools.partial(_open_openvino, path, spec.threads, hint=hint)
         return Contender(name, opening, example.tolerance, allowances=example.allowances, dtype=BFLOAT16)
     opener = _open_onnxruntime if name == "onnxruntime" else _open_openvino
     example = source.example()
     plain = Contender(
         name, functools.partial(opener, path, spec.threads), example.tolerance, allowances=example.allowances
     )
-    return _best_onnxruntime(plain, path, source, spec, scratch) if name == "onnxruntime" else plain
+    return (
+        _best_onnxruntime(plain, path, source, spec, scratch)
+        if name == "onnxruntime" and our_dtype != DEFAULT
+        else plain
+    )
 
 
 def _best_onnxruntime(plain: Contender, path: Path, source: "Source", spec: DeviceSpec, scratch: Path) -> Contender:
@@ -142,7 +148,8 @@ def _open_openvino(path: Path, threads: int, _: Device, hint: str = "f32") -> Ru
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # OpenVINO then uses its silent stub
     import openvino
 
-    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": hint}
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    settings |= {"INFERENCE_PRECISION_HINT": hint} if hint else {}
     settings |= {"ENABLE_CPU_PINNING": False, "ENABLE_HYPER_THREADING": True}  # its worker's CPUs are chosen already
     request = openvino.Core().compile_model(str(path), "CPU", settings).create_infer_request()
     return Runner(lambda *inputs: request.infer(list(inputs), share_inputs=True, share_outputs=True).to_tuple())

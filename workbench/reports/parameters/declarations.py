@@ -9,7 +9,7 @@ import pydantic
 from pydantic import Field
 
 from workbench.common.operator_names import FORMS, require_operator_fits
-from workbench.common.precisions import INT8, QUANTISED, Dtype, GpuDtype
+from workbench.common.precisions import INT8, MIXABLE, QUANTISED, CpuDtype, Dtype, GpuDtype
 from workbench.common.validation import (
     Amount,
     AsList,
@@ -42,6 +42,9 @@ Hierarchy = Literal["shared_local", "texture_shared_local", "texture_local"]
 Tokens = Annotated[Count, Field(le=32768)]
 Rounds = Annotated[Count, Field(ge=3, le=10_000)]
 Threads = Maybe[Annotated[Count, Field(le=1024)]]
+Batch = Annotated[Count, Field(le=1024)]
+InputSize = Maybe[Annotated[Count, Field(le=4096)]]
+Seed = Annotated[Whole, Field(lt=2**32)]
 Trials = Annotated[Whole, Field(le=1_000_000)]
 
 
@@ -86,13 +89,13 @@ class Common(Declarations):
 
 class Measuring(Common, Devices):
     rounds: Rounds = 15
-    seed: Annotated[Whole, Field(lt=2**32)] = 0
+    seed: Seed = 0
 
 
 class Models(Measuring):
     pretrained: bool = False
-    batch: Annotated[Count, Field(le=1024)] = 1
-    input_size: Maybe[Annotated[Count, Field(le=4096)]] = None
+    batch: Batch = 1
+    input_size: InputSize = None
     sequence_length: Tokens = 128
     input_shapes: Annotated[list[Shape], AsList] = []
     threads: Threads = None
@@ -182,6 +185,24 @@ class NetworkBenchmark(Pretuned, Models):
         if self.without and "workbench" not in self.runtimes:
             raise ValueError("without: needs workbench among the runtimes")
         return self
+
+
+class Precision(Common):
+    model: Name = "sentence-transformers/all-MiniLM-L6-v2"
+    calibration: Maybe[Text] = None
+    max_loss: Annotated[float, Number, Field(gt=0)] = 0.01
+    metric: Literal["error", "top1"] = "error"
+    dtype: OneOrMore[CpuDtype] = list(MIXABLE)
+    trials: Annotated[Whole, Field(le=100)] = 8
+    peers: Several[Literal["onnxruntime", "openvino", "pytorch"]] = ["onnxruntime", "openvino", "pytorch"]
+    threads: Threads = None
+    pretrained: Maybe[bool] = None
+    batch: Batch = 1
+    input_size: InputSize = None
+    sequence_length: Tokens = 128
+    input_shapes: Annotated[list[Shape], AsList] = []
+    rounds: Rounds = 15
+    seed: Seed = 0
 
 
 class TextureConv2d(SearchOptions, Measuring):

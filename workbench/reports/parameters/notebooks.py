@@ -96,6 +96,7 @@ NOTEBOOKS: dict[str, type[Common]] = {
     "network_benchmark": NetworkBenchmark,
     "vm_profiler": declarations.VmProfiler,
     "decoding": declarations.Decoding,
+    "precision": declarations.Precision,
     "texture_conv2d": declarations.TextureConv2d,
     "hvx_elementwise": declarations.HvxElementwise,
     "compiler_passes": declared_by("compiler_passes"),

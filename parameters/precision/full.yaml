@@ -1,0 +1,2 @@
+max_loss: 0.02
+trials: 12
