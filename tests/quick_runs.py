@@ -26,6 +26,7 @@ SMALLER = {
         "rounds": 3,
         "threads": 1,
     },
+    "precision": {"dtype": "float32,int8_grouped,int4", "trials": 0, "batch": 8, "rounds": 3, "threads": 1},
     "texture_conv2d": {"model": "vgg16_3x3", "shrink": 8, "trials": 3, "rounds": 6},
     "hvx_elementwise": {"vectors": 2048, "auto_vectorise": False, "schedules": "default,vectorised", "rounds": 3},
     "compiler_passes": {"model": "m.pt2", "without": "fusion", "rounds": 3},

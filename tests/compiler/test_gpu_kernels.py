@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from tvm.s_tir import dlight
 
 from benchmarks.gpu_graphs import ROUTES, run_plan
 from benchmarks.gpus import convolution_bytes, is_tiled, tiled_share
+from workbench.common.errors import InputError
+from workbench.common.precisions import FLOAT32
 from workbench.compiler.build import build
 from workbench.compiler.choices import DLIGHT_ROUTE
 from workbench.compiler.ir import before_packing
@@ -27,7 +30,7 @@ pytestmark = pytest.mark.usefixtures("opencl_driver")
 
 def assert_right(plan, module, *inputs, seed=None):
     arrays = [each.numpy() for each in inputs]
-    limit = 1e-5 if plan.options.precision.storage == "float32" else 1e-2
+    limit = 1e-5 if plan.options.precision == FLOAT32 else 1e-2
     assert relative_error(run_plan(plan, arrays, seed), torch_outputs(module, arrays)) < limit
 
 
@@ -49,6 +52,15 @@ def test_random_layers_are_right_at_a_random_point_of_their_spaces(seed, route):
     )
     module(image := torch.randn(draw.randint(1, 2), first, draw.randint(7, 11), draw.randint(7, 11)))
     assert_right(plan_of(module, image, target=target, dtype=dtype), module, image, seed=seed)
+
+
+def test_bfloat16_takes_tensor_cores_from_sm_80_on():
+    module, image = nn.Sequential(nn.Conv2d(16, 24, 3, padding=1), nn.Conv2d(24, 6, 1)), torch.randn(1, 16, 5, 5)
+    plan = plan_of(module, image, target="nvidia/nvidia-h100", dtype="bfloat16")
+    assert re.search(r"matrix_a, 16, 16, 16, nv_bfloat16", build(plan).source())
+    assert 1e-4 < relative_error(run_plan(plan, [image.numpy()]), torch_outputs(module, [image.numpy()])) < 1e-2
+    with pytest.raises(InputError, match="from sm_80 on"):
+        plan_of(module, image, target="1080ti", dtype="bfloat16")
 
 
 def test_half_precision_takes_tensor_cores_and_a_deep_sum_is_shared_among_blocks():

@@ -14,10 +14,13 @@ from onnxruntime import quantization
 from torch import nn
 
 import workbench
+from benchmarks.gpu_graphs import random_schedules
 from workbench.compiler.build import build
 from workbench.compiler.kernels import expressions
 from workbench.compiler.kernels.assembly import busiest_loop
 from workbench.compiler.planning import make_plan
+from workbench.compiler.records.database import Record
+from workbench.compiler.records.record_files import RecordSet
 from workbench.compiler.spaces.decisions import DecisionSpace
 from workbench.compiler.spaces.tasks import extract_tasks
 from workbench.compiler.targets.resolving import resolve_target
@@ -28,9 +31,11 @@ from workbench.lab.trials.runner import operands
 from workbench.lab.trials.timer import KernelTimer
 from workbench.runtime.example import Example
 from workbench.runtime.runnable import reason_not_runnable
+from workbench.runtime.targets import describe
 
 X86 = {"kind": "llvm", "mtriple": "x86_64-linux-gnu"}
 ARM = {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": "cortex-a76"}
+ARM_I8MM = ARM | {"mattr": ["+i8mm"]}
 Type = quantization.QuantType
 
 
@@ -80,15 +85,15 @@ def test_sums_are_exact_at_random_shapes_and_schedules(target, largest, dot, tmp
 
 
 @pytest.mark.parametrize(
-    ("window", "channels", "is_full", "tile"),
+    ("cpu", "window", "channels", "is_full", "tile"),
     [
-        ((3, 3), 40, False, [4, 4]),
-        ((3, 3), 120, True, [2, 4]),  # 4x4 would overflow
-        ((1, 7), 33, False, [1, 2]),
+        ("cascadelake", (3, 3), 40, False, [4, 4]),
+        ("haswell", (3, 3), 120, True, [2, 4]),  # 4x4 would overflow
+        ("haswell", (1, 7), 33, False, [1, 2]),
     ],
 )
-def test_winograd_in_whole_numbers_is_exact_at_the_extremes(window, channels, is_full, tile, tmp_path):
-    needs(not reason_not_runnable(target := resolve_target(X86 | {"mcpu": "haswell"}, 2)), "an x86 CPU with AVX2")
+def test_winograd_in_whole_numbers_is_exact_at_the_extremes(cpu, window, channels, is_full, tile, tmp_path):
+    needs(not reason_not_runnable(target := resolve_target(X86 | {"mcpu": cpu}, 2)), "that CPU")
     draw, pads = np.random.default_rng(channels), [each // 2 for each in window]
     weights, x = draw.choice([-127, 127], (19, channels, *window)), draw.choice([0, 255], (1, channels, 15, 16))
     x[:, :, :7], weights[0] = 255, 127 if is_full else weights[0]
@@ -97,7 +102,7 @@ def test_winograd_in_whole_numbers_is_exact_at_the_extremes(window, channels, is
         {{ a = DequantizeLinear(x, one, zero) b = DequantizeLinear(w, one) y = Conv<pads = {pads * 2}>(a, b) }}"""
     network = open_file(onnx_text(tmp_path, graph), inputs=[image := x.astype("uint8")]).network
     wanted = nn.functional.conv2d(torch.tensor(x - 9.0), torch.tensor(weights).double(), padding=pads).numpy()
-    plan = make_plan(network, target, algorithms={"winograd": "winograd 4x4"})
+    plan = make_plan(network, target, algorithms=dict.fromkeys(["winograd", "vnni_winograd"], "winograd 4x4"))
     (task,) = (each for each in extract_tasks(plan).values() if each.kernel.family == "int8_winograd")
     assert sorted(each.outputs for each in task.kernel.transforms) == tile
     space = DecisionSpace(task.design_spaces)
@@ -127,7 +132,12 @@ def test_narrow_groups_share_a_vector_and_stay_exact(groups, channels, filters, 
 
 @pytest.mark.parametrize(
     ("target", "instruction"),
-    [(X86 | {"mcpu": "cascadelake"}, "vpdpbusd"), (X86 | {"mcpu": "alderlake"}, "vpdpbusd"), (ARM, "sdot")],
+    [
+        (X86 | {"mcpu": "cascadelake"}, "vpdpbusd"),
+        (X86 | {"mcpu": "alderlake"}, "vpdpbusd"),
+        (ARM, "sdot"),
+        (ARM_I8MM, "smmla"),
+    ],
 )
 def test_the_inner_loop_is_dot_products_without_spills(target, instruction, tmp_path):
     plan, example = exact_case(tmp_path, target, 127, 48, 256, 64)
@@ -140,6 +150,40 @@ def test_the_inner_loop_is_dot_products_without_spills(target, instruction, tmp_
         program = build(plan)
         program.example = example
         assert arm.emulate(program.export(tmp_path / "program")) == 0
+
+
+@pytest.mark.parametrize(("rows", "depth", "dot"), [(23, 72, "smmla"), (1, 16, "smmla"), (9, 36, "sdot")])
+def test_smmla_takes_two_rows_at_once_and_is_exact(rows, depth, dot, tmp_path):
+    plan, example = exact_case(tmp_path, ARM_I8MM, 127, rows, depth, 22)
+    (task,) = (each for each in extract_tasks(plan).values() if each.kernel.flops)
+    assert (task.kernel.family, task.kernel.dot.name) == ("int8_dense", dot)
+    needs(not arm.reason_not_emulated(plan.target), "the ARM emulator")
+    for number, schedules in enumerate([{}, *[random_schedules(plan, 1)] * (rows > 16)]):
+        program = build(plan, schedules)
+        program.example = example
+        assert arm.emulate(program.export(tmp_path / str(number))) == 0
+
+
+def test_smmla_serves_the_short_tiles_of_rows_that_vary(tmp_path):
+    draw, zero = np.random.default_rng(0), np.array([7], "uint8")
+    weights, x = draw.integers(-127, 128, (32, 24), "int8"), draw.integers(0, 256, (30, 32), "uint8")
+    program = workbench.compile(product_file(tmp_path, weights, "rows"), (x, zero), ARM_I8MM, threads=1)
+    needs(not arm.reason_not_emulated(program.target), "the ARM emulator")
+    for rows in (11, 14):
+        program.example = Example((x[:rows], zero), (((x[:rows].astype("int32") - 7) @ weights),), 0)
+        assert arm.emulate(program.export(tmp_path / str(rows))) == 0
+
+
+def test_records_from_before_smmla_keep_their_kernel(tmp_path):
+    network, target = exact_case(tmp_path, ARM_I8MM, 127, 8, 32, 16)[0].options.network, resolve_target(ARM_I8MM, 2)
+
+    def plan_with(algorithms):
+        return make_plan(network, target, algorithms=algorithms)
+
+    (old,) = (each for each in extract_tasks(plan_with({"instruction": "one row"})).values() if each.kernel.flops)
+    records = RecordSet([Record(old.identity, describe(target), 1e-3, "[]", "", "")], asked_for=True)
+    assert old.kernel.dot.name == "sdot" and old.kernel in records.plan(target, plan_with).kernels.values()
+    assert old.kernel not in plan_with({}).kernels.values()
 
 
 @pytest.mark.parametrize("target", [None, X86 | {"mcpu": "haswell"}, ARM], ids=["host", "avx2", "arm"])

@@ -8,8 +8,9 @@ import torch
 import transformers
 
 import workbench
-from workbench.frontend.decoding import attention, causal_model
-from workbench.frontend.decoding.forward_pass import PassSource
+from workbench.frontend.decoding import attention, causal_model, rounded_weights
+from workbench.frontend.decoding.forward_pass import Pass, PassSource
+from workbench.frontend.models.quantisation_loss import loss
 
 SIZES = {
     "vocab_size": 97,
@@ -47,7 +48,16 @@ def greedy(model, tokens, count):
 
 @pytest.fixture(scope="module")
 def gpt2(tmp_path_factory):
-    return workbench.decoder(saved(CONFIGS["gpt2"], tmp_path_factory.mktemp("gpt2")), "int8", threads=1)
+    return workbench.decoder(saved(CONFIGS["gpt2"], tmp_path_factory.mktemp("gpt2")), "int4", threads=1)
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    """Five experts, of which a token takes two; keys longer than the values; and a rotation in complex numbers."""
+    latent = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+    experts = {"n_routed_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "first_k_dense_replace": 0}
+    folder = saved(tiny("deepseek_v2", **latent, **experts, head_dim=8), tmp_path_factory.mktemp("mixture"))
+    return workbench.decoder(folder, threads=2), causal_model.load(folder)
 
 
 def test_tokens_are_pytorchs_across_the_blocks_of_the_cache(tmp_path):
@@ -62,16 +72,72 @@ def test_tokens_are_pytorchs_across_the_blocks_of_the_cache(tmp_path):
     assert decoder.pass_for(13).program.manifest.weight_bytes < decoder.pass_for(1).program.manifest.weight_bytes / 20
 
 
-def test_int8_holds_each_dense_layer_in_groups(gpt2):
-    causal_model.quantise(model := causal_model.load(gpt2.name))
-    assert list(gpt2.generate([3], 20)) == greedy(model, [3], 20)
-    kernels = gpt2.pass_for(1).program.manifest.kernels.values()
-    assert {each.family for each in kernels if each.flops} == {"grouped_dense"}
+def dense_families(decoder, count):
+    kernels = decoder.pass_for(count).program.manifest.kernels.values()
+    return {each.family.removeprefix("float_") for each in kernels if each.flops}
+
+
+def test_int4_holds_each_dense_layer_in_groups_and_the_head_in_8_bits(gpt2):
+    exact = causal_model.next_logits(model := causal_model.load(gpt2.name), tokens := [3, 50, 7, 21, 90])
+    embeddings = model.get_input_embeddings().weight.clone()
+    rounded_weights.quantise(model, "int4")
+    assert torch.equal(model.get_input_embeddings().weight, embeddings)  # though the head was tied to them
+    rounded = causal_model.next_logits(model, tokens)
+    assert loss([gpt2.logits(tokens)], [rounded]) < loss([rounded], [exact]) / 5
+    assert dense_families(gpt2, 1) == dense_families(gpt2, 2) == {"int4_dense", "int8_grouped_dense"}
+
+
+def test_a_later_turn_computes_only_its_new_tokens(mixture, monkeypatch):
+    (decoder, model), fed, run = mixture, [], Pass.__call__
+    monkeypatch.setattr(
+        Pass, "__call__", lambda self, tokens, at: fed.append((at, len(tokens))) or run(self, tokens, at)
+    )
+    chat = [4, 8, 15, 16, *decoder.generate([4, 8, 15, 16], 3), 23, 42]
+    assert decoder.tokens == chat[:6] and list(decoder.generate(chat, 2, reuse=True)) == greedy(model, chat, 2)
+    edited = [*chat[:2], 1, 2, 3]
+    np.testing.assert_allclose(decoder.logits(edited), causal_model.next_logits(model, edited), atol=1e-4)
+    next(decoder.generate(edited, 1))
+    assert fed == [(0, 4), (4, 1), (5, 1), (6, 3), (9, 1), (2, 3), (0, 5)]
+    np.testing.assert_allclose(
+        decoder.logits(chat, every=True), model(torch.tensor([chat])).logits[0].detach(), atol=1e-4
+    )
+
+
+def test_transformers_own_processors_sample_and_stop(mixture):
+    (decoder, model), prompt, settings = mixture, [5, 17, 60], {"temperature": 0.8, "top_k": 0, "top_p": 0.9}
+    torch.manual_seed(1)
+    wanted = model.generate(torch.tensor([prompt]), do_sample=True, max_new_tokens=12, **settings)[0, 3:].tolist()
+    processors = [transformers.TemperatureLogitsWarper(0.8), transformers.TopPLogitsWarper(0.9)]
+    torch.manual_seed(1)
+    found = decoder.generate(
+        prompt, 12, processors=processors, sample=True, stopping=[transformers.EosTokenCriteria(wanted[8])]
+    )
+    assert (
+        list(found) == wanted[: wanted.index(wanted[8]) + 1] != greedy(model, prompt, 12)[: wanted.index(wanted[8]) + 1]
+    )
+
+
+def test_a_token_reads_only_its_own_experts(mixture):
+    decoder, model = mixture
+    prompt = np.random.default_rng(0).integers(0, 97, 41).tolist()
+    assert list(decoder.generate(prompt, 10)) == greedy(model, prompt, 10)
+    kernels = decoder.pass_for(1).program.manifest.kernels.values()
+    assert sum(each.flops for each in kernels if each.family == "experts") == 2 * 2 * 3 * 64 * 32
+
+
+def test_a_decoder_is_profiled_and_raced(mixture, gpt2):
+    decoder, model = mixture
+    profiles = workbench.profile(decoder, [1, 2, 3], sizes=[1, 8], rounds=3)
+    assert profiles[8].operators.flops.sum() > 4 * profiles[1].operators.flops.sum() > 0
+    table = workbench.race({"ours": decoder, "transformers": model}, [1, 2, 3], rounds=3)
+    assert table.step.tolist() == ["prompt", "prompt", "token", "token"] and table.median_ms.min() > 0
+    with pytest.raises(workbench.CheckError, match="other: its logits"):
+        workbench.race({"ours": decoder, "other": gpt2}, [1, 2, 3])
 
 
 def test_a_second_decoder_comes_from_the_cache(gpt2, monkeypatch):
     monkeypatch.setattr(PassSource, "import_network", lambda _: pytest.fail("it was compiled again"))
-    again = workbench.decoder(gpt2.name, "int8", threads=1)
+    again = workbench.decoder(gpt2.name, "int4", threads=1)
     assert list(again.generate([3], 20)) == list(gpt2.generate([3], 20))
 
 

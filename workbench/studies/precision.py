@@ -17,7 +17,7 @@ from workbench.frontend.compiling import Settings
 from workbench.frontend.models.catalog import is_file_name
 from workbench.frontend.models.quantising import calibration_cases, shuffled_cases
 from workbench.frontend.models.sources import Source
-from workbench.lab.devices.device_worker import DeviceWorker, on_device
+from workbench.lab.devices.device_worker import DeviceWorker
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.precision.search import EXACT, PrecisionSearch, Trial
 from workbench.lab.races.peers import DEFAULT, peer
@@ -92,7 +92,7 @@ class PrecisionStudy(Study[Precision]):
             where = f"On {device(best.target, fact)}, the fastest program within {budget} is {best.dtype}"
             against = "" if best.dtype == EXACT else " " + compared(best, "That", "float32", fact)
             yield f"{where}. It takes {latency(best)}, and loses {best.loss:.2%}.{against}"
-        for row in timed.query("variant != @OURS and dtype == @DEFAULT").itertuples():
+        for row in timed.query("variant != @OURS and dtype == @DEFAULT and loss >= 0").itertuples():
             lost = f"loses {row.loss:.2%}" if row.loss >= 5e-5 else "loses next to nothing"
             yield sentence(f"{named(row.variant)}, as it runs by default, takes {number(row.median_ms)} ms and {lost}.")
         for row in (
@@ -153,10 +153,11 @@ class PrecisionStudy(Study[Precision]):
                 yield (name, dtype), entry
 
     def _peer_loss(self, contender: Any) -> tuple[float, float]:
-        def job(worker: DeviceWorker[ContenderRunner]) -> tuple[float, float]:
-            call = functools.partial(worker.call, ContenderRunner.run, contender, timeout=self._spec.timeout_for())
-            return self._search.judged(lambda *inputs: call(inputs))
-
-        with contextlib.suppress(WorkerError):
-            return on_device(self._spec, ContenderRunner, job)
+        with (
+            contextlib.suppress(WorkerError),
+            DeviceWorker(self._spec, ContenderRunner, contender.with_torch) as worker,
+        ):
+            worker.attach()
+            timeout = self._spec.timeout_for()
+            return self._search.judged(lambda *each: worker.call(ContenderRunner.run, contender, each, timeout=timeout))
         return np.nan, np.nan

@@ -10,7 +10,7 @@ from tvm import tirx
 from workbench.compiler.ir import at_first_iteration, mapping, nodes_of, path_to, substituted
 from workbench.compiler.kernels.cpu.dots import DOT, DOTS, Dot, GroupDot
 from workbench.compiler.kernels.cpu.instructions import WORD
-from workbench.compiler.passes.prefetch import walking
+from workbench.compiler.passes.prefetch import TileLoop, walking
 
 BY_LANE = ("sdot", "bfdot")  # these can take their data from one lane of a register
 
@@ -34,17 +34,17 @@ def _weights_and_data(loop: tirx.For, value: Any) -> tuple[list[Any], ...]:
     return tuple([each for each in loads if bool(walking([loop], each.indices[0])) == by] for by in (True, False))
 
 
-def _as_instruction(loop: tirx.For, function: tirx.PrimFunc) -> Any:
-    dot, store = DOTS.get(str(loop.annotations.get(DOT) or function.attrs.get(DOT, ""))), loop.body
+def _dot_of(loop: tirx.For, function: tirx.PrimFunc) -> Dot | None:
+    return DOTS.get(str(loop.annotations.get(DOT) or function.attrs.get(DOT, "")))
+
+
+def _on_words(loop: tirx.For, function: tirx.PrimFunc) -> Any:
+    dot, store = _dot_of(loop, function), loop.body
     if not (dot and dot.emit) or loop.kind != tirx.ForKind.VECTORIZED or not isinstance(store, tirx.BufferStore):
         return loop
-    if store.buffer.scope() != "local":
+    if store.buffer.scope() != "local" or isinstance(dot, GroupDot):
         return loop
-    return _on_groups(loop, dot) if isinstance(dot, GroupDot) else _on_words(loop, dot, function)
-
-
-def _on_words(loop: tirx.For, dot: Dot, function: tirx.PrimFunc) -> Any:
-    store, lanes, size = loop.body, int(loop.extent), WORD * dot.words[0]
+    lanes, size = int(loop.extent), WORD * dot.words[0]
     weights, data = _weights_and_data(loop, store.value)
     if sum(each.source.dtype.itemsize for each in data) != size or not len(data) == len(weights) == dot.terms:
         return loop
@@ -57,7 +57,6 @@ def _on_words(loop: tirx.For, dot: Dot, function: tirx.PrimFunc) -> Any:
         words = tirx.Shuffle([words], [step.loop_var] * lanes)
     count, lowest = WORD * lanes // weights[0].source.dtype.itemsize, _in_order(weights)[0]
     vectors = [_vector(lowest, loop, count, part * count) for part in range(len(weights) * lanes // count)]
-    assert dot.emit
     return tirx.BufferStore(store.buffer, dot.emit(sums, words, vectors), sums.indices)
 
 
@@ -75,35 +74,77 @@ def _is_whole_sum(cast: tirx.Cast) -> bool:
     return str(cast.value.ty.dtype) == "int32" and isinstance(cast.value, tirx.Let)
 
 
-def _on_groups(loop: tirx.For, dot: GroupDot) -> Any:
-    """Computes a group's whole numbers before the loop, which then only scales them."""
-    if not (whole := list(filter(_is_whole_sum, nodes_of(tirx.Cast, loop.body)))):
-        return loop
-    lanes, (weights, data) = int(loop.extent), map(_in_order, _weights_and_data(loop, whole))
+def _sums_groups(statement: Any) -> bool:
+    is_lanes = isinstance(statement, tirx.For) and statement.kind == tirx.ForKind.VECTORIZED
+    return (
+        is_lanes
+        and isinstance(statement.body, tirx.BufferStore)
+        and any(map(_is_whole_sum, nodes_of(tirx.Cast, statement)))
+    )
+
+
+@tirx.transform.prim_func_pass(opt_level=0, name="groups")
+def _on_groups(function: tirx.PrimFunc, _module: Any, _context: Any) -> tirx.PrimFunc:
+    """Computes the whole numbers of a group for all of a tile's sums, before the loops that then only scale them."""
+    takes_groups = any(str(each.dtype) == "int32" for each in function.params[1:2] if tirx.is_buffer_var(each))
+    if not (takes_groups and (path := path_to(function.body, _sums_groups))):
+        return function
+    *outer, loop = path
+    if not (isinstance(dot := _dot_of(loop, function), GroupDot) and dot.emit):
+        return function
+    tile: list[tirx.For] = []
+    while (
+        isinstance(each := outer.pop(), tirx.For)
+        and each.kind == tirx.ForKind.UNROLLED
+        and walking([each], loop.body.indices[0])
+    ):
+        tile.insert(0, each)
+    whole, lanes = list(filter(_is_whole_sum, nodes_of(tirx.Cast, loop))), int(loop.extent)
+    (weights, data), (number, count) = map(_in_order, _weights_and_data(loop, whole)), TileLoop.count(tile)
     words = [tirx.Broadcast(tirx.reinterpret("int32", each), lanes) for each in data]
-    assert dot.emit
-    sums = dot.emit(words, [_vector(each, loop, lanes) for each in weights])
-    kept = tirx.decl_buffer((lanes,), "int32", "whole", scope="local")
-    read = tirx.Cast("float32", kept[loop.loop_var])
+    kept, at = (
+        tirx.decl_buffer((count * lanes,), "int32", "whole", scope="local"),
+        [tirx.Ramp(number * lanes, 1, lanes)],
+    )
+    steps = (step(tirx.BufferLoad(kept, at)) for step in dot.emit(words, [_vector(x, loop, lanes) for x in weights]))
+    stores = [tirx.BufferStore(kept, each, at) for each in (tirx.Broadcast(tirx.const(0, "int32"), lanes), *steps)]
+    read = tirx.Cast("float32", kept[number * lanes + loop.loop_var])
     scaling = tvm_ffi.structural_map(loop, (tirx.Cast, lambda each: read if _is_whole_sum(each) else each))
-    return tirx.SeqStmt([tirx.AllocBuffer(kept), tirx.BufferStore(kept, sums, [tirx.Ramp(0, 1, lanes)]), scaling])
+    new = tirx.SeqStmt([tirx.AllocBuffer(kept), *(_inside(tile, each) for each in (*stores, scaling))])
+    return function.with_body(_in_place_of((*tile, loop)[0], new, function.body))
+
+
+def _inside(loops: Sequence[tirx.For], body: Any) -> Any:
+    """Puts a statement inside copies of these loops."""
+    for loop in reversed(loops):
+        own = tirx.Var(loop.loop_var.name, "int32")
+        body = tirx.For(own, 0, loop.extent, loop.kind, substituted(body, {loop.loop_var: own}), None, loop.annotations)
+    return body
+
+
+def _in_place_of(loop: tirx.For, new: Any, within: Any) -> Any:
+    return tvm_ffi.structural_map(
+        within, (tirx.For, lambda each: new if each.loop_var.same_as(loop.loop_var) else each)
+    )
 
 
 def _is_product(statement: Any) -> bool:
-    return isinstance(statement, tirx.BufferStore) and isinstance(statement.value, tvm.ir.Call)
+    is_sum = isinstance(statement, tirx.BufferStore) and statement.buffer.scope() == "local"
+    return is_sum and isinstance(statement.value, tvm.ir.Call)
 
 
 def _with_pairs(tile: tirx.SeqStmt, function: tirx.PrimFunc) -> Any:
     """While a tile is summed, each pair of rows holds two 2x2 matrices. Those are then turned back into rows."""
     if not (dot := DOTS.get(str(function.attrs.get(DOT, "")))) or not dot.emit_pair:
         return tile
-    own = {
-        each.buffer.name for each in tile.seq if isinstance(each, tirx.AllocBuffer) and each.buffer.scope() == "local"
-    }
     for number, nest in enumerate(tile.seq):
-        if path := path_to(nest, lambda each: _is_product(each) and each.buffer.name in own):
-            parts = _paired(path, dot, function) or [nest]
-            return tirx.SeqStmt([*tile.seq[:number], *parts, *tile.seq[number + 1 :]])
+        if path := path_to(nest, _is_product):
+            cleared = {each.buffer.name for each in nodes_of(tirx.BufferStore, list(tile.seq[:number]))}
+            is_whole_sum = path[-1].buffer.name in cleared and not any(
+                isinstance(each, tirx.IfThenElse) for each in path
+            )
+            parts = _paired(path, dot, function) if is_whole_sum else None
+            return tirx.SeqStmt([*tile.seq[:number], *parts, *tile.seq[number + 1 :]]) if parts else tile
     return tile
 
 
@@ -120,25 +161,17 @@ def _paired(path: list[Any], dot: Dot, function: tirx.PrimFunc) -> list[Any] | N
     for first in range(0, int(row.extent) - 1, 2):
         at = [{row.loop_var: tirx.const(first + each, "int32")} for each in range(2)]
         sums = [substituted(tirx.BufferLoad(store.buffer, store.indices), each) for each in at]
-        both = tirx.Shuffle([substituted(data[0], each) for each in at], range(2 * dot.terms))
+        both = tirx.Shuffle([substituted(data[0], each) for each in at], [*range(2 * dot.terms)])
         assert dot.emit_pair
         for total, columns in zip(sums, weights, strict=True):
             products.append(tirx.BufferStore(store.buffer, dot.emit_pair(total, both, columns), total.indices))
         turns += _as_rows(sums)
     if int(row.extent) % 2:
         products.append(substituted(store, {row.loop_var: row.extent - 1}))
-
-    def over_vectors(statements: list[Any]) -> Any:
-        body = tirx.stmt_seq(*statements)
-        for loop in reversed(vectors):
-            own = tirx.Var(loop.loop_var.name, "int32")
-            body = tirx.For(own, 0, loop.extent, loop.kind, substituted(body, {loop.loop_var: own}))
-        return body
-
-    def replaced(loop: tirx.For) -> Any:
-        return over_vectors(products) if loop.loop_var.same_as(across[0].loop_var) else loop
-
-    return [tvm_ffi.structural_map(path[0], (tirx.For, replaced)), over_vectors(turns)] if turns else None
+    if not turns:
+        return None
+    paired, turned = (_inside(vectors, tirx.stmt_seq(*each)) for each in (products, turns))
+    return [_in_place_of(across[0], paired, path[0]), turned]
 
 
 def _as_rows(sums: list[Any]) -> list[Any]:
@@ -148,5 +181,5 @@ def _as_rows(sums: list[Any]) -> list[Any]:
     return [*map(tirx.Bind, kept, sums), *stores]
 
 
-run = mapping(tirx.For, _as_instruction)
+run = tvm.transform.Sequential([mapping(tirx.For, _on_words), _on_groups])
 pair_rows = mapping(tirx.SeqStmt, _with_pairs)

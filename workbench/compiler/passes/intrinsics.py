@@ -99,7 +99,7 @@ vector_maths = mapping(tvm.ir.Call, _replaced)
 
 def _rounded_in_place(cast: tirx.Cast, _: tirx.PrimFunc) -> Any:
     """A value that is clamped, rounded to a byte and widened again needs only the rounding."""
-    value, types = cast, []
+    value, types = cast, list[str]()
     while isinstance(value, tirx.Cast):
         value, types = value.value, [*types, str(value.ty.dtype)]
     has_zero = isinstance(value, tirx.Add) and isinstance(value.b, tirx.IntImm)

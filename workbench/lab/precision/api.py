@@ -66,7 +66,7 @@ def choose_precision(
     """
     dtypes = [dtypes] if isinstance(dtypes, str) else list(dtypes)
     _validate(max_loss, metric, dtypes, trials, options)
-    settings = Settings.from_keywords(**{"cache": True} | options)
+    settings = Settings.from_keywords(cache=options.pop("cache", True), **options)
     if reason := "it is a GPU" if is_gpu(settings.target) else reason_not_runnable(settings.target):
         raise InputError(f"target: precisions are measured on this machine's CPU, and {reason}")
     is_list = (
@@ -95,7 +95,7 @@ def choose_precision(
 
 
 def _validate(max_loss: Any, metric: Any, dtypes: list[str], trials: Any, options: Mapping[str, Any]) -> None:
-    if isinstance(max_loss, bool) or not (isinstance(max_loss, numbers.Real) and 0 < max_loss < np.inf):
+    if isinstance(max_loss, bool) or not (isinstance(max_loss, numbers.Real) and 0 < float(max_loss) < np.inf):
         raise InputError(f"max_loss: must be a number above 0, such as 0.01; got {max_loss!r}")
     if metric is not None and not callable(metric):
         raise InputError(f"metric: must be a function of two results, got {metric!r:.60}")

@@ -24,7 +24,7 @@ from workbench.frontend.models.sources import Source
 from workbench.frontend.opening import with_dtype
 from workbench.lab.precision.candidates import candidates, layer_times
 from workbench.lab.precision.sensitivity import sensitivities
-from workbench.lab.profiling.timelines import timeline_here
+from workbench.lab.profiling.timelines import MAX_ROUNDS, timeline_here
 from workbench.lab.search.minimizing import minimize
 from workbench.lab.timing.clock import clocked, in_turns
 from workbench.runtime.checking import Arrays, Outputs
@@ -135,9 +135,9 @@ class PrecisionSearch:
         self._say(f"Compiling and judging {name}")
         self.trials.append(trial := Trial(name, dtype))
         mix = trial.mix
-        options: Any = () if mix.dtypes.isdisjoint(QUANTISED) else (self._calibration, np.inf)
+        options: Any = {"calibration": self._calibration, "max_loss": np.inf} if mix.dtypes & set(QUANTISED) else {}
         try:
-            source = with_dtype(self._source, dtype, *options, cache=self._settings.cache)
+            source = with_dtype(self._source, dtype, **options, cache=self._settings.cache)
             trial.program = compiling.compile(source, replace(self._settings, dtype=mix.coarsest))
         except (InputError, CheckError) as error:  # such as a model without dense layers, in int4
             trial.comment = first_line(error)
@@ -155,7 +155,7 @@ class PrecisionSearch:
             run()  # the others have pushed its weights out of the cache
             return clocked(run)()
 
-        times = in_turns([functools.partial(turn, each.program) for each in trials], MIN_ROUNDS, seconds)
+        times = in_turns([functools.partial(turn, each.program) for each in trials], MIN_ROUNDS, seconds, MAX_ROUNDS)
         return [time_ratio(each, times[0]).median for each in times]
 
     def _model_layers(self) -> None:

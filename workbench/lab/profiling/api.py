@@ -73,10 +73,13 @@ def profile(
 
 
 def _of_decoder(decoder: Any, token_ids: Any, sizes: Iterable[Any] | None, rounds: int) -> Profile | dict[Any, Profile]:
-    counts = [None] if sizes is None else list(sizes) if isinstance(sizes, Iterable) else []
-    if sizes is not None and not (counts and all(isinstance(each, numbers.Integral) and each > 0 for each in counts)):
+    counts: list[Any] = [None] if sizes is None else list(sizes) if isinstance(sizes, Iterable) else []
+    if sizes is not None and not (
+        counts and all(isinstance(each, numbers.Integral) and int(each) > 0 for each in counts)
+    ):
         raise InputError(f"sizes: must be a list of numbers of tokens, got {sizes!r}")
-    timelines = {each: timeline_here(*decoder.next_pass(token_ids, each or 1), rounds) for each in counts}
+    passes = ((each, *decoder.next_pass(token_ids, each or 1)) for each in counts)
+    timelines = {each: timeline_here(program, inputs, rounds) for each, program, inputs in passes}
     return _profiles(timelines, DeviceSpec(str(decoder.target)))
 
 

@@ -111,7 +111,7 @@ def perplexity(path: Path, tokens: Sequence[int], threads: int) -> float:
     with _server(path, len(tokens), threads) as complete:
         for position, token in enumerate(tokens[1:], start=1):
             answer = complete(tokens[:position], n_predict=1, n_probs=1, logit_bias=[[token, CERTAIN]])
-            picked = next(iter(answer.get("completion_probabilities", ())), {})
+            picked: Any = next(iter(answer.get("completion_probabilities", ())), {})
             if picked.get("id") != token:
                 raise RunError(f"llama-server gave no probability for the token {token}")
             surprises.append(-picked["logprob"])

@@ -41,7 +41,7 @@ class Dot:
     # How a step's weights lie in memory, outermost first: 0 is a pair of its terms, 1 a term of the pair, 2 the lane.
     order: tuple[int, int, int] = (2, 0, 1)
     spare_registers: int = 0  # beyond those of a float32 tile
-    weight_registers: int = 1  # for each vector of a tile
+    registers: tuple[int, int] = (1, 1)  # for each sum of a tile, and for each of its vectors of weights
     words: tuple[int, int] = (1, 1)  # of data, and of each lane's weights, in a step
     unrolled: int = 4  # steps, by default
     emit_pair: Callable[..., Any] | None = field(default=None, compare=False, repr=False)  # takes two rows at once
@@ -141,23 +141,22 @@ def _field(word: Any, place: Index, bits: int, is_signed: bool) -> Any:
 
 
 def _on_groups(weights: str) -> Iterator[GroupDot]:
-    words, types = GROUP * GROUPED_BITS[weights] // 32, (INT8_GROUPED, weights)
-    step: Any = {"words": (GROUP_WORDS, words), "weight_registers": STEP_WORDS + 1, "unrolled": 1}
-    for needs, emit in (
-        ("vpdpbusd", in_chain(instructions.vpdpbusd)),
-        ("sdot", in_chain(instructions.sdot)),
-        ("vpmaddubsw", nibble_pairs),
+    step: Any = {"words": (GROUP_WORDS, GROUP * GROUPED_BITS[weights] // 32), "unrolled": 1}
+    for needs, emit, registers in (
+        ("vpdpbusd", in_chain(instructions.vpdpbusd), (2, 2)),
+        ("sdot", in_chain(instructions.sdot), (2, 2)),
+        ("vpmaddubsw", nibble_pairs, (1, STEP_WORDS + 1)),
     ):
+        form = (INT8_GROUPED, weights), needs, emit, GROUP, "int32", "float32"
         is_signed = needs == "sdot" and weights != INT4
-        yield GroupDot(f"{needs}_{weights}", types, needs, emit, GROUP, "int32", "float32", is_signed=is_signed, **step)
-    yield GroupDot(
-        f"fma_{weights}", ("float32", weights), "", None, 1, "int32", "float32", spare_registers=4, unrolled=8
-    )
+        yield GroupDot(f"{needs}_{weights}", *form, registers=registers, is_signed=is_signed, **step)
+    plain = ("float32", weights), "", None, 1, "int32", "float32"
+    yield GroupDot(f"fma_{weights}", *plain, spare_registers=4, unrolled=8)
 
 
 FMA = Dot("fma", FLOATS, "", None, 1, "float32", "float32")
 BYTE_PAIRS = Dot("vpmaddubsw", BYTES, "vpmaddubsw", instructions.byte_pairs, 4, "int8", spare_registers=2)
-_ON_TWO_ROWS: Any = {"weight_registers": 2, "words": (2, 2), "emit_pair": instructions.smmla_on_two_rows}
+_ON_TWO_ROWS: Any = {"registers": (1, 2), "words": (2, 2), "emit_pair": instructions.smmla_on_two_rows}
 TABLE = (  # for each pair of types, the fastest first
     FMA,
     Dot("vdpbf16ps", PAIRS, "vdpbf16ps", wrapped("vdpbf16ps"), 2, BFLOAT16, "float32"),

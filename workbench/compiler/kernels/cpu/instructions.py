@@ -12,8 +12,9 @@ from workbench.compiler.kernels.expressions import add_all
 WORD = 4  # bytes
 # Takes a vector of sums, the data in each of its lanes, and the vectors of weights for that data.
 Emit = Callable[[Any, Any, list[Any]], Any]
-# Takes a group's words of data, each in every lane, and its packed vectors of weights. It returns their exact sums.
-EmitGroup = Callable[[list[Any], list[Any]], Any]
+# Takes a group's words of data, each in every lane, and its packed vectors of weights. It returns the steps that add
+# their products to a vector of sums. A tile takes each step for all its sums before the next, to hide the latency.
+EmitGroup = Callable[[list[Any], list[Any]], list[Callable[[Any], Any]]]
 
 X86_NAMES = {  # for 256 and 512 bits
     "vpdpbusd": ("avx512.vpdpbusd.256", "avx512.vpdpbusd.512"),
@@ -112,15 +113,19 @@ def _nibbles(vectors: list[Any]) -> list[Any]:
 def in_chain(emit: Emit) -> EmitGroup:
     """Sums a group with an instruction whose first factor may be unsigned, as the weights are here."""
 
-    def group(data: list[Any], weights: list[Any]) -> Any:
+    def step(weights: Any, data: Any, sums: Any) -> Any:
+        return emit(sums, weights, [data])
+
+    def group(data: list[Any], weights: list[Any]) -> list[Callable[[Any], Any]]:
         pairs = zip(_nibbles(weights) if len(weights) < len(data) else weights, data, strict=True)
-        return functools.reduce(lambda sums, pair: emit(sums, pair[0], [pair[1]]), pairs, _all(0, data[0]))
+        return [functools.partial(step, *pair) for pair in pairs]
 
     return group
 
 
-def nibble_pairs(data: list[Any], weights: list[Any]) -> Any:
+def nibble_pairs(data: list[Any], weights: list[Any]) -> list[Callable[[Any], Any]]:
     """A group's products with nibbles just fit 16 bits. A weight of 8 bits is multiplied as two nibbles."""
     nibbles = _nibbles(weights)
     planes = {1: nibbles} if len(weights) < len(data) else {1: nibbles[::2], 16: nibbles[1::2]}
-    return add_all(_widened(add_all(map(_pairs, plane, data)), factor) for factor, plane in planes.items())
+    total = add_all(_widened(add_all(map(_pairs, plane, data)), factor) for factor, plane in planes.items())
+    return [lambda sums: sums + total]

@@ -57,8 +57,8 @@ def best_tile(rows: int, vectors: int, cpu: Cpu, dot: Dot = FMA) -> Tile:
     """The cheapest tile whose sums, weights and data all stay in registers."""
 
     def registers(height: int, width: int) -> int:
-        weights = dot.weight_registers * (width if height > 1 else 1)
-        return height * width + weights + (2 * height if cpu.multiplies_by_lane else 1)
+        sums, weights = dot.registers[0] * height * width, dot.registers[1] * (width if height > 1 else 1)
+        return sums + weights + (height if dot.emit_pair else 2 * height if cpu.multiplies_by_lane else 1)
 
     tiles = [
         Tile(height, width)

@@ -47,8 +47,8 @@ def dequantise(
     is_weight = not any(isinstance(each, Traced) for each in (x, scale, zero)) and x.ndim > 1 and x.numel() > 0
     is_weight = is_weight and x.element_size() == 1 and scale.dtype == torch.float32 and not output_dtype
     if is_weight and block_size and scale.numel() > 1 and int(x.max()) - int(x.min()) < 2**4:
-        parts = (each if each is None else each.movedim(axis, -1) for each in (x, scale, zero))
-        return _in_blocks(*parts, size=block_size).movedim(-1, axis)
+        x, scale, zero = x.movedim(axis, -1), scale.movedim(axis, -1), None if zero is None else zero.movedim(axis, -1)
+        return _in_blocks(x, scale, zero, block_size).movedim(-1, axis)
     if is_weight and not block_size:
         zero = x.new_zeros(scale.shape) if zero is None else zero
         settings = (each.view(()) if scale.numel() == 1 else each for each in (scale, zero))
@@ -58,7 +58,7 @@ def dequantise(
     return (steps * _spread(scale, x, axis, block_size).float()).to(dtype)
 
 
-def _in_blocks(steps: Any, scales: Any, zeros: Any, size: int) -> Tensor:
+def _in_blocks(steps: Tensor, scales: Tensor, zeros: Tensor | None, size: int) -> Tensor:
     """Dequantise weights that have blocks along their last axis. Each block becomes a row with one scale."""
     rows = torch.nn.functional.pad(steps, (0, -steps.shape[-1] % size)).reshape(-1, size)
     floats = dequantise(rows, scales.reshape(-1), None if zeros is None else zeros.reshape(-1), axis=0)
