@@ -122,7 +122,9 @@ def test_a_token_reads_only_its_own_experts(mixture):
     prompt = np.random.default_rng(0).integers(0, 97, 41).tolist()
     assert list(decoder.generate(prompt, 10)) == greedy(model, prompt, 10)
     kernels = decoder.pass_for(1).program.manifest.kernels.values()
-    assert sum(each.flops for each in kernels if each.family == "experts") == 2 * 2 * 3 * 64 * 32
+    experts, weights = [each for each in kernels if each.family == "experts"], 2 * 3 * 64 * 32
+    assert sum(each.flops for each in experts) == 2 * weights
+    assert sum(each.bytes for each in experts) == pytest.approx(4 * weights, rel=0.1)
 
 
 def test_a_decoder_is_profiled_and_raced(mixture, gpt2):

@@ -115,7 +115,7 @@ def _library(
 
 
 def _info(kernel: Kernel, function: tirx.PrimFunc, is_tuned: bool) -> KernelInfo:
-    sizes = [operand.bytes for operand in kernel.operands]
+    sizes = kernel.operand_bytes
     # The bytes are unknown where a shape depends on data.
     work = {"flops": kernel.flops, "executed_flops": kernel.executed_flops, "bytes": sum(sizes) * all(sizes)}
     return KernelInfo(

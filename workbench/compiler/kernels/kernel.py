@@ -61,6 +61,11 @@ class Kernel(ABC):
     def executed_flops(self) -> int:
         return self.flops
 
+    @property
+    def operand_bytes(self) -> list[int]:
+        """How much of each operand a call reads or writes."""
+        return [each.bytes for each in self.operands]
+
     @abstractmethod
     def workload(self) -> tirx.PrimFunc:
         """Returns the unscheduled TensorIR. Tuning records are keyed on its structural hash."""

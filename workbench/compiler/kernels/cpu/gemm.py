@@ -12,7 +12,7 @@ from tvm import s_tir, tirx
 from workbench.compiler.kernels.access import Dims, Index, extent, offset
 from workbench.compiler.kernels.blocks import Stages, Vectors
 from workbench.compiler.kernels.cpu import tiles
-from workbench.compiler.kernels.cpu.dots import DOT, FMA, PAIRS, Dot, Word
+from workbench.compiler.kernels.cpu.dots import DOT, FMA, PAIRS, Dot, GroupDot, Word
 from workbench.compiler.kernels.cpu.kernel import PARALLEL_WORK, CpuKernel, choose_block, even_block
 from workbench.compiler.kernels.cpu.tiles import Tile, accumulate_in_registers, best_tile, choose_tile
 from workbench.compiler.kernels.expressions import Formula, Store, cast, evaluate, widened
@@ -63,6 +63,15 @@ class Gemm(ProductForm, CpuKernel):
     @property
     def executed_flops(self) -> int:
         return 2 * self.result_size * extent(self.depth) * self.dot.terms
+
+    @property
+    def operand_bytes(self) -> list[int]:
+        """A single token reads only the weights of its own experts."""
+        sizes, batches = [each.bytes for each in self.operands], extent(self.batch)
+        if self.chosen and is_fixed(batches) and batches < self.chosen[1]:
+            weights = slice(1, 3 if isinstance(self.dot, GroupDot) else 2)
+            sizes[weights] = [each * batches // self.chosen[1] for each in sizes[weights]]
+        return sizes
 
     def spare_registers(self, cpu: Cpu) -> int:
         return self.dot.spare_registers

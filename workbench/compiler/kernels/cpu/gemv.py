@@ -35,6 +35,10 @@ class Gemv(ProductForm, CpuKernel):
     def sizes(self) -> tuple[int, int, int, int]:
         return self.product.sizes
 
+    @property
+    def operand_bytes(self) -> list[int]:
+        return self.product.operand_bytes
+
     def workload(self) -> tirx.PrimFunc:
         code, gemm, dot = LoopWriter(self.operands), self.product, self.product.dot
         depth, lanes, streams = extent(gemm.depth), gemm.columns.lanes, min(self.streams, gemm.columns.count)
