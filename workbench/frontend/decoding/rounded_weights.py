@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import transformers
 
-from workbench.common.precisions import GROUP, GROUPED_BITS, INT4
+from workbench.common.precisions import GROUP, GROUPED_BITS
 from workbench.frontend.decoding import experts
 from workbench.frontend.decoding.causal_model import longest
 from workbench.frontend.models.grouping import Grouped, in_groups
@@ -24,15 +24,27 @@ def quantise(model: Any, dtype: str) -> Parts:
     The layer that gives the logits always keeps 8 bits, as it does in llama.cpp: in 4 it loses too much.
     """
     head, found = model.get_output_embeddings(), Parts()
-    importance = _importance(model) if dtype == INT4 else {}
-    if head is not None and head.weight is model.get_input_embeddings().weight:  # the embeddings stay exact
-        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+    importance = _importance(model)
+    if isinstance(head, torch.nn.Linear) and head in importance:
+        _smooth(head, importance[head])
     for layer, weights, is_transposed in _dense_weights(model):
         rows = weights.swapaxes(-1, -2) if is_transposed else weights
         if rows.shape[-1] % GROUP == 0 and weights.ctypes.data not in found and np.isfinite(rows).all():
             grouped = in_groups(rows, 8 if layer is head else GROUPED_BITS[dtype], importance.get(layer))
             rows[...], found[weights.ctypes.data] = grouped.weights(), _parts(grouped, is_transposed)
     return found
+
+
+def _smooth(head: Any, importance: np.ndarray) -> None:
+    """Move half of the outliers' size from the head's inputs into its weights (SmoothQuant, Xiao et al. 2023).
+
+    Rounded with such a neighbour, the other inputs of a group would lose their digits. The head gets weights of its
+    own, so embeddings that were tied to them stay exact.
+    """
+    with np.errstate(all="ignore"):
+        sizes = torch.tensor(importance / np.median(importance)).nan_to_num(1, 1).clamp(min=1) ** 0.25
+    head.weight = torch.nn.Parameter(head.weight.detach() * sizes)
+    head.register_forward_pre_hook(lambda _, inputs: (inputs[0] * sizes.reciprocal(), *inputs[1:]))
 
 
 def _parts(grouped: Grouped, is_transposed: bool) -> Callable[[], Any]:

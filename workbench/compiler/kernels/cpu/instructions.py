@@ -1,6 +1,7 @@
 """The instructions that add up several products in each lane, as TensorIR calls."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -127,5 +128,5 @@ def nibble_pairs(data: list[Any], weights: list[Any]) -> list[Callable[[Any], An
     """A group's products with nibbles just fit 16 bits. A weight of 8 bits is multiplied as two nibbles."""
     nibbles = _nibbles(weights)
     planes = {1: nibbles} if len(weights) < len(data) else {1: nibbles[::2], 16: nibbles[1::2]}
-    total = add_all(_widened(add_all(map(_pairs, plane, data)), factor) for factor, plane in planes.items())
-    return [lambda sums: sums + total]
+    totals = (_widened(add_all(map(_pairs, plane, data)), factor) for factor, plane in planes.items())
+    return [functools.partial(operator.add, each) for each in totals]
