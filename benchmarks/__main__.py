@@ -21,6 +21,7 @@ BENCHMARKS = (
     "decoding",
     "int8",
     "int8_graphs",
+    "precision",
     "unseen",
     "shapes",
     "pretrained",

@@ -176,5 +176,5 @@ def test_a_network_is_checked_tuned_exported_and_profiled(network, image, tmp_pa
 
 
 def test_a_gpu_is_refused_by_name(network, image):
-    with pytest.raises(workbench.InputError, match="only CPUs have bfloat16"):
+    with pytest.raises(workbench.InputError, match="only CPUs and CUDA from sm_80 on have bfloat16"):
         workbench.compile(network, image, target="1080ti", dtype="bfloat16")

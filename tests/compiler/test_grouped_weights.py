@@ -96,6 +96,8 @@ def test_a_file_is_exact_unless_it_or_its_user_allows_rounding(tmp_path):
     np.testing.assert_allclose(exact(data), data @ weights, atol=1e-4)
     assert exact.example.tolerance < rounded.example.tolerance
     assert [each.family for each in exact.manifest.kernels.values()] == ["float_int4_dense"]
+    source = open_file(path, inputs=[data])
+    assert families(make_plan(source.network, exact.target, disable="grouped_weights")) == ["dense"]
 
 
 def test_the_tuner_checks_them_against_stock_tvm(tmp_path):

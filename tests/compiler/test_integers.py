@@ -280,7 +280,8 @@ def test_the_tuner_checks_quantised_kernels_on_outputs_that_vary(block, tmp_path
 def test_without_its_passes_a_file_gives_the_same_from_other_code(block, tmp_path):
     path, image = quantised(block, tmp_path), block[1][0]
     usual, *others = (
-        workbench.compile(path, image, disable=names, cache=False) for names in ([], ["integers"], ["dot_products"])
+        workbench.compile(path, image, disable=names, cache=False)
+        for names in ([], ["integers"], ["dot_products"], ["float_rounding"])
     )
     for program in others:
         assert program.source() != usual.source() and loss([program(image)], [usual(image)]) < 0.01

@@ -23,6 +23,7 @@ from workbench.runtime.checking import relative_error
 
 # The tests of int8, bfloat16 and state switch these off.
 ELSEWHERE = ("integers", "byte_tables", "dot_products", "even_depth", "bfloat16_storage", "in_place_state")
+ELSEWHERE += ("float_rounding", "grouped_weights")
 OPTIONAL = [each.name for each in pipelines.CPU if each.optional and each.name not in ELSEWHERE]
 
 

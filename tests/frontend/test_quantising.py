@@ -181,6 +181,6 @@ def test_quantising_is_cached_by_model_and_calibration(tmp_path, monkeypatch):
 
     first, again, wider = run(x), run(x), run(3 * x)
     assert (again, wider[1], wider[0] != first[0]) == ((first[0], 1), 2, True)
-    for path in tmp_path.rglob("*.int8.onnx"):
+    for path in tmp_path.rglob("*.quantised.onnx"):
         path.write_bytes(path.read_bytes()[:-9])
     assert run(x) == (first[0], 3)

@@ -40,6 +40,10 @@ def top1(found: Any, exact: Any) -> float:
     return float(np.mean(first == second))
 
 
+def _percent(share: float) -> str:
+    return f"{number(100 * share)}%"
+
+
 class PrecisionStudy(Study[Precision]):
     @functools.cached_property
     def chosen(self) -> Trial:
@@ -87,13 +91,13 @@ class PrecisionStudy(Study[Precision]):
 
     def findings(self) -> Iterator[str]:
         given, fact, timed = self.parameters, self.run.fact, self.results.query("status == 'ok'")
-        budget = f"a loss of {fact('budget', given.max_loss):.1%}"
+        budget = f"a loss of {100 * fact('budget', given.max_loss):g}%"
         for best in timed[timed.chosen].itertuples():
             where = f"On {device(best.target, fact)}, the fastest program within {budget} is {best.dtype}"
             against = "" if best.dtype == EXACT else " " + compared(best, "That", "float32", fact)
-            yield f"{where}. It takes {latency(best)}, and loses {best.loss:.2%}.{against}"
+            yield f"{where}. It takes {latency(best)}, and loses {_percent(best.loss)}.{against}"
         for row in timed.query("variant != @OURS and dtype == @DEFAULT and loss >= 0").itertuples():
-            lost = f"loses {row.loss:.2%}" if row.loss >= 5e-5 else "loses next to nothing"
+            lost = f"loses {_percent(row.loss)}" if row.loss >= 5e-5 else "loses next to nothing"
             yield sentence(f"{named(row.variant)}, as it runs by default, takes {number(row.median_ms)} ms and {lost}.")
         for row in (
             timed.query("variant != @OURS and loss_high <= @given.max_loss").nsmallest(1, "median_ms").itertuples()
@@ -102,7 +106,7 @@ class PrecisionStudy(Study[Precision]):
             rival = f"{named(row.variant)} {how}, at {latency(row)}"
             yield f"Of the other runtimes, the fastest within the budget is {rival}."
         for row in self.layers.head(1).itertuples():
-            effect = f"in {row.dtype} it moves the output by {row.output_loss:.1%}"
+            effect = f"in {row.dtype} it moves the output by {_percent(row.output_loss)}"
             yield f"By a model of rounding, the layer “{row.layer}” loses most: {effect}."
         for row in self.results.query("status != 'ok'").drop_duplicates(["variant", "comment"]).itertuples():
             yield sentence(f"{named(row.variant)} in {row.dtype} was not timed: {str(row.comment).rstrip('.')}.")

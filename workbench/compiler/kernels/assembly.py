@@ -9,7 +9,8 @@ from workbench.compiler.kernels.hvx import VECTOR_BYTES
 HVX_KINDS = ("hvx_loads", "hvx_stores", "hvx_other", "scalar")
 _STORE_BYTES = {"vmem": VECTOR_BYTES, "vmemu": VECTOR_BYTES, "memb": 1, "memh": 2, "memw": 4, "memd": 8}
 _FMA = re.compile(
-    r"^(vfn?m(add|sub)|vpdp|vdpbf|vpmadd|fml[as]|fn?m(add|sub)|([su]|bf)dot|smmla|vfma|vmla)|\+= *(vr?mpy|vdmpy|sfmpy|mpy)"
+    r"^(vfn?m(add|sub)|vpdp|vdpbf|vpmadd|fml[as]|fn?m(add|sub)|([su]|bf)dot|smmla|vfma|vmla)"
+    r"|\+= *(vr?mpy|vdmpy|sfmpy|mpy)"
 )
 _VECTOR = re.compile(r"%[xyz]mm|\b[vq]\d+")
 _STACK = re.compile(r"\(%rsp\)|\[(sp|x29)(, #-?\d+)?\]|\(r(29|30)\+#")

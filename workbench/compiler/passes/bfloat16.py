@@ -1,5 +1,6 @@
 """Decides which products multiply bfloat16, and which tensors are stored in it."""
 
+from dataclasses import replace
 from enum import IntEnum
 
 from workbench.common.precisions import BFLOAT16
@@ -39,8 +40,8 @@ def even_depth(node: Node, options: Options) -> Node | None:
         return None
     parts = (0, depth - 1), (depth - 1, 1)
     even, last = ([sliced(*each, *part) for each in zip(node.inputs, (-1, -2), strict=True)] for part in parts)
-    product = nodes.MatMul(even, node.shape, node.dtype, layers=node.layers)
-    has_dot = depth != 1 and dot_of(product, options)
+    product = nodes.MatMul(even, node.shape, node.dtype)
+    has_dot = depth != 1 and dot_of(replace(product, layers=node.layers), options)
     return apply("weighted_sum", product, *last) if has_dot else None
 
 

@@ -47,8 +47,8 @@ def dequantise(
     is_weight = not any(isinstance(each, Traced) for each in (x, scale, zero)) and x.ndim > 1 and x.numel() > 0
     is_weight = is_weight and x.element_size() == 1 and scale.dtype == torch.float32 and not output_dtype
     if is_weight and block_size and scale.numel() > 1 and int(x.max()) - int(x.min()) < 2**4:
-        x, scale, zero = x.movedim(axis, -1), scale.movedim(axis, -1), None if zero is None else zero.movedim(axis, -1)
-        return _in_blocks(x, scale, zero, block_size).movedim(-1, axis)
+        zero = None if zero is None else zero.expand(scale.shape).to(x.dtype).movedim(axis, -1)
+        return _in_blocks(x.movedim(axis, -1), scale.movedim(axis, -1), zero, block_size).movedim(-1, axis)
     if is_weight and not block_size:
         zero = x.new_zeros(scale.shape) if zero is None else zero
         settings = (each.view(()) if scale.numel() == 1 else each for each in (scale, zero))
