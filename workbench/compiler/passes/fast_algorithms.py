@@ -22,7 +22,6 @@ from workbench.compiler.targets.cpu import Cpu
 BFLOAT16_PRODUCTS = 4  # the largest transform, along one axis, that is computed in bfloat16
 EXACT_BONUS = 0.8  # float32 tiles are far more exact, so they win unless they are clearly slower
 VNNI_WINOGRAD = "vnni_winograd"  # a kind of choice of its own, which earlier records do not have
-VNNI_OVERLAP = 8  # as measured on Zen 5, whose prefetches hide nearly all of the wait for weights
 GROWTHS = 1, 2, 4  # of the axes that vary, until a call has four times the example's pixels
 
 
@@ -81,8 +80,8 @@ def _in_whole_numbers(node: IntegerConv, sizes: Any, shapes: str, options: Optio
         return None
     cycles, kind = _cycles(*sizes, cpu), "winograd"
     if (direct := dots_for(cpu, BYTES)[0]) is not BYTE_PAIRS:
-        fast, plain = (_cycles(*sizes, cpu, step=each.terms, overlap=VNNI_OVERLAP) for each in (dots[0], direct))
-        cycles, kind = fast | {None: plain[None]}, VNNI_WINOGRAD
+        cycles = _cycles(*sizes, cpu, step=dots[0].terms) | {None: _cycles(*sizes, cpu, step=direct.terms)[None]}
+        kind = VNNI_WINOGRAD
     ranked = sorted(cycles, key=cycles.__getitem__)
     whole = {pair: pair and exact_transforms(pair, np.asarray(weights.value)) for pair in ranked}
     exact = {_name(pair): found for pair, found in whole.items() if found or not pair}

@@ -60,18 +60,17 @@ def estimated_cycles(
     cpu: Cpu,
     with_caches: bool = True,
     step: int = 1,
-    overlap: float = 2,
 ) -> dict[Pair | None, float]:
     """Estimates the cycles for each pair of transforms. The key None stands for direct convolution.
 
-    Each product takes `step` channels at once. The larger `overlap` is, the better its arithmetic hides its loads.
+    Each product takes `step` channels at once.
     """
     batch, height, width = output
     vectors = ceil_div(filters, cpu.lanes)
 
     def products(rows: int, depth: int) -> float:
         arithmetic = best_tile(rows, vectors, cpu).cost(rows, vectors, cpu) * depth
-        return np.linalg.norm([arithmetic, 4 * depth * filters * MEMORY_CYCLES[step]], overlap).item()
+        return math.hypot(arithmetic, 4 * depth * filters * MEMORY_CYCLES[step])  # the two overlap in part
 
     def cost(pair: Pair) -> float:
         tiles = batch * ceil_div(height, pair[0].outputs) * ceil_div(width, pair[1].outputs)
