@@ -70,6 +70,9 @@ def test_tokens_are_pytorchs_across_the_blocks_of_the_cache(tmp_path):
     tokens = torch.tensor([prompt])
     assert decoder.perplexity(tokens) == pytest.approx(model(tokens, labels=tokens).loss.exp().item(), rel=1e-3)
     assert decoder.pass_for(13).program.manifest.weight_bytes < decoder.pass_for(1).program.manifest.weight_bytes / 20
+    assert (
+        "copy_48" not in decoder.pass_for(1).program.manifest.kernels
+    )  # no half of the queries is copied to rotate it
 
 
 def dense_families(decoder, count):
@@ -77,7 +80,7 @@ def dense_families(decoder, count):
     return {each.family.removeprefix("float_") for each in kernels if each.flops}
 
 
-def test_int4_holds_each_dense_layer_in_groups_and_the_head_in_8_bits(gpt2):
+def test_int4_holds_each_dense_layer_in_groups_and_the_common_tokens_in_8_bits(gpt2):
     exact = causal_model.next_logits(model := causal_model.load(gpt2.name), tokens := [3, 50, 7, 21, 90])
     embeddings = model.get_input_embeddings().weight.clone()
     rounded_weights.quantise(model, "int4")
@@ -85,6 +88,16 @@ def test_int4_holds_each_dense_layer_in_groups_and_the_head_in_8_bits(gpt2):
     rounded = causal_model.next_logits(model, tokens)
     assert loss([gpt2.logits(tokens)], [rounded]) < loss([rounded], [exact]) / 5
     assert dense_families(gpt2, 1) == dense_families(gpt2, 2) == {"int4_dense", "int8_grouped_dense"}
+
+
+def test_what_all_embeddings_share_costs_the_head_no_digits(gpt2):
+    def probabilities(shared):
+        model = causal_model.load(gpt2.name)
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight + shared)
+        rounded_weights.quantise(model, "int4")
+        return torch.tensor(causal_model.next_logits(model, [3, 50, 7])).softmax(0)
+
+    torch.testing.assert_close(probabilities(3 * torch.randn(64)), probabilities(0), atol=0.01, rtol=0)
 
 
 def test_a_later_turn_computes_only_its_new_tokens(mixture, monkeypatch):

@@ -119,14 +119,16 @@ def _into_level_one(tiles: TileLoop, steps: int) -> tirx.For:
 
 
 def _along_stream(loop: tirx.For, ahead: int, function: tirx.PrimFunc) -> tirx.For:
-    """Each turn fetches as many lines of each stream as it reads."""
-    load = next(each for each in nodes_of(tvm.ir.TensorLoad, loop) if each.source.name == function.params[1].name)
-    weights, moving = load.source, walking(nodes_of(tirx.For, loop.body), load.indices[0])
-    streams = [each for each in moving if each.loop_var.name == marks.STREAM]
-    here = at_first_iteration(load.indices[0], [each for each in moving if each.loop_var.name != marks.STREAM])
-    turn = tvm.sym.Analyzer().simplify(substituted(here, {loop.loop_var: loop.loop_var + 1}) - here)
-    lines, start = range(0, int(turn), line_elements(weights)), here + ahead // weights.dtype.itemsize
-    fetches = [fetch(weights, start + each, INTO_L1, streams) for each in lines]
+    """Each turn fetches as many lines of each stream as it reads, of the weights and of their scales."""
+    fetches = []
+    for operand, distance in zip(function.params[1:3], (ahead, ahead // 4), strict=True):
+        load = next(each for each in nodes_of(tvm.ir.TensorLoad, loop) if each.source.name == operand.name)
+        buffer, moving = load.source, walking(nodes_of(tirx.For, loop.body), load.indices[0])
+        streams = [each for each in moving if each.loop_var.name == marks.STREAM]
+        here = at_first_iteration(load.indices[0], [each for each in moving if each.loop_var.name != marks.STREAM])
+        turn = tvm.sym.Analyzer().simplify(substituted(here, {loop.loop_var: loop.loop_var + 1}) - here)
+        lines, start = range(0, int(turn), line_elements(buffer)), here + distance // buffer.dtype.itemsize
+        fetches += [fetch(buffer, start + each, INTO_L1, streams) for each in lines]
     return with_body(loop, tirx.stmt_seq(*fetches, loop.body))
 
 

@@ -20,7 +20,7 @@ from workbench.compiler.choices import STRASSEN
 from workbench.compiler.kernels.cpu.cached_attention import BLOCK
 from workbench.compiler.network import Network
 from workbench.compiler.pass_manager import GraphPass, StepPass
-from workbench.compiler.passes.decoding import chosen_weights, streaming
+from workbench.compiler.passes.decoding import chosen_weights, rotations, streaming
 from workbench.compiler.targets.cpu import Cpu
 from workbench.frontend.decoding import attention, causal_model, experts
 from workbench.frontend.models.importing import export
@@ -46,6 +46,7 @@ class DecoderBackend(CpuBackend):
 
     passes: ClassVar = [
         GraphPass("chosen_weights", "Reads the weights of the chosen experts where they lie", chosen_weights),
+        GraphPass("rotations", "Computes a rotary embedding in one kernel", rotations),
         *(each for each in pipelines.CPU if each.name != STRASSEN),  # a single token could not share its weights
         StepPass("streaming", "Reads a single row's weights in long streams", streaming),
     ]

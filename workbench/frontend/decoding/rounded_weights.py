@@ -14,37 +14,50 @@ from workbench.frontend.decoding.causal_model import longest
 from workbench.frontend.models.grouping import Grouped, in_groups
 
 IMPORTANCE_TOKENS = 256
+COMMON_SHARE = 8  # one token in so many counts as common
 ROUTERS = ("gate", "router")  # a small error there would send a token to other experts
 Parts = dict[int, Callable[[], tuple[np.ndarray, np.ndarray]]]
 
 
 def quantise(model: Any, dtype: str) -> Parts:
-    """Round the model, which is the reference. Returns `Network.quantised`'s functions, by the weights' addresses.
-
-    The layer that gives the logits always keeps 8 bits, as it does in llama.cpp: in 4 it loses too much.
-    """
-    head, found = model.get_output_embeddings(), Parts()
-    importance = _importance(model)
-    if isinstance(head, torch.nn.Linear) and head in importance:
-        _smooth(head, importance[head])
-    for layer, weights, is_transposed in _dense_weights(model):
+    """Round the model, which is the reference. Returns `Network.quantised`'s functions, by the weights' addresses."""
+    head, importance, found = model.get_output_embeddings(), _importance(model), Parts()
+    layers = [each for each in _dense_weights(model) if each[0] is not head]
+    bits = {layer: GROUPED_BITS[dtype] for layer, _, _ in layers}
+    if type(head) is torch.nn.Linear and head in importance:
+        for part, own_bits, squares in _head_in_parts(head, importance[head], GROUPED_BITS[dtype]):
+            bits[part], importance[part] = own_bits, squares
+            layers.append((part, part.weight.detach().numpy(), False))
+    for layer, weights, is_transposed in layers:
         rows = weights.swapaxes(-1, -2) if is_transposed else weights
         if rows.shape[-1] % GROUP == 0 and weights.ctypes.data not in found and np.isfinite(rows).all():
-            grouped = in_groups(rows, 8 if layer is head else GROUPED_BITS[dtype], importance.get(layer))
+            grouped = in_groups(rows, bits[layer], importance.get(layer))
             rows[...], found[weights.ctypes.data] = grouped.weights(), _parts(grouped, is_transposed)
     return found
 
 
-def _smooth(head: Any, importance: np.ndarray) -> None:
-    """Move half of the outliers' size from the head's inputs into its weights (SmoothQuant, Xiao et al. 2023).
+def _head_in_parts(head: Any, importance: np.ndarray, bits: int) -> list[tuple[Any, int, np.ndarray]]:
+    """Have new layers give the logits, so that tied embeddings stay exact. Returns each with its bits and importance.
 
-    Rounded with such a neighbour, the other inputs of a group would lose their digits. The head gets weights of its
-    own, so embeddings that were tied to them stay exact.
+    A tokenizer numbers its tokens from common to rare, and the common ones keep 8 bits. Half of the outliers' size
+    moves from the inputs into the weights (SmoothQuant, Xiao et al. 2023), or their neighbours would lose their digits.
+    The mean of the rows is large and stays in floats, so that the steps hold only what tells tokens apart.
     """
     with np.errstate(all="ignore"):
         sizes = torch.tensor(importance / np.median(importance)).nan_to_num(1, 1).clamp(min=1) ** 0.25
-    head.weight = torch.nn.Parameter(head.weight.detach() * sizes)
-    head.register_forward_pre_hook(lambda _, inputs: (inputs[0] * sizes.reciprocal(), *inputs[1:]))
+    common = -(-head.out_features // (COMMON_SHARE * GROUP)) * GROUP if bits < 8 else head.out_features
+    head.parts, mean = torch.nn.ModuleList(), head.weight.detach().mean(0)
+    for rows in filter(len, head.weight.detach().tensor_split([common])):
+        head.parts.append(torch.nn.utils.skip_init(torch.nn.Linear, *rows.shape[::-1], bias=False))
+        head.parts[-1].weight.data = (rows - mean).mul_(sizes)
+
+    def logits(x: torch.Tensor) -> torch.Tensor:
+        smooth = x * sizes.reciprocal()
+        joined = torch.cat([part(smooth) for part in head.parts], -1) + (x * mean).sum(-1, keepdim=True)
+        return joined if head.bias is None else joined + head.bias
+
+    head.forward = logits
+    return [(part, own, importance / sizes.numpy() ** 2) for part, own in zip(head.parts, (8, bits), strict=False)]
 
 
 def _parts(grouped: Grouped, is_transposed: bool) -> Callable[[], Any]:
