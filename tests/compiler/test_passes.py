@@ -182,3 +182,14 @@ def test_the_notebook_races_its_own_pass_and_shows_what_it_changed(quick):
     (rewritten,) = (path.read_text() for path in folder.glob("steps/*relu_after_pooling*"))
     assert rewritten.index("max_pool2d") < rewritten.index("nn.relu")
     assert (folder / "figures" / "ratios.png").exists()
+
+
+@pytest.mark.parametrize("rows", [None, torch.export.Dim("rows", max=16)])
+def test_layers_that_take_turns_with_two_blocks_share_their_views(rows):
+    torch.manual_seed(0)
+    module, x = nn.Sequential(*(each for _ in range(12) for each in (nn.Linear(32, 32), nn.Tanh()))), torch.randn(4, 32)
+    program = workbench.compile(module, x, dynamic_shapes=rows and [{0: rows}], cache=False)
+    assert len(program.manifest.sites) >= 12
+    assert 2 <= program.library.module["as_text"]().count("call  vm.builtin.alloc_tensor") <= 4
+    other = torch.randn(7 if rows else 4, 32)
+    assert relative_error(program.run(other), [module(other).detach().numpy()]) < 1e-5

@@ -18,7 +18,7 @@ from workbench.compiler.kernels.kernel import Kernel
 from workbench.compiler.machine_code import Parts, suits_parts
 from workbench.compiler.options import CODE, RELAX
 from workbench.compiler.pass_manager import loop_pass_context
-from workbench.compiler.passes.allocation import noting_fresh_results, reusable_blocks
+from workbench.compiler.passes.allocation import noting_fresh_results, reusable_blocks, shared_views
 from workbench.compiler.plan import Plan
 from workbench.compiler.symbolic import is_fixed, most, usual
 from workbench.runtime.arrays import pack_weights
@@ -81,8 +81,8 @@ def _library(
     passes = generic.dataflow_lower_passes(target) + generic.finalize_passes(target)
     if not plan.in_order:  # TVM would reuse a block that only a branch not taken has allocated, and crash
         passes = [each for each in passes if each.info.name != "StaticPlanBlockMemory"]
-    for after, added in (("CallTIRRewrite", noting_fresh_results(fresh)), ("LowerAllocTensor", reusable_blocks)):
-        passes.insert([each.info.name for each in passes].index(after) + 1, added)
+    added = {"CallTIRRewrite": [noting_fresh_results(fresh)], "LowerAllocTensor": [reusable_blocks, shared_views]}
+    passes = [step for each in passes for step in (each, *added.get(each.info.name, ()))]
     # A dump shows all the kernels after each pass.
     parts = (
         Parts(target, pipeline, len(plan.kernels), pool)

@@ -34,6 +34,26 @@ def reusable_blocks(module: tvm.IRModule) -> tvm.IRModule:
     return relax.transform.Normalize()(module)
 
 
+@module_pass
+def shared_views(module: tvm.IRModule) -> tvm.IRModule:
+    """Makes each view of a block once. The VM would make and free one for every call, which small kernels feel."""
+    main, module = module["main"], module.clone()
+    views, first = dict[Any, Any](), dict[Any, Any]()
+
+    def shared(binding: Any) -> Any:
+        if isinstance(call := binding.value, tvm.ir.Var):
+            first[binding.var] = first.get(call, call)
+        if op_name(call) not in ("relax.memory.alloc_tensor", "relax.reshape"):
+            return binding
+        key = tvm_ffi.StructuralKey([call.op, first.get(call.args[0], call.args[0]), *call.args[1:]])
+        first[binding.var] = earlier = views.setdefault(key, binding.var)
+        return binding if earlier.same_as(binding.var) else relax.VarBinding(binding.var, earlier)
+
+    body = relax.SeqExpr([relax.BindingBlock(list(map(shared, bindings_in(main.body))))], main.body.body)
+    module["main"] = relax.Function(main.params, body, main.ret_ty, main.is_pure, main.attrs)
+    return module
+
+
 def noting_fresh_results(found: list[int]) -> Any:
     """Returns a pass that lists the results which are no input, weight or constant, nor a view of another result."""
 

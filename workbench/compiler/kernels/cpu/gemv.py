@@ -15,7 +15,7 @@ from workbench.compiler.kernels.forms import ProductForm
 from workbench.compiler.kernels.kernel import ceil_div, divisors
 from workbench.compiler.kernels.loop_writer import LoopWriter
 
-AHEAD = 4096  # bytes to prefetch, over all streams. Only for weights in groups, since it slows float32
+AHEAD = 8192  # bytes to prefetch, over all streams. Only for weights in groups, since it slows float32
 WAYS = 4  # independent partial sums, shared among the streams
 
 
