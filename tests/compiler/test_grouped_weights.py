@@ -55,7 +55,8 @@ def layer_file(folder, rows, depth, columns, bits=4, block=32, has_zeros=False, 
         (X86 | {"mcpu": "cascadelake"}, "vpdpbusd_int4", (13, 96, 40), {}),
         (X86 | {"mcpu": "cascadelake"}, "vpdpbusd_int8_grouped", (1, 100, 16), {"bits": 8, "has_zeros": True}),
         (X86 | {"mcpu": "haswell"}, "vpmaddubsw_int4", (7, 128, 19), {"block": 64, "has_zeros": True}),
-        (X86 | {"mcpu": "haswell"}, "vpmaddubsw_int8_grouped", (9, 32, 24), {"bits": 8}),
+        (X86 | {"mcpu": "haswell"}, "vpmaddubsw_int8_grouped", (9, 32, 24), {"bits": 8, "has_zeros": True}),
+        (X86 | {"mcpu": "skylake-avx512"}, "vpmaddubsw_int8_grouped", (5, 64, 32), {"bits": 8}),
         (X86 | {"mcpu": "haswell"}, "fma_int4", (9, 70, 21), {"level": 0, "has_zeros": True}),
         (X86 | {"mcpu": "haswell"}, "fma_int8_grouped", (2, 64, 3), {"bits": 8}),
         (ARM, "sdot_int4", (7, 64, 10), {}),
@@ -69,13 +70,13 @@ def test_each_micro_kernel_is_exact(target, dot, sizes, form, tmp_path):
     (kernel,) = (each for each in plan.kernels.values() if each.flops)
     assert kernel.dot.name == dot and sum(each.nbytes for each in plan.weights) < weights.size * 2.5
     example = Example((data,), ((data @ weights).astype("float32"),), 1e-6)
-    needs(not (arm.reason_not_emulated if target is ARM else reason_not_runnable)(plan.target), "that CPU")
     program = build(plan, random_schedules(plan, 0) if form.get("has_zeros") else None)
     assert dot.startswith("fma") or dot.partition("_")[0] in program.source()
     program.example = example
     if target is ARM:
+        needs(not arm.reason_not_emulated(plan.target), "QEMU for ARM")
         assert arm.emulate(program.export(tmp_path / "program")) < 1e-6
-    else:
+    elif not reason_not_runnable(plan.target):  # QEMU has no AVX-512
         example.check(program.run(data))
 
 

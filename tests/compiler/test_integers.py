@@ -93,7 +93,7 @@ def test_sums_are_exact_at_random_shapes_and_schedules(target, largest, dot, tmp
     ],
 )
 def test_winograd_in_whole_numbers_is_exact_at_the_extremes(cpu, window, channels, is_full, tile, tmp_path):
-    needs(not reason_not_runnable(target := resolve_target(X86 | {"mcpu": cpu}, 2)), "that CPU")
+    target = resolve_target(X86 | {"mcpu": cpu}, 2)
     draw, pads = np.random.default_rng(channels), [each // 2 for each in window]
     weights, x = draw.choice([-127, 127], (19, channels, *window)), draw.choice([0, 255], (1, channels, 15, 16))
     x[:, :, :7], weights[0] = 255, 127 if is_full else weights[0]
@@ -108,8 +108,9 @@ def test_winograd_in_whole_numbers_is_exact_at_the_extremes(cpu, window, channel
     space = DecisionSpace(task.design_spaces)
     point = tuple(int(draw.integers(len(knob.options))) for knob in space.knobs)
     for schedules in ({}, {task.name: space.schedule(point, task.context(None, seed=1))}):
-        # Float32 rounds the sums that are past 2**24.
-        np.testing.assert_allclose(build(plan, schedules)(image), wanted, rtol=2e-7, atol=0.5)
+        program = build(plan, schedules)
+        if not reason_not_runnable(target):  # QEMU has no AVX-512
+            np.testing.assert_allclose(program(image), wanted, rtol=2e-7, atol=0.5)  # float32 rounds sums past 2**24
 
 
 @pytest.mark.parametrize("target", [None, X86 | {"mcpu": "haswell"}], ids=["host", "avx2"])

@@ -142,13 +142,15 @@ def _field(word: Any, place: Index, bits: int, is_signed: bool) -> Any:
 
 def _on_groups(weights: str) -> Iterator[GroupDot]:
     step: Any = {"words": (GROUP_WORDS, GROUP * GROUPED_BITS[weights] // 32), "unrolled": 1}
-    for needs, emit, registers in (
-        ("vpdpbusd", in_chain(instructions.vpdpbusd), (2, 2)),
-        ("sdot", in_chain(instructions.sdot), (2, 2)),
-        ("vpmaddubsw", nibble_pairs, (1, STEP_WORDS + 1)),
+    on_avx2 = nibble_pairs if weights == INT4 else in_chain(instructions.signed_pairs)
+    for needs, emit in (
+        ("vpdpbusd", in_chain(instructions.vpdpbusd)),
+        ("sdot", in_chain(instructions.sdot)),
+        ("vpmaddubsw", on_avx2),
     ):
         form = (INT8_GROUPED, weights), needs, emit, GROUP, "int32", "float32"
-        is_signed = needs == "sdot" and weights != INT4
+        registers = (1, STEP_WORDS + 1) if emit is nibble_pairs else (2, 2)
+        is_signed = needs != "vpdpbusd" and weights != INT4
         yield GroupDot(f"{needs}_{weights}", *form, registers=registers, is_signed=is_signed, **step)
     plain = ("float32", weights), "", None, 1, "int32", "float32"
     yield GroupDot(f"fma_{weights}", *plain, spare_registers=4, unrolled=8)

@@ -21,6 +21,7 @@ X86_NAMES = {  # for 256 and 512 bits
     "vpdpbusd": ("avx512.vpdpbusd.256", "avx512.vpdpbusd.512"),
     "vpdpwssd": ("avx512.vpdpwssd.256", "avx512.vpdpwssd.512"),
     "vpmaddubsw": ("avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512"),
+    "vpsignb": ("avx2.psign.b",),
     "vpmaddwd": ("avx2.pmadd.wd", "avx512.pmaddw.d.512"),
 }
 
@@ -72,12 +73,21 @@ def _pairs(unsigned: Any, signed: Any) -> Any:
     return _x86("vpmaddubsw", "int16", _as("int8", unsigned), _as("int8", signed))
 
 
-def _widened(pairs: Any, factor: int = 1) -> Any:
-    return _x86("vpmaddwd", "int32", pairs, _all(factor, pairs))
+def _widened(pairs: Any) -> Any:
+    return _x86("vpmaddwd", "int32", pairs, _all(1, pairs))
 
 
 def byte_pairs(sums: Any, words: Any, weights: list[Any]) -> Any:
     return sums + _widened(_pairs(words, *weights))
+
+
+def signed_pairs(sums: Any, weights: Any, words: list[Any]) -> Any:
+    """Moves the weights' signs to the data. A pair of products then fits 16 bits, if no datum is -128."""
+    weights, data = _as("int8", weights), _as("int8", *words)
+    sizes = tirx.call_llvm_pure_intrin(str(weights.ty.dtype), "llvm.abs", weights, tirx.const(False, "bool"))
+    if _lanes(data) == 64:  # AVX-512 has no vpsignb, but subtracts under a mask
+        return byte_pairs(sums, sizes, [tirx.Select(weights < _all(0, weights), _all(0, data) - data, data)])
+    return byte_pairs(sums, sizes, [_x86("vpsignb", "int8", data, weights)])
 
 
 def short_pairs(sums: Any, words: Any, weights: list[Any]) -> Any:
@@ -125,8 +135,5 @@ def in_chain(emit: Emit) -> EmitGroup:
 
 
 def nibble_pairs(data: list[Any], weights: list[Any]) -> list[Callable[[Any], Any]]:
-    """A group's products with nibbles just fit 16 bits. A weight of 8 bits is multiplied as two nibbles."""
-    nibbles = _nibbles(weights)
-    planes = {1: nibbles} if len(weights) < len(data) else {1: nibbles[::2], 16: nibbles[1::2]}
-    totals = (_widened(add_all(map(_pairs, plane, data)), factor) for factor, plane in planes.items())
-    return [functools.partial(operator.add, each) for each in totals]
+    """A whole group's products with nibbles just fit 16 bits."""
+    return [functools.partial(operator.add, _widened(add_all(map(_pairs, _nibbles(weights), data))))]
