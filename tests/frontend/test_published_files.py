@@ -182,8 +182,8 @@ def test_what_the_transformer_optimiser_and_the_tools_after_it_write(then, optim
         quantiser.process()
         model = quantiser.model
     onnx.save(model.model, path)
-    if then == "int8":
-        quantize_dynamic(path, path, extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT})
+    if then == "int8":  # without VNNI, ONNX Runtime's sums saturate unless the weights have 7 bits
+        quantize_dynamic(path, path, reduce_range=True, extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT})
     session, inputs = reference_session(str(path)), optimised[1]
     (wanted,) = session.run(None, {each.name: x for each, x in zip(session.get_inputs(), inputs, strict=True)})
     np.testing.assert_allclose(workbench.compile(path, inputs)(*inputs), wanted, atol=0.05 * np.abs(wanted).max())
@@ -192,7 +192,7 @@ def test_what_the_transformer_optimiser_and_the_tools_after_it_write(then, optim
 def test_a_dynamically_quantised_lstm(tmp_path):
     module, x = Function(lambda self, x: self.lstm(x)[0], lstm=nn.LSTM(8, 8, bidirectional=True)), torch.randn(3, 1, 8)
     torch.onnx.export(module, (x,), path := tmp_path / "m.onnx", dynamo=False)
-    quantize_dynamic(path, path, per_channel=True)
+    quantize_dynamic(path, path, per_channel=True, reduce_range=True)
     assert "DynamicQuantizeLSTM" in {node.op_type for node in onnx.load(path).graph.node}
     assert_like_onnx_runtime(path, x.numpy(), tolerance=0.03)
 

@@ -10,8 +10,16 @@ from bs4 import BeautifulSoup
 from workbench.reports.pages.tables import table_html, table_latex, table_markdown
 from workbench.reports.plots import print as printing
 from workbench.reports.plots.charts import grouped_bars
+from workbench.reports.plots.theme import new_plot
 
 TABLE = pd.DataFrame({"layer_name": ["a_b & 50% |x|", "[0] <b>\\"], "ms": [1.23456, None], "empty": None})
+
+
+@pytest.mark.parametrize("letters", [2, 8, 14, 16, 24])
+def test_a_long_title_stays_inside_its_figure(letters):
+    title = f"Latency of {'dense:240x320x160x640x80'[:letters]} as the searches go on"
+    plot, _ = new_plot(title, TABLE, evidence="lines modelled from its kernels, dots measured")
+    assert plot.figure.texts[0].get_window_extent().x1 < plot.figure.bbox.x1
 
 
 def test_tables_keep_text_as_text():

@@ -20,7 +20,7 @@ from workbench.common.statistics import MIN_ROUNDS, TOO_FEW
 PALETTE = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#000000"]
 MARKERS = "os^DvPX*"
 OURS, OTHERS, LIMIT = PALETTE[0], "#9aa3ad", PALETTE[5]
-TICK_GAP_INCHES, TITLE_LETTERS = 0.05, 100
+TICK_GAP_INCHES, TITLE_LETTERS = 0.05, 90
 STYLE = {
     "axes.prop_cycle": rcsetup.cycler(color=PALETTE),
     "axes.titlesize": "medium",
