@@ -8,7 +8,6 @@ import pytest
 import torch
 import tvm
 from helpers import Function, families, needs, plan_of, torch_outputs
-from scipy.special import erf
 from torch import nn
 
 import workbench
@@ -146,14 +145,6 @@ def test_a_tensor_is_rounded_only_if_all_its_readers_can_bear_it(other_reader, s
     plan = plan_of(module, torch.randn(4, 32), target=ZEN_4, dtype="bfloat16")
     (first,) = (each for each in plan.kernels.values() if each.signature == "4x16x32")
     assert first.operands[-1].dtype == stored
-
-
-def test_the_short_error_function_is_close_and_has_exact_tails():
-    module = Function(lambda m, x: torch.erf(m.scale(x)), scale=nn.Linear(2, 16, bias=False))
-    module.scale.weight.data = torch.tensor([[1.0, 0.0]]).repeat(16, 1) * torch.arange(-8.0, 8)[:, None]
-    x = torch.stack([torch.cat([torch.arange(255) / 64, torch.tensor([2.0**70])]), torch.zeros(256)], 1)
-    found, wanted = build(plan_of(module, x, dtype="bfloat16"))(x.numpy()), erf(module.scale(x).detach().numpy())
-    assert np.abs(found - wanted).max() < 4e-5 and (found == wanted)[np.abs(wanted) == 1].all()
 
 
 def test_stock_tvm_agrees_with_each_kernel_that_the_tuner_checks_against_it():

@@ -282,10 +282,16 @@ def test_every_winograd_transform_is_a_convolution(taps):
 
 
 @pytest.mark.parametrize(
-    ("function", "absolute"), [(torch.exp, 1e-37), (torch.sigmoid, 1e-37), (torch.tanh, 0), (torch.erf, 5e-7)]
+    ("function", "absolute"), [(torch.exp, 1e-37), (torch.sigmoid, 1e-37), (torch.tanh, 0), (torch.erf, 0)]
 )
 def test_vector_maths_over_the_whole_range(function, absolute):
     special = torch.tensor([0.0, 1e-20, -1e-6, 88.5, 88.7, 1e4, -1e4, torch.inf, -torch.inf, torch.nan])
     values = torch.cat([torch.linspace(-88, 88, 5001), torch.linspace(-2, 2, 5001), special])
     actual = build(plan_of(Function(lambda _, x: function(x)), values))(values)
     np.testing.assert_allclose(actual, function(values.double()).float(), rtol=3e-6, atol=absolute)
+
+
+def test_the_error_function_is_close_and_has_exact_tails():
+    values = torch.cat([torch.linspace(-6, 6, 100_001), torch.tensor([2.0**70, -3e38])])
+    actual, wanted = build(plan_of(Function(lambda _, x: x.erf()), values))(values), values.double().erf().numpy()
+    assert np.abs(actual - wanted).max() < 5e-7 and (np.abs(actual)[values.abs() > 3.9] == 1).all()

@@ -4,28 +4,20 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import tvm
 from numpy.polynomial import Chebyshev, Polynomial
 from tvm import tirx
 
 from workbench.compiler.graph.nodes import BYTES
 from workbench.compiler.ir import mapping, op_name
-from workbench.compiler.kernels.blocks import STORES_BFLOAT16
 
 LN2_HIGH = 355 / 512  # few bits, so that its product with the exponent is exact
 EXP_SERIES = Chebyshev.interpolate(lambda x: math.e**x, 6, domain=[-0.35, 0.35]).convert(kind=Polynomial).coef
 
-# Abramowitz and Stegun, Handbook of Mathematical Functions, 7.1.26: absolute error under 1.5e-7.
-ERF_SCALE = 0.3275911
-ERF_SERIES = (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
-# erf(x) / x as a polynomial in x squared: absolute error under 4e-5.
-SHORT_ERF_END = 3.0
-SHORT_ERF_SERIES = (
-    Chebyshev.interpolate(np.vectorize(lambda t: math.erf(t**0.5) / t**0.5), 8, domain=[0, SHORT_ERF_END**2])
-    .convert(kind=Polynomial)
-    .coef
-)
+# erf(x) / x as a ratio of polynomials in x squared: a minimax fit up to the end, with a relative error of 2e-8.
+ERF_END = 3.875
+ERF_NUMERATOR = (1.1283791, 0.18876979, 0.052571785, 0.0037055474, 0.00028534158, 2.0872187e-06)
+ERF_DENOMINATOR = (1.0, 0.50062567, 0.1134684, 0.0148483245, 0.0011512765, 3.8498136e-05)
 
 
 def _let(value: Any, body: Callable[[Any], Any]) -> Any:
@@ -66,19 +58,11 @@ def tanh(argument: Any) -> Any:
 
 
 def erf(argument: Any) -> Any:
-    def odd(x: Any) -> Any:
-        tail = _let(1.0 / (tirx.abs(x) * ERF_SCALE + 1.0), lambda t: _horner(ERF_SERIES, t)) * exp(-(x * x))
-        return _let(1.0 - tail, lambda value: tirx.Select(x < 0.0, -value, value))
-
-    return _let(argument, odd)
-
-
-def short_erf(argument: Any) -> Any:
-    """Takes half the work, and is exact enough beside bfloat16. Clamping it to one makes its tails exact."""
+    """Past the fit's end the value grows with x, and clamping it to one makes the tails exact."""
 
     def odd(x: Any) -> Any:
-        square = tirx.Min(tirx.const(SHORT_ERF_END**2, "float32"), x * x)
-        value = x * _let(square, lambda t: _horner(SHORT_ERF_SERIES.tolist(), t))
+        square = tirx.Min(tirx.const(ERF_END**2, "float32"), x * x)
+        value = _let(square, lambda t: x * _horner(ERF_NUMERATOR, t) / _horner(ERF_DENOMINATOR, t))
         return tirx.Min(tirx.const(1, "float32"), tirx.Max(tirx.const(-1, "float32"), value))
 
     return _let(argument, odd)
@@ -87,10 +71,9 @@ def short_erf(argument: Any) -> Any:
 FUNCTIONS = {"exp": exp, "sigmoid": sigmoid, "tanh": tanh, "erf": erf}
 
 
-def _replaced(call: tvm.ir.Call, function: tirx.PrimFunc) -> Any:
+def _replaced(call: tvm.ir.Call, _: tirx.PrimFunc) -> Any:
     """Computes these functions in float32 by vector arithmetic. LLVM would call libm once for each lane."""
-    name = op_name(call).rpartition(".")[2]
-    replacement = short_erf if name == "erf" and STORES_BFLOAT16 in function.attrs else FUNCTIONS.get(name)
+    replacement = FUNCTIONS.get(op_name(call).rpartition(".")[2])
     return replacement(call.args[0]) if replacement and str(call.ty.dtype) == "float32" else call
 
 
