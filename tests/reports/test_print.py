@@ -10,7 +10,7 @@ from bs4 import BeautifulSoup
 from workbench.reports.pages.tables import table_html, table_latex, table_markdown
 from workbench.reports.plots import print as printing
 from workbench.reports.plots.charts import grouped_bars
-from workbench.reports.plots.theme import new_plot
+from workbench.reports.plots.theme import new_plot, png_of
 
 TABLE = pd.DataFrame({"layer_name": ["a_b & 50% |x|", "[0] <b>\\"], "ms": [1.23456, None], "empty": None})
 
@@ -20,6 +20,17 @@ def test_a_long_title_stays_inside_its_figure(letters):
     title = f"Latency of {'dense:240x320x160x640x80'[:letters]} as the searches go on"
     plot, _ = new_plot(title, TABLE, evidence="lines modelled from its kernels, dots measured")
     assert plot.figure.texts[0].get_window_extent().x1 < plot.figure.bbox.x1
+
+
+@pytest.mark.parametrize("slowest", [0.111, 0.112])
+def test_a_tick_at_the_end_of_an_axis_stays_inside_a_column(slowest):
+    names = ["dense:64x64x64, untuned", "dense:64x64x64, tuned"]
+    table = pd.DataFrame({"name": names, "by": "a", "ms": [0.008, slowest]})
+    figure = printing._in_a_column(grouped_bars("Times", table, "name", "by", "ms", "ms").figure)
+    figure.set_dpi(220)
+    png_of(figure)
+    (last,) = (each for each in figure.axes[0].get_xticklabels() if each.get_text() == "0.14")
+    assert last.get_window_extent().x1 <= figure.bbox.x1
 
 
 def test_tables_keep_text_as_text():

@@ -90,23 +90,24 @@ def with_error_bars(title: str, rows: pd.DataFrame, of_ratios: bool = False) -> 
 
 
 def png_of(figure: Figure) -> bytes:
-    """Draw a figure. If the labels of a horizontal axis crowd each other, draw it again with fewer."""
+    """Draw a figure. If the labels of a horizontal axis crowd each other or leave the figure, draw it again."""
     figure.savefig(image := io.BytesIO(), format="png", dpi=figure.dpi)
-    if [axes for axes in figure.axes if _thin_out(axes.xaxis)]:
+    if [axes for axes in figure.axes if _settle_ticks(axes.xaxis)]:
         figure.savefig(image := io.BytesIO(), format="png", dpi=figure.dpi)
     return image.getvalue()
 
 
-def _thin_out(axis: Any) -> bool:
-    """Drop labels until those that are left stand apart. Returns whether any was dropped."""
+def _settle_ticks(axis: Any) -> bool:
+    """Drop labels until those that are left stand apart. Returns whether the figure needs a new layout."""
     low, high = sorted(axis.get_view_interval())
     labels = [each for each in axis.get_ticklabels() if each.get_text() and low <= each.get_position()[0] <= high]
     boxes = [each.get_window_extent().padded(TICK_GAP_INCHES / 2 * axis.figure.dpi) for each in labels]
     steps = range(1, len(boxes) + 1)
     step = next((n for n in steps if not any(a.overlaps(b) for a, b in itertools.pairwise(boxes[::n]))), 1)
-    if step > 1:
+    # The ticks and the axes' width depend on each other, so a layout makes room for the last label only if they stay.
+    if is_unsettled := step > 1 or any(each.get_window_extent().x1 > axis.figure.bbox.x1 for each in labels):
         axis.set_ticks(*zip(*((each.get_position()[0], each.get_text()) for each in labels[::step]), strict=True))
-    return step > 1
+    return is_unsettled
 
 
 def short(text: str, width: int = 44) -> str:
