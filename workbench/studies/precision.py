@@ -93,9 +93,7 @@ class PrecisionStudy(Study[Precision]):
         given, fact, timed = self.parameters, self.run.fact, self.results.query("status == 'ok'")
         budget = f"a loss of {100 * fact('budget', given.max_loss):g}%"
         for best in timed[timed.chosen].itertuples():
-            where = (
-                f"On {device(best.target, fact)}, the search for the fastest program within {budget} chose {best.dtype}"
-            )
+            where = f"On {device(best.target, fact)}, the search chose {best.dtype} to stay within {budget}"
             against = "" if best.dtype == EXACT else " " + compared(best, "That", "float32", fact)
             yield f"{where}. It takes {latency(best)}, and loses {_percent(best.loss)}.{against}"
         for row in timed.query("variant != @OURS and dtype == @DEFAULT and loss >= 0").itertuples():

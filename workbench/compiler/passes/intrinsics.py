@@ -14,7 +14,7 @@ from workbench.compiler.ir import mapping, op_name
 LN2_HIGH = 355 / 512  # few bits, so that its product with the exponent is exact
 EXP_SERIES = Chebyshev.interpolate(lambda x: math.e**x, 6, domain=[-0.35, 0.35]).convert(kind=Polynomial).coef
 
-# erf(x) / x as a ratio of polynomials in x squared: a minimax fit up to the end, with a relative error of 2e-8.
+# erf(x) / x as a ratio of polynomials in x squared: a minimax fit for x from 0 to ERF_END.
 ERF_END = 3.875
 ERF_NUMERATOR = (1.1283791, 0.18876979, 0.052571785, 0.0037055474, 0.00028534158, 2.0872187e-06)
 ERF_DENOMINATOR = (1.0, 0.50062567, 0.1134684, 0.0148483245, 0.0011512765, 3.8498136e-05)
@@ -58,7 +58,7 @@ def tanh(argument: Any) -> Any:
 
 
 def erf(argument: Any) -> Any:
-    """Past the fit's end the value grows with x, and clamping it to one makes the tails exact."""
+    """Past ERF_END the value grows with x, and clamping it to one makes the tails exact."""
 
     def odd(x: Any) -> Any:
         square = tirx.Min(tirx.const(ERF_END**2, "float32"), x * x)

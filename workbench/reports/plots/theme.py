@@ -104,7 +104,7 @@ def _settle_ticks(axis: Any) -> bool:
     boxes = [each.get_window_extent().padded(TICK_GAP_INCHES / 2 * axis.figure.dpi) for each in labels]
     steps = range(1, len(boxes) + 1)
     step = next((n for n in steps if not any(a.overlaps(b) for a, b in itertools.pairwise(boxes[::n]))), 1)
-    # The ticks and the axes' width depend on each other, so a layout makes room for the last label only if they stay.
+    # Each layout may choose new ticks. Fixing them lets the next layout make room for the last label.
     if is_unsettled := step > 1 or any(each.get_window_extent().x1 > axis.figure.bbox.x1 for each in labels):
         axis.set_ticks(*zip(*((each.get_position()[0], each.get_text()) for each in labels[::step]), strict=True))
     return is_unsettled
