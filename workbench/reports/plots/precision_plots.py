@@ -7,7 +7,17 @@ import pandas as pd
 from matplotlib.lines import Line2D
 
 from workbench.reports.plots.charts import MILLISECONDS, errors, grouped_bars
-from workbench.reports.plots.theme import LIMIT, MARKERS, Plot, colours, new_plot, of_all, plain_log_axis, short
+from workbench.reports.plots.theme import (
+    LIMIT,
+    MARKERS,
+    Plot,
+    colours,
+    new_plot,
+    of_all,
+    plain_log_axis,
+    short,
+    with_error_bars,
+)
 
 LEAST_PERCENT = 0.01  # a smaller loss is drawn here
 KINDS = ["bfloat16", "int8", "int8_grouped", "int4", "float32", "a mix"]  # in the order of their colours
@@ -23,7 +33,7 @@ def trade_off(results: pd.DataFrame, budget: float) -> Plot | None:
     rows = rows.assign(percent=(100 * rows.loss).clip(LEAST_PERCENT, 1e3), kind=kinds)
     palette = {name: colour for name, colour in colours(KINDS).items() if name in set(rows.kind)}
     markers = dict(zip(rows.variant.unique(), MARKERS, strict=False))
-    plot, axes = new_plot("Latency against loss, with 95% intervals", rows, 4.8)
+    plot, axes = new_plot(with_error_bars("Latency against loss", rows), rows, 4.8)
     for (variant, kind), some in rows.groupby(["variant", "kind"], sort=False):
         style = {"fmt": markers[variant], "color": palette.get(kind), "markersize": 8, "elinewidth": 1, "alpha": 0.85}
         style |= {} if kind in palette else DEFAULT_STYLE
