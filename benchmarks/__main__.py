@@ -28,6 +28,8 @@ BENCHMARKS = (
     "verdicts",
     "gate",
     "profiler",
+    "faults",
+    "kernelbench",
     "across_tasks",
     "throughput",
     "arena",

@@ -62,12 +62,20 @@ def cpu_flags() -> set[str]:
 
 def cache_bytes(level: int) -> int | None:
     """Return the size of a core's data cache, where Linux tells it."""
+    return int(size[1]) * 1024 if (size := re.fullmatch(r"(\d+)K", _cache_fact(level, "size"))) else None
+
+
+def cache_ways(level: int) -> int:
+    """Return how many lines one set of a data cache holds, or 0 if Linux does not tell."""
+    return int(_cache_fact(level, "ways_of_associativity") or 0)
+
+
+def _cache_fact(level: int, name: str) -> str:
     for index in range(4):
         folder = f"sys/devices/system/cpu/cpu{usable_cpus()[0]}/cache/index{index}"
-        size = re.fullmatch(r"(\d+)K", _text(f"{folder}/size"))
-        if size and _text(f"{folder}/level") == str(level) and _text(f"{folder}/type") != "Instruction":
-            return int(size[1]) * 1024
-    return None
+        if _text(f"{folder}/level") == str(level) and _text(f"{folder}/type") != "Instruction":
+            return _text(f"{folder}/{name}")
+    return ""
 
 
 def _cpu_info(key: str) -> str:

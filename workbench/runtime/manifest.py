@@ -99,8 +99,15 @@ class Manifest(pydantic.BaseModel):
 
     def kernel_module(self) -> tvm.IRModule:
         """Return the scheduled kernels, each under its name."""
-        functions = {name: tvm.ir.load_json(kernel.function) for name, kernel in self.kernels.items()}
-        return tvm.IRModule({name: each.with_attr("global_symbol", name) for name, each in functions.items()})
+        return tvm.IRModule({name: self.kernel(name) for name in self.kernels})
+
+    def kernel(self, name: str) -> tvm.tirx.PrimFunc:
+        return tvm.ir.load_json(self.kernels[name].function).with_attr("global_symbol", name)
+
+    def build(self, name: str) -> tvm.runtime.Module:
+        """Build one kernel exactly as the program has it. The compiler must have been imported."""
+        with self.lowering():
+            return tvm.tirx.build(self.kernel(name), self.code_target, pipeline=self.pipeline)
 
     @property
     def flops(self) -> int:

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from workbench.compiler.kernels.hvx import VECTOR_BYTES
@@ -36,13 +37,13 @@ class InnerLoop:
     @property
     def vectors_stored(self) -> float:
         """On Hexagon, how many vectors of output an iteration writes. Stores to the stack do not count."""
-        stores = filter(None, map(_HEXAGON_STORE.match, _instructions(self.text)))
+        stores = filter(None, map(_HEXAGON_STORE.match, instructions_in(self.text)))
         return sum(_STORE_BYTES.get(each[1], 0) for each in stores if not re.match("r(29|30)", each[2])) / VECTOR_BYTES
 
     @property
     def hvx_mix(self) -> dict[str, int]:
         """On Hexagon, the number of instructions of each kind."""
-        kinds = Counter(map(_hvx_kind, _instructions(self.text)))
+        kinds = Counter(map(_hvx_kind, instructions_in(self.text)))
         return {kind: kinds[kind] for kind in HVX_KINDS}
 
 
@@ -56,6 +57,11 @@ def readable(assembly: str) -> str:
 def innermost_loops(assembly: str) -> list[InnerLoop]:
     """Return the loops that contain no other loop."""
     lines = readable(assembly).splitlines()
+    return [counted("\n".join(lines[start : end + 1]), assembly) for start, end in loop_spans(lines)]
+
+
+def loop_spans(lines: Sequence[str]) -> list[tuple[int, int]]:
+    """Return the first and the last line of each innermost loop."""
     labels = {line[:-1]: number for number, line in enumerate(lines) if line.endswith(":")}
     ends: dict[int, int] = {}  # the last line of each loop, by its first
     for number, line in enumerate(lines):
@@ -66,10 +72,8 @@ def innermost_loops(assembly: str) -> list[InnerLoop]:
             last = next(at for at in range(number, len(lines)) if "}" in lines[at]) if "jump" in line else number
             ends[labels[found[1]]] = last  # on Hexagon, the jump's whole packet belongs to the loop
     innermost = [(a, b) for a, b in ends.items() if not any(a < c and d <= b for c, d in ends.items())]
-    texts = ("\n".join(lines[start : end + 1]) for start, end in innermost)
-    has_frame = bool(re.search(r"movq\s+%rsp, %rbp", assembly))
     # A jump back to a shared exit is no loop.
-    return [_counted(text, has_frame) for text in texts if not re.search(r"\bretq?\b|return|jumpr r31", text)]
+    return [(a, b) for a, b in innermost if not re.search(r"\bretq?\b|return|jumpr r31", "\n".join(lines[a : b + 1]))]
 
 
 def busiest_loop(assembly: str, marked: str = "") -> InnerLoop | None:
@@ -89,7 +93,7 @@ def uses_hvx_floats(assembly: str) -> bool:
     return bool(re.search(r"\bv\d+(:\d+)?\.(qf16|qf32|hf|sf)\b", assembly))
 
 
-def _instructions(text: str) -> list[str]:
+def instructions_in(text: str) -> list[str]:
     lines = (line.strip() for line in text.splitlines())
     return [line for line in lines if line and line[0] not in "{}." and not line.endswith(":")]
 
@@ -101,19 +105,20 @@ def _weight(loop: InnerLoop) -> tuple[int, ...]:
 
 def _opcodes(loop: InnerLoop) -> Counter[str]:
     """Count a loop's instructions, without the registers and offsets that differ from one build to another."""
-    return Counter(re.sub(r"%[re]\w+|-?\d+", "", each) for each in _instructions(loop.text))
+    return Counter(re.sub(r"%[re]\w+|-?\d+", "", each) for each in instructions_in(loop.text))
 
 
-def _counted(text: str, has_frame: bool) -> InnerLoop:
-    instructions = _instructions(text)
-    kinds = [_access(each) for each in instructions]
+def counted(text: str, assembly: str) -> InnerLoop:
+    """Count the instructions of `text`, which is a part of `assembly`."""
+    instructions, has_frame = instructions_in(text), "movq\t%rsp, %rbp" in assembly
+    kinds = [memory_access(each) for each in instructions]
     on_stack = [bool(_STACK.search(each)) or (has_frame and "(%rbp)" in each) for each in instructions]
     spills = sum(bool(kind) and stack for kind, stack in zip(kinds, on_stack, strict=True))
     fmas = sum(bool(_FMA.search(each)) for each in instructions)
     return InnerLoop(len(instructions), fmas, kinds.count("load"), kinds.count("store"), spills, text)
 
 
-def _access(instruction: str) -> str:
+def memory_access(instruction: str) -> str:
     if re.match(r"lea|nop|prefetch|prfm", instruction):
         return ""
     if re.search(r"\(%|\(,%", instruction):  # x86, where the destination comes last
@@ -123,7 +128,23 @@ def _access(instruction: str) -> str:
     return "load" if re.match(r"v?ld", instruction) else "store" if re.match(r"v?st", instruction) else ""
 
 
+def is_move(instruction: str) -> bool:
+    """Return whether an instruction only loads, stores or copies a register, and so needs no arithmetic unit."""
+    is_copy = re.match(r"v?mov(?!msk)\w*\s+%[xyz]mm\d+, %[xyz]mm\d+$|prefetch|prfm", instruction)
+    return bool(
+        is_copy or (memory_access(instruction) and re.match(r"v?(mov|p?broadcast|ld|st)|push|pop", instruction))
+    )
+
+
+def vector_bytes(instruction: str) -> int:
+    """Return how many bytes of a vector register an instruction works on, or 0 if it uses none."""
+    if registers := re.findall(r"%([xyz])mm", instruction):
+        is_single = re.match(r"(?!vp|vbroadcast)\w+s[sd]\s|vcvtt?s[sdi]2s|v?mov[dq]\s", instruction)
+        return 4 if is_single else 16 << "xyz".index(max(registers))
+    return 16 if _VECTOR.search(instruction) else 4 if re.search(r"\b[sdh]\d+\b", instruction) else 0
+
+
 def _hvx_kind(instruction: str) -> str:
     if "vmem" in instruction:
-        return f"hvx_{_access(instruction)}s"
+        return f"hvx_{memory_access(instruction)}s"
     return "hvx_other" if re.search(r"\b(v\d+|q[0-3])\b", instruction) else "scalar"

@@ -7,30 +7,33 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import numpy as np
 import pandas as pd
 import tvm
 from pydantic import Field
 
 from workbench.common import host
-from workbench.common.errors import InputError, NoDeviceError
+from workbench.common.errors import InputError, NoDeviceError, RunError
 from workbench.common.progress import progress
 from workbench.common.validation import Amount, validated
 from workbench.compiler.kernels import hvx
 from workbench.compiler.targets.resolving import TargetLike, resolve_target
 from workbench.lab.devices.emulators import arm
-from workbench.lab.devices.finding import find_device_spec
+from workbench.lab.devices.finding import find_device_spec, name_of
 from workbench.lab.devices.options import Devices
 from workbench.lab.devices.spec import DeviceSpec
+from workbench.lab.explaining.explanation import Explanation, explain
 from workbench.lab.own_kernels.checked import CheckedKernel
 from workbench.lab.own_kernels.roofline import COLUMNS as ROOFLINE_COLUMNS
-from workbench.lab.own_kernels.roofline import rooflines
+from workbench.lab.own_kernels.roofline import SECONDS, rooflines
 from workbench.lab.own_kernels.spaces import ScheduleFunction, UserKernel
+from workbench.lab.trials.races import race_kernels
 from workbench.lab.tuning.journal import COLUMNS, search_folder
 from workbench.lab.tuning.kernels import tune_kernels
 from workbench.lab.tuning.loop import TuningArguments
 from workbench.runtime.targets import is_hexagon
 
-ROOFLINE_ROUNDS = 9
+ROUNDS = 9
 
 
 class _Settings(Devices):
@@ -47,7 +50,22 @@ class Kernel(CheckedKernel):
 
     def roofline(self) -> pd.DataFrame:
         """Return one row with the kernel's time, GFLOPS and FLOPs per byte, and its share of the CPU's limits."""
-        return rooflines({self.name: self}, ROOFLINE_ROUNDS)[ROOFLINE_COLUMNS]
+        return rooflines({self.name: self}, ROUNDS)[ROOFLINE_COLUMNS]
+
+    def explain(self) -> Explanation:
+        """Time the kernel, and say what limits it and what to try. It must run on this machine's CPU."""
+        if not self.spec.is_own_cpu:
+            raise InputError(f"explain: it needs this machine's CPU, and {self.name} runs on {name_of(self.spec)}")
+        with progress(f"Explaining {self.name}"):
+            (row,) = race_kernels(self.spec, {"": (self.task.workload, self.sch.mod)}, ROUNDS, SECONDS).values()
+            if row.status != "ok":
+                raise RunError(f"{self.name} could not be timed: {row.comment}")
+            (name,) = self.program.manifest.kernels
+            return explain(self.program, self.example.inputs, name, float(np.median(row.samples_ms)))
+
+    def export(self, folder: str | Path, *, standalone: bool = False) -> Path:
+        """Write the kernel as a program, for `workbench.load`. The arguments are those of a program's `export`."""
+        return self.program.export(folder, standalone=standalone)
 
     def tune(
         self,

@@ -18,6 +18,7 @@ from workbench.lab.devices.device import Counts, OwnCpu
 from workbench.lab.devices.finding import name_of
 from workbench.lab.devices.spec import SLOWEST_FLOPS, DeviceSpec
 from workbench.lab.own_kernels import running
+from workbench.lab.own_kernels.as_program import program_of
 from workbench.lab.own_kernels.definition import as_function, count_operations
 from workbench.lab.own_kernels.extremes import check_extremes
 from workbench.lab.own_kernels.generated_code import generate, marked_assembly, source
@@ -29,6 +30,7 @@ from workbench.lab.timing.results import Evidence
 from workbench.lab.trials.runner import open_function
 from workbench.runtime.checking import Outputs
 from workbench.runtime.example import Example
+from workbench.runtime.program import Program
 from workbench.runtime.targets import describe, is_gpu, parse_target, threads_of
 from workbench.runtime.threads import use_threads
 
@@ -146,6 +148,11 @@ class CheckedKernel:
         if is_gpu(self.target):
             return None
         return busiest_loop(self.source(), generate(marked_assembly, self.task, self.sch))
+
+    @functools.cached_property
+    def program(self) -> Program:
+        """A program that only calls this kernel."""
+        return program_of(self.task, self.example)
 
     def __repr__(self) -> str:
         if isinstance(self.place, str):

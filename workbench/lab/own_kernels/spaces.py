@@ -43,6 +43,10 @@ class UserKernel(FunctionKernel):
         return DecisionSpace([self.start]).size > 1
 
     @property
+    def is_own(self) -> bool:
+        return True
+
+    @property
     def flops(self) -> int:
         return count_operations(self.function.body)
 

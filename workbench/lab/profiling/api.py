@@ -14,10 +14,12 @@ from workbench.frontend.loading import load
 from workbench.lab.devices.finding import find_device_spec
 from workbench.lab.devices.options import Devices, TimingOptions
 from workbench.lab.devices.spec import DeviceSpec
+from workbench.lab.own_kernels.checked import CheckedKernel
 from workbench.lab.profiling.profile import Profile
 from workbench.lab.profiling.timelines import Timeline, record_timelines, timeline_here
 from workbench.lab.races.race import example_of, is_decoder
 from workbench.lab.timing.limits import measure_limits
+from workbench.runtime.checking import Arrays
 from workbench.runtime.manifest import read_manifest
 from workbench.runtime.program import Program
 from workbench.runtime.ranges import inputs_at
@@ -27,7 +29,7 @@ from workbench.runtime.signature import as_call
 def profile(
     model: Any, inputs: Any = None, *, sizes: Iterable[Any] | None = None, rounds: int = 15, **options: Any
 ) -> Profile | dict[Any, Profile]:
-    """Time each kernel of a compiled program, an exported folder, a decoder, or anything that `compile` takes.
+    """Time each kernel of a program, an exported folder, a decoder, a kernel, or anything that `compile` takes.
 
     Args:
         inputs: What to time it on; by default, the example that it was compiled with. For a decoder, the token ids
@@ -52,6 +54,8 @@ def profile(
         if options or devices:
             raise InputError(f"{', '.join(options | devices)}: the decoder is already compiled, for this CPU")
         return _of_decoder(model, inputs, sizes, timing.rounds)
+    if is_kernel := isinstance(model, CheckedKernel):
+        own_spec, model = model.spec, model.program
     if is_folder or isinstance(model, Program):
         if options:
             raise InputError(f"{', '.join(options)}: the program is already compiled")
@@ -64,12 +68,14 @@ def profile(
     example = example_of(program)
     timed = tuple(program.checked(given or example.inputs))  # refuses a wrong shape here, with its own message
     calls = {None: timed} if sizes is None else inputs_at(program.manifest.ranges, timed, sizes)
-    spec = find_device_spec(program.target, timing, fixed_threads=True)
+    spec = own_spec if is_kernel and not devices else find_device_spec(program.target, timing, fixed_threads=True)
+    spec.require_clock("the kernel")
     with tempfile.TemporaryDirectory() as scratch:
         is_as_stored = is_folder and program.manifest == read_manifest(Path(model))
         folder = Path(model) if is_as_stored else program.export(Path(scratch, "program"))
         timelines = [record_timelines([folder], timing.rounds, inputs=each, spec=spec)[0] for each in calls.values()]
-    return _profiles(dict(zip(calls, timelines, strict=True)), spec)
+    subjects = {size: (program, each) for size, each in calls.items()}
+    return _profiles(dict(zip(calls, timelines, strict=True)), subjects, spec)
 
 
 def _of_decoder(decoder: Any, token_ids: Any, sizes: Iterable[Any] | None, rounds: int) -> Profile | dict[Any, Profile]:
@@ -78,13 +84,19 @@ def _of_decoder(decoder: Any, token_ids: Any, sizes: Iterable[Any] | None, round
         counts and all(isinstance(each, numbers.Integral) and int(each) > 0 for each in counts)
     ):
         raise InputError(f"sizes: must be a list of numbers of tokens, got {sizes!r}")
-    passes = ((each, *decoder.next_pass(token_ids, each or 1)) for each in counts)
-    timelines = {each: timeline_here(program, inputs, rounds) for each, program, inputs in passes}
-    return _profiles(timelines, DeviceSpec(str(decoder.target)))
+    subjects, timelines = {}, {}
+    for count in counts:
+        subjects[count] = program, inputs = decoder.next_pass(token_ids, count or 1)
+        timelines[count] = timeline_here(program, inputs, rounds)
+    return _profiles(timelines, subjects, DeviceSpec(str(decoder.target)))
 
 
-def _profiles(timelines: Mapping[Any, Timeline], spec: DeviceSpec) -> Profile | dict[Any, Profile]:
+def _profiles(
+    timelines: Mapping[Any, Timeline], subjects: Mapping[Any, tuple[Program, Arrays]], spec: DeviceSpec
+) -> Profile | dict[Any, Profile]:
     families = (kernel.family for each in timelines.values() for kernel in each.manifest.kernels.values())
     limits = measure_limits(spec, narrow_type(families))
-    profiles = {size: Profile(each, limits) for size, each in timelines.items()}
+    profiles = {
+        size: Profile(each, limits, subjects[size] if spec.is_own_cpu else None) for size, each in timelines.items()
+    }
     return profiles.get(None, profiles)

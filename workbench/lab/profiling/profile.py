@@ -12,16 +12,20 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import tvm
 
+from workbench.common.errors import InputError
 from workbench.common.files import write_atomically
 from workbench.common.statistics import Interval, spread, verdict
 from workbench.common.tables import counted, number
+from workbench.common.validation import nearest
 from workbench.compiler.graph.nodes import describe_shapes
 from workbench.compiler.kernels.assembly import readable
 from workbench.compiler.kernels.forms import COPY
+from workbench.lab.explaining.explanation import Explanation, explain
 from workbench.lab.profiling.timelines import Timeline
 from workbench.lab.timing.limits import Limits, roofline_share
+from workbench.runtime.checking import Arrays
+from workbench.runtime.program import Program
 
 # For each kernel call: the layers that it computes, and its milliseconds in each round.
 LayerTimes = Sequence[tuple[Sequence[str], np.ndarray]]
@@ -36,6 +40,8 @@ class Profile:
 
     timeline: Timeline
     limits: Limits
+    # For `explain`, which runs it again: the program and its inputs. None if it ran on another device.
+    subject: tuple[Program, Arrays] | None = None
 
     def __repr__(self) -> str:
         operators, time = self.operators, number(self.summary["end_to_end_ms"])
@@ -162,15 +168,33 @@ class Profile:
 
     def code(self, kernel: str) -> dict[str, str]:
         """Return a kernel's scheduled TensorIR, and its assembly or GPU code."""
-        manifest = self.timeline.manifest
-        function = tvm.ir.load_json(manifest.kernels[kernel].function).with_attr("global_symbol", kernel)
-        with manifest.lowering():
-            library = tvm.tirx.build(function, manifest.code_target, pipeline=manifest.pipeline)
+        function, library = self.timeline.manifest.kernel(kernel), self.timeline.manifest.build(kernel)
         if library.imports:
             return {"TensorIR": function.script(), "Device code": library.imports[0].inspect_source()}
         assembly = readable(library.inspect_source("asm"))
         body = re.search(r"^.*_compute_:$", assembly, re.MULTILINE)  # what comes before it checks the arguments
         return {"TensorIR": function.script(), "Assembly": assembly[body.start() :] if body else assembly}
+
+    def explain(self, layer: str | None = None) -> Explanation:
+        """Say what limits a kernel, and what to try.
+
+        Args:
+            layer: The name of a layer, which stands for its slowest kernel, or of a kernel. By default, the slowest.
+
+        Raises:
+            InputError: There is no such layer, or the program did not run on this machine's CPU.
+        """
+        if not self.subject:
+            raise InputError("explain: it needs a program or a kernel that runs on this machine's CPU")
+        calls = self.calls
+        calls["names"] = [(*layers, kernel) for kernel, (layers, _) in zip(calls.kernel, self._sites(), strict=True)]
+        named = calls[[layer is None or _is_among(layer, names) for names in calls.names]]
+        if named.empty:
+            known = sorted({name for names in calls.names for name in names})
+            hint = f"; the nearest is {nearest(str(layer), known)!r}" if known else ""
+            raise InputError(f"layer: the program has no layer or kernel {layer!r}{hint}")
+        kernel = named.groupby("kernel").median_ms.sum().idxmax()
+        return explain(*self.subject, kernel, calls.median_ms[calls.kernel == kernel].mean())
 
     def write_trace(self, path: str | Path) -> None:
         """Write the run with the median time in Chrome's trace format, which ui.perfetto.dev opens."""
@@ -211,6 +235,11 @@ class Profile:
         return [
             (tuple(dict.fromkeys(candidates[name])), describe_shapes(shapes[:-1], shapes[-1])) for name, shapes in calls
         ]
+
+
+def _is_among(layer: str, names: Sequence[str]) -> bool:
+    """A module also stands for the layers inside it."""
+    return any(name == layer or name.startswith(f"{layer}.") for name in names)
 
 
 def _joined(layers: Iterable[str]) -> str:

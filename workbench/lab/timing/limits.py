@@ -26,6 +26,7 @@ from workbench.runtime.targets import is_gpu, parse_target
 
 STREAM_BYTES = 512 * 1024 * 1024
 REMOTE_STREAM_BYTES = 64 * 1024 * 1024  # it has to be sent, and boards have small caches
+PROBE_BYTES = 64 * 1024 * 1024  # a probe reads at least this much, so that its call does not count
 PEAK_SECONDS, STREAM_SECONDS = 1.5, 0.2
 IN_CACHE = "arithmetic, from the cache"
 
@@ -70,20 +71,20 @@ def measure_limits(spec: DeviceSpec, dtype: str = "") -> Limits:
     if is_gpu(target := parse_target(spec.target)):
         return Limits()
     dot = next(iter(dots_for(Cpu.of(target), (dtype, dtype))), None)
-    limits = Limits(_best_rate(spec, arithmetic_probe, PEAK_SECONDS), measure_bandwidth(spec))
+    limits = Limits(best_rate(spec, arithmetic_probe, PEAK_SECONDS), measure_bandwidth(spec))
     if dot and dot.emit:
-        return replace(limits, narrow_gops=_best_rate(spec, _dot_probe, PEAK_SECONDS, dot), narrow_type=dtype)
+        return replace(limits, narrow_gops=best_rate(spec, dot_probe, PEAK_SECONDS, dot), narrow_type=dtype)
     return limits
 
 
 def measure_bandwidth(spec: DeviceSpec) -> float:
     """Return the rate at which the CPU reads memory, in GB/s. Some read one stream fastest, and others several."""
     size = REMOTE_STREAM_BYTES if spec.tracker else STREAM_BYTES
-    return max(_best_rate(spec, _memory_probe, STREAM_SECONDS, size, one_stream) for one_stream in (False, True))
+    return max(best_rate(spec, memory_probe, STREAM_SECONDS, size, one_stream) for one_stream in (False, True))
 
 
 @functools.cache
-def _best_rate(spec: DeviceSpec, make_probe: Callable[..., Probe], seconds: float, *arguments: Any) -> float:
+def best_rate(spec: DeviceSpec, make_probe: Callable[..., Probe], seconds: float, *arguments: Any) -> float:
     """Return the rate of a probe's fastest call, in billions of operations or bytes a second."""
     target, timeout = spec.target, spec.timeout_for(2 * REMOTE_STREAM_BYTES)
 
@@ -96,9 +97,9 @@ def _best_rate(spec: DeviceSpec, make_probe: Callable[..., Probe], seconds: floa
     return on_device(spec, DeviceService, lambda worker: worker.call(rate, timeout=timeout))
 
 
-def arithmetic_probe(cpu: Cpu) -> Probe:
-    """Return a probe that only multiplies and adds in registers."""
-    steps, shape = 10_000, (16 * cpu.threads, cpu.registers * 3 // 4, cpu.lanes)
+def arithmetic_probe(cpu: Cpu, sums: int = 0) -> Probe:
+    """Return a probe that only multiplies and adds, in most of the registers or in this many."""
+    steps, shape = 10_000, (16 * cpu.threads, sums or cpu.registers * 3 // 4, cpu.lanes)
     data = np.random.default_rng(0).uniform(1, 2, shape).astype("float32")
     # x -> x * 0.5 + c settles at 2c. Each sum starts from its own value, or LLVM would merge them.
     module = _sums_in_registers(
@@ -113,7 +114,7 @@ def arithmetic_probe(cpu: Cpu) -> Probe:
     return Probe(module, example, 2 * data.size * steps)
 
 
-def _dot_probe(cpu: Cpu, dot: Dot) -> Probe:
+def dot_probe(cpu: Cpu, dot: Dot) -> Probe:
     """Return a probe that repeats one register tile of a micro-kernel, on ones."""
     assert dot.emit
     lanes, steps, jobs = cpu.lanes, 10_000, 16 * cpu.threads
@@ -142,17 +143,21 @@ def _dot_probe(cpu: Cpu, dot: Dot) -> Probe:
     return Probe(tvm.IRModule({"main": function}), example, 2 * dot.terms * jobs * size * steps)
 
 
-def _memory_probe(cpu: Cpu, size: int, is_one_stream: bool) -> Probe:
-    """Return a probe that sums `size` bytes, which each thread reads as one stream or as eight."""
+def memory_probe(cpu: Cpu, size: int, is_one_stream: bool, row: int = 1) -> Probe:
+    """Return a probe that sums `size` bytes, which each thread reads as one stream or as eight.
+
+    With `row`, it walks down the columns of a matrix whose rows have that many vectors. It reads a small size often.
+    """
     data, streams = np.broadcast_to(np.float32(1), size // 4), 8  # only the device's copy takes memory
     shape, steps = (cpu.threads, streams, cpu.lanes), data.size // (cpu.threads * streams * cpu.lanes)
-    apart, stride = (1, streams) if is_one_stream else (steps, 1)
+    apart, stride, passes = *((1, streams) if is_one_stream else (steps, 1)), max(PROBE_BYTES // size, 1)
 
     def term(source: Any, thread: Any, vector: Any, lane: Any, step: Any) -> Any:
-        return source[(thread * streams * steps + vector * apart + step * stride) * cpu.lanes + lane]
+        at = (vector * apart + step % (steps // row) * stride) * row + step // (steps // row) % row
+        return source[(thread * streams * steps + at) * cpu.lanes + lane]
 
-    example = Example((data,), (np.full(shape, steps, "float32").ravel(),), 1e-4)
-    return Probe(_sums_in_registers(data.size, shape, steps, term), example, data.nbytes)
+    example = Example((data,), (np.full(shape, passes * steps, "float32").ravel(),), 1e-4)
+    return Probe(_sums_in_registers(data.size, shape, passes * steps, term), example, passes * data.nbytes)
 
 
 def _sums_in_registers(size: int, shape: tuple[int, int, int], steps: int, *formulas: Any) -> tvm.IRModule:

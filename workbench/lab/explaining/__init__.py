@@ -1,0 +1,1 @@
+"""Says what limits a kernel on this CPU, and what to try."""
