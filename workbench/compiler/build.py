@@ -14,6 +14,7 @@ from workbench.common.errors import as_input_error
 from workbench.common.host import core_count
 from workbench.compiler.backends.opencl_calls import launch_files
 from workbench.compiler.ir import generic_pipeline, module_pass, sizes_of
+from workbench.compiler.kernels.cpu.kernel import PIPELINE
 from workbench.compiler.kernels.kernel import Kernel
 from workbench.compiler.machine_code import Parts, suits_parts
 from workbench.compiler.options import CODE, RELAX
@@ -61,6 +62,7 @@ def build(plan: Plan, tuned: Mapping[str, s_tir.Schedule] | None = None) -> Prog
         watched=list(network.watched),
         ranges=network.ranges and replace(network.ranges, largest=_largest_sizes(plan)),
         fresh=fresh,
+        any_alignment=pipeline == PIPELINE,
         disabled=list(plan.options.disabled),
     )
     if dump := plan.options.dump:

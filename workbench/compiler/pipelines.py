@@ -27,6 +27,8 @@ from workbench.compiler.passes import (
     row_blocks,
     texels,
     varying_loops,
+    vector_loads,
+    volumes,
     whole_vectors,
 )
 
@@ -34,8 +36,9 @@ _FOLDING = "weight_folding", "Folds batch norm and scales into the weights"
 _HIDING = "hide_arithmetic", "Protects float arithmetic from TVM's simplifier"
 _RESTORING = "restore_arithmetic", "Restores the protected arithmetic, so that NaN propagates"
 _LEGALISING = "legalise", "Turns the remaining Relax operators into TensorIR"
-_VECTOR_MATHS = "vector_maths", "Vectorises exp, sigmoid, tanh and erf"
+_VECTOR_MATHS = "vector_maths", "Vectorises exp, log, sigmoid, tanh and erf"
 
+_VOLUMES = GraphPass("volumes", "Convolves a volume as a batch of images, where that is better", volumes.run)
 _GRAPH_START: list[Pass] = [
     GraphPass(*_FOLDING, preparing.fold_weights, optional=True),
     GraphPass("pool_order", "Swaps an average pool and a 1x1 convolution", preparing.order_pools, optional=True),
@@ -49,12 +52,14 @@ _GRAPH_END: list[Pass] = [
 
 CPU: list[Pass] = [
     # Each stretch of static operators is read into a graph.
+    _VOLUMES,
     GraphPass("integers", "Computes a quantised model's layers in integers", integers.run, optional=True),
     GraphPass("byte_tables", "Uses lookup tables for costly 8-bit functions", integers.byte_tables, optional=True),
     GraphPass("grouped_weights", "Keeps weights that have groups in 4 or 8 bits", grouped_weights.run, optional=True),
     *_GRAPH_START,
     GraphPass("winograd", "Picks Winograd convolution where it is cheaper", fast_algorithms.winograd, optional=True),
     GraphPass("strassen", "Picks Strassen's algorithm for large products", fast_algorithms.strassen, optional=True),
+    GraphPass("single_columns", "Sums a product with one column along its rows", preparing.as_sums, optional=True),
     GraphPass("padding", "Pads the input of direct convolutions", preparing.pad_images),
     GraphPass("even_depth", "Lets attention of odd length use bfloat16", bfloat16.even_depth, optional=True),
     GraphPass("bfloat16_storage", "Stores what bfloat16 products read in 16 bits", bfloat16.store, optional=True),
@@ -65,6 +70,7 @@ CPU: list[Pass] = [
     RelaxPass(*_LEGALISING, legalising.run),
     RelaxPass("in_place_state", "Updates a buffer's rows without copying it", in_place_state.run, optional=True),
     # Each kernel is scheduled.
+    LoopPass("any_alignment", "Lets inputs lie at any address", vector_loads.any_alignment),
     LoopPass("mark_rows", "Notes where the register tiles lie among rows that vary", varying_loops.mark_rows),
     LoopPass(*_HIDING, exact_arithmetic.hide),
     LoopPass("flatten", "Turns blocks into loops over flat buffers", cpu_lowering.flatten),
@@ -85,6 +91,7 @@ CPU: list[Pass] = [
     LoopPass("stack_buffers", "Puts small local buffers on the stack", cpu_lowering.stack_buffers),
     LoopPass("vectorise", "Turns vectorised loops into vector operations", cpu_lowering.vectorise),
     LoopPass("bfloat16", "Converts between bfloat16 and float32", bfloat16_lowering.convert),
+    LoopPass("short_strides", "Loads whole vectors, and picks from them", vector_loads.short_strides, optional=True),
     LoopPass("wide_addresses", "Computes addresses in 64 bits", cpu_lowering.wide_addresses, optional=True),
     LoopPass("work_stealing", "Lets a finished thread help the others", cpu_lowering.work_stealing, optional=True),
     LoopPass("unroll", "Unrolls loops, and wraps each kernel for the VM", cpu_lowering.finish),
@@ -110,6 +117,7 @@ _HIDE_ON_GPU = LoopPass(*_HIDING, exact_arithmetic.hide_on_gpu)
 _RESTORE_ON_GPU = LoopPass(*_RESTORING, exact_arithmetic.restore_on_gpu, is_last=True)
 
 GPU: list[Pass] = [
+    _VOLUMES,
     *_GRAPH_START,
     *_GRAPH_END,
     StepPass("split_depth", "Splits a small product's sum among blocks", gpu_launches.split_depth, optional=True),

@@ -1,6 +1,6 @@
 """Calls a VM on numpy arrays. TVM's own conversions would take longer than a small program does."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import tvm_ffi
 from tvm import relax
 
 from workbench.runtime.arrays import ALIGNMENT, aligned_copy
+from workbench.runtime.manifest import Manifest
 from workbench.runtime.threads import fork_safe_lock
 
 LARGE_BYTES = 32 * 1024  # copying a smaller tensor is quicker than sharing it
@@ -23,11 +24,11 @@ def open_vm(module: tvm.runtime.Module, device: Any, target: tvm.target.Target) 
 class Caller:
     """Serves one call at a time."""
 
-    def __init__(self, vm: relax.VirtualMachine, device: Any, weights: Sequence[Any], fresh: Collection[int]) -> None:
-        """The results that are numbered in `fresh` need not be copied."""
+    def __init__(self, vm: relax.VirtualMachine, device: Any, weights: Sequence[Any], manifest: Manifest) -> None:
         self._vm, self._main = vm, vm["main"]  # the function does not keep its VM alive
         self._device, self._weights, self._on_cpu = device, weights, device == tvm.cpu()
-        self._fresh = set(fresh if self._on_cpu else ())
+        self._fresh = set(manifest.fresh if self._on_cpu else ())  # the results that need no copy
+        self._any_alignment = manifest.any_alignment
         self._buffers: dict[int, tuple[np.ndarray, Any]] = {}
         self._running = fork_safe_lock()  # a child that is forked during a call could find TVM's allocator locked
 
@@ -48,8 +49,9 @@ class Caller:
     def _tensor(self, number: int, array: np.ndarray) -> Any:
         if not self._on_cpu or not array.size:
             return tvm.runtime.tensor(array, self._device)
-        if array.nbytes >= LARGE_BYTES and array.flags.carray and not array.ctypes.data % ALIGNMENT:
-            return tvm.runtime.from_dlpack(array)
+        is_plain = array.nbytes >= LARGE_BYTES and array.flags.carray
+        if is_plain and (self._any_alignment or not array.ctypes.data % ALIGNMENT):
+            return tvm_ffi.from_dlpack(array)
         buffer, tensor = self._buffers.get(number, (None, None))
         if buffer is None or buffer.shape != array.shape or buffer.dtype != array.dtype:
             buffer = aligned_copy(array)

@@ -59,6 +59,7 @@ class Manifest(pydantic.BaseModel):
     ranges: Ranges | None = None  # where the inputs' shapes vary
     signature: Signature | None = None  # how the model is called, and what it returns
     fresh: list[int] = []  # the results whose memory each call allocates for them alone
+    any_alignment: bool = False  # whether its kernels read inputs at any address
     borrowed: dict[int, int] = {}  # the weights that are another program's, each with its number there
     disabled: list[str] = []  # the passes that were switched off
     checksums: dict[str, int] = {}  # CRC-32 of the folder's other files

@@ -105,7 +105,7 @@ class Program(BaseProgram):
         use_threads(self.threads)
         with self._opening:
             caller = self._idle.pop() if self._idle else None
-            caller = caller or Caller(self.new_vm(), self._device, self._weight_tensors, self.manifest.fresh)
+            caller = caller or Caller(self.new_vm(), self._device, self._weight_tensors, self.manifest)
         try:
             results = caller(inputs, state)
         except (RuntimeError, ValueError) as error:  # sizes that depend on data are checked as it runs

@@ -134,10 +134,11 @@ class Take(Node):
 
 @dataclass(eq=False)
 class Reduce(Node):
-    """A sum or maximum that keeps its axes. With a second input, it reduces the squared distances from that."""
+    """A sum, maximum or product that keeps its axes. With a second input, it reduces the squared distances from that."""
 
-    kind: Literal["sum", "max"]
+    kind: Literal["sum", "max", "prod"]
     axes: list[int]
+    is_product: bool = False  # whether its terms are those of a matrix product, which count as FLOPs
 
 
 class MatMul(Node):
@@ -180,7 +181,7 @@ class StrassenMatMul(MatMul):
 
 @dataclass(frozen=True)
 class WindowShape:
-    """Each field is (down, across). `before` and `after` are the padding."""
+    """Each field is (down, across), after the depth if it slides through a volume. `before` and `after` pad it."""
 
     size: Shape
     stride: Shape
@@ -197,7 +198,7 @@ class Sliding(Node):
 
 @dataclass(eq=False)
 class Conv(Sliding):
-    """A convolution of an image with weights of (filter, channel, height, width)."""
+    """A convolution of an image with weights of (filter, channel, height, width). A volume also has a depth."""
 
     groups: int
 

@@ -128,6 +128,8 @@ def take(source: Node, indices: Node, axis: int, wraps: bool = True) -> Node:
         indices, wraps = constant((exact + size * (wraps & (exact < 0))).clip(0, size - 1), "int32"), True
     if source.value is not None and indices.value is not None:
         return constant(np.take(source.value, indices.value, axis))
+    if is_known and len(indices.shape) == 1 and indices.size > 1 and (np.diff(np.asarray(indices.value)) == -1).all():
+        return sliced(source, axis, int(np.max(np.asarray(indices.value))), indices.size, -1)
     if is_known and indices.shape == ():
         row = sliced(source, axis, int(np.asarray(indices.value)), 1)
         return reshape(row, source.shape[:axis] + source.shape[axis + 1 :])
@@ -135,8 +137,8 @@ def take(source: Node, indices: Node, axis: int, wraps: bool = True) -> Node:
     return nodes.Take([source, indices], shape, source.dtype, axis, wraps)
 
 
-def reduce(kind: Literal["sum", "max"], source: Node, axes: Iterable[int], centre: Node | None = None) -> Node:
-    """A sum or maximum that keeps its axes. With `centre`, of the squared distances from it."""
+def reduce(kind: Literal["sum", "max", "prod"], source: Node, axes: Iterable[int], centre: Node | None = None) -> Node:
+    """A sum, maximum or product that keeps its axes. With `centre`, of the squared distances from it."""
     axes = sorted(axis % len(source.shape) for axis in axes)
     if source.value is not None and (centre is None or centre.value is not None):
         terms = source.value if centre is None else np.square(source.value - centre.value)

@@ -48,7 +48,7 @@ class Operator(NamedTuple):
 
 
 # Relax, TensorIR and numpy all use these names.
-_SAME_NAMES = ("abs", "sqrt", "exp", "tanh", "isnan", "floor", "ceil", "trunc")
+_SAME_NAMES = ("abs", "sqrt", "exp", "log", "tanh", "isnan", "floor", "ceil", "trunc")
 _BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not")
 RELAX_OPERATORS = {
     **{name: Operator(getattr(tirx, name), getattr(np, name)) for name in (*_SAME_NAMES, *_BITWISE)},

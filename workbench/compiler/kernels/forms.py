@@ -15,7 +15,8 @@ from workbench.compiler.kernels.expressions import Apply, Formula, Store, access
 from workbench.compiler.kernels.kernel import Kernel
 
 COPY = "copy"
-REDUCERS = {"sum": (tirx.Add, 0.0), "max": (tirx.max, -math.inf)}  # how each kind combines terms, and where it starts
+# How each kind combines terms, and where it starts.
+REDUCERS = {"sum": (tirx.Add, 0.0), "max": (tirx.max, -math.inf), "prod": (tirx.Mul, 1.0)}
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,9 @@ class MapForm(Kernel):
         """The store of a map that has only one part."""
         return self.parts[0][0]
 
-    @abstractmethod
     def add_part(self, stages: Stages, name: str, store: Store, size: int) -> None:
-        """Adds the stage that fills one part."""
+        """Adds the stage that fills one part. A subclass overrides this, or else `workload`."""
+        raise NotImplementedError
 
     def workload(self) -> tirx.PrimFunc:
         stages = Stages(self.operands)
@@ -56,7 +57,7 @@ class MapForm(Kernel):
 class ReductionForm(Kernel):
     """Reduces `source`, over (row, depth, column), to (row, column)."""
 
-    kind: Literal["sum", "max"]
+    kind: str  # a key of `REDUCERS`
     source: Formula
     rows: int
     depth: int

@@ -12,14 +12,18 @@ from workbench.compiler.kernels.expressions import Apply
 from workbench.compiler.kernels.kernel import Kernel
 from workbench.compiler.layout.planner import Planner
 from workbench.compiler.layout.steps import Anchor, Arguments
-from workbench.compiler.layout.views import View
+from workbench.compiler.layout.views import View, last_channels
 
-CHANNELS_LAST = (0, 2, 3, 1)
+CHANNELS_LAST = last_channels(4)
 
 
 def channels_last(node: Node, planner: Planner) -> View:
     data = planner.view(node.inputs[0])
-    return data if data.strides[1] == 1 or data.shape[1] == 1 else planner.rearranged(data, CHANNELS_LAST, node)
+    if data.strides[1] == 1 or data.shape[1] == 1:
+        return data
+    if (key := (data, "channels last")) not in planner.packed:
+        planner.packed[key] = None, planner.rearranged(data, last_channels(len(data.shape)), node)
+    return planner.packed[key][1]
 
 
 def once(weights: View, form: Hashable, planner: Planner, pack: Callable[[], View]) -> View:
@@ -60,13 +64,12 @@ def reduction_anchor(kernel: Callable[..., Kernel], node: Reduce, planner: Plann
     outer = [axis for axis in data.order[: last + 1] if axis not in axes]
     reduced, inner = [axis for axis in data.order if axis in axes], data.order[last + 1 :]
     order = [*outer, *reduced, *inner]
-    source, *centre = (
-        arguments.load(planner.view(each).broadcast(data.shape), order, node.dtype) for each in node.inputs
-    )
-    if centre:
-        distance = Apply("subtract", (source, *centre), node.dtype)
-        source = Apply("multiply", (distance, distance), node.dtype)
     sizes = [math.prod(data.shape[axis] for axis in group) for group in (outer, reduced, inner)]
+    source = planner.reduced_source(node, order, sizes, arguments)
+    for centre in node.inputs[1:]:
+        mean = arguments.load(planner.view(centre).broadcast(data.shape), order, node.dtype)
+        distance = Apply("subtract", (source, mean), node.dtype)
+        source = Apply("multiply", (distance, distance), node.dtype)
     return Anchor(order, lambda operands, store: kernel(operands, node.kind, source, *sizes, store))
 
 
@@ -94,7 +97,7 @@ def as_product(node: Node, left: View, right: View) -> Product:
 
 
 def grouped_filters(filters: View, groups: int, order: Sequence[int]) -> View:
-    """Views [filter, channel, y, x] as [group, taps..., filter], with the three axes of the taps in `order`."""
+    """Views [filter, channel, y, x] as [group, taps..., filter], with the axes of the taps in `order`."""
     count, *taps = filters.shape
     strides = filters.strides[0] * count // groups, *filters.strides
     grouped = replace(filters, shape=(groups, count // groups, *taps), strides=strides)

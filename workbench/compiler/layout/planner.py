@@ -1,5 +1,6 @@
 """Turns the graph into a list of kernel calls over flat storage, with element-wise operators fused into them."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -12,12 +13,22 @@ from workbench.common.precisions import BFLOAT16
 from workbench.compiler.graph import nodes
 from workbench.compiler.graph.graph import Graph
 from workbench.compiler.graph.nodes import Node, describe_shapes
-from workbench.compiler.kernels.access import Access, coalesce
+from workbench.compiler.kernels.access import Access, coalesce, regroup
 from workbench.compiler.kernels.blocks import Operand
-from workbench.compiler.kernels.expressions import Apply, Formula, Gather, Load, Position, Result, Store
+from workbench.compiler.kernels.expressions import (
+    Apply,
+    Formula,
+    Gather,
+    Load,
+    Position,
+    Result,
+    Store,
+    accesses,
+    gathers,
+)
 from workbench.compiler.kernels.kernel import Kernel
 from workbench.compiler.layout.steps import Anchor, Arguments, Step, Steps, store_to
-from workbench.compiler.layout.views import View
+from workbench.compiler.layout.views import Storage, View, channels_last_after
 from workbench.compiler.options import Options
 from workbench.compiler.symbolic import is_fixed, usual
 
@@ -39,6 +50,8 @@ class Group:
 class Planner(ABC):
     """A back end subclasses this, to say which kernels serve the nodes."""
 
+    fuses_widely = False  # whether its reductions take formulas, and its maps may write in another order
+
     def __init__(self, graph: Graph, options: Options) -> None:
         self._graph, self.options, self.target, self.precision = graph, options, options.target, options.precision
         self.packed: dict[Any, tuple[Any, View]] = {}
@@ -47,6 +60,7 @@ class Planner(ABC):
         self._users, self._position = graph.users(), {node: number for number, node in enumerate(graph.nodes())}
         self._groups: dict[Node, Group] = {}
         self._assemblies: dict[Node, View] = {}
+        self._deferred: dict[Storage, Group] = {}  # those that a reduction may compute as it goes
         self._call_results: dict[Node, list[View]] = {}
 
     @abstractmethod
@@ -56,6 +70,10 @@ class Planner(ABC):
     @abstractmethod
     def map(self, operands: tuple[Operand, ...], parts: Sequence[tuple[Store, int]]) -> Kernel:
         """Returns the kernel that makes each store at its given number of points."""
+
+    def reads_channels_last(self, node: Node) -> bool:
+        """Returns whether it would be worth laying out a node's input with its channels last."""
+        return False
 
     def plan(self) -> Steps:
         for node in self._position:
@@ -125,7 +143,32 @@ class Planner(ABC):
             return source.slice(node.axis, node.start, node.shape[node.axis], node.step)
         if isinstance(node, nodes.Broadcast):
             return source.broadcast(node.shape)
-        return source.reshape(node.shape) or self._reshaped_copy(source, node)
+        if view := source.reshape(node.shape):
+            return view
+        self._compute_now(source)
+        order = self._order_for_readers(node.inputs[0], source.order, may_turn=True, users=[node])
+        return (order and self.rearranged(source, order, node).reshape(node.shape)) or self._reshaped_copy(source, node)
+
+    def _order_for_readers(
+        self, node: Node, order: Sequence[int], may_turn: bool, users: Sequence[Node | None]
+    ) -> list[int] | None:
+        """Returns the order that leaves the node's channels last after its users transpose and reshape it.
+
+        It is None unless that saves a copy. Only with `may_turn` can its innermost axis differ from that of `order`.
+        """
+        moves: list[nodes.Permute | nodes.Reshape] = []
+        while len(users) == 1 and isinstance(user := users[0], nodes.Permute | nodes.Reshape):
+            moves, users = [*moves, user], self._users[user]
+        if not is_fixed(*node.shape) or not (wanted := channels_last_after(node.shape, moves)):
+            return None
+        while any(isinstance(each, nodes.Slice) for each in users):
+            users = [
+                each for user in users for each in (self._users[user] if isinstance(user, nodes.Slice) else [user])
+            ]
+        if may_turn and any(user and self.reads_channels_last(user) for user in users):
+            return wanted.order
+        given = View.allocate(node.shape, "", order)
+        return wanted.order if wanted.order[-1] == given.order[-1] and not given.moved(*moves) else None
 
     def _reshaped_copy(self, source: View, node: Node) -> View:
         """Copies a tensor for a reshape. An image's channels stay innermost, as after a channel shuffle."""
@@ -146,22 +189,29 @@ class Planner(ABC):
         shapes = describe_shapes([view.shape for view in inputs], outputs[0].shape)
         self._steps.append(Step(node.kernel, inputs, outputs, node.layers, shapes))
 
-    def _destination(self, node: Node, order: Sequence[int], dtype: str) -> View:
-        """Where to write `node`: straight into the concatenation or padded image that it is part of, if any."""
+    def _destination(self, node: Node, order: Sequence[int], dtype: str, may_turn: bool) -> View:
+        """Where to write `node`: straight into the concatenation or padded image that it is part of, if any.
+
+        With `may_turn`, its kernel can write along another axis than the innermost of `order`.
+        """
         assemblies = [user for user in self._users[node] if isinstance(user, nodes.Assemble) and user.in_place]
         assemblies = [each for each in assemblies if each.in_bfloat16 == node.in_bfloat16]
         if not assemblies or None in self._users[node]:
+            may_turn = may_turn and self.fuses_widely and dtype == "float32"
+            if may_turn and self._users[node] == [None] and is_fixed(*node.shape):
+                order = range(len(node.shape))
+            order = self._order_for_readers(node, order, may_turn, self._users[node]) or order
             return View.allocate(node.shape, BFLOAT16 if node.in_bfloat16 else dtype, order)
         assembly = assemblies[0]
         if assembly not in self._assemblies:
-            self._assemblies[assembly] = self._destination(assembly, order, dtype)
+            self._assemblies[assembly] = self._destination(assembly, order, dtype, False)
         return self._assemblies[assembly].region(assembly.corners[assembly.inputs.index(node)], node.shape)
 
     def _assemble(self, node: nodes.Assemble) -> None:
         sources = [self.view(source) for source in node.inputs]
         if node not in self._assemblies:
             largest = max(sources, key=lambda view: (view.storage.data is None, usual(math.prod(view.shape))))
-            self._assemblies[node] = self._destination(node, largest.order, node.dtype)
+            self._assemblies[node] = self._destination(node, largest.order, node.dtype, True)
         self._views[node] = whole = self._assemblies[node]
         targets = [whole.region(corner, view.shape) for corner, view in zip(node.corners, sources, strict=True)]
         missing = [(source, target) for source, target in zip(sources, targets, strict=True) if source != target]
@@ -192,7 +242,41 @@ class Planner(ABC):
             is_closed = all(user in members for each in list(members)[:-1] for user in self._users[each])
             if isinstance(node, nodes.Elementwise) and is_closed:
                 best = len(members)
-        return dict(list(members.items())[:best])
+        return self._with_side_branches(dict(list(members.items())[:best]))
+
+    def _with_side_branches(self, members: dict[Node, View]) -> dict[Node, View]:
+        """Adds the element-wise nodes that only these read, such as the other branch of a leaky ReLU."""
+
+        def is_free(node: Node) -> bool:
+            return isinstance(node, nodes.Elementwise) and node.fusible and node not in self._groups
+
+        @functools.cache
+        def is_ready(node: Node) -> bool:
+            """One that follows a kernel which is still to come belongs in that kernel's epilogue."""
+            is_planned = node in self._views or node in members or not node.is_computed
+            return is_planned or (
+                (is_free(node) or isinstance(node, nodes.Reindexing)) and all(map(is_ready, node.inputs))
+            )
+
+        (seed, *_), wider, terms = members, dict(members), dict[Node, int]()
+        waiting = {source for node in list(members)[1:] for source in node.inputs}
+        while waiting:
+            waiting.remove(node := max(waiting, key=self._position.__getitem__))
+            views = [wider.get(user) if user else None for user in self._users[node]]
+            fits = all(view and view == views[0] and view.shape == node.shape for view in views)
+            if (
+                node not in wider
+                and is_free(node)
+                and fits
+                and views[0]
+                and self._position[node] > self._position[seed]
+                and is_ready(node)
+            ):
+                wider[node] = views[0]
+                waiting.update(node.inputs)
+        for node in (ordered := sorted(wider, key=self._position.__getitem__)):
+            terms[node] = 1 if node is seed else 1 + sum(terms.get(source, 1) for source in node.inputs)
+        return {node: wider[node] for node in ordered} if terms[ordered[-1]] <= 2 * MAX_TERMS else members
 
     def _inherited_order(self, seed: Node) -> list[int]:
         if isinstance(seed, nodes.Take):
@@ -205,9 +289,8 @@ class Planner(ABC):
         stored = [axis for axis in order if view.strides[axis]]
         return sorted(order) if not is_fixed(*seed.shape) and stored == sorted(stored) else order
 
-    def _finish_group(self, group: Group) -> None:
-        (seed, *_), last, arguments = group.members, next(reversed(group.members)), group.arguments
-        formulas: dict[Node, Formula] = {}
+    def _formula(self, group: Group, arguments: Arguments) -> Formula:
+        (seed, *_), formulas = group.members, dict[Node, Formula]()
         for node, view in group.members.items():
             if node is seed and group.anchor:
                 formulas[node] = Result()
@@ -226,12 +309,48 @@ class Planner(ABC):
                     formulas[node] = _looked_up(node, terms[0], view, arguments)
                 else:
                     formulas[node] = Apply(node.operator, tuple(terms), node.dtype)
+        return formulas[next(reversed(group.members))]
+
+    def _finish_group(self, group: Group) -> None:
+        (seed, *_), last = group.members, next(reversed(group.members))
         keeps_layout = len(last.shape) == len(seed.shape) and group.members[last] == group.members[seed]
         order = group.order if keeps_layout else group.members[last].order
         is_activation = isinstance(seed, nodes.MatMul | nodes.Sliding) and last.dtype == "float32"
         dtype = self.precision.storage if is_activation and not self._may_be_masked(group) else last.dtype
-        self._views[last] = output = self._destination(last, order, dtype)
-        store, operands = store_to(output, order, formulas[last]), arguments.operands(output)
+        self._views[last] = output = self._destination(last, order, dtype, may_turn=not group.anchor)
+        if self.fuses_widely and not group.anchor and self._only_feeds_reduction(last) and output.order == list(order):
+            self._deferred[output.storage] = group
+        else:
+            self._emit(group, order)
+
+    def _only_feeds_reduction(self, node: Node) -> bool:
+        user, *others = self._users[node]
+        if isinstance(user, nodes.Reshape) and not others:
+            return self._only_feeds_reduction(user)
+        return isinstance(user, nodes.Reduce) and not others and user.inputs == [node] and node.dtype == "float32"
+
+    def _compute_now(self, view: View) -> None:
+        if group := self._deferred.pop(view.storage, None):
+            self._emit(group, self._views[next(reversed(group.members))].order)
+
+    def reduced_source(self, node: Node, order: Sequence[int], sizes: Sequence[int], arguments: Arguments) -> Formula:
+        """Returns what a reduction reads, in this order. If it can, it computes that from the element-wise inputs."""
+        view = self.view(node.inputs[0])
+        if (group := self._deferred.get(view.storage)) and view.dims(order) == coalesce([(view.storage.size, 1)]):
+            formula = self._formula(group, Arguments())
+            walks = [regroup(each.dims, sizes) for each in accesses(formula)]
+            innermost = [groups and (groups[-1] or groups[-2] or ((1, 0),)) for groups in walks]
+            if not gathers(formula) and all(dims and len(dims) == 1 and dims[0][1] in (0, 1) for dims in innermost):
+                del self._deferred[view.storage]
+                node.layers = (*(layer for each in group.members for layer in each.layers), *node.layers)
+                return self._formula(group, arguments)
+        self._compute_now(view)
+        return arguments.load(view, order, node.dtype)
+
+    def _emit(self, group: Group, order: Sequence[int]) -> None:
+        (seed, *_), last, arguments = group.members, next(reversed(group.members)), group.arguments
+        store = store_to(output := self._views[last], order, self._formula(group, arguments))
+        operands = arguments.operands(output)
         kernel = group.anchor.kernel(operands, store) if group.anchor else self.map(operands, [(store, last.size)])
         layers = [layer for node in group.members for layer in node.layers]
         shapes = describe_shapes([source.shape for source in seed.inputs], seed.shape)
@@ -284,9 +403,7 @@ def _looked_up(node: nodes.Lookup, steps: Formula, within: View, arguments: Argu
 
 def _view_within(node: Node, members: dict[Node, View]) -> View | None:
     first, *others = (members[source] for source in node.inputs if source in members)
-    if isinstance(node, nodes.Reshape):
-        return first.reshape(node.shape)
-    if isinstance(node, nodes.Permute):
-        return first.permute(node.axes)
+    if isinstance(node, nodes.Reshape | nodes.Permute):
+        return first.moved(node)
     aligned = all(view.shape == node.shape and view.dims() == first.dims() for view in (first, *others))
     return first if aligned else None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from workbench.compiler.graph.nodes import Shape
+from workbench.compiler.graph.nodes import Permute, Reshape, Shape
 from workbench.compiler.graph.primitives import resized
 from workbench.compiler.kernels.access import Dims, coalesce, regroup
 from workbench.compiler.symbolic import is_fixed, magnitude
@@ -91,6 +91,31 @@ class View:
         if groups is None or any(len(group) > 1 for group in groups):
             return None
         return replace(self, shape=shape, strides=tuple(group[0][1] if group else 0 for group in groups))
+
+    def moved(self, *moves: Permute | Reshape) -> "View | None":
+        """Returns the view after these nodes, or None if one of them needs a copy."""
+        view: View | None = self
+        for node in moves:
+            view = view and (view.permute(node.axes) if isinstance(node, Permute) else view.reshape(node.shape))
+        return view
+
+
+def channels_last_after(shape: Shape, moves: Sequence[Permute | Reshape]) -> View | None:
+    """Returns a layout for a tensor of this shape, such that these nodes give an image whose channels are last."""
+    if len(image := moves[-1].shape if moves else shape) < 3:
+        return None
+    view: View | None = View.allocate(image, "", last_channels(len(image)))
+    for node in reversed(moves):
+        if isinstance(node, Permute):
+            view = view and view.permute(np.argsort(node.axes).tolist())
+        else:
+            view = view and view.reshape(node.inputs[0].shape)
+    return view
+
+
+def last_channels(rank: int) -> tuple[int, ...]:
+    """Returns the order of an image's axes, or a volume's, in which the channels are innermost."""
+    return 0, *range(2, rank), 1
 
 
 def without_repeats(value: np.ndarray) -> np.ndarray:

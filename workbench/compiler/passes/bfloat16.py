@@ -24,7 +24,7 @@ def dot_of(node: Node, options: Options) -> Dot | None:
     if node.inputs[1].value is None and (not is_fixed(*weights[-2:]) or not _repays_packing(node) or weights[-2] % 2):
         return None
     if isinstance(node, nodes.Conv):
-        return bfloat16_dot(cpu, weights[3 if pairs_pixels(node, cpu) else 1], weights[0] // node.groups)
+        return bfloat16_dot(cpu, weights[-1 if pairs_pixels(node, cpu) else 1], weights[0] // node.groups)
     return bfloat16_dot(cpu, *weights[-2:])
 
 
@@ -48,7 +48,7 @@ def even_depth(node: Node, options: Options) -> Node | None:
 def pairs_pixels(node: nodes.Conv, cpu: Cpu) -> bool:
     """Returns whether a pair is two pixels of a row, as suits a first layer, and not two channels of a pixel."""
     channels = node.inputs[1].shape[1]
-    return channels % 2 == 1 and channels < cpu.lanes and node.window.size[1] > 1 and node.window.dilation[1] == 1
+    return channels % 2 == 1 and channels < cpu.lanes and node.window.size[-1] > 1 and node.window.dilation[-1] == 1
 
 
 class Need(IntEnum):

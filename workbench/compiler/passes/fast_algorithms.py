@@ -42,7 +42,7 @@ def _cycles(window: Any, pixels: tuple[int, ...], *others: Any, **options: Any) 
 @node_pass
 def winograd(node: Node, options: Options) -> Node | None:
     """Picks Winograd's algorithm where the cost model finds it cheaper. In float16 it would lose too many digits."""
-    if options.precision.is_half or not isinstance(node, Conv | IntegerConv) or node.groups > 1:
+    if options.precision.is_half or not isinstance(node, Conv | IntegerConv) or node.groups > 1 or len(node.shape) > 4:
         return None
     (data, weights), (batch, filters, *sides), window = node.inputs, node.shape, node.window
     # The weights are transformed at compile time.

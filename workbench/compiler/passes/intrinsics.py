@@ -1,9 +1,10 @@
-"""Vector code that LLVM does not find by itself: exp, sigmoid, tanh and erf, and rounding that stays in floats."""
+"""Vector code that LLVM does not find by itself: exp, log, sigmoid, tanh and erf, and rounding in floats."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tvm
 from numpy.polynomial import Chebyshev, Polynomial
 from tvm import tirx
@@ -13,6 +14,9 @@ from workbench.compiler.ir import mapping, op_name
 
 LN2_HIGH = 355 / 512  # few bits, so that its product with the exponent is exact
 EXP_SERIES = Chebyshev.interpolate(lambda x: math.e**x, 6, domain=[-0.35, 0.35]).convert(kind=Polynomial).coef
+# (log(1 + x) - x) / x^2, for 1 + x between the square roots of a half and of two.
+LOG_SERIES = Chebyshev.interpolate(lambda x: (np.log1p(x) - x) / x**2, 8, [-0.293, 0.415]).convert(kind=Polynomial).coef
+ROOT_OF_HALF = int(np.float32(0.5**0.5).view("int32"))
 
 # erf(x) / x as a ratio of polynomials in x squared: a minimax fit for x from 0 to ERF_END.
 ERF_END = 3.875
@@ -44,6 +48,28 @@ def exp(argument: Any) -> Any:
     return _let(clamped, lambda x: _let(tirx.floor(x * math.log2(math.e) + 0.5), lambda n: scaled(x, n)))
 
 
+def log(argument: Any) -> Any:
+    """Computes n ln 2 + log(m), where the argument is m 2^n and m is near one."""
+
+    def from_parts(fraction: Any, n: Any) -> Any:
+        rest = fraction * fraction * _horner(LOG_SERIES.tolist(), fraction) + n * (math.log(2) - LN2_HIGH)
+        return n * LN2_HIGH + (rest + fraction)
+
+    def from_bits(bits: Any, is_subnormal: Any) -> Any:
+        fraction = tirx.reinterpret("float32", (bits & 0x7FFFFF) + ROOT_OF_HALF) - 1.0
+        exponent = tirx.Cast("float32", (bits >> 23) - tirx.Select(is_subnormal, 23, 0))
+        return _let(fraction, lambda f: _let(exponent, lambda n: from_parts(f, n)))
+
+    def anywhere(x: Any) -> Any:
+        is_subnormal, infinity = x < float(np.finfo("float32").tiny), tirx.const(math.inf, "float32")
+        bits = tirx.reinterpret("int32", tirx.Select(is_subnormal, x * 2.0**23, x)) - ROOT_OF_HALF
+        usual = tirx.Select(x < infinity, _let(bits, lambda each: from_bits(each, is_subnormal)), x)
+        other = tirx.Select(tirx.EQ(x, 0.0), tirx.const(-math.inf, "float32"), tirx.const(math.nan, "float32"))
+        return tirx.Select(x > 0.0, usual, other)
+
+    return _let(argument, anywhere)
+
+
 def sigmoid(argument: Any) -> Any:
     return 1.0 / (1.0 + exp(-argument))
 
@@ -68,7 +94,7 @@ def erf(argument: Any) -> Any:
     return _let(argument, odd)
 
 
-FUNCTIONS = {"exp": exp, "sigmoid": sigmoid, "tanh": tanh, "erf": erf}
+FUNCTIONS = {"exp": exp, "log": log, "sigmoid": sigmoid, "tanh": tanh, "erf": erf}
 
 
 def _replaced(call: tvm.ir.Call, _: tirx.PrimFunc) -> Any:

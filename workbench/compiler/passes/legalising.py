@@ -1,5 +1,6 @@
 """TensorIR for the operators that have no rule: TVM's own, but for those where that is slow or inexact."""
 
+import functools
 import math
 from typing import Any
 
@@ -8,10 +9,12 @@ from tvm import relax, te, tirx, topi
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as script
 
+from workbench.compiler.kernels.forms import REDUCERS
 from workbench.compiler.options import Options
 from workbench.runtime.targets import is_gpu
 
 SCATTER = "workbench.scatter"  # on its function: how it combines the old and the new
+SCANS = 4  # run side by side, which hides the latency of each step
 COMBINE = {"update": lambda _, new: new, "add": tirx.Add, "mul": tirx.Mul, "min": tirx.Min, "max": tirx.Max}
 
 
@@ -20,7 +23,8 @@ def run(options: Options) -> list[Any]:
 
 
 def to_tensor_ir(target: tvm.target.Target) -> list[Any]:
-    ours = {"relax.scatter_nd": _scatter, "relax.cumsum": _running_sum}
+    ours: dict[str, Any] = {f"relax.{name}": functools.partial(_running, name=name) for name in ("cumsum", "cumprod")}
+    ours["relax.scatter_nd"] = _scatter
     legalise = relax.transform.LegalizeOps(ours, skip_ops=["relax.reshape"])  # the VM reshapes without a copy
     passes = [relax.backend.DispatchSortScan(), legalise]
     return passes if is_gpu(target) else [legalise, *passes]  # a GPU keeps TVM's scans
@@ -65,27 +69,32 @@ def scatter_loops(source: Any, rows: Any, new: Any, target: Any, reduction: str,
         return ir.get()
 
 
-def _running_sum(builder: relax.BlockBuilder, call: tvm.ir.Call) -> Any:
-    """Legalises a cumulative sum, in float64 for floats as in PyTorch. TVM's own writes past an empty tensor."""
-    dtype, axis = str(call.ty.dtype), call.attrs.axis
+def _running(builder: relax.BlockBuilder, call: tvm.ir.Call, name: str) -> Any:
+    """Legalises a cumulative sum or product, in float64 for floats as in PyTorch. TVM's writes past an empty tensor."""
+    dtype, axis, (combine, identity) = str(call.ty.dtype), call.attrs.axis, REDUCERS[name.removeprefix("cum")]
     wide = "float64" if dtype.startswith("float") else dtype
     if axis is None or call.attrs.exclusive:
-        return builder.call_te(topi.cumsum, call.args[0], axis, dtype, call.attrs.exclusive)
+        return builder.call_te(getattr(topi, name), call.args[0], axis, dtype, call.attrs.exclusive)
 
     def body(inputs: Any, outputs: Any) -> Any:
         sizes = list(inputs[0].shape)
         length, inner = sizes[int(axis)], math.prod(sizes[int(axis) % len(sizes) + 1 :])
+        lines = math.prod(sizes[: int(axis)]) * inner
         with IRBuilder() as ir:
             data, result = map(script.buffer_proxy, (*inputs, *outputs))
-            with script.serial(0, math.prod(sizes[: int(axis)])) as row, script.serial(0, inner) as column:
-                total = script.buffer_proxy(script.decl_buffer([1], wide, scope="local"))
-                total[0] = tirx.const(0, wide)
+            with script.serial(0, (lines + SCANS - 1) // SCANS) as group:
+                totals = script.buffer_proxy(script.decl_buffer([SCANS], wide, scope="local"))
+                for way in range(SCANS):
+                    totals[way] = tirx.const(identity if wide == "float64" else int(identity), wide)
                 with script.serial(0, length) as step:
-                    total[0] = total[0] + tirx.Cast(wide, data[(row * length + step) * inner + column])
-                    result[(row * length + step) * inner + column] = tirx.Cast(dtype, total[0])
+                    for way in range(SCANS):
+                        line = tirx.min(group * SCANS + way, lines - 1)
+                        at = (line // inner * length + step) * inner + line % inner
+                        totals[way] = combine(totals[way], tirx.Cast(wide, data[at]))
+                        result[at] = tirx.Cast(dtype, totals[way])
             return ir.get()
 
-    def cumsum(data: te.Tensor) -> te.Tensor:
-        return te.extern([data.shape], [data], body, "cumsum", dtype=dtype)
+    def scan(data: te.Tensor) -> te.Tensor:
+        return te.extern([data.shape], [data], body, name, dtype=dtype)
 
-    return builder.call_te(cumsum, call.args[0])
+    return builder.call_te(scan, call.args[0], primfunc_name_hint=name)

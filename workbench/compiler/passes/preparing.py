@@ -1,18 +1,21 @@
 """The small graph passes, which prepare a graph's nodes for their kernels."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
 
+from workbench.common.precisions import FLOAT32
 from workbench.compiler.graph import nodes
 from workbench.compiler.graph.graph import Graph, label, node_pass
 from workbench.compiler.graph.nodes import Node, describe_shapes, is_operator
-from workbench.compiler.graph.primitives import apply, constant, pad, reshape, resized
+from workbench.compiler.graph.primitives import apply, constant, pad, permute, reshape, resized, sliced
 from workbench.compiler.options import Options
-from workbench.compiler.symbolic import broadcast_shapes, usual
+from workbench.compiler.symbolic import broadcast_shapes, is_fixed, usual
 
 # The operators whose results jump, so that the last bit of their input can matter.
 STEPS = ("floor", "ceil", "trunc", "round", "equal", "not_equal", "less_equal", "greater_equal")
+SHORTEST_ROW = 64  # below this, adding up the lanes of each row costs more than vectors save
 
 
 def fold_weights(graph: Graph, _: Options) -> None:
@@ -32,7 +35,7 @@ def fold_weights(graph: Graph, _: Options) -> None:
         # A bias may have broadcast the convolution's output, and then the scale is not along its filters.
         if conv.shape != node.shape or not np.isfinite(np.asarray(scale.value)).all():
             continue
-        conv.inputs[1] = apply("multiply", conv.inputs[1], reshape(scale, (-1, 1, 1, 1)))
+        conv.inputs[1] = apply("multiply", conv.inputs[1], reshape(scale, resized((1,) * len(conv.shape), 0, -1)))
         if len(chain) == 2:
             chain[0].inputs[1] = apply("multiply", chain[0].inputs[1], scale)
         conv.layers += node.layers
@@ -43,9 +46,10 @@ def fold_weights(graph: Graph, _: Options) -> None:
 
 
 def _per_channel(factor: Node, image: Node) -> bool:
-    if factor.value is None or len(image.shape) != 4 or image.shape != image.inputs[0].shape:
+    if factor.value is None or len(image.shape) < 4 or image.shape != image.inputs[0].shape:
         return False
-    return broadcast_shapes(factor.shape, (1, image.shape[1], 1, 1)) == (1, image.shape[1], 1, 1)
+    along_channels = resized((1,) * len(image.shape), 1, image.shape[1])
+    return broadcast_shapes(factor.shape, along_channels) == along_channels
 
 
 def _is_pointwise(node: Node) -> bool:
@@ -97,18 +101,50 @@ def order_pools(graph: Graph, options: Options) -> None:
 @node_pass
 def find_depthwise(node: Node, _: Options) -> Node | None:
     """Finds the convolutions that have one filter for each channel. Their vectors run along the channels."""
-    if isinstance(node, nodes.Conv) and node.groups == node.shape[1] == node.inputs[0].shape[1] > 1:
+    if (
+        isinstance(node, nodes.Conv)
+        and node.groups == node.shape[1] == node.inputs[0].shape[1] > 1
+        and len(node.shape) == 4
+    ):
         return nodes.DepthwiseConv(node.inputs, node.shape, node.dtype, node.window)
     return None
 
 
+@node_pass
+def as_sums(node: Node, options: Options) -> Node | None:
+    """A product's vectors run along its columns, and its weights are packed first. Neither suits these products."""
+    if type(node) is not nodes.MatMul or options.precision_of(node) != FLOAT32:
+        return None
+    (left, right), rank = node.inputs, len(node.inputs[1].shape)
+    if not is_fixed(*left.shape, *right.shape) or left.shape[-1] < SHORTEST_ROW:
+        return None
+    if node.shape[-1] == 1:
+        terms, axis = apply("multiply", left, permute(right, [*range(rank - 2), rank - 1, rank - 2])), -1
+    elif node.shape[-2] == 1 and isinstance(right, nodes.Input):
+        terms, axis = apply("multiply", reshape(left, (*left.shape[:-2], left.shape[-1], 1)), right), -2
+    else:
+        return None
+    return nodes.Reduce([terms], node.shape, node.dtype, "sum", [axis % len(node.shape)], is_product=True)
+
+
 def pad_images(graph: Graph, _: Options) -> None:
-    """Gives each direct convolution a padded image, so that its inner loop needs no bounds test."""
+    """Gives each direct convolution a padded image, so that its inner loop needs no bounds test.
+
+    Those that read one image share the copy.
+    """
+    readers = defaultdict(list)
     for node in graph.nodes():
         if isinstance(node, nodes.Conv | nodes.IntegerConv) and any(node.window.before + node.window.after):
-            node.inputs[0] = pad(node.inputs[0], (0, 0, *node.window.before), (0, 0, *node.window.after), node.zero)
-            label(node.inputs[0], node.layers[:1])
-            node.window = replace(node.window, before=(0, 0), after=(0, 0))
+            readers[node.inputs[0], node.zero].append(node)
+    for (image, zero), convs in readers.items():
+        before, after = np.max([(each.window.before, each.window.after) for each in convs], axis=0).tolist()
+        padded = pad(image, (0, 0, *before), (0, 0, *after), zero)
+        for node in convs:
+            part, none = padded, (0,) * len(before)
+            for axis, (early, late) in enumerate(zip(node.window.before, node.window.after, strict=True)):
+                part = sliced(part, 2 + axis, before[axis] - early, early + image.shape[2 + axis] + late)
+            label(part, node.layers[:1])
+            node.inputs[0], node.window = part, replace(node.window, before=none, after=none)
 
 
 def fusible(graph: Graph, _: Options) -> None:

@@ -72,6 +72,8 @@ def _simulator(levels: tuple[Level, ...], sites: int) -> Any:
     code = LoopWriter([Operand(size, "int64") for size in (3 * BATCH + 1, starts[-1], sites * columns)])
     waiting, tags, counts = code.buffers
     carried, held, kind = (code.allocate(name, (1,), "int64") for name in ("carried", "held", "kind"))
+    missed = code.allocate("missed", (2,), "int64")  # the last two lines that the first level lacked
+    code.fill(missed, {"lane": 2})
 
     def place(level: int, line: Any, way: Any) -> Any:
         """Past the first level, a page lies wherever the operating system put it."""
@@ -90,8 +92,10 @@ def _simulator(levels: tuple[Level, ...], sites: int) -> Any:
                 code.assign(carried, [0], held[0])
         with code.when(carried[0] != line):
             if not level:
-                is_aliased = (address - counts[row + ADDRESS]) % ALIASING == 0
+                is_aliased = tirx.any(*((line - missed[n]) % (ALIASING // LINE) == 0 for n in range(2)))
                 code.assign(kind, [0], tirx.Select(is_aliased, ALIASED, STRIDED).astype("int64"))
+                code.assign(missed, [1], missed[0])
+                code.assign(missed, [0], line)
                 for beside in (line - 1, line + 1):
                     with code.loop("way", levels[0][1]) as way, code.when(tags[place(0, beside, way)] == beside):
                         code.assign(kind, [0], STREAMED)

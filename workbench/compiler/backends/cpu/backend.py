@@ -5,10 +5,11 @@ from typing import Any
 
 from workbench.compiler import pipelines
 from workbench.compiler.backends.base import LaidOutBackend, register
-from workbench.compiler.graph.nodes import Node
+from workbench.compiler.graph.nodes import Conv, Node, Sliding
 from workbench.compiler.kernels.blocks import Operand
 from workbench.compiler.kernels.cpu.elementwise import Map
 from workbench.compiler.kernels.cpu.fallback import Fallback
+from workbench.compiler.kernels.cpu.transposition import Transposition
 from workbench.compiler.kernels.expressions import Store
 from workbench.compiler.layout.planner import Planner
 from workbench.compiler.layout.steps import Anchor, Arguments
@@ -16,6 +17,8 @@ from workbench.compiler.targets.cpu import Cpu
 
 
 class CpuPlanner(Planner):
+    fuses_widely = True
+
     @property
     def cpu(self) -> Cpu:
         return Cpu.of(self.target)
@@ -24,8 +27,16 @@ class CpuPlanner(Planner):
         offers = (function(node, self, arguments) for kind, function in _FAMILIES if isinstance(node, kind))
         return next(filter(None, offers), None)
 
-    def map(self, operands: tuple[Operand, ...], parts: Sequence[tuple[Store, int]]) -> Map:
+    def map(self, operands: tuple[Operand, ...], parts: Sequence[tuple[Store, int]]) -> Map | Transposition:
+        if Transposition.suits(operands, parts, self.cpu):
+            return Transposition(operands, tuple(parts), self.cpu)
         return Map(operands, tuple(parts), self.cpu.lanes)
+
+    def reads_channels_last(self, node: Node) -> bool:
+        """A few channels, as in a first layer, are read where they lie."""
+        if isinstance(node, Conv):
+            return node.inputs[0].shape[1] >= self.cpu.lanes
+        return isinstance(node, Sliding) and node.inputs[0].dtype == "float32"
 
 
 @register

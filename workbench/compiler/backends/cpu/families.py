@@ -5,6 +5,7 @@ The ones for bytes and bfloat16 read their data in words of four adjacent bytes.
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -29,7 +30,7 @@ from workbench.compiler.kernels.kernel import ceil_div, divisors
 from workbench.compiler.layout import anchors
 from workbench.compiler.layout.anchors import CHANNELS_LAST, Product, channels_last
 from workbench.compiler.layout.steps import Anchor, Arguments, Follower
-from workbench.compiler.layout.views import Storage, View
+from workbench.compiler.layout.views import Storage, View, last_channels
 from workbench.compiler.passes.bfloat16 import dot_of, pairs_pixels
 from workbench.compiler.symbolic import larger, magnitude, smaller
 from workbench.compiler.targets.cpu import Cpu
@@ -71,16 +72,14 @@ def pack(
 
 
 def conv_as_product(node: nodes.Conv | nodes.IntegerConv, data: View, weights: View) -> Product:
-    stride, dilation = node.window.stride, node.window.dilation
-    _, channels, *size = weights.shape
-    batch_stride, channel_stride, y_stride, x_stride = data.strides
-    taps = [(channels, channel_stride), (size[0], y_stride * dilation[0]), (size[1], x_stride * dilation[1])]
-    order = sorted(range(3), key=lambda axis: magnitude(taps[axis][1]), reverse=True)
+    (_, channels, *size), (batch_stride, channel_stride, *strides) = weights.shape, data.strides
+    taps = [(channels, channel_stride), *zip(size, map(operator.mul, strides, node.window.dilation), strict=True)]
+    order = sorted(range(len(taps)), key=lambda axis: magnitude(taps[axis][1]), reverse=True)
     batch = coalesce([(node.groups, channels * channel_stride)])
-    steps = batch_stride, y_stride * stride[0], x_stride * stride[1]
+    steps = batch_stride, *map(operator.mul, strides, node.window.stride)
     rows, depth = coalesce(zip(anchors.pixels_of(node), steps, strict=True)), coalesce(taps[axis] for axis in order)
     filters = anchors.grouped_filters(weights, node.groups, order)
-    return Product("conv", CHANNELS_LAST, data, batch, rows, depth, filters, 3)
+    return Product("conv", last_channels(len(node.shape)), data, batch, rows, depth, filters, len(taps))
 
 
 def in_floats(product: Product, node: Node, planner: CpuPlanner, arguments: Arguments) -> Anchor:
@@ -115,11 +114,10 @@ def matmul(node: nodes.MatMul, planner: CpuPlanner, arguments: Arguments) -> Anc
 @family(nodes.Conv)
 def conv(node: nodes.Conv, planner: CpuPlanner, arguments: Arguments) -> Anchor:
     if dot := dot_of(node, planner.options):
-        data = _for_pairs(node, range(4) if pairs_pixels(node, planner.cpu) else CHANNELS_LAST, dot, planner)
+        rank = len(node.shape)
+        data = _for_pairs(node, range(rank) if pairs_pixels(node, planner.cpu) else last_channels(rank), dot, planner)
         return _in_words(conv_as_product(node, data, planner.view(node.inputs[1])), node, planner, arguments, dot)
-    # A few channels, as in a first layer, are read where they lie.
-    few = node.inputs[0].shape[1] < planner.cpu.lanes
-    data = planner.view(node.inputs[0]) if few else channels_last(node, planner)
+    data = channels_last(node, planner) if planner.reads_channels_last(node) else planner.view(node.inputs[0])
     return in_floats(conv_as_product(node, data, planner.view(node.inputs[1])), node, planner, arguments)
 
 
@@ -196,7 +194,8 @@ def window(node: nodes.Pool | nodes.DepthwiseConv, planner: CpuPlanner, argument
 
 @family(nodes.Reduce)
 def reduce(node: nodes.Reduce, planner: CpuPlanner, arguments: Arguments) -> Anchor:
-    return anchors.reduction_anchor(functools.partial(Reduction, lanes=planner.cpu.lanes), node, planner, arguments)
+    kernel = functools.partial(Reduction, lanes=planner.cpu.lanes, is_product=node.is_product)
+    return anchors.reduction_anchor(kernel, node, planner, arguments)
 
 
 @family(nodes.IntegerMatMul)

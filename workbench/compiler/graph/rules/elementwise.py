@@ -10,7 +10,7 @@ from workbench.compiler.graph.primitives import apply
 from workbench.compiler.graph.rules.registry import RULES, Call, rule
 from workbench.compiler.kernels.expressions import RELAX_OPERATORS
 
-FOR_FLOATS = ("divide", "sqrt", "exp", "tanh", "erf", "sigmoid", "floor", "ceil", "trunc", "round", "isnan")
+FOR_FLOATS = ("divide", "sqrt", "exp", "log", "tanh", "erf", "sigmoid", "floor", "ceil", "trunc", "round", "isnan")
 
 
 def directly(name: str, call: Call) -> Node | None:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from workbench.compiler.graph import primitives
-from workbench.compiler.graph.nodes import Conv, Node, Pool, Shape, WindowShape
+from workbench.compiler.graph.nodes import Assemble, Conv, Node, Pool, Shape, WindowShape
 from workbench.compiler.graph.primitives import apply, constant, reshape
 from workbench.compiler.graph.rules.reductions import along, divided, mean_over
 from workbench.compiler.graph.rules.registry import Call, ints, rule
@@ -19,21 +19,41 @@ def _window(attrs: Any, size: Shape) -> WindowShape:
     stride, dilation, padding = ints(attrs.strides), ints(attrs.dilation), ints(attrs.padding)
     if len(stride) == 1:
         stride, dilation, padding = (1, *stride), (1, *dilation), (0, padding[0], 0, padding[1])
-    return WindowShape(size, stride, dilation, padding[:2], padding[2:])
+    return WindowShape(size, stride, dilation, padding[: len(size)], padding[len(size) :])
 
 
 def _as_image(shape: Shape) -> Shape:
-    return shape if len(shape) == 4 else (*shape[:2], 1, shape[2])
+    return shape if len(shape) > 3 else (*shape[:2], 1, shape[2])
 
 
-@rule("nn.conv1d", "nn.conv2d")
+@rule("nn.conv1d", "nn.conv2d", "nn.conv3d")
 def _convolution(call: Call) -> Node | None:
-    layouts = (call.attrs.data_layout, call.attrs.kernel_layout, call.attrs.out_layout)
-    if layouts not in (("NCHW", "OIHW", "NCHW"), ("NCW", "OIW", "NCW")):
+    axes = "DHW"[5 - len(call.shape) :]
+    if (call.attrs.data_layout, call.attrs.kernel_layout, call.attrs.out_layout) != (
+        "NC" + axes,
+        "OI" + axes,
+        "NC" + axes,
+    ):
         return None
-    inputs = [reshape(source, _as_image(source.shape)) for source in call.args]
+    data, before, after = _without_zeros(call.args[0])
+    inputs = [reshape(source, _as_image(source.shape)) for source in (data, call.args[1])]
     window = _window(call.attrs, ints(inputs[1].shape)[2:])
+    before, after = (
+        np.add(own, [0, *more][-len(own) :]) for own, more in [(window.before, before), (window.after, after)]
+    )
+    window = dataclasses.replace(window, before=ints(before), after=ints(after))
     return reshape(Conv(inputs, _as_image(call.shape), call.dtype, window, int(call.attrs.groups)), call.shape)
+
+
+def _without_zeros(image: Node) -> tuple[Node, Shape, Shape]:
+    """Takes a border of zeros off an image, and returns its widths. As a window's padding, it needs no copy."""
+    if isinstance(image, Assemble) and all(each.equals(0) for each in image.inputs[1:]):
+        inner, before = image.inputs[0], image.corners[0]
+        after = [whole - start - size for whole, start, size in zip(image.shape, before, inner.shape, strict=True)]
+        if inner.shape[:2] == image.shape[:2] and is_fixed(*before, *after):
+            return inner, before[2:], tuple(after[2:])
+    none = (0,) * (len(image.shape) - 2)
+    return image, none, none
 
 
 def _pool(kind: Literal["max_pool", "sum_pool"], call: Call) -> Node | None:

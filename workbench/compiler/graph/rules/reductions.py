@@ -12,6 +12,7 @@ from workbench.compiler.graph.primitives import apply, constant, reshape
 from workbench.compiler.graph.rules.elementwise import clip, directly, rsqrt
 from workbench.compiler.graph.rules.registry import Call, Seen, ints, rule
 from workbench.compiler.symbolic import is_fixed, most
+from workbench.runtime.targets import is_gpu
 
 
 def divided(total: Node, count: Any) -> Node:
@@ -48,6 +49,12 @@ _reduction("min", lambda x, axes, _: apply("negative", primitives.reduce("max", 
 _reduction("max", lambda x, axes, _: primitives.reduce("max", x, axes))
 _reduction("mean", lambda x, axes, seen: seen.means.get((x, axes)) or mean_over(x, axes))
 _reduction("variance", _variance)
+
+
+@rule("prod")
+def _product(call: Call) -> Node | None:
+    axes = range(len(call.args[0].shape)) if call.attrs.axis is None else ints(call.attrs.axis)
+    return None if is_gpu(call.target) else reshape(primitives.reduce("prod", call.args[0], axes), call.shape)
 
 
 def _softmax(x: Node, axis: int, seen: Seen, masked_rows_are_zero: bool = False) -> Node:

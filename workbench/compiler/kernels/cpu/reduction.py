@@ -23,6 +23,11 @@ class Reduction(ReductionForm, CpuKernel):
     """Vectors run along the columns. With a single column they run along the depth, and their lanes are added last."""
 
     lanes: int
+    is_product: bool = False
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.result_size * self.depth * self.is_product
 
     @property
     def _depth_lanes(self) -> int:

@@ -42,7 +42,11 @@ class RowBlocks(CpuKernel):
 
     @property
     def family(self) -> str:
-        return prefix_of(self.parts) + "attention" if self.flops else "normalisation"
+        return (
+            prefix_of(self.parts) + "attention"
+            if any(isinstance(each, Gemm) for each in self.parts)
+            else "normalisation"
+        )
 
     @property
     def signature(self) -> str:

@@ -38,9 +38,11 @@ def _filled(image: Tensor) -> Tensor:
 
 
 def convolve(x: Tensor, weights: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
-    """Convolve along one or two axes. `settings` are the stride, the padding, the dilation and the groups."""
+    """Convolve along one to three axes. `settings` are the stride, the padding, the dilation and the groups."""
     x = assume_shape(x, replaced(x.shape, 1, weights.shape[1] * settings[3]))
-    result = _filled(emit((op.nn.conv1d, op.nn.conv2d)[x.ndim - 3], widened(x), widened(weights), *settings))
+    result = _filled(
+        emit((op.nn.conv1d, op.nn.conv2d, op.nn.conv3d)[x.ndim - 3], widened(x), widened(weights), *settings)
+    )
     return (result if bias is None else result + bias.view(1, -1, *[1] * (x.ndim - 2))).to(x.dtype)
 
 
@@ -87,15 +89,33 @@ def _layer_norm(x: Tensor, shape: Ints, scale: Tensor | None, shift: Tensor | No
 
 @rule(aten.native_group_norm)
 def _group_norm(x: Tensor, scale: Tensor | None, shift: Tensor | None, *sizes: Any) -> Any:
-    (_, channels, _, groups, eps), axes = sizes, list(range(2, x.ndim + 1))
-    grouped = widened(x).view(replaced(x.shape, 1, groups, channels // groups))
-    variance, mean = torch.var_mean(grouped, axes, correction=0, keepdim=True)
+    """In an image, each channel's moments come first. Their sums run along whole vectors in any layout."""
+    (_, channels, _, groups, eps), batch, along = sizes, x.shape[0], [1] * (x.ndim - 2)
+    members = [batch, groups, channels // groups]
+    if along:
+        moments = torch.var_mean(widened(x), list(range(2, x.ndim)), correction=0)
+        within, means = (each.view(members) for each in moments)
+        between, mean = torch.var_mean(means, 2, correction=0, keepdim=True)
+        variance = within.mean(2, True) + between
+    else:
+        variance, mean = torch.var_mean(widened(x).view(members), 2, correction=0, keepdim=True)
     spread = (variance + eps).rsqrt()
-    result = ((grouped - mean) * spread).view(x.shape)
-    along = [channels, *[1] * (x.ndim - 2)]
-    result = result if scale is None else result * scale.view(along)
-    result = result if shift is None else result + shift.view(along)
-    return result.to(x.dtype), *(each.view(x.shape[0], groups).to(x.dtype) for each in (mean, spread))
+    if along:
+        centre, factor = (each.expand(members).reshape(batch, channels, *along) for each in (mean, spread))
+        result = (widened(x) - centre) * factor
+    else:
+        result = ((widened(x).view(members) - mean) * spread).view(x.shape)
+    result = result if scale is None else result * scale.view(channels, *along)
+    result = result if shift is None else result + shift.view(channels, *along)
+    return result.to(x.dtype), *(each.view(batch, groups).to(x.dtype) for each in (mean, spread))
+
+
+@rule(aten.instance_norm)
+def _instance_norm(x: Tensor, scale: Any, shift: Any, mean: Any, variance: Any, from_input: bool, *others: Any) -> Any:
+    """PyTorch would merge the samples with the channels, which needs a copy where the channels are last."""
+    if not from_input or mean is not None or variance is not None:
+        return NotImplemented
+    return _group_norm(x, scale, shift, None, x.shape[1], None, x.shape[1], others[1])[0]
 
 
 @rule(aten.var_mean.correction)

@@ -57,6 +57,14 @@ def _log1p(x: Tensor) -> Tensor:
     return torch.where((rounded == 1) | (x == math.inf), x, rounded.log() * (x / (rounded - 1)))
 
 
+@in_floats(aten.mish)
+def _mish(x: Tensor) -> Tensor:
+    """tanh(log(1 + e)) is n / (n + 2), where n = e (e + 2). Past 20 it is one, and n would soon overflow."""
+    power = x.clamp(max=20).exp()
+    n = power * (power + 2)
+    return x * (n / (n + 2))
+
+
 @in_floats(aten.expm1)
 def _expm1(x: Tensor) -> Tensor:
     series = torch.ones((), dtype=x.dtype)

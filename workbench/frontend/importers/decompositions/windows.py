@@ -15,6 +15,8 @@ from workbench.frontend.importers.decompositions.indexing import along
 from workbench.frontend.importers.sizes import is_static, known
 from workbench.frontend.importers.tracer import aten, rule
 
+FEWEST_CHANNELS = 8  # that are worth a vector. With fewer, all the planes of a volume are pooled as channels
+
 
 def _per_axis(values: int | Ints, rank: int) -> list[int]:
     values = [values] if isinstance(values, int) else list(values)
@@ -47,7 +49,7 @@ def _convolution(x: Tensor, weights: Tensor, bias: Tensor | None, *settings: Any
     if transposed:
         after = [early - more for early, more in zip(padding, _per_axis(extra, rank), strict=True)]
         return transposed_convolution(x, weights, bias, stride, (padding, after), dilation, groups)
-    if rank <= 2:
+    if rank <= 3:
         return convolve(x, weights, bias, stride, padding, dilation, groups)
     # The taps along the first spatial axis become channels, and its outputs become images of the batch.
     size, x = weights.shape[2], padded(x, [padding[0], *[0] * (rank - 1)], [padding[0], *[0] * (rank - 1)])
@@ -92,17 +94,20 @@ def transposed_convolution(
             return torch.cat(parts, 2 + axis) if len(parts) > 1 else parts[0]
         phases, part = [len(own) for _, own in runs], weights
         if not all(lags for lags, _ in runs):
-            nothing = torch.zeros(x.shape[0], filters, *phases, *counts, dtype=x.dtype)
-            return nothing if bias is None else nothing + along(bias, 1, nothing.ndim)
+            fill = torch.zeros((), dtype=x.dtype) if bias is None else along(bias, 1, 2 + 2 * rank)
+            return fill.expand(x.shape[0], filters, *phases, *counts)
         for axis in reversed(range(rank)):
             part = take(part, 2 + axis, runs[axis][1])
         part = part.unflatten(0, (groups, -1))  # group, channel, filter, then each axis's phase and tap
-        part = part.permute(0, 2, *range(3, part.ndim, 2), 1, *range(4, part.ndim, 2)).flatten(0, rank + 1)
+        part = part.permute(0, *range(3, part.ndim, 2), 2, 1, *range(4, part.ndim, 2)).flatten(0, rank + 1)
         before = [lags[0] - start for (lags, _), start in zip(runs, starts, strict=True)]
         after = [starts[n] + counts[n] - x.shape[2 + n] - lags[-1] for n, (lags, _) in enumerate(runs)]
-        shift = None if bias is None else bias[:, None].expand(-1, math.prod(phases)).flatten()
-        result = aten.convolution(padded(x, before, after), part, shift, [1], [0], gaps, False, [0], groups)
-        return result.unflatten(1, (filters, *phases))
+        cropped = padded(x, *([torch.sym_min(width, 0) for width in side] for side in (before, after)))
+        image = padded(cropped, *([torch.sym_max(width, 0) for width in side] for side in (before, after)))
+        result = aten.convolution(image, part, None, [1], [0], gaps, False, [0], groups)
+        # A phase's filters lie side by side, so that the result can be written in its place with the channels last.
+        result = result.unflatten(1, (groups, *phases, -1)).movedim(2 + rank, 2).flatten(1, 2)
+        return result if bias is None else result + along(bias, 1, result.ndim)
 
     result = convolved([]).permute(0, 1, *(axis for n in range(rank) for axis in (2 + rank + n, 2 + n)))
     result = result.reshape(x.shape[0], filters, *(count * step for count, step in zip(counts, stride, strict=True)))
@@ -113,9 +118,14 @@ def transposed_convolution(
 
 def _pooled(kind: str, x: Tensor, settings: Sequence[Ints], **options: Any) -> Tensor:
     """Pool the last two axes, and then the depth if there is one. Both maxima and means are separable."""
-    x = pool(kind, x, *(values[-2:] for values in settings), **options)
+    planes = [values[-2:] for values in settings]
     if len(settings[0]) == 2:
-        return x
+        return pool(kind, x, *planes, **options)
+    if x.ndim == 5 and known(x.shape[1] >= FEWEST_CHANNELS):
+        images = pool(kind, x.transpose(1, 2).flatten(0, 1), *planes, **options)
+        x = images.unflatten(0, (x.shape[0], x.shape[2])).transpose(1, 2)
+    else:
+        x = pool(kind, x, *planes, **options)
     depthwise = ([values[0], neutral] for values, neutral in zip(settings, (1, 1, 0, 1), strict=True))
     return pool(kind, x.flatten(-2), *depthwise, **options).unflatten(-1, x.shape[-2:])
 
