@@ -45,12 +45,13 @@ def main(words: list[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, default=Path("outputs/bench"), help="Where the tables go")
     parser.add_argument("--models", help="Comma-separated, in place of a benchmark's own list")
     parser.add_argument("--minutes", type=float, default=0.5, help="Tuning time for each network and thread count")
-    parser.add_argument("--threads", type=int, help="For the networks: only this count, in place of one and two")
+    parser.add_argument("--threads", type=int, help="For the networks and KernelBench: only this count")
     parser.add_argument("--dtype", default="float32", choices=["float32", BFLOAT16], help="For the networks and graphs")
     parser.add_argument("--peers", type=lambda text: text.split(","), help="For `networks` and `arena`: only these")
     parser.add_argument(
         "--logs", type=Path, default=Path("data/spaces"), help="A folder of measured tables, for `arena`"
     )
+    parser.add_argument("--suite", type=Path, default=Path("KernelBench"), help="Its folder, for `kernelbench`")
     parser.add_argument("--resume", action="store_true", help="Keep what a long benchmark left in --out")
     parser.add_argument("--draw", type=int, help="Only this many cases or seeds, where there are many")
     parser.add_argument("--tiny", action="store_true", help="The smallest sizes: a test that the benchmark runs")

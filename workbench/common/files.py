@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+MODEL_SUFFIXES = ".pt2", ".onnx", ".py"
 DRAFT = "." + "[0-9a-f]" * 8 + ".tmp"  # how a draft's name ends, for `glob`
 # The folders that a run or a search has open, each with the function that lists a file in it, or refuses to.
 OPEN_FOLDERS: dict[Path, Callable[[str], None]] = {}

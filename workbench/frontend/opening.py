@@ -20,15 +20,13 @@ from workbench.compiler.network import Network
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.frontend.compiling import Settings, build_unchecked
 from workbench.frontend.importers.own_kernels import OwnKernels
-from workbench.frontend.models.arguments import Wrapped, constant_types
 from workbench.frontend.models.catalog import open_model
 from workbench.frontend.models.files import open_export
-from workbench.frontend.models.sources import Source, TorchSource
-from workbench.frontend.models.widening import is_narrow, widened
-from workbench.runtime.arrays import as_arrays_of_numbers
+from workbench.frontend.models.modules import open_module
+from workbench.frontend.models.sources import Source
 from workbench.runtime.checking import Arrays, Outputs
 from workbench.runtime.program import Program
-from workbench.runtime.signature import Call, Signature, as_call
+from workbench.runtime.signature import Signature, as_call
 
 
 class RelaxSource(Source):
@@ -76,35 +74,13 @@ def open_source(
     elif isinstance(model, torch.export.ExportedProgram):
         source = open_export(model, "the export", (), example_inputs)
     elif isinstance(model, torch.nn.Module):
-        source = _open_module(model, as_call(example_inputs))
+        source = open_module(model, as_call(example_inputs))
     else:
         raise InputError(
             f"model: expected a torch module, a Relax module, a name or a path, got {type(model).__name__}"
         )
     source.kernels = kernels
     return source
-
-
-def _open_module(module: torch.nn.Module, call: Call) -> Source:
-    if not any(call):
-        raise InputError("example_inputs: a torch module needs them, to be traced")
-    name = type(module).__name__
-    try:
-        _, leaves = Signature.of_call(call, module.forward)
-        if is_narrow([*leaves, *module.parameters(), *module.buffers()]):
-            module = widened(module)
-        signature, leaves = Signature.of_call(call, module.forward, constant_types(module, call))
-        inputs = as_arrays_of_numbers(leaves)
-    except InputError as error:
-        raise InputError(f"example_inputs: {error}") from None
-    module = Wrapped(module) if isinstance(module, torch.fx.GraphModule) else module
-    layers = (part for part in module.modules() if type(part).__module__.startswith("torch.ao."))
-    # Quantised layers keep their weights in packed objects.
-    if not any(isinstance(each, torch.ScriptObject) for part in layers for each in vars(part).values()):
-        return TorchSource(module, inputs, name=name, signature=signature)
-    from workbench.frontend.models.torch_quantised import QuantisedSource  # it imports onnx, which is slow
-
-    return QuantisedSource(module, inputs, name, signature)
 
 
 def with_dtype(

@@ -14,8 +14,8 @@ def as_array(value: Any) -> np.ndarray:
         return value
     try:
         if hasattr(value, "detach"):
-            value = value.detach().cpu().resolve_neg()
-            value = value.float() if value.element_size() == 2 and str(value.dtype) == "torch.bfloat16" else value
+            is_bfloat16 = value.element_size() == 2 and str(value.dtype) == "torch.bfloat16"
+            return (value.float() if is_bfloat16 else value).numpy(force=True)
         return np.asarray(value.numpy() if hasattr(value, "numpy") else value)
     except (TypeError, ValueError) as error:  # a sparse tensor, a ragged list
         raise InputError(f"a tensor has a type that is not supported: {first_line(error)}") from error

@@ -14,6 +14,7 @@ from workbench.runtime.threads import fork_safe_lock
 
 LARGE_BYTES = 32 * 1024  # copying a smaller tensor is quicker than sharing it
 MEMORY_SCOPES = 5  # buffers, and four layouts of texture
+_item = tvm_ffi.get_global_func("ffi.ArrayGetItem")  # `[]` would first ask for the length, in a call of its own
 
 
 def open_vm(module: tvm.runtime.Module, device: Any, target: tvm.target.Target) -> relax.VirtualMachine:
@@ -29,6 +30,7 @@ class Caller:
         self._device, self._weights, self._on_cpu = device, weights, device == tvm.cpu()
         self._fresh = set(manifest.fresh if self._on_cpu else ())  # the results that need no copy
         self._any_alignment = manifest.any_alignment
+        self._count = 0  # of the results. Asking for it would be one more call into TVM
         self._buffers: dict[int, tuple[np.ndarray, Any]] = {}
         self._running = fork_safe_lock()  # a child that is forked during a call could find TVM's allocator locked
 
@@ -43,8 +45,11 @@ class Caller:
             state[:] = (each.copyto(self._device) if each.data_ptr() in passing else each for each in after)
         if not self._fresh:
             return as_arrays(results, self._on_cpu)
-        arrays = enumerate(np.from_dlpack(results[number]) for number in range(len(results)))
-        return tuple(each if each.nbytes >= LARGE_BYTES and n in self._fresh else each.copy() for n, each in arrays)
+        self._count, arrays = self._count or len(results), []
+        for number in range(self._count):
+            array = np.from_dlpack(results[number] if state else _item(results, number))
+            arrays.append(array if array.nbytes >= LARGE_BYTES and number in self._fresh else array.copy())
+        return tuple(arrays)
 
     def _tensor(self, number: int, array: np.ndarray) -> Any:
         if not self._on_cpu or not array.size:

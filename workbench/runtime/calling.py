@@ -60,6 +60,7 @@ class BaseProgram(ABC):
         self.manifest, self._updating = manifest, lock
         self._state: list[Any] = []
         self._written = [each.input for each in manifest.watched if isinstance(each, WrittenInput)]
+        self._is_pure = not (manifest.state or manifest.watched)
 
     @abstractmethod
     def _first_state(self) -> list[Any]:
@@ -84,6 +85,8 @@ class BaseProgram(ABC):
         """Like calling the program, but returns a flat tuple. A call that raises changes no state and no input."""
         inputs = self.signature.flat_inputs(args, kwargs)
         try:
+            if self._is_pure:  # this saves a microsecond, which a small kernel feels
+                return self._execute(self.checked(inputs), [])
             if not self.manifest.state:
                 return self._call(inputs, [], self._written)
             with self._updating:
@@ -130,12 +133,11 @@ class BaseProgram(ABC):
 
     def checked(self, inputs: Sequence[Any]) -> list[np.ndarray]:
         """Return the flat inputs as arrays, or raise InputError if the program does not take them."""
-        specs = self.manifest.inputs
-        if [(each.shape, each.dtype) if type(each) is np.ndarray else None for each in inputs] == self._plain_inputs:
-            return list(inputs)  # the usual case, in a tenth of the time
+        arrays, specs = list(map(as_array, inputs)), self.manifest.inputs
+        if [(each.shape, each.dtype) for each in arrays] == self._plain_inputs:
+            return arrays  # the usual case, in a tenth of the time
         if len(inputs) != len(specs):
             raise InputError(f"the program takes {len(specs)} input(s), got {len(inputs)}")
-        arrays = list(map(as_array, inputs))
         if self.manifest.ranges:
             self.manifest.ranges.numbers(shapes_of(arrays))
         for number, (value, spec) in enumerate(zip(inputs, specs, strict=True)):

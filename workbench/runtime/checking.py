@@ -14,6 +14,7 @@ OUTLIER = 100  # times an output's usual values
 SMALLEST_SIZE = 1e-30  # near the end of float32's range, values lose their digits or are flushed to zero
 MIN_SLICE = 8  # the elements that a column needs to have a size of its own
 FAR = 0.02  # an error that rounding causes only where it tips a decision, such as a near tie
+PIECE = 2**16  # elements that are compared at once, so that a large output needs little more memory
 WINDOW = 1024  # how far ahead a selected item's counterpart is sought
 MAX_ERROR = 1e6  # what a NaN in place of a number counts as, where rounding can cause one
 MARGIN = 3  # a few runs do not show the worst that rounding can do
@@ -42,7 +43,7 @@ def usual_size(magnitudes: np.ndarray) -> float:
     ordered = np.unique(sample).astype("float64")
     gaps = np.flatnonzero((ordered[1:] > OUTLIER * ordered[:-1]) & (ordered[1:] >= 1e3))
     ordered = ordered[: gaps[0] + 1] if gaps.size else ordered
-    return float(magnitudes[magnitudes <= OUTLIER * ordered[(len(ordered) - 1) // 4]].max())
+    return float(magnitudes.max(initial=0, where=magnitudes <= OUTLIER * ordered[(len(ordered) - 1) // 4]))
 
 
 def _local_sizes(magnitudes: np.ndarray) -> np.ndarray:
@@ -62,9 +63,9 @@ def _local_sizes(magnitudes: np.ndarray) -> np.ndarray:
 
 def _scales(expected: np.ndarray) -> np.ndarray:
     """Return what each element's error is relative to: its value, or its scale if that is larger."""
-    reference = expected.astype(np.result_type(expected, np.float32))
-    magnitudes = np.where(np.isfinite(reference), np.abs(reference), 0)
-    return np.maximum(magnitudes, _local_sizes(magnitudes))
+    magnitudes = np.abs(np.atleast_1d(expected), dtype=np.result_type(expected, np.float32)).reshape(expected.shape)
+    magnitudes[~np.isfinite(magnitudes)] = 0
+    return np.maximum(magnitudes, _local_sizes(magnitudes), out=magnitudes)
 
 
 def safe_margins(expected: np.ndarray, tolerance: float) -> np.ndarray | None:
@@ -74,12 +75,15 @@ def safe_margins(expected: np.ndarray, tolerance: float) -> np.ndarray | None:
 
 def _element_errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
     """Return each element's relative error. NaN and infinity must match."""
-    values, reference = (array.reshape(-1).astype(np.result_type(expected, np.float32)) for array in (actual, expected))
-    with np.errstate(all="ignore"):
-        errors = np.abs(values - reference) / _scales(expected).reshape(-1)
-    same = (actual == expected).reshape(-1) | (np.isnan(values) & np.isnan(reference))
-    # Two large integers can differ and still be the same float.
-    return np.where(same, 0, np.where(np.isnan(errors), np.inf, np.maximum(errors, 1e-20)))
+    found, wanted, errors = actual.reshape(-1), expected.reshape(-1), _scales(expected).reshape(-1)
+    for part in (slice(start, start + PIECE) for start in range(0, errors.size, PIECE)):
+        values, reference = found[part].astype(errors.dtype), wanted[part].astype(errors.dtype)
+        with np.errstate(all="ignore"):
+            shares = np.abs(values - reference) / errors[part]
+        same = (found[part] == wanted[part]) | (np.isnan(values) & np.isnan(reference))
+        # Two large integers can differ and still be the same float.
+        errors[part] = np.where(same, 0, np.where(np.isnan(shares), np.inf, np.maximum(shares, 1e-20)))
+    return errors
 
 
 def limit_for(expected: np.ndarray, tolerance: float) -> float:
@@ -206,7 +210,7 @@ def _with_margin(moved: int, total: int) -> int:
 
 
 def is_blank(outputs: Arrays) -> bool:
-    return not any(np.any(array[np.isfinite(array)]) for array in outputs)
+    return not any(np.any(array, where=np.isfinite(array)) for array in outputs)
 
 
 def differ(first: Arrays, second: Arrays) -> bool:

@@ -103,9 +103,11 @@ class Program(BaseProgram):
 
     def _execute(self, inputs: Sequence[np.ndarray], state: list[Any]) -> tuple[np.ndarray, ...]:
         use_threads(self.threads)
-        with self._opening:
-            caller = self._idle.pop() if self._idle else None
-            caller = caller or Caller(self.new_vm(), self._device, self._weight_tensors, self.manifest)
+        try:
+            caller = self._idle.pop()
+        except IndexError:
+            with self._opening:
+                caller = Caller(self.new_vm(), self._device, self._weight_tensors, self.manifest)
         try:
             results = caller(inputs, state)
         except (RuntimeError, ValueError) as error:  # sizes that depend on data are checked as it runs

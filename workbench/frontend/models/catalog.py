@@ -1,6 +1,5 @@
 """Finds a model from what the user wrote: a network's name, an operator, or a file."""
 
-import contextlib
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -12,9 +11,9 @@ from workbench.common.errors import InputError, as_input_error
 from workbench.common.operator_names import FORMS, parse_operator, require_operator_fits
 from workbench.common.sizes import COPIES, require_room
 from workbench.frontend.models.files import SUFFIXES, Shapes, open_file, require_model_file
+from workbench.frontend.models.memory import require_fits
 from workbench.frontend.models.networks import Built, Options, builder_of, rescale_weights
 from workbench.frontend.models.sources import Source, TorchSource
-from workbench.frontend.torch_internals import tree_leaves
 from workbench.runtime.arrays import as_array, describe_arrays
 from workbench.runtime.signature import Signature, as_call
 
@@ -53,7 +52,7 @@ def open_model(
             )
         counts = list(map(math.prod, input_shapes))
         require_room(f"input_shapes: {name}", max(counts, default=0), COPIES * sum(counts))
-        return open_file(Path(name).expanduser(), input_shapes, inputs)
+        return open_file(Path(name).expanduser(), input_shapes, inputs, seed)
     if input_shapes:
         raise InputError(
             "input_shapes: applies to model files; size a named model with batch, input_size or sequence_length"
@@ -115,23 +114,7 @@ def _network(name: str, options: Options) -> Built:
 
 
 def _require_network_fits(name: str, options: Options) -> None:
-    """Refuse a network that would not fit in memory, by running it on tensors that have shapes but no data."""
     growth = max(((options.input_size or 224) / 224) ** 2, options.sequence_length / DEFAULTS.sequence_length)
-    if options.batch * growth <= SMALL:
-        return
-    sizes, kept = [0], 0
-
-    def note(_layer: torch.nn.Module, _inputs: object, outputs: object) -> None:
-        sizes.extend(each.numel() for each in tree_leaves(outputs) if isinstance(each, torch.Tensor))
-
-    # Code that needs data stops this early, and the layers before it still count. The real build reports faults.
-    with torch.random.fork_rng(), torch.device("meta"), torch.no_grad(), contextlib.suppress(Exception):
-        module, inputs = builder_of(name)(replace(options, pretrained=False))
-        sizes += [each.numel() for each in inputs]
-        kept = sum(each.nbytes for each in (*inputs, *module.parameters()))
-        for layer in module.modules():
-            layer.register_forward_hook(note)
-        module.eval()(*inputs)
-    # A layer's input and its output are held together.
-    what = f"model: {name}, at this batch, input_size and sequence_length,"
-    require_room(what, max(sizes), max(COPIES * kept, kept + 2 * 4 * max(sizes)))
+    if options.batch * growth > SMALL:
+        what = f"model: {name}, at this batch, input_size and sequence_length,"
+        require_fits(what, lambda: builder_of(name)(replace(options, pretrained=False)))

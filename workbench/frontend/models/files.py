@@ -1,4 +1,4 @@
-"""Reads `.pt2` and `.onnx` files, and writes `.pt2` files."""
+"""Opens `.pt2`, `.onnx` and `.py` files, and writes `.pt2` files."""
 
 import collections
 import contextlib
@@ -18,7 +18,10 @@ import torch
 from torch.export.graph_signature import ConstantArgument, InputKind
 
 from workbench.common.errors import InputError, as_input_error
+from workbench.common.files import MODEL_SUFFIXES
 from workbench.frontend.models.arguments import Exported
+from workbench.frontend.models.modules import open_module
+from workbench.frontend.models.problems import read_problem
 from workbench.frontend.models.sources import Source, TorchSource
 from workbench.frontend.models.widening import is_narrow, widened_export
 from workbench.frontend.torch_internals import (
@@ -32,16 +35,22 @@ from workbench.runtime.signature import Signature, as_call
 from workbench.runtime.structure import Fields
 
 CHECKPOINTS = (".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".bin", ".tar")
-SUFFIXES = (".pt2", ".onnx", ".safetensors", *CHECKPOINTS)
+SUFFIXES = (*MODEL_SUFFIXES, ".safetensors", *CHECKPOINTS)
 EXPORT_ADVICE = "Save the model with torch.export.save(torch.export.export(model, inputs), 'model.pt2')"
 ORIGINS = ("stack_trace", "from_node", "source_fn_stack", "custom")  # the notes on a node that hold paths
 
 Shapes = Sequence[Sequence[int]]
 
 
-def open_file(path: Path, input_shapes: Shapes = (), inputs: Any = None) -> Source:
-    """Open a model file. Without `inputs` it takes a .pt2 file's own example, or else random inputs."""
+def open_file(path: Path, input_shapes: Shapes = (), inputs: Any = None, seed: int = 0) -> Source:
+    """Open a model file. Without `inputs` it takes the file's own example, or else random inputs."""
     require_model_file(path)
+    if path.suffix.lower() == ".py":
+        if input_shapes:
+            raise InputError(f"input_shapes: {path} sets its own sizes, in get_inputs")
+        module, own = read_problem(path, seed)
+        (source := open_module(module, as_call(inputs if any(as_call(inputs)) else own))).name = path.name
+        return source
     is_pt2 = path.suffix.lower() == ".pt2"
     source = (
         open_export(read_pt2(path), path, input_shapes, inputs) if is_pt2 else _open_onnx(path, input_shapes, inputs)
@@ -54,8 +63,8 @@ def require_model_file(path: Path) -> None:
     suffix = path.suffix.lower()
     if suffix in CHECKPOINTS:
         raise InputError(f"model: {path} is a pickled checkpoint, which could run any code if loaded. {EXPORT_ADVICE}.")
-    if suffix not in (".pt2", ".onnx"):
-        raise InputError(f"model: {path} is neither a .pt2 nor an .onnx file. {EXPORT_ADVICE}.")
+    if suffix not in MODEL_SUFFIXES:
+        raise InputError(f"model: {path} is neither a .pt2, an .onnx nor a .py file. {EXPORT_ADVICE}.")
     if not path.is_file():
         raise InputError(f"model: there is no file {path}")
 

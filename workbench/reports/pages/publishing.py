@@ -12,7 +12,7 @@ from urllib.parse import unquote
 import nbformat
 
 from workbench.common.errors import InputError, as_input_error
-from workbench.common.files import slug, write_atomically
+from workbench.common.files import MODEL_SUFFIXES, slug, write_atomically
 from workbench.common.folders import Folder
 from workbench.reports.pages import pages
 from workbench.reports.pages.redacting import ASSIGNED, KEY, PRIVATE, Redactor
@@ -184,7 +184,7 @@ def _to_reproduce(record: RunRecord, names: Mapping[Path, str]) -> tuple[dict[st
         needs += ["It reads other runs from the folders beside this one, so copy the whole site."]
     elif record.notebook == "compare" and not files:
         needs += ["It compares the runs under outputs/, and this report does not say which those were."]
-    networks = [name for name in listed(chosen.get("model")) if not name.lower().endswith((".pt2", ".onnx"))]
+    networks = [name for name in listed(chosen.get("model")) if not name.lower().endswith(MODEL_SUFFIXES)]
     if files := [each for each in files if each not in networks]:
         needs += [f"It also needs these, which are not on this site: {', '.join(files)}."]
     if record.parameters.get(KEY):
