@@ -90,7 +90,9 @@ def main(arguments: argparse.Namespace) -> None:
     rows = {str(row["problem"]): row for row in earlier.to_dict("records")} if arguments.resume else {}
     for name in wanted or [name for name in found if name not in rows][: arguments.draw]:
         try:
-            row = call_in_worker(measure, found[name], threads, timeout=PROBLEM_SECONDS, threads=threads, with_torch=True)
+            row = call_in_worker(
+                measure, found[name], threads, timeout=PROBLEM_SECONDS, threads=threads, with_torch=True
+            )
         except WorkerError as error:
             row = {"status": "failed", "comment": first_line(error)}
         rows[name] = {"problem": name, "name": found[name].stem.partition("_")[2]} | row
@@ -100,7 +102,13 @@ def main(arguments: argparse.Namespace) -> None:
     print(table.status.value_counts().to_string())
     ratios = {name: table[f"of_{name}"].dropna() for name in PEERS if f"of_{name}" in table}
     summary = [
-        {"peer": name, "timed": len(each), "geometric_mean": gmean(each), "over_1.1": (each > 1.1).sum(), "worst": each.max()}
+        {
+            "peer": name,
+            "timed": len(each),
+            "geometric_mean": gmean(each),
+            "over_1.1": (each > 1.1).sum(),
+            "worst": each.max(),
+        }
         for name, each in ratios.items()
     ]
     publish(arguments, f"{title}_summary", pd.DataFrame(summary))

@@ -22,6 +22,7 @@ _HOMES = {
     "plot": "reports.plots.kernel_plots",
     "Strategy": "lab.search.strategy",
     "minimize": "lab.search.minimizing",
+    "importance": "lab.search.importance",
     "read_log": "reports.logs.reader",
     "Run": "reports.session.run",
     "form": "studies.form",

@@ -31,8 +31,6 @@ def network_plot(models: list[str]) -> Plot | None:
     return grouped_bars("TVM in 2018, on other devices", table, "workload", "target", "median_ms", "milliseconds")
 
 
-def texture_plot() -> Plot | None:
+def texture_table() -> pd.DataFrame:
     table = pd.DataFrame(_TEXTURE_GFLOPS).assign(hierarchy=HIERARCHIES).melt("hierarchy", None, "workload", "gflops")
-    title = "The original study on an Adreno GPU, at full size"
-    table = table.assign(evidence="recorded", source=TEXTURE_SOURCE)
-    return grouped_bars(title, table, "hierarchy", "workload", "gflops", "GFLOPS")
+    return table.assign(evidence="recorded", source=TEXTURE_SOURCE)

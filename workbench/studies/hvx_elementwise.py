@@ -24,6 +24,7 @@ from workbench.compiler.targets.resolving import resolve_target
 from workbench.lab.devices.emulators import hexagon
 from workbench.lab.devices.finding import find_device_spec, name_of
 from workbench.lab.devices.spec import DeviceSpec
+from workbench.lab.explaining.packets import PacketExplanation, explain_packets
 from workbench.lab.own_kernels.checked import CheckedKernel
 from workbench.lab.timing.results import RESULT_COLUMNS
 from workbench.lab.trials.races import race_kernels
@@ -183,6 +184,15 @@ class HvxStudy(Study[HvxElementwise]):
         cost = rows.packets_per_vector.fillna(rows.loop_packets_per_vector).dropna()
         return {"best": rows.name[cost.idxmin()], "worst": rows.name[cost.idxmax()]} if len(cost) else {}
 
+    def explanations(self) -> dict[str, PacketExplanation]:
+        """Explain the inner loops of the headline's rows, the best first. Loops that are alike appear once."""
+        rows = self.headline().dropna(subset="loop_packets").sort_values("loop_packets_per_vector", kind="stable")
+        found = {}
+        for row in rows.drop_duplicates(["loop_packets", *HVX_KINDS]).itertuples():
+            if loop := _storing_loop((self._folder(self.configurations[row.name]) / hexagon.ASSEMBLY).read_text()):
+                found[row.variant] = explain_packets(loop)
+        return found
+
     def findings(self) -> Iterator[str]:
         rows, counts = self.headline().dropna(subset="packets"), self.results.evidence.value_counts()
         fact, total = self.run.fact, counted(self.run.fact("configurations", len(self.configurations)), "configuration")
@@ -203,6 +213,8 @@ class HvxStudy(Study[HvxElementwise]):
                 times = number(fact("the worst's packets over the best's", worst.packets / best.packets))
                 answer.append(f"The worst, “{worst.variant}”,{code} takes {times} times as many packets.")
         yield from filter(None, [" ".join(answer[:2]), *answer[2:]])
+        for variant, why in list(self.explanations().items())[:1]:
+            yield f"The tightest inner loop is that of “{variant}”. {why.advice}"
         causes = {"64-byte alignment": rows.alignment == 64, "tensors that may overlap": rows.may_alias.astype(bool)}
         for words, has_it in causes.items():
             with_it, without = rows.packets[has_it], rows.packets[~has_it]

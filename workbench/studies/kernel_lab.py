@@ -7,9 +7,10 @@ import pandas as pd
 
 from workbench.common.tables import number
 from workbench.compiler.kernels.assembly import InnerLoop
+from workbench.lab.explaining.explanation import Explanation
 from workbench.lab.own_kernels.checked import CheckedKernel
 from workbench.lab.own_kernels.roofline import rooflines
-from workbench.studies.wording import Fact, against, compared, latency, named
+from workbench.studies.wording import Fact, against, compared, latency, listing, named
 
 __all__ = ["findings", "inner_loops", "rooflines"]
 
@@ -21,7 +22,9 @@ def inner_loops(kernels: Mapping[str, CheckedKernel]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["variant", *LOOP_COLUMNS]).assign(evidence="compiled")
 
 
-def findings(results: pd.DataFrame, sweep: pd.DataFrame, network: pd.DataFrame, fact: Fact) -> Iterator[str]:
+def findings(
+    results: pd.DataFrame, why: Mapping[str, Explanation], sweep: pd.DataFrame, network: pd.DataFrame, fact: Fact
+) -> Iterator[str]:
     """Word the notebook's tables. `results` is from `rooflines`, and `fact` is `run.fact`."""
     first, best = results.iloc[0], results.loc[results.median_ms.idxmin()]
     gain = (
@@ -33,6 +36,8 @@ def findings(results: pd.DataFrame, sweep: pd.DataFrame, network: pd.DataFrame, 
     in_network = [compared(row, ours, "with the compiler's own", fact) for row in network.iloc[1:].itertuples()]
     yield " ".join([gain, speed, *in_network]).strip()
     yield f"The first schedule takes {latency(first)}, and the fastest takes {latency(best)}."
+    limits = (f"{named(name)} by {each.bound or 'nothing that is modelled'}" for name, each in why.items())
+    yield f"The schedules are bound as follows: {listing(limits)}."
     if (steps := results.median_ms.shift() / results.median_ms).max() > 1:
         step, times = steps.idxmax(), number(fact("speed-up of the largest step", steps.max()))
         before, after = map(named, results.variant[[step - 1, step]])

@@ -34,6 +34,7 @@ from workbench.lab.timing.results import RATIO_COLUMNS, RESULT_COLUMNS, Measurem
 from workbench.lab.trials.races import race_kernels
 from workbench.lab.tuning.kernels import tune_kernels
 from workbench.lab.tuning.loop import SearchSettings
+from workbench.reports import published
 from workbench.reports.logs.json_logs import TEXTURE_STUDY
 from workbench.reports.logs.reader import read_log
 from workbench.reports.parameters.declarations import TextureConv2d
@@ -46,7 +47,7 @@ from workbench.studies.wording import in_times, named
 COLUMNS = [*RESULT_COLUMNS, "spread", "hierarchy", "schedule", "shape", *RATIO_COLUMNS]
 LOG_COLUMNS = ["log", "workload", "target", "status", "gflops", "latency_ms", "config", "evidence", "layer"]
 MEMORIES = ("global", "texture", "local")
-BUFFERS = "shared_local"  # the hierarchy without textures
+BUFFERS, CACHED = "shared_local", "texture_local"  # the hierarchy without textures, and the one that stages nothing
 
 
 @dataclass(frozen=True)
@@ -174,6 +175,39 @@ class TextureStudy(Study[TextureConv2d]):
             rows.append(labels | moved | per_item | {"flops_per_byte": intensity, "evidence": "compiled"})
         return pd.DataFrame(rows)
 
+    @functools.cached_property
+    def reuse(self) -> pd.DataFrame:
+        """Model the published layers at full size, with the default schedule, beside their published speeds."""
+        rows = []
+        for name, hierarchy in itertools.product(NAMED, published.HIERARCHIES):
+            kernel = TextureConv((), Layer.named(name), hierarchy, "float32", self._schedule)
+            lowered = lower(kernel.default(self.target).mod["main"], self.target, kernel.pipeline)
+            counts, items = count_traffic(lowered), math.prod(lowered.launches[0].items)
+            fetched = counts["global_read"] + counts["texture_read"]
+            sizes = {
+                "memory_mb": fetched,
+                "staged_mb": counts["local_written"],
+                "read_mb": counts["local_read"] or fetched,
+            }
+            rows.append({"workload": name, "hierarchy": hierarchy} | {key: size / 1e6 for key, size in sizes.items()})
+            rows[-1]["barriers_per_item"] = counts["barriers"] / items
+        table = pd.DataFrame(rows)
+        # A cache that holds a work-group's tile fetches what the group would have staged.
+        table["memory_mb"] = table.groupby("workload").memory_mb.transform("min")
+        table.insert(5, "reuse", table.read_mb / table.memory_mb)
+        speeds = published.texture_table().rename(columns={"gflops": "adreno_gflops"})
+        return table.merge(speeds[["workload", "hierarchy", "adreno_gflops"]]).assign(evidence="modelled and recorded")
+
+    def _reuse_findings(self) -> Iterator[str]:
+        fact, rows = self.run.fact, self.reuse[self.reuse.workload == self.reuse.workload[0]].set_index("hierarchy")
+        staged, cached = rows.loc[BUFFERS], rows.loc[CACHED]
+        gain = fact("the published speed of textures over buffers", cached.adreno_gflops / staged.adreno_gflops)
+        yield (
+            f"On {cached.workload}, a work-group reads each byte that it fetches {number(cached.reuse)} times. With "
+            f"buffers it must stage them, and each work-item waits at {number(staged.barriers_per_item)} barriers. A "
+            f"phone's texture cache needs neither, and the published Adreno kernel is {number(gain)} times as fast."
+        )
+
     def _texture_findings(self) -> Iterator[str]:
         """The answer says whether textures won, by how much on the first layer, and what the device tells."""
         fact, said, verdicts = self.run.fact, [], []
@@ -203,6 +237,7 @@ class TextureStudy(Study[TextureConv2d]):
         if self._no_driver:
             yield f"The kernels were compiled and their traffic counted, but none ran: {self._no_driver}."
         yield from self._texture_findings()
+        yield from self._reuse_findings()
         ok, fact = self.results[self.results.evidence == "measured"], self.run.fact
         if self._has_searched:
             ratios = ok.query("schedule == 'tuned' and verdict == 'faster'").ratio

@@ -18,6 +18,7 @@ from workbench.compiler.records.record_files import RecordSet
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.lab.devices.finding import name_of
 from workbench.lab.devices.spec import DeviceSpec
+from workbench.lab.explaining.explanation import Explanation
 from workbench.lab.profiling.profile import Profile, layer_difference
 from workbench.lab.profiling.timelines import profiled
 from workbench.lab.races.peers import EXACT_PRODUCTS, onnx_layer_times, peer
@@ -27,6 +28,7 @@ from workbench.lab.timing.results import Measurement
 from workbench.reports.pages.certainty import Caveat
 from workbench.reports.parameters.declarations import VmProfiler
 from workbench.runtime.manifest import read_manifest
+from workbench.runtime.program import Program
 from workbench.runtime.targets import describe
 from workbench.studies import results as shared
 from workbench.studies.base import ModelStudy, records_for
@@ -57,6 +59,15 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
             with contextlib.suppress(WorkerError):  # the findings say that its profiler failed
                 found[ONNX_RUNTIME] = self._difference_from_onnx_runtime()
         return found
+
+    @functools.cached_property
+    def explanations(self) -> dict[str, Explanation]:
+        """What limits each of the slowest kernels, if the program runs on this machine's CPU."""
+        if not self.spec.is_own_cpu:
+            return {}
+        self.run.progress("Explaining the slowest kernels")
+        profile = replace(self.profile, subject=(Program.load(self._folders[PROFILED]), self.source.inputs))
+        return {name: profile.explain(name) for name in profile.operators.kernel.head(self.parameters.top)}
 
     def totals(self) -> pd.DataFrame:
         """Divide each variant's time between its kernels and a call's overhead."""
@@ -113,6 +124,8 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
         layer = self.run.fact("first layer of the slowest kernel", top.layer.partition(", ")[0])
         said = f"The slowest kernel is {top.kernel}, which computes the layer named “{layer}”"
         said += f"{' and others' if top.calls > 1 else ''}. It takes {top.share:.1%} of the time."
+        if why := self.explanations.get(top.kernel):
+            return f"{said} It is bound by {why.bound}." if why.bound else said
         if not 0 < top.roofline_share <= 1:  # above 1, the machine was slower while its peak was measured
             return said
         if top.bound_by == "memory":

@@ -5,6 +5,7 @@ import json
 import math
 import pickle
 import re
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from numbers import Real
@@ -101,8 +102,8 @@ def column(values: Sequence[Any]) -> pd.Series:
 
 
 def measurements(table: pd.DataFrame) -> pd.DataFrame:
-    """Return only the knobs and `latency_ms`. A table from `read_log` has its knobs in `config`."""
-    if {"config", "format", "workload"} <= set(table):
+    """Return only the knobs and `latency_ms`. A log's table and a kernel's trials have their knobs in `config`."""
+    if {"config", "format", "workload"} <= set(table) or {"config", "task", "strategy"} <= set(table):
         knobs = pd.DataFrame([_settings(text) for text in table.config], index=table.index, dtype=object)
     else:
         knobs = table.drop(columns=list(OUTCOMES), errors="ignore")
@@ -130,6 +131,20 @@ def status_of(word: str) -> str | None:
     """Translate a status such as "Timed out" to `ok`, `failed` or `skipped`. An unknown word gives None."""
     text = re.sub(r"[\W_]+", " ", word.lower()).strip()
     return next((status for status, pattern in STATUS_WORDS.items() if re.search(pattern, text)), None)
+
+
+def named_decisions(instructions: list[list[Any]], decisions: list[Any]) -> dict[str, Any]:
+    """Name each decision of a stored trace for what it sets. A choice is stored as its index, and gets its value."""
+    found, counts = {}, Counter[str]()
+    for place, value in decisions:
+        kind, _, attributes, outputs = instructions[place] if place < len(instructions) else ("decision", [], [], [])
+        name = {"SamplePerfectTile": "tile", "SampleComputeLocation": "compute_at"}.get(kind, kind)
+        if kind == "SampleCategorical":
+            user = next((each for each in instructions[place:] if outputs[0] in each[1]), ["choice"])
+            name, value = user[2][0].rpartition(".")[2] if user[0] == "Annotate" else user[0], attributes[0][value]
+        counts[name] += 1
+        found[f"{name.lower()}_{counts[name]}"] = value
+    return found
 
 
 def _settings(config: Any) -> dict[str, Any]:

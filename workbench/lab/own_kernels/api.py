@@ -23,6 +23,7 @@ from workbench.lab.devices.finding import find_device_spec, name_of
 from workbench.lab.devices.options import Devices
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.explaining.explanation import Explanation, explain
+from workbench.lab.explaining.packets import PacketExplanation, explain_packets
 from workbench.lab.own_kernels.checked import CheckedKernel
 from workbench.lab.own_kernels.roofline import COLUMNS as ROOFLINE_COLUMNS
 from workbench.lab.own_kernels.roofline import SECONDS, rooflines
@@ -52,8 +53,12 @@ class Kernel(CheckedKernel):
         """Return one row with the kernel's time, GFLOPS and FLOPs per byte, and its share of the CPU's limits."""
         return rooflines({self.name: self}, ROUNDS)[ROOFLINE_COLUMNS]
 
-    def explain(self) -> Explanation:
-        """Time the kernel, and say what limits it and what to try. It must run on this machine's CPU."""
+    def explain(self) -> Explanation | PacketExplanation:
+        """Say what limits the kernel, and what to try. It must run on this machine's CPU, or be for Hexagon."""
+        if is_hexagon(self.target):
+            if not self.inner_loop:
+                raise InputError(f"explain: {self.name} has no loop")
+            return explain_packets(self.inner_loop)
         if not self.spec.is_own_cpu:
             raise InputError(f"explain: it needs this machine's CPU, and {self.name} runs on {name_of(self.spec)}")
         with progress(f"Explaining {self.name}"):

@@ -21,6 +21,7 @@ from workbench.common.files import append_line, whole_lines, write_atomically
 from workbench.common.folders import Folder
 from workbench.compiler.records.database import Record, parse_record, record_line, workload_line
 from workbench.compiler.records.file_names import ALL_TRIALS, RECORDS, WORKLOADS
+from workbench.compiler.spaces.knobs import named_decisions
 from workbench.compiler.spaces.tasks import Task
 
 TRIALS, BASELINES = "trials.csv", "baselines.json"
@@ -106,7 +107,8 @@ class Journal:
             first = table.iloc[0]
             raise RunError(f"none of the {len(table)} trials was valid. The first, of {first.task}: {first.comment}")
         flops = [self.tasks[name].total(self.tasks[name].kernel.flops) for name in table.task]
-        return table.assign(gflops=flops / table.latency_ms / 1e6, evidence=evidence)
+        configs = [json.dumps(named_decisions(*json.loads(each.trace or "[[], []]"))) for _, each in self.entries]
+        return table.assign(gflops=flops / table.latency_ms / 1e6, evidence=evidence, config=configs)
 
     def _read(self, rows: list[str], lines: list[str]) -> None:
         by_identity = {task.identity: task for task in self.tasks.values()}

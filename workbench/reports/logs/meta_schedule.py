@@ -3,12 +3,12 @@
 import csv
 import io
 import re
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from workbench.common.files import decoded
 from workbench.compiler.records.file_names import ALL_TRIALS
+from workbench.compiler.spaces.knobs import named_decisions
 from workbench.reports.logs.cells import Row, compact
 
 Instruction = list[Any]  # its kind, inputs, attributes and outputs
@@ -21,7 +21,8 @@ def described(record: list[Any]) -> Row:
     if isinstance(target, dict):
         target = " ".join(str(target[key]) for key in ("kind", "mcpu", "arch") if key in target)
     workload = int(number), _operator(instructions), shapes
-    return {"workload": workload, "target": target, "format": "meta_schedule"} | _config(instructions, decisions)
+    config = compact(named_decisions(instructions, decisions))
+    return {"workload": workload, "target": target, "format": "meta_schedule"} | {"config": config}
 
 
 def name_workloads(path: Path, rows: list[Row]) -> None:
@@ -45,20 +46,6 @@ def _operator(instructions: list[Instruction]) -> str:
     owners = {loop: inputs[0] for kind, inputs, _, loops in instructions if kind == "GetLoops" for loop in loops}
     tiled = [blocks.get(owners.get(inputs[0])) for kind, inputs, *_ in instructions if kind == "SamplePerfectTile"]
     return next((name.removeprefix("T_") for name in (*tiled, *blocks.values()) if name and name != "root"), "")
-
-
-def _config(instructions: list[Instruction], decisions: list[Any]) -> Row:
-    """Name each decision for what it sets. A choice is stored as its index, and is shown as its value."""
-    found, counts = {}, Counter[str]()
-    for place, value in decisions:
-        kind, _, attributes, outputs = instructions[place] if place < len(instructions) else ("decision", [], [], [])
-        name = {"SamplePerfectTile": "tile", "SampleComputeLocation": "compute_at"}.get(kind, kind)
-        if kind == "SampleCategorical":
-            user = next((each for each in instructions[place:] if outputs[0] in each[1]), ["choice"])
-            name, value = user[2][0].rpartition(".")[2] if user[0] == "Annotate" else user[0], attributes[0][value]
-        counts[name] += 1
-        found[f"{name.lower()}_{counts[name]}"] = value
-    return {"config": compact(found)}
 
 
 def _tasks(path: Path) -> dict[int, str]:

@@ -1,16 +1,13 @@
 """Plots for the HVX study."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 
 from workbench.common.tables import number
-from workbench.reports.plots.charts import LOW_HIGH, add_limit, bars, curves, stacked_bars
+from workbench.reports.plots.charts import LOW_HIGH, add_limit, bars, curves
 from workbench.reports.plots.theme import OTHERS, OURS, Plot, of_all, plain_log_axis
 
-VECTOR_BYTES, MAX_PANELS, MAX_BARS, MAX_CASES = 128, 6, 16, 8
-MIX = {"hvx_loads": "HVX loads", "hvx_stores": "HVX stores", "hvx_other": "HVX arithmetic", "scalar": "scalar"}
+VECTOR_BYTES, MAX_PANELS, MAX_CASES = 128, 6, 8
 
 
 def _against_size(title: str, rows: pd.DataFrame, value: str, unit: str) -> Plot | None:
@@ -63,22 +60,6 @@ def measured_latency(timed: pd.DataFrame) -> Plot | None:
         return None
     rows = timed.drop(columns="bound").assign(latency_us=timed.median_ms * 1e3)
     return _against_size(f"Latency on {timed.target.iloc[0]}", rows, "latency_us", "microseconds")
-
-
-def instruction_mix(headline: pd.DataFrame) -> Plot | None:
-    """Plot the inner loops of these rows, which share their operator, dtype and size."""
-    rows = headline.dropna(subset="loop_packets").drop_duplicates(["schedule", "loop_packets", *MIX])
-    if rows.empty:
-        return None
-    rows = rows.nsmallest(MAX_BARS, "loop_packets_per_vector")
-    counts = rows.set_index("variant")[list(MIX)].rename(columns=MIX).astype(float)
-    title = f"Inner loops of {rows.dtype.iloc[0]} {rows.workload.iloc[0]}"
-    unit = "percent of instructions, then packets a vector"
-    plot = stacked_bars(title, rows, 100 * counts.div(counts.sum(axis=1), axis=0), unit, "compiled")
-    axes: Any = plot.figure.axes[0]
-    axes.bar_label(axes.containers[-1], rows.loop_packets_per_vector.map("{:.3g}".format), padding=4)
-    axes.set_xlim(0, 110)
-    return plot
 
 
 def products(table: pd.DataFrame) -> Plot | None:

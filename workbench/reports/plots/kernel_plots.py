@@ -4,7 +4,7 @@ import pandas as pd
 
 from workbench.common.errors import InputError
 from workbench.common.tables import number
-from workbench.reports.plots import charts, profile_plots
+from workbench.reports.plots import charts, explanation_plots, profile_plots
 from workbench.reports.plots.theme import Plot, new_plot, series, short, with_error_bars
 
 
@@ -83,6 +83,9 @@ PLOTS = (
     ({"trial", "strategy", "latency_ms", "gflops"}, trials),
     ({"trial", "latency_ms", "best_ms"}, _minimized),
     ({"kernel", "intensity", "peak_gflops"}, roofline),
+    ({"limit", "ms", "share", "binds"}, explanation_plots.bounds),
+    ({"packet", "slot", "kind"}, explanation_plots.slots),
+    ({"knob", "importance", "relative_time"}, explanation_plots.knobs),
     ({"layer", "difference_ms"}, profile_plots.difference),
     ({"kernel", "family", "total_ms"}, profile_plots.top_kernels),
 )
@@ -97,6 +100,6 @@ def plot(table: pd.DataFrame) -> Plot:
         if columns <= set(table) and (drawn := draw(table)):
             return drawn
     raise InputError(
-        "table: must have rows, and come from race, race_sizes, minimize, a kernel's trials or roofline, "
-        "or a profile's operators or difference"
+        "table: must have rows, and come from race, race_sizes, minimize, importance, a kernel's trials or roofline, "
+        "an explanation's bounds or packets, or a profile's operators or difference"
     )

@@ -3,8 +3,19 @@
 import numpy as np
 import pandas as pd
 
-from workbench.reports.plots.charts import LOW_HIGH, MILLISECONDS, grouped_bars, named_rows, with_gflops_interval
-from workbench.reports.plots.theme import OURS, Plot, short
+from workbench.common.tables import number
+from workbench.reports.plots.charts import (
+    LOW_HIGH,
+    MILLISECONDS,
+    ON_WHITE,
+    grouped_bars,
+    named_rows,
+    with_gflops_interval,
+)
+from workbench.reports.plots.theme import LIMIT, OURS, Plot, new_plot, short
+
+REUSE = {"reuse": "reads of a\nfetched byte", "staged_mb": "MB staged in\nlocal memory"}
+REUSE |= {"barriers_per_item": "barriers for\neach work-item", "adreno_gflops": "GFLOPS on\nan Adreno GPU"}
 
 
 def _timed(results: pd.DataFrame) -> pd.DataFrame:
@@ -32,6 +43,25 @@ def traffic(table: pd.DataFrame) -> Plot | None:
     rows = rows.assign(memory=rows.memory.str.removesuffix("_mb"), panel=panels, variant=rows.variant.map(short))
     title = "Bytes read and written by all work-items"
     return grouped_bars(title, rows, "variant", "memory", "megabytes", "megabytes", panel="panel", evidence="compiled")
+
+
+def reuse(table: pd.DataFrame) -> Plot:
+    """Draw the modelled work of each hierarchy beside its published speed, with a row of panels for each layer."""
+    layers, title = (
+        list(table.groupby("workload", sort=False)),
+        "What each hierarchy does, and its speed on an Adreno GPU",
+    )
+    plot, panels = new_plot(title, table, 0.8 + 1.6 * len(layers), nrows=len(layers), ncols=len(REUSE), sharey=True)
+    for row, (layer, rows) in zip(panels, layers, strict=True):
+        for axes, (column, label) in zip(row, REUSE.items(), strict=True):
+            drawn = axes.barh(rows.hierarchy, rows[column], color=LIMIT if column == "adreno_gflops" else OURS)
+            axes.bar_label(drawn, rows[column].map(number), fontsize=8, **ON_WHITE)
+            axes.set(xlim=(0, 1.5 * rows[column].max() or 1), ylim=(len(rows) - 0.4, -0.6), xticks=[])
+            axes.set_xlabel(label, fontsize=9)
+            axes.grid(visible=False)
+        row[0].set_title(layer, loc="left", fontsize=10)
+    plot.add_colour_legend({"modelled, with the default schedule": OURS, "recorded, in octoml/qualcomm": LIMIT})
+    return plot
 
 
 def log_spread(logs: pd.DataFrame) -> Plot | None:
