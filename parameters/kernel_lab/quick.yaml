@@ -1,2 +1,2 @@
-trials: 16
+trials: 32
 rounds: 8

@@ -70,7 +70,6 @@ CPU: list[Pass] = [
     RelaxPass(*_LEGALISING, legalising.run),
     RelaxPass("in_place_state", "Updates a buffer's rows without copying it", in_place_state.run, optional=True),
     # Each kernel is scheduled.
-    LoopPass("any_alignment", "Lets inputs lie at any address", vector_loads.any_alignment),
     LoopPass("mark_rows", "Notes where the register tiles lie among rows that vary", varying_loops.mark_rows),
     LoopPass(*_HIDING, exact_arithmetic.hide),
     LoopPass("flatten", "Turns blocks into loops over flat buffers", cpu_lowering.flatten),
@@ -94,6 +93,7 @@ CPU: list[Pass] = [
     LoopPass("short_strides", "Loads whole vectors, and picks from them", vector_loads.short_strides, optional=True),
     LoopPass("wide_addresses", "Computes addresses in 64 bits", cpu_lowering.wide_addresses, optional=True),
     LoopPass("work_stealing", "Lets a finished thread help the others", cpu_lowering.work_stealing, optional=True),
+    LoopPass("any_alignment", "Lets inputs lie at any address", vector_loads.any_alignment),
     LoopPass("unroll", "Unrolls loops, and wraps each kernel for the VM", cpu_lowering.finish),
 ]
 register_loop_passes(PIPELINE, CPU)

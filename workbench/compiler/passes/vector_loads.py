@@ -6,6 +6,7 @@ import tvm
 from tvm import tirx
 
 from workbench.compiler.ir import constant_size, mapping, substituted
+from workbench.runtime.targets import is_hexagon
 
 STRIDES = -1, 2, 3, 4
 
@@ -18,16 +19,18 @@ def any_alignment(function: tirx.PrimFunc, _module: Any, _context: Any) -> tirx.
         place = {"strides": buffer.strides, "elem_offset": buffer.elem_offset, "scope": buffer.scope()}
         return tirx.decl_buffer(buffer.shape, buffer.dtype, buffer.name, data_alignment=buffer.dtype.itemsize, **place)
 
-    *inputs, _ = filter(tirx.is_buffer_var, function.params)
+    if is_hexagon(function.attrs["target"]):  # there, an unaligned load costs more
+        return function
+    inputs = list(filter(tirx.is_buffer_var, function.params))[:-1]
     return substituted(function, {each: unaligned(each) for each in inputs})
 
 
-def _shuffled(load: tvm.ir.TensorLoad, _: tirx.PrimFunc) -> Any:
+def _shuffled(load: tvm.ir.TensorLoad, function: tirx.PrimFunc) -> Any:
     """LLVM would load each lane by itself. This loads all that lies between the first lane and the last."""
     ramp, *others = load.indices
     if others or not isinstance(ramp, tirx.Ramp) or (stride := constant_size(ramp.stride)) not in STRIDES:
         return load
-    if (lanes := int(ramp.lanes)) < 4 or str(load.source.dtype) != "float32":
+    if (lanes := int(ramp.lanes)) < 4 or str(load.source.dtype) != "float32" or is_hexagon(function.attrs["target"]):
         return load
     wanted = [lane * stride for lane in range(lanes)]
     starts = [min(start, max(wanted) + 1 - lanes) for start in range(min(wanted), max(wanted) + 1, lanes)]

@@ -12,7 +12,7 @@ from workbench.lab.explaining.caches import ALIASED, STREAMED
 from workbench.lab.explaining.tracing import Trace
 
 Bound = Literal["compute", "latency", "loads", "memory", "scalar", "spills"]
-# Arithmetic is the floor under every kernel. Unless the time is this near to it, a bound half as high is the one to fix.
+# Arithmetic is the floor under every kernel. Unless the time is this near to it, a bound close below is the one to fix.
 NEAR_THE_FLOOR = 0.75
 MANY_SPILLS = 0.25  # of a loop's loads and stores
 _BUILDS_VECTORS = re.compile(r"vp?(gather|scatter)|vinsertps|vpinsr|vextractps|vpextr|ld1\s+\{[^}]*\}\[")
@@ -21,7 +21,7 @@ _BUILDS_VECTORS = re.compile(r"vp?(gather|scatter)|vinsertps|vpinsr|vextractps|v
 def binding(part: Part, explained: float) -> str:
     """Return the name of the bound that limits a part. `explained` is the share of the time that all bounds explain."""
     first, second, *_ = sorted(part.ms, key=part.ms.__getitem__, reverse=True)
-    is_close = part.ms[second] > part.ms[first] / 2
+    is_close = part.ms[second] > part.ms[first] * (0.5 if second in part.misses else 0.8)
     return second if first == ARITHMETIC and is_close and explained < NEAR_THE_FLOOR else first
 
 
@@ -98,14 +98,14 @@ def _for_memory(part: Part, level: str, trace: Trace) -> str:
     kind, depth = int(part.misses[level].argmax()), list(part.misses).index(level)
     operand = trace.operands[max(part.numbers, key=lambda block: trace.misses[block, depth, kind])][kind]
     if kind != STREAMED:
-        crowded = " Its rows crowd into a few sets of the cache, which padding them would end." * (kind == ALIASED)
+        crowded = " Padding the rows would also help, since they crowd into a few sets of the cache." * (kind == ALIASED)
         return (
-            f"The hot loop walks through {operand} with a stride, and waits for each line from the {level}. Reorder the "
-            f"loops so that the innermost follows its rows, or pack a contiguous block with cache_read.{crowded}"
+            f"The hot loop walks through {operand} with a stride, and waits for each line from the {level}. "
+            f"Reorder the loops so that the innermost follows its rows, or pack a block with cache_read.{crowded}"
         )
     if (passes := trace.misses[:, depth].sum() / trace.operand_lines) > 1.5:
         return (
-            f"The kernel fetches {passes:.1f} times its operands' size from the {level}, mostly of {operand}. "
+            f"The kernel fetches {passes:,.{0 if passes > 10 else 1}f} times its operands' size from the {level}, mostly of {operand}. "
             "Tile the loops so that the data of one block fits in a nearer cache, or fuse the stages that share it."
         )
     return (

@@ -75,7 +75,10 @@ def _diagnosis(loop: InnerLoop, counts: Counter[str], fewest: dict[str, float]) 
             "Unroll it, so that independent vectors fill the empty slots."
         )
     if limit == "memory slots":
-        return "loads", "A packet holds one vector load and one store, and that is the limit. Only fusion moves less."
+        return "loads", (
+            "It has reached the limit of one vector load and one store in a packet. "
+            "To go faster, use each loaded vector for more results, by fusion or with a larger tile."
+        )
     return "compute", f"It keeps the {limit.removeprefix('all ')} busy. Only fewer operations would make it faster."
 
 

@@ -68,7 +68,7 @@ def knobs(table: pd.DataFrame) -> Plot:
     title = of_all("Which decisions matter", MAX_KNOBS, len(shares), "knobs")
     title += f", for {short(first.task)}" if first.task else ""
     top = 0.9 + 0.26 * len(shown)
-    plot, empty = new_plot(f"{title}; they explain {first.explained:.0%} of the variance", table, top + 3)
+    plot, empty = new_plot(f"{title}; the model predicts {first.explained:.0%} of the variance", table, top + 3)
     empty.remove()
     grid = plot.figure.add_gridspec(2, len(best), height_ratios=[top, 2])
     axes = plot.figure.add_subplot(grid[0, :])
