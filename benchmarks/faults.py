@@ -1,4 +1,4 @@
-"""Plants one fault in each of several kernels, asks `explain` for it, and times the schedule that its advice leads to."""
+"""Plants one fault in each kernel, asks `explain` for it, and times the schedule that its advice leads to."""
 
 import argparse
 import functools
@@ -89,7 +89,7 @@ def along_rows(sch: Any, lanes: int, block: int = 0) -> None:
 
 
 def partial_sums(sch: Any, ways: int, lanes: int) -> None:
-    i, k = sch.get_loops("out")
+    _, k = sch.get_loops("out")
     sums = sch.rfactor(sch.split(k, [None, ways * lanes])[1], 1)
     sch.compute_at(sums, sch.get_loops("out")[0])
     sch.set_scope(sums, 0, "local")

@@ -181,7 +181,7 @@ class StrassenMatMul(MatMul):
 
 @dataclass(frozen=True)
 class WindowShape:
-    """Each field is (down, across), after the depth if it slides through a volume. `before` and `after` pad it."""
+    """Each field is (down, across), or for a volume (deep, down, across). `before` and `after` are the padding."""
 
     size: Shape
     stride: Shape

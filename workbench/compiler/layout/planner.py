@@ -1,6 +1,5 @@
 """Turns the graph into a list of kernel calls over flat storage, with element-wise operators fused into them."""
 
-import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -27,14 +26,13 @@ from workbench.compiler.kernels.expressions import (
     gathers,
 )
 from workbench.compiler.kernels.kernel import Kernel
+from workbench.compiler.layout.fusion import Fusion
 from workbench.compiler.layout.steps import Anchor, Arguments, Step, Steps, store_to
 from workbench.compiler.layout.views import Storage, View, channels_last_after
 from workbench.compiler.options import Options
 from workbench.compiler.symbolic import is_fixed, usual
 
 SMALLEST_MASK = 1e4
-# A value that is used twice is written out twice, so a formula's size must be capped.
-MAX_TERMS = 120
 
 
 @dataclass(frozen=True)
@@ -222,61 +220,9 @@ class Planner(ABC):
         arguments = Arguments()
         anchor = self.anchor(seed, arguments)
         order = anchor.order if anchor else self._inherited_order(seed)
-        members = self._fused(seed, View.allocate(seed.shape, seed.dtype, order))
+        fusion = Fusion(self._users, self._position, self._groups, self._views)
+        members = fusion.members(seed, View.allocate(seed.shape, seed.dtype, order))
         self._groups |= dict.fromkeys(members, Group(members, order, arguments, anchor))
-
-    def _fused(self, seed: Node, result: View) -> dict[Node, View]:
-        """Returns the longest run of nodes from `seed` in which only the last value is needed elsewhere.
-
-        Each member maps to its view of `result`: a reshape or transpose on the way changes the view, not the work.
-        """
-        members, terms, best = {seed: result}, {seed: 1}, 1
-        waiting = {user for user in self._users[seed] if user and user not in self._groups}
-        while waiting:
-            waiting.remove(node := min(waiting, key=self._position.__getitem__))
-            size = 1 + sum(terms.get(source, 1) for source in node.inputs)
-            if not node.fusible or size > MAX_TERMS or (view := _view_within(node, members)) is None:
-                break  # one of the members is needed elsewhere, so no longer run can close
-            members[node], terms[node] = view, size
-            waiting.update(user for user in self._users[node] if user and user not in self._groups)
-            is_closed = all(user in members for each in list(members)[:-1] for user in self._users[each])
-            if isinstance(node, nodes.Elementwise) and is_closed:
-                best = len(members)
-        return self._with_side_branches(dict(list(members.items())[:best]))
-
-    def _with_side_branches(self, members: dict[Node, View]) -> dict[Node, View]:
-        """Adds the element-wise nodes that only these read, such as the other branch of a leaky ReLU."""
-
-        def is_free(node: Node) -> bool:
-            return isinstance(node, nodes.Elementwise) and node.fusible and node not in self._groups
-
-        @functools.cache
-        def is_ready(node: Node) -> bool:
-            """One that follows a kernel which is still to come belongs in that kernel's epilogue."""
-            is_planned = node in self._views or node in members or not node.is_computed
-            return is_planned or (
-                (is_free(node) or isinstance(node, nodes.Reindexing)) and all(map(is_ready, node.inputs))
-            )
-
-        (seed, *_), wider, terms = members, dict(members), dict[Node, int]()
-        waiting = {source for node in list(members)[1:] for source in node.inputs}
-        while waiting:
-            waiting.remove(node := max(waiting, key=self._position.__getitem__))
-            views = [wider.get(user) if user else None for user in self._users[node]]
-            fits = all(view and view == views[0] and view.shape == node.shape for view in views)
-            if (
-                node not in wider
-                and is_free(node)
-                and fits
-                and views[0]
-                and self._position[node] > self._position[seed]
-                and is_ready(node)
-            ):
-                wider[node] = views[0]
-                waiting.update(node.inputs)
-        for node in (ordered := sorted(wider, key=self._position.__getitem__)):
-            terms[node] = 1 if node is seed else 1 + sum(terms.get(source, 1) for source in node.inputs)
-        return {node: wider[node] for node in ordered} if terms[ordered[-1]] <= 2 * MAX_TERMS else members
 
     def _inherited_order(self, seed: Node) -> list[int]:
         if isinstance(seed, nodes.Take):
@@ -399,11 +345,3 @@ def _looked_up(node: nodes.Lookup, steps: Formula, within: View, arguments: Argu
     start = replace(View.of_constant(node.table), shape=within.shape, strides=(0,) * len(within.shape))
     index = Apply("astype", (Apply("astype", (steps,), "uint8"),), "int32")
     return Gather(arguments.access(start, within.order), node.dtype, index, node.table.size, 1, wraps=False)
-
-
-def _view_within(node: Node, members: dict[Node, View]) -> View | None:
-    first, *others = (members[source] for source in node.inputs if source in members)
-    if isinstance(node, nodes.Reshape | nodes.Permute):
-        return first.moved(node)
-    aligned = all(view.shape == node.shape and view.dims() == first.dims() for view in (first, *others))
-    return first if aligned else None

@@ -98,14 +98,15 @@ def _for_memory(part: Part, level: str, trace: Trace) -> str:
     kind, depth = int(part.misses[level].argmax()), list(part.misses).index(level)
     operand = trace.operands[max(part.numbers, key=lambda block: trace.misses[block, depth, kind])][kind]
     if kind != STREAMED:
-        crowded = " Padding the rows would also help, since they crowd into a few sets of the cache." * (kind == ALIASED)
+        crowded = " Its rows crowd into a few sets of the cache, so padding them helps too." * (kind == ALIASED)
         return (
             f"The hot loop walks through {operand} with a stride, and waits for each line from the {level}. "
             f"Reorder the loops so that the innermost follows its rows, or pack a block with cache_read.{crowded}"
         )
     if (passes := trace.misses[:, depth].sum() / trace.operand_lines) > 1.5:
+        times = f"{passes:,.0f}" if passes > 10 else f"{passes:.1f}"
         return (
-            f"The kernel fetches {passes:,.{0 if passes > 10 else 1}f} times its operands' size from the {level}, mostly of {operand}. "
+            f"The kernel fetches {times} times its operands' size from the {level}, mostly of {operand}. "
             "Tile the loops so that the data of one block fits in a nearer cache, or fuse the stages that share it."
         )
     return (

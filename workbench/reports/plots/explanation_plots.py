@@ -1,5 +1,7 @@
 """Plots that explain a time: a kernel's bounds, the slots of Hexagon's packets, and the knobs of a search."""
 
+from typing import Any
+
 import pandas as pd
 
 from workbench.common.tables import number
@@ -44,7 +46,7 @@ def slots(table: pd.DataFrame) -> Plot:
     parts = list(table.groupby("variant", sort=False)) if "variant" in table else [("", table)]
     palette = dict(zip(SLOT_KINDS, PALETTE, strict=False)) | {"scalar": OTHERS}
     width, layout = min(table.packet.max(), MAX_PACKETS), {"nrows": len(parts), "squeeze": False, "sharex": True}
-    plot, panels = new_plot("The slots of each packet in the hot loop", table, 0.9 + 1.25 * len(parts), **layout)
+    plot, panels = new_plot("The slots of each packet in the hot loop", table, 0.9 + 1.25 * len(parts), "", **layout)
     for axes, (name, rows) in zip(panels.flat, parts, strict=True):
         shown = rows[rows.packet <= width]
         for slot in range(4):
@@ -71,7 +73,7 @@ def knobs(table: pd.DataFrame) -> Plot:
     plot, empty = new_plot(f"{title}; the model predicts {first.explained:.0%} of the variance", table, top + 3)
     empty.remove()
     grid = plot.figure.add_gridspec(2, len(best), height_ratios=[top, 2])
-    axes = plot.figure.add_subplot(grid[0, :])
+    axes: Any = plot.figure.add_subplot(grid[0, :])
     drawn = axes.barh([short(str(name), 24) for name in shown.index], 100 * shown, color=OURS)
     axes.bar_label(drawn, shown.map("{:.0%}".format), fontsize=9, **charts.ON_WHITE)
     axes.set(xlabel="importance, percent", ylim=(len(shown) - 0.4, -0.6), xmargin=0.1)

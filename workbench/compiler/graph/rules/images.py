@@ -35,13 +35,11 @@ def _convolution(call: Call) -> Node | None:
         "NC" + axes,
     ):
         return None
-    data, before, after = _without_zeros(call.args[0])
+    data, *border = _without_zeros(call.args[0])
     inputs = [reshape(source, _as_image(source.shape)) for source in (data, call.args[1])]
     window = _window(call.attrs, ints(inputs[1].shape)[2:])
-    before, after = (
-        np.add(own, [0, *more][-len(own) :]) for own, more in [(window.before, before), (window.after, after)]
-    )
-    window = dataclasses.replace(window, before=ints(before), after=ints(after))
+    widths = np.add([window.before, window.after], [(0, *each)[-len(window.size) :] for each in border])
+    window = dataclasses.replace(window, before=ints(widths[0]), after=ints(widths[1]))
     return reshape(Conv(inputs, _as_image(call.shape), call.dtype, window, int(call.attrs.groups)), call.shape)
 
 

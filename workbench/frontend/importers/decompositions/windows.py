@@ -102,8 +102,9 @@ def transposed_convolution(
         part = part.permute(0, *range(3, part.ndim, 2), 2, 1, *range(4, part.ndim, 2)).flatten(0, rank + 1)
         before = [lags[0] - start for (lags, _), start in zip(runs, starts, strict=True)]
         after = [starts[n] + counts[n] - x.shape[2 + n] - lags[-1] for n, (lags, _) in enumerate(runs)]
-        cropped = padded(x, *([torch.sym_min(width, 0) for width in side] for side in (before, after)))
-        image = padded(cropped, *([torch.sym_max(width, 0) for width in side] for side in (before, after)))
+        image = x
+        for bound in (torch.sym_min, torch.sym_max):  # apart from the crop, the zeros can be the convolution's padding
+            image = padded(image, [bound(width, 0) for width in before], [bound(width, 0) for width in after])
         result = aten.convolution(image, part, None, [1], [0], gaps, False, [0], groups)
         # A phase's filters lie side by side, so that the result can be written in its place with the channels last.
         result = result.unflatten(1, (groups, *phases, -1)).movedim(2 + rank, 2).flatten(1, 2)
