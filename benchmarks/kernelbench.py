@@ -26,6 +26,7 @@ TOLERANCE = 1e-2  # the suite's own. The workbench's check is far stricter
 PEERS = "eager", "inductor"
 ROUNDS, MOST_ROUNDS, SECONDS = 3, 31, 2
 PROBLEM_SECONDS = 1800
+TINY_PROBLEM = "import torch\nModel, get_init_inputs, get_inputs = torch.nn.Mish, list, lambda: [torch.randn(4, 64)]\n"
 
 
 def agrees(found: Any, wanted: torch.Tensor) -> bool:
@@ -83,9 +84,15 @@ def problems(suite: Path) -> dict[str, Path]:
     return {f"{level}/{number}": path for (level, number), path in sorted(numbered.items())}
 
 
+def _tiny_suite(folder: Path) -> Path:
+    (folder / "level1").mkdir(exist_ok=True)
+    (folder / "level1" / "1_Mish.py").write_text(TINY_PROBLEM)
+    return folder
+
+
 def main(arguments: argparse.Namespace) -> None:
     threads = arguments.threads or 1
-    title, found = f"kernelbench_{threads}", problems(arguments.suite)
+    title, found = f"kernelbench_{threads}", problems(_tiny_suite(arguments.out) if arguments.tiny else arguments.suite)
     wanted, earlier = arguments.models and arguments.models.split(","), read_table(arguments.out / f"{title}.csv")
     rows = {str(row["problem"]): row for row in earlier.to_dict("records")} if arguments.resume else {}
     for name in wanted or [name for name in found if name not in rows][: arguments.draw]:

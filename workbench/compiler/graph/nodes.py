@@ -134,7 +134,7 @@ class Take(Node):
 
 @dataclass(eq=False)
 class Reduce(Node):
-    """A sum, maximum or product that keeps its axes. With a second input, it reduces the squared distances from that."""
+    """A sum, maximum or product that keeps its axes. With a second input, of the squared distances from that."""
 
     kind: Literal["sum", "max", "prod"]
     axes: list[int]
@@ -181,7 +181,7 @@ class StrassenMatMul(MatMul):
 
 @dataclass(frozen=True)
 class WindowShape:
-    """Each field is (down, across), or for a volume (deep, down, across). `before` and `after` are the padding."""
+    """Each field is (down, across), or (deep, down, across) for a volume. `before` and `after` are the padding."""
 
     size: Shape
     stride: Shape
