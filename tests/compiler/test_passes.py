@@ -34,7 +34,12 @@ def varied():
     def forward(m, x):
         y = m.norm(m.conv(x)).relu()
         z = m.wide(m.dense(torch.cat([m.depthwise(m.point(y)), y.tanh()], 1).flatten(2).mT)).softmax(-1)
-        return z, m.narrow(nn.functional.avg_pool2d(y, 3, 1, 1))
+        return (
+            z,
+            m.narrow(nn.functional.avg_pool2d(y, 3, 1, 1)),
+            x.flatten()[:256:2] * 2,
+            x.view(-1, 64) @ x.view(-1, 1)[:64],
+        )
 
     torch.manual_seed(0)
     parts = {"conv": nn.Conv2d(64, 64, 3), "depthwise": nn.Conv2d(64, 64, 3, padding=1, groups=64)}

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-
 from tvm import te
 
 import workbench

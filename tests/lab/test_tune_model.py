@@ -61,7 +61,7 @@ def test_an_interrupted_search_goes_on_to_a_larger_budget(tuned):
     trials, stored = program.trials, pd.read_csv(out / "trials.csv")
     assert trials.trial.tolist() == stored.trial.tolist() == [1, 2, 3, 4] and len(before) == 2
     np.testing.assert_allclose(trials.latency_ms[:2], before.latency_ms, 1e-5)
-    assert list(trials) == [*stored, "gflops", "evidence"]
+    assert list(trials) == [*stored, "gflops", "evidence", "config"]
     assert set(trials.evidence) == {"measured"} and trials.gflops.gt(0).all()
 
 

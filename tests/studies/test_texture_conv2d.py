@@ -43,4 +43,6 @@ def test_without_a_driver_kernels_are_compiled_and_their_traffic_counted(open_ru
     study.search()
     results = study.measure()
     assert (set(results.evidence), results.median_ms.count(), len(study.traffic())) == ({"compiled"}, 0, 3)
-    assert (texture_plots.throughput(results), len(list(study.findings()))) == (None, 1)
+    assert (texture_plots.throughput(results), len(list(study.findings()))) == (None, 2)
+    reuse = study.reuse.set_index(["workload", "hierarchy"]).loc["vgg16_3x3"]
+    assert reuse.staged_mb["texture_local"] == 0 < reuse.barriers_per_item["shared_local"] and reuse.reuse.min() > 1

@@ -52,8 +52,8 @@ class Choices:
         self.made.setdefault(key, Choice(kind, tuple(offers)[:MOST_TRIED], taken)).layers.update(layers)
         return offers[taken]
 
-    def takes_route(self, route: str) -> bool:
+    def takes_route(self, route: str, kind: str = "route") -> bool:
         """Returns whether this alternative for the whole model was asked for. No search tries one by itself."""
-        is_taken = self.choose("route", route, {"current": False, route: True}, ())
-        self.made[f"route {route}"].algorithms = ("current",)
+        is_taken = self.choose(kind, route, {"current": False, route: True}, ())
+        self.made[f"{kind} {route}"].algorithms = ("current",)
         return is_taken

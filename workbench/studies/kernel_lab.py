@@ -23,7 +23,7 @@ def inner_loops(kernels: Mapping[str, CheckedKernel]) -> pd.DataFrame:
 
 
 def findings(
-    results: pd.DataFrame, why: Mapping[str, Explanation], sweep: pd.DataFrame, network: pd.DataFrame, fact: Fact
+    results: pd.DataFrame, why: Mapping[str, Explanation | None], sweep: pd.DataFrame, network: pd.DataFrame, fact: Fact
 ) -> Iterator[str]:
     """Word the notebook's tables. `results` is from `rooflines`, and `fact` is `run.fact`."""
     first, best = results.iloc[0], results.loc[results.median_ms.idxmin()]
@@ -36,8 +36,8 @@ def findings(
     in_network = [compared(row, ours, "with the compiler's own", fact) for row in network.iloc[1:].itertuples()]
     yield " ".join([gain, speed, *in_network]).strip()
     yield f"The first schedule takes {latency(first)}, and the fastest takes {latency(best)}."
-    limits = (f"{named(name)} by {each.bound or 'nothing that is modelled'}" for name, each in why.items())
-    yield f"The schedules are bound as follows: {listing(limits)}."
+    if limits := [f"{each.bound} for {named(name)}" for name, each in why.items() if each and each.bound]:
+        yield f"The limit is {listing(limits)}."
     if (steps := results.median_ms.shift() / results.median_ms).max() > 1:
         step, times = steps.idxmax(), number(fact("speed-up of the largest step", steps.max()))
         before, after = map(named, results.variant[[step - 1, step]])

@@ -30,6 +30,7 @@ from workbench.reports.parameters.declarations import VmProfiler
 from workbench.runtime.manifest import read_manifest
 from workbench.runtime.program import Program
 from workbench.runtime.targets import describe
+from workbench.studies import explanations
 from workbench.studies import results as shared
 from workbench.studies.base import ModelStudy, records_for
 from workbench.studies.results import dtype_of
@@ -67,7 +68,8 @@ class ProfilerStudy(ModelStudy[VmProfiler]):
             return {}
         self.run.progress("Explaining the slowest kernels")
         profile = replace(self.profile, subject=(Program.load(self._folders[PROFILED]), self.source.inputs))
-        return {name: profile.explain(name) for name in profile.operators.kernel.head(self.parameters.top)}
+        slowest = profile.operators.kernel.head(self.parameters.top)
+        return {name: why for name in slowest if (why := explanations.of(profile.explain, name))}
 
     def totals(self) -> pd.DataFrame:
         """Divide each variant's time between its kernels and a call's overhead."""

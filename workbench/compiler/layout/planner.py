@@ -48,8 +48,6 @@ class Group:
 class Planner(ABC):
     """A back end subclasses this, to say which kernels serve the nodes."""
 
-    fuses_widely = False  # whether its reductions take formulas, and its maps may write in another order
-
     def __init__(self, graph: Graph, options: Options) -> None:
         self._graph, self.options, self.target, self.precision = graph, options, options.target, options.precision
         self.packed: dict[Any, tuple[Any, View]] = {}
@@ -68,6 +66,11 @@ class Planner(ABC):
     @abstractmethod
     def map(self, operands: tuple[Operand, ...], parts: Sequence[tuple[Store, int]]) -> Kernel:
         """Returns the kernel that makes each store at its given number of points."""
+
+    @property
+    def fuses_widely(self) -> bool:
+        """Whether its reductions compute their inputs, and its maps may write in another order than they read."""
+        return False
 
     def reads_channels_last(self, node: Node) -> bool:
         """Returns whether it would be worth laying out a node's input with its channels last."""
@@ -195,10 +198,11 @@ class Planner(ABC):
         assemblies = [user for user in self._users[node] if isinstance(user, nodes.Assemble) and user.in_place]
         assemblies = [each for each in assemblies if each.in_bfloat16 == node.in_bfloat16]
         if not assemblies or None in self._users[node]:
-            may_turn = may_turn and self.fuses_widely and dtype == "float32"
-            if may_turn and self._users[node] == [None] and is_fixed(*node.shape):
-                order = range(len(node.shape))
-            order = self._order_for_readers(node, order, may_turn, self._users[node]) or order
+            may_turn &= dtype == "float32" and is_fixed(*node.shape)
+            wanted = self._order_for_readers(node, order, may_turn, self._users[node])
+            wanted = list(range(len(node.shape))) if may_turn and self._users[node] == [None] else wanted
+            layouts = {View.allocate(node.shape, "", each).dims() for each in (order, wanted or order)}
+            order = wanted if wanted and len(layouts) > 1 and self.fuses_widely else order
             return View.allocate(node.shape, BFLOAT16 if node.in_bfloat16 else dtype, order)
         assembly = assemblies[0]
         if assembly not in self._assemblies:
@@ -264,7 +268,8 @@ class Planner(ABC):
         is_activation = isinstance(seed, nodes.MatMul | nodes.Sliding) and last.dtype == "float32"
         dtype = self.precision.storage if is_activation and not self._may_be_masked(group) else last.dtype
         self._views[last] = output = self._destination(last, order, dtype, may_turn=not group.anchor)
-        if self.fuses_widely and not group.anchor and self._only_feeds_reduction(last) and output.order == list(order):
+        is_in_order = output.dims(order) == coalesce([(last.size, 1)])
+        if not group.anchor and is_in_order and self._only_feeds_reduction(last) and self.fuses_widely:
             self._deferred[output.storage] = group
         else:
             self._emit(group, order)

@@ -63,7 +63,7 @@ def log(argument: Any) -> Any:
     def anywhere(x: Any) -> Any:
         is_subnormal, infinity = x < float(np.finfo("float32").tiny), tirx.const(math.inf, "float32")
         bits = tirx.reinterpret("int32", tirx.Select(is_subnormal, x * 2.0**23, x)) - ROOT_OF_HALF
-        usual = tirx.Select(x < infinity, _let(bits, lambda each: from_bits(each, is_subnormal)), x)
+        usual = tirx.Select(x < infinity, from_bits(bits, is_subnormal), x)
         other = tirx.Select(tirx.EQ(x, 0.0), tirx.const(-math.inf, "float32"), tirx.const(math.nan, "float32"))
         return tirx.Select(x > 0.0, usual, other)
 

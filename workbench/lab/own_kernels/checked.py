@@ -13,12 +13,12 @@ from workbench.common.errors import CheckError, InputError, NoDeviceError, RunEr
 from workbench.common.precisions import FLOAT32, PRECISIONS
 from workbench.compiler.kernels.assembly import InnerLoop, busiest_loop
 from workbench.compiler.kernels.function import FunctionKernel
+from workbench.compiler.one_kernel import program_of
 from workbench.compiler.spaces.tasks import Task
 from workbench.lab.devices.device import Counts, OwnCpu
 from workbench.lab.devices.finding import name_of
 from workbench.lab.devices.spec import SLOWEST_FLOPS, DeviceSpec
 from workbench.lab.own_kernels import running
-from workbench.lab.own_kernels.as_program import program_of
 from workbench.lab.own_kernels.definition import as_function, count_operations
 from workbench.lab.own_kernels.extremes import check_extremes
 from workbench.lab.own_kernels.generated_code import generate, marked_assembly, source

@@ -8,7 +8,7 @@ from workbench.common.tables import number
 from workbench.reports.plots import charts
 from workbench.reports.plots.theme import LIMIT, OTHERS, OURS, PALETTE, Plot, new_plot, of_all, short
 
-MAX_PANELS, MAX_KNOBS, MAX_EFFECTS, MAX_PACKETS = 6, 10, 3, 32
+MAX_PANELS, MAX_KNOBS, MAX_EFFECTS, MAX_PACKETS = 6, 10, 4, 32
 SLOT_KINDS = (
     "vector load",
     "vector store",
@@ -69,10 +69,12 @@ def knobs(table: pd.DataFrame) -> Plot:
     first, shown, best = table.iloc[0], shares[:MAX_KNOBS], list(map(str, shares.index[:MAX_EFFECTS]))
     title = of_all("Which decisions matter", MAX_KNOBS, len(shares), "knobs")
     title += f", for {short(first.task)}" if first.task else ""
-    top = 0.9 + 0.26 * len(shown)
-    plot, empty = new_plot(f"{title}; the model predicts {first.explained:.0%} of the variance", table, top + 3)
+    heights = [0.4 + 0.26 * len(shown), *[1.6] * -(-len(best) // 2)]
+    plot, empty = new_plot(
+        f"{title}; the model predicts {first.explained:.0%} of the variance", table, 1.7 * sum(heights)
+    )
     empty.remove()
-    grid = plot.figure.add_gridspec(2, len(best), height_ratios=[top, 2])
+    grid = plot.figure.add_gridspec(len(heights), 2, height_ratios=heights)
     axes: Any = plot.figure.add_subplot(grid[0, :])
     drawn = axes.barh([short(str(name), 24) for name in shown.index], 100 * shown, color=OURS)
     axes.bar_label(drawn, shown.map("{:.0%}".format), fontsize=9, **charts.ON_WHITE)
@@ -80,10 +82,10 @@ def knobs(table: pd.DataFrame) -> Plot:
     axes.grid(axis="y", visible=False)
     effects = table[table.knob.astype(str).isin(best)]
     for place, (knob, rows) in enumerate(effects.groupby("knob", sort=False)):
-        axes = plot.figure.add_subplot(grid[1, place])
+        axes = plot.figure.add_subplot(grid[1 + place // 2, place % 2])
         axes.plot(range(len(rows)), rows.relative_time, "o", color=OURS)
-        is_long = rows.value.str.len().sum() > 20
+        is_long = rows.value.str.len().sum() > 24
         axes.set_xticks(range(len(rows)), rows.value.map(lambda text: short(text, 14)), rotation=90 * is_long)
-        axes.set(xlabel=short(str(knob), 24), ylabel="" if place else "time, over the best value's", xmargin=0.12)
+        axes.set(xlabel=short(str(knob), 24), ylabel="" if place % 2 else "relative time", xmargin=0.12)
         axes.set_ylim(1 - 0.08 * (spread := max(effects.relative_time.max() - 1, 0.05)), 1 + 1.08 * spread)
     return plot

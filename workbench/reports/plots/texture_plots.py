@@ -14,8 +14,8 @@ from workbench.reports.plots.charts import (
 )
 from workbench.reports.plots.theme import LIMIT, OURS, Plot, new_plot, short
 
-REUSE = {"reuse": "reads of a\nfetched byte", "staged_mb": "MB staged in\nlocal memory"}
-REUSE |= {"barriers_per_item": "barriers for\neach work-item", "adreno_gflops": "GFLOPS on\nan Adreno GPU"}
+REUSE = {"reuse": "reads of each fetched byte", "staged_mb": "MB staged in local memory"}
+REUSE |= {"barriers_per_item": "barriers for each work-item", "adreno_gflops": "GFLOPS on an Adreno GPU"}
 
 
 def _timed(results: pd.DataFrame) -> pd.DataFrame:
@@ -46,20 +46,18 @@ def traffic(table: pd.DataFrame) -> Plot | None:
 
 
 def reuse(table: pd.DataFrame) -> Plot:
-    """Draw the modelled work of each hierarchy beside its published speed, with a row of panels for each layer."""
-    layers, title = (
-        list(table.groupby("workload", sort=False)),
-        "What each hierarchy does, and its speed on an Adreno GPU",
-    )
-    plot, panels = new_plot(title, table, 0.8 + 1.6 * len(layers), nrows=len(layers), ncols=len(REUSE), sharey=True)
-    for row, (layer, rows) in zip(panels, layers, strict=True):
-        for axes, (column, label) in zip(row, REUSE.items(), strict=True):
+    """Draw the modelled work of each hierarchy above its published speed, with a column of panels for each layer."""
+    layers = list(table.groupby("workload", sort=False))
+    title = "What each hierarchy does, and its speed on an Adreno GPU"
+    plot, panels = new_plot(title, table, 0.8 + 1.3 * len(REUSE), nrows=len(REUSE), ncols=len(layers), sharey=True)
+    for own, (layer, rows) in zip(panels.T, layers, strict=True):
+        for axes, (column, label) in zip(own, REUSE.items(), strict=True):
             drawn = axes.barh(rows.hierarchy, rows[column], color=LIMIT if column == "adreno_gflops" else OURS)
             axes.bar_label(drawn, rows[column].map(number), fontsize=8, **ON_WHITE)
-            axes.set(xlim=(0, 1.5 * rows[column].max() or 1), ylim=(len(rows) - 0.4, -0.6), xticks=[])
+            axes.set(xlim=(0, 1.3 * rows[column].max() or 1), ylim=(len(rows) - 0.4, -0.6), xticks=[])
             axes.set_xlabel(label, fontsize=9)
             axes.grid(visible=False)
-        row[0].set_title(layer, loc="left", fontsize=10)
+        own[0].set_title(layer, loc="left", fontsize=10)
     plot.add_colour_legend({"modelled, with the default schedule": OURS, "recorded, in octoml/qualcomm": LIMIT})
     return plot
 

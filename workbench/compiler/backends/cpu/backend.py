@@ -17,7 +17,9 @@ from workbench.compiler.targets.cpu import Cpu
 
 
 class CpuPlanner(Planner):
-    fuses_widely = True
+    @property
+    def fuses_widely(self) -> bool:
+        return not self.options.choices.takes_route("separate", "copies")
 
     @property
     def cpu(self) -> Cpu:
@@ -28,7 +30,7 @@ class CpuPlanner(Planner):
         return next(filter(None, offers), None)
 
     def map(self, operands: tuple[Operand, ...], parts: Sequence[tuple[Store, int]]) -> Map | Transposition:
-        if Transposition.suits(operands, parts, self.cpu):
+        if Transposition.suits(operands, parts, self.cpu) and self.fuses_widely:
             return Transposition(operands, tuple(parts), self.cpu)
         return Map(operands, tuple(parts), self.cpu.lanes)
 
