@@ -20,6 +20,8 @@ SHORTER = {
     "workbench.lab.timing.limits": {"PEAK_SECONDS": 0.1, "STREAM_SECONDS": 0.02, "STREAM_BYTES": 2**25},
     "workbench.lab.profiling.timelines": {"MIN_SECONDS": 0.3},
     "workbench.lab.own_kernels.roofline": {"SECONDS": 0.1},
+    # The tests disturb each other's measurements, and their plans must not depend on those.
+    "workbench.compiler.targets.balance": {"FEWEST_CYCLES": 0.14, "MOST_CYCLES": 0.14, "PROBE_BYTES": 2**22},
 }
 
 

@@ -20,8 +20,9 @@ from workbench.compiler.targets.cpu import Cpu
 MIN_WIDTH = 7  # a tile lies in one row
 MAX_WINDOW = 7
 FLOATS = "float32", BFLOAT16
-# A convolution that sums this many products over a patch hides its result's traffic, and runs faster in its own tiles.
-DEEP_PATCH = 128
+# A convolution that sums this many products for each lane hides its result's traffic, and is faster in its own tiles.
+DEEP_PATCH = 16
+TILE_CYCLES = 16  # to start a tile's sums and to store them
 
 
 def run(steps: Steps, options: Options) -> None:
@@ -91,7 +92,13 @@ def _offers(parts: list[Step], cpu: Cpu) -> dict[str, tuple[int, Step] | None]:
         return {}
     counts = [3, 2] if len(parts) == 3 and weight_bytes[1] <= cpu.l2_bytes // 4 else [2]
     tiles = [_tile(width, window, cpu) for width in range(1, min(window.channels.count, 4) + 1)]
-    tiles.sort(key=lambda tile: tile.cost(usual(window.image.shape[2]), window.channels.count, cpu))
+    pixels, vectors = usual(window.image.shape[2]), window.channels.count
+
+    def cycles(tile: Tile) -> float:
+        count = ceil_div(pixels, tile.rows) * ceil_div(vectors, tile.vectors)
+        return tile.cost(pixels, vectors, cpu) * extent(head.depth) + count * TILE_CYCLES
+
+    tiles.sort(key=cycles)
     chains = {
         f"{'all three' if count == 3 else 'first two'}, {tile.vectors} vectors": (
             count,
@@ -100,7 +107,7 @@ def _offers(parts: list[Step], cpu: Cpu) -> dict[str, tuple[int, Step] | None]:
         for tile in tiles
         for count in counts
     }
-    if len(head.depth) > 1 and extent(head.depth) >= DEEP_PATCH:
+    if len(head.depth) > 1 and extent(head.depth) >= DEEP_PATCH * cpu.lanes:
         return {APART: None} | chains
     best = next(iter(chains))
     return {best: chains[best], APART: None} | chains

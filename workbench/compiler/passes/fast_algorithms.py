@@ -12,11 +12,12 @@ from workbench.compiler.graph.graph import node_pass
 from workbench.compiler.graph.nodes import Conv, IntegerConv, MatMul, Node, describe_shapes
 from workbench.compiler.kernels.cpu.dots import BYTE_PAIRS, BYTES, SHORTS, dots_for
 from workbench.compiler.kernels.cpu.integer_winograd import exact_transforms
-from workbench.compiler.kernels.cpu.strassen import MIN_ROWS, Halves
+from workbench.compiler.kernels.cpu.strassen import MIN_ROWS, Halves, share_of_direct
 from workbench.compiler.kernels.cpu.winograd import Pair, estimated_cycles
 from workbench.compiler.options import Options
 from workbench.compiler.passes.bfloat16 import dot_of
-from workbench.compiler.symbolic import most, usual
+from workbench.compiler.symbolic import is_fixed, most, usual
+from workbench.compiler.targets.balance import USUAL_CYCLES, memory_cycles
 from workbench.compiler.targets.cpu import Cpu
 
 BFLOAT16_PRODUCTS = 4  # the largest transform, along one axis, that is computed in bfloat16
@@ -49,7 +50,7 @@ def winograd(node: Node, options: Options) -> Node | None:
     if weights.value is None or window.stride != (1, 1) or window.dilation != (1, 1) or window.size == (1, 1):
         return None
     cpu, sizes = Cpu.of(options.target), (window.size, (batch, *sides), data.shape[1], filters)
-    if len(cycles := _cycles(*sizes, cpu)) == 1:
+    if data.shape[1] < cpu.lanes or len(cycles := _cycles(*sizes, cpu, memory_cycles(options.target))) == 1:
         return None
     shapes = describe_shapes([data.shape, weights.shape], node.shape)
     if isinstance(node, IntegerConv):
@@ -58,13 +59,13 @@ def winograd(node: Node, options: Options) -> Node | None:
     if (np.maximum(window.before, window.after) >= window.size).any() or not np.isfinite(weights.value).all():
         return None
     generic = Cpu(cpu.lanes, cpu.registers, cpu.threads, cpu.multiplies_by_lane)
-    without_caches = _cycles(*sizes, generic, with_caches=False)
+    without_caches = _cycles(*sizes, generic, USUAL_CYCLES, with_caches=False)
     synonyms = {"ignoring caches": _name(min(without_caches, key=without_caches.__getitem__))}
     dot = dot_of(node, options)
     costs = {(pair, False): cost * (EXACT_BONUS if dot else 1) for pair, cost in cycles.items()}
     if dot:
         # Only the smallest transforms keep enough of bfloat16's eight bits. The others still run in float32.
-        for pair, cost in _cycles(*sizes, cpu, step=dot.terms).items():
+        for pair, cost in _cycles(*sizes, cpu, memory_cycles(options.target), step=dot.terms).items():
             if not pair or (max(each.size for each in pair) <= BFLOAT16_PRODUCTS and data.shape[1] % dot.terms == 0):
                 costs[pair, bool(pair)] = cost
         shapes = f"{BFLOAT16} {shapes}"
@@ -78,9 +79,11 @@ def _in_whole_numbers(node: IntegerConv, sizes: Any, shapes: str, options: Optio
     cpu, (data, weights) = Cpu.of(options.target), node.inputs
     if not (dots := dots_for(cpu, SHORTS)) or data.shape[1] < 2 * cpu.lanes or node.shape[1] < cpu.lanes:
         return None
-    cycles, kind = _cycles(*sizes, cpu), "winograd"
+    cycles, kind = _cycles(*sizes, cpu, memory_cycles(options.target)), "winograd"
     if (direct := dots_for(cpu, BYTES)[0]) is not BYTE_PAIRS:
-        cycles = _cycles(*sizes, cpu, step=dots[0].terms) | {None: _cycles(*sizes, cpu, step=direct.terms)[None]}
+        cycles = _cycles(*sizes, cpu, memory_cycles(options.target), step=dots[0].terms) | {
+            None: _cycles(*sizes, cpu, memory_cycles(options.target), step=direct.terms)[None]
+        }
         kind = VNNI_WINOGRAD
     ranked = sorted(cycles, key=cycles.__getitem__)
     whole = {pair: pair and exact_transforms(pair, np.asarray(weights.value)) for pair in ranked}
@@ -89,9 +92,10 @@ def _in_whole_numbers(node: IntegerConv, sizes: Any, shapes: str, options: Optio
     return pair and nodes.IntegerWinogradConv(node.inputs, node.shape, node.dtype, node.window, pair, zero=node.zero)
 
 
-# It pays for each element of the data and the result, so the default needs this much for
-# depth * columns / (depth + columns). A search tries half of that, and half of the rows that it needs.
-MIN_SIZE = 200
+# It pays for each element of the data and the result, so it is only tried if depth * columns / (depth + columns) is this.
+MIN_SIZE = 100
+STRASSEN_SHARE = 0.98  # the direct product is more exact and takes less memory, so it wins a near tie
+MANY_ROWS = 256  # stand for rows that vary
 
 
 @node_pass
@@ -111,9 +115,15 @@ def strassen(node: Node, options: Options) -> Node | None:
         return None
     (depth, columns), cpu = weights.shape, Cpu.of(options.target)
     rows = node.size // columns
-    promise = min(most(rows) / MIN_ROWS, depth * columns / (depth + columns) / MIN_SIZE)
+    is_large = 2 * most(rows) >= MIN_ROWS and depth * columns >= MIN_SIZE * (depth + columns)
     is_aligned = depth % (2 * cpu.lanes) == columns % (2 * cpu.lanes) == 0
-    if promise < 0.5 or not is_aligned or not Halves.of(rows, depth, columns, cpu).are_alike(weights):
+    if not (is_large and is_aligned) or not Halves.of(rows, depth, columns, cpu).are_alike(weights):
         return None
-    offers = {"strassen": new, DIRECT: None} if promise >= 1 else {DIRECT: None, "strassen": new}
+    many = rows if is_fixed(rows) else min(most(rows), max(usual(rows), MANY_ROWS))
+    pays = share_of_direct(many, columns, depth, cpu, memory_cycles(options.target)) < STRASSEN_SHARE
+    offers = (
+        {"strassen": new, DIRECT: None}
+        if pays and (is_fixed(rows) or many >= MIN_ROWS)
+        else {DIRECT: None, "strassen": new}
+    )
     return options.choices.choose("strassen", f"{rows}x{columns}x{depth}", offers, node.layers)

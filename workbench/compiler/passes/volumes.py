@@ -9,6 +9,7 @@ from workbench.compiler.graph.primitives import concat, pad, permute, reshape, s
 from workbench.compiler.kernels.cpu.winograd import estimated_cycles
 from workbench.compiler.options import Options
 from workbench.compiler.symbolic import usual
+from workbench.compiler.targets.balance import memory_cycles
 from workbench.compiler.targets.cpu import Cpu
 from workbench.runtime.targets import is_gpu
 
@@ -31,7 +32,8 @@ def _suits_winograd(node: Conv, options: Options) -> bool:
     if not is_plain or node.inputs[1].value is None or "winograd" in options.disabled:
         return False
     channels, pixels = node.inputs[0].shape[1] * window.size[0], (batch * depth, *sides)
-    cycles = estimated_cycles(window.size[1:], pixels, channels, filters, Cpu.of(options.target))
+    machine = Cpu.of(options.target), memory_cycles(options.target)
+    cycles = estimated_cycles(window.size[1:], pixels, channels, filters, *machine)
     return min(cycles.values()) + COPY_CYCLES * channels * math.prod(pixels) < cycles[None]
 
 

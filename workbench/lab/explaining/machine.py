@@ -10,13 +10,13 @@ import tvm
 from workbench.compiler.kernels.assembly import busiest_loop, instructions_in, is_move
 from workbench.compiler.kernels.cpu.dots import dots_for
 from workbench.compiler.kernels.cpu.kernel import PIPELINE
+from workbench.compiler.kernels.cpu.probes import Probe, arithmetic_probe, dot_probe, memory_probe
 from workbench.compiler.targets.cpu import Cpu
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.lab.devices.spec import DeviceSpec
 from workbench.lab.explaining import pipeline
 from workbench.lab.explaining.caches import LINE, PAGE_LINES, levels_of
-from workbench.lab.timing import limits
-from workbench.lab.timing.limits import STREAM_BYTES, STREAM_SECONDS, Probe, best_rate
+from workbench.lab.timing.limits import STREAM_BYTES, STREAM_SECONDS, best_rate
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def measure(threads: int) -> Machine:
     first, *others = (threads << size.bit_length() - 1 for size in shares)
 
     def read(size: int, *how: Any) -> float:
-        return 1 / best_rate(spec, limits.memory_probe, STREAM_SECONDS, size, *how)
+        return 1 / best_rate(spec, memory_probe, STREAM_SECONDS, size, *how)
 
     vector = 4 * cpu.lanes
     rows = [count * LINE // vector for count in (PAGE_LINES + 1, PAGE_LINES)]
@@ -46,7 +46,7 @@ def measure(threads: int) -> Machine:
         (LINE * min(read(size, False), read(size, True)), *(vector * read(size, True, row) for row in rows))
         for size in others
     ]
-    cycles = (_cycle(threads, 1, limits.arithmetic_probe, sums) for sums in (1, 0))
+    cycles = (_cycle(threads, 1, arithmetic_probe, sums) for sums in (1, 0))
     return Machine(next(cycles), next(cycles), vector * read(first, True), tuple(lines))
 
 
@@ -54,7 +54,7 @@ def measure(threads: int) -> Machine:
 def narrow_cycle(threads: int, dtype: str) -> float:
     """Return the time of what llvm-mca calls a cycle of products in this type. For some it is three times off."""
     dot = dots_for(Cpu.of(resolve_target()), (dtype, dtype))[0]
-    return _cycle(threads, dot.terms, limits.dot_probe, dot)
+    return _cycle(threads, dot.terms, dot_probe, dot)
 
 
 def _cycle(threads: int, terms: int, make_probe: Callable[..., Probe], *arguments: Any) -> float:

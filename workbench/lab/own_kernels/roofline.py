@@ -9,11 +9,12 @@ from workbench.common.errors import InputError, RunError
 from workbench.common.progress import progress
 from workbench.common.statistics import time_ratio
 from workbench.compiler.kernels.cpu.kernel import PIPELINE
+from workbench.compiler.kernels.cpu.probes import arithmetic_probe
 from workbench.compiler.spaces.workload import Workload
 from workbench.compiler.targets.cpu import Cpu
 from workbench.lab.devices.finding import name_of
 from workbench.lab.own_kernels.checked import CheckedKernel
-from workbench.lab.timing.limits import arithmetic_probe, measure_bandwidth, roofline_share
+from workbench.lab.timing.limits import measure_bandwidth, roofline_share
 from workbench.lab.timing.results import ratios_to, results_table
 from workbench.lab.trials.races import race_kernels
 from workbench.runtime.targets import is_gpu

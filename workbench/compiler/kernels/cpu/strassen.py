@@ -15,9 +15,11 @@ from workbench.compiler.kernels.cpu.kernel import CpuKernel, choose_block, even_
 from workbench.compiler.kernels.cpu.tiles import (
     MAX_ROWS,
     MAX_VECTORS,
+    SPILL_CYCLES,
     accumulate_in_registers,
     best_tile,
     choose_tile,
+    product_cycles,
     with_notes,
 )
 from workbench.compiler.kernels.cpu.transforms import combination
@@ -40,6 +42,7 @@ FEW_DATA, FEW_RESULT = np.array([[1, 1], [1, 0], [0, 1], [1, 1]]), np.array([[1,
 MIN_ROWS = 96
 BLOCK_PAIRS = 64  # of rows that share a panel of weights
 WIDEST_STRIP, DEEPEST_BLOCK = 192, 768  # in elements of a half
+SUM_CYCLES = 9.5  # for each vector of the data and of the result, to add up the halves and to guard them
 MAX_RATIO = 16  # between the norms of two rows or columns of weights that are added up
 MOST_ZEROS = 0.1  # as a share of a row or column of weights; a few occur by chance
 
@@ -47,6 +50,15 @@ MOST_ZEROS = 0.1  # as a share of a row or column of weights; a few occur by cha
 def may_have_few(rows: int) -> bool:
     """Whether some calls have enough rows for Strassen's algorithm, and others too few."""
     return smallest(rows) < MIN_ROWS <= most(rows)
+
+
+def share_of_direct(rows: int, columns: int, depth: int, cpu: Cpu, memory_cycles: float) -> float:
+    """Estimates the algorithm's time, as a share of the direct product's."""
+    pairs, inputs = ceil_div(rows, 2), 4 * PRODUCTS * depth // 2  # the bytes of a pair between the stages
+    products = PRODUCTS * product_cycles(pairs, columns // 2, depth // 2, cpu, memory_cycles)
+    spills = min(pairs, BLOCK_PAIRS) * inputs > cpu.l2_bytes
+    sums = rows * (depth + columns) / cpu.lanes * SUM_CYCLES + spills * pairs * inputs * SPILL_CYCLES
+    return (products + sums) / product_cycles(rows, columns, depth, cpu, memory_cycles)
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ MAX_VECTORS = 8
 
 # An FMA unit with a latency of four cycles needs this many independent sums, with a margin.
 SUMS_IN_FLIGHT = 5
+SPILL_CYCLES = 0.08  # per byte between the stages of a kernel, where that leaves L2
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,13 @@ def best_tile(rows: int, vectors: int, cpu: Cpu, dot: Dot = FMA) -> Tile:
         if registers(height, width) <= cpu.registers and not (dot.emit_pair and height % 2 and height < rows)
     ]
     return min(tiles, key=lambda tile: tile.cost(rows, vectors, cpu))
+
+
+def product_cycles(rows: int, columns: int, depth: int, cpu: Cpu, memory_cycles: float) -> float:
+    """Estimates the cycles of a product whose weights come from memory, at `memory_cycles` a byte."""
+    vectors = ceil_div(columns, cpu.lanes)
+    arithmetic = best_tile(rows, vectors, cpu).cost(rows, vectors, cpu) * depth
+    return math.hypot(arithmetic, 4 * depth * columns * memory_cycles)  # the two overlap in part
 
 
 def with_notes(function: tirx.PrimFunc, dot: Dot, rows: int, fewest: int = 0) -> tirx.PrimFunc:

@@ -17,9 +17,11 @@ from workbench.compiler.kernels.cpu.kernel import CpuKernel, choose_block, compu
 from workbench.compiler.kernels.cpu.tiles import (
     MAX_ROWS,
     MAX_VECTORS,
+    SPILL_CYCLES,
     accumulate_in_registers,
     best_tile,
     choose_tile,
+    product_cycles,
     with_notes,
 )
 from workbench.compiler.kernels.cpu.transforms import MAX_PRODUCTS, Transform, transformed_input, transformed_output
@@ -29,14 +31,8 @@ from workbench.compiler.kernels.kernel import Sketch, as_register_tile, ceil_div
 from workbench.compiler.symbolic import typical, usual
 from workbench.compiler.targets.cpu import Cpu
 
-# The cost model's constants, in cycles: per vector through a transform, and per byte of weights from memory.
-TRANSFORM_CYCLES = 5.0
-MEMORY_CYCLES = {
-    1: 0.22,
-    2: 0.14,
-    4: 0.14,
-}  # by the channels in a step: the CPUs that multiply pairs have faster memory
-SPILL_CYCLES = 0.08  # per byte between the stages, where that leaves L2
+# The cost model's constants, in cycles.
+TRANSFORM_CYCLES = 5.0  # per vector through a transform
 
 MANY_TILES = 160  # enough for the largest blocks
 
@@ -58,6 +54,7 @@ def estimated_cycles(
     channels: int,
     filters: int,
     cpu: Cpu,
+    memory_cycles: float,
     with_caches: bool = True,
     step: int = 1,
 ) -> dict[Pair | None, float]:
@@ -69,8 +66,7 @@ def estimated_cycles(
     vectors = ceil_div(filters, cpu.lanes)
 
     def products(rows: int, depth: int) -> float:
-        arithmetic = best_tile(rows, vectors, cpu).cost(rows, vectors, cpu) * depth
-        return math.hypot(arithmetic, 4 * depth * filters * MEMORY_CYCLES[step])  # the two overlap in part
+        return product_cycles(rows, filters, depth, cpu, memory_cycles)
 
     def cost(pair: Pair) -> float:
         tiles = batch * ceil_div(height, pair[0].outputs) * ceil_div(width, pair[1].outputs)
