@@ -79,11 +79,10 @@ def _in_whole_numbers(node: IntegerConv, sizes: Any, shapes: str, options: Optio
     cpu, (data, weights) = Cpu.of(options.target), node.inputs
     if not (dots := dots_for(cpu, SHORTS)) or data.shape[1] < 2 * cpu.lanes or node.shape[1] < cpu.lanes:
         return None
-    cycles, kind = _cycles(*sizes, cpu, memory_cycles(options.target)), "winograd"
+    sizes = *sizes, cpu, memory_cycles(options.target)
+    cycles, kind = _cycles(*sizes), "winograd"
     if (direct := dots_for(cpu, BYTES)[0]) is not BYTE_PAIRS:
-        cycles = _cycles(*sizes, cpu, memory_cycles(options.target), step=dots[0].terms) | {
-            None: _cycles(*sizes, cpu, memory_cycles(options.target), step=direct.terms)[None]
-        }
+        cycles = _cycles(*sizes, step=dots[0].terms) | {None: _cycles(*sizes, step=direct.terms)[None]}
         kind = VNNI_WINOGRAD
     ranked = sorted(cycles, key=cycles.__getitem__)
     whole = {pair: pair and exact_transforms(pair, np.asarray(weights.value)) for pair in ranked}
@@ -92,7 +91,7 @@ def _in_whole_numbers(node: IntegerConv, sizes: Any, shapes: str, options: Optio
     return pair and nodes.IntegerWinogradConv(node.inputs, node.shape, node.dtype, node.window, pair, zero=node.zero)
 
 
-# It pays for each element of the data and the result, so it is only tried if depth * columns / (depth + columns) is this.
+# It pays for each element of the data and the result, so it needs this much for depth * columns / (depth + columns).
 MIN_SIZE = 100
 STRASSEN_SHARE = 0.98  # the direct product is more exact and takes less memory, so it wins a near tie
 MANY_ROWS = 256  # stand for rows that vary
@@ -121,9 +120,6 @@ def strassen(node: Node, options: Options) -> Node | None:
         return None
     many = rows if is_fixed(rows) else min(most(rows), max(usual(rows), MANY_ROWS))
     pays = share_of_direct(many, columns, depth, cpu, memory_cycles(options.target)) < STRASSEN_SHARE
-    offers = (
-        {"strassen": new, DIRECT: None}
-        if pays and (is_fixed(rows) or many >= MIN_ROWS)
-        else {DIRECT: None, "strassen": new}
-    )
+    pays &= is_fixed(rows) or many >= MIN_ROWS  # with fewer, a kernel whose rows vary multiplies directly
+    offers = {"strassen": new, DIRECT: None} if pays else {DIRECT: None, "strassen": new}
     return options.choices.choose("strassen", f"{rows}x{columns}x{depth}", offers, node.layers)

@@ -11,6 +11,7 @@ from workbench.common.files import cache_folder, slug, write_atomically
 from workbench.compiler.kernels.cpu.kernel import PIPELINE
 from workbench.compiler.kernels.cpu.probes import Probe, arithmetic_probe, memory_probe
 from workbench.compiler.targets.cpu import Cpu
+from workbench.compiler.targets.resolving import resolve_target
 from workbench.runtime.arrays import aligned_copy
 from workbench.runtime.runnable import reason_not_runnable
 from workbench.runtime.targets import describe, parse_target
@@ -25,9 +26,9 @@ PROBE_BYTES, REPEATS = 2**28, 7
 
 
 def memory_cycles(target: Target) -> float:
-    """This machine's own CPU is measured once, and the result is kept, so that a model always compiles alike."""
+    """One core of this machine is measured once, and the result is kept, so that a model always compiles alike."""
     is_own = str(target.attrs.get("mcpu", "")) == codegen.llvm_get_system_cpu() and not reason_not_runnable(target)
-    return _remembered(str(target)) if is_own else USUAL_CYCLES
+    return _remembered(str(resolve_target(target, threads=1))) if is_own else USUAL_CYCLES
 
 
 @functools.cache
@@ -47,7 +48,8 @@ def _rounded(cycles: float) -> float:
 
 
 def _measured(target: Target) -> float:
-    use_threads((cpu := Cpu.of(target)).threads)
+    cpu = Cpu.of(target)
+    use_threads(1)
 
     def rate(probe: Probe) -> float:
         (data,), (expected,) = probe.example.inputs, probe.example.expected
@@ -56,6 +58,5 @@ def _measured(target: Target) -> float:
             library = tvm.tirx.build(probe.module, target, pipeline=PIPELINE)
         return probe.work / library.time_evaluator("main", tvm.cpu(), number=1, repeat=REPEATS)(*tensors).min
 
-    size = (1 << (PROBE_BYTES // cpu.threads).bit_length() - 1) * cpu.threads
-    bandwidth = max(rate(memory_probe(cpu, size, is_one_stream)) for is_one_stream in (False, True))
+    bandwidth = max(rate(memory_probe(cpu, PROBE_BYTES, is_one_stream)) for is_one_stream in (False, True))
     return rate(arithmetic_probe(cpu)) / (2 * cpu.lanes * cpu.fma_units) / bandwidth
