@@ -1,6 +1,7 @@
 """KernelBench's levels 1 and 2, from the folder `--suite`, beside eager PyTorch and Inductor. It can resume."""
 
 import argparse
+import ctypes
 import functools
 import re
 from pathlib import Path
@@ -26,6 +27,7 @@ TOLERANCE = 1e-2  # the suite's own. The workbench's check is far stricter
 PEERS = "eager", "inductor"
 ROUNDS, MOST_ROUNDS, SECONDS = 3, 31, 2
 PROBLEM_SECONDS = 1800
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 TINY_PROBLEM = "import torch\nModel, get_init_inputs, get_inputs = torch.nn.Mish, list, lambda: [torch.randn(4, 64)]\n"
 
 
@@ -34,10 +36,18 @@ def agrees(found: Any, wanted: torch.Tensor) -> bool:
     return found.shape == wanted.shape and all(torch.allclose(a, b, TOLERANCE, TOLERANCE, True) for a, b in pieces)
 
 
+def keep_freed_memory() -> None:
+    """By default glibc returns a large tensor's pages, and PyTorch then spends most of a call on faulting them in."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_MMAP_MAX, 0)
+        mallopt(M_TRIM_THRESHOLD, -1)
+
+
 @torch.no_grad()
 def measure(path: Path, threads: int) -> dict[str, Any]:
     """Time the three in one process, as the suite does. Each takes and returns its own kind of tensor."""
     torch.set_num_threads(threads)
+    keep_freed_memory()
     try:
         model, inputs = read_problem(path)
     except InputError as error:

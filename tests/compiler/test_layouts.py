@@ -77,7 +77,7 @@ def test_log_and_mish_are_as_exact_as_torch_over_all_floats():
         np.testing.assert_allclose(ours, exact.float(), 1e-6, smallest)
 
 
-@pytest.mark.parametrize("shapes", [[(5, 300), (300, 1)], [(2, 5, 70), (70,)], [(1, 90), (90, 40)]])
+@pytest.mark.parametrize("shapes", [[(5, 300), (300, 1)], [(2, 5, 70), (2, 70, 1)], [(1, 90), (90, 40)]])
 def test_a_product_with_one_row_or_column_is_a_sum_that_keeps_its_flops(shapes):
     a, b = map(torch.randn, shapes)
     plan = assert_matches_torch(Function(lambda _, a, b: a @ b), a, b)

@@ -43,7 +43,7 @@ def varied():
 
     torch.manual_seed(0)
     parts = {"conv": nn.Conv2d(64, 64, 3), "depthwise": nn.Conv2d(64, 64, 3, padding=1, groups=64)}
-    parts |= {"point": nn.Conv2d(64, 64, 1), "wide": nn.Linear(1024, 352), "narrow": nn.Conv2d(64, 16, 1)}
+    parts |= {"point": nn.Conv2d(64, 64, 1), "wide": nn.Linear(1024, 512), "narrow": nn.Conv2d(64, 16, 1)}
     module = Function(forward, norm=nn.BatchNorm2d(64), dense=nn.Linear(128, 1024), **parts).eval()
     module.norm.running_var.uniform_(0.5, 2)
     return TorchSource(module, [torch.randn(1, 64, 21, 21)])

@@ -8,6 +8,7 @@ from tvm import te
 import workbench
 from benchmarks import faults
 from workbench import InputError
+from workbench.compiler.kernels import hvx
 from workbench.compiler.targets.cpu import Cpu
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.lab.explaining import advice, caches, pipeline
@@ -90,7 +91,7 @@ def test_a_profile_explains_a_layer_by_its_name(network, image):
 
 def test_a_kernel_is_profiled_and_exported_as_a_program(tmp_path):
     x = te.placeholder((64, 48), name="x")
-    outputs = [te.compute((64, 48), lambda i, j, n=n: x[i, j] * n, name=f"times{n}") for n in (2, 3)]
+    outputs = te.compute((64, 48), lambda i, j: x[i, j] * 2), te.compute((64, 48), lambda i, j: x[i, j] * 3)
     kernel = workbench.kernel([x, *outputs], reference=lambda x: (x * 2, x * 3), threads=1)
     (row,) = workbench.profile(kernel, rounds=3).operators.itertuples()
     assert (row.schedule, row.flops) == ("own", kernel.flops)
@@ -103,10 +104,9 @@ def test_a_kernel_is_profiled_and_exported_as_a_program(tmp_path):
     ("alignment", "lanes", "words"), [(128, 128, "reached"), (64, 128, "align"), (128, 1, "scalar")]
 )
 def test_hexagons_packets_are_explained(alignment, lanes, words):
-    from workbench.compiler.kernels import hvx
-
+    target = hvx.hexagon_target("v68", auto_vectorise=False)
     function = hvx.workload(hvx.OPERATORS["add"], "int8", 128 * 64 + (lanes == 1), "global", alignment, lanes == 1)
-    kernel = workbench.kernel(function, lambda sch: faults.in_vectors(sch, lanes, "result"), target="hexagon")
+    kernel = workbench.kernel(function, lambda sch: faults.in_vectors(sch, lanes, "result"), target=target)
     why = kernel.explain()
     assert words in why.advice and why.packets.packet.max() == kernel.inner_loop.packets
     assert why.packets.query("kind == 'vector store'").slot.eq(0).all()
