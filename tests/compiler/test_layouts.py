@@ -99,3 +99,11 @@ def test_a_large_input_is_read_where_it_lies():
         for found, wanted in zip(program(shifted), program(x), strict=True):
             np.testing.assert_array_equal(found, wanted)
     assert not program._idle[0]._buffers
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [(nn.GroupNorm(2, 6), (3, 6, 20, 33)), (nn.InstanceNorm2d(3), (2, 3, 17, 300)), (nn.Softmax(1), (5, 8192))],
+)
+def test_the_stages_of_a_long_row_run_together(layer, shape):
+    assert families(assert_matches_torch(layer, torch.randn(shape) + 3)) == ["normalisation"]

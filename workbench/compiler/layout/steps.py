@@ -11,7 +11,7 @@ from workbench.compiler.kernels.expressions import Formula, Load, Scalar, Store
 from workbench.compiler.kernels.kernel import Kernel
 from workbench.compiler.layout.views import Storage, View
 
-MAX_PARTS = 10  # of a joined call
+MAX_PARTS = 14  # of a joined call
 
 
 @dataclass(frozen=True, eq=False)

@@ -31,28 +31,34 @@ def run(steps: Steps, options: Options) -> None:
     cpu, joiner = Cpu.of(options.target), Joiner(steps)
     counts = {each.rows for step in steps.calls if isinstance(each := step.kernel, Reduction) and each.columns == 1}
     taken: set[Step] = set()
-    for last in steps.calls[::-1]:
-        for rows in (
-            each for each in sorted(counts, key=magnitude) if last not in taken and _is_by_row(last, each, cpu)
-        ):
-            parts = joiner.ending_at(last, functools.partial(_joins, rows=rows, cpu=cpu), first=Gemm)
-            if len(parts) > 1 and (offers := _offers(parts, rows, cpu)):
-                taken.update(parts)
-                layers = [layer for part in parts for layer in part.layers[:1]]
-                if together := options.choices.choose("row_blocks", outer_shapes(parts), offers, layers):
-                    steps.replace(parts, together)
+
+    def joining(last: Step, rows: int) -> tuple[list[Step], Mapping[str, Step | None]]:
+        parts = joiner.ending_at(last, functools.partial(_joins, rows=rows, cpu=cpu), first=Gemm)
+        offers = _offers(parts, rows, cpu) if len(parts) > 1 else {}
+        return parts if offers else [], offers
+
+    for last in (each for each in steps.calls[::-1] if each not in taken):
+        fitting = (rows for rows in sorted(counts, key=magnitude, reverse=True) if _is_by_row(last, rows, cpu))
+        parts, offers = max((joining(last, rows) for rows in fitting), key=lambda each: len(each[0]), default=([], {}))
+        if offers:
+            taken.update(parts)
+            layers = [layer for part in parts for layer in part.layers[:1]]
+            if together := options.choices.choose("row_blocks", outer_shapes(parts), offers, layers):
+                steps.replace(parts, together)
 
 
 def _is_by_row(step: Step, rows: int, cpu: Cpu) -> bool:
     kernel = step.kernel
     if isinstance(kernel, Reduction):
-        fits = kernel.rows == rows and kernel.columns == 1 and most(kernel.depth) >= cpu.lanes
+        # A long row is summed in stages, each of which has several sums for the row.
+        is_staged = is_fixed(kernel.rows, kernel.depth, rows) and kernel.rows % rows == 0
+        fits = kernel.columns == 1 and (is_staged or (kernel.rows == rows and most(kernel.depth) >= cpu.lanes))
     elif isinstance(kernel, Gemm):  # a dense layer has its own ways, and its weights would be read for each block
         fits = kernel.kind == "batch_matmul" and extent(kernel.batch) * extent(kernel.rows) == rows
         fits = fits and len(kernel.depth) == 1 and kernel.accumulator == "float32"
     elif isinstance(kernel, Map) and len(kernel.parts) == 1 and kernel.result_size % rows == 0:
-        columns = kernel.layout(*kernel.parts[0])[1].size  # no shorter than a row, or the vectors would have to gather
-        fits = columns % (kernel.result_size // rows) == 0
+        columns, width = kernel.layout(*kernel.parts[0])[1].size, kernel.result_size // rows
+        fits = columns % width == 0 or (is_fixed(columns, width) and width % columns == 0)
     else:
         return False
     return fits and not gathers(kernel.store.formula) and step.outputs[0].storage.dtype in ("float32", BFLOAT16, *BYTES)
@@ -85,10 +91,11 @@ def _reads_own_row(step: Step, storage: Storage, rows: int) -> bool:
 
 def _offers(parts: Sequence[Step], rows: int, cpu: Cpu) -> Mapping[str, Step | None]:
     kernels = [part.kernel for part in parts if isinstance(part.kernel, RowKernel)]
-    depths = [each.depth for each in kernels if isinstance(each, Reduction)]
+    reductions = [each for each in kernels if isinstance(each, Reduction)]
+    depths = [each.depth * (each.rows // rows) for each in reductions if most(each.depth) >= cpu.lanes]
     products = [each for each in kernels if isinstance(each, Gemm)]
     batches = {extent(each.batch) for each in products} or {1}
-    if not depths or len(batches) > 1:
+    if not depths or len(batches) > 1 or all(each.rows != rows for each in reductions):
         return {}
     count, longest = batches.pop(), max(max(map(usual, depths)), 1)
     many = rows // count if is_fixed(rows // count) else min(most(rows // count), MANY_ROWS)  # in each batch

@@ -20,10 +20,12 @@ from workbench.compiler.kernels.expressions import Computed, cast, evaluate
 from workbench.compiler.kernels.forms import REDUCERS
 from workbench.compiler.kernels.kernel import ceil_div, divisors
 from workbench.compiler.kernels.loop_writer import LoopWriter
-from workbench.compiler.symbolic import as_tir, is_fixed, magnitude
+from workbench.compiler.symbolic import as_tir, is_fixed, magnitude, most
 from workbench.compiler.targets.cpu import Cpu
 
 RowKernel = Gemm | Reduction | Map
+Indices = tuple[Index, ...]
+Piece = tuple[Index, int]  # of a row: its number, and how many the row has
 VARYING_PANEL = 4
 
 
@@ -98,33 +100,40 @@ class _Block:
         for number, part in enumerate(self._kernel.parts):
             kinds[type(part)](number, part)
 
-    def _place(self, row: Index, column: Index, width: int) -> tuple[tuple[Index, ...], tuple[int, ...]]:
-        return (self._batch, self._first + row, column), (self._kernel.batches, self._kernel.rows, width)
+    def _place(self, row: Index, column: Index, width: int, piece: Piece = (0, 1)) -> tuple[Indices, Indices]:
+        (number, count), kernel = piece, self._kernel
+        return (self._batch, self._first + row, number, column), (kernel.batches, kernel.rows, count, width // count)
 
-    def _store(self, number: int, row: Index, column: Index, result: Any = None) -> None:
+    def _store(self, number: int, row: Index, column: Index, result: Any = None, piece: Piece = (0, 1)) -> None:
         store, buffers, width = self._kernel.parts[number].store, self._buffers[number], self._kernel.width(number)
+        place = self._place(row, column, width, piece)
         if number == len(self._between):
-            self._code.emit(store.statement(buffers, *self._place(row, column, width), result))
+            self._code.emit(store.statement(buffers, *place, result))
         else:
-            value = evaluate(store.formula, buffers, *self._place(row, column, width), result)
-            between = self._between[number]
-            self._code.assign(between, [row * width + column], cast(value, str(between.dtype)))
+            value, between = evaluate(store.formula, buffers, *place, result), self._between[number]
+            at = row * width + piece[0] * (width // piece[1]) + column
+            self._code.assign(between, [at], cast(value, str(between.dtype)))
 
-    def _map(self, number: int, _: Map) -> None:
-        code, columns = self._code, Vectors(self._kernel.width(number), self._kernel.cpu.lanes)
-        with code.loop("row", self._rows) as row, code.vectors(columns) as column:
-            self._store(number, row, column)
+    def _map(self, number: int, part: Map) -> None:
+        """A row is cut where its inputs stop being contiguous, or else the vectors would have to gather."""
+        width, run = self._kernel.width(number), part.layout(*part.parts[0])[1].size
+        pieces = width // run if is_fixed(width, run) and run < width else 1
+        code, columns = self._code, Vectors(width // pieces, self._kernel.cpu.lanes)
+        with code.loop("row", self._rows) as row, code.loop("piece", pieces) as piece, code.vectors(columns) as column:
+            self._store(number, row, column, piece=(piece, pieces))
 
     def _reduction(self, number: int, part: Reduction) -> None:
-        code, lanes, (combine, identity) = self._code, self._kernel.cpu.lanes, REDUCERS[part.kind]
+        code, (combine, identity), pieces = self._code, REDUCERS[part.kind], self._kernel.width(number)
+        lanes = self._kernel.cpu.lanes if most(part.depth) >= self._kernel.cpu.lanes else 1
         whole, rest = divmod(part.depth, lanes)
         ways = divisors(whole, WAYS)[-1] if is_fixed(whole) else WAYS
         tile = {"way": ways, "lane": lanes}
 
         def source(column: Index) -> Any:
-            return evaluate(part.source, self._buffers[number], *self._place(row, column, part.depth))
+            place = self._place(row, column, part.depth * pieces, (piece, pieces))
+            return evaluate(part.source, self._buffers[number], *place)
 
-        with code.loop("row", self._rows) as row:
+        with code.loop("row", self._rows) as row, code.loop("piece", pieces) as piece:
             sums = code.allocate("sums", (ways * lanes,))
             with code.register_tile(tile) as (way, lane):
                 code.assign(sums, [way * lanes + lane], identity)
@@ -145,7 +154,7 @@ class _Block:
                 with code.lanes(lanes) as lane:
                     code.accumulate(sums, [lane], sums[way * lanes + lane], combine)
             code.combine_lanes(sums, lanes, combine)
-            self._store(number, row, 0, sums[0])
+            self._store(number, row, piece, sums[0])
 
     def _product(self, number: int, part: Gemm) -> None:
         code, buffers = self._code, self._buffers[number]
