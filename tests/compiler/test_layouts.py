@@ -35,6 +35,15 @@ def test_the_phases_of_a_transposed_convolution_share_one_input_and_write_in_pla
     assert families(plan).count("copy") <= 3 < families(plan).count("conv")
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_last_convolution_of_a_few_channels_needs_no_copy(seed):
+    draw, rank = random.Random(seed), 1 + seed % 3
+    size, stride, dilation = sizes(draw, rank, 1, 3), [*sizes(draw, rank - 1, 1, 2), 1], sizes(draw, rank, 1, 2)
+    layer = getattr(nn, f"Conv{rank}d")(draw.randint(1, 3), draw.randint(1, 21), size, stride, 0, dilation)
+    x = torch.randn(draw.randint(1, 2), layer.in_channels, *sizes(draw, rank - 1, 5, 7), draw.randint(20, 90))
+    assert families(assert_matches_torch(nn.Sequential(layer, nn.ReLU()), x, threads=1 + seed % 2)) == ["conv"]
+
+
 def test_a_volume_with_many_channels_takes_winograd():
     plan = assert_matches_torch(nn.Conv3d(64, 64, 3, padding=1), torch.randn(1, 64, 3, 24, 24))
     assert "winograd" in families(plan)
@@ -103,7 +112,7 @@ def test_a_large_input_is_read_where_it_lies():
 
 @pytest.mark.parametrize(
     ("layer", "shape"),
-    [(nn.GroupNorm(2, 6), (3, 6, 20, 33)), (nn.InstanceNorm2d(3), (2, 3, 17, 300)), (nn.Softmax(1), (5, 8192))],
+    [(nn.GroupNorm(2, 6), (3, 6, 20, 33)), (nn.InstanceNorm2d(3), (2, 3, 17, 200)), (nn.Softmax(1), (5, 8192))],
 )
 def test_the_stages_of_a_long_row_run_together(layer, shape):
     assert families(assert_matches_torch(layer, torch.randn(shape) + 3)) == ["normalisation"]

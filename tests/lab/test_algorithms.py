@@ -23,9 +23,9 @@ MODEL = "conv2d:32x16x16x32x3x1x1"
 
 
 def two_blocks():
-    parts = {"point": nn.Conv2d(16, 96, 1), "window": nn.Conv2d(96, 96, 3, groups=96), "dense": nn.Linear(512, 512)}
+    parts = {"point": nn.Conv2d(16, 96, 1), "window": nn.Conv2d(96, 96, 3, groups=96), "dense": nn.Linear(1024, 512)}
     module = Function(lambda m, x, y: (m.window(m.point(x).relu()), m.dense(y)), **parts)
-    return module, (torch.randn(1, 16, 30, 30), torch.randn(96, 512))
+    return module, (torch.randn(1, 16, 30, 30), torch.randn(512, 1024))
 
 
 def families_of(program):
@@ -41,10 +41,10 @@ def test_every_other_algorithm_is_tried_once_and_never_beside_its_rival():
     assert {APART, DIRECT} <= set(variants[0].values())
 
 
-@pytest.mark.parametrize(("size", "chained"), [(3, True), (7, False)])
+@pytest.mark.parametrize(("size", "chained"), [(3, True), (11, False)])
 def test_a_convolution_over_a_deep_patch_is_chained_only_by_search(size, chained):
     plan = plan_of(nn.Sequential(nn.Conv2d(3, 64, size, 2), nn.MaxPool2d(3, 2)), torch.randn(1, 3, 96, 96))
-    (choice,) = plan.choices.values()
+    (choice,) = (each for each in plan.choices.values() if APART in each.algorithms)
     assert ("chain" in families(plan)) == chained
     assert set(choice.algorithms) > {APART}
 

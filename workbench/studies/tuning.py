@@ -224,7 +224,8 @@ class TuningStudy(ModelStudy[Tuning]):
             yield "The tuned program takes each kernel from the search that did best on it, so it can beat them all."
         changed, tasks = fact("schedules replaced", len(result.winners)), fact("kernels", len(result.tasks))
         replaced = f"Tuning gave {changed} of the {counted(tasks, 'kernel')} a new schedule"
-        if choices := fact("choices of algorithm", len(result.default_plan.choices)):
+        searched = sum(len(each.algorithms) > 1 for each in result.default_plan.choices.values())
+        if choices := fact("choices of algorithm", searched):
             switched = fact("algorithms replaced", int((gains.kind == "algorithm").sum()))
             replaced += f", and changed {switched} of the {counted(choices, 'choice')} of algorithm"
         if result.start:

@@ -55,6 +55,7 @@ class Planner(ABC):
         self._views = {node: View.allocate(node.shape, node.dtype) for node in graph.inputs}
         self._users, self._position = graph.users(), {node: number for number, node in enumerate(graph.nodes())}
         self._groups: dict[Node, Group] = {}
+        self._fusion = Fusion(self._users, self._position, self._groups, self._views)
         self._assemblies: dict[Node, View] = {}
         self._deferred: dict[Storage, Group] = {}  # those that a reduction may compute as it goes
         self._call_results: dict[Node, list[View]] = {}
@@ -98,6 +99,14 @@ class Planner(ABC):
         if node not in self._views:
             self._views[node] = View.of_constant(np.asarray(node.value))
         return self._views[node]
+
+    def ends_as_output(self, node: Node) -> bool:
+        """Returns whether only the graph's caller reads the node, after the operators that would be fused with it."""
+        members = self._fusion.members(node, View.allocate(node.shape, node.dtype))
+        readers = self._users[next(reversed(members))]
+        while len(readers) == 1 and isinstance(readers[0], nodes.Reshape):
+            readers = self._users[readers[0]]
+        return readers == [None]
 
     def copy(self, parts: Sequence[tuple[View, View]], node: Node, walk: Sequence[int] = ()) -> None:
         """Fills parts of one storage. Constants that fill all of it are copied now, not at run time.
@@ -200,7 +209,9 @@ class Planner(ABC):
         if not assemblies or None in self._users[node]:
             may_turn &= dtype == "float32" and is_fixed(*node.shape)
             wanted = self._order_for_readers(node, order, may_turn, self._users[node])
-            wanted = list(range(len(node.shape))) if may_turn and self._users[node] == [None] else wanted
+            keeps_rows = list(order[-1:]) == [len(order) - 1] and is_fixed(*node.shape)
+            if self._users[node] == [None] and (may_turn or keeps_rows):
+                wanted = list(range(len(node.shape)))
             layouts = {View.allocate(node.shape, "", each).dims() for each in (order, wanted or order)}
             order = wanted if wanted and len(layouts) > 1 and self.fuses_widely else order
             return View.allocate(node.shape, BFLOAT16 if node.in_bfloat16 else dtype, order)
@@ -224,8 +235,7 @@ class Planner(ABC):
         arguments = Arguments()
         anchor = self.anchor(seed, arguments)
         order = anchor.order if anchor else self._inherited_order(seed)
-        fusion = Fusion(self._users, self._position, self._groups, self._views)
-        members = fusion.members(seed, View.allocate(seed.shape, seed.dtype, order))
+        members = self._fusion.members(seed, View.allocate(seed.shape, seed.dtype, order))
         self._groups |= dict.fromkeys(members, Group(members, order, arguments, anchor))
 
     def _inherited_order(self, seed: Node) -> list[int]:

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from workbench.common.precisions import BFLOAT16
+from workbench.common.precisions import BFLOAT16, FLOAT32
 from workbench.compiler.backends.cpu.backend import CpuPlanner, family
 from workbench.compiler.graph import nodes
 from workbench.compiler.graph.nodes import Node
@@ -21,6 +21,7 @@ from workbench.compiler.kernels.cpu.dots import BYTES, FMA, PAIRS, SHORTS, Dot, 
 from workbench.compiler.kernels.cpu.gemm import Gemm
 from workbench.compiler.kernels.cpu.instructions import WORD
 from workbench.compiler.kernels.cpu.integer_winograd import IntegerWinograd
+from workbench.compiler.kernels.cpu.planar import PlanarConv
 from workbench.compiler.kernels.cpu.range_guard import StrassenGuard, WinogradGuard, winograd_guard_weights
 from workbench.compiler.kernels.cpu.reduction import Reduction
 from workbench.compiler.kernels.cpu.strassen import Halves, Strassen, may_have_few
@@ -32,7 +33,7 @@ from workbench.compiler.layout.anchors import CHANNELS_LAST, Product, channels_l
 from workbench.compiler.layout.steps import Anchor, Arguments, Follower
 from workbench.compiler.layout.views import Storage, View, last_channels
 from workbench.compiler.passes.bfloat16 import dot_of, pairs_pixels
-from workbench.compiler.symbolic import larger, magnitude, smaller
+from workbench.compiler.symbolic import is_fixed, larger, magnitude, smaller
 from workbench.compiler.targets.cpu import Cpu
 
 
@@ -119,6 +120,26 @@ def conv(node: nodes.Conv, planner: CpuPlanner, arguments: Arguments) -> Anchor:
         return _in_words(conv_as_product(node, data, planner.view(node.inputs[1])), node, planner, arguments, dot)
     data = channels_last(node, planner) if planner.reads_channels_last(node) else planner.view(node.inputs[0])
     return in_floats(conv_as_product(node, data, planner.view(node.inputs[1])), node, planner, arguments)
+
+
+@family(nodes.Conv)
+def planar_conv(node: nodes.Conv, planner: CpuPlanner, arguments: Arguments) -> Anchor | None:
+    """Serves a convolution of a few channels whose result leaves the program, and would have to be transposed."""
+    (image, filters), window, lanes = map(planner.view, node.inputs), node.window, planner.cpu.lanes
+    if planner.reads_channels_last(node) or node.groups > 1 or planner.options.precision_of(node) != FLOAT32:
+        return None
+    is_planar = is_fixed(*image.shape) and image.strides[-1] == window.stride[-1] == 1 and node.shape[-1] >= lanes
+    if not (is_planar and filters.is_constant and planner.ends_as_output(node) and planner.fuses_widely):
+        return None
+    filters, rank = planner.rearranged(filters, None, node, "float32"), len(node.shape)
+    arguments.add(filters, image)
+    steps = (1, 1, *window.stride), (1, 1, *window.dilation)
+    outputs, taps = (tuple(map(operator.mul, image.strides, each)) for each in steps)
+    lines = [0, *range(2, rank - 1)]
+    batch = coalesce((node.shape[axis], outputs[axis]) for axis in lines)
+    own, walked = (tuple(zip(filters.shape[1:], each[1:], strict=True)) for each in (filters.strides, taps))
+    form = "conv", image.start, batch, filters.dims([0]), own, Vectors(node.shape[-1], lanes)
+    return Anchor([*lines, 1, rank - 1], lambda operands, store: PlanarConv(operands, *form, store, "float32", walked))
 
 
 @family(nodes.StrassenMatMul)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from tvm import s_tir, tirx
 
@@ -51,6 +51,8 @@ class Gemm(ProductForm, CpuKernel):
     terms: int = field(default=0, kw_only=True)  # in each sum, if a step has several
     # For experts: where each batch finds the number of its matrix among the weights, and how many those are.
     chosen: tuple[Formula, int] | None = field(default=None, kw_only=True)
+
+    is_packed: ClassVar[bool] = True  # whether operand 1 lies in panels, which can be fetched ahead
 
     @property
     def family(self) -> str:
@@ -160,7 +162,7 @@ class Gemm(ProductForm, CpuKernel):
         like = self._typical
         rows, depth = extent(like.rows), extent(like.depth)
         tile = best_tile(rows, like.columns.count, cpu, self.dot)
-        whole = [functools.partial(self._whole_depth, tile=tile, sharing=each) for each in like._sharings(cpu)]
+        whole = self.whole_sketches(cpu)
         if rows <= tile.rows or depth < 2 * SHORTEST_BLOCK or not is_fixed(*self.sizes[2:]):
             return whole
         # The words of new data that each row reads. They are fewer than the depth where windows overlap.
@@ -172,6 +174,10 @@ class Gemm(ProductForm, CpuKernel):
         others = sorted(counts[1:], key=lambda count: abs(math.log(count / best)))[:2]
         blocked = [functools.partial(self._blocked_depth, tile=tile, blocks=count) for count in others]
         return [*blocked, *whole] if best > 1 else [*whole, *blocked]
+
+    def whole_sketches(self, cpu: Cpu) -> list[Sketch]:
+        tile = best_tile(extent(self._typical.rows), self._typical.columns.count, cpu, self.dot)
+        return [functools.partial(self._whole_depth, tile=tile, sharing=each) for each in self._typical._sharings(cpu)]
 
     @functools.cached_property
     def _typical(self) -> "Gemm":
@@ -210,7 +216,7 @@ class Gemm(ProductForm, CpuKernel):
         as_register_tile(sch, [row, vector, lane])
         if sharing:
             sch.parallel(sch.fuse(batch, *blocks))
-        prefetch = 4 * like._words(1) > cpu.l2_bytes // 2 and row_tiles > 1
+        prefetch = self.is_packed and 4 * like._words(1) > cpu.l2_bytes // 2 and row_tiles > 1
         far_result = 4 * like._words(-1) > cpu.l2_bytes // 4
         depth = [size for size, _ in self.depth] or [1]
         accumulate_in_registers(sch, row_tile, cpu, depth, prefetch, far_result, self.dot, few_rows=self._may_be_few)
