@@ -8,6 +8,7 @@ from workbench.common.precisions import BFLOAT16
 
 BENCHMARKS = (
     "networks",
+    "algorithms",
     "compiling",
     "drop_in",
     "from_c",
@@ -45,7 +46,7 @@ def main(words: list[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, default=Path("outputs/bench"), help="Where the tables go")
     parser.add_argument("--models", help="Comma-separated, in place of a benchmark's own list")
     parser.add_argument("--minutes", type=float, default=0.5, help="Tuning time for each network and thread count")
-    parser.add_argument("--threads", type=int, help="For the networks and KernelBench: only this count")
+    parser.add_argument("--threads", type=int, help="For `networks`, `algorithms` and `kernelbench`: only this count")
     parser.add_argument("--dtype", default="float32", choices=["float32", BFLOAT16], help="For the networks and graphs")
     parser.add_argument("--peers", type=lambda text: text.split(","), help="For `networks` and `arena`: only these")
     parser.add_argument(
