@@ -26,7 +26,7 @@ CPUS = {
     "neon": ({"mtriple": ARM, "mcpu": "cortex-a72"}, r"fmla\s+v\d+\.4s", r"\sq\d+.*\[sp"),
 }
 LAYERS = {
-    "dense": (torch.nn.Linear(3072, 768), (64, 3072)),
+    "dense": (torch.nn.Linear(3072, 768), (32, 3072)),
     "strassen": (torch.nn.Linear(768, 768), (128, 768)),
     "conv": (torch.nn.Conv2d(128, 128, 3, 2), (1, 128, 57, 57)),
     "winograd": (torch.nn.Conv2d(128, 128, 3, padding=1), (1, 128, 28, 28)),

@@ -81,9 +81,9 @@ def changed(x, at, value):
 
 
 def test_strassen_keeps_rows_of_any_size_apart():
-    x = torch.randn(97, 512)
-    later = [x * 10 ** torch.empty(97, 1).uniform_(-30, 30), changed(x, np.s_[::3], 0), changed(x, (96, 5), torch.inf)]
-    assert_each_output_is_right(nn.Linear(512, 512, bias=False), x, "strassen", later)
+    x = torch.randn(191, 1024)
+    later = [x * 10 ** torch.empty(191, 1).uniform_(-30, 30), changed(x, np.s_[::3], 0), changed(x, (-1, 5), torch.inf)]
+    assert_each_output_is_right(nn.Linear(1024, 512, bias=False), x, "strassen", later)
 
 
 def test_winograd_keeps_regions_of_any_size_apart():
