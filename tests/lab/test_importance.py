@@ -43,6 +43,17 @@ def test_a_log_and_a_kernels_trials_give_the_same(trials, tmp_path):
         workbench.importance(both, "smal")
 
 
+def test_an_ansor_log_has_knobs(tmp_path):
+    def record(tile, unroll):
+        steps = [["SP", 2, 0, 64, [tile, 2], 1], ["CA", 1, 2, 3], ["PR", 2, 0, f"auto_unroll_max_step${unroll}"]]
+        return json.dumps({"i": [["key", "llvm"], [[], steps]], "r": [[1 / tile], 0, 1, 2], "v": "v0.6"}) + "\n"
+
+    (path := tmp_path / "log.json").write_text("".join(record(2**a, 4**b) for a in range(4) for b in range(6)))
+    log = workbench.read_log(path)
+    assert json.loads(log.config[1]) == {"tile_1": [1, 2], "location_1": 3, "unroll_1": 4}
+    assert workbench.importance(log).iloc[0][["knob", "importance"]].tolist() == ["tile_1", pytest.approx(1, abs=0.02)]
+
+
 def test_noise_explains_nothing_and_few_trials_are_refused(trials):
     shuffled = trials.assign(latency_ms=trials.latency_ms.sample(frac=1, random_state=0).to_numpy())
     assert workbench.importance(shuffled).explained[0] < 0.1

@@ -60,7 +60,8 @@ def _autotvm_or_ansor(record: dict[str, Any]) -> Row:
     timing = _timing(costs, int(error_code))
     if "input" not in record and isinstance(record["i"][0], list):
         key, target, *_ = record["i"][0]
-        return {"workload": str(key), "target": target, "format": "ansor"} | timing
+        config = compact(_ansor_knobs(record["i"][1][1]))
+        return {"workload": str(key), "target": target, "config": config, "format": "ansor"} | timing
     target, task, arguments, *rest = record.get("input") or record["i"]
     entity = record["config"]["entity"] if "config" in record else rest[2]["e"]
     row = {"workload": f"{task} {compact(arguments)}", "target": target, "format": "autotvm"}
@@ -70,6 +71,16 @@ def _autotvm_or_ansor(record: dict[str, Any]) -> Row:
         flops = 2 * data[0] * (data[2] - filters[2] + 1) * (data[3] - filters[3] + 1) * math.prod(filters)
         row["gflops"] = flops / timing["latency_ms"] / 1e6
     return row | timing
+
+
+def _ansor_knobs(steps: list[list[Any]]) -> dict[str, Any]:
+    """Number the decisions of each kind. Ansor's other steps follow from the sketch."""
+    kinds = {
+        "tile": [step[4] for step in steps if step[0] == "SP"],
+        "location": [step[3] for step in steps if step[0] == "CA"],
+        "unroll": [int(step[3].partition("$")[2]) for step in steps if step[0] == "PR" and "unroll" in step[3]],
+    }
+    return {f"{kind}_{number}": value for kind, values in kinds.items() for number, value in enumerate(values, 1)}
 
 
 def is_document(start: str) -> bool:
