@@ -21,7 +21,7 @@ from workbench.runtime.threads import use_threads
 USUAL_CYCLES = 0.22  # for another machine's CPU; fitted on Zen 3
 FEWEST_CYCLES, MOST_CYCLES = 0.05, 0.45
 STEP = 1.25  # a measured value is rounded to this factor, so that machines of one kind agree
-BESIDE_WORK = 1.6  # a kernel that also computes reads this much more slowly than a probe; fitted on Zen 5
+BESIDE_WORK = 1.3  # a kernel that also computes reads this much more slowly than a probe; fitted on Zen 5
 PROBE_BYTES, REPEATS = 2**28, 7
 
 
