@@ -4,6 +4,7 @@ import argparse
 import ctypes
 import functools
 import re
+import resource
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ TOLERANCE = 1e-2  # the suite's own. The workbench's check is far stricter
 PEERS = "eager", "inductor"
 ROUNDS, MOST_ROUNDS, SECONDS = 3, 31, 2
 PROBLEM_SECONDS = 1800
+MOST_TRIES, FEW_FAULTS = 8, 100
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 TINY_PROBLEM = "import torch\nModel, get_init_inputs, get_inputs = torch.nn.Mish, list, lambda: [torch.randn(4, 64)]\n"
 
@@ -41,6 +43,10 @@ def keep_freed_memory() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(M_MMAP_MAX, 0)
         mallopt(M_TRIM_THRESHOLD, -1)
+
+
+def page_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
 @torch.no_grad()
@@ -76,9 +82,16 @@ def measure(path: Path, threads: int) -> dict[str, Any]:
     del expected
 
     def turn(name: str) -> float:
+        """The heap still grows now and then, so a turn that took new pages is repeated."""
         if threads > 1:
             wait_until_idle()
-        return median_ms(clocked(calls[name]), 1, TURN_SECONDS)
+        times = []
+        for _ in range(MOST_TRIES):
+            before = page_faults()
+            times.append(median_ms(clocked(calls[name]), 1, TURN_SECONDS))
+            if page_faults() - before < FEW_FAULTS:
+                break
+        return min(times)
 
     times = in_turns([functools.partial(turn, name) for name in calls], ROUNDS, SECONDS, MOST_ROUNDS)
     samples = dict(zip(calls, times, strict=True))
