@@ -30,9 +30,24 @@ def test_convolutions_of_volumes_and_transposed_ones_match_torch(seed):
     assert_matches_torch(model, torch.randn(2, channels, *sizes(draw, rank, 6, 9)), threads=1 + seed % 2)
 
 
-def test_the_phases_of_a_transposed_convolution_share_one_input_and_write_in_place():
-    plan = assert_matches_torch(nn.ConvTranspose3d(16, 16, 3, 2), torch.randn(2, 16, 4, 5, 6))
+@pytest.mark.parametrize(("groups", "bias"), [(1, True), (2, False)])
+def test_the_phases_of_a_transposed_convolution_share_one_input_and_write_in_place(groups, bias):
+    layer = nn.ConvTranspose3d(16, 16 * groups, 3, 2, groups=groups, bias=bias)
+    plan = assert_matches_torch(layer, torch.randn(2, 16, 4, 5, 6))
     assert families(plan).count("copy") <= 3 < families(plan).count("conv")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_results_that_are_reshaped_and_transposed_into_a_concatenation_match_torch(seed):
+    draw = random.Random(seed)
+    layers, axes, axis = nn.ModuleList(nn.Conv2d(16, 20, 1) for _ in range(2)), draw.sample(range(4), 4), seed
+
+    def joined(_, x):
+        parts = [each(x).flatten(2).unflatten(1, (4, 5)).permute(axes) for each in layers]
+        return torch.cat([parts[0], parts[1].tanh() if seed % 2 else parts[1]], axis)
+
+    (model := Function(joined)).layers = layers
+    assert_matches_torch(model, torch.randn(2, 16, 3, 7))
 
 
 @pytest.mark.parametrize("seed", range(6))

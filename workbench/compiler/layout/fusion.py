@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from workbench.compiler.graph import nodes
 from workbench.compiler.graph.nodes import Node
 from workbench.compiler.layout.views import View
+from workbench.compiler.symbolic import is_fixed
 
 # A value that is used twice is written out twice, so a formula's size must be capped.
 MAX_TERMS = 120
@@ -19,6 +20,7 @@ class Fusion:
     position: Mapping[Node, int]
     taken: Container[Node]  # by other kernels
     planned: Container[Node]
+    moves_into_place: bool  # whether a reshaped or transposed result may be written straight into a concatenation
 
     def members(self, seed: Node, result: View) -> Members:
         """Returns the seed and the nodes that are fused after it, in order. Only the last is needed elsewhere."""
@@ -35,9 +37,14 @@ class Fusion:
             members[node], terms[node] = view, size
             waiting.update(user for user in self.users[node] if user and user not in self.taken)
             is_closed = all(user in members for each in list(members)[:-1] for user in self.users[each])
-            if isinstance(node, nodes.Elementwise) and is_closed:
+            if is_closed and (isinstance(node, nodes.Elementwise) or self._goes_into_place(node)):
                 best = len(members)
         return dict(list(members.items())[:best])
+
+    def _goes_into_place(self, node: Node) -> bool:
+        user, *others = self.users[node]
+        is_part = isinstance(user, nodes.Assemble) and user.in_place and not others
+        return is_part and self.moves_into_place and node.dtype == "float32" and is_fixed(*node.shape)
 
     def _with_side_branches(self, members: Members) -> Members:
         """Adds the element-wise nodes that only these read, such as the other branch of a leaky ReLU."""

@@ -55,7 +55,7 @@ class Planner(ABC):
         self._views = {node: View.allocate(node.shape, node.dtype) for node in graph.inputs}
         self._users, self._position = graph.users(), {node: number for number, node in enumerate(graph.nodes())}
         self._groups: dict[Node, Group] = {}
-        self._fusion = Fusion(self._users, self._position, self._groups, self._views)
+        self._fusion = Fusion(self._users, self._position, self._groups, self._views, self.fuses_widely)
         self._assemblies: dict[Node, View] = {}
         self._deferred: dict[Storage, Group] = {}  # those that a reduction may compute as it goes
         self._call_results: dict[Node, list[View]] = {}

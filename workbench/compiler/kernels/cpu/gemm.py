@@ -212,11 +212,15 @@ class Gemm(ProductForm, CpuKernel):
             vector, [None, choose_block(sch, column_tiles, column_block), width]
         )
         blocks = (column_blocks, row_blocks) if sharing == "columns" else (row_blocks, column_blocks)
-        sch.reorder(*blocks, column_tile, row_tile, row, vector)
+        far_weights = 4 * like._words(1) > cpu.l2_bytes // 2
+        # A pixel's groups lie side by side, so one group at a time would pass over the whole image for each.
+        by_pixel = self.kind == "conv" and self.is_packed and extent(like.batch) > 1 and not far_weights
+        outer = (*blocks, batch) if by_pixel else (batch, *blocks)
+        sch.reorder(*(outer if by_pixel else blocks), column_tile, row_tile, row, vector)
         as_register_tile(sch, [row, vector, lane])
         if sharing:
-            sch.parallel(sch.fuse(batch, *blocks))
-        prefetch = self.is_packed and 4 * like._words(1) > cpu.l2_bytes // 2 and row_tiles > 1
+            sch.parallel(sch.fuse(*outer))
+        prefetch = self.is_packed and far_weights and row_tiles > 1
         far_result = 4 * like._words(-1) > cpu.l2_bytes // 4
         depth = [size for size, _ in self.depth] or [1]
         accumulate_in_registers(sch, row_tile, cpu, depth, prefetch, far_result, self.dot, few_rows=self._may_be_few)
