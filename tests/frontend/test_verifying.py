@@ -13,7 +13,9 @@ import workbench
 from workbench.compiler.graph.primitives import apply
 from workbench.compiler.graph.rules.registry import RULES
 from workbench.frontend.models.catalog import load_model
+from workbench.frontend.models.sources import TorchSource
 from workbench.runtime.checking import Allowance, check
+from workbench.runtime.program import Program
 
 
 @pytest.fixture(autouse=True)
@@ -66,6 +68,14 @@ HIDING = {
 def test_nothing_hides_an_error(name, faulty_tanh):
     with pytest.raises(workbench.CheckError, match="tanh"):
         compiled(*HIDING[name])
+
+
+def test_the_model_never_runs_beside_the_working_memory_of_its_program(monkeypatch):
+    calls, of_model, of_program = [], TorchSource.run, Program._execute
+    monkeypatch.setattr(TorchSource, "run", lambda *arguments: calls.append("model") or of_model(*arguments))
+    monkeypatch.setattr(Program, "_execute", lambda *arguments: calls.append("program") or of_program(*arguments))
+    workbench.compile(nn.Linear(8, 8), torch.randn(2, 8), cache=False)
+    assert calls[-3:] == ["model", "program", "program"]
 
 
 def test_a_module_that_export_misreads_is_caught():

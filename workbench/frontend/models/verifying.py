@@ -52,12 +52,13 @@ def verify(program: Program, source: Source, dtype: str, make: Callable[[Network
         return source.run(inputs)
 
     first, passed, doubt = source.strict_example(dtype), [], None
+    # The reference goes first. A program keeps its working memory after a call, and both may not fit at once.
+    with source.running_often(keeps_state := bool(program.manifest.state)):
+        second = informative_case(reference, first.inputs, first.expected, program.manifest.fixed)
     try:
         passed.append(_check_case(program, source, first, dtype, compile_part, "On the example inputs"))
     except _Undecided as error:
         doubt = error
-    with source.running_often(keeps_state := bool(program.manifest.state)):
-        second = informative_case(reference, first.inputs, first.expected, program.manifest.fixed)
     if second:
         with contextlib.suppress(_Undecided):
             other = replace(first, inputs=second[0], expected=second[1])
