@@ -1,10 +1,12 @@
 """KernelBench's levels 1 and 2, from the folder `--suite`, beside eager PyTorch and Inductor. It can resume."""
 
 import argparse
+import contextlib
 import ctypes
 import functools
 import re
 import resource
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from workbench.common.statistics import time_ratio
 from workbench.common.tables import read_table
 from workbench.common.workers.worker import WorkerError, call_in_worker
 from workbench.frontend.models.problems import read_problem
+from workbench.frontend.torch_internals import inductor_config
 from workbench.lab.races.pytorch_peer import set_up_inductor
 from workbench.lab.timing.clock import TURN_SECONDS, clocked, in_turns, median_ms, wait_until_idle
 from workbench.runtime.checking import require_informative
@@ -49,11 +52,24 @@ def page_faults() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
+def with_inductor(model: torch.nn.Module, inputs: Sequence[Any], expected: np.ndarray) -> tuple[Any, str]:
+    """Return the compiled model, or None, and a comment. Freezing is faster, but breaks on some models."""
+    set_up_inductor()
+    for freezing in (True, False):
+        torch.compiler.reset()
+        inductor_config().freezing = freezing
+        with contextlib.suppress(RuntimeError):
+            if agrees((compiled := torch.compile(model))(*inputs), torch.from_numpy(expected)):
+                return compiled, "" if freezing else "Inductor runs without freezing, with which it fails"
+    return None, "Inductor fails or is wrong"
+
+
 @torch.no_grad()
-def measure(path: Path, threads: int) -> dict[str, Any]:
+def measure(path: Path, threads: int, is_timed: bool = True) -> dict[str, Any]:
     """Time the three in one process, as the suite does. Each takes and returns its own kind of tensor."""
     torch.set_num_threads(threads)
-    keep_freed_memory()
+    if is_timed:
+        keep_freed_memory()
     try:
         model, inputs = read_problem(path)
     except InputError as error:
@@ -67,6 +83,8 @@ def measure(path: Path, threads: int) -> dict[str, Any]:
     assert program.example
     expected, program.example = program.example.expected[0], None
     row: dict[str, Any] = {"status": "right", "fallback": ", ".join(program.fallback_layers)}
+    if not is_timed:
+        return row | {"comment": "not timed: it does not fit in memory beside PyTorch"}
     try:
         other = model(*read_problem(path, seed=1)[1]).numpy()
         step = expected.size // 2**20 | 1
@@ -74,11 +92,10 @@ def measure(path: Path, threads: int) -> dict[str, Any]:
     except CheckError as error:
         return row | {"comment": f"not timed: {error}"}
     del other
-    set_up_inductor()
     calls = {"ours": functools.partial(program, *arrays), "eager": functools.partial(model, *inputs)}
-    calls["inductor"] = functools.partial(torch.compile(model), *inputs)
-    if not agrees(calls["inductor"](), torch.from_numpy(expected)):
-        row["comment"], _ = "Inductor is wrong", calls.pop("inductor")
+    compiled, row["comment"] = with_inductor(model, inputs, expected)
+    if compiled is not None:
+        calls["inductor"] = functools.partial(compiled, *inputs)
     del expected
 
     def turn(name: str) -> float:
@@ -97,6 +114,17 @@ def measure(path: Path, threads: int) -> dict[str, Any]:
     samples = dict(zip(calls, times, strict=True))
     row |= {f"{name}_ms": np.median(each) for name, each in samples.items()}
     return row | {f"of_{name}": time_ratio(samples["ours"], samples[name]).median for name in PEERS if name in calls}
+
+
+def outcome(path: Path, threads: int, is_timed: bool = True) -> dict[str, Any]:
+    try:
+        return call_in_worker(
+            measure, path, threads, is_timed, timeout=PROBLEM_SECONDS, threads=threads, with_torch=True
+        )
+    except WorkerError as error:
+        if is_timed and "SIGKILL" in str(error):  # the system ends a process that runs out of memory
+            return outcome(path, threads, False)
+        return {"status": "failed", "comment": first_line(error)}
 
 
 def problems(suite: Path) -> dict[str, Path]:
@@ -119,13 +147,7 @@ def main(arguments: argparse.Namespace) -> None:
     wanted, earlier = arguments.models and arguments.models.split(","), read_table(arguments.out / f"{title}.csv")
     rows = {str(row["problem"]): row for row in earlier.to_dict("records")} if arguments.resume else {}
     for name in wanted or [name for name in found if name not in rows][: arguments.draw]:
-        try:
-            row = call_in_worker(
-                measure, found[name], threads, timeout=PROBLEM_SECONDS, threads=threads, with_torch=True
-            )
-        except WorkerError as error:
-            row = {"status": "failed", "comment": first_line(error)}
-        rows[name] = {"problem": name, "name": found[name].stem.partition("_")[2]} | row
+        rows[name] = {"problem": name, "name": found[name].stem.partition("_")[2]} | outcome(found[name], threads)
         pd.DataFrame(rows.values()).to_csv(arguments.out / f"{title}.csv", index=False)
         print(*(f"{each:.3g}" if isinstance(each, float) else each for each in rows[name].values()), flush=True)
     table = pd.DataFrame(rows.values())
