@@ -245,8 +245,7 @@ class Winograd(ProductForm, CpuKernel):
         input_loop, tile_i, tile_j, vector, lane = compute_in(sch, inputs := sch.get_sblock("inputs"), block)
         # A few vectors at a time share the work on each pixel's address and mask.
         groups = divisors(self.channels.count, 8)
-        default_group = max(size for size in groups if size * cpu.lanes <= 64)
-        group, vector = sch.split(vector, [None, choose(sch, groups, default_group)])
+        group, vector = sch.split(vector, [None, choose(sch, groups, groups[-1])])
         sch.reorder(group, tile_i, vector, tile_j)
         if not whole_blocks:
             sch.parallel(input_loop)
