@@ -34,6 +34,7 @@ from workbench.compiler.targets.cpu import Cpu
 # The cost model's constants, in cycles.
 TRANSFORM_CYCLES = 5.0  # per vector through a transform
 
+CROSSING = 4  # times the cost of a weight, for a transformed value that passes from one thread to another
 MANY_TILES = 160  # enough for the largest blocks
 
 Pair = tuple[Transform, Transform]
@@ -206,7 +207,9 @@ class Winograd(ProductForm, CpuKernel):
 
     def sketches(self, cpu: Cpu) -> Sequence[Sketch]:
         # Threads that take whole blocks keep their tiles in their own cache, but each reads all the weights.
-        whole_blocks = usual(math.prod(self.grid)) >= 40 * cpu.threads
+        tiles, channels, filters = usual(math.prod(self.grid)), self.channels.size, self.filters.size
+        shares_less = CROSSING * tiles * (channels + filters) >= cpu.threads * channels * filters
+        whole_blocks = tiles >= (12 if shares_less else 40) * cpu.threads
         choices = [whole_blocks, not whole_blocks] if cpu.threads > 1 else [True]
         return [functools.partial(self._schedule, whole_blocks=each) for each in choices]
 
