@@ -75,8 +75,8 @@ def error_of(plan, module, *inputs, schedules=None):
     return relative_error(build(plan, schedules).run(*arrays), torch_outputs(module, arrays))
 
 
-def assert_matches_torch(module, *inputs, threads=2):
-    plan = plan_of(module, *inputs, threads=threads)
+def assert_matches_torch(module, *inputs, threads=2, **options):
+    plan = plan_of(module, *inputs, threads=threads, **options)
     assert error_of(plan, module, *inputs) < 1e-4
     return plan
 

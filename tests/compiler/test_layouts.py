@@ -1,5 +1,6 @@
 """Seeded property tests of volumes, transposed convolution, transposition and what is fused, against torch."""
 
+import math
 import random
 
 import numpy as np
@@ -57,6 +58,21 @@ def test_a_last_convolution_of_a_few_channels_needs_no_copy(seed):
     layer = getattr(nn, f"Conv{rank}d")(draw.randint(1, 3), draw.randint(1, 21), size, stride, 0, dilation)
     x = torch.randn(draw.randint(1, 2), layer.in_channels, *sizes(draw, rank - 1, 5, 7), draw.randint(20, 90))
     assert families(assert_matches_torch(nn.Sequential(layer, nn.ReLU()), x, threads=1 + seed % 2)) == ["conv"]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_phases_of_a_strided_convolution_add_up_to_it(seed):
+    draw = random.Random(seed)
+    stride = draw.choice([(2, 2), (1, 2), (3, 2)])
+    size = [step + draw.randint(1, 2) for step in stride]
+    layer = nn.Conv2d(draw.choice([16, 20]), draw.choice([8, 24]), size, stride, sizes(draw, 2, 0, 5))
+    x = torch.randn(draw.randint(1, 2), layer.in_channels, *sizes(draw, 2, 8, 14))
+    plan = assert_matches_torch(nn.Sequential(layer, nn.ReLU()), x, algorithms={"phases": "phases"})
+    assert sum(each in ("conv", "winograd") for each in families(plan)) == math.prod(stride)
+
+
+def test_a_large_strided_convolution_takes_winograd():
+    assert "winograd" in families(plan_of(nn.Conv2d(256, 384, 3, 2), torch.randn(1, 256, 65, 65), threads=1))
 
 
 def test_a_volume_with_many_channels_takes_winograd():

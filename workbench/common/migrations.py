@@ -25,6 +25,7 @@ FIRST_RELEASE_ALGORITHMS: Mapping[str, str] = {
     "winograd": "ignoring caches",
     "strassen": "direct",
     "copies": "separate",
+    "phases": "direct",
     "chains": "apart",
     "row_blocks": "apart",
     "pool_order": "as written",
@@ -33,7 +34,12 @@ FIRST_RELEASE_ALGORITHMS: Mapping[str, str] = {
     "route dlight": "dlight",
 }
 # The second release did not have these kinds of choice, and always did as follows.
-BEFORE_LATER_CHOICES: Mapping[str, str] = {"copies": "separate", "instruction": "one row", "vnni_winograd": "direct"}
+BEFORE_LATER_CHOICES: Mapping[str, str] = {
+    "copies": "separate",
+    "instruction": "one row",
+    "phases": "direct",
+    "vnni_winograd": "direct",
+}
 
 
 def plan_before_later_choices(
