@@ -1,4 +1,7 @@
-"""Random graphs on the GPU schedules, at random points of their search spaces: on OpenCL, and as CUDA on the CPU."""
+"""Random graphs on the GPU schedules, at random points of their search spaces: on OpenCL and on CUDA.
+
+CUDA runs on this machine's GPU if it has one, and is otherwise emulated on the CPU.
+"""
 
 import argparse
 import random
@@ -21,6 +24,7 @@ from workbench.compiler.spaces.tasks import extract_tasks
 from workbench.compiler.targets.resolving import resolve_target
 from workbench.frontend.compiling import Settings, plan_of
 from workbench.frontend.models.sources import TorchSource
+from workbench.runtime.runnable import reason_not_runnable
 
 COUNT, ATTEMPTS = 100, 20
 ROUTES = {
@@ -46,14 +50,17 @@ def random_schedules(plan: Plan, seed: int) -> dict[str, s_tir.Schedule]:
 def run_plan(plan: Plan, inputs: Sequence[np.ndarray], seed: int | None = None) -> Sequence[np.ndarray]:
     """With a seed, on random schedules."""
     schedules = None if seed is None else random_schedules(plan, seed)
-    is_cuda = plan.target.kind.name == "cuda"
-    return emulate(plan, inputs, schedules) if is_cuda else on_opencl(build(plan, schedules), inputs)
+    if plan.target.kind.name != "cuda":
+        return on_opencl(build(plan, schedules), inputs)
+    return emulate(plan, inputs, schedules) if reason_not_runnable(plan.target) else build(plan, schedules).run(*inputs)
 
 
 class GpuGraphSuite:
     def run(self, case: str) -> dict[str, Any]:
         route, seed = case.split()
         (target, dtype), graph = ROUTES[route], RandomGraph(int(seed))
+        if resolve_target(target).kind.name == "cuda" and not reason_not_runnable(resolve_target("cuda")):
+            target = "cuda"
         source = TorchSource(graph, graph.inputs)
         example = source.example(dtype)
 
