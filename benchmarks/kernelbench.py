@@ -60,7 +60,7 @@ def with_inductor(model: torch.nn.Module, inputs: Sequence[Any], expected: np.nd
         inductor_config().freezing = freezing
         with contextlib.suppress(RuntimeError):
             if agrees((compiled := torch.compile(model))(*inputs), torch.from_numpy(expected)):
-                return compiled, "" if freezing else "Inductor runs without freezing, with which it fails"
+                return compiled, "" if freezing else "Inductor fails with freezing, so it runs without"
     return None, "Inductor fails or is wrong"
 
 

@@ -58,7 +58,7 @@ CPU: list[Pass] = [
     GraphPass("byte_tables", "Uses lookup tables for costly 8-bit functions", integers.byte_tables, optional=True),
     GraphPass("grouped_weights", "Keeps weights that have groups in 4 or 8 bits", grouped_weights.run, optional=True),
     *_GRAPH_START,
-    GraphPass("phases", "Splits a strided convolution for Winograd's algorithm, unless that is off", phases.run),
+    GraphPass("phases", "Splits a strided convolution, so that Winograd's algorithm applies", phases.run),
     GraphPass("winograd", "Picks Winograd convolution where it is cheaper", fast_algorithms.winograd, optional=True),
     GraphPass("strassen", "Picks Strassen's algorithm for large products", fast_algorithms.strassen, optional=True),
     GraphPass("single_columns", "Sums a product with one column along its rows", preparing.as_sums, optional=True),

@@ -32,7 +32,7 @@ START_SECONDS = 900  # torch.compile can take minutes
 LONGEST_WAIT_SECONDS = 7 * 86400  # the system call overflows past 24 days
 # Only an error's first line is reported, so TVM need not collect a backtrace.
 SETTINGS = {"OPENBLAS_NUM_THREADS": "1", "TVM_BIND_THREADS": "0", "TVM_TRACEBACK_LIMIT": "0"}
-# Otherwise importing TVM beside a CUDA build of PyTorch starts the driver, which no forked worker can then use.
+# Without this, a CUDA build of PyTorch starts the driver when TVM is imported, and forked workers cannot use it.
 SETTINGS["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 _SERVERS: dict[tuple[int, bool], "ForkServer"] = {}
 _STARTING = threading.Lock()

@@ -15,7 +15,7 @@ from workbench.compiler.targets.balance import memory_cycles
 from workbench.compiler.targets.cpu import Cpu
 
 SUM_CYCLES = 0.3  # for each value of a phase's result, which is written and read again
-MOST_SHARE = 0.75  # of the direct cycles. The model leaves out what each further kernel and its guard cost
+MOST_SHARE = 0.75  # of the direct cycles. It is low because the model omits the cost of each kernel and guard
 
 
 @node_pass

@@ -41,7 +41,7 @@ FEW_DATA, FEW_RESULT = np.array([[1, 1], [1, 0], [0, 1], [1, 1]]), np.array([[1,
 # The algorithm saves an eighth of the products, and its weights are 1.75 times as large. So it needs this many rows.
 MIN_ROWS = 96
 BLOCK_PAIRS = 64  # of rows that share a panel of weights
-THREAD_PAIRS = 48  # hide the time that a thread needs to read all the weights
+THREAD_PAIRS = 48  # with this many pairs of rows, a thread's arithmetic hides its reading of all the weights
 WIDEST_STRIP, DEEPEST_BLOCK = 192, 768  # in elements of a half
 SUM_CYCLES = 9.5  # for each vector of the data and of the result, to add up the halves and to guard them
 MAX_RATIO = 16  # between the norms of two rows or columns of weights that are added up

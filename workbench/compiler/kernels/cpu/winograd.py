@@ -34,7 +34,7 @@ from workbench.compiler.targets.cpu import Cpu
 # The cost model's constants, in cycles.
 TRANSFORM_CYCLES = 5.0  # per vector through a transform
 
-CROSSING = 4  # times the cost of a weight, for a transformed value that passes from one thread to another
+CROSSING = 4  # passing a transformed value to another thread costs as much as reading this many weights
 MANY_TILES = 160  # enough for the largest blocks
 
 Pair = tuple[Transform, Transform]
